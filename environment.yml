@@ -1,0 +1,30 @@
+# Everything that ./dev installs into .env. Editing this file makes ./dev install it afresh.
+channels: [conda-forge]
+dependencies:
+  - bazel=7.7.1
+  - gcc=14.3
+  - gxx=14.3
+  - sysroot_linux-64=2.28
+  - cuda-version=13.0
+  - cuda-nvrtc-dev
+  - cuda-cudart-dev
+  - cuda-driver-dev
+  - cuda-cccl
+  - cuda-crt-dev_linux-64
+  # Linked in statically.
+  - zstd-static=1.5.7
+  - xxhash=0.8.3
+  - yaml=0.2.5
+  - lmdb=0.9.24       # newer builds ship no liblmdb.a
+  - libsodium=1.0.18  # newer builds ship no libsodium.a
+  # Tests and linters.
+  - gtest=1.17
+  - python=3.12
+  - numpy=2
+  - pytest=9
+  - clang-format=21
+  - clang-tools=21
+  - buildifier=8
+  - ruff=0.16
+  - mypy=1.20
+  - shellcheck=0.11
