@@ -1,0 +1,118 @@
+#include "base/events.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+
+static int launcher_rank(void) {
+    static const char *const variables[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK",
+                                            "SLURM_PROCID"};
+    for (size_t i = 0; i < LENGTH(variables); i++) {
+        const char *text = getenv(variables[i]);
+        char *end;
+        const long rank = text ? strtol(text, &end, 10) : -1;
+        if (rank >= 0 && rank <= INT_MAX && end != text && !*end) return (int)rank;
+    }
+    return 0;
+}
+
+static Status expand(Pool *pool, const char *pattern, int rank, const char **path) {
+    *path = NULL;
+    if (!pattern) return STATUS_OK;
+    Text text = {.pool = pool};
+    for (const char *at = pattern; *at; at++) {
+        if (at[0] == '%' && (at[1] == 'r' || at[1] == 'p'))
+            text_format(&text, "%d", *++at == 'r' ? rank : (int)getpid());
+        else
+            text_write(&text, at[0] == '%' && at[1] == '%' ? ++at : at, 1);
+    }
+    return text_to_string(&text, path);
+}
+
+static int open_log(const char *path) {
+    return open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+}
+
+Status events_open(Pool *pool, const Settings *settings, Events *events) {
+    *events = (Events){.rank = launcher_rank()};
+    TRY(expand(pool, settings_get(settings, SETTING_EVENTS), events->rank, &events->path));
+    TRY(expand(pool, settings_get(settings, SETTING_EVENT_FILES), events->rank,
+               &events->attachments));
+    if (!events->path) return STATUS_OK;
+    const int descriptor = open_log(events->path);
+    if (descriptor < 0)
+        return SYSTEM_FAILURE(errno, "cannot write events to %s (MEGAAOT_EVENTS)", events->path);
+    close(descriptor);
+    return STATUS_OK;
+}
+
+static void write_attribute(Json *json, const Attribute *attribute) {
+    if (attribute->list) {
+        json_begin_array(json, attribute->name);
+        for (const char *const *item = attribute->list; *item; item++)
+            json_string(json, NULL, *item);
+        json_end_array(json);
+    } else if (attribute->value.type != VALUE_STRING || attribute->value.string) {
+        json_value(json, attribute->name, attribute->value);
+    }
+}
+
+void events_send(const Events *events, const char *name, const Attribute *attributes,
+                 size_t count) {
+    if (!events || (!events->path && !events->callback)) return;
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
+    Pool pool = {0};
+    Json json = {.text = {.pool = &pool}};
+    json_begin_object(&json, NULL);
+    json_string(&json, "name", name);
+    json_value(&json, "time", value_float(round(clock_wall() * 1e6) / 1e6));
+    json_begin_object(&json, "attributes");
+    json_string(&json, "program", events->program);
+    json_string(&json, "key", events->key[0] ? events->key : NULL);
+    json_value(&json, "rank", value_int(events->rank));
+    for (size_t i = 0; i < count; i++) write_attribute(&json, &attributes[i]);
+    json_end_object(&json);
+    json_end_object(&json);
+    Bytes line;
+    if (text_to_bytes(&json.text, &line) == STATUS_OK) {
+        // One appending write for each line, so that processes can share a file.
+        const int descriptor = events->path ? open_log(events->path) : -1;
+        if (descriptor >= 0) {
+            file_write_open(descriptor, events->path, line);
+            close(descriptor);
+        }
+        json.text.data[line.size - 1] = '\0';
+        if (events->callback) events->callback(name, json.text.data, events->user);
+    }
+    pool_free(&pool);
+    failure_restore(&saved);
+}
+
+void events_fault(const Events *events, const char *path) {
+    EVENT(events, "aot_cache_fault", ATTRIBUTE("aot_path", value_string(path)),
+          ATTRIBUTE("cause", value_string(failure_message())));
+    if (events && events->notice) events->notice(failure_message());
+}
+
+void events_retry(const Events *events, const char *operation, int attempt, int max_retries) {
+    EVENT(events, "aot_retry", ATTRIBUTE("attempt", value_int(attempt)),
+          ATTRIBUTE("max_retries", value_int(max_retries)),
+          ATTRIBUTE("operation", value_string(operation)),
+          ATTRIBUTE("cause", value_string(failure_message())));
+}
+
+Status events_attach(const Events *events, Pool *pool, const char *name, Bytes contents,
+                     const char **path) {
+    *path = NULL;
+    if (!events->attachments) return STATUS_OK;
+    TRY(directory_create(events->attachments));
+    NEED(*path = pool_format(pool, "%s/%s.%s", events->attachments, events->key, name));
+    return file_replace(*path, contents);
+}

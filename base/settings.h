@@ -1,0 +1,42 @@
+// Every setting, by one name. `some_name` comes from the caller (a flag or a request's option),
+// else from MEGAAOT_SOME_NAME in the environment, else from its default.
+#ifndef BASE_SETTINGS_H
+#define BASE_SETTINGS_H
+
+#include "base/pool.h"
+
+typedef enum {
+    SETTING_CACHE,
+    SETTING_CACHE_SIZE,
+    SETTING_SHARED,
+    SETTING_TRUSTED_KEYS,
+    SETTING_TIMEOUT,
+    SETTING_EVENTS,
+    SETTING_EVENT_FILES,
+    SETTING_TOOLKIT,
+    SETTING_COUNT,
+} Setting;
+
+// What the caller gave. A zeroed one gives nothing.
+typedef struct {
+    const char *given[SETTING_COUNT];
+} Settings;
+
+// `value` must outlive the settings. An empty one selects the default over the environment.
+Status settings_set(Settings *settings, const char *name, const char *value);
+// NULL for a setting that has no value.
+const char *settings_get(const Settings *settings, Setting setting);
+
+// A bad value is an error that names the setting.
+Status settings_seconds(const Settings *settings, Setting setting, double *seconds);
+Status settings_bytes(const Settings *settings, Setting setting, uint64_t *bytes);
+// Splits a value at colons, leaving out empty items.
+Status settings_list(Pool *pool, const Settings *settings, Setting setting, const char ***items,
+                     size_t *count);
+
+// A number with an optional unit: 30, 500ms, 10m, 12h, 7d, 2w.
+Status parse_duration(const char *text, double *seconds);
+// K, M, G and T, with or without iB, count in 1024s; KB, MB, GB and TB in 1000s.
+Status parse_size(const char *text, uint64_t *bytes);
+
+#endif

@@ -1,0 +1,74 @@
+#include "base/suggest.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { COMPARED_MAX = 64 };
+
+static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+// Edits between two names. Case is ignored, and swapping neighbours counts as one.
+static size_t distance(const char *a, const char *b) {
+    const size_t rows = strnlen(a, COMPARED_MAX), columns = strnlen(b, COMPARED_MAX);
+    unsigned char cost[COMPARED_MAX + 1][COMPARED_MAX + 1];
+    for (size_t i = 0; i <= rows; i++) {
+        for (size_t j = 0; j <= columns; j++) {
+            size_t best = i + j;
+            if (i && j) {
+                best = cost[i - 1][j - 1] + ((a[i - 1] | 0x20) != (b[j - 1] | 0x20));
+                best = least(best, least(cost[i - 1][j], cost[i][j - 1]) + 1);
+            }
+            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+                best = least(best, cost[i - 2][j - 2] + 1U);
+            cost[i][j] = (unsigned char)best;
+        }
+    }
+    return cost[rows][columns];
+}
+
+void suggestion_offer(Suggestion *suggestion, const char *name) {
+    const size_t edits = distance(suggestion->wanted, name);
+    if (!suggestion->nearest || edits < suggestion->distance) {
+        suggestion->nearest = name;
+        suggestion->distance = edits;
+    }
+    const size_t used = strlen(suggestion->choices);
+    snprintf(suggestion->choices + used, sizeof suggestion->choices - used, "%s%s",
+             suggestion->offered++ ? ", " : "", name);
+}
+
+void suggestion_explain(const Suggestion *suggestion) {
+    if (!suggestion->nearest) return;
+    const int too_many = strlen(suggestion->choices) + 1 == sizeof suggestion->choices;
+    if (suggestion->distance <= (strlen(suggestion->wanted) + 2) / 3 || too_many)
+        failure_append("; did you mean '%s'?", suggestion->nearest);
+    else
+        failure_append("; the choices are %s", suggestion->choices);
+}
+
+void suggest_from(const char *wanted, const char *const *names) {
+    Suggestion suggestion = {.wanted = wanted};
+    for (; *names; names++) suggestion_offer(&suggestion, *names);
+    suggestion_explain(&suggestion);
+}
+
+static const char *name_at(NamedArray array, size_t index) {
+    return *(const char *const *)((const char *)array.items + index * array.size);
+}
+
+Status named_find(NamedArray array, const char *what, const char *name, size_t *index) {
+    for (size_t low = 0, high = array.count; low < high;) {
+        *index = (low + high) / 2;
+        const int order = strcmp(name, name_at(array, *index));
+        if (order == 0) return STATUS_OK;
+        if (order < 0)
+            high = *index;
+        else
+            low = *index + 1;
+    }
+    Suggestion suggestion = {.wanted = name};
+    for (size_t i = 0; i < array.count; i++) suggestion_offer(&suggestion, name_at(array, i));
+    failure_set(0, "there is no %s '%s'", what, name);
+    suggestion_explain(&suggestion);
+    return STATUS_INVALID;
+}

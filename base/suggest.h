@@ -1,0 +1,32 @@
+// Finds what a misspelt name was meant to be.
+#ifndef BASE_SUGGEST_H
+#define BASE_SUGGEST_H
+
+#include <stddef.h>
+
+#include "base/status.h"
+
+// Start one with `{.wanted = name}`, and offer it every name that would have been right.
+typedef struct {
+    const char *wanted, *nearest;
+    size_t distance, offered;
+    char choices[160];
+} Suggestion;
+
+void suggestion_offer(Suggestion *suggestion, const char *name);
+// Appends "; did you mean 'x'?" to the current failure or, if nothing is near, the choices.
+void suggestion_explain(const Suggestion *suggestion);
+// Both, for a list of names that ends with NULL.
+void suggest_from(const char *wanted, const char *const *names);
+
+// An array of structs that start with their name, in order of it.
+typedef struct {
+    const void *items;
+    size_t count, size;
+} NamedArray;
+#define NAMED(array, count) ((NamedArray){(array), (count), sizeof *(array)})
+
+// Fails with "there is no `what` 'name'" and the nearest name.
+Status named_find(NamedArray array, const char *what, const char *name, size_t *index);
+
+#endif

@@ -1,0 +1,26 @@
+// Background threads that the trainer never has to know about.
+#ifndef BASE_THREAD_H
+#define BASE_THREAD_H
+
+#include <pthread.h>
+#include <stdbool.h>
+
+#include "base/status.h"
+
+// The thread has every signal blocked, so the process's own handlers never run on it.
+Status thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
+
+// A flag that one thread raises and another waits for.
+typedef struct {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    bool raised;
+} Flag;
+
+void flag_init(Flag *flag);
+void flag_destroy(Flag *flag);
+void flag_raise(Flag *flag);
+// `deadline` is on clock_now's clock. Returns whether the flag is raised.
+bool flag_wait(Flag *flag, double deadline);
+
+#endif
