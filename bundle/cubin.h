@@ -1,0 +1,40 @@
+// Reads what megaaot needs from a cubin, the ELF file that holds a module's machine code.
+// No input can make it read out of bounds; a malformed one is STATUS_CORRUPT.
+#ifndef BUNDLE_CUBIN_H
+#define BUNDLE_CUBIN_H
+
+#include "base/pool.h"
+#include "bundle/target.h"
+
+typedef struct {
+    Bytes image;
+    uint32_t sm;
+    bool has_variables; // kernels can pass values to each other through the module itself
+    uint64_t section_table;
+    size_t section_count, names_section, symbols_section, info_section;
+} Cubin;
+
+typedef struct {
+    uint32_t offset, size;
+} Parameter;
+
+typedef struct {
+    Parameter *parameters;
+    size_t parameter_count;
+    uint32_t argument_bytes;
+    uint32_t registers, static_shared;
+    uint64_t max_threads;       // from __launch_bounds__, or 0
+    uint32_t required_block[3]; // from __block_size__, or zeros
+    uint32_t cluster[3];        // from __cluster_dims__, or zeros
+} CubinKernel;
+
+Status cubin_open(Bytes image, Cubin *cubin);
+// A kernel that isn't there is STATUS_INVALID, with the nearest name.
+Status cubin_kernel(Pool *pool, const Cubin *cubin, const char *symbol, CubinKernel *kernel);
+
+// Whether the kernel can be launched so on the target. A fault is STATUS_INVALID.
+Status kernel_check_grid(const CubinKernel *kernel, const uint32_t grid[3]);
+Status kernel_check_block(const CubinKernel *kernel, const uint32_t block[3]);
+Status kernel_check_shared(const CubinKernel *kernel, Target target, uint32_t dynamic_bytes);
+
+#endif

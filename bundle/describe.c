@@ -1,0 +1,102 @@
+#include "bundle/describe.h"
+
+static const char *const node_kinds[NODE_KIND_COUNT] = {"kernel", "memset", "copy", "call",
+                                                        "empty"};
+static const char *const edge_kinds[EDGE_KIND_COUNT] = {"plain", "programmatic",
+                                                        "programmatic_start", "launch_order"};
+
+const char *node_label(Pool *pool, const Plan *plan, const Node *node) {
+    if (node->kind == NODE_KERNEL) return plan->kernels[node->launch.kernel].name;
+    if (node->kind == NODE_CALL) return node->call.function;
+    Address to = {ADDRESS_NULL, 0, 0};
+    if (node->kind == NODE_MEMSET) to = node->memset.to;
+    if (node->kind == NODE_COPY) to = node->copy.to.address;
+    const char *label = NULL;
+    if (to.kind == ADDRESS_TENSOR)
+        label = pool_format(pool, "%s %s", node_kinds[node->kind], plan->tensors[to.index].name);
+    return label ? label : node_kinds[node->kind];
+}
+
+static void write_triple(Json *json, const char *name, const uint32_t values[3]) {
+    json_begin_array(json, name);
+    for (int i = 0; i < 3; i++) json_count(json, NULL, values[i]);
+    json_end_array(json);
+}
+
+static void write_tensor(Json *json, const Tensor *tensor) {
+    json_begin_object(json, NULL);
+    json_string(json, "name", tensor->name);
+    json_string(json, "role", role_names[tensor->role]);
+    json_string(json, "type", type_names[tensor->type]);
+    json_begin_array(json, "shape");
+    for (size_t i = 0; i < tensor->rank; i++) json_count(json, NULL, tensor->axes[i].size);
+    json_end_array(json);
+    json_count(json, "bytes", tensor_bytes(tensor));
+    json_end_object(json);
+}
+
+static void write_kernel(Json *json, const Kernel *kernel, const CubinKernel *details) {
+    json_begin_object(json, NULL);
+    json_string(json, "name", kernel->name);
+    json_string(json, "symbol", kernel->symbol);
+    json_count(json, "module", kernel->module);
+    if (details) {
+        json_count(json, "registers", details->registers);
+        json_count(json, "static_shared", details->static_shared);
+    }
+    json_end_object(json);
+}
+
+static void write_node(Json *json, const Plan *plan, const Node *node) {
+    json_begin_object(json, NULL);
+    json_string(json, "kind", node_kinds[node->kind]);
+    json_string(json, "label", node_label(json->text.pool, plan, node));
+    if (node->kind == NODE_KERNEL) {
+        write_triple(json, "grid", node->launch.grid);
+        write_triple(json, "block", node->launch.block);
+        json_count(json, "shared", node->launch.shared);
+    }
+    json_end_object(json);
+}
+
+static void write_graph(Json *json, const Plan *plan, const Graph *graph) {
+    json_begin_object(json, NULL);
+    json_string(json, "name", graph->name);
+    json_begin_array(json, "nodes");
+    for (size_t i = 0; i < graph->node_count; i++) write_node(json, plan, &graph->nodes[i]);
+    json_end_array(json);
+    json_begin_array(json, "edges");
+    for (size_t i = 0; i < graph->edge_count; i++) {
+        json_begin_object(json, NULL);
+        json_count(json, "from", graph->edges[i].from);
+        json_count(json, "to", graph->edges[i].to);
+        json_string(json, "kind", edge_kinds[graph->edges[i].kind]);
+        json_end_object(json);
+    }
+    json_end_array(json);
+    json_end_object(json);
+}
+
+void plan_write_json(Json *json, const Plan *plan, const CubinKernel *details) {
+    json_string(json, "key_text", plan->key_text);
+    json_count(json, "memory_bytes", plan_memory(plan));
+    json_count(json, "oldest_driver", plan->needs.driver);
+    json_begin_array(json, "modules");
+    for (size_t i = 0; i < plan->module_count; i++) {
+        json_begin_object(json, NULL);
+        json_string(json, "digest", digest_hex(plan->modules[i].digest).text);
+        json_count(json, "bytes", plan->modules[i].size);
+        json_end_object(json);
+    }
+    json_end_array(json);
+    json_begin_array(json, "kernels");
+    for (size_t i = 0; i < plan->kernel_count; i++)
+        write_kernel(json, &plan->kernels[i], details ? &details[i] : NULL);
+    json_end_array(json);
+    json_begin_array(json, "tensors");
+    for (size_t i = 0; i < plan->tensor_count; i++) write_tensor(json, &plan->tensors[i]);
+    json_end_array(json);
+    json_begin_array(json, "graphs");
+    for (size_t i = 0; i < plan->graph_count; i++) write_graph(json, plan, &plan->graphs[i]);
+    json_end_array(json);
+}

@@ -1,0 +1,14 @@
+// A plan for people and their scripts.
+#ifndef BUNDLE_DESCRIBE_H
+#define BUNDLE_DESCRIBE_H
+
+#include "bundle/cubin.h"
+#include "bundle/plan.h"
+
+// Writes members into an open object. `details` may be NULL.
+void plan_write_json(Json *json, const Plan *plan, const CubinKernel *details);
+
+// A kernel's name, a call's function, or the kind and the tensor written. Never NULL.
+const char *node_label(Pool *pool, const Plan *plan, const Node *node);
+
+#endif

@@ -1,0 +1,12 @@
+// A plan as bytes. docs/format.md is the specification.
+#ifndef BUNDLE_FORMAT_H
+#define BUNDLE_FORMAT_H
+
+#include "bundle/plan.h"
+
+Status plan_encode(Pool *pool, const Plan *plan, Bytes *bytes);
+// Checks only that the bytes have the form of a plan; bundle_open also validates it. The plan
+// points into `bytes`, and its modules have no images yet.
+Status plan_decode(Pool *pool, Bytes bytes, Plan *plan);
+
+#endif

@@ -1,0 +1,122 @@
+#include "bundle/key.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/unicode.h"
+
+#define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+
+Status program_name_check(const char *name) {
+    const size_t length = strspn(name, LETTERS_AND_DIGITS "_-.");
+    if (length && length <= NAME_LENGTH_MAX && !name[length] && name[0] != '.' && name[0] != '-')
+        return STATUS_OK;
+    return FAILURE(STATUS_INVALID,
+                   "'%.120s' can't name a program; use up to %d letters, digits, '_', '-' and '.', "
+                   "starting with neither of the last two",
+                   name, NAME_LENGTH_MAX);
+}
+
+bool field_name_is_valid(const char *name) {
+    for (const char *at = name; *at; at++)
+        if ((unsigned char)*at <= ' ' || *at == '=' || *at == 0x7f) return false;
+    return name[0] && utf8_is_valid(name);
+}
+
+const char *field_kind_name(FieldKind kind) { return kind == FIELD_DIM ? "dim" : "config"; }
+
+const Field *field_find(const Field *fields, size_t count, const char *name) {
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(fields[i].name, name) == 0) return &fields[i];
+    return NULL;
+}
+
+Status field_parse_like(const Field *like, const char *text, Value *value) {
+    const ValueType type = like->value.type;
+    *value = value_string(text);
+    if (type == VALUE_STRING) return STATUS_OK;
+    TRY(value_parse(text, value));
+    if (type == VALUE_FLOAT && value->type == VALUE_INT) *value = value_float(value_real(*value));
+    const bool widened =
+        like->kind == FIELD_CONFIG && type == VALUE_INT && value->type == VALUE_FLOAT;
+    if (value->type == type || widened) return STATUS_OK;
+    return FAILURE(STATUS_INVALID, "%s '%s' takes %s, not '%s'", field_kind_name(like->kind),
+                   like->name, value_type_name(type), text);
+}
+
+static int compare_fields(const void *left, const void *right) {
+    const Field *a = left, *b = right;
+    return a->kind != b->kind ? (int)a->kind - (int)b->kind : strcmp(a->name, b->name);
+}
+
+Status key_make(Pool *pool, const Identity *identity, Key *key) {
+    const size_t count = identity->field_count;
+    Field *fields = pool_copy(pool, identity->fields, count * sizeof *fields);
+    NEED(fields);
+    qsort(fields, count, sizeof *fields, compare_fields);
+    Text text = {.pool = pool};
+    text_format(&text, "format %d\nname %s\nrevision %s\ntarget %s\n", FORMAT_VERSION,
+                identity->name, digest_hex(identity->revision).text,
+                target_name(identity->target).text);
+    for (size_t i = 0; i < count; i++) {
+        text_format(&text, "%s %s ", field_kind_name(fields[i].kind), fields[i].name);
+        value_write(&text, fields[i].value);
+        text_add(&text, "\n");
+    }
+    TRY(text_to_string(&text, &key->text));
+    key->digest = digest_of(bytes_of_string(key->text));
+    return STATUS_OK;
+}
+
+static Status parse_line(Pool *pool, char *line, Identity *identity) {
+    const char *word = strsep(&line, " ");
+    if (!line) return STATUS_INVALID;
+    if (strcmp(word, "format") == 0) return STATUS_OK;
+    if (strcmp(word, "target") == 0) return target_parse(line, &identity->target);
+    if (strcmp(word, "revision") == 0)
+        return digest_parse(line, &identity->revision) ? STATUS_OK : STATUS_INVALID;
+    if (strcmp(word, "name") == 0) {
+        identity->name = line;
+        return program_name_check(line);
+    }
+    Field field = {.kind = strcmp(word, "dim") == 0 ? FIELD_DIM : FIELD_CONFIG,
+                   .name = strsep(&line, " ")};
+    if (!line || !field_name_is_valid(field.name)) return STATUS_INVALID;
+    TRY(value_read(pool, line, &field.value));
+    if (field.kind == FIELD_DIM && field.value.type != VALUE_INT) return STATUS_INVALID;
+    APPEND(pool, identity->fields, identity->field_count, field);
+    return STATUS_OK;
+}
+
+Status key_parse(Pool *pool, const char *text, Identity *identity) {
+    *identity = (Identity){0};
+    char *rest = pool_string(pool, text);
+    NEED(rest);
+    Status status = STATUS_OK;
+    while (!status && rest && *rest) status = parse_line(pool, strsep(&rest, "\n"), identity);
+    // Whatever the lines let through, only canonical text survives being written again.
+    Key again = {.text = NULL};
+    if (!status && identity->name && identity->target.sm) status = key_make(pool, identity, &again);
+    if (status == STATUS_ENVIRONMENT) return status;
+    if (!again.text || strcmp(again.text, text) != 0)
+        return FAILURE(STATUS_CORRUPT, "the key's text is malformed");
+    return STATUS_OK;
+}
+
+void fields_write_json(Json *json, const Field *fields, size_t count) {
+    for (FieldKind kind = FIELD_DIM; kind <= FIELD_CONFIG; kind++) {
+        json_begin_object(json, kind == FIELD_DIM ? "dims" : "config");
+        for (size_t i = 0; i < count; i++)
+            if (fields[i].kind == kind) json_value(json, fields[i].name, fields[i].value);
+        json_end_object(json);
+    }
+}
+
+const char *fields_show(Pool *pool, const Field *fields, size_t count) {
+    Text text = {.pool = pool};
+    for (size_t i = 0; i < count; i++) {
+        text_format(&text, "%s%s=", i ? " " : "", fields[i].name);
+        value_write(&text, fields[i].value);
+    }
+    return text_string(&text);
+}

@@ -1,0 +1,54 @@
+// A key is the digest of a canonical, readable text. docs/format.md specifies the text.
+#ifndef BUNDLE_KEY_H
+#define BUNDLE_KEY_H
+
+#include "base/digest.h"
+#include "base/json.h"
+#include "bundle/target.h"
+
+// The version of everything that is stored. It is the first line of every key.
+enum { FORMAT_VERSION = 1 };
+
+enum { NAME_LENGTH_MAX = 100 };
+
+typedef enum { FIELD_DIM, FIELD_CONFIG } FieldKind;
+
+typedef struct {
+    FieldKind kind;
+    const char *name;
+    Value value;
+} Field;
+
+// All that a key is made of. No two fields have one name; their order doesn't matter.
+typedef struct {
+    const char *name;
+    Digest revision;
+    Target target;
+    Field *fields;
+    size_t field_count;
+} Identity;
+
+typedef struct {
+    Digest digest;
+    const char *text;
+} Key;
+
+Status key_make(Pool *pool, const Identity *identity, Key *key);
+// Accepts only canonical text. Anything else is STATUS_CORRUPT.
+Status key_parse(Pool *pool, const char *text, Identity *identity);
+
+// A program's name is also a file's name, so it is held to letters, digits, '_', '-' and '.'.
+Status program_name_check(const char *name);
+bool field_name_is_valid(const char *name);
+
+const char *field_kind_name(FieldKind kind);
+const Field *field_find(const Field *fields, size_t count, const char *name);
+// Reads text typed by a user as a value of the same type as `like`, where it can be one.
+Status field_parse_like(const Field *like, const char *text, Value *value);
+
+// The members "dims" and "config".
+void fields_write_json(Json *json, const Field *fields, size_t count);
+// "batch=256 features=64". Never NULL.
+const char *fields_show(Pool *pool, const Field *fields, size_t count);
+
+#endif

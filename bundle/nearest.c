@@ -1,0 +1,80 @@
+#include "bundle/nearest.h"
+
+#include <math.h>
+
+static bool target_differs(const Nearest *nearest, const Identity *other) {
+    if (nearest->device_sm) return !target_runs_on(other->target, nearest->device_sm);
+    return !target_equal(other->target, nearest->wanted->target);
+}
+
+static const Field *counterpart(const Identity *identity, const Field *field) {
+    const Field *found = field_find(identity->fields, identity->field_count, field->name);
+    return found && found->kind == field->kind ? found : NULL;
+}
+
+// One for each difference, and a fraction that prefers the closer of two numbers.
+static double field_distance(const Field *field, const Field *other) {
+    if (other && value_equal(field->value, other->value)) return 0;
+    if (!other || field->value.type > VALUE_FLOAT || other->value.type > VALUE_FLOAT) return 1.001;
+    const double a = value_real(field->value), b = value_real(other->value);
+    return 1 + (a == b ? 0 : 0.001 * fabs(a / 2 - b / 2) / fmax(fabs(a), fabs(b)));
+}
+
+void nearest_offer(Nearest *nearest, const Identity *candidate) {
+    const Identity *wanted = nearest->wanted;
+    // At equal counts, a bundle of the wanted revision says more than one of another.
+    double distance = digest_equal(candidate->revision, wanted->revision) ? 0 : 1.5;
+    distance += target_differs(nearest, candidate);
+    for (size_t i = 0; i < wanted->field_count; i++)
+        distance += field_distance(&wanted->fields[i], counterpart(candidate, &wanted->fields[i]));
+    for (size_t i = 0; i < candidate->field_count; i++)
+        distance += !counterpart(wanted, &candidate->fields[i]);
+    if (nearest->found && distance >= nearest->distance) return;
+    nearest->found = true;
+    nearest->best = *candidate;
+    nearest->distance = distance;
+}
+
+typedef struct {
+    Pool *pool;
+    const char **names;
+    size_t count;
+    Text sentence;
+} Explanation;
+
+static Status differs(Explanation *out, const char *name, const char *wanted, const char *stored) {
+    text_format(&out->sentence, "%s%s (wanted %s, found %s)", out->count ? ", " : "", name, wanted,
+                stored);
+    APPEND(out->pool, out->names, out->count, name);
+    return STATUS_OK;
+}
+
+static Status compare(Explanation *out, const Nearest *nearest) {
+    const Identity *wanted = nearest->wanted, *best = &nearest->best;
+    if (!digest_equal(wanted->revision, best->revision))
+        TRY(differs(out, "revision", digest_hex(wanted->revision).text,
+                    digest_hex(best->revision).text));
+    const Target target = nearest->device_sm ? (Target){nearest->device_sm, false} : wanted->target;
+    if (target_differs(nearest, best))
+        TRY(differs(out, "target", target_name(target).text, target_name(best->target).text));
+    for (size_t i = 0; i < wanted->field_count; i++) {
+        const Field *field = &wanted->fields[i], *other = counterpart(best, field);
+        if (field_distance(field, other) > 0)
+            TRY(differs(out, field->name, value_show(out->pool, field->value),
+                        other ? value_show(out->pool, other->value) : "none"));
+    }
+    for (size_t i = 0; i < best->field_count; i++)
+        if (!counterpart(wanted, &best->fields[i]))
+            TRY(differs(out, best->fields[i].name, "none",
+                        value_show(out->pool, best->fields[i].value)));
+    return STATUS_OK;
+}
+
+Status nearest_explain(Pool *pool, const Nearest *nearest, const char ***names,
+                       const char **sentence) {
+    Explanation out = {.pool = pool, .sentence = {.pool = pool}};
+    if (nearest->found) TRY(compare(&out, nearest));
+    APPEND(pool, out.names, out.count, NULL);
+    *names = out.names;
+    return text_to_string(&out.sentence, sentence);
+}

@@ -1,0 +1,25 @@
+// Explains a miss: of the bundles that exist, which is most like the wanted one, and how it
+// differs.
+#ifndef BUNDLE_NEAREST_H
+#define BUNDLE_NEAREST_H
+
+#include "bundle/key.h"
+
+// Start one with `{.wanted = identity}`.
+typedef struct {
+    const Identity *wanted;
+    // If set, any target that runs on this device is as good as the wanted one.
+    uint32_t device_sm;
+    bool found;
+    Identity best;
+    double distance;
+} Nearest;
+
+// `candidate` must outlive the search.
+void nearest_offer(Nearest *nearest, const Identity *candidate);
+
+// `names` lists what differs and ends with NULL. `sentence` says how, and is "" if nothing does.
+Status nearest_explain(Pool *pool, const Nearest *nearest, const char ***names,
+                       const char **sentence);
+
+#endif

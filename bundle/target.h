@@ -1,0 +1,33 @@
+// GPU architectures: their names, their limits, and which machine code runs on which.
+#ifndef BUNDLE_TARGET_H
+#define BUNDLE_TARGET_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/status.h"
+
+typedef struct {
+    uint32_t sm;   // 90 for compute capability 9.0
+    bool specific; // the `a` variant, which runs on exactly that architecture
+} Target;
+
+typedef struct {
+    char text[16];
+} TargetName;
+
+enum { TARGET_CHOICES_MAX = 8 };
+
+// Takes sm_90a, and SM_90A, sm90a, 90a and 9.0a.
+Status target_parse(const char *text, Target *target);
+TargetName target_name(Target target);
+bool target_equal(Target a, Target b);
+
+bool target_runs_on(Target target, uint32_t device_sm);
+// The targets that run on a device, best first. Returns how many.
+size_t target_choices(uint32_t device_sm, Target choices[TARGET_CHOICES_MAX]);
+// The most shared memory that one block can have, static and dynamic together.
+uint32_t target_shared_limit(Target target);
+
+#endif

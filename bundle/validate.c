@@ -1,0 +1,264 @@
+#include "bundle/validate.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define REQUIRE(condition, ...)                                                                    \
+    do {                                                                                           \
+        if (!(condition)) return FAILURE(STATUS_CORRUPT, __VA_ARGS__);                             \
+    } while (0)
+
+static bool within(uint64_t offset, uint64_t size, uint64_t total) {
+    return offset <= total && size <= total - offset;
+}
+
+// The bytes that `count` runs of `run` bytes reach when they start `pitch` apart.
+static uint64_t span(uint64_t count, uint64_t pitch, uint64_t run) {
+    uint64_t total;
+    if (count == 0 || run == 0 || (count > 1 && pitch < run)) return UINT64_MAX;
+    if (__builtin_mul_overflow(count - 1, pitch, &total) ||
+        __builtin_add_overflow(total, run, &total))
+        return UINT64_MAX;
+    return total;
+}
+
+static Status check_address(const Plan *plan, Address address, uint64_t size) {
+    uint64_t total;
+    if (address.kind == ADDRESS_TENSOR && address.index < plan->tensor_count)
+        total = tensor_bytes(&plan->tensors[address.index]);
+    else if (address.kind == ADDRESS_REGION && address.index < plan->region_count)
+        total = plan->regions[address.index].size;
+    else
+        return FAILURE(STATUS_CORRUPT, "an address names no tensor or region");
+    REQUIRE(within(address.offset, size, total),
+            "an access is malformed, or reaches past its tensor or region");
+    return STATUS_OK;
+}
+
+static Status check_modules(Pool *pool, const Plan *plan, Target target, CubinKernel *details) {
+    Cubin *cubins;
+    NEW(pool, cubins, plan->module_count);
+    for (size_t i = 0; i < plan->module_count; i++) {
+        const Module *module = &plan->modules[i];
+        REQUIRE(module->image.size == module->size &&
+                    digest_equal(digest_of(module->image), module->digest),
+                "module %zu is not the one that the plan names", i);
+        TRY(cubin_open(module->image, &cubins[i]));
+        REQUIRE(target_runs_on((Target){cubins[i].sm, false}, target.sm),
+                "module %zu is for sm_%u, not %s", i, cubins[i].sm, target_name(target).text);
+    }
+    for (size_t i = 0; i < plan->kernel_count; i++) {
+        const Kernel *kernel = &plan->kernels[i];
+        REQUIRE(kernel->module < plan->module_count && kernel->carveout <= 101 &&
+                    kernel->flags <= KERNEL_LARGE_CLUSTERS,
+                "kernel %zu is malformed", i);
+        TRY(cubin_kernel(pool, &cubins[kernel->module], kernel->symbol, &details[i]));
+        TRY(kernel_check_shared(&details[i], target, kernel->shared_limit));
+    }
+    return STATUS_OK;
+}
+
+static Status check_regions(const Plan *plan) {
+    uint64_t arena_used = ARENA_FIRST, total = 0;
+    for (size_t i = 0; i < plan->region_count; i++) {
+        const Region *region = &plan->regions[i];
+        REQUIRE(region->kind < REGION_KIND_COUNT && within(total, region->size, PLAN_BYTES_MAX),
+                "region %zu is malformed", i);
+        total += region->size;
+        if (region->kind == REGION_GLOBAL) {
+            REQUIRE(region->module < plan->module_count && region->symbol[0] && !region->address,
+                    "region %zu names no variable", i);
+        } else if (region->kind == REGION_MOVABLE) {
+            REQUIRE(!region->address, "region %zu is movable, but has an address", i);
+        } else {
+            REQUIRE(region->address >= arena_used &&
+                        within(region->address, region->size, ARENA_END),
+                    "region %zu is outside the arena, or not after the one before it", i);
+            arena_used = region->address + region->size;
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status check_tensors(const Plan *plan) {
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const Tensor *tensor = &plan->tensors[i];
+        const uint32_t alignment = tensor->alignment;
+        REQUIRE(strcmp(i ? tensor[-1].name : "", tensor->name) < 0,
+                "tensor %zu has no name, or is out of order", i);
+        REQUIRE(tensor->role < ROLE_COUNT && tensor->type < TYPE_COUNT &&
+                    tensor->rank <= PLAN_RANK_MAX && tensor->flags <= TENSOR_WRITTEN,
+                "tensor '%s' is malformed", tensor->name);
+        for (size_t a = 0; a < tensor->rank; a++)
+            REQUIRE(tensor->axes[a].size <= INT64_MAX && tensor->axes[a].stride <= INT64_MAX,
+                    "tensor '%s' is malformed", tensor->name);
+        REQUIRE(alignment && alignment <= 256 && !(alignment & (alignment - 1)) &&
+                    tensor->offset % alignment == 0,
+                "tensor '%s' is misaligned", tensor->name);
+        TRY(check_address(plan, (Address){ADDRESS_REGION, tensor->region, tensor->offset},
+                          tensor_bytes(tensor)));
+    }
+    return STATUS_OK;
+}
+
+static Status check_constants(const Plan *plan) {
+    for (size_t i = 0; i < plan->constant_count; i++) {
+        const Address address = plan->constants[i].address;
+        TRY(check_address(plan, address, plan->constants[i].bytes.size));
+        // A constant must never overwrite what the trainer owns, or lie where others write.
+        const uint32_t kind =
+            address.kind == ADDRESS_REGION ? plan->regions[address.index].kind : REGION_STATE;
+        REQUIRE(kind != REGION_STATE && kind != REGION_SCRATCH,
+                "constant %zu is not in the bundle's own memory", i);
+    }
+    for (size_t i = 0; i < plan->tensor_map_count; i++) {
+        const TensorMap *map = &plan->tensor_maps[i];
+        REQUIRE(map->rank >= 1 && map->rank <= TENSOR_MAP_RANK_MAX, "tensor map %zu is malformed",
+                i);
+        // The first axis's stride is the size of an element.
+        uint64_t reach = map->axes[0].stride;
+        for (size_t a = 0; a < map->rank; a++) {
+            const uint64_t last = span(map->axes[a].size, map->axes[a].stride, 1) - 1;
+            REQUIRE(last < PLAN_BYTES_MAX && reach < PLAN_BYTES_MAX, "tensor map %zu is malformed",
+                    i);
+            reach += last;
+        }
+        TRY(check_address(plan, map->address, reach));
+    }
+    return STATUS_OK;
+}
+
+static Status check_launch(const Plan *plan, const CubinKernel *details, const Launch *launch) {
+    REQUIRE(launch->kernel < plan->kernel_count, "it names no kernel");
+    const CubinKernel *kernel = &details[launch->kernel];
+    TRY(kernel_check_grid(kernel, launch->grid));
+    TRY(kernel_check_block(kernel, launch->block));
+    REQUIRE(launch->shared <= plan->kernels[launch->kernel].shared_limit,
+            "it takes more shared memory than its kernel's limit");
+    REQUIRE(launch->arguments.size == kernel->argument_bytes,
+            "it has %zu bytes of arguments, and its kernel takes %u", launch->arguments.size,
+            kernel->argument_bytes);
+    uint64_t used = 0;
+    for (size_t i = 0; i < launch->relocation_count; i++) {
+        const Relocation *relocation = &launch->relocations[i];
+        const uint64_t size =
+            relocation->kind == RELOCATE_POINTER ? sizeof(uint64_t) : TENSOR_MAP_BYTES;
+        REQUIRE(relocation->kind < RELOCATE_KIND_COUNT && relocation->at >= used &&
+                    within(relocation->at, size, launch->arguments.size),
+                "relocation %zu is malformed", i);
+        used = relocation->at + size;
+        if (relocation->kind == RELOCATE_POINTER)
+            TRY(check_address(plan, relocation->address, 0));
+        else
+            REQUIRE(relocation->tensor_map < plan->tensor_map_count,
+                    "relocation %zu names no tensor map", i);
+    }
+    for (size_t i = 0; i < launch->attribute_count; i++) {
+        const uint32_t kind = launch->attributes[i].kind;
+        REQUIRE(kind < LAUNCH_ATTRIBUTE_COUNT && (i == 0 || kind > launch->attributes[i - 1].kind),
+                "attribute %zu is unknown or out of order", i);
+    }
+    return STATUS_OK;
+}
+
+static Status check_memset(const Plan *plan, const Memset *fill) {
+    const uint32_t size = fill->element_size;
+    REQUIRE((size == 1 || size == 2 || size == 4) && fill->to.offset % size == 0,
+            "its elements are malformed");
+    return check_address(plan, fill->to,
+                         span(fill->height, fill->pitch, span(fill->width, size, size)));
+}
+
+static Status check_copy_side(const Plan *plan, const Copy *copy, const CopySide *side) {
+    uint64_t layer;
+    if (__builtin_mul_overflow(side->pitch, side->height, &layer)) layer = UINT64_MAX;
+    return check_address(plan, side->address,
+                         span(copy->depth, layer, span(copy->height, side->pitch, copy->width)));
+}
+
+static Status check_call(const Plan *plan, const Call *call) {
+    REQUIRE(call->function[0], "it names no function");
+    for (size_t i = 0; i < call->argument_count; i++) {
+        const CallArgument *argument = &call->arguments[i];
+        const bool has_value = argument->value[0],
+                   has_address = argument->address.kind != ADDRESS_NULL;
+        REQUIRE(argument->name[0] && has_value != has_address, "argument %zu is malformed", i);
+        if (has_address) TRY(check_address(plan, argument->address, 0));
+    }
+    return STATUS_OK;
+}
+
+static Status check_node(const Plan *plan, const CubinKernel *details, const Node *node) {
+    switch (node->kind) {
+    case NODE_KERNEL: return check_launch(plan, details, &node->launch);
+    case NODE_MEMSET: return check_memset(plan, &node->memset);
+    case NODE_COPY:
+        TRY(check_copy_side(plan, &node->copy, &node->copy.to));
+        return check_copy_side(plan, &node->copy, &node->copy.from);
+    case NODE_CALL: return check_call(plan, &node->call);
+    default: return STATUS_OK;
+    }
+}
+
+static Status check_edges(const Graph *graph) {
+    for (size_t i = 0; i < graph->edge_count; i++) {
+        const Edge *edge = &graph->edges[i];
+        REQUIRE(edge->from < edge->to && edge->to < graph->node_count &&
+                    edge->kind < EDGE_KIND_COUNT,
+                "edge %zu is malformed", i);
+        REQUIRE(i == 0 || edge[-1].to < edge->to ||
+                    (edge[-1].to == edge->to && edge[-1].from < edge->from),
+                "edge %zu is out of order", i);
+        REQUIRE(edge->kind == EDGE_PLAIN || (graph->nodes[edge->from].kind == NODE_KERNEL &&
+                                             graph->nodes[edge->to].kind == NODE_KERNEL),
+                "edge %zu can only join two kernels", i);
+    }
+    return STATUS_OK;
+}
+
+static Status check_graph(const Plan *plan, const CubinKernel *details, const Graph *graph) {
+    REQUIRE(graph->node_count >= 1 && graph->node_count <= PLAN_NODES_MAX, "it has %zu nodes",
+            graph->node_count);
+    for (size_t i = 0; i < graph->node_count; i++) {
+        const Status status = check_node(plan, details, &graph->nodes[i]);
+        if (status) failure_prefix("node %zu: ", i);
+        TRY(status);
+    }
+    uint64_t used = 0;
+    for (size_t i = 0; i < graph->block_count; i++) {
+        const Block *block = &graph->blocks[i];
+        REQUIRE(block->count && block->first >= used &&
+                    within(block->first, block->count, graph->node_count),
+                "block %zu is malformed", i);
+        used = (uint64_t)block->first + block->count;
+    }
+    for (size_t i = 0; i < graph->counter_count; i++) {
+        TRY(check_address(plan, graph->counters[i].seed, sizeof(uint64_t)));
+        TRY(check_address(plan, graph->counters[i].offset, sizeof(uint64_t)));
+    }
+    return check_edges(graph);
+}
+
+static Status check_plan(Pool *pool, const Plan *plan, Target target, CubinKernel *details) {
+    TRY(check_modules(pool, plan, target, details));
+    TRY(check_regions(plan));
+    TRY(check_tensors(plan));
+    TRY(check_constants(plan));
+    REQUIRE(plan->graph_count, "it has no graph");
+    for (size_t i = 0; i < plan->graph_count; i++) {
+        const Graph *graph = &plan->graphs[i];
+        REQUIRE(strcmp(i ? graph[-1].name : "", graph->name) < 0,
+                "graph %zu has no name, or is out of order", i);
+        const Status status = check_graph(plan, details, graph);
+        if (status) failure_prefix("graph '%s': ", graph->name);
+        TRY(status);
+    }
+    return STATUS_OK;
+}
+
+Status plan_validate(Pool *pool, const Plan *plan, Target target, CubinKernel **details) {
+    NEW(pool, *details, plan->kernel_count);
+    const Status status = check_plan(pool, plan, target, *details);
+    if (status == STATUS_OK || status == STATUS_ENVIRONMENT) return status;
+    return FAILURE(STATUS_CORRUPT, "the plan is invalid: %s", failure_message());
+}
