@@ -1,0 +1,299 @@
+#include "cache/cache.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "cache/collect.h"
+#include "cache/location.h"
+#include "cache/sealed.h"
+
+enum { LEASE_PATIENCE = 10, SHARED_SAMPLE = 16, COPY_LOCKS = 16 };
+
+static Status read_shared_tiers(Pool *pool, const Settings *settings, Cache *cache) {
+    const char **roots;
+    TRY(settings_list(pool, settings, SETTING_SHARED, &roots, &cache->shared_count));
+    NEW(pool, cache->shared, cache->shared_count);
+    for (size_t i = 0; i < cache->shared_count; i++) {
+        size_t length = strlen(roots[i]);
+        while (length > 1 && roots[i][length - 1] == '/') length--;
+        NEED(cache->shared[i].root = pool_copy(pool, roots[i], length));
+    }
+    return STATUS_OK;
+}
+
+Status cache_open(Pool *pool, const Settings *settings, Events *events, Cache *cache) {
+    *cache = (Cache){.events = events, .lease_patience = LEASE_PATIENCE, .local.events = events};
+    TRY(settings_seconds(settings, SETTING_TIMEOUT, &cache->timeout));
+    TRY(settings_bytes(settings, SETTING_CACHE_SIZE, &cache->local_limit));
+    TRY(read_shared_tiers(pool, settings, cache));
+    TRY(trust_load(pool, settings, &cache->trust));
+    const double start = clock_now();
+    TRY(location_choose(pool, settings, start + fmax(cache->timeout / 4, 1),
+                        &cache->local.directory, &cache->moved));
+    NEED(cache->local.path = path_join(pool, cache->local.directory, "data.mdb"));
+    if (cache->moved) {
+        failure_set(0, "%s", cache->moved);
+        events_fault(events, cache->local.directory);
+    }
+    return STATUS_OK;
+}
+
+Status cache_sign_with(Cache *cache, Pool *pool, const char *key_path) {
+    Signer *signer;
+    NEW(pool, signer, 1);
+    TRY(signer_load(pool, key_path, signer));
+    cache->signer = signer;
+    return trust_add(pool, &cache->trust, signer->public_key);
+}
+
+Database cache_local(const Cache *cache) {
+    Database database = cache->local;
+    database.deadline = clock_now() + cache->timeout;
+    return database;
+}
+
+Directory cache_directory(const Cache *cache, const char *root) {
+    return (Directory){root, cache->events, clock_now() + cache->timeout};
+}
+
+Status cache_watch(SharedTier *tier, Status status) {
+    if (status == STATUS_ENVIRONMENT && failure_errno() == ETIMEDOUT) tier->hangs = true;
+    return status;
+}
+
+Status cache_reachable(const SharedTier *tier) {
+    if (!tier->hangs) return STATUS_OK;
+    return FAILURE(STATUS_ENVIRONMENT,
+                   "%s does not answer; check the mount, or raise MEGAAOT_TIMEOUT", tier->root);
+}
+
+Status cache_accept(Pool *pool, Judge judge, Status status, Digest key, Hit *hit) {
+    if (!status) status = entry_unpack(pool, &hit->entry, &hit->parts);
+    if (!status && judge.check) status = judge.check(judge.context, pool, hit);
+    if (status == STATUS_CORRUPT && strstr(hit->path, digest_hex(key).text))
+        failure_prefix("%s is refused: ", hit->path);
+    else if (status == STATUS_CORRUPT)
+        failure_prefix("%s in %s is refused: ", digest_hex(key).text, hit->path);
+    return status;
+}
+
+// One lookup.
+typedef struct {
+    Cache *cache;
+    Pool *pool;
+    const Query *query;
+    Hit *hit;
+    double deadline;
+    bool quiet;
+    SavedFailure worst;
+} Search;
+
+// Each tier gets an equal part of the time that is left, so one that hangs leaves time for the
+// rest.
+static double share_of_time(const Search *search, size_t tiers_left) {
+    const double now = clock_now();
+    return now + (search->deadline - now) / (double)tiers_left;
+}
+
+static bool is_hit(Search *search, Status status, Digest key) {
+    if (status == STATUS_OK || status == STATUS_MISS) return status == STATUS_OK;
+    if (search->worst.status != STATUS_CORRUPT && status != search->worst.status)
+        failure_save(&search->worst, status);
+    if (search->quiet) return false;
+    events_fault(search->cache->events, search->hit->path);
+    if (status == STATUS_CORRUPT) local_note(&search->cache->local, OUTCOME_REFUSED, key);
+    return false;
+}
+
+static bool search_local(Search *search) {
+    const Query *query = search->query;
+    Database database = search->cache->local;
+    database.deadline = share_of_time(search, 1 + search->cache->shared_count);
+    search->hit->path = database.path;
+    for (size_t i = 0; i < query->key_count; i++) {
+        Status status = local_get(&database, search->pool, query->keys[i], &search->cache->trust,
+                                  &search->hit->entry);
+        status = cache_accept(search->pool, query->judge, status, query->keys[i], search->hit);
+        if (is_hit(search, status, query->keys[i])) {
+            local_note(&database, OUTCOME_LOCAL_HIT, query->keys[i]);
+            return true;
+        }
+        if (status == STATUS_ENVIRONMENT) break;
+    }
+    return false;
+}
+
+static bool search_tier(Search *search, SharedTier *tier, double deadline) {
+    const Query *query = search->query;
+    const Directory directory = {tier->root, search->cache->events, deadline};
+    const char *only = query->name, **names = &only;
+    size_t name_count = 1;
+    search->hit->path = tier->root;
+    Status status = cache_reachable(tier);
+    if (!status && !only)
+        status = cache_watch(tier, shared_programs(&directory, search->pool, &names, &name_count));
+    if (status) return is_hit(search, status, query->keys[0]);
+    for (size_t i = 0; i < name_count * query->key_count && status != STATUS_ENVIRONMENT; i++) {
+        const char *name = names[i / query->key_count];
+        const Digest key = query->keys[i % query->key_count];
+        const char *path = shared_path(search->pool, tier->root, name, key);
+        search->hit->path = path ? path : tier->root;
+        status = cache_watch(tier, shared_get(&directory, search->pool, name, key,
+                                              &search->cache->trust, &search->hit->entry));
+        status = cache_accept(search->pool, query->judge, status, key, search->hit);
+        if (is_hit(search, status, key)) return true;
+    }
+    return false;
+}
+
+static Status put_within_limit(Cache *cache, const Database *database, const Entry *entry) {
+    TRY(local_put(database, entry));
+    if (database_size(database) > cache->local_limit && collect_overflow(cache, entry->key.digest))
+        events_fault(cache->events, database->path);
+    return STATUS_OK;
+}
+
+// The ranks of a node miss together. This lets one of them read the shared tier while the others
+// wait for its copy. Returns -1 if there is no lock to be had, and then each reads for itself.
+static int take_copy_lock(const Search *search) {
+    const char *directory = search->cache->local.directory;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/copying.%x", directory,
+             search->query->keys[0].bytes[0] % COPY_LOCKS);
+    const int descriptor =
+        directory_create(directory) ? -1 : open(path, O_RDONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (descriptor >= 0 &&
+        lock_before(descriptor, LOCK_EX, share_of_time(search, 3), path) == STATUS_OK)
+        return descriptor;
+    unlock_and_close(descriptor);
+    return -1;
+}
+
+static Status search_shared(Search *search) {
+    Cache *cache = search->cache;
+    for (size_t i = 0; i < cache->shared_count; i++) {
+        if (!search_tier(search, &cache->shared[i], share_of_time(search, cache->shared_count - i)))
+            continue;
+        Database database = cache->local;
+        database.deadline = share_of_time(search, 2);
+        local_note(&database, OUTCOME_SHARED_HIT, search->hit->entry.key.digest);
+        const Status status = put_within_limit(cache, &database, &search->hit->entry);
+        if (status) failure_prefix("cannot copy %s to the local cache: ", search->hit->path);
+        if (status && !search->query->must_copy) events_fault(cache->events, database.path);
+        return status && search->query->must_copy ? STATUS_ENVIRONMENT : STATUS_OK;
+    }
+    return STATUS_MISS;
+}
+
+Status cache_find(Cache *cache, Pool *pool, const Query *query, Hit *hit) {
+    Search search = {cache, pool, query, hit, clock_now() + cache->timeout, query->is_repeat, {0}};
+    if (search_local(&search)) return STATUS_OK;
+    if (cache->shared_count) {
+        const int lock = take_copy_lock(&search);
+        search.quiet = true;
+        const bool copied_meanwhile =
+            lock >= 0 && search.worst.status != STATUS_ENVIRONMENT && search_local(&search);
+        search.quiet = query->is_repeat;
+        const Status status = copied_meanwhile ? STATUS_OK : search_shared(&search);
+        unlock_and_close(lock);
+        if (status != STATUS_MISS) return status;
+    }
+    if (!query->is_repeat && directory_create(cache->local.directory) == STATUS_OK)
+        local_note(&cache->local, OUTCOME_MISS, query->keys[0]);
+    TRY(failure_restore(&search.worst));
+    return FAILURE(STATUS_MISS, "no cache holds %s", digest_hex(query->keys[0]).text);
+}
+
+Status cache_find_local(Cache *cache, Pool *pool, Digest key, Hit *hit) {
+    const Database database = cache_local(cache);
+    hit->path = database.path;
+    const Status status = cache_accept(
+        pool, (Judge){0}, local_get(&database, pool, key, &cache->trust, &hit->entry), key, hit);
+    if (status == STATUS_OK) local_note(&database, OUTCOME_COMPILE_HIT, key);
+    return status ? STATUS_MISS : STATUS_OK;
+}
+
+Status cache_store_local(Cache *cache, Entry *entry) {
+    if (cache->signer && !signature_is_present(&entry->signature)) {
+        // Signing the sealed form now lets the entry be pushed later without the key.
+        Pool scratch = {0};
+        Bytes file;
+        const Status status = sealed_write(&scratch, entry, cache->signer, &file);
+        pool_free(&scratch);
+        TRY(status);
+    }
+    const Database database = cache_local(cache);
+    TRY(put_within_limit(cache, &database, entry));
+    if (entry->identity.name) local_note(&database, OUTCOME_STORED, entry->key.digest);
+    return STATUS_OK;
+}
+
+static Status offer_shared(const Cache *cache, const Directory *directory, Pool *pool,
+                           Nearest *nearest) {
+    Listing listing = {0};
+    TRY(shared_list_program(directory, pool, nearest->wanted->name, &listing, NULL));
+    Status status = STATUS_OK;
+    for (size_t i = 0; i < listing.count && i < SHARED_SAMPLE && status != STATUS_ENVIRONMENT;
+         i++) {
+        Pool scratch = {0};
+        Entry entry;
+        Identity identity;
+        status = shared_get(directory, &scratch, nearest->wanted->name, listing.items[i].key,
+                            &cache->trust, &entry);
+        if (!status && key_parse(pool, entry.key.text, &identity) == STATUS_OK)
+            nearest_offer(nearest, &identity);
+        pool_free(&scratch);
+    }
+    return STATUS_OK;
+}
+
+void cache_offer(Cache *cache, Pool *pool, bool widely, Nearest *nearest) {
+    // An explanation is a courtesy: it gets little time, and its failures don't matter.
+    Database database = cache->local;
+    database.deadline = clock_now() + fmin(cache->timeout / 4, 2);
+    local_offer(&database, pool, &cache->trust, nearest);
+    for (size_t i = 0; widely && i < cache->shared_count; i++)
+        if (!cache->shared[i].hangs)
+            offer_shared(cache,
+                         &(Directory){cache->shared[i].root, cache->events, database.deadline},
+                         pool, nearest);
+}
+
+static Directory lease_directory(const Cache *cache) {
+    return cache_directory(cache,
+                           cache->shared_count ? cache->shared[0].root : cache->local.directory);
+}
+
+Status cache_lease_init(const Cache *cache, Pool *pool, const char *name, Digest key,
+                        Lease *lease) {
+    const char *root = lease_directory(cache).root;
+    *lease = (Lease){.patience = cache->lease_patience};
+    NEED(lease->path = cache->shared_count
+                           ? pool_format(pool, "%s/v%d/%s/%s.lease", root, FORMAT_VERSION, name,
+                                         digest_hex(key).text)
+                           : pool_format(pool, "%s/leases/%s.lease", root, digest_hex(key).text));
+    return STATUS_OK;
+}
+
+bool cache_lease_try(Cache *cache, Lease *lease) {
+    if (cache->shared_count ? cache->shared[0].hangs
+                            : directory_create(cache->local.directory) != STATUS_OK)
+        return true;
+    const Directory directory = lease_directory(cache);
+    const Status status = lease_try(&directory, lease);
+    if (cache->shared_count) cache_watch(&cache->shared[0], status);
+    return status || lease->heartbeat;
+}
+
+void cache_lease_release(const Cache *cache, Lease *lease) {
+    Directory directory = lease_directory(cache);
+    if (cache->shared_count && cache->shared[0].hangs) directory.deadline = 0;
+    lease_release(&directory, lease);
+}

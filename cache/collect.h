@@ -1,0 +1,28 @@
+// Listing a tier, and removing from it. `root` is a shared directory, or NULL for the local tier.
+#ifndef CACHE_COLLECT_H
+#define CACHE_COLLECT_H
+
+#include "cache/cache.h"
+#include "cache/pins.h"
+
+typedef struct {
+    const char *root;
+    Listing listing;
+    Litter litter;
+    uint64_t kept_bytes;
+} Collection;
+
+// Lists the tier, and marks what is pinned and what the limits would remove.
+Status collect_survey(const Cache *cache, Pool *pool, const char *root, Limits limits,
+                      Collection *collection);
+// Removes the litter and the doomed entries, except those that have been used, published or (unless
+// `despite_pins`) pinned since the survey. Afterwards only what was removed is marked as doomed.
+Status collect_remove(const Cache *cache, Pool *pool, bool despite_pins, Collection *collection);
+
+// See pins_add.
+Status collect_pin(const Cache *cache, Pool *pool, const char *root, PinSet set, int64_t *expires);
+
+// Brings the local tier well under its limit, least recently used first, and keeps `newest`.
+Status collect_overflow(const Cache *cache, Digest newest);
+
+#endif

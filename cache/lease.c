@@ -1,0 +1,166 @@
+#include "cache/lease.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/thread.h"
+
+enum { BEATS_PER_PATIENCE = 10 };
+
+typedef struct {
+    DigestHex table;
+    unsigned pid;
+    uint64_t token;
+} Holder;
+
+// Shared with a thread that may be stuck on the mount when the holder lets go.
+typedef struct Heartbeat {
+    char path[PATH_MAX];
+    Holder holder;
+    double interval;
+    Flag stop;
+    atomic_int holders;
+} Heartbeat;
+
+// Always of one length, so that no host's memory of the file's size can be out of date.
+typedef struct {
+    char text[79];
+} Contents;
+
+// Names this boot of this host and this PID namespace, or is random if they can't be read.
+static DigestHex process_table(Pool *pool) {
+    Bytes boot;
+    struct stat space;
+    const char *name = NULL;
+    if (file_read(pool, "/proc/sys/kernel/random/boot_id", 4096, &boot) == STATUS_OK &&
+        stat("/proc/self/ns/pid", &space) == 0)
+        name = pool_format(pool, "%s %ju", (const char *)boot.data, (uintmax_t)space.st_ino);
+    const uint64_t random = random_bits();
+    return digest_hex(
+        digest_of(name ? bytes_of_string(name) : (Bytes){(const uint8_t *)&random, sizeof random}));
+}
+
+static Contents contents_of(Holder holder, uint64_t count) {
+    Contents contents;
+    snprintf(contents.text, sizeof contents.text, "%s %010u %016" PRIx64 " %016" PRIx64 "\n",
+             holder.table.text, holder.pid, holder.token, count);
+    return contents;
+}
+
+// After a Ctrl-C or a crash on this very machine, there is no need to sit out the patience.
+static bool is_known_dead(Pool *pool, Bytes contents) {
+    const DigestHex table = process_table(pool);
+    if (contents.size != sizeof(Contents) - 1 ||
+        memcmp(contents.data, table.text, sizeof table - 1) != 0)
+        return false;
+    const long pid = strtol((const char *)contents.data + sizeof table, NULL, 10);
+    return pid > 0 && pid <= INT_MAX && kill((pid_t)pid, 0) != 0 && errno == ESRCH;
+}
+
+static void let_go(Heartbeat *heartbeat) {
+    if (atomic_fetch_sub(&heartbeat->holders, 1) > 1) return;
+    flag_destroy(&heartbeat->stop);
+    free(heartbeat);
+}
+
+static void *beat(void *argument) {
+    Heartbeat *heartbeat = argument;
+    for (uint64_t count = 1; !flag_wait(&heartbeat->stop, clock_now() + heartbeat->interval);) {
+        // Closing is what sends the write to the server.
+        const int descriptor = open(heartbeat->path, O_WRONLY | O_CLOEXEC);
+        if (descriptor < 0) continue;
+        count +=
+            write(descriptor, contents_of(heartbeat->holder, count).text, sizeof(Contents) - 1) > 0;
+        close(descriptor);
+    }
+    let_go(heartbeat);
+    return NULL;
+}
+
+static Status start_heartbeat(Lease *lease, const char *path, Holder holder) {
+    Heartbeat *heartbeat = calloc(1, sizeof *heartbeat);
+    NEED(heartbeat);
+    snprintf(heartbeat->path, sizeof heartbeat->path, "%s", path);
+    heartbeat->holder = holder;
+    heartbeat->interval = lease->patience / BEATS_PER_PATIENCE;
+    heartbeat->holders = 2;
+    flag_init(&heartbeat->stop);
+    pthread_t thread;
+    const Status status = thread_start(&thread, beat, heartbeat);
+    if (status) {
+        flag_destroy(&heartbeat->stop);
+        free(heartbeat);
+        return status;
+    }
+    pthread_detach(thread);
+    lease->heartbeat = heartbeat;
+    return STATUS_OK;
+}
+
+static const char *path_of(Pool *pool, const Lease *lease, int generation) {
+    return pool_format(pool, "%s.%d", lease->path, generation);
+}
+
+static Status take(const Directory *directory, Pool *pool, Lease *lease) {
+    const Holder holder = {process_table(pool), (unsigned)getpid(), random_bits()};
+    const Contents contents = contents_of(holder, 0);
+    Errand errand = {.path = path_of(pool, lease, lease->generation),
+                     .input = bytes_of_string(contents.text)};
+    TRY(directory_run(directory, pool, "take lease", cluster_publish, &errand));
+    return errand.flag ? start_heartbeat(lease, errand.path, holder) : STATUS_OK;
+}
+
+static Status try_once(const Directory *directory, Pool *pool, Lease *lease) {
+    // The holder is the last of the chain; those before it are dead.
+    Bytes newest = {0};
+    for (lease->generation = 0;; lease->generation++) {
+        Errand errand = {.path = path_of(pool, lease, lease->generation)};
+        const Status status =
+            directory_run(directory, pool, "read lease", cluster_read_afresh, &errand);
+        if (status == STATUS_MISS) break;
+        TRY(status);
+        newest = errand.output;
+    }
+    if (lease->generation > 0 && !is_known_dead(pool, newest)) {
+        const Digest seen = digest_of(newest);
+        if (!digest_equal(seen, lease->seen)) lease->seen_at = clock_now();
+        lease->seen = seen;
+        if (clock_now() - lease->seen_at < lease->patience) return STATUS_OK;
+    }
+    return take(directory, pool, lease);
+}
+
+Status lease_try(const Directory *directory, Lease *lease) {
+    Pool pool = {0};
+    const Status status = try_once(directory, &pool, lease);
+    pool_free(&pool);
+    return status;
+}
+
+void lease_release(const Directory *directory, Lease *lease) {
+    if (!lease->heartbeat) return;
+    flag_raise(&lease->heartbeat->stop);
+    let_go(lease->heartbeat);
+    lease->heartbeat = NULL;
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
+    Pool pool = {0};
+    // One that can't be removed stops beating, so it only delays the next builder.
+    for (int generation = lease->generation; generation >= 0; generation--)
+        if (directory_run(directory, &pool, "release lease", cluster_remove,
+                          &(Errand){.path = path_of(&pool, lease, generation)}))
+            break;
+    pool_free(&pool);
+    failure_restore(&saved);
+}

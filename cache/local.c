@@ -1,0 +1,209 @@
+#include "cache/local.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+
+enum { NEIGHBOURS_MAX = 512 };
+
+// What a transaction works on.
+typedef struct {
+    const Database *database;
+    Pool *pool;
+    const Trust *trust;
+    Digest key;
+    Entry *found;
+    const Entry *entry;
+    Usage usage;
+    Nearest *nearest;
+    Listing *listing;
+    uint64_t *totals;
+} Work;
+
+static const Trust anyone = {0};
+
+static Status get_entry(MDB_txn *txn, Pool *pool, Digest key, const Trust *trust, bool record_only,
+                        Entry *entry) {
+    Signature signature = {0};
+    Bytes stored;
+    if (row_get(txn, row_of(ROW_SIGNATURE, key), &stored) == STATUS_OK &&
+        stored.size == sizeof signature)
+        memcpy(&signature, stored.data, sizeof signature);
+    return schema_get(txn, pool, key, trust, &signature, record_only, entry);
+}
+
+// Having no database is the same as having an empty one.
+static Status read_if_there(Work *work, Transaction *transaction) {
+    const Status status = database_read(work->database, transaction, work);
+    return status == STATUS_MISS ? STATUS_OK : status;
+}
+
+static Status get(MDB_txn *txn, void *context) {
+    const Work *work = context;
+    return get_entry(txn, work->pool, work->key, work->trust, false, work->found);
+}
+
+Status local_get(const Database *database, Pool *pool, Digest key, const Trust *trust,
+                 Entry *entry) {
+    return database_read(database, get,
+                         &(Work){.pool = pool, .key = key, .trust = trust, .found = entry});
+}
+
+static Status fold(MDB_txn *txn, void *context) {
+    Work *work = context;
+    TRY(usage_read(work->pool, work->database->directory, true, &work->usage));
+    return usage_fold(txn, &work->usage);
+}
+
+static Status put(MDB_txn *txn, void *context) {
+    const Entry *entry = ((Work *)context)->entry;
+    const Digest key = entry->key.digest;
+    TRY(fold(txn, context));
+    TRY(schema_put(txn, entry));
+    if (signature_is_present(&entry->signature))
+        TRY(row_put(txn, row_of(ROW_SIGNATURE, key),
+                    (Bytes){(const uint8_t *)&entry->signature, sizeof entry->signature}));
+    else
+        TRY(row_delete(txn, row_of(ROW_SIGNATURE, key)));
+    if (entry->identity.name)
+        TRY(row_put(txn, row_of_neighbour(&entry->identity, key), bytes_of_string("")));
+    return usage_touch(txn, key, clock_wall());
+}
+
+Status local_put(const Database *database, const Entry *entry) {
+    Pool pool = {0};
+    Work work = {.database = database, .pool = &pool, .entry = entry};
+    const Status status = database_write(database, put, &work);
+    pool_free(&pool);
+    return status;
+}
+
+void local_note(const Database *database, Outcome outcome, Digest key) {
+    if (!usage_note(database->directory, outcome, key)) return;
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
+    Pool pool = {0};
+    Database hurried = *database;
+    hurried.deadline = clock_now() + 0.01;
+    database_write(&hurried, fold, &(Work){.database = database, .pool = &pool});
+    pool_free(&pool);
+    failure_restore(&saved);
+}
+
+static Status offer(MDB_txn *txn, void *context) {
+    const Work *work = context;
+    Row prefix = row_of_neighbour(work->nearest->wanted, (Digest){{0}}), *rows = NULL;
+    size_t count = 0;
+    for (prefix.size = 17; prefix.size >= 9; prefix.size -= 8)
+        TRY(row_scan(txn, work->pool, prefix, NEIGHBOURS_MAX, &rows, &count));
+    for (size_t i = 0; i < count; i++) {
+        Entry entry;
+        if (get_entry(txn, work->pool, row_digest(rows[i]), work->trust, true, &entry) ==
+                STATUS_OK &&
+            entry.identity.name)
+            nearest_offer(work->nearest, &entry.identity);
+    }
+    return STATUS_OK;
+}
+
+Status local_offer(const Database *database, Pool *pool, const Trust *trust, Nearest *nearest) {
+    return read_if_there(
+        &(Work){.database = database, .pool = pool, .trust = trust, .nearest = nearest}, offer);
+}
+
+static Status scan_kind(MDB_txn *txn, Pool *pool, RowKind kind, Row **rows, size_t *count) {
+    *rows = NULL;
+    *count = 0;
+    return row_scan(txn, pool, (Row){{(uint8_t)kind}, 1}, SIZE_MAX, rows, count);
+}
+
+static Status list(MDB_txn *txn, void *context) {
+    Work *work = context;
+    Listing *listing = work->listing;
+    Row *rows;
+    TRY(usage_read(work->pool, work->database->directory, false, &work->usage));
+    TRY(scan_kind(txn, work->pool, ROW_RECORD, &rows, &listing->count));
+    Entry *entries;
+    NEW(work->pool, entries, listing->count);
+    NEW(work->pool, listing->items, listing->count);
+    for (size_t i = 0; i < listing->count; i++) {
+        Listed *item = &listing->items[i];
+        item->key = row_digest(rows[i]);
+        item->time = usage_last(txn, &work->usage, item->key);
+        const Status status = get_entry(txn, work->pool, item->key, &anyone, true, &entries[i]);
+        if (status == STATUS_ENVIRONMENT) return status;
+        if (status) continue;
+        item->entry = &entries[i];
+        item->name = entries[i].identity.name;
+        item->stored_bytes = entry_stored_bytes(&entries[i]);
+    }
+    return STATUS_OK;
+}
+
+Status local_list(const Database *database, Pool *pool, Listing *listing) {
+    *listing = (Listing){0};
+    return read_if_there(&(Work){.database = database, .pool = pool, .listing = listing}, list);
+}
+
+static Status total(MDB_txn *txn, void *context) {
+    const Work *work = context;
+    usage_totals(txn, &work->usage, work->totals);
+    return STATUS_OK;
+}
+
+Status local_counters(const Database *database, Pool *pool, uint64_t totals[OUTCOME_COUNT]) {
+    Work work = {.database = database, .pool = pool, .totals = totals};
+    TRY(usage_read(pool, database->directory, false, &work.usage));
+    usage_totals(NULL, &work.usage, totals);
+    return read_if_there(&work, total);
+}
+
+static Status delete_unneeded(MDB_txn *txn, Pool *pool, RowKind kind, const DigestMap *needed) {
+    Row *rows;
+    size_t count;
+    TRY(scan_kind(txn, pool, kind, &rows, &count));
+    for (size_t i = 0; i < count; i++)
+        if (!digest_map_find(needed, row_digest(rows[i]))) TRY(row_delete(txn, rows[i]));
+    return STATUS_OK;
+}
+
+// Others may have stored entries since the listing, so what is needed is worked out afresh.
+static Status sweep(MDB_txn *txn, const Work *work) {
+    Listing kept;
+    TRY(list(txn, &(Work){.database = work->database,
+                          .pool = work->pool,
+                          .listing = &kept,
+                          .usage = work->usage}));
+    DigestMap needed = {.pool = work->pool};
+    for (size_t i = 0; i < kept.count; i++) {
+        const Entry *entry = kept.items[i].entry;
+        TRY(digest_map_put(&needed, kept.items[i].key, 0));
+        for (size_t p = 0; entry && p < entry->part_count; p++)
+            TRY(digest_map_put(&needed, entry->parts[p].address, 0));
+    }
+    static const RowKind kinds[] = {ROW_NEIGHBOUR, ROW_PART, ROW_SIGNATURE, ROW_USED};
+    for (size_t i = 0; i < LENGTH(kinds); i++)
+        TRY(delete_unneeded(txn, work->pool, kinds[i], &needed));
+    return STATUS_OK;
+}
+
+static Status remove_doomed(MDB_txn *txn, void *context) {
+    Work *work = context;
+    TRY(usage_read(work->pool, work->database->directory, true, &work->usage));
+    Usage usage = work->usage;
+    for (size_t i = 0; i < work->listing->count; i++) {
+        Listed *item = &work->listing->items[i];
+        if (usage_last(txn, &usage, item->key) > item->time) item->doomed = false;
+        if (!item->doomed) continue;
+        TRY(row_delete(txn, row_of(ROW_RECORD, item->key)));
+        usage.counts[OUTCOME_EVICTED] += item->name != NULL;
+    }
+    TRY(usage_fold(txn, &usage));
+    return sweep(txn, work);
+}
+
+Status local_remove(const Database *database, Pool *pool, Listing *listing) {
+    if (database_size(database) == 0) return STATUS_OK;
+    return database_write(database, remove_doomed,
+                          &(Work){.database = database, .pool = pool, .listing = listing});
+}

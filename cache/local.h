@@ -1,0 +1,26 @@
+// The local tier: entries in one live database, with parts stored once however many share them.
+#ifndef CACHE_LOCAL_H
+#define CACHE_LOCAL_H
+
+#include "bundle/nearest.h"
+#include "cache/database.h"
+#include "cache/listing.h"
+#include "cache/usage.h"
+
+Status local_get(const Database *database, Pool *pool, Digest key, const Trust *trust,
+                 Entry *entry);
+// Replaces whatever the key holds.
+Status local_put(const Database *database, const Entry *entry);
+// Never fails: see usage.h.
+void local_note(const Database *database, Outcome outcome, Digest key);
+
+// Offers the program's stored bundles, up to a bound, those of the wanted revision first.
+Status local_offer(const Database *database, Pool *pool, const Trust *trust, Nearest *nearest);
+
+Status local_list(const Database *database, Pool *pool, Listing *listing);
+Status local_counters(const Database *database, Pool *pool, uint64_t totals[OUTCOME_COUNT]);
+// Deletes the doomed entries that haven't been used since they were listed, and every part that no
+// entry needs. An entry that is spared is no longer marked.
+Status local_remove(const Database *database, Pool *pool, Listing *listing);
+
+#endif

@@ -1,0 +1,118 @@
+#include "cache/location.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "cache/cluster_file.h"
+
+static const struct {
+    uint32_t magic;
+    const char *name;
+} network_filesystems[] = {
+    {0x6969, "NFS"},        {0x0bd00bd0, "Lustre"}, {0x47504653, "GPFS"},  {0x00c36400, "CephFS"},
+    {0x19830326, "BeeGFS"}, {0x18031977, "WekaFS"}, {0xaad7aaea, "PanFS"}, {0x20030528, "OrangeFS"},
+    {0xff534d42, "SMB"},    {0xfe534d42, "SMB"},    {0x517b, "SMB"},       {0x5346414f, "AFS"},
+    {0x6b414653, "AFS"},    {0x01161970, "GFS2"},   {0x7461636f, "OCFS2"}, {FUSE_MAGIC, "FUSE"},
+};
+
+// FUSE is taken for remote, except where it is known to serve a container's image or a disk.
+static bool is_local_fuse(Pool *pool, const char *path) {
+    static const char *const types[] = {" - fuse.fuse-overlayfs ", " - fuse.squashfuse",
+                                        " - fuse.fuse2fs ", " - fuseblk "};
+    struct stat info;
+    Bytes mounts;
+    if (stat(path, &info) != 0 || file_read(pool, "/proc/self/mountinfo", 64 << 20, &mounts))
+        return false;
+    char device[32];
+    snprintf(device, sizeof device, " %u:%u ", major(info.st_dev), minor(info.st_dev));
+    const char *line = strstr((const char *)mounts.data, device);
+    const char *type = line ? strstr(line, " - ") : NULL;
+    for (size_t i = 0; type && i < LENGTH(types); i++)
+        if (strncmp(type, types[i], strlen(types[i])) == 0) return true;
+    return false;
+}
+
+// `output` names the network filesystem that the path is on, or would be made on; else it is empty.
+static Status identify(Errand *errand) {
+    const char *path = errand->path;
+    struct statfs filesystem;
+    while (statfs(path, &filesystem) != 0) {
+        if (strcmp(path, "/") == 0 || strcmp(path, ".") == 0) return STATUS_OK;
+        NEED(path = path_directory(&errand->pool, path));
+    }
+    if (filesystem.f_type == FUSE_MAGIC && is_local_fuse(&errand->pool, path)) return STATUS_OK;
+    for (size_t i = 0; i < LENGTH(network_filesystems); i++)
+        if ((uint32_t)filesystem.f_type == network_filesystems[i].magic)
+            errand->output = bytes_of_string(network_filesystems[i].name);
+    return STATUS_OK;
+}
+
+static Status network_filesystem(Pool *pool, const char *path, double deadline, const char **name) {
+    Errand errand = {.path = path};
+    const Status status = errand_run(pool, deadline, identify, &errand);
+    const bool hangs = status && failure_errno() == ETIMEDOUT;
+    *name = hangs ? "a mount that does not answer" : (const char *)errand.output.data;
+    return hangs ? STATUS_OK : status;
+}
+
+// Anyone can write beside it, and what is in it runs on the GPU, so it must be this user's alone.
+static bool is_private(const char *path) {
+    struct stat info;
+    mkdir(path, 0700);
+    return lstat(path, &info) == 0 && S_ISDIR(info.st_mode) && info.st_uid == geteuid() &&
+           !(info.st_mode & (S_IWGRP | S_IWOTH));
+}
+
+// TMPDIR is left out: schedulers give each job its own, and a cache has to outlast the job.
+static Status choose_local_disk(Pool *pool, const char **directory) {
+    static const char *const parents[] = {"/var/tmp", "/tmp", "/dev/shm"};
+    for (size_t i = 0; i < LENGTH(parents); i++) {
+        Errand errand = {.path = parents[i]};
+        const Status status = identify(&errand);
+        pool_free(&errand.pool);
+        TRY(status);
+        NEED(*directory = pool_format(pool, "%s/megaaot-%u", parents[i], geteuid()));
+        if (!errand.output.data && is_private(*directory)) return STATUS_OK;
+    }
+    return FAILURE(
+        STATUS_ENVIRONMENT,
+        "there is no place for the local cache; set MEGAAOT_CACHE to a directory on local disk");
+}
+
+Status location_choose(Pool *pool, const Settings *settings, double deadline,
+                       const char **directory, const char **moved) {
+    const char *named = settings_get(settings, SETTING_CACHE), *xdg = getenv("XDG_CACHE_HOME"),
+               *home = getenv("HOME");
+    *moved = NULL;
+    if (named)
+        *directory = pool_string(pool, named);
+    else if (xdg && xdg[0] == '/')
+        *directory = path_join(pool, xdg, "megaaot");
+    else if (home && home[0] == '/')
+        *directory = path_join(pool, home, ".cache/megaaot");
+    else
+        return choose_local_disk(pool, directory);
+    NEED(*directory);
+    const char *network, *usual = *directory;
+    TRY(network_filesystem(pool, usual, deadline, &network));
+    if (!network) return STATUS_OK;
+    if (named)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "the local cache %s is on a network filesystem (%s), where a live database "
+                       "is unsafe; put it on "
+                       "local disk, and share bundles with --shared or MEGAAOT_SHARED",
+                       named, network);
+    TRY(choose_local_disk(pool, directory));
+    NEED(*moved = pool_format(pool,
+                              "%s is on a network filesystem (%s), so the local cache is %s; set "
+                              "MEGAAOT_CACHE to choose",
+                              usual, network, *directory));
+    return STATUS_OK;
+}

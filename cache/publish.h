@@ -1,0 +1,13 @@
+// Putting a bundle into the shared tier.
+#ifndef CACHE_PUBLISH_H
+#define CACHE_PUBLISH_H
+
+#include "cache/cache.h"
+
+// Makes sure that a shared tier holds the entry's key: in the first, unless one has it already.
+// What is there and can't be used is replaced. What can be used stays, has its age renewed, and
+// becomes `hit`, here and in the local tier: the first published wins. `wrote` says whether a file
+// was written.
+Status cache_publish(Cache *cache, Pool *pool, Judge judge, Hit *hit, bool *wrote);
+
+#endif

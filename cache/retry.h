@@ -1,0 +1,26 @@
+// Trying again after a fault that tends to pass, but never beyond a deadline.
+#ifndef CACHE_RETRY_H
+#define CACHE_RETRY_H
+
+#include "base/events.h"
+
+// Start one with `{.events = events, .operation = "read", .deadline = deadline}`.
+typedef struct {
+    const Events *events;
+    const char *operation;
+    double deadline; // on clock_now's clock
+    int attempt;
+} Retry;
+
+enum { RETRIES_MAX = 8 };
+
+// If the current failure is ESTALE, EIO, EINTR or EAGAIN and there is time, sends `aot_retry`,
+// backs off and returns true. Use as `do status = ...; while (retry_again(&retry, status));`.
+bool retry_again(Retry *retry, Status status);
+
+// Takes a flock, looking again ever less often until the deadline. `path` is for the message.
+Status lock_before(int descriptor, int operation, double deadline, const char *path);
+// Unlocks first, because a child that another thread has forked may hold a copy. Takes -1.
+void unlock_and_close(int descriptor);
+
+#endif

@@ -1,0 +1,103 @@
+#include "cache/sealed.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "cache/pages.h"
+#include "cache/schema.h"
+
+#define MAGIC "MEGAAOTS"
+
+typedef struct {
+    Signature signature;
+    char magic[8];
+    Digest checksum;
+} Trailer;
+
+// LMDB works on a private copy in memory, which no other host can delete from under its map.
+typedef struct {
+    int descriptor;
+    char path[32];
+    MDB_env *env;
+    MDB_txn *txn;
+} Private;
+
+static Status private_open(Private *copy, Bytes contents, unsigned flags, uint64_t map_size) {
+    *copy = (Private){.descriptor = memfd_create("megaaot", MFD_CLOEXEC)};
+    if (copy->descriptor < 0) return SYSTEM_FAILURE(errno, "cannot make a file in memory");
+    snprintf(copy->path, sizeof copy->path, "/proc/self/fd/%d", copy->descriptor);
+    TRY(file_write_open(copy->descriptor, "a file in memory", contents));
+    TRY(lmdb_status(mdb_env_create(&copy->env)));
+    TRY(lmdb_status(mdb_env_set_mapsize(copy->env, map_size)));
+    const int result = mdb_env_open(copy->env, copy->path, flags | MDB_NOLOCK | MDB_NOSUBDIR, 0600);
+    if (result == ENOENT)
+        return FAILURE(STATUS_ENVIRONMENT, "the shared cache needs /proc to be mounted");
+    TRY(lmdb_status(result));
+    return lmdb_begin(copy->env, flags & MDB_RDONLY, &copy->txn);
+}
+
+static void private_close(Private *copy) {
+    if (copy->txn) mdb_txn_abort(copy->txn);
+    if (copy->env) mdb_env_close(copy->env);
+    if (copy->descriptor >= 0) close(copy->descriptor);
+}
+
+static Status make_database(Pool *pool, const Entry *entry, Private *copy, Bytes *database) {
+    const uint64_t unit = 1 << 20, room = 2 * entry_stored_bytes(entry) + (entry->part_count << 16);
+    TRY(private_open(copy, (Bytes){0}, MDB_NOSYNC, (room / unit + 2) * unit));
+    TRY(schema_put(copy->txn, entry));
+    MDB_txn *txn = copy->txn;
+    copy->txn = NULL;
+    TRY(lmdb_status(mdb_txn_commit(txn)));
+    return file_read(pool, copy->path, SIZE_MAX, database);
+}
+
+Status sealed_write(Pool *pool, Entry *entry, const Signer *signer, Bytes *file) {
+    Private copy;
+    Bytes database;
+    const Status status = make_database(pool, entry, &copy, &database);
+    private_close(&copy);
+    TRY(status);
+    if (signer) {
+        signer_sign(signer, SIGNED_RECORD, entry->record, &entry->signature);
+        signer_sign(signer, SIGNED_FILE, database, &entry->signature);
+    } else if (signature_is_present(&entry->signature) &&
+               !signature_holds(&entry->signature, SIGNED_FILE, database)) {
+        return FAILURE(STATUS_CORRUPT,
+                       "the signature of %s doesn't hold for the file that this machine makes; "
+                       "publish it with --sign",
+                       digest_hex(entry->key.digest).text);
+    }
+    Trailer trailer = {.signature = entry->signature};
+    memcpy(trailer.magic, MAGIC, sizeof trailer.magic);
+    const size_t size = database.size + sizeof trailer;
+    uint8_t *data = pool_resize(pool, (void *)database.data, size);
+    NEED(data);
+    memcpy(data + database.size, &trailer, sizeof trailer);
+    memcpy(data + size - sizeof(Digest), digest_of((Bytes){data, size - sizeof(Digest)}).bytes,
+           sizeof(Digest));
+    *file = (Bytes){data, size};
+    return STATUS_OK;
+}
+
+Status sealed_read(Pool *pool, Bytes file, Digest key, const Trust *trust, Entry *entry) {
+    Trailer trailer;
+    if (file.size < sizeof trailer) return FAILURE(STATUS_CORRUPT, "it is cut short");
+    const Bytes database = {file.data, file.size - sizeof trailer};
+    memcpy(&trailer, file.data + database.size, sizeof trailer);
+    if (memcmp(trailer.magic, MAGIC, sizeof trailer.magic) != 0)
+        return FAILURE(STATUS_CORRUPT, "it is cut short, or not a sealed file");
+    if (!digest_equal(digest_of((Bytes){file.data, file.size - sizeof(Digest)}), trailer.checksum))
+        return FAILURE(STATUS_CORRUPT, "it fails its checksum");
+    TRY(trust_check(trust, &trailer.signature, SIGNED_FILE, database));
+    TRY(pages_check(database));
+    Private copy;
+    Status status = private_open(&copy, database, MDB_RDONLY, 1);
+    if (!status) status = schema_get(copy.txn, pool, key, trust, &trailer.signature, false, entry);
+    private_close(&copy);
+    return status == STATUS_MISS ? FAILURE(STATUS_CORRUPT, "it belongs to another key") : status;
+}

@@ -1,0 +1,112 @@
+#include "cache/shared.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "cache/sealed.h"
+
+// Far longer than any publish takes, and than any hosts' clocks differ.
+enum { LITTER_AGE = 6 * 3600 };
+
+Status directory_run(const Directory *directory, Pool *pool, const char *operation,
+                     ErrandWork *work, Errand *errand) {
+    NEED(errand->path);
+    errand->root = directory->root;
+    return errand_retry(pool, (Retry){directory->events, operation, directory->deadline, 0}, work,
+                        errand);
+}
+
+Status directory_files(const Directory *directory, Pool *pool, const char *path, bool names_only,
+                       const ClusterFile **files, size_t *count) {
+    Errand errand = {.path = path, .flag = names_only};
+    TRY(directory_run(directory, pool, "list", cluster_list, &errand));
+    *files = (const ClusterFile *)errand.output.data;
+    *count = errand.output.size / sizeof(ClusterFile);
+    return STATUS_OK;
+}
+
+const char *shared_path(Pool *pool, const char *root, const char *name, Digest key) {
+    return pool_format(pool, "%s/v%d/%s/%s.mdb", root, FORMAT_VERSION, name, digest_hex(key).text);
+}
+
+Status shared_get(const Directory *directory, Pool *pool, const char *name, Digest key,
+                  const Trust *trust, Entry *entry) {
+    Pool scratch = {0};
+    Errand errand = {.path = shared_path(&scratch, directory->root, name, key)};
+    Status status = directory_run(directory, &scratch, "read", cluster_read, &errand);
+    if (!status && errand.flag) {
+        failure_set(0, "a stale negative lookup hid %s", errand.path);
+        events_retry(directory->events, "read", 1, RETRIES_MAX);
+    }
+    if (!status) status = sealed_read(pool, errand.output, key, trust, entry);
+    pool_free(&scratch);
+    return status;
+}
+
+Status shared_programs(const Directory *directory, Pool *pool, const char ***names, size_t *count) {
+    const ClusterFile *files;
+    size_t file_count;
+    TRY(directory_files(directory, pool,
+                        pool_format(pool, "%s/v%d", directory->root, FORMAT_VERSION), false, &files,
+                        &file_count));
+    *names = NULL;
+    *count = 0;
+    for (size_t i = 0; i < file_count; i++)
+        if (files[i].is_directory && program_name_check(files[i].name) == STATUS_OK)
+            APPEND(pool, *names, *count, files[i].name);
+    return STATUS_OK;
+}
+
+// Whether the name starts with a key. `rest` is what follows it.
+static bool split_key(const char *name, Digest *key, const char **rest) {
+    DigestHex hex = {""};
+    memcpy(hex.text, name, strnlen(name, sizeof hex.text - 1));
+    *rest = name + strlen(hex.text);
+    return digest_parse(hex.text, key) && strcmp(hex.text, digest_hex(*key).text) == 0;
+}
+
+// Only names that megaaot gives are ever removed.
+static Status note_litter(Pool *pool, const char *path, const ClusterFile *file, Litter *litter) {
+    Digest key;
+    const char *rest;
+    const size_t length = strlen(file->name), tail = 17 + strlen(TEMPORARY_SUFFIX);
+    const char *end = file->name + length - (length > tail ? tail : 0);
+    const bool is_hidden =
+        file->name[0] == '.' && end[0] == '.' && strspn(end + 1, "0123456789abcdef") == 16;
+    const bool is_temporary = is_hidden && strcmp(end + 17, TEMPORARY_SUFFIX) == 0;
+    const bool is_withdrawn = is_hidden && strcmp(end + 17, WITHDRAWN_SUFFIX) == 0;
+    const bool is_lease =
+        split_key(file->name, &key, &rest) && strncmp(rest, ".lease.", strlen(".lease.")) == 0;
+    // A withdrawn file keeps its old time, and another collector may be about to put it back.
+    const double age = clock_wall() - (is_withdrawn ? file->changed : file->modified);
+    if (!(is_temporary || is_withdrawn || is_lease) || age < LITTER_AGE) return STATUS_OK;
+    NEED(path = path_join(pool, path, file->name));
+    APPEND(pool, litter->paths, litter->count, path);
+    return STATUS_OK;
+}
+
+Status shared_list_program(const Directory *directory, Pool *pool, const char *name,
+                           Listing *listing, Litter *litter) {
+    const char *path = pool_format(pool, "%s/v%d/%s", directory->root, FORMAT_VERSION, name), *rest;
+    const ClusterFile *files;
+    size_t count;
+    TRY(directory_files(directory, pool, path, !litter, &files, &count));
+    for (size_t i = 0; i < count; i++) {
+        Listed item = {.name = name, .time = files[i].modified, .stored_bytes = files[i].size};
+        if (split_key(files[i].name, &item.key, &rest) && strcmp(rest, ".mdb") == 0)
+            APPEND(pool, listing->items, listing->count, item);
+        else if (litter)
+            TRY(note_litter(pool, path, &files[i], litter));
+    }
+    return STATUS_OK;
+}
+
+Status shared_find_litter(const Directory *directory, Pool *pool, const char *path,
+                          Litter *litter) {
+    const ClusterFile *files;
+    size_t count;
+    TRY(directory_files(directory, pool, path, false, &files, &count));
+    for (size_t i = 0; i < count; i++) TRY(note_litter(pool, path, &files[i], litter));
+    return STATUS_OK;
+}

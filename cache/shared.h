@@ -1,0 +1,41 @@
+// The shared tier: one sealed file for each bundle, at v1/NAME/KEY.mdb below any directory.
+#ifndef CACHE_SHARED_H
+#define CACHE_SHARED_H
+
+#include "cache/cluster_file.h"
+#include "cache/listing.h"
+#include "cache/signature.h"
+
+// A directory that is reached through errands, and the patience for it.
+typedef struct {
+    const char *root;
+    const Events *events;
+    double deadline;
+} Directory;
+
+// Runs a piece of cluster_file.h there, with retries. `operation` is for the events.
+Status directory_run(const Directory *directory, Pool *pool, const char *operation,
+                     ErrandWork *work, Errand *errand);
+// Lists `path`; see cluster_list.
+Status directory_files(const Directory *directory, Pool *pool, const char *path, bool names_only,
+                       const ClusterFile **files, size_t *count);
+
+// NULL when memory runs out.
+const char *shared_path(Pool *pool, const char *root, const char *name, Digest key);
+
+Status shared_get(const Directory *directory, Pool *pool, const char *name, Digest key,
+                  const Trust *trust, Entry *entry);
+
+Status shared_programs(const Directory *directory, Pool *pool, const char ***names, size_t *count);
+// Appends one program's bundles. If `litter` is not NULL, it gets the paths of the temporary files
+// and leases that dead writers left; if it is NULL, only names and keys are filled in.
+typedef struct {
+    const char **paths;
+    size_t count;
+} Litter;
+Status shared_list_program(const Directory *directory, Pool *pool, const char *name,
+                           Listing *listing, Litter *litter);
+// Appends what dead writers left in any directory.
+Status shared_find_litter(const Directory *directory, Pool *pool, const char *path, Litter *litter);
+
+#endif
