@@ -1,0 +1,63 @@
+load("//tools/bazel:archive.bzl", "sealed_archive")
+
+cc_library(
+    name = "header",
+    hdrs = ["include/megaaot.h"],
+    includes = ["include"],
+)
+
+cc_library(
+    name = "loader",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//aot:__subpackages__",
+        "//tests:__subpackages__",
+        "//tools:__subpackages__",
+    ],
+    deps = [
+        ":header",
+        "//base",
+        "//bundle",
+        "//cache",
+        "//runtime",
+    ],
+    alwayslink = True,
+)
+
+cc_binary(
+    name = "libmegaaot.so",
+    linkopts = [
+        "-Wl,--version-script=$(location exports.lds)",
+        "-Wl,-soname,libmegaaot.so",
+        "-Wl,-z,defs",
+        # A thread that is stuck on a dead mount may outlive a dlclose.
+        "-Wl,-z,nodelete",
+    ],
+    linkshared = True,
+    visibility = ["//visibility:public"],
+    deps = [
+        "exports.lds",
+        ":loader",
+    ],
+)
+
+sealed_archive(
+    name = "archive",
+    out = "libmegaaot.a",
+    library = ":loader",
+    visibility = ["//visibility:public"],
+)
+
+# What a trainer depends on.
+cc_library(
+    name = "static",
+    srcs = ["libmegaaot.a"],
+    linkopts = [
+        "-ldl",
+        "-lm",
+        "-pthread",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [":header"],
+)

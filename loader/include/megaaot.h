@@ -1,0 +1,190 @@
+/* megaaot: load a GPU training step that was compiled ahead of time, and launch it.
+ *
+ * CONCEPTS
+ *
+ * A *bundle* holds a program's machine code and its CUDA graphs, for one shape, one config and one
+ * GPU architecture. `megaaot build` puts bundles in a *cache* and writes a *lock file*, which names
+ * the program and the exact *revision* of its sources. A trainer makes a *request* from the lock
+ * file, says which shape and config it wants, loads the bundle and launches its graphs:
+ *
+ *     megaaot_request *request;
+ *     megaaot_bundle *bundle;
+ *     megaaot_graph *step;
+ *
+ *     megaaot_request_from_lock("regression.lock", &request);
+ *     megaaot_request_dim(request, "batch", 256);
+ *     megaaot_request_bind(request, "w", weights, weight_bytes);
+ *     if (megaaot_load(request, &bundle) || megaaot_find_graph(bundle, "step", &step))
+ *         die(megaaot_last_error());
+ *     megaaot_request_free(request);
+ *
+ *     for (int i = 0; i < steps; i++)
+ *         if (megaaot_launch(step, stream)) die(megaaot_last_error());
+ *     megaaot_unload(bundle);
+ *
+ * Link with -lmegaaot, or with libmegaaot.a and -ldl -lm -pthread. The NVIDIA driver is opened when
+ * it is first needed, and no other part of CUDA is used.
+ *
+ * CAVEATS
+ *
+ * - Nothing is ever compiled here, by megaaot or by the driver. A bundle that isn't in a cache is a
+ *   MEGAAOT_MISS, and the message says how it differs from the nearest one that is.
+ * - A graph's pointers and arguments are fixed at load. To change a value between steps, such as a
+ *   learning rate, write to its tensor on the stream that you launch on.
+ * - A request remembers its first failure, and megaaot_load returns it. So it is enough to check
+ *   the load, and a mistake can never leave a default in effect.
+ * - Different requests and bundles can be used from different threads at once. One request can be
+ *   loaded by several threads, as long as none changes it. The graphs of one bundle share its
+ *   tensors, so launch them from one thread at a time, in order on the GPU.
+ * - The cache can be used before and after fork. A loaded bundle, like all CUDA state, can't be
+ *   used in the child.
+ * - The library never prints, exits, aborts, installs a signal handler or changes the environment.
+ *   It may start short-lived threads, with all signals blocked, to put a time limit on filesystems.
+ */
+#ifndef MEGAAOT_H
+#define MEGAAOT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define MEGAAOT_VERSION "0.1.0"
+
+/* The version of the library that is linked in. */
+const char *megaaot_version(void);
+
+/* ERRORS ----------------------------------------------------------------------------------------
+ */
+
+/* These are also the exit codes of the megaaot command. Treat any other value as a failure too. */
+typedef enum megaaot_status {
+    MEGAAOT_OK = 0,
+    MEGAAOT_INVALID = 2,    /* the call or the lock file is wrong: fix the trainer */
+    MEGAAOT_MISS = 3,       /* no cache holds that bundle: build it */
+    MEGAAOT_CORRUPT = 4,    /* the stored bundle is damaged or untrusted: build it again */
+    MEGAAOT_ENVIRONMENT = 5 /* the machine: no driver, no memory, a cache that can't be read */
+} megaaot_status;
+
+/* Why this thread's last call failed, and what to do. It holds until the thread's next call. */
+const char *megaaot_last_error(void);
+
+/* REQUESTS --------------------------------------------------------------------------------------
+ */
+
+/* Says which bundle to load, and how. It copies every string that it is given, and can be freed, or
+ * changed and loaded again, as soon as megaaot_load has returned. */
+typedef struct megaaot_request megaaot_request;
+
+/* Starts a request for the program and revision in a lock file. A dim or config value that had just
+ * one value in that build starts out with it. The others must be set.
+ *
+ * Even if this fails, pass *request on as usual: loading it reports the failure. */
+megaaot_status megaaot_request_from_lock(const char *path, megaaot_request **request);
+
+/* The same without a lock file. `revision` is the 32 hex digits that `megaaot build` prints. Every
+ * dim and config value must be set, each with the type that it has in the manifest. */
+megaaot_status megaaot_request_from_revision(const char *name, const char *revision,
+                                             megaaot_request **request);
+
+/* Takes NULL. */
+void megaaot_request_free(megaaot_request *request);
+
+/* Set a dim or a config value, or set it again. With a lock file, names and types are checked, and
+ * an integer is accepted for a float. Floats must match exactly: pass 0.1, not 0.1f. */
+megaaot_status megaaot_request_dim(megaaot_request *request, const char *name, int64_t value);
+megaaot_status megaaot_request_int(megaaot_request *request, const char *name, int64_t value);
+megaaot_status megaaot_request_float(megaaot_request *request, const char *name, double value);
+megaaot_status megaaot_request_bool(megaaot_request *request, const char *name, int value);
+megaaot_status megaaot_request_string(megaaot_request *request, const char *name,
+                                      const char *value);
+
+/* Makes a named tensor the trainer's own memory, or moves it. That memory must outlive the bundle.
+ * Tensors that aren't bound are allocated by the loader and start as zeros.
+ *
+ * The load checks that `bytes` is exactly the tensor's size, that CUDA knows the memory and it is
+ * on this GPU, that the pointer is aligned to 16 bytes (or less, for a smaller tensor), and that no
+ * tensor which the program writes overlaps another. A CUdeviceptr is passed as (void *)pointer. */
+megaaot_status megaaot_request_bind(megaaot_request *request, const char *name,
+                                    void *device_pointer, size_t bytes);
+
+/* Overrides a setting for this request. An empty value selects the default.
+ *
+ *     name          environment            default
+ *     cache         MEGAAOT_CACHE          $XDG_CACHE_HOME/megaaot  the local cache's directory
+ *     cache_size    MEGAAOT_CACHE_SIZE     2G     the size that it keeps itself under
+ *     shared        MEGAAOT_SHARED         none   shared caches, in order, separated by colons
+ *     trusted_keys  MEGAAOT_TRUSTED_KEYS   none   if set, only what these keys signed is loaded
+ *     timeout       MEGAAOT_TIMEOUT        30s    the longest wait for all the caches together
+ *     events        MEGAAOT_EVENTS         none   a file to append events to; %r rank, %p pid
+ */
+megaaot_status megaaot_request_option(megaaot_request *request, const char *name,
+                                      const char *value);
+
+/* Receives each event of a load, on the loading thread, before megaaot_load returns. `json` is the
+ * whole event, as in the events file. Both strings hold only during the call. */
+typedef void megaaot_event_callback(const char *name, const char *json, void *user);
+megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_callback *callback,
+                                        void *user);
+
+/* BUNDLES ---------------------------------------------------------------------------------------
+ */
+
+/* A bundle that is loaded into a CUDA context. Unload it before the context is destroyed. */
+typedef struct megaaot_bundle megaaot_bundle;
+
+/* Finds the bundle, verifies all of it, and makes its graphs ready to launch in the context that is
+ * current on this thread (cudaSetDevice or cuCtxSetCurrent makes one so).
+ *
+ * The architecture is the best one stored that runs on that context's GPU: on an H100 sm_90a, then
+ * sm_90; on an L40 sm_89, then sm_86, then sm_80. Those in the lock file come first.
+ *
+ * On failure *bundle is NULL, nothing is left allocated, and no bound memory has been touched. */
+megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bundle);
+
+/* Waits for the context's work to finish, then frees all that the load made. Takes NULL. */
+void megaaot_unload(megaaot_bundle *bundle);
+
+/* The 32 hex digits that name this bundle in the cache. They hold as long as the bundle. */
+const char *megaaot_bundle_key(const megaaot_bundle *bundle);
+
+/* A named tensor. It belongs to its bundle. Later versions may add members at the end. */
+typedef struct megaaot_tensor {
+    const char *name;
+    const char *role; /* "input", "parameter", "state", "output" or "scratch" */
+    const char *type; /* as in a manifest: "f32", "bf16", "i64", ... */
+    size_t rank;
+    const int64_t *shape;
+    const int64_t *strides; /* in elements */
+    void *data;             /* on the device */
+    size_t bytes;
+} megaaot_tensor;
+
+megaaot_status megaaot_find_tensor(const megaaot_bundle *bundle, const char *name,
+                                   const megaaot_tensor **tensor);
+
+/* The tensors in order of name, and NULL past the last. */
+const megaaot_tensor *megaaot_tensor_at(const megaaot_bundle *bundle, size_t index);
+
+/* GRAPHS ----------------------------------------------------------------------------------------
+ */
+
+/* One of a bundle's graphs. It belongs to the bundle. */
+typedef struct megaaot_graph megaaot_graph;
+
+/* `name` may be NULL if the bundle has just one graph. */
+megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, megaaot_graph **graph);
+
+/* Queues one run of the graph, and returns without waiting or allocating. `stream` is a
+ * cudaStream_t or CUstream of the bundle's context; NULL is the legacy default stream. As with any
+ * CUDA work, a fault inside a kernel is reported by a later call. */
+struct CUstream_st;
+megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

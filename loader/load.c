@@ -1,0 +1,157 @@
+// The public calls on bundles and graphs.
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "loader/request.h"
+#include "runtime/program.h"
+
+_Static_assert(MEGAAOT_INVALID == (int)STATUS_INVALID && MEGAAOT_MISS == (int)STATUS_MISS &&
+                   MEGAAOT_CORRUPT == (int)STATUS_CORRUPT &&
+                   MEGAAOT_ENVIRONMENT == (int)STATUS_ENVIRONMENT,
+               "a Status is returned as it is");
+
+struct megaaot_graph {
+    Program *program;
+    size_t index;
+};
+
+struct megaaot_bundle {
+    Pool pool;
+    Found found;
+    Program program;
+    DigestHex key;
+    megaaot_tensor *tensors;
+    megaaot_graph *graphs;
+};
+
+const char *megaaot_version(void) { return MEGAAOT_VERSION; }
+
+const char *megaaot_last_error(void) { return failure_message(); }
+
+static Status make_handles(megaaot_bundle *bundle) {
+    const Plan *plan = &bundle->found.bundle.plan;
+    bundle->key = digest_hex(bundle->found.bundle.key.digest);
+    NEW(&bundle->pool, bundle->graphs, plan->graph_count);
+    for (size_t i = 0; i < plan->graph_count; i++)
+        bundle->graphs[i] = (megaaot_graph){&bundle->program, i};
+    NEW(&bundle->pool, bundle->tensors, plan->tensor_count);
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const Tensor *tensor = &plan->tensors[i];
+        int64_t *numbers;
+        NEW(&bundle->pool, numbers, 2 * tensor->rank);
+        for (size_t a = 0; a < tensor->rank; a++) {
+            numbers[a] = (int64_t)tensor->axes[a].size;
+            numbers[tensor->rank + a] = (int64_t)tensor->axes[a].stride;
+        }
+        bundle->tensors[i] = (megaaot_tensor){
+            .name = tensor->name,
+            .role = role_names[tensor->role],
+            .type = type_names[tensor->type],
+            .rank = tensor->rank,
+            .shape = numbers,
+            .strides = numbers + tensor->rank,
+            .data = (void *)bundle->program.memory.tensors[i],
+            .bytes = tensor_bytes(tensor),
+        };
+    }
+    return STATUS_OK;
+}
+
+static Value milliseconds(double seconds) { return value_float(round(seconds * 1e6) / 1e3); }
+
+static Status load(const megaaot_request *request, megaaot_bundle *bundle) {
+    const double start = clock_now();
+    Pool *pool = &bundle->pool;
+    Wanted wanted;
+    Device device;
+    Events events;
+    Cache cache;
+    TRY(request_wanted(request, pool, &wanted));
+    TRY(events_open(pool, &request->settings, &events));
+    events.callback = request->callback;
+    events.user = request->user;
+    events.notice = request->notice;
+    events.program = wanted.identity.name;
+    TRY(device_open(&device));
+    wanted.device_sm = device.sm;
+    TRY(cache_open(pool, &request->settings, &events, &cache));
+    TRY(lookup(&cache, pool, &wanted, &bundle->found));
+    const double found = clock_now();
+    const Status status = program_load(pool, &device, &bundle->found.bundle, request->bindings,
+                                       request->binding_count, &bundle->program);
+    if (status) failure_prefix("cannot load '%s': ", events.program);
+    TRY(status);
+    TRY(make_handles(bundle));
+    const LoadTimes times = bundle->program.times;
+    EVENT(&events, "after_load", ATTRIBUTE("lookup_ms", milliseconds(found - start)),
+          ATTRIBUTE("modules_ms", milliseconds(times.modules)),
+          ATTRIBUTE("memory_ms", milliseconds(times.memory)),
+          ATTRIBUTE("build_ms", milliseconds(times.build)),
+          ATTRIBUTE("instantiate_ms", milliseconds(times.instantiate)),
+          ATTRIBUTE("total_ms", milliseconds(clock_now() - start)));
+    return STATUS_OK;
+}
+
+static megaaot_status null_argument(const char *function) {
+    return (megaaot_status)FAILURE(STATUS_INVALID, "%s was given NULL", function);
+}
+
+megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bundle) {
+    if (!bundle) return null_argument(__func__);
+    *bundle = calloc(1, sizeof **bundle);
+    const Status status = *bundle ? load(request, *bundle) : NO_MEMORY();
+    if (status) {
+        megaaot_unload(*bundle);
+        *bundle = NULL;
+    }
+    return (megaaot_status)status;
+}
+
+void megaaot_unload(megaaot_bundle *bundle) {
+    if (!bundle) return;
+    program_unload(&bundle->program);
+    pool_free(&bundle->pool);
+    free(bundle);
+}
+
+const char *megaaot_bundle_key(const megaaot_bundle *bundle) {
+    return bundle ? bundle->key.text : NULL;
+}
+
+megaaot_status megaaot_find_tensor(const megaaot_bundle *bundle, const char *name,
+                                   const megaaot_tensor **tensor) {
+    if (tensor) *tensor = NULL;
+    if (!bundle || !name || !tensor) return null_argument(__func__);
+    size_t index;
+    const Status status = plan_find_tensor(bundle->program.plan, name, &index);
+    if (!status) *tensor = &bundle->tensors[index];
+    return (megaaot_status)status;
+}
+
+const megaaot_tensor *megaaot_tensor_at(const megaaot_bundle *bundle, size_t index) {
+    return bundle && index < bundle->program.plan->tensor_count ? &bundle->tensors[index] : NULL;
+}
+
+static Status only_graph(const Plan *plan) {
+    if (plan->graph_count == 1) return STATUS_OK;
+    failure_set(0, "the bundle has several graphs; name one of");
+    for (size_t i = 0; i < plan->graph_count; i++)
+        failure_append("%s %s", i ? "," : "", plan->graphs[i].name);
+    return STATUS_INVALID;
+}
+
+megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, megaaot_graph **graph) {
+    if (graph) *graph = NULL;
+    if (!bundle || !graph) return null_argument(__func__);
+    size_t index = 0;
+    const Status status = name ? plan_find_graph(bundle->program.plan, name, &index)
+                               : only_graph(bundle->program.plan);
+    if (!status) *graph = &bundle->graphs[index];
+    return (megaaot_status)status;
+}
+
+megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream) {
+    if (!graph) return null_argument(__func__);
+    return (megaaot_status)program_launch(graph->program, graph->index, stream);
+}

@@ -1,0 +1,178 @@
+#include "loader/lock.h"
+
+#include <string.h>
+
+#include "base/document.h"
+#include "base/file.h"
+#include "base/suggest.h"
+
+static Status read_text(const Item *mapping, const char *name, const Item **item) {
+    TRY(item_require(mapping, "a lock file", name, item));
+    return item_expect(*item, ITEM_SCALAR, name);
+}
+
+static Status read_digest(const Item *mapping, const char *name, Digest *digest) {
+    const Item *item;
+    TRY(read_text(mapping, name, &item));
+    return digest_parse(item->text, digest)
+               ? STATUS_OK
+               : MISTAKE(item->place, "%s must be 32 hex digits", name);
+}
+
+static Status read_field(const Member *member, Field *field) {
+    const Item *value = member->value;
+    field->name = member->name->text;
+    if (!field_name_is_valid(field->name))
+        return MISTAKE(member->name->place, "'%s' can't name a value", field->name);
+    TRY(item_expect(value, ITEM_SCALAR, field->name));
+    field->value = value_string(value->text);
+    if (!value->quoted || field->kind == FIELD_DIM)
+        TRY(at_place(value->place, value_parse(value->text, &field->value)));
+    if (field->kind == FIELD_DIM && field->value.type != VALUE_INT)
+        return MISTAKE(value->place, "dim '%s' must be an integer", field->name);
+    return STATUS_OK;
+}
+
+static Status read_fields(Pool *pool, const Item *holder, Field **fields, size_t *count) {
+    for (FieldKind kind = FIELD_DIM; kind <= FIELD_CONFIG; kind++) {
+        const char *section = kind == FIELD_DIM ? "dims" : "config";
+        const Item *mapping = item_member(holder, section);
+        if (item_is_null(mapping)) continue;
+        TRY(item_expect(mapping, ITEM_MAPPING, section));
+        for (size_t i = 0; i < mapping->count; i++) {
+            Field field = {.kind = kind};
+            TRY(read_field(&mapping->members[i], &field));
+            APPEND(pool, *fields, *count, field);
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status read_bundle(Pool *pool, const Lock *lock, const Item *item, LockedBundle *bundle) {
+    TRY(item_expect(item, ITEM_MAPPING, "a bundle"));
+    Identity *identity = &bundle->identity;
+    *identity = (Identity){.name = lock->name, .revision = lock->revision};
+    const Item *arch;
+    TRY(read_text(item, "arch", &arch));
+    TRY(at_place(arch->place, target_parse(arch->text, &identity->target)));
+    TRY(read_fields(pool, item, &identity->fields, &identity->field_count));
+    TRY(read_digest(item, "key", &bundle->key));
+    bundle->content_is_known = !item_is_null(item_member(item, "digest"));
+    if (bundle->content_is_known) TRY(read_digest(item, "digest", &bundle->content));
+    Key key;
+    TRY(key_make(pool, identity, &key));
+    if (!digest_equal(key.digest, bundle->key))
+        return MISTAKE(
+            item->place,
+            "this key is not the one that the name, revision and values give; a lock file "
+            "can't be edited or merged, so write it again with `megaaot build`");
+    return STATUS_OK;
+}
+
+static Status read_header(const Item *root, Lock *lock) {
+    const Item *item = item_member(root, "format");
+    if (!item)
+        return MISTAKE(root->place,
+                       "this is not a lock file; give the NAME.lock that `megaaot build` writes");
+    Value format = value_bool(false);
+    TRY(at_place(item->place, value_parse(item->text, &format)));
+    if (!value_equal(format, value_int(FORMAT_VERSION)))
+        return MISTAKE(
+            item->place,
+            "this lock file has format '%s', and this megaaot reads format %d; upgrade megaaot",
+            item->text, FORMAT_VERSION);
+    TRY(read_text(root, "name", &item));
+    lock->name = item->text;
+    TRY(at_place(item->place, program_name_check(lock->name)));
+    return read_digest(root, "revision", &lock->revision);
+}
+
+// Members that aren't known are skipped, so that later versions can add some.
+Status lock_read(Pool *pool, const char *path, Lock *lock) {
+    *lock = (Lock){.by_key.pool = pool};
+    NEED(lock->path = pool_string(pool, path));
+    const Item *root, *bundles;
+    TRY(document_read(pool, path, &root));
+    TRY(read_header(root, lock));
+    TRY(read_fields(pool, item_member(root, "defaults"), &lock->defaults, &lock->default_count));
+    TRY(item_require(root, "a lock file", "bundles", &bundles));
+    TRY(item_expect(bundles, ITEM_LIST, "bundles"));
+    if (bundles->count == 0)
+        return MISTAKE(bundles->place,
+                       "there are no bundles here; write the file again with `megaaot build`");
+    NEW(pool, lock->bundles, bundles->count);
+    for (size_t i = 0; i < bundles->count; i++) {
+        TRY(read_bundle(pool, lock, bundles->items[i], &lock->bundles[i]));
+        TRY(digest_map_put(&lock->by_key, lock->bundles[i].key, lock->bundle_count++));
+    }
+    return STATUS_OK;
+}
+
+static bool is_shared_by_all(const Lock *lock, const Field *field) {
+    for (size_t i = 0; i < lock->bundle_count; i++) {
+        const Identity *identity = &lock->bundles[i].identity;
+        const Field *other = field_find(identity->fields, identity->field_count, field->name);
+        if (!other || !value_equal(other->value, field->value)) return false;
+    }
+    return true;
+}
+
+static Status write_file(Pool *pool, const Lock *lock) {
+    const Identity *first = &lock->bundles[0].identity;
+    Field *defaults = NULL;
+    size_t default_count = 0;
+    for (size_t i = 0; i < first->field_count; i++)
+        if (is_shared_by_all(lock, &first->fields[i]))
+            APPEND(pool, defaults, default_count, first->fields[i]);
+    Json json = {.text = {.pool = pool}, .expand = 3};
+    json_begin_object(&json, NULL);
+    json_count(&json, "format", FORMAT_VERSION);
+    json_string(&json, "name", lock->name);
+    json_string(&json, "revision", digest_hex(lock->revision).text);
+    json_begin_object(&json, "defaults");
+    fields_write_json(&json, defaults, default_count);
+    json_end_object(&json);
+    json_begin_array(&json, "bundles");
+    for (const LockedBundle *bundle = lock->bundles; bundle < lock->bundles + lock->bundle_count;
+         bundle++) {
+        json_begin_object(&json, NULL);
+        json_string(&json, "key", digest_hex(bundle->key).text);
+        json_string(&json, "arch", target_name(bundle->identity.target).text);
+        fields_write_json(&json, bundle->identity.fields, bundle->identity.field_count);
+        if (bundle->content_is_known)
+            json_string(&json, "digest", digest_hex(bundle->content).text);
+        json_end_object(&json);
+    }
+    json_end_array(&json);
+    json_end_object(&json);
+    Bytes bytes;
+    TRY(text_to_bytes(&json.text, &bytes));
+    return file_replace(lock->path, bytes);
+}
+
+Status lock_write(const Lock *lock) {
+    Pool pool = {0};
+    const Status status = write_file(&pool, lock);
+    pool_free(&pool);
+    return status;
+}
+
+const LockedBundle *lock_find(const Lock *lock, Digest key) {
+    const size_t *index = lock ? digest_map_find(&lock->by_key, key) : NULL;
+    return index ? &lock->bundles[*index] : NULL;
+}
+
+Status lock_field(const Lock *lock, const char *name, const Field **field) {
+    for (size_t i = 0; i < lock->bundle_count; i++) {
+        const Identity *identity = &lock->bundles[i].identity;
+        *field = field_find(identity->fields, identity->field_count, name);
+        if (*field) return STATUS_OK;
+    }
+    const Identity *first = &lock->bundles[0].identity;
+    Suggestion suggestion = {.wanted = name};
+    for (size_t i = 0; i < first->field_count; i++)
+        suggestion_offer(&suggestion, first->fields[i].name);
+    failure_set(0, "%s has no dim or config value '%s'", lock->path, name);
+    suggestion_explain(&suggestion);
+    return STATUS_INVALID;
+}

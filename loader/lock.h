@@ -1,0 +1,37 @@
+// A lock file: the trainer's handle on exactly one build. docs/format.md specifies it.
+#ifndef LOADER_LOCK_H
+#define LOADER_LOCK_H
+
+#include "base/digest_map.h"
+#include "bundle/key.h"
+
+typedef struct {
+    Identity identity;
+    Digest key;
+    bool content_is_known;
+    Digest content;
+} LockedBundle;
+
+typedef struct {
+    const char *path;
+    const char *name;
+    Digest revision;
+    Field *defaults;
+    size_t default_count;
+    LockedBundle *bundles;
+    size_t bundle_count;
+    DigestMap by_key; // only in one that was read
+} Lock;
+
+// Every key is worked out again from its values, so an edit or a bad merge is refused. `pool` must
+// stay where it is.
+Status lock_read(Pool *pool, const char *path, Lock *lock);
+// The defaults that are written are the values that all the bundles share.
+Status lock_write(const Lock *lock);
+
+// Takes NULL, and returns NULL if the key isn't there.
+const LockedBundle *lock_find(const Lock *lock, Digest key);
+// A bundle's field of this name, to show its kind and type. Fails with the nearest name.
+Status lock_field(const Lock *lock, const char *name, const Field **field);
+
+#endif

@@ -1,0 +1,119 @@
+#include "loader/lookup.h"
+
+#include <string.h>
+
+void events_scope(Events *events, const char *program, Digest key) {
+    events->program = program;
+    memcpy(events->key, digest_hex(key).text, sizeof events->key);
+}
+
+static Status judge(void *context, Pool *pool, const Hit *hit) {
+    Found *found = context;
+    const Digest key = hit->entry.key.digest;
+    const LockedBundle *locked = lock_find(found->lock, key);
+    if (locked && locked->content_is_known && !digest_equal(locked->content, hit->entry.content))
+        return FAILURE(STATUS_CORRUPT, "its content is %s, and %s expects %s",
+                       digest_hex(hit->entry.content).text, found->lock->path,
+                       digest_hex(locked->content).text);
+    return bundle_open(pool, key, hit->parts, hit->entry.part_count, &found->bundle);
+}
+
+Judge lookup_judge(Found *found) { return (Judge){judge, found}; }
+
+static Status choose_keys(Pool *pool, const Wanted *wanted, Digest keys[TARGET_CHOICES_MAX],
+                          size_t *count) {
+    Target targets[TARGET_CHOICES_MAX] = {wanted->identity.target};
+    keys[0] = wanted->key;
+    *count = 1;
+    if (!wanted->identity.name) return STATUS_OK;
+    if (wanted->device_sm) *count = target_choices(wanted->device_sm, targets);
+    if (*count == 0)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "this GPU is sm_%u, and megaaot has no target that runs on it; it needs "
+                       "sm_80 to sm_121",
+                       wanted->device_sm);
+    // Those in the lock move to the front, so that a usual hit is the first thing tried.
+    for (size_t i = 0, locked = 0; i < *count; i++) {
+        Identity identity = wanted->identity;
+        identity.target = targets[i];
+        Key key;
+        TRY(key_make(pool, &identity, &key));
+        const size_t at = lock_find(wanted->lock, key.digest) ? locked++ : i;
+        memmove(&keys[at + 1], &keys[at], (i - at) * sizeof *keys);
+        keys[at] = key.digest;
+    }
+    return STATUS_OK;
+}
+
+static void say_where(const Cache *cache) {
+    failure_append(" in %s", cache->local.directory);
+    for (size_t i = 0; i < cache->shared_count; i++)
+        failure_append(" or %s", cache->shared[i].root);
+}
+
+static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Digest key,
+                           const char ***differing) {
+    const Identity *identity = &wanted->identity;
+    if (!identity->name) {
+        failure_set(0, "there is no bundle %s", digest_hex(key).text);
+        say_where(cache);
+        failure_append("; `megaaot cache list` shows the keys that there are");
+        return STATUS_MISS;
+    }
+    Nearest nearest = {.wanted = identity, .device_sm = wanted->device_sm};
+    // Ranks miss by the thousand. With a lock to compare against, they leave the shared tiers
+    // alone.
+    cache_offer(cache, pool, !wanted->lock && !wanted->to_build, &nearest);
+    const bool is_locked = lock_find(wanted->lock, key);
+    const double nearest_stored = nearest.found ? nearest.distance : -1;
+    for (size_t i = 0; wanted->lock && !is_locked && i < wanted->lock->bundle_count; i++)
+        nearest_offer(&nearest, &wanted->lock->bundles[i].identity);
+    const char *sentence;
+    TRY(nearest_explain(pool, &nearest, differing, &sentence));
+    const char *values = fields_show(pool, identity->fields, identity->field_count);
+    const Target target = wanted->device_sm ? (Target){wanted->device_sm, false} : identity->target;
+    failure_set(0, "there is no bundle of '%s' for %s%s%s", identity->name,
+                target_name(target).text, strlen(values) < 200 && values[0] ? " with " : "",
+                strlen(values) < 200 ? values : "");
+    say_where(cache);
+    if (sentence[0])
+        failure_append(". The nearest %s differs in %s",
+                       nearest.distance == nearest_stored ? "stored one" : "one in the lock file",
+                       sentence);
+    if (is_locked)
+        failure_append(". %s lists it, so build it into this cache, or set MEGAAOT_SHARED to the "
+                       "one that it was built into",
+                       wanted->lock->path);
+    else
+        failure_append(". Ask for one that was built, or build this one (`megaaot build` takes "
+                       "--set and --arch)");
+    return STATUS_MISS;
+}
+
+Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
+    Digest keys[TARGET_CHOICES_MAX];
+    Query query = {.name = wanted->identity.name,
+                   .keys = keys,
+                   .judge = lookup_judge(found),
+                   .must_copy = wanted->must_copy,
+                   .is_repeat = wanted->is_repeat};
+    TRY(choose_keys(pool, wanted, keys, &query.key_count));
+    events_scope(cache->events, query.name, keys[0]);
+    found->lock = wanted->lock;
+    Status status = cache_find(cache, pool, &query, &found->hit);
+    if (status == STATUS_OK) {
+        events_scope(cache->events, found->bundle.identity.name, found->bundle.key.digest);
+        EVENT(cache->events, "aot_cache_hit", ATTRIBUTE("aot_path", value_string(found->hit.path)));
+    }
+    if (status == STATUS_OK || wanted->is_repeat) return status;
+    const char **differing = (const char *[]){NULL};
+    if (status == STATUS_MISS) status = explain_miss(cache, pool, wanted, keys[0], &differing);
+    if (status == STATUS_CORRUPT) failure_append("; `megaaot build` replaces it");
+    const char *reason = status == STATUS_MISS      ? "absent"
+                         : status == STATUS_CORRUPT ? "refused"
+                                                    : "unavailable";
+    EVENT(cache->events, "aot_cache_miss", ATTRIBUTE("aot_path", value_string(cache->local.path)),
+          ATTRIBUTE("reason", value_string(reason)), {.name = "fields", .list = differing},
+          ATTRIBUTE("detail", value_string(failure_message())));
+    return status;
+}

@@ -1,0 +1,241 @@
+#include "loader/request.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static Status create(megaaot_request **request) {
+    if (!request) return FAILURE(STATUS_INVALID, "the place for the request is NULL");
+    NEED(*request = calloc(1, sizeof **request));
+    return STATUS_OK;
+}
+
+// Fails for a request that can't be used, with the failure that made it so.
+static Status usable(const megaaot_request *request) {
+    if (!request)
+        return FAILURE(STATUS_INVALID, "the request is NULL; making it may have run out of memory");
+    return failure_restore(&request->failure);
+}
+
+static megaaot_status remember(megaaot_request *request, Status status) {
+    if (status && request) failure_save(&request->failure, status);
+    return (megaaot_status)status;
+}
+
+static Status given(const void *pointer, const char *what) {
+    return pointer ? STATUS_OK : FAILURE(STATUS_INVALID, "%s is NULL", what);
+}
+
+static Status read_lock(megaaot_request *request, const char *path) {
+    TRY(given(path, "the lock file's path"));
+    NEW(&request->pool, request->lock, 1);
+    TRY(lock_read(&request->pool, path, request->lock));
+    request->identity =
+        (Identity){.name = request->lock->name, .revision = request->lock->revision};
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_request_from_lock(const char *path, megaaot_request **request) {
+    const Status status = create(request);
+    return status ? (megaaot_status)status : remember(*request, read_lock(*request, path));
+}
+
+static Status name_program(megaaot_request *request, const char *name, const char *revision) {
+    TRY(given(name, "the program's name"));
+    TRY(given(revision, "the revision"));
+    TRY(program_name_check(name));
+    if (!digest_parse(revision, &request->identity.revision))
+        return FAILURE(STATUS_INVALID,
+                       "'%s' is not a revision; give the 32 hex digits that `megaaot build` prints",
+                       revision);
+    NEED(request->identity.name = pool_string(&request->pool, name));
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_request_from_revision(const char *name, const char *revision,
+                                             megaaot_request **request) {
+    const Status status = create(request);
+    return status ? (megaaot_status)status
+                  : remember(*request, name_program(*request, name, revision));
+}
+
+Status request_from_key(Digest key, megaaot_request **request) {
+    TRY(create(request));
+    (*request)->key = key;
+    return STATUS_OK;
+}
+
+void megaaot_request_free(megaaot_request *request) {
+    if (request) pool_free(&request->pool);
+    free(request);
+}
+
+static Status fit_to_lock(const Lock *lock, Field *field) {
+    const Field *known;
+    TRY(lock_field(lock, field->name, &known));
+    const ValueType type = known->value.type;
+    if (known->kind != field->kind)
+        return FAILURE(STATUS_INVALID, "'%s' is %s", field->name,
+                       known->kind == FIELD_DIM ? "a dim; set it with megaaot_request_dim"
+                                                : "a config value, not a dim");
+    if (type == VALUE_FLOAT && field->value.type == VALUE_INT)
+        field->value = value_float(value_real(field->value));
+    // A float for an integer is a value that `build --set` can make, so it is left to hit or miss.
+    if (field->value.type == type || (type == VALUE_INT && field->value.type == VALUE_FLOAT))
+        return STATUS_OK;
+    return FAILURE(STATUS_INVALID, "'%s' takes %s, not %s", field->name, value_type_name(type),
+                   value_type_name(field->value.type));
+}
+
+static Status set_field(megaaot_request *request, Field field) {
+    TRY(usable(request));
+    TRY(given(field.name, "the value's name"));
+    if (!field_name_is_valid(field.name))
+        return FAILURE(STATUS_INVALID, "'%s' can't name a value", field.name);
+    if (field.value.type == VALUE_FLOAT && !isfinite(field.value.real))
+        return FAILURE(STATUS_INVALID, "'%s' must be finite", field.name);
+    if (request->lock) TRY(fit_to_lock(request->lock, &field));
+    if (field.value.type == VALUE_STRING) {
+        TRY(given(field.value.string, "the string"));
+        NEED(field.value.string = pool_string(&request->pool, field.value.string));
+    }
+    Identity *identity = &request->identity;
+    Field *held = (Field *)field_find(identity->fields, identity->field_count, field.name);
+    NEED(field.name = held ? held->name : pool_string(&request->pool, field.name));
+    if (held)
+        *held = field;
+    else
+        APPEND(&request->pool, identity->fields, identity->field_count, field);
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_request_dim(megaaot_request *request, const char *name, int64_t value) {
+    return remember(request, set_field(request, (Field){FIELD_DIM, name, value_int(value)}));
+}
+
+megaaot_status megaaot_request_int(megaaot_request *request, const char *name, int64_t value) {
+    return remember(request, set_field(request, (Field){FIELD_CONFIG, name, value_int(value)}));
+}
+
+megaaot_status megaaot_request_float(megaaot_request *request, const char *name, double value) {
+    return remember(request, set_field(request, (Field){FIELD_CONFIG, name, value_float(value)}));
+}
+
+megaaot_status megaaot_request_bool(megaaot_request *request, const char *name, int value) {
+    return remember(request,
+                    set_field(request, (Field){FIELD_CONFIG, name, value_bool(value != 0)}));
+}
+
+megaaot_status megaaot_request_string(megaaot_request *request, const char *name,
+                                      const char *value) {
+    return remember(request, set_field(request, (Field){FIELD_CONFIG, name, value_string(value)}));
+}
+
+Status assignment_split(Pool *pool, const char *assignment, const char **name, const char **value) {
+    const char *equals = strchr(assignment, '=');
+    if (!equals || equals == assignment)
+        return FAILURE(STATUS_INVALID, "'%s' must be written NAME=VALUE", assignment);
+    NEED(*name = pool_copy(pool, assignment, (size_t)(equals - assignment)));
+    *value = equals + 1;
+    return STATUS_OK;
+}
+
+Status request_assign(megaaot_request *request, const char *assignment) {
+    TRY(usable(request));
+    if (!request->lock)
+        return FAILURE(STATUS_INVALID,
+                       "a key names one bundle, so --set works only with a lock file");
+    const char *name, *text;
+    const Field *known;
+    TRY(assignment_split(&request->pool, assignment, &name, &text));
+    TRY(lock_field(request->lock, name, &known));
+    if (field_find(request->identity.fields, request->identity.field_count, name))
+        return FAILURE(STATUS_INVALID, "'%s' is set twice", name);
+    Field field = *known;
+    TRY(field_parse_like(known, text, &field.value));
+    return set_field(request, field);
+}
+
+static Status bind(megaaot_request *request, Binding binding) {
+    TRY(usable(request));
+    TRY(given(binding.name, "the tensor's name"));
+    if (!binding.address)
+        return FAILURE(STATUS_INVALID, "cannot bind '%s': the pointer is NULL", binding.name);
+    for (size_t i = 0; i < request->binding_count; i++) {
+        if (strcmp(request->bindings[i].name, binding.name) != 0) continue;
+        request->bindings[i] = (Binding){request->bindings[i].name, binding.address, binding.bytes};
+        return STATUS_OK;
+    }
+    NEED(binding.name = pool_string(&request->pool, binding.name));
+    APPEND(&request->pool, request->bindings, request->binding_count, binding);
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_request_bind(megaaot_request *request, const char *name,
+                                    void *device_pointer, size_t bytes) {
+    return remember(request, bind(request, (Binding){name, (CUdeviceptr)device_pointer, bytes}));
+}
+
+static Status set_option(megaaot_request *request, const char *name, const char *value) {
+    TRY(usable(request));
+    TRY(given(name, "the option's name"));
+    TRY(given(value, "the option's value"));
+    NEED(value = pool_string(&request->pool, value));
+    return settings_set(&request->settings, name, value);
+}
+
+megaaot_status megaaot_request_option(megaaot_request *request, const char *name,
+                                      const char *value) {
+    return remember(request, set_option(request, name, value));
+}
+
+megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_callback *callback,
+                                        void *user) {
+    const Status status = usable(request);
+    if (status) return (megaaot_status)status;
+    request->callback = callback;
+    request->user = user;
+    return MEGAAOT_OK;
+}
+
+static Status ask_to_choose(Pool *pool, const Lock *lock, const char *name) {
+    enum { SHOWN_MAX = 16 };
+    Value shown[SHOWN_MAX];
+    size_t count = 0;
+    failure_set(0, "%s has bundles for several values of '%s'; set it to one of", lock->path, name);
+    for (size_t i = 0; i < lock->bundle_count && count < SHOWN_MAX; i++) {
+        const Identity *identity = &lock->bundles[i].identity;
+        const Field *field = field_find(identity->fields, identity->field_count, name);
+        bool is_new = field != NULL;
+        for (size_t s = 0; is_new && s < count; s++) is_new = !value_equal(shown[s], field->value);
+        if (!is_new) continue;
+        failure_append("%s %s", count ? "," : "", value_show(pool, field->value));
+        shown[count++] = field->value;
+    }
+    return STATUS_INVALID;
+}
+
+static Status add_missing(Pool *pool, const Field *fields, size_t count, Identity *identity) {
+    for (size_t i = 0; i < count; i++)
+        if (!field_find(identity->fields, identity->field_count, fields[i].name))
+            APPEND(pool, identity->fields, identity->field_count, fields[i]);
+    return STATUS_OK;
+}
+
+Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted) {
+    TRY(usable(request));
+    const Lock *lock = request->lock;
+    *wanted = (Wanted){
+        .identity = {.name = request->identity.name, .revision = request->identity.revision},
+        .key = request->key,
+        .lock = lock};
+    Identity *identity = &wanted->identity;
+    TRY(add_missing(pool, request->identity.fields, request->identity.field_count, identity));
+    if (!lock) return STATUS_OK;
+    TRY(add_missing(pool, lock->defaults, lock->default_count, identity));
+    const Identity *first = &lock->bundles[0].identity;
+    for (size_t i = 0; i < first->field_count; i++)
+        if (!field_find(identity->fields, identity->field_count, first->fields[i].name))
+            return ask_to_choose(pool, lock, first->fields[i].name);
+    return STATUS_OK;
+}

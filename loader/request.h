@@ -1,0 +1,34 @@
+// What a megaaot_request holds, for the loader and the command.
+#ifndef LOADER_REQUEST_H
+#define LOADER_REQUEST_H
+
+#include "loader/lookup.h"
+#include "megaaot.h"
+#include "runtime/memory.h"
+
+struct megaaot_request {
+    Pool pool;
+    SavedFailure failure; // the first
+    Lock *lock;
+    Identity identity; // with only the fields that have been set; no name if it is for one `key`
+    Digest key;
+    Settings settings;
+    Binding *bindings;
+    size_t binding_count;
+    EventCallback *callback;
+    void *user;
+    void (*notice)(const char *message);
+};
+
+// A request for one bundle, by its key.
+Status request_from_key(Digest key, megaaot_request **request);
+// Sets a value of a lock's program from "NAME=VALUE", as typed on a command line.
+Status request_assign(megaaot_request *request, const char *assignment);
+
+// Adds the lock's defaults, and fails if a value is still missing, or if the request has failed.
+Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted);
+
+// Splits "NAME=VALUE".
+Status assignment_split(Pool *pool, const char *assignment, const char **name, const char **value);
+
+#endif

@@ -1,0 +1,16 @@
+cc_library(
+    name = "runtime",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//aot:__subpackages__",
+        "//loader:__pkg__",
+        "//tests:__subpackages__",
+        "//tools:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "//bundle",
+        "@deps//:cuda_headers",
+    ],
+)

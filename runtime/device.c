@@ -1,0 +1,86 @@
+#include "runtime/device.h"
+
+static Status read_attribute(const Device *device, CUdevice_attribute attribute, uint32_t *value) {
+    int read = 0;
+    TRY(CUDA(&device->driver, cuDeviceGetAttribute, &read, attribute, device->ordinal));
+    *value = (uint32_t)read;
+    return STATUS_OK;
+}
+
+Status device_open(Device *device) {
+    *device = (Device){0};
+    const Driver *driver = &device->driver;
+    TRY(driver_open(&device->driver));
+    const CUresult result = driver->cuCtxGetCurrent(&device->context);
+    if (result == CUDA_ERROR_NOT_INITIALIZED || (result == CUDA_SUCCESS && !device->context))
+        return FAILURE(
+            STATUS_INVALID,
+            "this thread has no CUDA context; call cudaSetDevice or cuCtxSetCurrent first");
+    TRY(driver_status(driver, result, "cuCtxGetCurrent"));
+    TRY(CUDA(driver, cuCtxGetDevice, &device->ordinal));
+    uint32_t major, minor;
+    int version = 0;
+    size_t memory = 0;
+    TRY(read_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major));
+    TRY(read_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor));
+    TRY(read_attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->sm_count));
+    TRY(read_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                       &device->shared_limit));
+    TRY(CUDA(driver, cuDriverGetVersion, &version));
+    TRY(CUDA(driver, cuDeviceTotalMem, &memory, device->ordinal));
+    device->sm = 10 * major + minor;
+    device->driver_version = (uint32_t)version;
+    device->memory = memory;
+    return STATUS_OK;
+}
+
+Status device_start(Device *device) {
+    const Driver *driver = &device->driver;
+    TRY(driver_open(&device->driver));
+    TRY(CUDA(driver, cuInit, 0));
+    TRY(CUDA(driver, cuDeviceGet, &device->ordinal, 0));
+    TRY(CUDA(driver, cuDevicePrimaryCtxRetain, &device->context, device->ordinal));
+    TRY(CUDA(driver, cuCtxSetCurrent, device->context));
+    return device_open(device);
+}
+
+Status device_enter(const Device *device, bool *pushed) {
+    CUcontext current = NULL;
+    *pushed = false;
+    TRY(CUDA(&device->driver, cuCtxGetCurrent, &current));
+    if (current == device->context) return STATUS_OK;
+    TRY(CUDA(&device->driver, cuCtxPushCurrent, device->context));
+    *pushed = true;
+    return STATUS_OK;
+}
+
+void device_leave(const Device *device, bool pushed) {
+    CUcontext popped;
+    if (pushed) device->driver.cuCtxPopCurrent(&popped);
+}
+
+Status device_check(const Device *device, const Plan *plan, Target target) {
+    const Needs needs = plan->needs;
+    if (!target_runs_on(target, device->sm))
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "it is built for %s, and this GPU is sm_%u; build it with --arch sm_%u",
+                       target_name(target).text, device->sm, device->sm);
+    if (device->driver_version < needs.driver)
+        return FAILURE(
+            STATUS_ENVIRONMENT,
+            "it needs a driver for CUDA %u.%u, and this one is for %u.%u; upgrade the driver, or "
+            "make the bundle with an older toolkit",
+            needs.driver / 1000, needs.driver % 1000 / 10, device->driver_version / 1000,
+            device->driver_version % 1000 / 10);
+    if (needs.sm_count && needs.sm_count != device->sm_count)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "it was made for a GPU with %u multiprocessors, and this one has %u; make "
+                       "it again on this kind",
+                       needs.sm_count, device->sm_count);
+    if (plan_memory(plan) > device->memory)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "it needs %.1f GiB of GPU memory, and this GPU has %.1f; use a smaller "
+                       "shape or a larger GPU",
+                       (double)plan_memory(plan) / (1 << 30), (double)device->memory / (1 << 30));
+    return STATUS_OK;
+}

@@ -1,0 +1,28 @@
+// The trainer's context and its GPU.
+#ifndef RUNTIME_DEVICE_H
+#define RUNTIME_DEVICE_H
+
+#include "bundle/plan.h"
+#include "runtime/driver.h"
+
+typedef struct {
+    Driver driver;
+    CUcontext context;
+    int ordinal;
+    uint32_t sm, sm_count, shared_limit, driver_version;
+    uint64_t memory;
+} Device;
+
+// Uses the context that is current on this thread, and never makes one.
+Status device_open(Device *device);
+// For a process with no trainer: makes the first GPU's primary context current.
+Status device_start(Device *device);
+
+// Makes the context current if it isn't. `pushed` tells device_leave what to undo.
+Status device_enter(const Device *device, bool *pushed);
+void device_leave(const Device *device, bool pushed);
+
+// Whether the plan can run here, judged before anything is allocated.
+Status device_check(const Device *device, const Plan *plan, Target target);
+
+#endif

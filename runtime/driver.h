@@ -1,0 +1,45 @@
+// The CUDA driver, opened at run time. Every call to it goes through this table.
+#ifndef RUNTIME_DRIVER_H
+#define RUNTIME_DRIVER_H
+
+#include <cuda.h>
+
+#include "base/library.h"
+
+// All are in CUDA 12.4's driver.
+#define DRIVER_FUNCTIONS(X)                                                                        \
+    X(cuCtxGetCurrent)                                                                             \
+    X(cuCtxGetDevice) X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuCtxSetCurrent)                    \
+        X(cuCtxSynchronize) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain)     \
+            X(cuDeviceTotalMem) X(cuDriverGetVersion) X(cuFuncSetAttribute) X(cuGetErrorName)      \
+                X(cuGetErrorString) X(cuGraphAddDependencies) X(cuGraphAddEmptyNode)               \
+                    X(cuGraphAddKernelNode) X(cuGraphAddMemcpyNode) X(cuGraphAddMemsetNode)        \
+                        X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphExecDestroy)                   \
+                            X(cuGraphInstantiateWithFlags) X(cuGraphKernelNodeSetAttribute)        \
+                                X(cuGraphLaunch) X(cuInit) X(cuMemAlloc) X(cuMemFree)              \
+                                    X(cuMemcpyDtoH) X(cuMemcpyHtoD) X(cuMemcpyHtoDAsync)           \
+                                        X(cuMemsetD8Async) X(cuModuleGetFunction)                  \
+                                            X(cuModuleGetGlobal) X(cuModuleLoadData)               \
+                                                X(cuModuleUnload) X(cuPointerGetAttributes)        \
+                                                    X(cuStreamCreate) X(cuStreamDestroy)           \
+                                                        X(cuStreamSynchronize)
+
+typedef struct {
+    DRIVER_FUNCTIONS(LIBRARY_POINTER)
+} Driver;
+
+Status driver_open(Driver *driver);
+// Sets the failure for a result that isn't success.
+void driver_explain(const Driver *driver, CUresult result, const char *function);
+
+static inline Status driver_status(const Driver *driver, CUresult result, const char *function) {
+    if (result == CUDA_SUCCESS) return STATUS_OK;
+    driver_explain(driver, result, function);
+    return STATUS_ENVIRONMENT;
+}
+
+// Calls the driver, and is a Status.
+#define CUDA(driver, function, ...)                                                                \
+    driver_status((driver), (driver)->function(__VA_ARGS__), #function)
+
+#endif

@@ -1,0 +1,143 @@
+#include "runtime/graph.h"
+
+#include <string.h>
+
+#include "bundle/describe.h"
+
+static Status set_attribute(const Driver *driver, CUgraphNode node,
+                            const LaunchAttribute *attribute) {
+    static const CUlaunchAttributeID ids[LAUNCH_ATTRIBUTE_COUNT] = {
+        [LAUNCH_CLUSTER] = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+        [LAUNCH_CLUSTER_POLICY] = CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
+        [LAUNCH_COOPERATIVE] = CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+        [LAUNCH_PRIORITY] = CU_LAUNCH_ATTRIBUTE_PRIORITY,
+        [LAUNCH_SYNC_DOMAIN] = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN,
+        [LAUNCH_SYNC_DOMAIN_MAP] = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP,
+        [LAUNCH_PREFERRED_CLUSTER] = CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION,
+        [LAUNCH_CARVEOUT] = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+    };
+    // The plan keeps the first twelve bytes of the driver's union, which is all that these use.
+    CUlaunchAttributeValue value = {{0}};
+    memcpy(&value, attribute->values, sizeof attribute->values);
+    return CUDA(driver, cuGraphKernelNodeSetAttribute, node, ids[attribute->kind], &value);
+}
+
+// `block` has room for any kernel's arguments. The driver copies it.
+static Status add_kernel(const Linkage *linkage, const Launch *launch, uint8_t *block,
+                         CUgraph built, CUgraphNode *node) {
+    const Driver *driver = &linkage->device->driver;
+    size_t size = launch->arguments.size;
+    if (size) memcpy(block, launch->arguments.data, size);
+    for (size_t i = 0; i < launch->relocation_count; i++) {
+        const CUdeviceptr address = memory_address(linkage->memory, launch->relocations[i].address);
+        memcpy(block + launch->relocations[i].at, &address, sizeof address);
+    }
+    void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, block, CU_LAUNCH_PARAM_BUFFER_SIZE, &size,
+                     CU_LAUNCH_PARAM_END};
+    const CUDA_KERNEL_NODE_PARAMS parameters = {
+        .func = linkage->functions[launch->kernel],
+        .gridDimX = launch->grid[0],
+        .gridDimY = launch->grid[1],
+        .gridDimZ = launch->grid[2],
+        .blockDimX = launch->block[0],
+        .blockDimY = launch->block[1],
+        .blockDimZ = launch->block[2],
+        .sharedMemBytes = launch->shared,
+        .extra = size ? extra : NULL,
+    };
+    TRY(CUDA(driver, cuGraphAddKernelNode, node, built, NULL, 0, &parameters));
+    for (size_t i = 0; i < launch->attribute_count; i++)
+        TRY(set_attribute(driver, *node, &launch->attributes[i]));
+    return STATUS_OK;
+}
+
+static Status add_memset(const Linkage *linkage, const Memset *fill, CUgraph built,
+                         CUgraphNode *node) {
+    const CUDA_MEMSET_NODE_PARAMS parameters = {
+        .dst = memory_address(linkage->memory, fill->to),
+        .pitch = fill->pitch,
+        .value = fill->value,
+        .elementSize = fill->element_size,
+        .width = fill->width,
+        .height = fill->height,
+    };
+    return CUDA(&linkage->device->driver, cuGraphAddMemsetNode, node, built, NULL, 0, &parameters,
+                linkage->device->context);
+}
+
+static Status add_copy(const Linkage *linkage, const Copy *copy, CUgraph built, CUgraphNode *node) {
+    const CUDA_MEMCPY3D parameters = {
+        .srcMemoryType = CU_MEMORYTYPE_DEVICE,
+        .srcDevice = memory_address(linkage->memory, copy->from.address),
+        .srcPitch = copy->from.pitch,
+        .srcHeight = copy->from.height,
+        .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+        .dstDevice = memory_address(linkage->memory, copy->to.address),
+        .dstPitch = copy->to.pitch,
+        .dstHeight = copy->to.height,
+        .WidthInBytes = copy->width,
+        .Height = copy->height,
+        .Depth = copy->depth,
+    };
+    return CUDA(&linkage->device->driver, cuGraphAddMemcpyNode, node, built, NULL, 0, &parameters,
+                linkage->device->context);
+}
+
+static Status add_node(const Linkage *linkage, const Node *node, uint8_t *block, CUgraph built,
+                       CUgraphNode *made) {
+    if (node->kind == NODE_KERNEL) return add_kernel(linkage, &node->launch, block, built, made);
+    if (node->kind == NODE_MEMSET) return add_memset(linkage, &node->memset, built, made);
+    if (node->kind == NODE_COPY) return add_copy(linkage, &node->copy, built, made);
+    return CUDA(&linkage->device->driver, cuGraphAddEmptyNode, made, built, NULL, 0);
+}
+
+// One call for each kind, because some drivers give every edge of a call the first edge's data.
+static Status add_edges(Pool *pool, const Driver *driver, const Graph *graph,
+                        const CUgraphNode *nodes, CUgraph built) {
+    static const CUgraphEdgeData kinds[EDGE_KIND_COUNT] = {
+        [EDGE_PROGRAMMATIC] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                               .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC},
+        [EDGE_PROGRAMMATIC_START] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER,
+                                     .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC},
+        [EDGE_LAUNCH_ORDER] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER},
+    };
+    CUgraphNode *from, *to;
+    CUgraphEdgeData *data;
+    NEW(pool, from, graph->edge_count);
+    NEW(pool, to, graph->edge_count);
+    NEW(pool, data, graph->edge_count);
+    for (uint32_t kind = 0; kind < EDGE_KIND_COUNT; kind++) {
+        size_t count = 0;
+        for (const Edge *edge = graph->edges; edge && edge < graph->edges + graph->edge_count;
+             edge++) {
+            if (edge->kind != kind) continue;
+            from[count] = nodes[edge->from];
+            to[count] = nodes[edge->to];
+            data[count++] = kinds[kind];
+        }
+        if (count) TRY(CUDA(driver, cuGraphAddDependencies, built, from, to, data, count));
+    }
+    return STATUS_OK;
+}
+
+static Status build(Pool *pool, const Linkage *linkage, const Graph *graph, CUgraph built) {
+    CUgraphNode *nodes;
+    NEW(pool, nodes, graph->node_count);
+    // A cubin gives the size of a kernel's arguments in 16 bits.
+    uint8_t *block = pool_resize(pool, NULL, UINT16_MAX);
+    NEED(block);
+    for (size_t i = 0; i < graph->node_count; i++) {
+        const Status status = add_node(linkage, &graph->nodes[i], block, built, &nodes[i]);
+        if (status)
+            failure_prefix("node %zu (%s): ", i, node_label(pool, linkage->plan, &graph->nodes[i]));
+        TRY(status);
+    }
+    return add_edges(pool, &linkage->device->driver, graph, nodes, built);
+}
+
+Status graph_build(const Linkage *linkage, const Graph *graph, CUgraph built) {
+    Pool pool = {0};
+    const Status status = build(&pool, linkage, graph, built);
+    pool_free(&pool);
+    return status;
+}

@@ -1,0 +1,18 @@
+// Turns one of a plan's graphs into a CUDA graph.
+#ifndef RUNTIME_GRAPH_H
+#define RUNTIME_GRAPH_H
+
+#include "runtime/memory.h"
+
+// The live things that nodes refer to.
+typedef struct {
+    const Device *device;
+    const Plan *plan;
+    const CUfunction *functions; // for each of the plan's kernels
+    const Memory *memory;
+} Linkage;
+
+// Adds the nodes and edges to `built`, which starts empty.
+Status graph_build(const Linkage *linkage, const Graph *graph, CUgraph built);
+
+#endif

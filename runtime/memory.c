@@ -1,0 +1,174 @@
+#include "runtime/memory.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+// What cuMemAlloc promises, and what cuBLAS assumes.
+enum { REGION_ALIGNMENT = 256 };
+
+static Status check_on_device(const Device *device, const Binding *binding) {
+    unsigned type = 0, managed = 0;
+    int ordinal = -1;
+    CUdeviceptr start = 0;
+    size_t size = 0;
+    CUpointer_attribute attributes[] = {
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    void *values[] = {&type, &managed, &ordinal, &start, &size};
+    TRY(CUDA(&device->driver, cuPointerGetAttributes, LENGTH(attributes), attributes, values,
+             binding->address));
+    if (type == 0)
+        return FAILURE(STATUS_INVALID,
+                       "CUDA doesn't know this pointer; allocate it with cudaMalloc or cuMemAlloc");
+    if (type == CU_MEMORYTYPE_DEVICE && !managed && ordinal != device->ordinal)
+        return FAILURE(STATUS_INVALID, "it is on GPU %d, and the current context is on GPU %d",
+                       ordinal, device->ordinal);
+    const uint64_t offset = binding->address - start;
+    if (offset < size && binding->bytes > size - offset)
+        return FAILURE(STATUS_INVALID,
+                       "its allocation ends after %" PRIu64 " of its %" PRIu64 " bytes",
+                       size - offset, binding->bytes);
+    return STATUS_OK;
+}
+
+static Status check_binding(Pool *pool, const Device *device, const Plan *plan,
+                            const Tensor *tensor, const Binding *binding) {
+    if (plan->regions[tensor->region].kind != REGION_MOVABLE)
+        return FAILURE(
+            STATUS_INVALID,
+            "its address is fixed; get it from megaaot_find_tensor, and copy to and from it");
+    // A larger buffer would work too, but it is what a wrong shape looks like.
+    if (binding->bytes != tensor_bytes(tensor))
+        return FAILURE(STATUS_INVALID,
+                       "it is %s, which is %" PRIu64 " bytes, not %" PRIu64
+                       "; check the request's dims",
+                       tensor_show(pool, tensor), tensor_bytes(tensor), binding->bytes);
+    if (binding->address % tensor->alignment)
+        return FAILURE(STATUS_INVALID, "its pointer must be a multiple of %u, and 0x%llx isn't",
+                       tensor->alignment, binding->address);
+    return check_on_device(device, binding);
+}
+
+typedef struct {
+    CUdeviceptr start, end;
+    const Tensor *tensor;
+} Extent;
+
+static int compare_extents(const void *left, const void *right) {
+    const Extent *a = left, *b = right;
+    return (a->start > b->start) - (a->start < b->start);
+}
+
+// The graph's edges assume that tensors are distinct. Only those that nothing writes can overlap.
+static Status check_overlap(Extent *extents, size_t count) {
+    qsort(extents, count, sizeof *extents, compare_extents);
+    const Extent *furthest = NULL, *furthest_written = NULL;
+    for (const Extent *extent = extents; extent < extents + count; extent++) {
+        const bool written = extent->tensor->flags & TENSOR_WRITTEN;
+        const Extent *rival = written ? furthest : furthest_written;
+        if (rival && rival->end > extent->start)
+            return FAILURE(STATUS_INVALID,
+                           "cannot bind '%s' and '%s': they overlap, and the program writes '%s'; "
+                           "give each its own memory",
+                           rival->tensor->name, extent->tensor->name,
+                           (written ? extent : rival)->tensor->name);
+        if (!furthest || extent->end > furthest->end) furthest = extent;
+        if (written) furthest_written = extent;
+    }
+    return STATUS_OK;
+}
+
+Status memory_bind(Pool *pool, const Device *device, const Plan *plan, const Binding *bindings,
+                   size_t count, Memory *memory) {
+    Extent *extents;
+    NEW(pool, extents, count);
+    NEW(pool, memory->regions, plan->region_count);
+    NEW(pool, memory->tensors, plan->tensor_count);
+    for (size_t i = 0; i < count; i++) {
+        size_t index;
+        Status status = plan_find_tensor(plan, bindings[i].name, &index);
+        if (!status && memory->tensors[index])
+            status = FAILURE(STATUS_INVALID, "it is bound twice");
+        if (!status)
+            status = check_binding(pool, device, plan, &plan->tensors[index], &bindings[i]);
+        if (status) failure_prefix("cannot bind '%s': ", bindings[i].name);
+        TRY(status);
+        memory->tensors[index] = bindings[i].address;
+        extents[i] = (Extent){bindings[i].address, bindings[i].address + bindings[i].bytes,
+                              &plan->tensors[index]};
+    }
+    return check_overlap(extents, count);
+}
+
+static Status find_global(const Device *device, const Region *region, const CUmodule *modules,
+                          CUdeviceptr *address) {
+    size_t size = 0;
+    TRY(CUDA(&device->driver, cuModuleGetGlobal, address, &size, modules[region->module],
+             region->symbol));
+    if (size != region->size)
+        return FAILURE(STATUS_CORRUPT, "the variable '%s' is not the size that the plan says",
+                       region->symbol);
+    return STATUS_OK;
+}
+
+// One allocation holds every movable region, except those whose tensors are all bound.
+static Status place_regions(Pool *pool, const Device *device, const Plan *plan,
+                            const CUmodule *modules, Memory *memory, uint64_t *total) {
+    enum { HAS_BOUND = 1, HAS_UNBOUND = 2 };
+    uint8_t *holds;
+    NEW(pool, holds, plan->region_count);
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        holds[plan->tensors[i].region] |= memory->tensors[i] ? HAS_BOUND : HAS_UNBOUND;
+    for (size_t i = 0; i < plan->region_count; i++) {
+        const Region *region = &plan->regions[i];
+        if (region->kind == REGION_GLOBAL)
+            TRY(find_global(device, region, modules, &memory->regions[i]));
+        if (region->kind != REGION_MOVABLE || holds[i] == HAS_BOUND) continue;
+        memory->regions[i] = *total;
+        *total += (region->size + REGION_ALIGNMENT - 1) / REGION_ALIGNMENT * REGION_ALIGNMENT;
+    }
+    if (*total) TRY(CUDA(&device->driver, cuMemAlloc, &memory->allocation, *total));
+    for (size_t i = 0; i < plan->region_count; i++)
+        if (plan->regions[i].kind == REGION_MOVABLE && holds[i] != HAS_BOUND)
+            memory->regions[i] += memory->allocation;
+    return STATUS_OK;
+}
+
+static Status fill(const Driver *driver, CUstream stream, const Plan *plan, const Memory *memory,
+                   uint64_t total) {
+    if (total) TRY(CUDA(driver, cuMemsetD8Async, memory->allocation, 0, total, stream));
+    for (size_t i = 0; i < plan->constant_count; i++) {
+        const Constant *constant = &plan->constants[i];
+        TRY(CUDA(driver, cuMemcpyHtoDAsync, memory_address(memory, constant->address),
+                 constant->bytes.data, constant->bytes.size, stream));
+    }
+    return CUDA(driver, cuStreamSynchronize, stream);
+}
+
+Status memory_allocate(Pool *pool, const Device *device, const Plan *plan, const CUmodule *modules,
+                       Memory *memory) {
+    const Driver *driver = &device->driver;
+    uint64_t total = 0;
+    TRY(place_regions(pool, device, plan, modules, memory, &total));
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        if (!memory->tensors[i])
+            memory->tensors[i] = memory->regions[plan->tensors[i].region] + plan->tensors[i].offset;
+    if (total == 0 && plan->constant_count == 0) return STATUS_OK;
+    // A stream of its own neither waits for the trainer's work nor races with it.
+    CUstream stream;
+    TRY(CUDA(driver, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING));
+    const Status status = fill(driver, stream, plan, memory, total);
+    driver->cuStreamDestroy(stream);
+    return status;
+}
+
+void memory_free(const Device *device, Memory *memory) {
+    if (memory->allocation) device->driver.cuMemFree(memory->allocation);
+    memory->allocation = 0;
+}
+
+CUdeviceptr memory_address(const Memory *memory, Address address) {
+    return (address.kind == ADDRESS_TENSOR ? memory->tensors : memory->regions)[address.index] +
+           address.offset;
+}

@@ -1,0 +1,29 @@
+// Gives every region and tensor of a plan its address: the trainer's own, or one allocated here.
+#ifndef RUNTIME_MEMORY_H
+#define RUNTIME_MEMORY_H
+
+#include "runtime/device.h"
+
+typedef struct {
+    const char *name;
+    CUdeviceptr address;
+    uint64_t bytes;
+} Binding;
+
+// A zeroed one can be freed.
+typedef struct {
+    CUdeviceptr allocation;
+    CUdeviceptr *regions, *tensors;
+} Memory;
+
+// Checks the bindings and takes them in. Nothing is allocated on the device yet.
+Status memory_bind(Pool *pool, const Device *device, const Plan *plan, const Binding *bindings,
+                   size_t count, Memory *memory);
+// Allocates and zeroes the rest and writes the constants. All is done when it returns.
+Status memory_allocate(Pool *pool, const Device *device, const Plan *plan, const CUmodule *modules,
+                       Memory *memory);
+void memory_free(const Device *device, Memory *memory);
+
+CUdeviceptr memory_address(const Memory *memory, Address address);
+
+#endif

@@ -1,0 +1,148 @@
+#include "runtime/program.h"
+
+#include "base/clock.h"
+#include "runtime/graph.h"
+
+static Status unsupported(const char *what) {
+    return FAILURE(STATUS_ENVIRONMENT, "it uses %s, which this megaaot can't load; upgrade megaaot",
+                   what);
+}
+
+// The format can say more than this runtime can do.
+static Status check_supported(const Plan *plan) {
+    if (plan->tensor_map_count) return unsupported("tensor maps");
+    for (size_t i = 0; i < plan->region_count; i++)
+        if (plan->regions[i].address) return unsupported("an arena");
+    for (size_t g = 0; g < plan->graph_count; g++) {
+        const Graph *graph = &plan->graphs[g];
+        if (graph->counter_count) return unsupported("random number counters");
+        for (size_t i = 0; i < graph->node_count; i++)
+            if (graph->nodes[i].kind == NODE_CALL)
+                return unsupported(graph->nodes[i].call.function);
+    }
+    return STATUS_OK;
+}
+
+static Status check_shared_memory(const Device *device, const Bundle *bundle) {
+    for (size_t i = 0; i < bundle->plan.kernel_count; i++) {
+        const uint32_t bytes =
+            bundle->plan.kernels[i].shared_limit + bundle->details[i].static_shared;
+        if (bytes > device->shared_limit)
+            return FAILURE(STATUS_ENVIRONMENT,
+                           "kernel '%s' needs %u bytes of shared memory, and this GPU has %u; "
+                           "build it for sm_%u",
+                           bundle->plan.kernels[i].name, bytes, device->shared_limit, device->sm);
+    }
+    return STATUS_OK;
+}
+
+static Status load_function(const Driver *driver, CUmodule module, const Kernel *kernel,
+                            CUfunction *function) {
+    TRY(CUDA(driver, cuModuleGetFunction, function, module, kernel->symbol));
+    if (kernel->shared_limit)
+        TRY(CUDA(driver, cuFuncSetAttribute, *function,
+                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)kernel->shared_limit));
+    if (kernel->carveout)
+        TRY(CUDA(driver, cuFuncSetAttribute, *function,
+                 CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, (int)kernel->carveout - 1));
+    if (kernel->flags & KERNEL_LARGE_CLUSTERS)
+        TRY(CUDA(driver, cuFuncSetAttribute, *function,
+                 CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1));
+    return STATUS_OK;
+}
+
+static Status load_code(Pool *pool, Program *program) {
+    const Plan *plan = program->plan;
+    const Driver *driver = &program->device.driver;
+    NEW(pool, program->modules, plan->module_count);
+    NEW(pool, program->functions, plan->kernel_count);
+    for (size_t i = 0; i < plan->module_count; i++) {
+        CUmodule module;
+        TRY(CUDA(driver, cuModuleLoadData, &module, plan->modules[i].image.data));
+        program->modules[i] = module;
+    }
+    for (size_t i = 0; i < plan->kernel_count; i++) {
+        const Kernel *kernel = &plan->kernels[i];
+        const Status status =
+            load_function(driver, program->modules[kernel->module], kernel, &program->functions[i]);
+        if (status) failure_prefix("kernel '%s': ", kernel->name);
+        TRY(status);
+    }
+    return STATUS_OK;
+}
+
+// Adds the time since `mark` to `total`, and moves the mark.
+static void lap(double *mark, double *total) {
+    const double now = clock_now();
+    *total += now - *mark;
+    *mark = now;
+}
+
+static Status load_graph(Program *program, size_t index, double *mark) {
+    const Driver *driver = &program->device.driver;
+    const Graph *graph = &program->plan->graphs[index];
+    CUgraph built;
+    CUgraphExec exec = NULL;
+    TRY(CUDA(driver, cuGraphCreate, &built, 0));
+    Status status = graph_build(
+        &(Linkage){&program->device, program->plan, program->functions, &program->memory}, graph,
+        built);
+    lap(mark, &program->times.build);
+    if (!status) status = CUDA(driver, cuGraphInstantiateWithFlags, &exec, built, 0);
+    driver->cuGraphDestroy(built);
+    lap(mark, &program->times.instantiate);
+    if (status)
+        failure_prefix("graph '%s': ", graph->name);
+    else
+        program->graphs[index] = exec;
+    return status;
+}
+
+Status program_load(Pool *pool, const Device *device, const Bundle *bundle, const Binding *bindings,
+                    size_t binding_count, Program *program) {
+    const Plan *plan = &bundle->plan;
+    *program = (Program){.device = *device, .plan = plan};
+    double mark = clock_now();
+    TRY(check_supported(plan));
+    TRY(device_check(device, plan, bundle->identity.target));
+    TRY(check_shared_memory(device, bundle));
+    TRY(memory_bind(pool, device, plan, bindings, binding_count, &program->memory));
+    lap(&mark, &program->times.memory);
+    TRY(load_code(pool, program));
+    lap(&mark, &program->times.modules);
+    TRY(memory_allocate(pool, device, plan, program->modules, &program->memory));
+    lap(&mark, &program->times.memory);
+    NEW(pool, program->graphs, plan->graph_count);
+    for (size_t i = 0; i < plan->graph_count; i++) TRY(load_graph(program, i, &mark));
+    program->ready = true;
+    return STATUS_OK;
+}
+
+Status program_launch(const Program *program, size_t graph, CUstream stream) {
+    bool pushed;
+    Status status = device_enter(&program->device, &pushed);
+    if (!status)
+        status = CUDA(&program->device.driver, cuGraphLaunch, program->graphs[graph], stream);
+    device_leave(&program->device, pushed);
+    if (status) failure_prefix("cannot launch '%s': ", program->plan->graphs[graph].name);
+    return status;
+}
+
+void program_unload(Program *program) {
+    if (!program->plan) return;
+    const Driver *driver = &program->device.driver;
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
+    // Whatever fails here, the rest is still worth giving back.
+    bool pushed;
+    device_enter(&program->device, &pushed);
+    if (program->ready) driver->cuCtxSynchronize();
+    for (size_t i = 0; program->graphs && i < program->plan->graph_count; i++)
+        if (program->graphs[i]) driver->cuGraphExecDestroy(program->graphs[i]);
+    memory_free(&program->device, &program->memory);
+    for (size_t i = 0; program->modules && i < program->plan->module_count; i++)
+        if (program->modules[i]) driver->cuModuleUnload(program->modules[i]);
+    device_leave(&program->device, pushed);
+    *program = (Program){0};
+    failure_restore(&saved);
+}
