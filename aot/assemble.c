@@ -1,0 +1,203 @@
+#include "aot/assemble.h"
+
+#include <string.h>
+
+#include "aot/manifest/lower.h"
+#include "aot/passes/layout.h"
+#include "base/suggest.h"
+#include "bundle/bundle.h"
+#include "bundle/describe.h"
+#include "loader/lookup.h"
+
+// Raise this when a manifest's bundle can change though nothing else in its revision does.
+// The golden bundle's test fails until it is.
+enum { RECIPE_VERSION = 1 };
+
+Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, Recipe *recipe) {
+    *recipe = (Recipe){.manifest = manifest, .toolkit = toolkit};
+    SourceReader reader = {.pool = pool, .toolkit = toolkit};
+    Text text = {.pool = pool};
+    text_format(&text, "recipe %d\ncompiler %s\n", RECIPE_VERSION, toolkit->identity);
+    NEW(pool, recipe->sources, manifest->kernel_count);
+    for (size_t i = 0; i < manifest->kernel_count; i++) {
+        const KernelSpec *kernel = &manifest->kernels[i];
+        TRY(at_place(kernel->source_place,
+                     sources_read(&reader, kernel->source, kernel->include, kernel->include_count,
+                                  &recipe->sources[i])));
+        text_format(&text, "sources %s %s\n", kernel->name,
+                    digest_hex(recipe->sources[i]->digest).text);
+    }
+    manifest_describe(&text, manifest);
+    TRY(text_to_string(&text, &recipe->text));
+    recipe->revision = digest_of(bytes_of_string(recipe->text));
+    return STATUS_OK;
+}
+
+// Says which bundle a mistake was found in, since it may depend on the values.
+static Status for_bundle(Pool *pool, const Assembly *assembly, Status status) {
+    const Identity *identity = assembly->identity;
+    if (status == STATUS_INVALID || status == STATUS_COMPILE)
+        failure_append("\n  (building %s for %s%s%s)", identity->name,
+                       target_name(identity->target).text, identity->field_count ? " with " : "",
+                       fields_show(pool, identity->fields, identity->field_count));
+    return status;
+}
+
+static Status announce(Pool *pool, Events *events, const char *name, const Recipe *recipe,
+                       const Plan *plan) {
+    size_t node_count = 0;
+    for (size_t i = 0; i < recipe->manifest->graph_count; i++)
+        node_count += recipe->manifest->graphs[i].step_count;
+    const char *source_file, *plan_file = NULL;
+    TRY(events_attach(events, pool, "source.txt", bytes_of_string(recipe->text), &source_file));
+    if (plan && events->attachments) {
+        Json json = {.text = {.pool = pool}, .expand = 4};
+        Bytes bytes;
+        json_begin_object(&json, NULL);
+        plan_write_json(&json, plan, NULL);
+        json_end_object(&json);
+        TRY(text_to_bytes(&json.text, &bytes));
+        const char *file = pool_format(pool, "%s.json", name);
+        NEED(file);
+        TRY(events_attach(events, pool, file, bytes, &plan_file));
+    }
+    EVENT(events, name, ATTRIBUTE("node_count", value_int((int64_t)node_count)),
+          ATTRIBUTE("graph_mode", value_string("whole")),
+          ATTRIBUTE("source_file", value_string(source_file)),
+          ATTRIBUTE("plan_file", value_string(plan_file)));
+    return STATUS_OK;
+}
+
+static Status place_kernel(Pool *pool, const Recipe *recipe, size_t index, DigestMap *modules,
+                           Unit *units, Assembly *assembly) {
+    const KernelSpec *kernel = &recipe->manifest->kernels[index];
+    const Field *fields = assembly->identity->fields;
+    Unit wanted = {.sources = recipe->sources[index], .target = assembly->identity->target};
+    const char *entry;
+    Key without_entries;
+    TRY(kernel_entry(pool, kernel, fields, &entry));
+    TRY(kernel_options(pool, kernel, fields, &wanted.options, &wanted.option_count));
+    TRY(unit_key(pool, recipe->toolkit, &wanted, &without_entries));
+    if (!digest_map_find(modules, without_entries.digest)) {
+        units[assembly->module_count] = wanted;
+        TRY(digest_map_put(modules, without_entries.digest, assembly->module_count++));
+    }
+    Placement *placement = &assembly->placements[index];
+    placement->module = (uint32_t)*digest_map_find(modules, without_entries.digest);
+    Unit *unit = &units[placement->module];
+    while (placement->entry < unit->entry_count &&
+           strcmp(unit->entries[placement->entry], entry) != 0)
+        placement->entry++;
+    if (placement->entry == unit->entry_count)
+        APPEND(pool, unit->entries, unit->entry_count, entry);
+    return STATUS_OK;
+}
+
+Status assembly_begin(const Recipe *recipe, Batch *batch, Assembly *assembly) {
+    Pool *pool = batch->pool;
+    const size_t kernel_count = recipe->manifest->kernel_count;
+    DigestMap modules = {.pool = pool};
+    Unit *units;
+    size_t *tasks;
+    events_scope(batch->cache->events, assembly->identity->name, assembly->key.digest);
+    TRY(announce(pool, batch->cache->events, "before_build", recipe, NULL));
+    NEW(pool, units, kernel_count);
+    NEW(pool, tasks, kernel_count);
+    NEW(pool, assembly->placements, kernel_count);
+    for (size_t i = 0; i < kernel_count; i++)
+        TRY(for_bundle(pool, assembly, place_kernel(pool, recipe, i, &modules, units, assembly)));
+    for (size_t i = 0; i < assembly->module_count; i++)
+        TRY(batch_add(batch, &units[i], assembly->key.digest, &tasks[i]));
+    for (size_t i = 0; i < kernel_count; i++)
+        assembly->placements[i].task = tasks[assembly->placements[i].module];
+    return STATUS_OK;
+}
+
+// If the first error is NVRTC's for an entry that names nothing, the mistake is the manifest's.
+static Status check_entry_exists(Pool *pool, const KernelSpec *kernel, const Task *task,
+                                 const char *entry) {
+    const char *log = task->result.log, *error = strstr(log, "error"),
+               *in_entries = strstr(log, "__nv_name_map(");
+    const char *last_part = entry + strcspn(entry, "<");
+    while (last_part > entry && (scan_word(last_part - 1) || last_part[-1] == ' ')) last_part--;
+    const char *name = pool_copy(pool, last_part, scan_word(last_part));
+    const char *undefined = name ? pool_format(pool, "identifier \"%s\" is undefined", name) : NULL;
+    const char *no_member = name ? pool_format(pool, "has no member \"%s\"", name) : NULL;
+    NEED(undefined && no_member);
+    if (!in_entries || error < in_entries || !(strstr(log, undefined) || strstr(log, no_member)))
+        return STATUS_OK;
+    const Sources *sources = task->unit.sources;
+    Suggestion suggestion = {.wanted = name};
+    for (size_t i = 0; i < sources->kernel_count; i++)
+        suggestion_offer(&suggestion, sources->kernels[i]);
+    const Status status =
+        MISTAKE(kernel->entry_place, "%s has no kernel '%s'", kernel->source, entry);
+    if (suggestion.nearest && strcmp(suggestion.nearest, name) == 0)
+        failure_append("; one of that name is in another namespace, or left out by an #if");
+    else
+        suggestion_explain(&suggestion);
+    return status;
+}
+
+Status assembly_blame(const Recipe *recipe, const Batch *batch, const Assembly *assembly) {
+    const Task *task = batch->failed;
+    const KernelSpec *first = NULL;
+    for (size_t i = 0; task && i < recipe->manifest->kernel_count; i++) {
+        const Placement placement = assembly->placements[i];
+        if (&batch->tasks[placement.task] != task) continue;
+        const KernelSpec *kernel = &recipe->manifest->kernels[i];
+        if (!first) first = kernel;
+        TRY(for_bundle(
+            batch->pool, assembly,
+            check_entry_exists(batch->pool, kernel, task, task->unit.entries[placement.entry])));
+    }
+    if (!first) return STATUS_OK;
+    const char *log = task->result.log;
+    if (task->result.outcome == UNIT_HAS_BAD_OPTION)
+        return for_bundle(
+            batch->pool, assembly,
+            MISTAKE(first->source_place,
+                    "NVRTC %d.%d refuses the options or the target of kernel '%s': %.*s",
+                    recipe->toolkit->major, recipe->toolkit->minor, first->name,
+                    (int)strcspn(log, "\n"), log));
+    if (batch->reporter.message) batch->reporter.message(batch->reporter.context, log);
+    failure_set(0, "%s does not compile; NVRTC's log is above", first->source);
+    failure_place(first->source_place);
+    if (strstr(log, "open source file"))
+        failure_append(". List the header's directory under `include`. NVRTC has no host headers: "
+                       "use <cuda/std/cstdint> for <stdint.h>, and so on");
+    return for_bundle(batch->pool, assembly, STATUS_COMPILE);
+}
+
+Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,
+                       const Assembly *assembly, Bytes **parts, size_t *count) {
+    const Manifest *manifest = recipe->manifest;
+    Events *events = batch->cache->events;
+    events_scope(events, manifest->name, assembly->key.digest);
+    // A cubin loads on any driver of its toolkit's major version.
+    Plan plan = {.key_text = assembly->key.text,
+                 .needs.driver = 1000 * (uint32_t)recipe->toolkit->major,
+                 .module_count = assembly->module_count};
+    CompiledKernel *kernels;
+    NEW(pool, plan.modules, plan.module_count);
+    NEW(pool, kernels, manifest->kernel_count);
+    for (size_t i = 0; i < manifest->kernel_count; i++) {
+        const Placement placement = assembly->placements[i];
+        const UnitResult *result = &batch->tasks[placement.task].result;
+        kernels[i] = (CompiledKernel){placement.module, result->entries[placement.entry].symbol,
+                                      result->entries[placement.entry].parameter_kinds};
+        if (!plan.modules[placement.module].size)
+            plan.modules[placement.module] =
+                (Module){digest_of(result->cubin), result->cubin.size, result->cubin};
+    }
+    Accesses *accesses;
+    TRY(for_bundle(pool, assembly,
+                   manifest_lower(pool, manifest, assembly->identity, kernels, &plan, &accesses)));
+    TRY(announce(pool, events, "after_capture", recipe, &plan));
+    for (size_t i = 0; i < plan.graph_count; i++)
+        TRY(edges_infer(pool, &accesses[i], &plan.graphs[i]));
+    TRY(for_bundle(pool, assembly, layout_tensors(pool, &plan)));
+    TRY(announce(pool, events, "after_schedule", recipe, &plan));
+    TRY(bundle_parts(pool, &plan, parts, count));
+    return announce(pool, events, "after_backend_done", recipe, &plan);
+}

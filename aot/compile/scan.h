@@ -1,0 +1,28 @@
+// Finds where CUDA source names other files, without preprocessing it. Conditions are ignored, so
+// it finds every file that the compiler could ask for, and some that it won't.
+#ifndef AOT_COMPILE_SCAN_H
+#define AOT_COMPILE_SCAN_H
+
+#include "base/text.h"
+
+typedef enum {
+    MENTION_HEADER,   // #include "name", #include <name>, or __has_include of either
+    MENTION_COMPUTED, // #include MACRO or #include MACRO(argument)
+    MENTION_MACRO,    // #define MACRO <name> or #define MACRO(argument) <name>, or with quotes
+    MENTION_KERNEL,   // the name in a __global__ function's declaration
+} MentionKind;
+
+typedef struct {
+    MentionKind kind;
+    size_t start, end; // a header's name with its delimiters, or a computed #include from its '#'
+    const char *name;  // of the header or the kernel
+    bool quoted;
+    const char *macro, *argument;
+} Mention;
+
+Status scan_source(Pool *pool, const char *text, Mention **mentions, size_t *count);
+
+// The length of the identifier or number that starts here.
+size_t scan_word(const char *at);
+
+#endif

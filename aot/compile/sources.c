@@ -1,0 +1,311 @@
+#include "aot/compile/sources.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+
+enum { SOURCE_BYTES_MAX = 64 << 20 };
+
+typedef struct SourceFile {
+    const char *text;
+    Mention *mentions;
+    size_t mention_count;
+} SourceFile;
+
+// A file's part in one set.
+typedef struct {
+    const SourceFile *file;
+    const char *directory, *name;
+    bool in_toolkit;
+    const char **targets; // for each mention: the name that it leads to, or NULL
+} Reached;
+
+typedef struct {
+    SourceReader *reader;
+    Pool *pool;
+    const char *const *include;
+    size_t include_count;
+    Reached *reached;
+    size_t count;
+    DigestMap by_path, by_name;
+    // Headers that only a macro names: the name as the compiler will see it, and the file's own.
+    const char **alias_names, **alias_targets;
+    size_t alias_count;
+} Closure;
+
+static Digest digest_text(const char *text) { return digest_of(bytes_of_string(text)); }
+
+static Status read_file(SourceReader *reader, const char *path, Digest real_path,
+                        const SourceFile **out) {
+    const size_t *known = digest_map_find(&reader->by_path, real_path);
+    if (known) {
+        *out = reader->files[*known];
+        return STATUS_OK;
+    }
+    SourceFile *file;
+    NEW(reader->pool, file, 1);
+    TRY(file_read_text(reader->pool, path, SOURCE_BYTES_MAX, &file->text));
+    TRY(scan_source(reader->pool, file->text, &file->mentions, &file->mention_count));
+    TRY(digest_map_put(&reader->by_path, real_path, reader->file_count));
+    APPEND(reader->pool, reader->files, reader->file_count, file);
+    *out = file;
+    return STATUS_OK;
+}
+
+// Takes "a/../" and "./" out, except at the start.
+static void tidy(char *name) {
+    for (char *dot; (dot = strstr(name, "/./"));) memmove(dot, dot + 2, strlen(dot + 2) + 1);
+    for (char *up = strstr(name, "/../"); up; up = strstr(up, "/../")) {
+        char *parent = up;
+        while (parent > name && parent[-1] != '/') parent--;
+        if (*parent == '.') {
+            up++;
+            continue;
+        }
+        memmove(parent, up + 4, strlen(up + 4) + 1);
+        up = name;
+    }
+}
+
+static Status unique_name(Closure *closure, const char *wanted, const char **name) {
+    char *plain = pool_string(closure->pool, wanted);
+    NEED(plain);
+    tidy(plain);
+    // These would end the name in an #include.
+    for (char *at = plain; (at = strpbrk(at, "\"<>\\\n"));) *at = '_';
+    *name = plain;
+    for (int n = 2; digest_map_find(&closure->by_name, digest_text(*name)); n++)
+        NEED(*name = pool_format(closure->pool, "%s~%d", plain, n));
+    return digest_map_put(&closure->by_name, digest_text(*name), 0);
+}
+
+// Adds the file at `path` to the set, unless it is in it by this path or another.
+static Status reach(Closure *closure, const char *path, const char *wanted_name, bool in_toolkit,
+                    const char **name) {
+    char real[PATH_MAX];
+    NEED(wanted_name);
+    if (!realpath(path, real)) return (failure_set(errno, "cannot open %s", path), STATUS_INVALID);
+    const size_t *known = digest_map_find(&closure->by_path, digest_text(real));
+    if (known) {
+        *name = closure->reached[*known].name;
+        return STATUS_OK;
+    }
+    Reached reached = {.directory = path_directory(closure->pool, path), .in_toolkit = in_toolkit};
+    NEED(reached.directory);
+    TRY(read_file(closure->reader, path, digest_text(real), &reached.file));
+    NEW(closure->pool, reached.targets, reached.file->mention_count);
+    TRY(unique_name(closure, wanted_name, &reached.name));
+    TRY(digest_map_put(&closure->by_path, digest_text(real), closure->count));
+    APPEND(closure->pool, closure->reached, closure->count, reached);
+    *name = reached.name;
+    return STATUS_OK;
+}
+
+static bool exists_in(const char *directory, const char *written, char path[PATH_MAX]) {
+    return snprintf(path, PATH_MAX, "%s/%s", directory, written) < PATH_MAX &&
+           file_is_regular(path);
+}
+
+// The user's files are named from "./", so that no #include which was left as written can match
+// one.
+static Status resolve(Closure *closure, Reached from, const char *written, bool quoted,
+                      const char **name) {
+    Pool *pool = closure->pool;
+    const Toolkit *toolkit = closure->reader->toolkit;
+    char path[PATH_MAX];
+    *name = NULL;
+    if (written[0] == '/')
+        return file_is_regular(written)
+                   ? reach(closure, written, pool_format(pool, "./%s", path_name(written)), false,
+                           name)
+                   : STATUS_OK;
+    if (quoted && exists_in(from.directory, written, path)) {
+        const int folder = (int)(path_name(from.name) - from.name);
+        return reach(closure, path,
+                     pool_format(pool, "%s%.*s%s", folder || from.in_toolkit ? "" : "./", folder,
+                                 from.name, written),
+                     from.in_toolkit, name);
+    }
+    for (size_t i = 0; i < closure->include_count; i++)
+        if (exists_in(closure->include[i], written, path))
+            return reach(closure, path, pool_format(pool, "./%s", written), false, name);
+    for (size_t i = 0; i < toolkit->include_count; i++)
+        if (exists_in(toolkit->include[i], written, path))
+            return reach(closure, path, written, true, name);
+    return STATUS_OK;
+}
+
+static Status follow_headers(Closure *closure, size_t *next) {
+    for (; *next < closure->count; ++*next) {
+        const Reached from = closure->reached[*next];
+        for (size_t i = 0; i < from.file->mention_count; i++) {
+            const Mention *mention = &from.file->mentions[i];
+            if (mention->kind == MENTION_HEADER)
+                TRY(resolve(closure, from, mention->name, mention->quoted, &from.targets[i]));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status expand(Pool *pool, const Mention *macro, const char *argument, const char **written) {
+    Text text = {.pool = pool};
+    for (const char *at = macro->name; *at;) {
+        const size_t length = scan_word(at) ? scan_word(at) : 1;
+        if (argument && !macro->quoted && strlen(macro->argument) == length &&
+            strncmp(at, macro->argument, length) == 0)
+            text_add(&text, argument);
+        else
+            text_write(&text, at, length);
+        at += length;
+    }
+    return text_to_string(&text, written);
+}
+
+static Status add_alias(Closure *closure, const char *written, const char *target) {
+    if (strcmp(written, target) == 0) return STATUS_OK;
+    for (size_t i = 0; i < closure->alias_count; i++)
+        if (strcmp(closure->alias_names[i], written) == 0 &&
+            strcmp(closure->alias_targets[i], target) == 0)
+            return STATUS_OK;
+    if (digest_map_find(&closure->by_name, digest_text(written)))
+        return FAILURE(STATUS_INVALID,
+                       "a macro includes '%s', which names two different files; write that "
+                       "#include with the name itself",
+                       written);
+    TRY(digest_map_put(&closure->by_name, digest_text(written), 0));
+    size_t count = closure->alias_count;
+    APPEND(closure->pool, closure->alias_names, count, written);
+    APPEND(closure->pool, closure->alias_targets, closure->alias_count, target);
+    return STATUS_OK;
+}
+
+// Follows `#include MACRO` through every definition of the macro that is simply a header's name.
+static Status follow_macro(Closure *closure, Reached from, size_t index) {
+    const Mention *use = &from.file->mentions[index];
+    for (size_t r = 0; r < closure->count; r++) {
+        const SourceFile *file = closure->reached[r].file;
+        for (size_t m = 0; m < file->mention_count; m++) {
+            const Mention *macro = &file->mentions[m];
+            if (macro->kind != MENTION_MACRO || strcmp(macro->macro, use->macro) != 0 ||
+                !macro->argument != !use->argument)
+                continue;
+            const char *written, *target;
+            TRY(expand(closure->pool, macro, use->argument, &written));
+            TRY(resolve(closure, from, written, macro->quoted, &target));
+            if (target) TRY(add_alias(closure, written, target));
+            from.targets[index] = written;
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status close_over(Closure *closure) {
+    for (size_t next = 0; next < closure->count;) {
+        TRY(follow_headers(closure, &next));
+        for (size_t r = 0; r < next; r++)
+            for (size_t m = 0; m < closure->reached[r].file->mention_count; m++)
+                if (closure->reached[r].file->mentions[m].kind == MENTION_COMPUTED)
+                    TRY(follow_macro(closure, closure->reached[r], m));
+    }
+    return STATUS_OK;
+}
+
+static Status rewrite(Pool *pool, const Reached *reached, const char **rewritten) {
+    const SourceFile *file = reached->file;
+    Text text = {.pool = pool};
+    size_t copied = 0;
+    for (size_t i = 0; i < file->mention_count; i++) {
+        const Mention *mention = &file->mentions[i];
+        const char *target = reached->targets[i];
+        // A macro that wasn't followed could name any file on the machine.
+        const bool is_unknown =
+            mention->kind == MENTION_COMPUTED && !target && !reached->in_toolkit;
+        if (!is_unknown &&
+            !(mention->kind == MENTION_HEADER && target && strcmp(target, mention->name) != 0))
+            continue;
+        text_write(&text, file->text + copied, mention->start - copied);
+        if (is_unknown)
+            text_format(&text,
+                        "#error megaaot cannot tell which file %s names; #include it by name",
+                        mention->macro);
+        else
+            text_format(&text, "\"%s\"", target);
+        copied = mention->end;
+    }
+    *rewritten = file->text;
+    if (copied == 0) return STATUS_OK;
+    text_add(&text, file->text + copied);
+    return text_to_string(&text, rewritten);
+}
+
+static Status gather(Closure *closure, Sources *sources) {
+    Pool *pool = closure->pool;
+    sources->count = closure->count + closure->alias_count;
+    NEW(pool, sources->names, sources->count);
+    NEW(pool, sources->texts, sources->count);
+    for (size_t i = 0; i < closure->count; i++) {
+        const Reached *reached = &closure->reached[i];
+        sources->names[i] = reached->name;
+        TRY(rewrite(pool, reached, &sources->texts[i]));
+        for (size_t m = 0; m < reached->file->mention_count && !reached->in_toolkit; m++)
+            if (reached->file->mentions[m].kind == MENTION_KERNEL)
+                APPEND(pool, sources->kernels, sources->kernel_count,
+                       reached->file->mentions[m].name);
+    }
+    for (size_t i = 0; i < closure->alias_count; i++) {
+        const char *written = closure->alias_names[i];
+        if (written[0] == '/')
+            return FAILURE(STATUS_INVALID,
+                           "a macro includes %s by its absolute path; list its directory under "
+                           "`include` instead",
+                           written);
+        sources->names[closure->count + i] = written;
+        NEED(sources->texts[closure->count + i] =
+                 pool_format(pool, "#include \"%s\"\n", closure->alias_targets[i]));
+    }
+    Text listing = {.pool = pool};
+    for (size_t i = 0; i < sources->count; i++)
+        text_format(&listing, "%s %s\n", digest_hex(digest_text(sources->texts[i])).text,
+                    sources->names[i]);
+    Bytes bytes;
+    TRY(text_to_bytes(&listing, &bytes));
+    sources->digest = digest_of(bytes);
+    return STATUS_OK;
+}
+
+Status sources_read(SourceReader *reader, const char *path, const char *const *include,
+                    size_t include_count, const Sources **sources) {
+    Pool *pool = reader->pool;
+    reader->by_path.pool = reader->by_request.pool = pool;
+    Text request = {.pool = pool};
+    text_write(&request, path, strlen(path) + 1);
+    for (size_t i = 0; i < include_count; i++)
+        text_write(&request, include[i], strlen(include[i]) + 1);
+    Bytes bytes;
+    TRY(text_to_bytes(&request, &bytes));
+    const size_t *known = digest_map_find(&reader->by_request, digest_of(bytes));
+    if (known) {
+        *sources = reader->sets[*known];
+        return STATUS_OK;
+    }
+    Closure closure = {.reader = reader,
+                       .pool = pool,
+                       .include = include,
+                       .include_count = include_count,
+                       .by_path.pool = pool,
+                       .by_name.pool = pool};
+    const char *name;
+    Sources *set;
+    NEW(pool, set, 1);
+    TRY(reach(&closure, path, path_name(path), false, &name));
+    TRY(close_over(&closure));
+    TRY(gather(&closure, set));
+    TRY(digest_map_put(&reader->by_request, digest_of(bytes), reader->set_count));
+    APPEND(pool, reader->sets, reader->set_count, set);
+    *sources = set;
+    return STATUS_OK;
+}

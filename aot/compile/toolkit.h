@@ -1,0 +1,31 @@
+// NVRTC and the headers that come with it, found and opened at run time.
+#ifndef AOT_COMPILE_TOOLKIT_H
+#define AOT_COMPILE_TOOLKIT_H
+
+#include <nvrtc.h>
+
+#include "base/library.h"
+#include "base/settings.h"
+
+#define NVRTC_FUNCTIONS(X)                                                                         \
+    X(nvrtcAddNameExpression)                                                                      \
+    X(nvrtcCompileProgram) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcGetCUBIN)           \
+        X(nvrtcGetCUBINSize) X(nvrtcGetErrorString) X(nvrtcGetLoweredName) X(nvrtcGetProgramLog)   \
+            X(nvrtcGetProgramLogSize) X(nvrtcVersion)
+
+typedef struct {
+    NVRTC_FUNCTIONS(LIBRARY_POINTER)
+} Nvrtc;
+
+typedef struct {
+    Nvrtc nvrtc;
+    int major, minor;
+    // The same for every copy of one release of NVRTC, and different for every other release.
+    const char *identity;
+    const char **include;
+    size_t include_count;
+} Toolkit;
+
+Status toolkit_open(Pool *pool, const Settings *settings, Toolkit *toolkit);
+
+#endif

@@ -1,0 +1,44 @@
+// A unit is one run of NVRTC: some sources, options and entries, giving one module.
+#ifndef AOT_COMPILE_UNIT_H
+#define AOT_COMPILE_UNIT_H
+
+#include "aot/compile/sources.h"
+#include "bundle/key.h"
+
+typedef struct {
+    const Sources *sources;
+    Target target;
+    const char **options;
+    size_t option_count;
+    const char **entries; // names in C++, or mangled ones
+    size_t entry_count;
+} Unit;
+
+typedef struct {
+    const char *symbol;
+    // For each parameter: p for a pointer, i an integer, f a float, ? anything else. "" for an
+    // entry that was given mangled.
+    const char *parameter_kinds;
+} CompiledEntry;
+
+typedef enum { UNIT_COMPILED, UNIT_HAS_ERRORS, UNIT_HAS_BAD_OPTION } UnitOutcome;
+
+typedef struct {
+    uint32_t outcome;
+    const char *log;
+    CompiledEntry *entries;
+    size_t entry_count;
+    Bytes cubin;
+} UnitResult;
+
+// Covers all that the result depends on.
+Status unit_key(Pool *pool, const Toolkit *toolkit, const Unit *unit, Key *key);
+
+// Runs NVRTC in this process, so it is for a worker to call. Errors in the source are a result;
+// a failure is something that may not happen again.
+Status unit_compile(Pool *pool, const Toolkit *toolkit, const Unit *unit, UnitResult *result);
+
+Status unit_result_encode(Pool *pool, const UnitResult *result, Bytes *bytes);
+Status unit_result_decode(Pool *pool, Bytes bytes, UnitResult *result);
+
+#endif

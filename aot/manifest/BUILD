@@ -1,0 +1,15 @@
+cc_library(
+    name = "manifest",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//aot:__subpackages__",
+        "//tests:__subpackages__",
+        "//tools:__subpackages__",
+    ],
+    deps = [
+        "//aot/passes",
+        "//base",
+        "//bundle",
+    ],
+)

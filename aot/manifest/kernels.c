@@ -1,0 +1,151 @@
+// Reads a manifest's `kernels` and `include`.
+#include <string.h>
+#include <sys/stat.h>
+
+#include "aot/manifest/manifest.h"
+#include "base/file.h"
+
+static Status read_path(Pool *pool, const Manifest *manifest, const Item *item, const char *what,
+                        const char **path) {
+    TRY(item_expect(item, ITEM_SCALAR, what));
+    NEED(*path = path_join(pool, path_directory(pool, manifest->path), item->text));
+    return STATUS_OK;
+}
+
+static Status read_include(Pool *pool, const Manifest *manifest, const Item *list,
+                           KernelSpec *kernel) {
+    for (size_t i = 0; i < item_count(list); i++) {
+        const Item *item = item_at(list, i);
+        const char *path;
+        struct stat info;
+        TRY(read_path(pool, manifest, item, "an include directory", &path));
+        if (stat(path, &info) != 0 || !S_ISDIR(info.st_mode))
+            return MISTAKE(item->place,
+                           "%s is not a directory; paths start from the manifest's own", path);
+        APPEND(pool, kernel->include, kernel->include_count, path);
+    }
+    return STATUS_OK;
+}
+
+static Status read_entry(Pool *pool, const Manifest *manifest, const Item *item,
+                         KernelSpec *kernel) {
+    Cursor cursor;
+    TRY(manifest_cursor(pool, manifest, item, "entry", &cursor));
+    kernel->entry_place = cursor_place(&cursor);
+    do {
+        const size_t length = strcspn(cursor.at, "{");
+        EntryPiece piece = {.text = pool_copy(pool, cursor.at, length)};
+        NEED(piece.text);
+        cursor.at += length;
+        if (cursor_accept(&cursor, '{')) {
+            TRY(expression_parse(&cursor, &piece.expression));
+            TRY(cursor_expect(&cursor, '}'));
+        }
+        APPEND(pool, kernel->entry, kernel->entry_count, piece);
+    } while (*cursor.at);
+    return STATUS_OK;
+}
+
+static Status read_defines(Pool *pool, const Manifest *manifest, const Item *mapping,
+                           KernelSpec *kernel) {
+    if (item_is_null(mapping)) return STATUS_OK;
+    TRY(item_expect(mapping, ITEM_MAPPING, "defines"));
+    for (size_t i = 0; i < mapping->count; i++) {
+        const Member member = mapping->members[i];
+        Define define = {.name = member.name->text};
+        TRY(manifest_check_name(member.name, "a macro"));
+        const Status status =
+            manifest_expression(pool, manifest, member.value, define.name, &define.value);
+        if (status == STATUS_INVALID)
+            failure_append(" (a define is an expression; for plain text, put -D%s=TEXT in options)",
+                           define.name);
+        TRY(status);
+        APPEND(pool, kernel->defines, kernel->define_count, define);
+    }
+    return STATUS_OK;
+}
+
+// Options that would read what the revision doesn't cover, or make something other than a cubin.
+static const char *why_refused(const char *option) {
+    static const struct {
+        const char *name, *reason;
+    } refused[] = {
+        {"include-path", "list directories under `include`"},
+        {"include", "#include the header in the source"},
+        {"pre-include", "#include the header in the source"},
+        {"options-file", "list the options here"},
+        {"optf", "list the options here"},
+        {"arch", "list targets under `arch`"},
+        {"gpu-architecture", "list targets under `arch`"},
+        {"dc", "a module must be complete in itself"},
+        {"device-c", "a module must be complete in itself"},
+        {"rdc", "a module must be complete in itself"},
+        {"relocatable-device-code", "a module must be complete in itself"},
+        {"ewp", "a module must be complete in itself"},
+        {"extensible-whole-program", "a module must be complete in itself"},
+        {"dlto", "a module must be machine code"},
+        {"dlink-time-opt", "a module must be machine code"},
+        {"optix-ir", "a module must be machine code"},
+        {"pch", "precompiled headers are not part of the revision"},
+        {"use-pch", "precompiled headers are not part of the revision"},
+        {"create-pch", "precompiled headers are not part of the revision"},
+    };
+    if (strncmp(option, "-I", 2) == 0) return refused[0].reason;
+    option += strspn(option, "-");
+    const size_t length = strcspn(option, "= \t");
+    for (size_t i = 0; i < LENGTH(refused); i++)
+        if (strlen(refused[i].name) == length && strncmp(option, refused[i].name, length) == 0)
+            return refused[i].reason;
+    return NULL;
+}
+
+static Status read_options(Pool *pool, const Item *list, KernelSpec *kernel) {
+    for (size_t i = 0; i < item_count(list); i++) {
+        const Item *item = item_at(list, i);
+        TRY(item_expect(item, ITEM_SCALAR, "an option"));
+        if (item->text[0] != '-' ||
+            (strstr(item->text, " -") && item->text[1] != 'D' && item->text[1] != 'X'))
+            return MISTAKE(
+                item->place,
+                "'%s' is not one option; give a list, as in [--use_fast_math, --maxrregcount=64]",
+                item->text);
+        const char *reason = why_refused(item->text);
+        if (reason)
+            return MISTAKE(item->place, "the option %s can't be used: %s", item->text, reason);
+        APPEND(pool, kernel->options, kernel->option_count, item->text);
+    }
+    return STATUS_OK;
+}
+
+static Status read_kernel(Pool *pool, const Manifest *manifest, const Item *root, Member member,
+                          KernelSpec *kernel) {
+    static const char *const keys[] = {"source", "entry", "defines", "options", "include", NULL};
+    const Item *item = member.value, *source, *entry = item_member(item, "entry");
+    kernel->name = member.name->text;
+    TRY(manifest_check_name(member.name, "a kernel"));
+    TRY(item_expect_members(item, "a kernel", keys));
+    TRY(item_require(item, "a kernel", "source", &source));
+    kernel->source_place = source->place;
+    TRY(read_path(pool, manifest, source, "source", &kernel->source));
+    TRY(read_include(pool, manifest, item_member(item, "include"), kernel));
+    TRY(read_include(pool, manifest, item_member(root, "include"), kernel));
+    if (entry) {
+        TRY(read_entry(pool, manifest, entry, kernel));
+    } else {
+        kernel->entry_place = member.name->place;
+        APPEND(pool, kernel->entry, kernel->entry_count, (EntryPiece){kernel->name, NULL});
+    }
+    TRY(read_defines(pool, manifest, item_member(item, "defines"), kernel));
+    return read_options(pool, item_member(item, "options"), kernel);
+}
+
+Status manifest_read_kernels(Pool *pool, const Item *root, Manifest *manifest) {
+    const Item *kernels = item_member(root, "kernels");
+    if (item_is_null(kernels)) return STATUS_OK;
+    TRY(item_expect(kernels, ITEM_MAPPING, "kernels"));
+    manifest->kernel_count = kernels->count;
+    NEW(pool, manifest->kernels, kernels->count);
+    for (size_t i = 0; i < kernels->count; i++)
+        TRY(read_kernel(pool, manifest, root, kernels->members[i], &manifest->kernels[i]));
+    return STATUS_OK;
+}

@@ -1,0 +1,27 @@
+// From a manifest, one combination of its values and its compiled kernels, to a plan's nodes.
+#ifndef AOT_MANIFEST_LOWER_H
+#define AOT_MANIFEST_LOWER_H
+
+#include "aot/manifest/manifest.h"
+#include "aot/passes/edges.h"
+
+// What a kernel's source says of a parameter, which its machine code doesn't.
+enum { PARAMETER_POINTER = 'p', PARAMETER_INTEGER = 'i', PARAMETER_FLOAT = 'f' };
+
+typedef struct {
+    uint32_t module;
+    const char *symbol;
+    const char *parameter_kinds; // a letter for each, or "" if they aren't known
+} CompiledKernel;
+
+// A kernel's entry and its options, with the values filled in.
+Status kernel_entry(Pool *pool, const KernelSpec *kernel, const Field *fields, const char **entry);
+Status kernel_options(Pool *pool, const KernelSpec *kernel, const Field *fields,
+                      const char ***options, size_t *count);
+
+// `plan` comes with its modules. It gets kernels, tensors and nodes, each launch checked against
+// its machine code, but no edges and no regions. `accesses` gets what each graph reads and writes.
+Status manifest_lower(Pool *pool, const Manifest *manifest, const Identity *identity,
+                      const CompiledKernel *kernels, Plan *plan, Accesses **accesses);
+
+#endif

@@ -1,0 +1,166 @@
+#include "aot/manifest/values.h"
+
+#include <string.h>
+
+#include "base/suggest.h"
+#include "base/unicode.h"
+
+enum { CHOICES_MAX = 10000 };
+
+static Status read_value(const Item *item, const Field *field, Value *value) {
+    static const char *const old_booleans[] = {"no", "yes", "off", "on"};
+    TRY(item_expect(item, ITEM_SCALAR, field->name));
+    TRY(at_place(item->place, value_parse(item->text, value)));
+    // As strings, these would reach the preprocessor as undefined names, and all read as false.
+    for (size_t i = 0; i < LENGTH(old_booleans) && !item->quoted; i++)
+        if (strcasecmp(item->text, old_booleans[i]) == 0) *value = value_bool(i % 2);
+    if (field->kind == FIELD_DIM && value->type != VALUE_INT)
+        return MISTAKE(
+            item->place,
+            "dim '%s' must be an integer or a list of them, as in [8, 16], and '%s' is %s",
+            field->name, item->text, value_type_name(value->type));
+    return STATUS_OK;
+}
+
+// Gives the values one type, a float if any is one, and drops those that come twice.
+static Status settle(Field *field, Choices *choices) {
+    if (choices->count == 0 || choices->count > CHOICES_MAX)
+        return FAILURE(STATUS_INVALID, "'%s' must have from 1 to %d values", field->name,
+                       CHOICES_MAX);
+    Value *values = choices->values;
+    bool any_float = false;
+    for (size_t i = 0; i < choices->count; i++) any_float |= values[i].type == VALUE_FLOAT;
+    size_t kept = 0;
+    for (size_t i = 0; i < choices->count; i++) {
+        const Value value = any_float && values[i].type == VALUE_INT
+                                ? value_float(value_real(values[i]))
+                                : values[i];
+        if (kept && value.type != values[0].type)
+            return FAILURE(
+                STATUS_INVALID, "the values of '%s' must be of one type, and there is %s and %s",
+                field->name, value_type_name(values[0].type), value_type_name(value.type));
+        size_t earlier = 0;
+        while (earlier < kept && !value_equal(values[earlier], value)) earlier++;
+        if (earlier == kept) values[kept++] = value;
+    }
+    choices->count = kept;
+    field->value = values[0];
+    return STATUS_OK;
+}
+
+static Status read_field(Pool *pool, Member member, FieldKind kind, Manifest *manifest) {
+    Field field = {.kind = kind, .name = member.name->text};
+    TRY(manifest_check_name(member.name, kind == FIELD_DIM ? "a dim" : "a config value"));
+    if (field_find(manifest->fields, manifest->field_count, field.name))
+        return MISTAKE(member.name->place, "'%s' is both a dim and a config value; rename one",
+                       field.name);
+    Choices *choices = &manifest->choices[manifest->field_count];
+    choices->count = item_count(member.value);
+    NEW(pool, choices->values, choices->count);
+    for (size_t i = 0; i < choices->count; i++)
+        TRY(read_value(item_at(member.value, i), &field, &choices->values[i]));
+    TRY(at_place(member.name->place, settle(&field, choices)));
+    APPEND(pool, manifest->fields, manifest->field_count, field);
+    return STATUS_OK;
+}
+
+// Cuts the next item, without the spaces around it, off a list that is separated by commas.
+static const char *next_item(char **rest) {
+    char *item = strsep(rest, ",");
+    item += strspn(item, " ");
+    for (size_t length = strlen(item); length && item[length - 1] == ' ';) item[--length] = '\0';
+    return item;
+}
+
+static Status add_targets(Pool *pool, const char *list, Manifest *manifest) {
+    char *rest = pool_string(pool, list);
+    NEED(rest);
+    while (rest) {
+        Target target;
+        TRY(target_parse(next_item(&rest), &target));
+        bool is_new = true;
+        for (size_t i = 0; i < manifest->target_count; i++)
+            is_new &= !target_equal(manifest->targets[i], target);
+        if (is_new) APPEND(pool, manifest->targets, manifest->target_count, target);
+    }
+    return STATUS_OK;
+}
+
+Status manifest_read_values(Pool *pool, const Item *root, Manifest *manifest) {
+    const Item *groups[] = {
+        [FIELD_DIM] = item_member(root, "dims"), [FIELD_CONFIG] = item_member(root, "config")};
+    NEW(pool, manifest->choices,
+        (groups[0] ? groups[0]->count : 0) + (groups[1] ? groups[1]->count : 0));
+    for (FieldKind kind = FIELD_DIM; kind <= FIELD_CONFIG; kind++) {
+        if (!groups[kind] || item_is_null(groups[kind])) continue;
+        TRY(item_expect(groups[kind], ITEM_MAPPING, kind == FIELD_DIM ? "dims" : "config"));
+        for (size_t i = 0; i < groups[kind]->count; i++)
+            TRY(read_field(pool, groups[kind]->members[i], kind, manifest));
+    }
+    const Item *arch = item_member(root, "arch");
+    if (!arch) return add_targets(pool, "sm_90", manifest);
+    if (item_count(arch) == 0)
+        return MISTAKE(arch->place,
+                       "arch is empty; list targets, as in [sm_80, sm_90], or leave it out");
+    for (size_t i = 0; i < item_count(arch); i++) {
+        const Item *item = item_at(arch, i);
+        TRY(item_expect(item, ITEM_SCALAR, "a target"));
+        TRY(at_place(item->place, add_targets(pool, item->text, manifest)));
+    }
+    return STATUS_OK;
+}
+
+Status manifest_set(Pool *pool, Manifest *manifest, const char *name, const char *list) {
+    Field *field = (Field *)field_find(manifest->fields, manifest->field_count, name);
+    if (!field) {
+        Suggestion suggestion = {.wanted = name};
+        for (size_t i = 0; i < manifest->field_count; i++)
+            suggestion_offer(&suggestion, manifest->fields[i].name);
+        failure_set(0, "%s has no dim or config value '%s'", manifest->path, name);
+        suggestion_explain(&suggestion);
+        return STATUS_INVALID;
+    }
+    if (!utf8_is_valid(list))
+        return FAILURE(STATUS_INVALID, "the value of '%s' is not UTF-8 text", name);
+    Choices *choices = &manifest->choices[field - manifest->fields];
+    *choices = (Choices){0};
+    char *rest = pool_string(pool, list);
+    NEED(rest);
+    while (rest) {
+        Value value;
+        TRY(field_parse_like(field, next_item(&rest), &value));
+        APPEND(pool, choices->values, choices->count, value);
+    }
+    return settle(field, choices);
+}
+
+Status manifest_set_targets(Pool *pool, Manifest *manifest, const char *list) {
+    manifest->targets = NULL;
+    manifest->target_count = 0;
+    return add_targets(pool, list, manifest);
+}
+
+Status manifest_combinations(Pool *pool, const Manifest *manifest, Identity **identities,
+                             size_t *count) {
+    *count = manifest->target_count;
+    for (size_t i = 0; i < manifest->field_count && *count <= COMBINATIONS_MAX; i++)
+        *count *= manifest->choices[i].count;
+    if (*count > COMBINATIONS_MAX)
+        return FAILURE(
+            STATUS_INVALID,
+            "%s: its lists make more than %d bundles; shorten them, or choose with --set",
+            manifest->path, COMBINATIONS_MAX);
+    NEW(pool, *identities, *count);
+    for (size_t n = 0; n < *count; n++) {
+        Field *fields = pool_copy(pool, manifest->fields, manifest->field_count * sizeof *fields);
+        NEED(fields);
+        size_t rest = n;
+        for (size_t i = manifest->field_count; i-- > 0; rest /= manifest->choices[i].count)
+            fields[i].value = manifest->choices[i].values[rest % manifest->choices[i].count];
+        (*identities)[n] = (Identity){.name = manifest->name,
+                                      .target = manifest->targets[rest],
+                                      .fields = fields,
+                                      .field_count = manifest->field_count};
+    }
+    return STATUS_OK;
+}

@@ -1,0 +1,18 @@
+// A manifest's dims, config and targets: changing them, and listing their combinations.
+#ifndef AOT_MANIFEST_VALUES_H
+#define AOT_MANIFEST_VALUES_H
+
+#include "aot/manifest/manifest.h"
+
+enum { COMBINATIONS_MAX = 100000 };
+
+// Both replace what the manifest gave with a list that is separated by commas.
+Status manifest_set(Pool *pool, Manifest *manifest, const char *name, const char *list);
+Status manifest_set_targets(Pool *pool, Manifest *manifest, const char *list);
+
+// One for each target and combination of values; the revision is left for the caller. The fields
+// of each are in the manifest's order.
+Status manifest_combinations(Pool *pool, const Manifest *manifest, Identity **identities,
+                             size_t *count);
+
+#endif

@@ -1,0 +1,14 @@
+cc_library(
+    name = "passes",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//aot:__subpackages__",
+        "//tests:__subpackages__",
+        "//tools:__subpackages__",
+    ],
+    deps = [
+        "//base",
+        "//bundle",
+    ],
+)
