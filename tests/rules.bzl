@@ -1,0 +1,32 @@
+"""The two kinds of test: GoogleTest over the C code, and pytest over whole programs."""
+
+load("@deps//:prefix.bzl", "PREFIX")
+
+_ENV = {"MEGAAOT_TOOLKIT": PREFIX}
+
+def c_test(name, deps = [], data = [], srcs = None, **kwargs):
+    """A GoogleTest program from NAME.cc, which can use tests/support/support.h."""
+    native.cc_test(
+        name = name,
+        srcs = srcs or [name + ".cc"],
+        data = data,
+        env = _ENV,
+        deps = deps + ["//tests/support", "@deps//:gtest"],
+        **kwargs
+    )
+
+def python_test(name, data = [], **kwargs):
+    """A pytest run of NAME.py, which can use the fixtures of tests/conftest.py."""
+    native.sh_test(
+        name = name,
+        srcs = ["//tests/support:pytest.sh"],
+        args = ["$(location %s.py)" % name],
+        data = data + [
+            name + ".py",
+            "//examples/regression:manifest",
+            "//tests:conftest.py",
+            "//tools/command:megaaot",
+        ],
+        env = _ENV,
+        **kwargs
+    )

@@ -1,0 +1,147 @@
+// megaaot cache verify
+#include <string.h>
+
+#include "cache/publish.h"
+#include "tools/command/output.h"
+#include "tools/command/tiers.h"
+
+typedef struct {
+    Listed *item;
+    const char *cause;
+    bool is_damaged; // otherwise it is sound, and only not trusted
+    bool is_restored;
+} Problem;
+
+typedef struct {
+    Problem *items;
+    size_t count;
+} Problems;
+
+static Status check(const Tier *tier, const Listed *item, const Trust *trust) {
+    Pool pool = {0};
+    Found found = {0};
+    Status status = tier_read(tier, &pool, item, trust, &found.hit);
+    const bool is_bundle = !status && (tier->root || found.hit.entry.identity.name);
+    if (found.hit.path)
+        status = cache_accept(&pool, is_bundle ? lookup_judge(&found) : (Judge){0}, status,
+                              item->key, &found.hit);
+    if (!status && is_bundle && item->name && strcmp(item->name, found.bundle.identity.name) != 0)
+        status = FAILURE(STATUS_CORRUPT, "%s is in another program's directory", found.hit.path);
+    pool_free(&pool);
+    return status;
+}
+
+static Status find_problems(const Tier *tier, Listing *listing, Problems *problems) {
+    for (size_t i = 0; i < listing->count; i++) {
+        Problem problem = {.item = &listing->items[i]};
+        // A compiler's result that isn't trusted is simply compiled again.
+        const bool is_compiled = problem.item->entry && !problem.item->name;
+        const Status status =
+            check(tier, problem.item, is_compiled ? &(Trust){0} : &tier->cache->trust);
+        if (status == STATUS_ENVIRONMENT) return status;
+        if (status != STATUS_CORRUPT) continue;
+        NEED(problem.cause = pool_string(tier->pool, failure_message()));
+        problem.is_damaged = tier->cache->trust.count == 0 ||
+                             check(tier, problem.item, &(Trust){0}) == STATUS_CORRUPT;
+        APPEND(tier->pool, problems->items, problems->count, problem);
+    }
+    return STATUS_OK;
+}
+
+// Looks for a sound copy in the other tiers, and puts it in this one.
+static bool restore(const Tier *tier, const Listed *item) {
+    Pool pool = {0};
+    Found found = {0};
+    Cache quiet = *tier->cache;
+    Events events = *quiet.events;
+    events.notice = NULL;
+    quiet.events = &events;
+    const Query query = {.name = item->name,
+                         .keys = &item->key,
+                         .key_count = 1,
+                         .judge = lookup_judge(&found),
+                         .must_copy = !tier->root,
+                         .is_repeat = true};
+    Status status = cache_find(&quiet, &pool, &query, &found.hit);
+    if (!status && tier->root) {
+        bool wrote;
+        quiet.shared = &(SharedTier){.root = tier->root};
+        quiet.shared_count = 1;
+        status = cache_publish(&quiet, &pool, query.judge, &found.hit, &wrote);
+    }
+    pool_free(&pool);
+    return status == STATUS_OK && check(tier, item, &tier->cache->trust) == STATUS_OK;
+}
+
+static Status repair(const Tier *tier, Collection *collection, Problems *problems) {
+    for (Problem *problem = problems->items; problem && problem < problems->items + problems->count;
+         problem++) {
+        problem->is_restored = problem->is_damaged && restore(tier, problem->item);
+        problem->item->doomed = problem->is_damaged && !problem->is_restored;
+    }
+    return collect_remove(tier->cache, tier->pool, true, collection);
+}
+
+static Status report(const Tier *tier, size_t checked, const Problems *problems) {
+    size_t left = 0, damaged = 0;
+    json_count(tier->json, "checked", checked);
+    json_begin_array(tier->json, "problems");
+    for (size_t i = 0; i < problems->count; i++) {
+        const Problem *problem = &problems->items[i];
+        const bool is_mended = problem->is_restored || (problem->item && problem->item->doomed);
+        const char *state = problem->is_restored  ? "restored"
+                            : is_mended           ? "removed"
+                            : problem->is_damaged ? "damaged"
+                                                  : "untrusted";
+        left += !is_mended;
+        damaged += !is_mended && problem->is_damaged;
+        json_begin_object(tier->json, NULL);
+        json_string(tier->json, "key", problem->item ? digest_hex(problem->item->key).text : NULL);
+        json_string(tier->json, "status", state);
+        json_string(tier->json, "cause", problem->cause);
+        json_end_object(tier->json);
+        text_format(tier->text, "  %s: %s\n", state, problem->cause);
+    }
+    json_end_array(tier->json);
+    text_format(tier->text, "  %zu checked, %zu problem%s\n", checked, problems->count,
+                plural(problems->count));
+    if (left == 0) return STATUS_OK;
+    return FAILURE(STATUS_CORRUPT, "%s has %zu problem%s; %s", tier->path, left, plural(left),
+                   damaged ? "run `megaaot cache verify --repair`, or build again"
+                           : "build again with --sign");
+}
+
+static Status verify_tier(const Tier *tier) {
+    const bool repairing = option_value(tier->call, "repair");
+    const Database database = cache_local(tier->cache);
+    Problems problems = {0};
+    const Status status = tier->root ? STATUS_OK : database_verify(&database);
+    if (status == STATUS_CORRUPT && !repairing) {
+        const char *cause = pool_string(tier->pool, failure_message());
+        NEED(cause);
+        return report(tier, 0, &(Problems){&(Problem){.cause = cause, .is_damaged = true}, 1});
+    }
+    // Reading a damaged database sets it aside.
+    if (status != STATUS_CORRUPT) TRY(status);
+    Collection collection;
+    TRY(tier_survey(tier, &collection));
+    TRY(find_problems(tier, &collection.listing, &problems));
+    if (repairing) TRY(repair(tier, &collection, &problems));
+    return report(tier, collection.listing.count, &problems);
+}
+
+static Status run(Invocation *call) { return for_each_tier(call, "all", verify_tier, NULL); }
+
+const Command verify_command = {
+    .name = "cache verify",
+    .operands = "",
+    .summary = "Check every stored entry, as a load would",
+    .options =
+        (const Option[]){
+            {.name = "repair",
+             .help = "restore what is damaged from another cache, or else remove it"},
+            TIER_OPTION("all"),
+            {0},
+        },
+    .run = run,
+};

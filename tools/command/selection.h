@@ -1,0 +1,28 @@
+// Which bundles an operand means, and how one is shown.
+#ifndef TOOLS_COMMAND_SELECTION_H
+#define TOOLS_COMMAND_SELECTION_H
+
+#include "tools/command/command.h"
+
+#define SET_OPTION                                                                                 \
+    {.name = "set",                                                                                \
+     .value = "NAME=VALUE",                                                                        \
+     .help = "choose by a dim or config value",                                                    \
+     .repeats = true}
+#define ARCH_OPTION                                                                                \
+    {.name = "arch", .value = "A", .help = "choose what a GPU of this architecture would load"}
+
+// A request for a LOCK or a KEY, with the --set options. Free it even if this fails.
+Status request_operand(const Invocation *call, const char *operand, megaaot_request **request);
+
+// Calls `visit` for the KEY, or for each of the LOCK's bundles that agree with --set and --arch. If
+// none does, it is called once, for the bundle that those options describe.
+typedef Status Visit(void *context, Pool *pool, const Wanted *wanted);
+Status select_bundles(const Invocation *call, const char *operand, Visit *visit, void *context);
+
+// The members "key", "arch", "dims" and "config".
+void identity_write_json(Json *json, Digest key, const Identity *identity);
+// The same, and the size, on one line. Never NULL.
+const char *identity_show(Pool *pool, Digest key, const Identity *identity, uint64_t stored_bytes);
+
+#endif

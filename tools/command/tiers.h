@@ -1,0 +1,32 @@
+// The frame of the `cache` commands, which do one thing to each tier in turn.
+#ifndef TOOLS_COMMAND_TIERS_H
+#define TOOLS_COMMAND_TIERS_H
+
+#include "cache/collect.h"
+#include "tools/command/command.h"
+
+#define TIER_OPTION(by_default)                                                                    \
+    {.name = "tier", .value = "WHICH", .help = "local, shared or all (" by_default ")"}
+
+typedef struct {
+    const Invocation *call;
+    Cache *cache;
+    Pool *pool;
+    const char *root; // NULL for the local tier
+    const char *kind, *path;
+    Json *json; // inside the tier's object
+    Text *text; // printed unless --json was given
+    void *context;
+} Tier;
+
+// A tier that fails doesn't stop the rest; the first failure is the result. `by_default` is the
+// value of --tier.
+Status for_each_tier(Invocation *call, const char *by_default, Status (*visit)(const Tier *tier),
+                     void *context);
+
+// Lists the tier, with nothing doomed.
+Status tier_survey(const Tier *tier, Collection *collection);
+// Reads a listed entry, and checks its checksums and, against `trust`, its signature.
+Status tier_read(const Tier *tier, Pool *pool, const Listed *item, const Trust *trust, Hit *hit);
+
+#endif
