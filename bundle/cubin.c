@@ -2,6 +2,7 @@
 
 #include <elf.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/suggest.h"
@@ -18,7 +19,12 @@ enum {
     INFO_CLUSTER = 0x3d,
     INFO_LARGE_PARAMETER = 0x45,
 };
-enum { SYMBOL_IS_ENTRY = 0x10, PARAMETERS_MAX = 32768, SYSTEM_SHARED = 1024 };
+enum {
+    SYMBOL_IS_ENTRY = 0x10,
+    SYMBOL_CUDA_OBJECT = 13,
+    PARAMETERS_MAX = 32768,
+    SYSTEM_SHARED = 1024
+};
 
 typedef struct {
     uint8_t id;
@@ -74,9 +80,56 @@ static Status read_sections(Cubin *cubin) {
             return malformed("section table");
         if (section.sh_type == SHT_SYMTAB) cubin->symbols_section = i;
         if (strcmp(name, ".nv.info") == 0) cubin->info_section = i;
-        if (after(name, ".nv.global") && section.sh_size) cubin->has_variables = true;
     }
     return cubin->symbols_section && names.size ? STATUS_OK : malformed("section table");
+}
+
+// Returns false past the last.
+static bool symbol_at(const Cubin *cubin, size_t index, Elf64_Sym *symbol, const char **name) {
+    const Bytes symbols = section_body(cubin, cubin->symbols_section);
+    if (index >= symbols.size / sizeof *symbol) return false;
+    memcpy(symbol, symbols.data + index * sizeof *symbol, sizeof *symbol);
+    *name = string_at(section_body(cubin, section_at(cubin, cubin->symbols_section).sh_link),
+                      symbol->st_name);
+    return true;
+}
+
+// The toolkit's headers leave hundreds of constexpr objects in a module, and the compiler its
+// strings.
+static bool is_toolkit_constant(const char *name) {
+    static const char *const prefixes[] = {"$str", "__unnamed_", "__cudart_", "_ZN14__megaaot_"};
+    static const char *const spaces[] = {"2nv", "3cub", "4cuda", "6thrust", "18cooperative_groups"};
+    for (size_t i = 0; i < LENGTH(prefixes); i++)
+        if (after(name, prefixes[i])) return true;
+    const char *scope = after(name, "_ZN");
+    char *wrapper;
+    // What has internal linkage is wrapped in a namespace of the compiler's making.
+    const size_t length = scope ? strtoul(scope, &wrapper, 10) : 0;
+    if (scope && after(wrapper, "_INTERNAL_") && length < strlen(wrapper)) scope = wrapper + length;
+    for (size_t i = 0; scope && i < LENGTH(spaces); i++)
+        if (after(scope, spaces[i])) return true;
+    return false;
+}
+
+bool cubin_next_variable(const Cubin *cubin, size_t *next, CubinVariable *variable) {
+    Elf64_Sym symbol;
+    const char *name;
+    while (symbol_at(cubin, (*next)++, &symbol, &name)) {
+        const int type = ELF64_ST_TYPE(symbol.st_info);
+        if ((type != STT_OBJECT && type != SYMBOL_CUDA_OBJECT) || symbol.st_size == 0 ||
+            symbol.st_shndx >= cubin->section_count)
+            continue;
+        const char *section = string_at(section_body(cubin, cubin->names_section),
+                                        section_at(cubin, symbol.st_shndx).sh_name);
+        const bool is_constant = strcmp(section, ".nv.constant3") == 0;
+        if ((!is_constant && !after(section, ".nv.global")) || is_toolkit_constant(name)) continue;
+        const Bytes body = section_body(cubin, symbol.st_shndx);
+        const bool has_initial = body.data && fits(body, symbol.st_value, symbol.st_size);
+        *variable = (CubinVariable){name, symbol.st_size,
+                                    has_initial ? body.data + symbol.st_value : NULL, is_constant};
+        return true;
+    }
+    return false;
 }
 
 Status cubin_open(Bytes image, Cubin *cubin) {
@@ -100,7 +153,11 @@ Status cubin_open(Bytes image, Cubin *cubin) {
     cubin->names_section = header.e_shstrndx == SHN_XINDEX ? first.sh_link : header.e_shstrndx;
     if (cubin->section_count > (image.size - header.e_shoff) / sizeof first)
         return malformed("header");
-    return read_sections(cubin);
+    TRY(read_sections(cubin));
+    CubinVariable variable;
+    for (size_t next = 0; !cubin->has_variables && cubin_next_variable(cubin, &next, &variable);)
+        cubin->has_variables = !variable.is_constant;
+    return STATUS_OK;
 }
 
 static Status next_info(Bytes *rest, Info *info) {
@@ -148,15 +205,12 @@ static Status read_kernel_info(Pool *pool, Bytes rest, CubinKernel *kernel) {
 
 // With a `suggestion`, offers it every kernel instead.
 static size_t find_entry(const Cubin *cubin, const char *wanted, Suggestion *suggestion) {
-    const Bytes symbols = section_body(cubin, cubin->symbols_section);
-    const Bytes names = section_body(cubin, section_at(cubin, cubin->symbols_section).sh_link);
-    for (size_t i = 1; i < symbols.size / sizeof(Elf64_Sym); i++) {
-        Elf64_Sym symbol;
-        memcpy(&symbol, symbols.data + i * sizeof symbol, sizeof symbol);
+    Elf64_Sym symbol;
+    const char *name;
+    for (size_t i = 1; symbol_at(cubin, i, &symbol, &name); i++) {
         if (ELF64_ST_TYPE(symbol.st_info) != STT_FUNC || !(symbol.st_other & SYMBOL_IS_ENTRY) ||
             symbol.st_shndx == SHN_UNDEF)
             continue;
-        const char *name = string_at(names, symbol.st_name);
         if (suggestion) suggestion_offer(suggestion, name);
         if (strcmp(name, wanted) == 0) return i;
     }

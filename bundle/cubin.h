@@ -28,7 +28,17 @@ typedef struct {
     uint32_t cluster[3];        // from __cluster_dims__, or zeros
 } CubinKernel;
 
+// A __device__ or __constant__ variable of the program's own.
+typedef struct {
+    const char *symbol;
+    uint64_t size;
+    const uint8_t *initial; // NULL if it starts as zeros
+    bool is_constant;       // kernels can't write it
+} CubinVariable;
+
 Status cubin_open(Bytes image, Cubin *cubin);
+// Start `next` at 0. Returns false when there are no more.
+bool cubin_next_variable(const Cubin *cubin, size_t *next, CubinVariable *variable);
 // A kernel that isn't there is STATUS_INVALID, with the nearest name.
 Status cubin_kernel(Pool *pool, const Cubin *cubin, const char *symbol, CubinKernel *kernel);
 

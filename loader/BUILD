@@ -1,5 +1,7 @@
 load("//tools/bazel:archive.bzl", "sealed_archive")
 
+exports_files(["include/megaaot.h"])
+
 cc_library(
     name = "header",
     hdrs = ["include/megaaot.h"],

@@ -32,15 +32,16 @@ static Status choose_keys(Pool *pool, const Wanted *wanted, Digest keys[TARGET_C
                        "this GPU is sm_%u, and megaaot has no target that runs on it; it needs "
                        "sm_80 to sm_121",
                        wanted->device_sm);
-    // Those in the lock move to the front, so that a usual hit is the first thing tried.
-    for (size_t i = 0, locked = 0; i < *count; i++) {
+    for (size_t i = 0; i < *count; i++) {
         Identity identity = wanted->identity;
         identity.target = targets[i];
         Key key;
         TRY(key_make(pool, &identity, &key));
-        const size_t at = lock_find(wanted->lock, key.digest) ? locked++ : i;
-        memmove(&keys[at + 1], &keys[at], (i - at) * sizeof *keys);
-        keys[at] = key.digest;
+        keys[i] = key.digest;
+        // The lock settles it, so that what a rank runs never depends on what its node has cached.
+        if (!lock_find(wanted->lock, key.digest)) continue;
+        keys[0] = key.digest;
+        *count = 1;
     }
     return STATUS_OK;
 }

@@ -138,8 +138,9 @@ typedef struct megaaot_bundle megaaot_bundle;
 /* Finds the bundle, verifies all of it, and makes its graphs ready to launch in the context that is
  * current on this thread (cudaSetDevice or cuCtxSetCurrent makes one so).
  *
- * The architecture is the best one stored that runs on that context's GPU: on an H100 sm_90a, then
- * sm_90; on an L40 sm_89, then sm_86, then sm_80. Those in the lock file come first.
+ * The architecture is the best one in the lock file that runs on that context's GPU: on an H100
+ * sm_90a, then sm_90; on an L40 sm_89, then sm_86, then sm_80. If the lock file has none, or there
+ * is no lock file, it is the best one in the first cache that has any.
  *
  * On failure *bundle is NULL, nothing is left allocated, and no bound memory has been touched. */
 megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bundle);
