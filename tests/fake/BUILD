@@ -1,0 +1,40 @@
+package(
+    default_testonly = True,
+    default_visibility = ["//tests:__subpackages__"],
+)
+
+# A program gets it for its driver by having this folder on LD_LIBRARY_PATH.
+cc_binary(
+    name = "libcuda.so.1",
+    srcs = [
+        "driver.cc",
+        "driver.h",
+        "graph.cc",
+    ],
+    linkopts = ["-Wl,-soname,libcuda.so.1"],
+    linkshared = True,
+    deps = ["@deps//:cuda_headers"],
+)
+
+# A test gets it by linking this.
+cc_library(
+    name = "driver",
+    srcs = [":libcuda.so.1"],
+    hdrs = ["driver.h"],
+    deps = ["@deps//:cuda_headers"],
+)
+
+cc_library(
+    name = "allocations",
+    srcs = ["allocations.cc"],
+    hdrs = ["allocations.h"],
+    linkopts = ["-Wl,--wrap=" + name for name in [
+        "calloc",
+        "free",
+        "malloc",
+        "posix_memalign",
+        "realloc",
+        "__strdup",
+    ]],
+    alwayslink = True,
+)

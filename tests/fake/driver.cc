@@ -1,0 +1,266 @@
+// The fake driver's contexts, device, modules and memory.
+#include "tests/fake/driver.h"
+
+#include <elf.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+struct CUctx_st {
+    int unused;
+};
+
+namespace {
+
+CUctx_st primary_context;
+thread_local std::vector<CUcontext> context_stack;
+
+std::recursive_mutex &driver_lock() {
+    static std::recursive_mutex lock;
+    return lock;
+}
+
+CUdeviceptr allocate(size_t size) {
+    static CUdeviceptr next = 0x7e0000000000;
+    const CUdeviceptr address = next;
+    next += (size / 512 + 2) * 512;
+    fake_driver().memory[address].assign(size, 0xcd);
+    return address;
+}
+
+std::pair<const CUdeviceptr, std::vector<uint8_t>> *allocation_at(CUdeviceptr address) {
+    auto found = fake_driver().memory.upper_bound(address);
+    if (found == fake_driver().memory.begin()) return nullptr;
+    --found;
+    return address < found->first + found->second.size() ? &*found : nullptr;
+}
+
+} // namespace
+
+FakeDriver &fake_driver() {
+    static FakeDriver driver = [] {
+        FakeDriver made;
+        if (const char *sm = std::getenv("FAKE_CUDA_SM")) made.sm = std::atoi(sm);
+        return made;
+    }();
+    return driver;
+}
+
+FakeCall::FakeCall(const char *function) : lock(driver_lock()) {
+    FakeDriver &fake = fake_driver();
+    fails = ++fake.calls == fake.failing_call;
+    if (fails) fake.failed_function = function;
+}
+
+size_t FakeDriver::live_objects() const {
+    return memory.size() - variable_addresses.size() + modules.size() + graphs.size() +
+           executables.size() + streams.size();
+}
+
+uint8_t *FakeDriver::bytes_at(CUdeviceptr address, size_t size) {
+    auto *found = allocation_at(address);
+    if (found && address + size <= found->first + found->second.size())
+        return found->second.data() + (address - found->first);
+    misuses++;
+    return nullptr;
+}
+
+CUresult cuInit(unsigned) {
+    FAKE_CALL();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    FAKE_CALL();
+    *version = fake_driver().version;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult, const char **name) {
+    *name = "CUDA_ERROR_FAKE";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult, const char **text) {
+    *text = "the fake driver said no";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    FAKE_CALL();
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice) {
+    FAKE_CALL();
+    const FakeDriver &fake = fake_driver();
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = fake.sm / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = fake.sm % 10; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = fake.sm_count; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = fake.shared_limit; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice) {
+    FAKE_CALL();
+    *bytes = fake_driver().total_memory;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice) {
+    FAKE_CALL();
+    *context = &primary_context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    FAKE_CALL();
+    *context = context_stack.empty() ? nullptr : context_stack.back();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    FAKE_CALL();
+    context_stack.assign(1, context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    FAKE_CALL();
+    context_stack.push_back(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    FAKE_CALL();
+    *context = context_stack.back();
+    context_stack.pop_back();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    FAKE_CALL();
+    *device = 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+    FAKE_CALL();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned) {
+    FAKE_CALL();
+    *stream = &fake_driver().streams.emplace_back();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream) {
+    FAKE_CALL();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+    return fake_destroy(__func__, fake_driver().streams, stream);
+}
+
+// Like a driver with its compiler taken out: it takes nothing but ELF.
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    FAKE_CALL();
+    Elf64_Ehdr header;
+    if (std::memcmp(image, ELFMAG, SELFMAG) != 0) return CUDA_ERROR_JIT_COMPILER_NOT_FOUND;
+    std::memcpy(&header, image, sizeof header);
+    const size_t size = std::max(header.e_shoff + header.e_shnum * sizeof(Elf64_Shdr),
+                                 header.e_phoff + header.e_phnum * sizeof(Elf64_Phdr));
+    *module = &fake_driver().modules.emplace_back();
+    (*module)->image.assign(static_cast<const char *>(image), size);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+    return fake_destroy(__func__, fake_driver().modules, module);
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *symbol) {
+    FAKE_CALL();
+    if (module->image.find(".text." + std::string(symbol) + '\0') == std::string::npos)
+        return CUDA_ERROR_NOT_FOUND;
+    *function = &module->functions.try_emplace(symbol, CUfunc_st{module, symbol, {}}).first->second;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetGlobal(CUdeviceptr *address, size_t *size, CUmodule, const char *symbol) {
+    FAKE_CALL();
+    FakeDriver &fake = fake_driver();
+    if (!fake.variables.count(symbol)) return CUDA_ERROR_NOT_FOUND;
+    *size = fake.variables[symbol];
+    if (!fake.variable_addresses.count(symbol)) fake.variable_addresses[symbol] = allocate(*size);
+    *address = fake.variable_addresses[symbol];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    FAKE_CALL();
+    function->attributes[attribute] = value;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
+    FAKE_CALL();
+    *address = allocate(size);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+    const FakeCall call(__func__);
+    fake_driver().misuses += fake_driver().memory.erase(address) == 0;
+    return call.fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t size) {
+    FAKE_CALL();
+    uint8_t *bytes = fake_driver().bytes_at(to, size);
+    if (bytes) std::memcpy(bytes, from, size);
+    return bytes ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream) {
+    return cuMemcpyHtoD(to, from, size);
+}
+
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
+    FAKE_CALL();
+    const uint8_t *bytes = fake_driver().bytes_at(from, size);
+    if (bytes) std::memcpy(to, bytes, size);
+    return bytes ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream) {
+    FAKE_CALL();
+    uint8_t *bytes = fake_driver().bytes_at(to, size);
+    if (bytes) std::memset(bytes, value, size);
+    return bytes ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+// An unknown pointer is no error: its attributes keep their defaults.
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
+                                CUdeviceptr address) {
+    FAKE_CALL();
+    const auto *found = allocation_at(address);
+    for (unsigned i = 0; found && i < count; i++) {
+        if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+            *static_cast<unsigned *>(values[i]) = CU_MEMORYTYPE_DEVICE;
+        if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+            *static_cast<int *>(values[i]) = 0;
+        if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
+            *static_cast<CUdeviceptr *>(values[i]) = found->first;
+        if (attributes[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE)
+            *static_cast<size_t *>(values[i]) = found->second.size();
+    }
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,115 @@
+// A stand-in for libcuda.so.1 that keeps what it is given, so that tests can look at it. It shows
+// what megaaot asks of the driver, and nothing of what a real one does with it.
+#ifndef TESTS_FAKE_DRIVER_H
+#define TESTS_FAKE_DRIVER_H
+
+#include <cuda.h>
+
+#include <functional>
+#include <list>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+struct CUfunc_st {
+    CUmodule module;
+    std::string symbol;
+    std::map<int, int> attributes;
+};
+
+struct CUmod_st {
+    std::string image;
+    std::map<std::string, CUfunc_st> functions;
+};
+
+struct CUgraphNode_st {
+    CUgraphNodeType type;
+    size_t index;
+    CUDA_KERNEL_NODE_PARAMS kernel;
+    std::string symbol;
+    std::vector<uint8_t> arguments;
+    std::map<int, CUlaunchAttributeValue> attributes;
+    CUDA_MEMSET_NODE_PARAMS fill;
+    CUDA_MEMCPY3D copy;
+};
+
+struct FakeEdge {
+    size_t from, to;
+    CUgraphEdgeData data;
+};
+
+struct CUgraph_st {
+    std::list<CUgraphNode_st> nodes;
+    std::vector<FakeEdge> edges;
+};
+
+struct CUgraphExec_st {
+    CUgraph_st graph;
+};
+
+struct CUstream_st {
+    int unused;
+};
+
+struct FakeLaunch {
+    CUgraphExec graph;
+    CUstream stream;
+    CUcontext context;
+};
+
+struct FakeDriver {
+    // The GPU. FAKE_CUDA_SM sets the first for a whole program.
+    int sm = 90, sm_count = 132, version = 13000, shared_limit = 227 << 10;
+    size_t total_memory = size_t{80} << 30;
+    // The variables that every module has, by size.
+    std::map<std::string, size_t> variables;
+    // What a kernel does when its graph is launched. Memsets and copies really happen.
+    std::function<void(const CUgraphNode_st &)> run_kernel;
+
+    // The call with this number, counting from 1, fails.
+    long calls = 0, failing_call = 0;
+    std::string failed_function;
+
+    std::map<CUdeviceptr, std::vector<uint8_t>> memory;
+    std::map<std::string, CUdeviceptr> variable_addresses;
+    std::list<CUmod_st> modules;
+    std::list<CUgraph_st> graphs;
+    std::list<CUgraphExec_st> executables;
+    std::list<CUstream_st> streams;
+    std::vector<FakeLaunch> launches;
+    // Handles that were freed twice or never existed, and accesses outside all memory.
+    int misuses = 0;
+
+    size_t live_objects() const;
+    // NULL, and a misuse, unless one allocation holds all of the range.
+    uint8_t *bytes_at(CUdeviceptr address, size_t size);
+};
+
+FakeDriver &fake_driver();
+
+// For the parts of the fake: holds its lock, counts the call, and says whether it is to fail.
+class FakeCall {
+public:
+    explicit FakeCall(const char *function);
+    bool fails = false;
+
+private:
+    std::lock_guard<std::recursive_mutex> lock;
+};
+
+#define FAKE_CALL()                                                                                \
+    const FakeCall call(__func__);                                                                 \
+    if (call.fails) return CUDA_ERROR_UNKNOWN
+
+// A call that frees something does so even when it is made to fail.
+template <class Object>
+CUresult fake_destroy(const char *function, std::list<Object> &objects, const Object *object) {
+    const FakeCall call(function);
+    const size_t before = objects.size();
+    objects.remove_if([object](const Object &held) { return &held == object; });
+    fake_driver().misuses += objects.size() == before;
+    return call.fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
+}
+
+#endif

@@ -1,0 +1,124 @@
+// The fake driver's graphs.
+#include <cstring>
+
+#include "tests/fake/driver.h"
+
+namespace {
+
+CUgraphNode add_node(CUgraph graph, CUgraphNodeType type) {
+    CUgraphNode node = &graph->nodes.emplace_back();
+    node->type = type;
+    node->index = graph->nodes.size() - 1;
+    return node;
+}
+
+void run_memset(const CUDA_MEMSET_NODE_PARAMS &fill) {
+    for (size_t row = 0; row < fill.height; row++) {
+        uint8_t *to =
+            fake_driver().bytes_at(fill.dst + row * fill.pitch, fill.width * fill.elementSize);
+        for (size_t i = 0; to && i < fill.width; i++)
+            std::memcpy(to + i * fill.elementSize, &fill.value, fill.elementSize);
+    }
+}
+
+void run_copy(const CUDA_MEMCPY3D &copy) {
+    for (size_t layer = 0; layer < copy.Depth; layer++) {
+        for (size_t row = 0; row < copy.Height; row++) {
+            uint8_t *to = fake_driver().bytes_at(
+                copy.dstDevice + (layer * copy.dstHeight + row) * copy.dstPitch, copy.WidthInBytes);
+            const uint8_t *from = fake_driver().bytes_at(
+                copy.srcDevice + (layer * copy.srcHeight + row) * copy.srcPitch, copy.WidthInBytes);
+            if (to && from) std::memmove(to, from, copy.WidthInBytes);
+        }
+    }
+}
+
+} // namespace
+
+CUresult cuGraphCreate(CUgraph *graph, unsigned) {
+    FAKE_CALL();
+    *graph = &fake_driver().graphs.emplace_back();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    return fake_destroy(__func__, fake_driver().graphs, graph);
+}
+
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *, size_t,
+                              const CUDA_KERNEL_NODE_PARAMS *parameters) {
+    FAKE_CALL();
+    *node = add_node(graph, CU_GRAPH_NODE_TYPE_KERNEL);
+    (*node)->kernel = *parameters;
+    (*node)->symbol = parameters->func->symbol;
+    const uint8_t *block = nullptr;
+    size_t size = 0;
+    for (void **extra = parameters->extra; extra && *extra != CU_LAUNCH_PARAM_END; extra += 2) {
+        if (*extra == CU_LAUNCH_PARAM_BUFFER_POINTER) block = static_cast<uint8_t *>(extra[1]);
+        if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<size_t *>(extra[1]);
+    }
+    if (block) (*node)->arguments.assign(block, block + size);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUlaunchAttributeID id,
+                                       const CUlaunchAttributeValue *value) {
+    FAKE_CALL();
+    node->attributes[id] = *value;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddMemsetNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *, size_t,
+                              const CUDA_MEMSET_NODE_PARAMS *parameters, CUcontext) {
+    FAKE_CALL();
+    *node = add_node(graph, CU_GRAPH_NODE_TYPE_MEMSET);
+    (*node)->fill = *parameters;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *, size_t,
+                              const CUDA_MEMCPY3D *parameters, CUcontext) {
+    FAKE_CALL();
+    *node = add_node(graph, CU_GRAPH_NODE_TYPE_MEMCPY);
+    (*node)->copy = *parameters;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddEmptyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *, size_t) {
+    FAKE_CALL();
+    *node = add_node(graph, CU_GRAPH_NODE_TYPE_EMPTY);
+    return CUDA_SUCCESS;
+}
+
+// It has the fault of drivers 580 to 610: every edge of a call gets the first one's data.
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to,
+                                const CUgraphEdgeData *data, size_t count) {
+    FAKE_CALL();
+    for (size_t i = 0; i < count; i++)
+        graph->edges.push_back({from[i]->index, to[i]->index, data ? data[0] : CUgraphEdgeData{}});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long) {
+    FAKE_CALL();
+    *executable = &fake_driver().executables.emplace_back(CUgraphExec_st{*graph});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    return fake_destroy(__func__, fake_driver().executables, executable);
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    FAKE_CALL();
+    FakeDriver &fake = fake_driver();
+    CUcontext context = nullptr;
+    if (cuCtxGetCurrent(&context) != CUDA_SUCCESS || !context) return CUDA_ERROR_INVALID_CONTEXT;
+    fake.launches.push_back({executable, stream, context});
+    for (const CUgraphNode_st &node : executable->graph.nodes) {
+        if (node.type == CU_GRAPH_NODE_TYPE_MEMSET) run_memset(node.fill);
+        if (node.type == CU_GRAPH_NODE_TYPE_MEMCPY) run_copy(node.copy);
+        if (node.type == CU_GRAPH_NODE_TYPE_KERNEL && fake.run_kernel) fake.run_kernel(node);
+    }
+    return CUDA_SUCCESS;
+}
