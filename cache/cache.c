@@ -287,6 +287,7 @@ bool cache_lease_try(Cache *cache, Lease *lease) {
                             : directory_create(cache->local.directory) != STATUS_OK)
         return true;
     const Directory directory = lease_directory(cache);
+    lease->stopped = &cache->stopped_holder;
     const Status status = lease_try(&directory, lease);
     if (cache->shared_count) cache_watch(&cache->shared[0], status);
     return status || lease->heartbeat;

@@ -15,6 +15,7 @@ typedef struct {
     Events *events;
     double timeout; // for one lookup or one publish, all tiers and retries together
     double lease_patience;
+    StoppedHolder stopped_holder;
     Database local; // use cache_local, which sets its deadline
     uint64_t local_limit;
     const char *moved; // why the local tier is not in its usual place, or NULL

@@ -14,7 +14,7 @@ enum { FUSE_MAGIC = 0x65735546 };
 // One open, into `output`. An absent file is STATUS_MISS, but only after a second look past this
 // host's memory of absent names; `flag` comes back true if it was the second look that found it.
 Status cluster_read(Errand *errand);
-// The same, for a file that is rewritten in place: this host's cached pages are dropped first.
+// The same, but past all that this host remembers of the name, the size and the contents.
 Status cluster_read_afresh(Errand *errand);
 
 // Writes `input` under a random name, syncs it, and links it to `path`. If something else is there,
@@ -23,7 +23,7 @@ Status cluster_read_afresh(Errand *errand);
 Status cluster_publish(Errand *errand);
 // The same, but it takes the place of what is there.
 Status cluster_replace(Errand *errand);
-// Sets the file's time to now. An absent file is STATUS_MISS.
+// Sets the file's time to now, unless this user or mount may not. An absent file is STATUS_MISS.
 Status cluster_touch(Errand *errand);
 // An absent file is no failure.
 Status cluster_remove(Errand *errand);
@@ -31,16 +31,17 @@ Status cluster_remove(Errand *errand);
 typedef struct {
     const char *name;
     uint64_t size;
-    double modified, changed;
+    double modified;
     bool is_directory;
 } ClusterFile;
 
 // `output` is an array of ClusterFile, in order of name. With `flag`, only the names are filled in.
 Status cluster_list(Errand *errand);
+// `output` is one ClusterFile, with no name. Unlike a listing, it never comes from this host's
+// cache.
+Status cluster_describe(Errand *errand);
 
 // A new name beside `path`: .NAME.RANDOM and the suffix. NULL when memory runs out.
 const char *cluster_hidden_name(Pool *pool, const char *path, const char *suffix);
-// Opens the file to get its time, because stat may answer from this host's cache.
-Status cluster_modified(const char *path, double *modified);
 
 #endif

@@ -21,6 +21,7 @@ static Status list_shared(const Cache *cache, Pool *pool, Collection *collection
     TRY(shared_find_litter(&directory, pool,
                            pool_format(pool, "%s/v%d", directory.root, FORMAT_VERSION),
                            &collection->litter));
+    TRY(shared_find_litter(&directory, pool, directory.root, &collection->litter));
     for (size_t i = 0; i < count; i++) {
         directory = directory_of(cache, collection->root);
         TRY(shared_list_program(&directory, pool, names[i], &collection->listing,
@@ -54,85 +55,125 @@ Status collect_survey(const Cache *cache, Pool *pool, const char *root, Limits l
     return survey(cache, pool, limits, NULL, collection);
 }
 
-// These two errands move `path` to and from the name in `input`.
+// These two errands move `path` to and from the name in `input`. If there is nothing to move,
+// another collector has done it, or an earlier attempt of this one has.
 static Status withdraw(Errand *errand) {
-    const char *aside = (const char *)errand->input.data;
-    // If the name is gone, another collector has it, or an earlier attempt of this one does.
-    if (rename(errand->path, aside) != 0 && errno != ENOENT && errno != ESTALE)
-        return SYSTEM_FAILURE(errno, "cannot remove %s", errand->path);
-    double *modified;
-    NEW(&errand->pool, modified, 1);
-    errand->output = (Bytes){(const uint8_t *)modified, sizeof *modified};
-    const Status status = cluster_modified(aside, modified);
-    return status && failure_errno() == ENOENT ? FAILURE(STATUS_MISS, "%s is gone", errand->path)
-                                               : status;
+    if (rename(errand->path, (const char *)errand->input.data) == 0 || errno == ENOENT)
+        return STATUS_OK;
+    return SYSTEM_FAILURE(errno, "cannot remove %s", errand->path);
 }
 
 static Status put_back(Errand *errand) {
     const char *aside = (const char *)errand->input.data;
-    if (link(aside, errand->path) == 0 || errno == EEXIST || rename(aside, errand->path) == 0)
-        return STATUS_OK;
+    if (link(aside, errand->path) == 0 || errno == ENOENT) return STATUS_OK;
+    // What is there takes its place, and so must be kept as long.
+    if (errno == EEXIST) {
+        const Status status = cluster_touch(errand);
+        return status == STATUS_MISS ? SYSTEM_FAILURE(EAGAIN, "cannot put %s back", aside) : status;
+    }
+    if (!error_passes(errno) && rename(aside, errand->path) == 0) return STATUS_OK;
     return SYSTEM_FAILURE(errno, "cannot put %s back as %s", aside, errand->path);
+}
+
+// The removal of some files from one directory.
+typedef struct {
+    const Cache *cache;
+    Pool *pool;
+    const char *root;
+    bool despite_pins;
+    DigestMap pins;
+} Sweep;
+
+static Status run(const Sweep *sweep, ErrandWork *work, Errand *errand) {
+    const Directory directory = directory_of(sweep->cache, sweep->root);
+    return directory_run(&directory, sweep->pool, "collect", work, errand);
+}
+
+static Status read_pins(Sweep *sweep) {
+    const Directory directory = directory_of(sweep->cache, sweep->root);
+    return sweep->despite_pins ? STATUS_OK : pins_read(&directory, sweep->pool, &sweep->pins, NULL);
+}
+
+static Status restore(const Sweep *sweep, const char *aside, const char *path) {
+    TRY(run(sweep, put_back, &(Errand){.path = path, .input = bytes_of_string(aside)}));
+    return run(sweep, cluster_remove, &(Errand){.path = aside});
+}
+
+// Spares the item if the file at `path` is gone, or has been renewed or pinned since the survey.
+static Status judge_again(const Sweep *sweep, const char *path, Listed *item) {
+    Errand errand = {.path = path};
+    const Status status = run(sweep, cluster_describe, &errand);
+    item->doomed = !status && ((const ClusterFile *)errand.output.data)->modified <= item->time &&
+                   !digest_map_find(&sweep->pins, item->key);
+    return status == STATUS_MISS ? STATUS_OK : status;
 }
 
 typedef struct {
     Listed *item;
-    Errand move;
+    const char *path, *aside; // `aside` is set once the file may be there
 } Withdrawal;
+
+// A file that is aside is hidden from readers, so it is judged once more before it is moved.
+static Status move_aside(const Sweep *sweep, Withdrawal *file) {
+    NEED(file->path = shared_path(sweep->pool, sweep->root, file->item->name, file->item->key));
+    TRY(judge_again(sweep, file->path, file->item));
+    if (!file->item->doomed) return STATUS_OK;
+    NEED(file->aside = cluster_hidden_name(sweep->pool, file->path, WITHDRAWN_SUFFIX));
+    return run(sweep, withdraw,
+               &(Errand){.path = file->path, .input = bytes_of_string(file->aside)});
+}
 
 // Deleting by name could take a file that was published or pinned a moment ago. So files are first
 // moved aside, where nothing more can happen to them, then judged again, and put back if need be.
-static Status remove_batch(const Cache *cache, Pool *pool, const char *root, bool despite_pins,
-                           Withdrawal *batch, size_t count) {
-    SavedFailure first = {0};
-    for (size_t i = 0; i < count; i++) {
-        const Directory directory = directory_of(cache, root);
-        Listed *item = batch[i].item;
-        const Status status =
-            first.status ? STATUS_MISS
-                         : directory_run(&directory, pool, "collect", withdraw, &batch[i].move);
-        if (status && status != STATUS_MISS) failure_save(&first, status);
-        if (status == STATUS_MISS) batch[i].item = NULL;
-        item->doomed = !status && *(const double *)batch[i].move.output.data <= item->time;
-    }
-    Directory directory = directory_of(cache, root);
-    DigestMap pins = {0};
-    if (!first.status && !despite_pins)
-        failure_save(&first, pins_read(&directory, pool, &pins, NULL));
-    for (size_t i = 0; i < count; i++) {
-        Listed *item = batch[i].item;
-        if (!item) continue;
-        directory = directory_of(cache, root);
-        if (first.status || digest_map_find(&pins, item->key)) item->doomed = false;
-        Status status = item->doomed
-                            ? STATUS_OK
-                            : directory_run(&directory, pool, "collect", put_back, &batch[i].move);
-        if (!status)
-            status = directory_run(&directory, pool, "collect", cluster_remove,
-                                   &(Errand){.path = (const char *)batch[i].move.input.data});
-        if (status && !first.status) failure_save(&first, status);
-        if (status && failure_errno() == ETIMEDOUT) break;
+// What a failure leaves aside, the next collector puts back.
+static Status remove_batch(Sweep *sweep, Withdrawal *batch, size_t count) {
+    Status status = read_pins(sweep);
+    for (size_t i = 0; i < count && !status; i++) status = move_aside(sweep, &batch[i]);
+    if (!status) status = read_pins(sweep);
+    SavedFailure first;
+    failure_save(&first, status);
+    for (size_t i = 0; i < count && !(status && failure_errno() == ETIMEDOUT); i++) {
+        const Withdrawal *file = &batch[i];
+        if (!first.status && file->aside)
+            failure_save(&first, judge_again(sweep, file->aside, file->item));
+        if (first.status) file->item->doomed = false;
+        if (!file->aside) continue;
+        status = file->item->doomed ? run(sweep, cluster_remove, &(Errand){.path = file->aside})
+                                    : restore(sweep, file->aside, file->path);
+        if (!first.status) failure_save(&first, status);
     }
     return failure_restore(&first);
 }
 
-static Status remove_shared(const Cache *cache, Pool *pool, bool despite_pins,
-                            Collection *collection) {
-    Withdrawal batch[64];
-    size_t count = 0;
-    for (size_t i = 0; i < collection->listing.count; i++) {
-        Listed *item = &collection->listing.items[i];
-        if (!item->doomed) continue;
-        const char *path = shared_path(pool, collection->root, item->name, item->key);
-        const char *aside = path ? cluster_hidden_name(pool, path, WITHDRAWN_SUFFIX) : NULL;
-        NEED(aside);
-        batch[count++] = (Withdrawal){item, {.path = path, .input = bytes_of_string(aside)}};
-        if (count < LENGTH(batch)) continue;
-        TRY(remove_batch(cache, pool, collection->root, despite_pins, batch, count));
-        count = 0;
+static Status remove_shared(const Cache *cache, bool despite_pins, Collection *collection) {
+    const Listing *listing = &collection->listing;
+    for (size_t next = 0; next < listing->count;) {
+        Withdrawal batch[64];
+        size_t count = 0;
+        for (; next < listing->count && count < LENGTH(batch); next++)
+            if (listing->items[next].doomed)
+                batch[count++] = (Withdrawal){.item = &listing->items[next]};
+        if (count == 0) break;
+        Pool pool = {0};
+        Sweep sweep = {cache, &pool, collection->root, despite_pins, {0}};
+        const Status status = remove_batch(&sweep, batch, count);
+        pool_free(&pool);
+        TRY(status);
+        for (size_t i = 0; i < count; i++)
+            if (!batch[i].item->doomed) collection->kept_bytes += batch[i].item->stored_bytes;
     }
-    return count ? remove_batch(cache, pool, collection->root, despite_pins, batch, count)
-                 : STATUS_OK;
+    return STATUS_OK;
+}
+
+// A collector that died may have had a wanted bundle aside. If not, the next survey dooms it again.
+static Status remove_litter(const Sweep *sweep, const char *path) {
+    const char *name = path_name(path);
+    Digest key;
+    if (!shared_is_withdrawn(name, &key))
+        return run(sweep, cluster_remove, &(Errand){.path = path});
+    return restore(
+        sweep, path,
+        pool_format(sweep->pool, "%.*s%s.mdb", (int)(name - path), path, digest_hex(key).text));
 }
 
 static Status remove_local(const Cache *cache, Pool *pool, Collection *collection) {
@@ -151,13 +192,17 @@ static Status remove_local(const Cache *cache, Pool *pool, Collection *collectio
 }
 
 Status collect_remove(const Cache *cache, Pool *pool, bool despite_pins, Collection *collection) {
+    const Sweep sweep = {.cache = cache, .pool = pool, .root = collection->root};
+    // A leftover that can't be removed is reported, but mustn't keep the tier from shrinking.
+    SavedFailure first = {0};
     for (size_t i = 0; i < collection->litter.count; i++) {
-        const Directory directory = directory_of(cache, collection->root);
-        TRY(directory_run(&directory, pool, "collect", cluster_remove,
-                          &(Errand){.path = collection->litter.paths[i]}));
+        const Status status = remove_litter(&sweep, collection->litter.paths[i]);
+        if (status && failure_errno() == ETIMEDOUT) return status;
+        if (!first.status) failure_save(&first, status);
     }
-    return collection->root ? remove_shared(cache, pool, despite_pins, collection)
-                            : remove_local(cache, pool, collection);
+    TRY(collection->root ? remove_shared(cache, despite_pins, collection)
+                         : remove_local(cache, pool, collection));
+    return failure_restore(&first);
 }
 
 Status collect_overflow(const Cache *cache, Digest newest) {

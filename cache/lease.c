@@ -38,6 +38,9 @@ typedef struct {
     char text[79];
 } Contents;
 
+// The table and the PID, with which the contents start.
+enum { PROCESS_LENGTH = sizeof(DigestHex) + 10 };
+
 // Names this boot of this host and this PID namespace, or is random if they can't be read.
 static DigestHex process_table(Pool *pool) {
     Bytes boot;
@@ -121,6 +124,19 @@ static Status take(const Directory *directory, Pool *pool, Lease *lease) {
     return errand.flag ? start_heartbeat(lease, errand.path, holder) : STATUS_OK;
 }
 
+// A builder holds many leases. Once it has let one stand still, the rest aren't waited for in turn.
+static bool has_stopped(Lease *lease, Bytes contents) {
+    const double now = clock_now();
+    const Digest seen = digest_of(contents);
+    if (!digest_equal(seen, lease->seen)) lease->seen_at = now;
+    lease->seen = seen;
+    const bool stands_still = now - lease->seen_at >= lease->patience;
+    if (!lease->stopped || contents.size < PROCESS_LENGTH) return stands_still;
+    const Digest process = digest_of((Bytes){contents.data, PROCESS_LENGTH});
+    if (stands_still) *lease->stopped = (StoppedHolder){process, now + lease->patience};
+    return digest_equal(lease->stopped->process, process) && now < lease->stopped->until;
+}
+
 static Status try_once(const Directory *directory, Pool *pool, Lease *lease) {
     // The holder is the last of the chain; those before it are dead.
     Bytes newest = {0};
@@ -132,12 +148,8 @@ static Status try_once(const Directory *directory, Pool *pool, Lease *lease) {
         TRY(status);
         newest = errand.output;
     }
-    if (lease->generation > 0 && !is_known_dead(pool, newest)) {
-        const Digest seen = digest_of(newest);
-        if (!digest_equal(seen, lease->seen)) lease->seen_at = clock_now();
-        lease->seen = seen;
-        if (clock_now() - lease->seen_at < lease->patience) return STATUS_OK;
-    }
+    if (lease->generation > 0 && !is_known_dead(pool, newest) && !has_stopped(lease, newest))
+        return STATUS_OK;
     return take(directory, pool, lease);
 }
 

@@ -9,10 +9,17 @@
 
 #include "cache/shared.h"
 
+// The process that was last taken for dead, and until when that verdict stands.
+typedef struct {
+    Digest process;
+    double until;
+} StoppedHolder;
+
 // Start one with `{.path = "DIRECTORY/KEY.lease", .patience = seconds}`.
 typedef struct {
     const char *path;
     double patience;
+    StoppedHolder *stopped; // optional, and common to all of a process's leases
     int generation;
     Digest seen;
     double seen_at;

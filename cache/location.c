@@ -12,6 +12,8 @@
 #include "base/file.h"
 #include "cache/cluster_file.h"
 
+#define NO_ANSWER "a mount that does not answer"
+
 static const struct {
     uint32_t magic;
     const char *name;
@@ -44,6 +46,11 @@ static Status identify(Errand *errand) {
     const char *path = errand->path;
     struct statfs filesystem;
     while (statfs(path, &filesystem) != 0) {
+        // Going on to the parent would leave the mount, and take it for local disk.
+        if (error_passes(errno) || errno == ENOTCONN || errno == ETIMEDOUT) {
+            errand->output = bytes_of_string(NO_ANSWER);
+            return STATUS_OK;
+        }
         if (strcmp(path, "/") == 0 || strcmp(path, ".") == 0) return STATUS_OK;
         NEED(path = path_directory(&errand->pool, path));
     }
@@ -58,7 +65,7 @@ static Status network_filesystem(Pool *pool, const char *path, double deadline, 
     Errand errand = {.path = path};
     const Status status = errand_run(pool, deadline, identify, &errand);
     const bool hangs = status && failure_errno() == ETIMEDOUT;
-    *name = hangs ? "a mount that does not answer" : (const char *)errand.output.data;
+    *name = hangs ? NO_ANSWER : (const char *)errand.output.data;
     return hangs ? STATUS_OK : status;
 }
 
@@ -106,8 +113,8 @@ Status location_choose(Pool *pool, const Settings *settings, double deadline,
     if (named)
         return FAILURE(STATUS_ENVIRONMENT,
                        "the local cache %s is on a network filesystem (%s), where a live database "
-                       "is unsafe; put it on "
-                       "local disk, and share bundles with --shared or MEGAAOT_SHARED",
+                       "is unsafe; put it on local disk, and share bundles with --shared or "
+                       "MEGAAOT_SHARED",
                        named, network);
     TRY(choose_local_disk(pool, directory));
     NEED(*moved = pool_format(pool,

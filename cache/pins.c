@@ -1,5 +1,6 @@
 #include "cache/pins.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,85 +10,122 @@
 
 #define SUFFIX ".pin"
 
-// An expired pin's file stays this long, so that a collector whose clock runs ahead, or one that
-// races with a renewal, doesn't remove a live one.
-enum { EXPIRED_PIN_GRACE = 24 * 3600 };
+// An expired pin's file stays this long, so that a collector whose clock runs ahead doesn't remove
+// a live one.
+enum { EXPIRED_PIN_GRACE = 24 * 3600, HEX_LENGTH = sizeof(DigestHex) - 1 };
+
+// A file named PROGRAM.SET.EXPIRES.pin, where SET is the digest of what it holds.
+typedef struct {
+    const char *path;
+    DigestHex set;
+    int64_t expires;
+} Pin;
+
+static bool parse_name(const char *name, Pin *pin) {
+    const char *suffix = strrchr(name, '.');
+    if (!suffix || strcmp(suffix, SUFFIX) != 0) return false;
+    const char *dot = memrchr(name, '.', (size_t)(suffix - name));
+    if (!dot || dot - name <= HEX_LENGTH || !isdigit((unsigned char)dot[1])) return false;
+    char *end;
+    pin->expires = strtoll(dot + 1, &end, 10);
+    memcpy(pin->set.text, dot - HEX_LENGTH, HEX_LENGTH);
+    return end == suffix && digest_parse(pin->set.text, &(Digest){{0}});
+}
+
+static const char *folder_of(const Directory *directory, Pool *pool) {
+    return pool_format(pool, "%s/pins", directory->root);
+}
+
+// Those of one set, or all if `set` is NULL.
+static Status list_pins(const Directory *directory, Pool *pool, const DigestHex *set, Pin **pins,
+                        size_t *count) {
+    const char *folder = folder_of(directory, pool);
+    const ClusterFile *files;
+    size_t file_count;
+    TRY(directory_files(directory, pool, folder, true, &files, &file_count));
+    *pins = NULL;
+    *count = 0;
+    for (size_t i = 0; i < file_count; i++) {
+        Pin pin = {0};
+        if (!parse_name(files[i].name, &pin) || (set && strcmp(pin.set.text, set->text) != 0))
+            continue;
+        NEED(pin.path = path_join(pool, folder, files[i].name));
+        APPEND(pool, *pins, *count, pin);
+    }
+    return STATUS_OK;
+}
 
 static int compare_digests(const void *a, const void *b) { return memcmp(a, b, sizeof(Digest)); }
 
-static Status describe(const Directory *directory, Pool *pool, PinSet set, const char **path,
-                       const char **lines) {
+static Status describe(Pool *pool, PinSet set, Bytes *lines, DigestHex *digest) {
     Digest *keys = pool_copy(pool, set.keys, set.key_count * sizeof *keys);
     NEED(keys);
     qsort(keys, set.key_count, sizeof *keys, compare_digests);
     Text text = {.pool = pool};
-    for (size_t i = 0; i < set.key_count; i++)
-        text_format(&text, "key %s\n", digest_hex(keys[i]).text);
-    TRY(text_to_string(&text, lines));
-    NEED(*path = pool_format(pool, "%s/pins/%s.%s" SUFFIX, directory->root, set.name,
-                             digest_hex(digest_of(bytes_of_string(*lines))).text));
+    for (size_t i = 0; i < set.key_count; i++) text_format(&text, "%s\n", digest_hex(keys[i]).text);
+    TRY(text_to_bytes(&text, lines));
+    *digest = digest_hex(digest_of(*lines));
     return STATUS_OK;
 }
 
-static Status read_pin(const Directory *directory, Pool *pool, const char *path, DigestMap *keys,
-                       int64_t *expires) {
-    Errand errand = {.path = path};
-    TRY(directory_run(directory, pool, "read pin", cluster_read_afresh, &errand));
-    char *rest = pool_copy(pool, errand.output.data, errand.output.size);
-    NEED(rest);
-    const char *line = strsep(&rest, "\n");
-    Value time = value_bool(false);
-    bool sound = strncmp(line, "expires ", 8) == 0 && value_parse(line + 8, &time) == STATUS_OK &&
-                 time.type == VALUE_INT && time.integer >= 0;
-    *expires = time.integer;
-    while (sound && rest && *rest) {
-        line = strsep(&rest, "\n");
-        Digest key;
-        sound = strncmp(line, "key ", 4) == 0 && digest_parse(line + 4, &key);
-        if (sound && keys && (*expires == 0 || (double)*expires > clock_wall()))
-            TRY(digest_map_put(keys, key, 0));
-    }
-    return sound ? STATUS_OK
-                 : FAILURE(STATUS_CORRUPT,
-                           "the pin %s is damaged; pin its lock file again, or remove it", path);
-}
-
 Status pins_add(const Directory *directory, Pool *pool, PinSet set, int64_t *expires) {
-    const char *path, *lines;
-    TRY(describe(directory, pool, set, &path, &lines));
-    int64_t held;
-    const Status status = read_pin(directory, pool, path, NULL, &held);
-    if (status == STATUS_ENVIRONMENT) return status;
-    if (!status && *expires && (held == 0 || held > *expires)) *expires = held;
-    const char *text = pool_format(pool, "expires %" PRId64 "\n%s", *expires, lines);
-    NEED(text);
+    Bytes lines;
+    DigestHex digest;
+    Pin *pins;
+    size_t count;
+    TRY(describe(pool, set, &lines, &digest));
+    TRY(list_pins(directory, pool, &digest, &pins, &count));
+    for (size_t i = 0; i < count; i++)
+        if (*expires && (pins[i].expires == 0 || pins[i].expires > *expires))
+            *expires = pins[i].expires;
+    const char *path = pool_format(pool, "%s/pins/%s.%s.%" PRId64 SUFFIX, directory->root, set.name,
+                                   digest.text, *expires);
     return directory_run(directory, pool, "pin", cluster_replace,
-                         &(Errand){.path = path, .input = bytes_of_string(text)});
+                         &(Errand){.path = path, .input = lines});
 }
 
 Status pins_remove(const Directory *directory, Pool *pool, PinSet set) {
-    const char *path, *lines;
-    TRY(describe(directory, pool, set, &path, &lines));
-    TRY(directory_run(directory, pool, "read pin", cluster_read, &(Errand){.path = path}));
-    return directory_run(directory, pool, "unpin", cluster_remove, &(Errand){.path = path});
+    Bytes lines;
+    DigestHex digest;
+    Pin *pins;
+    size_t count;
+    TRY(describe(pool, set, &lines, &digest));
+    TRY(list_pins(directory, pool, &digest, &pins, &count));
+    for (size_t i = 0; i < count; i++)
+        TRY(directory_run(directory, pool, "unpin", cluster_remove,
+                          &(Errand){.path = pins[i].path}));
+    return count ? STATUS_OK : FAILURE(STATUS_MISS, "%s is not pinned", set.name);
+}
+
+static Status read_keys(const Directory *directory, Pool *pool, const Pin *pin, DigestMap *keys) {
+    Errand errand = {.path = pin->path};
+    const Status status = directory_run(directory, pool, "read pin", cluster_read_afresh, &errand);
+    if (status == STATUS_MISS) return STATUS_OK;
+    if (status == STATUS_ENVIRONMENT) return status;
+    const Bytes lines = errand.output;
+    if (status || strcmp(digest_hex(digest_of(lines)).text, pin->set.text) != 0)
+        return FAILURE(STATUS_CORRUPT,
+                       "the pin %s is damaged; remove it, and pin its lock file again", pin->path);
+    for (size_t at = 0; at + HEX_LENGTH < lines.size; at += HEX_LENGTH + 1) {
+        DigestHex hex = {""};
+        Digest key;
+        memcpy(hex.text, lines.data + at, HEX_LENGTH);
+        if (digest_parse(hex.text, &key)) TRY(digest_map_put(keys, key, 0));
+    }
+    return STATUS_OK;
 }
 
 Status pins_read(const Directory *directory, Pool *pool, DigestMap *keys, Litter *litter) {
     *keys = (DigestMap){.pool = pool};
-    const char *folder = pool_format(pool, "%s/pins", directory->root);
-    const ClusterFile *files;
+    Pin *pins;
     size_t count;
-    TRY(directory_files(directory, pool, folder, true, &files, &count));
+    TRY(list_pins(directory, pool, NULL, &pins, &count));
     for (size_t i = 0; i < count; i++) {
-        const char *suffix = strrchr(files[i].name, '.');
-        if (!suffix || strcmp(suffix, SUFFIX) != 0) continue;
-        const char *path = path_join(pool, folder, files[i].name);
-        int64_t expires;
-        const Status status = read_pin(directory, pool, path, keys, &expires);
-        if (status == STATUS_MISS) continue;
-        TRY(status);
-        if (litter && expires && clock_wall() > (double)expires + EXPIRED_PIN_GRACE)
-            APPEND(pool, litter->paths, litter->count, path);
+        const double overdue = pins[i].expires ? clock_wall() - (double)pins[i].expires : -1;
+        if (overdue < 0) TRY(read_keys(directory, pool, &pins[i], keys));
+        if (litter && overdue > EXPIRED_PIN_GRACE)
+            APPEND(pool, litter->paths, litter->count, pins[i].path);
     }
-    return litter ? shared_find_litter(directory, pool, folder, litter) : STATUS_OK;
+    return litter ? shared_find_litter(directory, pool, folder_of(directory, pool), litter)
+                  : STATUS_OK;
 }

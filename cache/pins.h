@@ -1,5 +1,6 @@
 // Pins keep a set of keys from being collected, for good or until a time. Each is a small text file
-// in the tier's pins/ directory, named after the set, so it needs no lock in either tier.
+// in the tier's pins/ directory, named after the set and the time. So no pin overwrites a longer
+// one, and neither tier needs a lock.
 #ifndef CACHE_PINS_H
 #define CACHE_PINS_H
 

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 
+#include "base/clock.h"
 #include "cache/sealed.h"
 
 typedef struct {
@@ -36,12 +37,11 @@ static Status look(Publication *work, const Directory *directory, const Trust *t
     const Entry *entry = &work->ours->entry;
     const char *name = entry->identity.name;
     NEED(theirs->path = shared_path(work->pool, directory->root, name, entry->key.digest));
-    const Status touched =
-        errand_run(work->pool, directory->deadline, cluster_touch, &(Errand){.path = theirs->path});
-    // A read-only mount is no obstacle to using what it has.
-    if (touched == STATUS_ENVIRONMENT && failure_errno() == ETIMEDOUT) return touched;
-    const Status status =
-        shared_get(directory, work->pool, name, entry->key.digest, trust, &theirs->entry);
+    Status status = directory_run(directory, work->pool, "renew", cluster_touch,
+                                  &(Errand){.path = theirs->path});
+    if (!status)
+        status = shared_get_afresh(directory, work->pool, name, entry->key.digest, trust,
+                                   &theirs->entry);
     return cache_accept(work->pool, work->judge, status, entry->key.digest, theirs);
 }
 
@@ -93,10 +93,13 @@ static Status publish_first(Publication *work, const Directory *directory) {
 
 Status cache_publish(Cache *cache, Pool *pool, Judge judge, Hit *hit, bool *wrote) {
     Publication work = {.cache = cache, .pool = pool, .judge = judge, .ours = hit};
+    const double deadline = clock_now() + cache->timeout;
     Status status = cache->shared_count ? STATUS_MISS : STATUS_OK;
     for (size_t i = 0; i < cache->shared_count && status == STATUS_MISS; i++) {
         SharedTier *tier = &cache->shared[i];
-        const Directory directory = cache_directory(cache, tier->root);
+        // A later tier that hangs must leave time for the rest, and for writing to the first.
+        const double now = clock_now(), parts = i ? (double)(cache->shared_count - i + 1) : 1;
+        const Directory directory = {tier->root, cache->events, now + (deadline - now) / parts};
         status = cache_reachable(tier);
         if (!status) status = cache_watch(tier, keep_or_mend(&work, &directory));
         // Only the first tier has to work.
@@ -106,7 +109,7 @@ Status cache_publish(Cache *cache, Pool *pool, Judge judge, Hit *hit, bool *wrot
         }
     }
     if (status == STATUS_MISS) {
-        const Directory directory = cache_directory(cache, cache->shared[0].root);
+        const Directory directory = {cache->shared[0].root, cache->events, deadline};
         status = cache_watch(&cache->shared[0], publish_first(&work, &directory));
     }
     *wrote = work.wrote;

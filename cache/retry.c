@@ -6,9 +6,12 @@
 
 #include "base/clock.h"
 
+bool error_passes(int error) {
+    return error == ESTALE || error == EIO || error == EINTR || error == EAGAIN;
+}
+
 bool retry_again(Retry *retry, Status status) {
-    const int error = status == STATUS_ENVIRONMENT ? failure_errno() : 0;
-    if (error != ESTALE && error != EIO && error != EINTR && error != EAGAIN) return false;
+    if (status != STATUS_ENVIRONMENT || !error_passes(failure_errno())) return false;
     const double delay = clock_back_off(++retry->attempt, 0.005, 1);
     if (retry->attempt > RETRIES_MAX || clock_now() + delay >= retry->deadline) {
         failure_append(" (tried %d time%s)", retry->attempt, retry->attempt == 1 ? "" : "s");

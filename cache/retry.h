@@ -14,8 +14,11 @@ typedef struct {
 
 enum { RETRIES_MAX = 8 };
 
-// If the current failure is ESTALE, EIO, EINTR or EAGAIN and there is time, sends `aot_retry`,
-// backs off and returns true. Use as `do status = ...; while (retry_again(&retry, status));`.
+// Whether it is ESTALE, EIO, EINTR or EAGAIN.
+bool error_passes(int error);
+
+// If the current failure is one that passes and there is time, sends `aot_retry`, backs off and
+// returns true. Use as `do status = ...; while (retry_again(&retry, status));`.
 bool retry_again(Retry *retry, Status status);
 
 // Takes a flock, looking again ever less often until the deadline. `path` is for the message.

@@ -30,11 +30,11 @@ const char *shared_path(Pool *pool, const char *root, const char *name, Digest k
     return pool_format(pool, "%s/v%d/%s/%s.mdb", root, FORMAT_VERSION, name, digest_hex(key).text);
 }
 
-Status shared_get(const Directory *directory, Pool *pool, const char *name, Digest key,
-                  const Trust *trust, Entry *entry) {
+static Status read_entry(const Directory *directory, Pool *pool, ErrandWork *how, const char *name,
+                         Digest key, const Trust *trust, Entry *entry) {
     Pool scratch = {0};
     Errand errand = {.path = shared_path(&scratch, directory->root, name, key)};
-    Status status = directory_run(directory, &scratch, "read", cluster_read, &errand);
+    Status status = directory_run(directory, &scratch, "read", how, &errand);
     if (!status && errand.flag) {
         failure_set(0, "a stale negative lookup hid %s", errand.path);
         events_retry(directory->events, "read", 1, RETRIES_MAX);
@@ -42,6 +42,19 @@ Status shared_get(const Directory *directory, Pool *pool, const char *name, Dige
     if (!status) status = sealed_read(pool, errand.output, key, trust, entry);
     pool_free(&scratch);
     return status;
+}
+
+Status shared_get_afresh(const Directory *directory, Pool *pool, const char *name, Digest key,
+                         const Trust *trust, Entry *entry) {
+    return read_entry(directory, pool, cluster_read_afresh, name, key, trust, entry);
+}
+
+Status shared_get(const Directory *directory, Pool *pool, const char *name, Digest key,
+                  const Trust *trust, Entry *entry) {
+    const Status status = read_entry(directory, pool, cluster_read, name, key, trust, entry);
+    // This host may have kept the pages or the size of a file that has since been replaced.
+    return status == STATUS_CORRUPT ? shared_get_afresh(directory, pool, name, key, trust, entry)
+                                    : status;
 }
 
 Status shared_programs(const Directory *directory, Pool *pool, const char ***names, size_t *count) {
@@ -66,21 +79,35 @@ static bool split_key(const char *name, Digest *key, const char **rest) {
     return digest_parse(hex.text, key) && strcmp(hex.text, digest_hex(*key).text) == 0;
 }
 
-// Only names that megaaot gives are ever removed.
-static Status note_litter(Pool *pool, const char *path, const ClusterFile *file, Litter *litter) {
+// Whether it is .NAME.RANDOM and the suffix.
+static bool is_hidden(const char *name, const char *suffix) {
+    const size_t length = strlen(name), tail = 17 + strlen(suffix);
+    if (name[0] != '.' || length <= tail + 1) return false;
+    const char *end = name + length - tail;
+    return end[0] == '.' && strspn(end + 1, "0123456789abcdef") == 16 &&
+           strcmp(end + 17, suffix) == 0;
+}
+
+static bool is_lease(const char *name) {
     Digest key;
     const char *rest;
-    const size_t length = strlen(file->name), tail = 17 + strlen(TEMPORARY_SUFFIX);
-    const char *end = file->name + length - (length > tail ? tail : 0);
-    const bool is_hidden =
-        file->name[0] == '.' && end[0] == '.' && strspn(end + 1, "0123456789abcdef") == 16;
-    const bool is_temporary = is_hidden && strcmp(end + 17, TEMPORARY_SUFFIX) == 0;
-    const bool is_withdrawn = is_hidden && strcmp(end + 17, WITHDRAWN_SUFFIX) == 0;
-    const bool is_lease =
-        split_key(file->name, &key, &rest) && strncmp(rest, ".lease.", strlen(".lease.")) == 0;
-    // A withdrawn file keeps its old time, and another collector may be about to put it back.
-    const double age = clock_wall() - (is_withdrawn ? file->changed : file->modified);
-    if (!(is_temporary || is_withdrawn || is_lease) || age < LITTER_AGE) return STATUS_OK;
+    if (!split_key(name, &key, &rest) || strncmp(rest, ".lease.", strlen(".lease.")) != 0)
+        return false;
+    rest += strlen(".lease.");
+    return rest[0] && rest[strspn(rest, "0123456789")] == '\0';
+}
+
+bool shared_is_withdrawn(const char *name, Digest *key) {
+    const char *rest;
+    return is_hidden(name, WITHDRAWN_SUFFIX) && split_key(name + 1, key, &rest) &&
+           strncmp(rest, ".mdb.", 5) == 0 && strlen(rest) == 5 + 16 + strlen(WITHDRAWN_SUFFIX);
+}
+
+// Only names that megaaot gives are ever removed.
+static Status note_litter(Pool *pool, const char *path, const ClusterFile *file, Litter *litter) {
+    const bool is_abandoned = (is_hidden(file->name, TEMPORARY_SUFFIX) || is_lease(file->name)) &&
+                              clock_wall() - file->modified >= LITTER_AGE;
+    if (!is_abandoned && !shared_is_withdrawn(file->name, &(Digest){{0}})) return STATUS_OK;
     NEED(path = path_join(pool, path, file->name));
     APPEND(pool, litter->paths, litter->count, path);
     return STATUS_OK;
@@ -94,7 +121,8 @@ Status shared_list_program(const Directory *directory, Pool *pool, const char *n
     TRY(directory_files(directory, pool, path, !litter, &files, &count));
     for (size_t i = 0; i < count; i++) {
         Listed item = {.name = name, .time = files[i].modified, .stored_bytes = files[i].size};
-        if (split_key(files[i].name, &item.key, &rest) && strcmp(rest, ".mdb") == 0)
+        if (split_key(files[i].name, &item.key, &rest) && strcmp(rest, ".mdb") == 0 &&
+            !files[i].is_directory)
             APPEND(pool, listing->items, listing->count, item);
         else if (litter)
             TRY(note_litter(pool, path, &files[i], litter));

@@ -25,10 +25,15 @@ const char *shared_path(Pool *pool, const char *root, const char *name, Digest k
 
 Status shared_get(const Directory *directory, Pool *pool, const char *name, Digest key,
                   const Trust *trust, Entry *entry);
+// The same, but it goes by nothing that this host remembers. NFS lets a host read on in a file that
+// a collector has moved aside, so whoever is about to promise that a key is there uses this.
+Status shared_get_afresh(const Directory *directory, Pool *pool, const char *name, Digest key,
+                         const Trust *trust, Entry *entry);
 
 Status shared_programs(const Directory *directory, Pool *pool, const char ***names, size_t *count);
 // Appends one program's bundles. If `litter` is not NULL, it gets the paths of the temporary files
-// and leases that dead writers left; if it is NULL, only names and keys are filled in.
+// and leases that dead writers left, and of what collectors have moved aside; if it is NULL, only
+// names and keys are filled in.
 typedef struct {
     const char **paths;
     size_t count;
@@ -37,5 +42,7 @@ Status shared_list_program(const Directory *directory, Pool *pool, const char *n
                            Listing *listing, Litter *litter);
 // Appends what dead writers left in any directory.
 Status shared_find_litter(const Directory *directory, Pool *pool, const char *path, Litter *litter);
+// Whether a file's name is that of a bundle which a collector has moved aside.
+bool shared_is_withdrawn(const char *name, Digest *key);
 
 #endif

@@ -24,9 +24,13 @@ static Status count_held(const Tier *tier, PinSet set, size_t *held) {
     Status status = STATUS_OK;
     for (size_t i = 0; i < set.key_count && status != STATUS_ENVIRONMENT; i++) {
         Pool pool = {0};
-        Hit hit;
-        status = tier_read(tier, &pool, &(Listed){.key = set.keys[i], .name = set.name},
-                           &tier->cache->trust, &hit);
+        Entry entry;
+        const Trust *trust = &tier->cache->trust;
+        const Directory directory = cache_directory(tier->cache, tier->root);
+        const Database database = cache_local(tier->cache);
+        status = tier->root
+                     ? shared_get_afresh(&directory, &pool, set.name, set.keys[i], trust, &entry)
+                     : local_get(&database, &pool, set.keys[i], trust, &entry);
         *held += status == STATUS_OK;
         pool_free(&pool);
     }
