@@ -61,6 +61,17 @@ static Status advance(Parser *parser) {
 
 static Status parse_item(Parser *parser, int depth, const Item **out);
 
+// YAML's own tags only say whether a scalar is text. Any other asks for something that isn't done.
+static Status check_tag(const Item *item, const yaml_char_t *tag) {
+    static const char *const known[] = {YAML_STR_TAG,  YAML_INT_TAG, YAML_FLOAT_TAG, YAML_BOOL_TAG,
+                                        YAML_NULL_TAG, YAML_SEQ_TAG, YAML_MAP_TAG};
+    for (size_t i = 0; tag && i < LENGTH(known); i++)
+        if (strcmp((const char *)tag, known[i]) == 0) return STATUS_OK;
+    return tag ? MISTAKE(item->place, "the YAML tag %s means nothing here; write the value itself",
+                         (const char *)tag)
+               : STATUS_OK;
+}
+
 static Status parse_scalar(Parser *parser, Item *item) {
     const yaml_event_t *event = &parser->event;
     const size_t length = event->data.scalar.length;
@@ -71,7 +82,9 @@ static Status parse_scalar(Parser *parser, Item *item) {
     if (event->start_mark.line == event->end_mark.line &&
         event->end_mark.column - event->start_mark.column == width)
         item->text_column = item->place.column + item->quoted;
-    return STATUS_OK;
+    const yaml_char_t *tag = event->data.scalar.tag;
+    if (tag) item->quoted = strcmp((const char *)tag, YAML_STR_TAG) == 0;
+    return check_tag(item, tag);
 }
 
 static Status parse_child(Parser *parser, int depth, Item *parent, const Item **child) {
@@ -85,6 +98,7 @@ static Status parse_child(Parser *parser, int depth, Item *parent, const Item **
 
 static Status parse_list(Parser *parser, int depth, Item *list) {
     list->kind = ITEM_LIST;
+    TRY(check_tag(list, parser->event.data.sequence_start.tag));
     TRY(advance(parser));
     while (parser->event.type != YAML_SEQUENCE_END_EVENT) {
         const Item *item;
@@ -129,6 +143,7 @@ static Status given_twice(const Item *a, const Item *b) {
 static Status parse_mapping(Parser *parser, int depth, Item *mapping) {
     Member merged = {0};
     mapping->kind = ITEM_MAPPING;
+    TRY(check_tag(mapping, parser->event.data.mapping_start.tag));
     TRY(advance(parser));
     while (parser->event.type != YAML_MAPPING_END_EVENT) {
         Member member;

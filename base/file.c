@@ -112,6 +112,11 @@ bool file_is_regular(const char *path) {
     return stat(path, &info) == 0 && S_ISREG(info.st_mode);
 }
 
+bool file_is_directory(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
 Status directory_create(const char *path) {
     char part[PATH_MAX];
     if (snprintf(part, sizeof part, "%s/", path) >= (int)sizeof part)

@@ -19,6 +19,7 @@ Status file_write_open(int descriptor, const char *path, Bytes bytes);
 Status file_replace(const char *path, Bytes bytes);
 
 bool file_is_regular(const char *path);
+bool file_is_directory(const char *path);
 // Like mkdir -p.
 Status directory_create(const char *path);
 // The names in a directory, sorted, without "." and "..". A missing directory is empty.

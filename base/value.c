@@ -158,9 +158,12 @@ Status value_read(Pool *pool, const char *text, Value *value) {
     char *string;
     NEW(pool, string, strlen(text));
     *value = value_string(string);
-    for (const char *at = text + 1; *at != '"'; at++) {
+    for (const char *at = text + 1; *at != '"' || at[1]; at++) {
         *string = *at;
-        if (*at == '\\') *string = read_escape(&at);
+        if (*at == '\\')
+            *string = read_escape(&at);
+        else if (*at == '"')
+            *string = '\0';
         if (!*string++) return FAILURE(STATUS_INVALID, "%s is not a quoted string", text);
     }
     return STATUS_OK;
