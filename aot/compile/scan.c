@@ -84,17 +84,48 @@ static Status read_macro(Scanner *scanner, const char **at, Mention *mention) {
     return STATUS_OK;
 }
 
+// Adds the mention if all that is left of the line could be part of a path.
+static Status read_part(Scanner *scanner, const char *at, Mention mention) {
+    const char *end = at;
+    while (scan_word(end) || (*end && strchr("/.-", *end) && skip_blank(end) == end))
+        end += scan_word(end) ? scan_word(end) : 1;
+    const char next = *skip_blank(end);
+    if (end == at || mention.argument || (next && next != '\n')) return STATUS_OK;
+    mention.kind = MENTION_PART;
+    NEED(mention.name = pool_copy(scanner->pool, at, (size_t)(end - at)));
+    return add(scanner, mention);
+}
+
+// The compiler might open a file for this directive, and there is no telling which.
+static Status add_unfollowed(Scanner *scanner, const char *hash, const char *end) {
+    return add(scanner, (Mention){.kind = MENTION_COMPUTED,
+                                  .start = (size_t)(hash - scanner->text),
+                                  .end = (size_t)(end - scanner->text),
+                                  .macro = "this directive"});
+}
+
+// Starts at '#' or its other spelling, "%:".
 static Status read_directive(Scanner *scanner) {
-    const char *hash = scanner->at, *word = skip_blank(hash + 1),
+    const char *hash = scanner->at, *word = skip_blank(hash + (*hash == '#' ? 1 : 2)),
                *at = skip_blank(word + scan_word(word));
     scanner->at++;
     if (word_is(word, "define") && scan_word(at)) {
         Mention mention = {.kind = MENTION_MACRO};
         TRY(read_macro(scanner, &at, &mention));
-        return read_header(scanner, skip_blank(at), mention);
+        at = skip_blank(at);
+        return (*at == '"' || *at == '<' ? read_header : read_part)(scanner, at, mention);
     }
+    const size_t length = scan_word(word);
+    const bool is_split = length && length < strlen("include") &&
+                          strncmp(word, "include", length) == 0 && word[length] == '\\' &&
+                          scan_word(at);
+    if (is_split || word_is(word, "include_next"))
+        return add_unfollowed(scanner, hash, word + length);
     if (!word_is(word, "include")) return STATUS_OK;
-    if (!scan_word(at)) return read_header(scanner, at, (Mention){.kind = MENTION_HEADER});
+    if (!scan_word(at)) {
+        TRY(read_header(scanner, at, (Mention){.kind = MENTION_HEADER}));
+        return scanner->at > at ? STATUS_OK : add_unfollowed(scanner, hash, word + length);
+    }
     Mention mention = {.kind = MENTION_COMPUTED, .start = (size_t)(hash - scanner->text)};
     TRY(read_macro(scanner, &at, &mention));
     mention.end = (size_t)(at - scanner->text);
@@ -141,7 +172,7 @@ Status scan_source(Pool *pool, const char *text, Mention **mentions, size_t *cou
     Scanner scanner = {.pool = pool, .text = text, .at = skip_blank(text)};
     for (bool starts_line = true; *scanner.at; scanner.at = skip_blank(scanner.at)) {
         const char next = *scanner.at;
-        if (next == '#' && starts_line)
+        if (starts_line && (next == '#' || (next == '%' && scanner.at[1] == ':')))
             TRY(read_directive(&scanner));
         else if (next == '"' || next == '\'')
             scanner.at = skip_literal(scanner.at);

@@ -7,8 +7,9 @@
 
 typedef enum {
     MENTION_HEADER,   // #include "name", #include <name>, or __has_include of either
-    MENTION_COMPUTED, // #include MACRO or #include MACRO(argument)
+    MENTION_COMPUTED, // #include MACRO, #include MACRO(argument), or one that can't be followed
     MENTION_MACRO,    // #define MACRO <name> or #define MACRO(argument) <name>, or with quotes
+    MENTION_PART,     // #define MACRO some/path, which may be part of such a <name>
     MENTION_KERNEL,   // the name in a __global__ function's declaration
 } MentionKind;
 

@@ -10,6 +10,9 @@
 
 enum { SOURCE_BYTES_MAX = 64 << 20 };
 
+// How many macros are replaced in one header's name. Thrust's names take two.
+enum { REPLACEMENTS_MAX = 4 };
+
 typedef struct SourceFile {
     const char *text;
     Mention *mentions;
@@ -25,6 +28,11 @@ typedef struct {
 } Reached;
 
 typedef struct {
+    const Mention *mention;
+    size_t older; // one more than the index of the same macro's previous definition, or 0
+} Definition;
+
+typedef struct {
     SourceReader *reader;
     Pool *pool;
     const char *const *include;
@@ -35,6 +43,10 @@ typedef struct {
     // Headers that only a macro names: the name as the compiler will see it, and the file's own.
     const char **alias_names, **alias_targets;
     size_t alias_count;
+    // The definitions of macros in the first `indexed` files: by name, the newest of each chain.
+    DigestMap by_macro;
+    Definition *definitions;
+    size_t definition_count, indexed;
 } Closure;
 
 static Digest digest_text(const char *text) { return digest_of(bytes_of_string(text)); }
@@ -183,22 +195,63 @@ static Status add_alias(Closure *closure, const char *written, const char *targe
     return STATUS_OK;
 }
 
+// One more than the index of the macro's newest definition, or 0.
+static size_t newest_definition(const Closure *closure, const char *macro, size_t length) {
+    const size_t *known =
+        digest_map_find(&closure->by_macro, digest_of((Bytes){(const uint8_t *)macro, length}));
+    return known ? *known : 0;
+}
+
+static Status index_definitions(Closure *closure) {
+    for (; closure->indexed < closure->count; closure->indexed++) {
+        const SourceFile *file = closure->reached[closure->indexed].file;
+        for (size_t i = 0; i < file->mention_count; i++) {
+            const Mention *mention = &file->mentions[i];
+            if (mention->kind != MENTION_MACRO && mention->kind != MENTION_PART) continue;
+            const size_t older = newest_definition(closure, mention->macro, strlen(mention->macro));
+            APPEND(closure->pool, closure->definitions, closure->definition_count,
+                   (Definition){mention, older});
+            TRY(digest_map_put(&closure->by_macro, digest_text(mention->macro),
+                               closure->definition_count));
+        }
+    }
+    return STATUS_OK;
+}
+
+// Follows a name, and every other that it becomes when up to `left` macros in `rest`, which is a
+// tail of it, are replaced.
+static Status follow_name(Closure *closure, Reached from, const char *written, bool quoted,
+                          const char *rest, int left) {
+    const char *target;
+    TRY(resolve(closure, from, written, quoted, &target));
+    if (target) TRY(add_alias(closure, written, target));
+    for (size_t length; *rest && left && !quoted; rest += length ? length : 1) {
+        length = scan_word(rest);
+        for (size_t d = newest_definition(closure, rest, length); d;
+             d = closure->definitions[d - 1].older) {
+            const Mention *part = closure->definitions[d - 1].mention;
+            if (part->kind != MENTION_PART) continue;
+            const int kept = (int)(rest - written);
+            const char *replaced =
+                pool_format(closure->pool, "%.*s%s%s", kept, written, part->name, rest + length);
+            NEED(replaced);
+            TRY(follow_name(closure, from, replaced, false, replaced + kept, left - 1));
+        }
+    }
+    return STATUS_OK;
+}
+
 // Follows `#include MACRO` through every definition of the macro that is simply a header's name.
 static Status follow_macro(Closure *closure, Reached from, size_t index) {
     const Mention *use = &from.file->mentions[index];
-    for (size_t r = 0; r < closure->count; r++) {
-        const SourceFile *file = closure->reached[r].file;
-        for (size_t m = 0; m < file->mention_count; m++) {
-            const Mention *macro = &file->mentions[m];
-            if (macro->kind != MENTION_MACRO || strcmp(macro->macro, use->macro) != 0 ||
-                !macro->argument != !use->argument)
-                continue;
-            const char *written, *target;
-            TRY(expand(closure->pool, macro, use->argument, &written));
-            TRY(resolve(closure, from, written, macro->quoted, &target));
-            if (target) TRY(add_alias(closure, written, target));
-            from.targets[index] = written;
-        }
+    for (size_t d = newest_definition(closure, use->macro, strlen(use->macro)); d;
+         d = closure->definitions[d - 1].older) {
+        const Mention *macro = closure->definitions[d - 1].mention;
+        if (macro->kind != MENTION_MACRO || !macro->argument != !use->argument) continue;
+        const char *written;
+        TRY(expand(closure->pool, macro, use->argument, &written));
+        TRY(follow_name(closure, from, written, macro->quoted, written, REPLACEMENTS_MAX));
+        from.targets[index] = written;
     }
     return STATUS_OK;
 }
@@ -206,6 +259,7 @@ static Status follow_macro(Closure *closure, Reached from, size_t index) {
 static Status close_over(Closure *closure) {
     for (size_t next = 0; next < closure->count;) {
         TRY(follow_headers(closure, &next));
+        TRY(index_definitions(closure));
         for (size_t r = 0; r < next; r++)
             for (size_t m = 0; m < closure->reached[r].file->mention_count; m++)
                 if (closure->reached[r].file->mentions[m].kind == MENTION_COMPUTED)
@@ -297,7 +351,8 @@ Status sources_read(SourceReader *reader, const char *path, const char *const *i
                        .include = include,
                        .include_count = include_count,
                        .by_path.pool = pool,
-                       .by_name.pool = pool};
+                       .by_name.pool = pool,
+                       .by_macro.pool = pool};
     const char *name;
     Sources *set;
     NEW(pool, set, 1);
