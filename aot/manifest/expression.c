@@ -254,11 +254,17 @@ static Status apply_to_floats(const Expression *expression, double a, double b, 
     return isfinite(result) ? STATUS_OK : MISTAKE(expression->place, "this overflows a float");
 }
 
+const char *value_kind(Value value) {
+    if (value.type == VALUE_STRING && value_looks_numeric(value.string))
+        return "a string (drop the quotes around its value)";
+    return value_type_name(value.type);
+}
+
 static Status operand(const Expression *expression, const Field *fields, bool exact, Value *value) {
     TRY(expression_evaluate(expression, fields, exact, value));
     if (value->type == VALUE_INT || value->type == VALUE_FLOAT) return STATUS_OK;
     return MISTAKE(expression->start, "this is %s, and arithmetic takes numbers",
-                   value_type_name(value->type));
+                   value_kind(*value));
 }
 
 Status expression_evaluate(const Expression *expression, const Field *fields, bool exact,
@@ -283,7 +289,7 @@ Status expression_integer(const Expression *expression, const Field *fields, con
     TRY(expression_evaluate(expression, fields, false, &value));
     if (value.type != VALUE_INT)
         return MISTAKE(expression->start, "%s must be an integer, and this is %s", what,
-                       value_type_name(value.type));
+                       value_kind(value));
     if (value.integer < least || value.integer > most)
         return MISTAKE(expression->start,
                        "%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64, what,

@@ -35,6 +35,9 @@ Place expression_place(const Expression *expression);
 // One spelling for all the ways to write it.
 void expression_write(Text *text, const Expression *expression);
 
+// What a value is, for a message about its type.
+const char *value_kind(Value value);
+
 // Integers divide as in C. With `exact`, a division that would drop a remainder is a mistake.
 Status expression_evaluate(const Expression *expression, const Field *fields, bool exact,
                            Value *value);

@@ -1,6 +1,5 @@
 // Reads a manifest's `kernels` and `include`.
 #include <string.h>
-#include <sys/stat.h>
 
 #include "aot/manifest/manifest.h"
 #include "base/file.h"
@@ -17,9 +16,8 @@ static Status read_include(Pool *pool, const Manifest *manifest, const Item *lis
     for (size_t i = 0; i < item_count(list); i++) {
         const Item *item = item_at(list, i);
         const char *path;
-        struct stat info;
         TRY(read_path(pool, manifest, item, "an include directory", &path));
-        if (stat(path, &info) != 0 || !S_ISDIR(info.st_mode))
+        if (!file_is_directory(path))
             return MISTAKE(item->place,
                            "%s is not a directory; paths start from the manifest's own", path);
         APPEND(pool, kernel->include, kernel->include_count, path);
@@ -32,6 +30,7 @@ static Status read_entry(Pool *pool, const Manifest *manifest, const Item *item,
     Cursor cursor;
     TRY(manifest_cursor(pool, manifest, item, "entry", &cursor));
     kernel->entry_place = cursor_place(&cursor);
+    if (!*cursor.at) return MISTAKE(item->place, "entry is empty; name a kernel, or leave it out");
     do {
         const size_t length = strcspn(cursor.at, "{");
         EntryPiece piece = {.text = pool_copy(pool, cursor.at, length)};
@@ -85,6 +84,7 @@ static const char *why_refused(const char *option) {
         {"extensible-whole-program", "a module must be complete in itself"},
         {"dlto", "a module must be machine code"},
         {"dlink-time-opt", "a module must be machine code"},
+        {"fdevice-syntax-only", "a module must be machine code"},
         {"optix-ir", "a module must be machine code"},
         {"pch", "precompiled headers are not part of the revision"},
         {"use-pch", "precompiled headers are not part of the revision"},
@@ -99,12 +99,18 @@ static const char *why_refused(const char *option) {
     return NULL;
 }
 
+// A macro's text, and what is passed on to another tool, may hold a minus sign.
+static bool is_one_option(const char *text) {
+    if (text[0] != '-') return false;
+    if (text[1] == 'D') return !strstr(text, " -D") && !strstr(text, " -I") && !strstr(text, " --");
+    return text[1] == 'X' || !strstr(text, " -");
+}
+
 static Status read_options(Pool *pool, const Item *list, KernelSpec *kernel) {
     for (size_t i = 0; i < item_count(list); i++) {
         const Item *item = item_at(list, i);
         TRY(item_expect(item, ITEM_SCALAR, "an option"));
-        if (item->text[0] != '-' ||
-            (strstr(item->text, " -") && item->text[1] != 'D' && item->text[1] != 'X'))
+        if (!is_one_option(item->text))
             return MISTAKE(
                 item->place,
                 "'%s' is not one option; give a list, as in [--use_fast_math, --maxrregcount=64]",

@@ -106,7 +106,7 @@ static Status write_float(const Lowering *lowering, const Argument *argument, ui
     TRY(expression_evaluate(argument->value, lowering->fields, true, &value));
     if (value.type != VALUE_INT && value.type != VALUE_FLOAT)
         return MISTAKE(place, "an %s must be a number, and this is %s", type_names[argument->type],
-                       value_type_name(value.type));
+                       value_kind(value));
     const double real = value_real(value);
     if (argument->type == TYPE_F64) {
         memcpy(to, &real, sizeof real);
@@ -150,8 +150,8 @@ static Status check_argument(const Lowering *lowering, const Step *step, size_t 
     const uint32_t given = is_value ? type_size(argument->type) : sizeof(uint64_t),
                    taken = lowering->details[step->kernel].parameters[index].size;
     if (given != taken)
-        return MISTAKE(argument->place, "argument %zu of '%s' is %u bytes, and this %s is %u",
-                       index + 1, kernel, taken,
+        return MISTAKE(argument->place, "argument %zu of '%s' is %u byte%s, and this %s is %u",
+                       index + 1, kernel, taken, taken == 1 ? "" : "s",
                        is_value ? type_names[argument->type] : "tensor's pointer", given);
     char kind = PARAMETER_POINTER;
     if (is_value)

@@ -7,9 +7,19 @@
 
 enum { CHOICES_MAX = 10000 };
 
+// As a string, "0,5" or "1, 2" would go into a define and compile.
+static bool is_mistyped_number(const char *text) {
+    const bool has_commas = strchr(text, ',') && strpbrk(text, "0123456789") &&
+                            !text[strspn(text, "0123456789+-.eE_, ")];
+    text += *text == '-' || *text == '+';
+    return has_commas || strcasecmp(text, ".inf") == 0 || strcasecmp(text, ".nan") == 0;
+}
+
 static Status read_value(const Item *item, const Field *field, Value *value) {
     static const char *const old_booleans[] = {"no", "yes", "off", "on"};
     TRY(item_expect(item, ITEM_SCALAR, field->name));
+    *value = value_string(item->text);
+    if (field->kind == FIELD_CONFIG && item->quoted) return STATUS_OK;
     TRY(at_place(item->place, value_parse(item->text, value)));
     // As strings, these would reach the preprocessor as undefined names, and all read as false.
     for (size_t i = 0; i < LENGTH(old_booleans) && !item->quoted; i++)
@@ -19,6 +29,11 @@ static Status read_value(const Item *item, const Field *field, Value *value) {
             item->place,
             "dim '%s' must be an integer or a list of them, as in [8, 16], and '%s' is %s",
             field->name, item->text, value_type_name(value->type));
+    if (is_mistyped_number(item->text))
+        return MISTAKE(item->place,
+                       "'%s' is not a number; write one like 0.5, or a list like [1, 2], or quote "
+                       "it as a string",
+                       item->text);
     return STATUS_OK;
 }
 

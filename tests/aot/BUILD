@@ -1,0 +1,22 @@
+load("//tests:rules.bzl", "c_test")
+
+c_test(
+    name = "aot_test",
+    srcs = [
+        "edges_test.cc",
+        "manifest_test.cc",
+        "sources_test.cc",
+        "workers_test.cc",
+    ],
+    # The table of NVRTC's functions names each member after its function, as only C allows.
+    copts = [
+        "-Wno-changes-meaning",
+        "-Wno-parentheses",
+    ],
+    deps = [
+        "//aot/compile",
+        "//aot/manifest",
+        "//aot/passes",
+        "//base",
+    ],
+)
