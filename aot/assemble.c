@@ -2,16 +2,16 @@
 
 #include <string.h>
 
+#include "aot/blame.h"
 #include "aot/manifest/lower.h"
 #include "aot/passes/layout.h"
-#include "base/suggest.h"
 #include "bundle/bundle.h"
 #include "bundle/describe.h"
 #include "loader/lookup.h"
 
 // Raise this when a manifest's bundle can change though nothing else in its revision does.
 // The golden bundle's test fails until it is.
-enum { RECIPE_VERSION = 1 };
+enum { RECIPE_VERSION = 2 };
 
 Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, Recipe *recipe) {
     *recipe = (Recipe){.manifest = manifest, .toolkit = toolkit};
@@ -113,32 +113,6 @@ Status assembly_begin(const Recipe *recipe, Batch *batch, Assembly *assembly) {
     return STATUS_OK;
 }
 
-// If the first error is NVRTC's for an entry that names nothing, the mistake is the manifest's.
-static Status check_entry_exists(Pool *pool, const KernelSpec *kernel, const Task *task,
-                                 const char *entry) {
-    const char *log = task->result.log, *error = strstr(log, "error"),
-               *in_entries = strstr(log, "__nv_name_map(");
-    const char *last_part = entry + strcspn(entry, "<");
-    while (last_part > entry && (scan_word(last_part - 1) || last_part[-1] == ' ')) last_part--;
-    const char *name = pool_copy(pool, last_part, scan_word(last_part));
-    const char *undefined = name ? pool_format(pool, "identifier \"%s\" is undefined", name) : NULL;
-    const char *no_member = name ? pool_format(pool, "has no member \"%s\"", name) : NULL;
-    NEED(undefined && no_member);
-    if (!in_entries || error < in_entries || !(strstr(log, undefined) || strstr(log, no_member)))
-        return STATUS_OK;
-    const Sources *sources = task->unit.sources;
-    Suggestion suggestion = {.wanted = name};
-    for (size_t i = 0; i < sources->kernel_count; i++)
-        suggestion_offer(&suggestion, sources->kernels[i]);
-    const Status status =
-        MISTAKE(kernel->entry_place, "%s has no kernel '%s'", kernel->source, entry);
-    if (suggestion.nearest && strcmp(suggestion.nearest, name) == 0)
-        failure_append("; one of that name is in another namespace, or left out by an #if");
-    else
-        suggestion_explain(&suggestion);
-    return status;
-}
-
 Status assembly_blame(const Recipe *recipe, const Batch *batch, const Assembly *assembly) {
     const Task *task = batch->failed;
     const KernelSpec *first = NULL;
@@ -149,24 +123,9 @@ Status assembly_blame(const Recipe *recipe, const Batch *batch, const Assembly *
         if (!first) first = kernel;
         TRY(for_bundle(
             batch->pool, assembly,
-            check_entry_exists(batch->pool, kernel, task, task->unit.entries[placement.entry])));
+            blame_entry(batch->pool, kernel, task, task->unit.entries[placement.entry])));
     }
-    if (!first) return STATUS_OK;
-    const char *log = task->result.log;
-    if (task->result.outcome == UNIT_HAS_BAD_OPTION)
-        return for_bundle(
-            batch->pool, assembly,
-            MISTAKE(first->source_place,
-                    "NVRTC %d.%d refuses the options or the target of kernel '%s': %.*s",
-                    recipe->toolkit->major, recipe->toolkit->minor, first->name,
-                    (int)strcspn(log, "\n"), log));
-    if (batch->reporter.message) batch->reporter.message(batch->reporter.context, log);
-    failure_set(0, "%s does not compile; NVRTC's log is above", first->source);
-    failure_place(first->source_place);
-    if (strstr(log, "open source file"))
-        failure_append(". List the header's directory under `include`. NVRTC has no host headers: "
-                       "use <cuda/std/cstdint> for <stdint.h>, and so on");
-    return for_bundle(batch->pool, assembly, STATUS_COMPILE);
+    return first ? for_bundle(batch->pool, assembly, blame_unit(batch, first, task)) : STATUS_OK;
 }
 
 Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,

@@ -7,11 +7,20 @@
 #include "base/library.h"
 #include "base/settings.h"
 
-#define NVRTC_FUNCTIONS(X)                                                                         \
-    X(nvrtcAddNameExpression)                                                                      \
-    X(nvrtcCompileProgram) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcGetCUBIN)           \
-        X(nvrtcGetCUBINSize) X(nvrtcGetErrorString) X(nvrtcGetLoweredName) X(nvrtcGetProgramLog)   \
-            X(nvrtcGetProgramLogSize) X(nvrtcVersion)
+// clang-format off
+#define NVRTC_FUNCTIONS(X) \
+    X(nvrtcAddNameExpression) \
+    X(nvrtcCompileProgram) \
+    X(nvrtcCreateProgram) \
+    X(nvrtcDestroyProgram) \
+    X(nvrtcGetCUBIN) \
+    X(nvrtcGetCUBINSize) \
+    X(nvrtcGetErrorString) \
+    X(nvrtcGetLoweredName) \
+    X(nvrtcGetProgramLog) \
+    X(nvrtcGetProgramLogSize) \
+    X(nvrtcVersion)
+// clang-format on
 
 typedef struct {
     NVRTC_FUNCTIONS(LIBRARY_POINTER)

@@ -6,21 +6,22 @@
 #include "base/codec.h"
 
 // Raise this when a unit's result can change though nothing else in its key does.
-enum { UNIT_VERSION = 1 };
+enum { UNIT_VERSION = 2 };
 
 // Machine code gives the sizes of parameters, but not whether 4 bytes are an int or a float. So an
 // empty kernel is instantiated for each entry, with those kinds spelt out in its mangled name.
+// The kinds are enumerators, because even a constant would give the module a variable.
 static const char signature_source[] =
     "\n\n#line 1 \"megaaot\"\n"
     "template <char...> struct __megaaot_kinds {};\n"
-    "template <class __T> struct __megaaot_kind { static constexpr char __value = __is_class(__T) "
-    "|| __is_union(__T) ? '?' : 'i'; };\n"
-    "template <class __T> struct __megaaot_kind<__T *> { static constexpr char __value = 'p'; };\n"
-    "template <class __T> struct __megaaot_kind<__T *__restrict__> { static constexpr char __value "
-    "= 'p'; };\n"
-    "template <class __T> struct __megaaot_kind<__T &> { static constexpr char __value = 'p'; };\n"
-    "template <> struct __megaaot_kind<float> { static constexpr char __value = 'f'; };\n"
-    "template <> struct __megaaot_kind<double> { static constexpr char __value = 'f'; };\n"
+    "template <class __T> struct __megaaot_kind {\n"
+    "    enum { __value = __is_class(__T) || __is_union(__T) ? '?' : 'i' };\n"
+    "};\n"
+    "template <class __T> struct __megaaot_kind<__T *> { enum { __value = 'p' }; };\n"
+    "template <class __T> struct __megaaot_kind<__T *__restrict__> { enum { __value = 'p' }; };\n"
+    "template <class __T> struct __megaaot_kind<__T &> { enum { __value = 'p' }; };\n"
+    "template <> struct __megaaot_kind<float> { enum { __value = 'f' }; };\n"
+    "template <> struct __megaaot_kind<double> { enum { __value = 'f' }; };\n"
     "template <class... __T> __device__ __megaaot_kinds<__megaaot_kind<__T>::__value...> "
     "__megaaot_kinds_of(void (*)(__T...));\n"
     "template <class> __global__ void __megaaot_signature() {}\n";
@@ -52,8 +53,9 @@ typedef struct {
     const Nvrtc *nvrtc;
     const Unit *unit;
     bool unwanted[LENGTH(wishes)];
+    bool without_signatures;
     nvrtcProgram program;
-    const char **signatures; // the name expression for each entry; NULL for a mangled one
+    const char **signatures; // the name expression for each entry, or NULL
 } Run;
 
 static Status check(const Run *run, nvrtcResult result) {
@@ -62,21 +64,25 @@ static Status check(const Run *run, nvrtcResult result) {
                                              run->nvrtc->nvrtcGetErrorString(result));
 }
 
+static bool is_mangled(const char *entry) { return strncmp(entry, "_Z", 2) == 0; }
+
 static Status create(Run *run) {
     const Unit *unit = run->unit;
     const Sources *sources = unit->sources;
-    const char *source = pool_format(run->pool, "%s%s", sources->texts[0], signature_source);
+    const char *source = pool_format(run->pool, "%s%s", sources->texts[0],
+                                     run->without_signatures ? "" : signature_source);
     NEED(source);
     TRY(check(run, run->nvrtc->nvrtcCreateProgram(&run->program, source, sources->names[0],
                                                   (int)sources->count - 1, sources->texts + 1,
                                                   sources->names + 1)));
     NEW(run->pool, run->signatures, unit->entry_count);
     for (size_t i = 0; i < unit->entry_count; i++) {
-        if (strncmp(unit->entries[i], "_Z", 2) == 0) continue;
+        if (is_mangled(unit->entries[i])) continue;
+        TRY(check(run, run->nvrtc->nvrtcAddNameExpression(run->program, unit->entries[i])));
+        if (run->without_signatures) continue;
         NEED(run->signatures[i] =
                  pool_format(run->pool, "__megaaot_signature<decltype(__megaaot_kinds_of(%s))>",
                              unit->entries[i]));
-        TRY(check(run, run->nvrtc->nvrtcAddNameExpression(run->program, unit->entries[i])));
         TRY(check(run, run->nvrtc->nvrtcAddNameExpression(run->program, run->signatures[i])));
     }
     return STATUS_OK;
@@ -114,12 +120,12 @@ static Status collect(const Run *run, UnitResult *result) {
     NEW(run->pool, result->entries, result->entry_count);
     for (size_t i = 0; i < result->entry_count; i++) {
         const char *symbol = run->unit->entries[i], *signature = "";
-        if (run->signatures[i]) {
+        if (!is_mangled(symbol))
             TRY(check(run,
                       nvrtc->nvrtcGetLoweredName(run->program, run->unit->entries[i], &symbol)));
+        if (run->signatures[i])
             TRY(check(run,
                       nvrtc->nvrtcGetLoweredName(run->program, run->signatures[i], &signature)));
-        }
         NEED(result->entries[i].symbol = pool_string(run->pool, symbol));
         TRY(read_kinds(run->pool, signature, &result->entries[i].parameter_kinds));
     }
@@ -158,6 +164,14 @@ static bool drop_unknown_wish(Run *run, const UnitResult *result) {
     return false;
 }
 
+// A wrong entry or an unclosed brace gives errors in the added source too, which would bury the
+// user's own. If the added source alone is at fault, as in C++03, the kinds go unchecked.
+static bool drop_signatures(Run *run, const UnitResult *result) {
+    if (run->without_signatures || result->outcome != UNIT_HAS_ERRORS) return false;
+    run->without_signatures = strstr(result->log, "__megaaot_") != NULL;
+    return run->without_signatures;
+}
+
 Status unit_compile(Pool *pool, const Toolkit *toolkit, const Unit *unit, UnitResult *result) {
     Run run = {.pool = pool, .nvrtc = &toolkit->nvrtc, .unit = unit};
     Status status;
@@ -165,7 +179,7 @@ Status unit_compile(Pool *pool, const Toolkit *toolkit, const Unit *unit, UnitRe
         status = run_once(&run, result);
         if (run.program) run.nvrtc->nvrtcDestroyProgram(&run.program);
         run.program = NULL;
-    } while (!status && drop_unknown_wish(&run, result));
+    } while (!status && (drop_unknown_wish(&run, result) || drop_signatures(&run, result)));
     return status;
 }
 

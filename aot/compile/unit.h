@@ -16,8 +16,8 @@ typedef struct {
 
 typedef struct {
     const char *symbol;
-    // For each parameter: p for a pointer, i an integer, f a float, ? anything else. "" for an
-    // entry that was given mangled.
+    // For each parameter: p for a pointer, i an integer, f a float, ? anything else. "" if they
+    // aren't known, as for an entry that was given mangled.
     const char *parameter_kinds;
 } CompiledEntry;
 

@@ -1,0 +1,13 @@
+// Reads the log of a compile that failed, to tell a mistake in the manifest from one in the source.
+#ifndef AOT_BLAME_H
+#define AOT_BLAME_H
+
+#include "aot/compile/batch.h"
+#include "aot/manifest/manifest.h"
+
+// Fails if the log's first error is about this entry of the task's unit.
+Status blame_entry(Pool *pool, const KernelSpec *kernel, const Task *task, const char *entry);
+// Always fails: for the kernel's options, or else for its source, after reporting the log.
+Status blame_unit(const Batch *batch, const KernelSpec *kernel, const Task *task);
+
+#endif
