@@ -205,18 +205,38 @@ static Status list_bundles(Build *build, Lock *lock) {
     return STATUS_OK;
 }
 
+// Other tools write lock files too, with a revision of their own.
+static bool was_a_lock(Bytes bytes) {
+    static const char *const members[] = {"\"format\"", "\"revision\"", "\"bundles\""};
+    for (size_t i = 0; i < LENGTH(members); i++)
+        if (!memmem(bytes.data, bytes.size, members[i], strlen(members[i]))) return false;
+    return true;
+}
+
+// The lock file is written last, and a mistyped path shouldn't take a whole build to show.
+static Status check_lock_path(Pool *pool, const char *path) {
+    const char *directory = path_directory(pool, path);
+    NEED(directory);
+    if (!path[0] || file_is_directory(path))
+        return FAILURE(STATUS_INVALID, "'%s' can't be the lock file; name a file with --lock",
+                       path);
+    if (!file_is_directory(directory))
+        return FAILURE(STATUS_INVALID, "there is no directory %s for the lock file; create it",
+                       directory);
+    return STATUS_OK;
+}
+
 static Status read_old_lock(Build *build, Lock *lock) {
     const char *path = build->options->lock_path;
     Bytes bytes;
-    if (!file_is_regular(path)) return STATUS_OK;
+    if (!file_is_regular(path)) return check_lock_path(build->pool, path);
     if (lock_read(build->pool, path, lock) == STATUS_OK) {
         build->old_lock = lock;
         return STATUS_OK;
     }
     // One that a merge has mangled is simply written again. Any other file is somebody's work.
     TRY(file_read(build->pool, path, SIZE_MAX, &bytes));
-    if (bytes.size == 0 || memmem(bytes.data, bytes.size, "\"revision\"", strlen("\"revision\"")))
-        return STATUS_OK;
+    if (bytes.size == 0 || was_a_lock(bytes)) return STATUS_OK;
     return FAILURE(
         STATUS_INVALID,
         "%s exists and is not a megaaot lock file; remove it, or name another with --lock", path);
