@@ -53,32 +53,80 @@ static Status visit_once(Visit *visit, void *context, const Wanted *wanted) {
     return status;
 }
 
+typedef struct {
+    Pool *pool;
+    const Lock *lock;
+    const Identity *chosen; // only its fields
+    const Target *arch;     // NULL for any
+    Visit *visit;
+    void *context;
+} Selection;
+
+static Status visit_listed(const Selection *selection, bool *any) {
+    const Lock *lock = selection->lock;
+    for (size_t i = 0; i < lock->bundle_count; i++) {
+        const LockedBundle *bundle = &lock->bundles[i];
+        bool is_chosen = has_values(&bundle->identity, selection->chosen);
+        if (is_chosen && selection->arch)
+            TRY(is_loaded_on(lock, bundle, *selection->arch, &is_chosen));
+        if (is_chosen)
+            TRY(visit_once(selection->visit, selection->context,
+                           &(Wanted){.identity = bundle->identity, .lock = lock}));
+        *any |= is_chosen;
+    }
+    return STATUS_OK;
+}
+
+static Status with_choices(const Selection *selection, Identity listed, Wanted *wanted) {
+    const Identity *chosen = selection->chosen;
+    const Target *arch = selection->arch;
+    *wanted = (Wanted){.identity = {.name = listed.name,
+                                    .revision = listed.revision,
+                                    .target = arch ? *arch : listed.target},
+                       .lock = selection->lock,
+                       .device_sm = arch && !arch->specific ? arch->sm : 0};
+    Identity *identity = &wanted->identity;
+    for (size_t i = 0; i < listed.field_count; i++)
+        if (!field_find(chosen->fields, chosen->field_count, listed.fields[i].name))
+            APPEND(selection->pool, identity->fields, identity->field_count, listed.fields[i]);
+    for (size_t i = 0; i < chosen->field_count; i++)
+        APPEND(selection->pool, identity->fields, identity->field_count, chosen->fields[i]);
+    return STATUS_OK;
+}
+
+// Another build of the revision may have stored these. If not, the lookup explains the miss.
+static Status visit_unlisted(const Selection *selection) {
+    DigestMap seen = {.pool = selection->pool};
+    for (size_t i = 0; i < selection->lock->bundle_count; i++) {
+        Wanted wanted;
+        Key key;
+        TRY(with_choices(selection, selection->lock->bundles[i].identity, &wanted));
+        TRY(key_make(selection->pool, &wanted.identity, &key));
+        if (digest_map_find(&seen, key.digest)) continue;
+        TRY(digest_map_put(&seen, key.digest, i));
+        TRY(visit_once(selection->visit, selection->context, &wanted));
+    }
+    return STATUS_OK;
+}
+
 static Status visit_all(const Invocation *call, megaaot_request *request, Visit *visit,
                         void *context) {
-    const Lock *lock = request->lock;
     const char *arch_name = option_value(call, "arch");
-    Target arch = lock ? lock->bundles[0].identity.target : (Target){0};
-    if (arch_name && !lock)
-        return FAILURE(STATUS_INVALID,
-                       "a key names one bundle, so --arch works only with a lock file");
-    if (arch_name) TRY(about_option("arch", target_parse(arch_name, &arch)));
-    const Identity *like = NULL;
-    bool any = false;
-    for (size_t i = 0; lock && i < lock->bundle_count; i++) {
-        const LockedBundle *bundle = &lock->bundles[i];
-        bool is_chosen = has_values(&bundle->identity, &request->identity);
-        if (is_chosen && !like) like = &bundle->identity;
-        if (is_chosen && arch_name) TRY(is_loaded_on(lock, bundle, arch, &is_chosen));
-        if (is_chosen)
-            TRY(visit_once(visit, context, &(Wanted){.identity = bundle->identity, .lock = lock}));
-        any |= is_chosen;
+    if (!request->lock) {
+        Wanted wanted;
+        if (arch_name)
+            return FAILURE(STATUS_INVALID,
+                           "a key names one bundle, so --arch works only with a lock file");
+        TRY(request_wanted(request, call->pool, &wanted));
+        return visit_once(visit, context, &wanted);
     }
-    if (any) return STATUS_OK;
-    Wanted wanted = {.identity = like ? *like : (Identity){0}, .lock = lock};
-    if (!like) TRY(request_wanted(request, call->pool, &wanted));
-    wanted.identity.target = arch;
-    wanted.device_sm = arch_name && !arch.specific ? arch.sm : 0;
-    return visit_once(visit, context, &wanted);
+    Target arch;
+    if (arch_name) TRY(about_option("arch", target_parse(arch_name, &arch)));
+    const Selection selection = {
+        call->pool, request->lock, &request->identity, arch_name ? &arch : NULL, visit, context};
+    bool any = false;
+    TRY(visit_listed(&selection, &any));
+    return any ? STATUS_OK : visit_unlisted(&selection);
 }
 
 Status select_bundles(const Invocation *call, const char *operand, Visit *visit, void *context) {

@@ -16,7 +16,7 @@
 Status request_operand(const Invocation *call, const char *operand, megaaot_request **request);
 
 // Calls `visit` for the KEY, or for each of the LOCK's bundles that agree with --set and --arch. If
-// none does, it is called once, for the bundle that those options describe.
+// none does, it is called for each that the LOCK's become with those options' values.
 typedef Status Visit(void *context, Pool *pool, const Wanted *wanted);
 Status select_bundles(const Invocation *call, const char *operand, Visit *visit, void *context);
 
