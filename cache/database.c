@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -11,6 +12,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "cache/pages.h"
 #include "cache/retry.h"
@@ -18,6 +20,9 @@
 #define GATE "gate"
 
 enum { MAP_HEADROOM = 4 << 20 };
+// File times move in ticks, of up to this many seconds, so a stray write can leave them as they are
+// unless they are further than that from now.
+enum { FILE_TIME_TICK = 2 };
 
 // The lock and the open database.
 typedef struct {
@@ -50,16 +55,19 @@ static bool write_stamp(const Access *access, Stamp stamp) {
     return pwrite(access->gate, &stamp, sizeof stamp, 0) == sizeof stamp;
 }
 
-static void stamp(const Access *access) {
+static void stamp_if_settled(const Access *access, const struct stat *info) {
+    if (fabs(clock_wall() - (double)info->st_mtim.tv_sec) > FILE_TIME_TICK)
+        write_stamp(access, stamp_of(info));
+}
+
+// Needs the write lock. Backdating the file lets it be stamped at once.
+static void stamp_afresh(const Access *access) {
     const char *path = access->database->path;
+    const struct timespec times[2] = {{.tv_nsec = UTIME_OMIT},
+                                      {.tv_sec = (time_t)clock_wall() - FILE_TIME_TICK - 1}};
     struct stat info;
-    if (access->writing && stat(path, &info) == 0) {
-        // File times move in ticks. Backdating makes a stray write in the same tick show.
-        const struct timespec times[2] = {{.tv_nsec = UTIME_OMIT},
-                                          {.tv_sec = info.st_mtim.tv_sec - 1}};
-        utimensat(AT_FDCWD, path, times, 0);
-    }
-    if (stat(path, &info) == 0) write_stamp(access, stamp_of(&info));
+    utimensat(AT_FDCWD, path, times, 0);
+    if (stat(path, &info) == 0) stamp_if_settled(access, &info);
 }
 
 // Everyone passes the gate on the way to the lock, and a writer holds it shut while it waits.
@@ -117,7 +125,7 @@ static Status check_file(const Access *access, bool trust_stamp) {
     if (!S_ISREG(info.st_mode)) return FAILURE(STATUS_CORRUPT, "%s is not a regular file", path);
     if (trust_stamp && is_stamped(access, &info)) return STATUS_OK;
     const Status status = check_pages(path, (size_t)info.st_size);
-    if (status == STATUS_OK) stamp(access);
+    if (status == STATUS_OK) stamp_if_settled(access, &info);
     if (status == STATUS_CORRUPT) write_stamp(access, (Stamp){0});
     return status;
 }
@@ -146,21 +154,6 @@ static Status open_env(Access *access, uint64_t map_size) {
     return lmdb_status(mdb_env_open(access->env, access->database->path, flags, 0666));
 }
 
-// LMDB may count pages at the end that it never wrote, which would look like a truncated file.
-static Status cover_last_page(MDB_env *env) {
-    MDB_envinfo used;
-    MDB_stat pages;
-    int descriptor;
-    struct stat info;
-    mdb_env_info(env, &used);
-    mdb_env_stat(env, &pages);
-    mdb_env_get_fd(env, &descriptor);
-    const off_t size = (off_t)((used.me_last_pgno + 1) * pages.ms_psize);
-    if (fstat(descriptor, &info) != 0 || (info.st_size < size && ftruncate(descriptor, size) != 0))
-        return lmdb_status(errno);
-    return STATUS_OK;
-}
-
 static Status transact(Access *access, uint64_t map_size, Transaction *transaction, void *context) {
     MDB_txn *txn;
     TRY(open_env(access, map_size));
@@ -170,8 +163,21 @@ static Status transact(Access *access, uint64_t map_size, Transaction *transacti
         mdb_txn_abort(txn);
         return status;
     }
-    TRY(lmdb_status(mdb_txn_commit(txn)));
-    return cover_last_page(access->env);
+    return lmdb_status(mdb_txn_commit(txn));
+}
+
+// Gives back the room that a failed write took, which may have been all that the disk had.
+static Status cut_unused_tail(Access *access) {
+    const Database *database = access->database;
+    TRY(open_env(access, 1));
+    MDB_envinfo used;
+    MDB_stat pages;
+    mdb_env_info(access->env, &used);
+    mdb_env_stat(access->env, &pages);
+    const uint64_t size = (used.me_last_pgno + 1) * pages.ms_psize;
+    if (database_size(database) > size && truncate(database->path, (off_t)size) != 0)
+        return lmdb_status(errno);
+    return STATUS_OK;
 }
 
 // LMDB reports a write that a full disk cut short as EIO.
@@ -198,10 +204,15 @@ static Status write_locked(Access *access, Transaction *transaction, void *conte
         headroom *= 8;
     } while (status == STATUS_ENVIRONMENT && failure_errno() == EFBIG &&
              headroom < 64 * ENTRY_BYTES_MAX);
-    status = name_full_disk(database, status);
-    if (!status) stamp(access);
-    if (status && is_new) unlink(database->path);
-    return status;
+    SavedFailure result;
+    failure_save(&result, name_full_disk(database, status));
+    if (!status)
+        stamp_afresh(access);
+    else if (is_new)
+        unlink(database->path);
+    else
+        cut_unused_tail(access);
+    return failure_restore(&result);
 }
 
 Status database_write(const Database *database, Transaction *transaction, void *context) {
@@ -219,6 +230,7 @@ Status database_write(const Database *database, Transaction *transaction, void *
 // Returns the damage that is current if the directory can't be written.
 static Status mend(const Database *database) {
     SavedFailure damage;
+    failure_append("; it can't be set aside from here, so remove it or choose another directory");
     failure_save(&damage, STATUS_CORRUPT);
     Access access = {database, true, -1, -1, NULL};
     const Status status =
@@ -271,7 +283,10 @@ static Status compact_locked(Access *access) {
         unlink(copy);
         failure_prefix("cannot compact %s: ", path);
     }
-    return status ? status : check_file(access, false);
+    TRY(status);
+    TRY(check_file(access, false));
+    stamp_afresh(access);
+    return STATUS_OK;
 }
 
 Status database_compact(const Database *database) {

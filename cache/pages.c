@@ -10,9 +10,14 @@ typedef struct {
 } PageHeader;
 
 typedef struct {
+    uint64_t branches, leaves, overflows, rows;
+} Counts;
+
+typedef struct {
     uint32_t page_size; // in the free tree's only
     uint16_t flags, depth;
-    uint64_t counts[4], root;
+    Counts counts;
+    uint64_t root;
 } Tree;
 
 typedef struct {
@@ -36,7 +41,9 @@ typedef struct {
     size_t page_size;
     Meta meta;
     bool *taken; // for each page
+    uint64_t taken_count;
     bool in_free_tree;
+    Counts counts; // of the tree that is being walked
     Bytes previous_key;
     bool previous_is_separator;
 } Walk;
@@ -55,11 +62,18 @@ static bool take(Walk *walk, uint64_t first, uint64_t count) {
         if (walk->taken[page]) return false;
         walk->taken[page] = true;
     }
+    walk->taken_count += count;
     return true;
 }
 
+// LMDB doesn't write a page that it freed at once, so free pages, and only those, may lie past the
+// end of a sound file.
+static bool take_written(Walk *walk, uint64_t first, uint64_t count) {
+    return take(walk, first, count) && first + count <= walk->file.size / walk->page_size;
+}
+
 static const uint8_t *open_page(Walk *walk, uint64_t number, uint16_t flags, PageHeader *header) {
-    if (!take(walk, number, 1)) return NULL;
+    if (!take_written(walk, number, 1)) return NULL;
     const uint8_t *page = walk->file.data + number * walk->page_size;
     memcpy(header, page, sizeof *header);
     return header->number == number && header->flags == flags ? page : NULL;
@@ -68,6 +82,10 @@ static const uint8_t *open_page(Walk *walk, uint64_t number, uint16_t flags, Pag
 static bool key_follows(Walk *walk, Bytes key, bool is_separator) {
     const Bytes previous = walk->previous_key;
     if (key.size == 0 || (walk->in_free_tree && key.size != sizeof(uint64_t))) return false;
+    // The free tree's keys are the numbers of past transactions.
+    if (walk->in_free_tree &&
+        (word_at(key.data) == 0 || word_at(key.data) > walk->meta.transaction))
+        return false;
     int order = 1;
     if (previous.data && walk->in_free_tree) {
         order = (word_at(key.data) > word_at(previous.data)) -
@@ -102,11 +120,13 @@ static bool check_value(Walk *walk, NodeHeader node, const uint8_t *data) {
         if (!page) return false;
         const uint64_t count = header.lower | (uint64_t)header.upper << 16;
         if (count * walk->page_size < sizeof header + value.size) return false;
-        if (count > 1 && !take(walk, header.number + 1, count - 1)) return false;
+        if (count > 1 && !take_written(walk, header.number + 1, count - 1)) return false;
+        walk->counts.overflows += count;
         value.data = page + sizeof header;
     } else if (node.flags) {
         return false;
     }
+    walk->counts.rows++;
     return !walk->in_free_tree || check_free_list(walk, value);
 }
 
@@ -117,6 +137,7 @@ static bool check_page(Walk *walk, uint64_t number, int depth) {
     if (!page || header.lower % 2 || header.lower > header.upper || header.upper > walk->page_size)
         return false;
     if (header.lower < sizeof header + (leaf || walk->in_free_tree ? 2 : 4)) return false;
+    *(leaf ? &walk->counts.leaves : &walk->counts.branches) += 1;
     size_t used = 0;
     for (size_t slot = sizeof header; slot < header.lower; slot += 2) {
         const size_t at = page[slot] | (size_t)page[slot + 1] << 8;
@@ -141,9 +162,12 @@ static bool check_page(Walk *walk, uint64_t number, int depth) {
 static bool check_tree(Walk *walk, const Tree *tree) {
     walk->in_free_tree = tree == &walk->meta.free;
     walk->previous_key = (Bytes){0};
-    if (tree->root == UINT64_MAX) return tree->depth == 0;
-    return tree->depth >= 1 && tree->depth <= DEPTH_MAX &&
-           check_page(walk, tree->root, tree->depth);
+    walk->counts = (Counts){0};
+    const bool sound = tree->root == UINT64_MAX ? tree->depth == 0
+                                                : tree->depth >= 1 && tree->depth <= DEPTH_MAX &&
+                                                      check_page(walk, tree->root, tree->depth);
+    // Compacting works out where the root will be from the counts.
+    return sound && memcmp(&walk->counts, &tree->counts, sizeof(Counts)) == 0;
 }
 
 static bool read_meta(Bytes file, size_t offset, Meta *meta) {
@@ -164,12 +188,18 @@ Status pages_check(Bytes file) {
         return FAILURE(STATUS_CORRUPT, "it has no valid LMDB header");
     const size_t newest = metas[0].transaction < metas[1].transaction;
     Walk walk = {.file = file, .page_size = metas[0].free.page_size, .meta = metas[newest]};
-    if (walk.meta.last_page >= file.size / walk.page_size)
-        return FAILURE(STATUS_CORRUPT, "it is cut short");
+    const uint64_t last_page = walk.meta.last_page, transaction = walk.meta.transaction;
+    if (transaction % 2 != newest ||
+        transaction - metas[!newest].transaction != (transaction > 0) || last_page < 1)
+        return FAILURE(STATUS_CORRUPT, "it has no valid LMDB header");
+    const char *damage =
+        last_page < file.size / walk.page_size ? "its pages are damaged" : "it is cut short";
+    // Even a free page takes a word of the file.
+    if (last_page > file.size / sizeof(uint64_t)) return FAILURE(STATUS_CORRUPT, "%s", damage);
     Pool pool = {0};
-    NEW(&pool, walk.taken, walk.meta.last_page + 1);
-    const bool sound = walk.meta.last_page >= 1 && walk.meta.transaction % 2 == newest &&
-                       check_tree(&walk, &walk.meta.main) && check_tree(&walk, &walk.meta.free);
+    NEW(&pool, walk.taken, last_page + 1);
+    const bool sound = check_tree(&walk, &walk.meta.main) && check_tree(&walk, &walk.meta.free) &&
+                       walk.taken_count == last_page - 1;
     pool_free(&pool);
-    return sound ? STATUS_OK : FAILURE(STATUS_CORRUPT, "its pages are damaged");
+    return sound ? STATUS_OK : FAILURE(STATUS_CORRUPT, "%s", damage);
 }
