@@ -13,7 +13,8 @@ typedef struct {
     const Trust *trust;
     Digest key;
     Entry *found;
-    const Entry *entry;
+    const Entry *entries;
+    size_t entry_count;
     Usage usage;
     Nearest *nearest;
     Listing *listing;
@@ -22,14 +23,47 @@ typedef struct {
 
 static const Trust anyone = {0};
 
+// Without trusted keys nothing else would notice damage to a signature, until it was pushed.
+typedef struct {
+    Signature signature;
+    Digest checksum;
+} SignatureRow;
+
+static SignatureRow signature_row(const Signature *signature) {
+    return (SignatureRow){*signature,
+                          digest_of((Bytes){(const uint8_t *)signature, sizeof *signature})};
+}
+
+static Status get_signature(MDB_txn *txn, Digest key, Signature *signature) {
+    *signature = (Signature){0};
+    Bytes stored;
+    const Status status = row_get(txn, row_of(ROW_SIGNATURE, key), &stored);
+    if (status) return status == STATUS_MISS ? STATUS_OK : status;
+    if (stored.size >= sizeof *signature) memcpy(signature, stored.data, sizeof *signature);
+    const SignatureRow row = signature_row(signature);
+    return bytes_equal(stored, (Bytes){(const uint8_t *)&row, sizeof row})
+               ? STATUS_OK
+               : FAILURE(STATUS_CORRUPT, "its signature fails its checksum");
+}
+
+static Status put_signature(MDB_txn *txn, Digest key, const Signature *signature) {
+    if (!signature_is_present(signature)) return row_delete(txn, row_of(ROW_SIGNATURE, key));
+    const SignatureRow row = signature_row(signature);
+    return row_put(txn, row_of(ROW_SIGNATURE, key), (Bytes){(const uint8_t *)&row, sizeof row});
+}
+
 static Status get_entry(MDB_txn *txn, Pool *pool, Digest key, const Trust *trust, bool record_only,
                         Entry *entry) {
-    Signature signature = {0};
-    Bytes stored;
-    if (row_get(txn, row_of(ROW_SIGNATURE, key), &stored) == STATUS_OK &&
-        stored.size == sizeof signature)
-        memcpy(&signature, stored.data, sizeof signature);
+    Signature signature;
+    TRY(get_signature(txn, key, &signature));
     return schema_get(txn, pool, key, trust, &signature, record_only, entry);
+}
+
+// For the transactions that fold the journal.
+static Status write_folding(Work *work, Transaction *transaction) {
+    const Status status = database_write(work->database, transaction, work);
+    if (status) usage_give_back(work->database->directory, &work->usage);
+    return status;
 }
 
 // Having no database is the same as having an empty one.
@@ -55,25 +89,30 @@ static Status fold(MDB_txn *txn, void *context) {
     return usage_fold(txn, &work->usage);
 }
 
-static Status put(MDB_txn *txn, void *context) {
-    const Entry *entry = ((Work *)context)->entry;
+static Status put_entry(MDB_txn *txn, const Entry *entry) {
     const Digest key = entry->key.digest;
-    TRY(fold(txn, context));
     TRY(schema_put(txn, entry));
-    if (signature_is_present(&entry->signature))
-        TRY(row_put(txn, row_of(ROW_SIGNATURE, key),
-                    (Bytes){(const uint8_t *)&entry->signature, sizeof entry->signature}));
-    else
-        TRY(row_delete(txn, row_of(ROW_SIGNATURE, key)));
+    TRY(put_signature(txn, key, &entry->signature));
     if (entry->identity.name)
         TRY(row_put(txn, row_of_neighbour(&entry->identity, key), bytes_of_string("")));
     return usage_touch(txn, key, clock_wall());
 }
 
+static Status put(MDB_txn *txn, void *context) {
+    const Work *work = context;
+    TRY(fold(txn, context));
+    for (size_t i = 0; i < work->entry_count; i++) TRY(put_entry(txn, &work->entries[i]));
+    return STATUS_OK;
+}
+
 Status local_put(const Database *database, const Entry *entry) {
+    return local_put_all(database, entry, 1);
+}
+
+Status local_put_all(const Database *database, const Entry *entries, size_t count) {
     Pool pool = {0};
-    Work work = {.database = database, .pool = &pool, .entry = entry};
-    const Status status = database_write(database, put, &work);
+    Work work = {.database = database, .pool = &pool, .entries = entries, .entry_count = count};
+    const Status status = write_folding(&work, put);
     pool_free(&pool);
     return status;
 }
@@ -85,7 +124,7 @@ void local_note(const Database *database, Outcome outcome, Digest key) {
     Pool pool = {0};
     Database hurried = *database;
     hurried.deadline = clock_now() + 0.01;
-    database_write(&hurried, fold, &(Work){.database = database, .pool = &pool});
+    write_folding(&(Work){.database = &hurried, .pool = &pool}, fold);
     pool_free(&pool);
     failure_restore(&saved);
 }
@@ -122,7 +161,12 @@ static Status list(MDB_txn *txn, void *context) {
     Listing *listing = work->listing;
     Row *rows;
     TRY(usage_read(work->pool, work->database->directory, false, &work->usage));
-    TRY(scan_kind(txn, work->pool, ROW_RECORD, &rows, &listing->count));
+    size_t count;
+    TRY(scan_kind(txn, work->pool, ROW_RECORD, &rows, &count));
+    // Damage can leave a row whose key has another length. Nothing finds it, and sweep deletes it.
+    listing->count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (rows[i].size == 1 + sizeof(Digest)) rows[listing->count++] = rows[i];
     Entry *entries;
     NEW(work->pool, entries, listing->count);
     NEW(work->pool, listing->items, listing->count);
@@ -145,17 +189,18 @@ Status local_list(const Database *database, Pool *pool, Listing *listing) {
     return read_if_there(&(Work){.database = database, .pool = pool, .listing = listing}, list);
 }
 
+// The journal is read inside the transaction, so that no writer folds it in between.
 static Status total(MDB_txn *txn, void *context) {
-    const Work *work = context;
+    Work *work = context;
+    TRY(usage_read(work->pool, work->database->directory, false, &work->usage));
     usage_totals(txn, &work->usage, work->totals);
     return STATUS_OK;
 }
 
 Status local_counters(const Database *database, Pool *pool, uint64_t totals[OUTCOME_COUNT]) {
     Work work = {.database = database, .pool = pool, .totals = totals};
-    TRY(usage_read(pool, database->directory, false, &work.usage));
-    usage_totals(NULL, &work.usage, totals);
-    return read_if_there(&work, total);
+    const Status status = database_read(database, total, &work);
+    return status == STATUS_MISS ? total(NULL, &work) : status;
 }
 
 static Status delete_unneeded(MDB_txn *txn, Pool *pool, RowKind kind, const DigestMap *needed) {
@@ -181,7 +226,7 @@ static Status sweep(MDB_txn *txn, const Work *work) {
         for (size_t p = 0; entry && p < entry->part_count; p++)
             TRY(digest_map_put(&needed, entry->parts[p].address, 0));
     }
-    static const RowKind kinds[] = {ROW_NEIGHBOUR, ROW_PART, ROW_SIGNATURE, ROW_USED};
+    static const RowKind kinds[] = {ROW_RECORD, ROW_NEIGHBOUR, ROW_PART, ROW_SIGNATURE, ROW_USED};
     for (size_t i = 0; i < LENGTH(kinds); i++)
         TRY(delete_unneeded(txn, work->pool, kinds[i], &needed));
     return STATUS_OK;
@@ -204,6 +249,6 @@ static Status remove_doomed(MDB_txn *txn, void *context) {
 
 Status local_remove(const Database *database, Pool *pool, Listing *listing) {
     if (database_size(database) == 0) return STATUS_OK;
-    return database_write(database, remove_doomed,
-                          &(Work){.database = database, .pool = pool, .listing = listing});
+    return write_folding(&(Work){.database = database, .pool = pool, .listing = listing},
+                         remove_doomed);
 }

@@ -11,6 +11,8 @@ Status local_get(const Database *database, Pool *pool, Digest key, const Trust *
                  Entry *entry);
 // Replaces whatever the key holds.
 Status local_put(const Database *database, const Entry *entry);
+// The same for many, in one transaction.
+Status local_put_all(const Database *database, const Entry *entries, size_t count);
 // Never fails: see usage.h.
 void local_note(const Database *database, Outcome outcome, Digest key);
 

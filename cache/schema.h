@@ -1,4 +1,4 @@
-// How entries lie in an LMDB database, live or sealed. docs/format.md has the table.
+// How entries lie in an LMDB database, live or sealed. docs/storage-format.md has the table.
 #ifndef CACHE_SCHEMA_H
 #define CACHE_SCHEMA_H
 

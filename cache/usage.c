@@ -4,12 +4,15 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "cache/retry.h"
 
 enum { JOURNAL_FOLD_BYTES = 256 << 10, JOURNAL_BYTES_MAX = 64 << 20 };
+#define JOURNAL_PATIENCE 0.25
 
 const char *const outcome_names[OUTCOME_COUNT] = {
     "local_hits", "shared_hits", "misses", "refused", "stored", "evicted", "compile_hits"};
@@ -19,32 +22,58 @@ typedef struct {
     Digest key;
 } Line;
 
-static void journal_path(const char *directory, char path[PATH_MAX]) {
-    snprintf(path, PATH_MAX, "%s/uses", directory);
+// The lock keeps a line from being added between the reading of the journal and its emptying. That
+// is worth only a short wait, so the journal is returned even without it.
+static int open_journal(const char *directory, int flags, int lock) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/uses", directory);
+    const int descriptor = open(path, flags | O_NONBLOCK | O_CLOEXEC, 0666);
+    SavedFailure saved;
+    if (descriptor < 0 || flock(descriptor, lock | LOCK_NB) == 0) return descriptor;
+    failure_save(&saved, STATUS_INVALID);
+    lock_before(descriptor, lock, clock_now() + JOURNAL_PATIENCE, path);
+    failure_restore(&saved);
+    return descriptor;
+}
+
+// Returns the journal's size, or 0 if it can't be written.
+static off_t append(const char *directory, const void *lines, size_t size) {
+    const int descriptor = open_journal(directory, O_WRONLY | O_CREAT | O_APPEND, LOCK_SH);
+    if (descriptor < 0) return 0;
+    const off_t end =
+        write(descriptor, lines, size) == (ssize_t)size ? lseek(descriptor, 0, SEEK_CUR) : 0;
+    unlock_and_close(descriptor);
+    return end;
 }
 
 bool usage_note(const char *directory, Outcome outcome, Digest key) {
-    char path[PATH_MAX];
-    journal_path(directory, path);
-    const int descriptor = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    if (descriptor < 0) return false;
     const Line line = {outcome, (uint64_t)(clock_wall() * 1e6), key};
-    const bool is_long = write(descriptor, &line, sizeof line) == sizeof line &&
-                         lseek(descriptor, 0, SEEK_CUR) > JOURNAL_FOLD_BYTES;
-    close(descriptor);
-    return is_long;
+    return append(directory, &line, sizeof line) > JOURNAL_FOLD_BYTES;
+}
+
+static Bytes read_journal(Pool *pool, const char *directory, bool take) {
+    const int descriptor =
+        open_journal(directory, take ? O_RDWR : O_RDONLY, take ? LOCK_EX : LOCK_SH);
+    Bytes journal = {0};
+    if (descriptor < 0) return journal;
+    if (file_read_open(pool, descriptor, directory, JOURNAL_BYTES_MAX, &journal)) journal.size = 0;
+    if (take && ftruncate(descriptor, 0) != 0) journal.size = 0;
+    unlock_and_close(descriptor);
+    journal.size -= journal.size % sizeof(Line);
+    return journal;
+}
+
+void usage_give_back(const char *directory, const Usage *usage) {
+    if (usage->taken.size) append(directory, usage->taken.data, usage->taken.size);
 }
 
 Status usage_read(Pool *pool, const char *directory, bool take, Usage *usage) {
     if (usage->is_read) return STATUS_OK;
     usage->is_read = true;
     usage->times.pool = pool;
-    char path[PATH_MAX];
-    journal_path(directory, path);
-    Bytes journal;
-    if (file_read(pool, path, JOURNAL_BYTES_MAX, &journal)) journal.size = 0;
-    if (take) unlink(path);
-    for (size_t at = 0; at + sizeof(Line) <= journal.size; at += sizeof(Line)) {
+    const Bytes journal = read_journal(pool, directory, take);
+    if (take) usage->taken = journal;
+    for (size_t at = 0; at < journal.size; at += sizeof(Line)) {
         Line line;
         memcpy(&line, journal.data + at, sizeof line);
         if (line.outcome >= OUTCOME_COUNT) continue;

@@ -24,6 +24,7 @@ extern const char *const outcome_names[OUTCOME_COUNT];
 // What a journal holds.
 typedef struct {
     bool is_read;
+    Bytes taken;
     uint64_t counts[OUTCOME_COUNT];
     Digest *keys;
     size_t key_count;
@@ -36,6 +37,8 @@ bool usage_note(const char *directory, Outcome outcome, Digest key);
 // Reads the journal once, however often it is called. With `take`, also empties it.
 Status usage_read(Pool *pool, const char *directory, bool take, Usage *usage);
 Status usage_fold(MDB_txn *txn, const Usage *usage);
+// Returns what was taken to the journal, after a transaction that failed.
+void usage_give_back(const char *directory, const Usage *usage);
 
 // These add what the database holds to what the journal does.
 void usage_totals(MDB_txn *txn, const Usage *usage, uint64_t totals[OUTCOME_COUNT]);
