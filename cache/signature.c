@@ -86,6 +86,11 @@ static Status trust_item(Pool *pool, const char *item, Trust *trust) {
     if (parse_key(item, PUBLIC_KEY_PREFIX, key.bytes)) return trust_add(pool, trust, key);
     if (strstr(item, SECRET_KEY_PREFIX))
         return FAILURE(STATUS_INVALID, "it holds a secret key; give the public one");
+    if (strncmp(item, PUBLIC_KEY_PREFIX, strlen(PUBLIC_KEY_PREFIX)) == 0 && access(item, F_OK) != 0)
+        return FAILURE(STATUS_INVALID,
+                       "'%s' is neither a file nor a key; a key is " PUBLIC_KEY_PREFIX
+                       " and 64 hex digits, and ':' separates keys",
+                       item);
     return trust_file(pool, item, trust);
 }
 
@@ -161,7 +166,7 @@ Status signer_create(Pool *pool, const char *path, PublicKey *public_key) {
     hex_format(seed, sizeof seed, line + strlen(SECRET_KEY_PREFIX));
     TRY(write_new_file(path, 0600, line));
     const Status status =
-        write_new_file(public_path, 0666, public_key_text(public_key->bytes).text);
+        write_new_file(public_path, 0644, public_key_text(public_key->bytes).text);
     if (status) unlink(path);
     return status;
 }

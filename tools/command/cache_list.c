@@ -3,10 +3,11 @@
 #include "tools/command/selection.h"
 #include "tools/command/tiers.h"
 
-// `entry` is NULL for one that can't be read.
+// `entry` is NULL for one that is damaged or not trusted.
 static void show(const Tier *tier, Pool *pool, const Listed *item, const Entry *entry) {
     Json *json = tier->json;
-    const bool is_signed = entry && signature_is_present(&entry->signature);
+    const bool is_signed = entry && signature_is_present(&entry->signature) &&
+                           signature_holds(&entry->signature, SIGNED_RECORD, entry->record);
     json_begin_object(json, NULL);
     json_string(json, "name", item->name);
     if (entry) {
@@ -27,9 +28,27 @@ static void show(const Tier *tier, Pool *pool, const Listed *item, const Entry *
     if (entry)
         text_add(tier->text, identity_show(pool, item->key, &entry->identity, item->stored_bytes));
     else
-        text_format(tier->text, "%s  can't be read; `megaaot cache verify` says why",
+        text_format(tier->text, "%s  refused; `megaaot cache verify` says why",
                     digest_hex(item->key).text);
     text_format(tier->text, "%s%s\n", item->pinned ? "  pinned" : "", is_signed ? "  signed" : "");
+}
+
+static Status list_item(const Tier *tier, Pool *pool, const Listed *item) {
+    const Trust *trust = &tier->cache->trust;
+    const Entry *entry = item->entry;
+    if (entry && !entry->identity.name) return STATUS_OK;
+    Hit hit;
+    Status status = STATUS_CORRUPT;
+    if (tier->root) {
+        status = tier_read(tier, pool, item, trust, &hit);
+        entry = &hit.entry;
+    } else if (entry) {
+        status = trust_check(trust, &entry->signature, SIGNED_RECORD, entry->record);
+    }
+    if (status == STATUS_ENVIRONMENT) return status;
+    if (status != STATUS_MISS)
+        show(tier, pool, item, !status && entry->identity.name ? entry : NULL);
+    return STATUS_OK;
 }
 
 static Status list_tier(const Tier *tier) {
@@ -37,20 +56,14 @@ static Status list_tier(const Tier *tier) {
     TRY(tier_survey(tier, &collection));
     Status status = STATUS_OK;
     json_begin_array(tier->json, "bundles");
-    for (size_t i = 0; i < collection.listing.count && status != STATUS_ENVIRONMENT; i++) {
-        const Listed *item = &collection.listing.items[i];
+    for (size_t i = 0; i < collection.listing.count && !status; i++) {
         Pool pool = {0};
-        Hit hit;
-        const Entry *entry = item->entry;
-        if (tier->root) status = tier_read(tier, &pool, item, &tier->cache->trust, &hit);
-        if (tier->root && !status) entry = &hit.entry;
-        if (status != STATUS_MISS && (!entry || entry->identity.name))
-            show(tier, &pool, item, entry);
+        status = list_item(tier, &pool, &collection.listing.items[i]);
         pool_free(&pool);
     }
     json_end_array(tier->json);
-    if (tier->text->size == 0) text_add(tier->text, "  no bundles\n");
-    return status == STATUS_ENVIRONMENT ? status : STATUS_OK;
+    if (!status && tier->text->size == 0) text_add(tier->text, "  no bundles\n");
+    return status;
 }
 
 static Status run(Invocation *call) { return for_each_tier(call, "all", list_tier, NULL); }

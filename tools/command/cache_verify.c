@@ -6,10 +6,10 @@
 #include "tools/command/tiers.h"
 
 typedef struct {
-    Listed *item;
+    Listed *item; // NULL for the local database as a whole
     const char *cause;
     bool is_damaged; // otherwise it is sound, and only not trusted
-    bool is_restored;
+    bool is_restored, is_removed;
 } Problem;
 
 typedef struct {
@@ -74,12 +74,15 @@ static bool restore(const Tier *tier, const Listed *item) {
 }
 
 static Status repair(const Tier *tier, Collection *collection, Problems *problems) {
-    for (Problem *problem = problems->items; problem && problem < problems->items + problems->count;
-         problem++) {
+    for (size_t i = 0; i < problems->count; i++) {
+        Problem *problem = &problems->items[i];
         problem->is_restored = problem->is_damaged && restore(tier, problem->item);
         problem->item->doomed = problem->is_damaged && !problem->is_restored;
     }
-    return collect_remove(tier->cache, tier->pool, true, collection);
+    TRY(collect_remove(tier->cache, tier->pool, true, collection));
+    for (size_t i = 0; i < problems->count; i++)
+        problems->items[i].is_removed = problems->items[i].item->doomed;
+    return STATUS_OK;
 }
 
 static Status report(const Tier *tier, size_t checked, const Problems *problems) {
@@ -88,7 +91,7 @@ static Status report(const Tier *tier, size_t checked, const Problems *problems)
     json_begin_array(tier->json, "problems");
     for (size_t i = 0; i < problems->count; i++) {
         const Problem *problem = &problems->items[i];
-        const bool is_mended = problem->is_restored || (problem->item && problem->item->doomed);
+        const bool is_mended = problem->is_restored || problem->is_removed;
         const char *state = problem->is_restored  ? "restored"
                             : is_mended           ? "removed"
                             : problem->is_damaged ? "damaged"
@@ -111,19 +114,23 @@ static Status report(const Tier *tier, size_t checked, const Problems *problems)
                            : "build again with --sign");
 }
 
+// The current failure says what is wrong with the local database.
+static Status report_database(const Tier *tier, bool repairing) {
+    Problem problem = {.is_damaged = true, .is_removed = repairing};
+    NEED(problem.cause = pool_string(tier->pool, failure_message()));
+    // Reading a damaged database sets it aside.
+    Collection collection;
+    if (repairing) TRY(tier_survey(tier, &collection));
+    return report(tier, 0, &(Problems){&problem, 1});
+}
+
 static Status verify_tier(const Tier *tier) {
     const bool repairing = option_value(tier->call, "repair");
     const Database database = cache_local(tier->cache);
-    Problems problems = {0};
     const Status status = tier->root ? STATUS_OK : database_verify(&database);
-    if (status == STATUS_CORRUPT && !repairing) {
-        const char *cause = pool_string(tier->pool, failure_message());
-        NEED(cause);
-        return report(tier, 0, &(Problems){&(Problem){.cause = cause, .is_damaged = true}, 1});
-    }
-    // Reading a damaged database sets it aside.
-    if (status != STATUS_CORRUPT) TRY(status);
+    if (status) return status == STATUS_CORRUPT ? report_database(tier, repairing) : status;
     Collection collection;
+    Problems problems = {0};
     TRY(tier_survey(tier, &collection));
     TRY(find_problems(tier, &collection.listing, &problems));
     if (repairing) TRY(repair(tier, &collection, &problems));
