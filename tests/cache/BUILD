@@ -1,0 +1,39 @@
+load("//tests:rules.bzl", "c_test", "python_test")
+
+cc_library(
+    name = "fixture",
+    testonly = True,
+    srcs = ["fixture.cc"],
+    hdrs = ["fixture.h"],
+    deps = [
+        "//cache",
+        "//tests/support",
+        "@deps//:gtest",
+        "@deps//:lmdb",
+    ],
+)
+
+c_test(
+    name = "local_test",
+    deps = [":fixture"],
+)
+
+c_test(
+    name = "faults_test",
+    linkopts = ["-Wl,--wrap=mdb_env_open,--wrap=mdb_txn_commit"],
+    deps = [":fixture"],
+)
+
+c_test(
+    name = "damage_test",
+    deps = [":fixture"],
+)
+
+c_test(
+    name = "sealed_test",
+    deps = [":fixture"],
+)
+
+python_test(name = "commands_test")
+
+python_test(name = "signing_test")
