@@ -239,30 +239,61 @@ static Status mend(const Database *database) {
     return status;
 }
 
-static Status read_once(const Database *database, Transaction *transaction, void *context,
-                        bool *damaged) {
+// One of the two ways to read.
+typedef struct {
+    Transaction *transaction;
+    Look *look;
+    void *context;
+} Reading;
+
+static Status look_at_file(const Access *access, Reading reading, bool *damaged) {
+    const char *path = access->database->path;
+    TreeReader tree = {.descriptor = open(path, O_RDONLY | O_CLOEXEC)};
+    if (tree.descriptor < 0) return SYSTEM_FAILURE(errno, "cannot open %s", path);
+    tree.file.size = database_size(access->database);
+    Status status = tree_open(&tree);
+    if (!status) status = reading.look(&tree, reading.context);
+    close(tree.descriptor);
+    if (status == STATUS_ENVIRONMENT) failure_prefix("%s: ", path);
+    // The stamp may be wrong, and LMDB must not be let loose on the strength of it.
+    if (status == STATUS_CORRUPT && tree.is_damaged)
+        *damaged = check_file(access, false) == STATUS_CORRUPT;
+    return status;
+}
+
+static Status read_once(const Database *database, Reading reading, bool *damaged) {
     Access access = {database, false, -1, -1, NULL};
     Status status = take_lock(&access);
     if (!status) status = check_file(&access, true);
     *damaged = status == STATUS_CORRUPT;
     // LMDB raises the map's size to what the file holds.
-    if (!status) status = transact(&access, 1, transaction, context);
+    if (!status)
+        status = reading.look ? look_at_file(&access, reading, damaged)
+                              : transact(&access, 1, reading.transaction, reading.context);
     release(&access);
     return status;
 }
 
-Status database_read(const Database *database, Transaction *transaction, void *context) {
+static Status read_and_mend(const Database *database, Reading reading) {
     Retry retry = {
         .events = database->events, .operation = "read local", .deadline = database->deadline};
     Status status;
     do {
         bool damaged;
-        status = read_once(database, transaction, context, &damaged);
+        status = read_once(database, reading, &damaged);
         if (damaged) status = mend(database);
         // Someone else has already replaced it.
-        if (damaged && !status) status = read_once(database, transaction, context, &damaged);
+        if (damaged && !status) status = read_once(database, reading, &damaged);
     } while (retry_again(&retry, status));
     return status;
+}
+
+Status database_read(const Database *database, Transaction *transaction, void *context) {
+    return read_and_mend(database, (Reading){.transaction = transaction, .context = context});
+}
+
+Status database_look(const Database *database, Look *look, void *context) {
+    return read_and_mend(database, (Reading){.look = look, .context = context});
 }
 
 static Status compact_locked(Access *access) {

@@ -23,6 +23,9 @@ typedef Status Transaction(MDB_txn *txn, void *context);
 // A damaged file is set aside first, with an event. With no database, reading is STATUS_MISS.
 Status database_read(const Database *database, Transaction *transaction, void *context);
 Status database_write(const Database *database, Transaction *transaction, void *context);
+// Reads single rows with no map, so damage that left the file's times alone can't kill either.
+typedef Status Look(TreeReader *tree, void *context);
+Status database_look(const Database *database, Look *look, void *context);
 // Gives the space of deleted rows back to the filesystem.
 Status database_compact(const Database *database);
 // Checks every page now, and sets nothing aside.

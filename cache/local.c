@@ -34,10 +34,10 @@ static SignatureRow signature_row(const Signature *signature) {
                           digest_of((Bytes){(const uint8_t *)signature, sizeof *signature})};
 }
 
-static Status get_signature(MDB_txn *txn, Digest key, Signature *signature) {
+static Status get_signature(RowSource source, Pool *pool, Digest key, Signature *signature) {
     *signature = (Signature){0};
     Bytes stored;
-    const Status status = row_get(txn, row_of(ROW_SIGNATURE, key), &stored);
+    const Status status = row_copy(source, pool, row_of(ROW_SIGNATURE, key), &stored);
     if (status) return status == STATUS_MISS ? STATUS_OK : status;
     if (stored.size >= sizeof *signature) memcpy(signature, stored.data, sizeof *signature);
     const SignatureRow row = signature_row(signature);
@@ -52,11 +52,11 @@ static Status put_signature(MDB_txn *txn, Digest key, const Signature *signature
     return row_put(txn, row_of(ROW_SIGNATURE, key), (Bytes){(const uint8_t *)&row, sizeof row});
 }
 
-static Status get_entry(MDB_txn *txn, Pool *pool, Digest key, const Trust *trust, bool record_only,
-                        Entry *entry) {
+static Status get_entry(RowSource source, Pool *pool, Digest key, const Trust *trust,
+                        bool record_only, Entry *entry) {
     Signature signature;
-    TRY(get_signature(txn, key, &signature));
-    return schema_get(txn, pool, key, trust, &signature, record_only, entry);
+    TRY(get_signature(source, pool, key, &signature));
+    return schema_get(source, pool, key, trust, &signature, record_only, entry);
 }
 
 // For the transactions that fold the journal.
@@ -72,14 +72,15 @@ static Status read_if_there(Work *work, Transaction *transaction) {
     return status == STATUS_MISS ? STATUS_OK : status;
 }
 
-static Status get(MDB_txn *txn, void *context) {
+static Status get(TreeReader *tree, void *context) {
     const Work *work = context;
-    return get_entry(txn, work->pool, work->key, work->trust, false, work->found);
+    return get_entry((RowSource){.tree = tree}, work->pool, work->key, work->trust, false,
+                     work->found);
 }
 
 Status local_get(const Database *database, Pool *pool, Digest key, const Trust *trust,
                  Entry *entry) {
-    return database_read(database, get,
+    return database_look(database, get,
                          &(Work){.pool = pool, .key = key, .trust = trust, .found = entry});
 }
 
@@ -137,8 +138,8 @@ static Status offer(MDB_txn *txn, void *context) {
         TRY(row_scan(txn, work->pool, prefix, NEIGHBOURS_MAX, &rows, &count));
     for (size_t i = 0; i < count; i++) {
         Entry entry;
-        if (get_entry(txn, work->pool, row_digest(rows[i]), work->trust, true, &entry) ==
-                STATUS_OK &&
+        if (get_entry((RowSource){.txn = txn}, work->pool, row_digest(rows[i]), work->trust, true,
+                      &entry) == STATUS_OK &&
             entry.identity.name)
             nearest_offer(work->nearest, &entry.identity);
     }
@@ -174,7 +175,8 @@ static Status list(MDB_txn *txn, void *context) {
         Listed *item = &listing->items[i];
         item->key = row_digest(rows[i]);
         item->time = usage_last(txn, &work->usage, item->key);
-        const Status status = get_entry(txn, work->pool, item->key, &anyone, true, &entries[i]);
+        const Status status =
+            get_entry((RowSource){.txn = txn}, work->pool, item->key, &anyone, true, &entries[i]);
         if (status == STATUS_ENVIRONMENT) return status;
         if (status) continue;
         item->entry = &entries[i];

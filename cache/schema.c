@@ -104,23 +104,25 @@ Status schema_put(MDB_txn *txn, const Entry *entry) {
     return row_put(txn, row_of(ROW_RECORD, entry->key.digest), entry->record);
 }
 
-static Status copy_row(MDB_txn *txn, Pool *pool, Row row, Bytes *copy) {
-    TRY(row_get(txn, row, copy));
+Status row_copy(RowSource source, Pool *pool, Row row, Bytes *copy) {
+    if (source.tree) return tree_get(source.tree, pool, (Bytes){row.bytes, row.size}, copy);
+    TRY(row_get(source.txn, row, copy));
     NEED(copy->data = pool_copy(pool, copy->data, copy->size));
     return STATUS_OK;
 }
 
-Status schema_get(MDB_txn *txn, Pool *pool, Digest key, const Trust *trust,
+Status schema_get(RowSource source, Pool *pool, Digest key, const Trust *trust,
                   const Signature *signature, bool record_only, Entry *entry) {
     Bytes record;
-    TRY(copy_row(txn, pool, row_of(ROW_RECORD, key), &record));
+    TRY(row_copy(source, pool, row_of(ROW_RECORD, key), &record));
     TRY(trust_check(trust, signature, SIGNED_RECORD, record));
     TRY(entry_parse(pool, key, record, entry));
     entry->signature = *signature;
     if (record_only) return STATUS_OK;
     for (size_t i = 0; i < entry->part_count; i++) {
         Part *part = &entry->parts[i];
-        const Status status = copy_row(txn, pool, row_of(ROW_PART, part->address), &part->stored);
+        const Status status =
+            row_copy(source, pool, row_of(ROW_PART, part->address), &part->stored);
         if (status == STATUS_MISS) return FAILURE(STATUS_CORRUPT, "a part is missing");
         TRY(status);
     }

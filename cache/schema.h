@@ -5,6 +5,7 @@
 #include <lmdb.h>
 
 #include "cache/signature.h"
+#include "cache/tree.h"
 
 // The first byte of a row's key. All rows are in the unnamed database.
 typedef enum {
@@ -38,11 +39,19 @@ Status row_delete(MDB_txn *txn, Row row);
 // Appends up to `limit` rows that start with `prefix`.
 Status row_scan(MDB_txn *txn, Pool *pool, Row prefix, size_t limit, Row **rows, size_t *count);
 
+// Where rows are read from: a transaction, or else a file.
+typedef struct {
+    MDB_txn *txn;
+    TreeReader *tree;
+} RowSource;
+
+Status row_copy(RowSource source, Pool *pool, Row row, Bytes *copy);
+
 // The record and the parts. A part that is already there is not written again.
 Status schema_put(MDB_txn *txn, const Entry *entry);
 // Copies the entry out, with its parts unless `record_only`. Nothing is parsed before it is
 // trusted.
-Status schema_get(MDB_txn *txn, Pool *pool, Digest key, const Trust *trust,
+Status schema_get(RowSource source, Pool *pool, Digest key, const Trust *trust,
                   const Signature *signature, bool record_only, Entry *entry);
 
 #endif

@@ -18,7 +18,7 @@ typedef struct {
     Digest checksum;
 } Trailer;
 
-// LMDB works on a private copy in memory, which no other host can delete from under its map.
+// LMDB makes the database in a file in memory.
 typedef struct {
     int descriptor;
     char path[32];
@@ -26,18 +26,18 @@ typedef struct {
     MDB_txn *txn;
 } Private;
 
-static Status private_open(Private *copy, Bytes contents, unsigned flags, uint64_t map_size) {
+static Status private_open(Private *copy, uint64_t map_size) {
     *copy = (Private){.descriptor = memfd_create("megaaot", MFD_CLOEXEC)};
     if (copy->descriptor < 0) return SYSTEM_FAILURE(errno, "cannot make a file in memory");
     snprintf(copy->path, sizeof copy->path, "/proc/self/fd/%d", copy->descriptor);
-    TRY(file_write_open(copy->descriptor, "a file in memory", contents));
     TRY(lmdb_status(mdb_env_create(&copy->env)));
     TRY(lmdb_status(mdb_env_set_mapsize(copy->env, map_size)));
-    const int result = mdb_env_open(copy->env, copy->path, flags | MDB_NOLOCK | MDB_NOSUBDIR, 0600);
+    const int result =
+        mdb_env_open(copy->env, copy->path, MDB_NOSYNC | MDB_NOLOCK | MDB_NOSUBDIR, 0600);
     if (result == ENOENT)
-        return FAILURE(STATUS_ENVIRONMENT, "the shared cache needs /proc to be mounted");
+        return FAILURE(STATUS_ENVIRONMENT, "signing and publishing need /proc to be mounted");
     TRY(lmdb_status(result));
-    return lmdb_begin(copy->env, flags & MDB_RDONLY, &copy->txn);
+    return lmdb_begin(copy->env, 0, &copy->txn);
 }
 
 static void private_close(Private *copy) {
@@ -48,7 +48,7 @@ static void private_close(Private *copy) {
 
 static Status make_database(Pool *pool, const Entry *entry, Private *copy, Bytes *database) {
     const uint64_t unit = 1 << 20, room = 2 * entry_stored_bytes(entry) + (entry->part_count << 16);
-    TRY(private_open(copy, (Bytes){0}, MDB_NOSYNC, (room / unit + 2) * unit));
+    TRY(private_open(copy, (room / unit + 2) * unit));
     TRY(schema_put(copy->txn, entry));
     MDB_txn *txn = copy->txn;
     copy->txn = NULL;
@@ -95,9 +95,9 @@ Status sealed_read(Pool *pool, Bytes file, Digest key, const Trust *trust, Entry
         return FAILURE(STATUS_CORRUPT, "it fails its checksum");
     TRY(trust_check(trust, &trailer.signature, SIGNED_FILE, database));
     TRY(pages_check(database));
-    Private copy;
-    Status status = private_open(&copy, database, MDB_RDONLY, 1);
-    if (!status) status = schema_get(copy.txn, pool, key, trust, &trailer.signature, false, entry);
-    private_close(&copy);
+    TreeReader tree = {.file = database};
+    TRY(tree_open(&tree));
+    const Status status =
+        schema_get((RowSource){.tree = &tree}, pool, key, trust, &trailer.signature, false, entry);
     return status == STATUS_MISS ? FAILURE(STATUS_CORRUPT, "it belongs to another key") : status;
 }

@@ -7,7 +7,7 @@
 // The same entry always gives the same bytes on machines of one page size, so a signature that was
 // made earlier still holds, and is kept. With a `signer`, the entry is signed anew.
 Status sealed_write(Pool *pool, Entry *entry, const Signer *signer, Bytes *file);
-// Checks the checksum, the signature and the pages before LMDB sees a byte.
+// Checks the checksum, the signature and the pages before any row is read.
 Status sealed_read(Pool *pool, Bytes file, Digest key, const Trust *trust, Entry *entry);
 
 #endif

@@ -20,7 +20,7 @@ c_test(
 
 c_test(
     name = "faults_test",
-    linkopts = ["-Wl,--wrap=mdb_env_open,--wrap=mdb_txn_commit"],
+    linkopts = ["-Wl,--wrap=pread,--wrap=mdb_txn_commit"],
     deps = [":fixture"],
 )
 

@@ -170,6 +170,34 @@ TEST_F(Damage, SeededDamageNeverKillsAndNeverGivesAWrongByte) {
     EXPECT_GT(refused, 10);
 }
 
+// As a failing disk would do it: the gate's stamp still says that the file is sound.
+TEST_F(Damage, SilentDamageNeverKillsALookup) {
+    const std::string sound = used_database();
+    std::vector<Parts> expected(ENTRIES);
+    for (int id = 0; id < ENTRIES; id++) expected[id] = parts_of(id);
+    for (int seed = 0; seed < 500; seed++) {
+        Random random{static_cast<uint64_t>(seed)};
+        std::string file = sound;
+        spoil(file, seed % 10, random);
+        struct stat info = {};
+        ASSERT_EQ(stat(write("cache/data.mdb", file).c_str(), &info), 0);
+        const int64_t stamp[] = {static_cast<int64_t>(info.st_ino),
+                                 info.st_size,
+                                 info.st_mtim.tv_sec,
+                                 info.st_mtim.tv_nsec,
+                                 info.st_ctim.tv_sec,
+                                 info.st_ctim.tv_nsec};
+        write("cache/gate", {reinterpret_cast<const char *>(stamp), sizeof stamp});
+        unlink(path("cache/uses").c_str());
+        for (int id = 0; id < ENTRIES; id++) {
+            const Status status = find(id, expected[id]);
+            ASSERT_TRUE(status == STATUS_OK || status == STATUS_MISS || status == STATUS_CORRUPT)
+                << seed << failure_message();
+        }
+    }
+    EXPECT_GT(event_count("aot_cache_fault", "starts afresh"), 100U);
+}
+
 // All but the address of the page, its padding, and the size of the map, which is set at opening.
 TEST_F(Damage, EveryBitOfTheNewestHeaderIsChecked) {
     std::string file = used_database();
@@ -186,6 +214,19 @@ TEST_F(Damage, EveryBitOfTheNewestHeaderIsChecked) {
             << "byte " << at << ", bit " << bit % 8;
         header[at] = static_cast<char>(header[at] ^ 1 << bit % 8);
     }
+}
+
+// Every 16th row must be found, and a longer key beside it must not.
+static Status find_some(TreeReader *tree, void *context) {
+    const std::vector<Row> &rows = *static_cast<std::vector<Row> *>(context);
+    Pool pool = {};
+    Bytes value;
+    bool right = true;
+    for (size_t i = 0; i < rows.size(); i += 16)
+        right &= tree_get(tree, &pool, {rows[i].bytes, rows[i].size}, &value) == STATUS_OK &&
+                 tree_get(tree, &pool, {rows[i].bytes, rows[i].size + 1}, &value) == STATUS_MISS;
+    pool_free(&pool);
+    return right ? STATUS_OK : FAILURE(STATUS_INVALID, "the tree reader and LMDB disagree");
 }
 
 // LMDB is driven directly, with no syncing, to get through many more shapes of tree and free list.
@@ -233,6 +274,7 @@ TEST_F(Damage, NoHistoryOfLmdbIsRefused) {
             deepest = std::max(deepest, static_cast<int>(tree.ms_depth));
             mdb_env_close(env);
             ASSERT_OK(database_verify(&database)) << " seed " << seed << ", step " << step;
+            ASSERT_OK(database_look(&database, find_some, &rows));
             ASSERT_OK(random.below(100) ? STATUS_OK : database_compact(&database));
         }
     }

@@ -15,16 +15,19 @@ struct Injection {
     int error, times;
     bool fires() { return times > 0 && times--; }
 };
-static Injection opening, committing;
+static Injection reading, committing;
 
 // The names that the linker's --wrap uses are reserved ones, so they are given as labels.
-int real_open(MDB_env *, const char *, unsigned, mdb_mode_t) asm("__real_mdb_env_open");
-int failing_open(MDB_env *, const char *, unsigned, mdb_mode_t) asm("__wrap_mdb_env_open");
+ssize_t real_read(int, void *, size_t, off_t) asm("__real_pread");
+ssize_t failing_read(int, void *, size_t, off_t) asm("__wrap_pread");
 int real_commit(MDB_txn *) asm("__real_mdb_txn_commit");
 int failing_commit(MDB_txn *) asm("__wrap_mdb_txn_commit");
 
-int failing_open(MDB_env *env, const char *path, unsigned flags, mdb_mode_t mode) {
-    return opening.fires() ? opening.error : real_open(env, path, flags, mode);
+// Only whole pages, which lookups read. A failed read of the stamp just costs a check.
+ssize_t failing_read(int descriptor, void *to, size_t size, off_t at) {
+    if (size != 4096 || !reading.fires()) return real_read(descriptor, to, size, at);
+    errno = reading.error;
+    return -1;
 }
 
 int failing_commit(MDB_txn *txn) {
@@ -35,7 +38,7 @@ int failing_commit(MDB_txn *txn) {
 
 class Faults : public CacheTest {
 protected:
-    ~Faults() override { opening = committing = {}; }
+    ~Faults() override { reading = committing = {}; }
 
     // Starts a process that stops itself inside a transaction, and waits until it has.
     pid_t stopped_holder(bool writing) {
@@ -96,7 +99,7 @@ TEST_F(Faults, PassingErrorsAreRetriedWithEvents) {
         log.clear();
         committing = {error, 2};
         EXPECT_OK(store(error));
-        opening = {error, 3};
+        reading = {error, 3};
         EXPECT_OK(find(error));
         EXPECT_EQ(event_count("aot_retry", "write local"), 2U);
         EXPECT_EQ(event_count("aot_retry", "read local"), 3U);
@@ -108,14 +111,14 @@ TEST_F(Faults, PassingErrorsAreRetriedWithEvents) {
 
 TEST_F(Faults, RetriesEndAtTheirLimitOrTheDeadline) {
     ASSERT_OK(store(1));
-    opening = {EIO, 1000};
+    reading = committing = {EIO, 1000};
     EXPECT_FAILURE(find(1), STATUS_ENVIRONMENT, "tried 9 times");
     EXPECT_EQ(event_count("aot_retry"), 8U);
     log.clear();
     cache.timeout = 0.05;
     EXPECT_FAILURE(store(2), STATUS_ENVIRONMENT, "Input/output error");
     EXPECT_LT(event_count("aot_retry"), 8U);
-    opening = {};
+    reading = {};
     EXPECT_OK(find(1));
 }
 
