@@ -252,12 +252,17 @@ const Item *item_member(const Item *mapping, const char *name) {
     return found ? found->value : NULL;
 }
 
+static const char *kind_name(ItemKind kind) {
+    if (kind == ITEM_MAPPING) return "a mapping of names to values";
+    return kind == ITEM_LIST ? "a list" : "a single value";
+}
+
 Status item_expect(const Item *item, ItemKind kind, const char *what) {
-    static const char *const kinds[] = {"a single value", "a list", "a mapping of names to values"};
     if (item_is_null(item))
-        return MISTAKE(item->place, "%s is empty; it must be %s", what, kinds[kind]);
+        return MISTAKE(item->place, "%s is empty; it must be %s", what, kind_name(kind));
     if (item->kind != kind)
-        return MISTAKE(item->place, "%s must be %s, not %s", what, kinds[kind], kinds[item->kind]);
+        return MISTAKE(item->place, "%s must be %s, not %s", what, kind_name(kind),
+                       kind_name(item->kind));
     return STATUS_OK;
 }
 

@@ -95,23 +95,29 @@ static Status unique_name(Closure *closure, const char *wanted, const char **nam
     return digest_map_put(&closure->by_name, digest_text(*name), 0);
 }
 
+static bool is_reached(const Closure *closure, const char *path, const char **name) {
+    const size_t *known =
+        closure->count ? digest_map_find(&closure->by_path, digest_text(path)) : NULL;
+    if (known) *name = closure->reached[*known].name;
+    return known != NULL;
+}
+
 // Adds the file at `path` to the set, unless it is in it by this path or another.
 static Status reach(Closure *closure, const char *path, const char *wanted_name, bool in_toolkit,
                     const char **name) {
     char real[PATH_MAX];
     NEED(wanted_name);
+    // Most mentions repeat a path, and realpath costs a system call for each of its parts.
+    if (is_reached(closure, path, name)) return STATUS_OK;
     if (!realpath(path, real)) return (failure_set(errno, "cannot open %s", path), STATUS_INVALID);
-    const size_t *known = digest_map_find(&closure->by_path, digest_text(real));
-    if (known) {
-        *name = closure->reached[*known].name;
-        return STATUS_OK;
-    }
+    if (is_reached(closure, real, name)) return STATUS_OK;
     Reached reached = {.directory = path_directory(closure->pool, path), .in_toolkit = in_toolkit};
     NEED(reached.directory);
     TRY(read_file(closure->reader, path, digest_text(real), &reached.file));
     NEW(closure->pool, reached.targets, reached.file->mention_count);
     TRY(unique_name(closure, wanted_name, &reached.name));
     TRY(digest_map_put(&closure->by_path, digest_text(real), closure->count));
+    TRY(digest_map_put(&closure->by_path, digest_text(path), closure->count));
     APPEND(closure->pool, closure->reached, closure->count, reached);
     *name = reached.name;
     return STATUS_OK;

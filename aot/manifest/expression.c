@@ -121,7 +121,7 @@ static Status parse_call(Cursor *cursor, Place place, const char *name, const Ex
 }
 
 static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
-    const char *name;
+    const char *name = "";
     TRY(cursor_name(cursor, "a number or a name", &name));
     if (cursor_accept(cursor, '(')) return parse_call(cursor, place, name, out);
     const Field *field = field_find(cursor->fields, cursor->field_count, name);
@@ -195,10 +195,10 @@ void expression_write(Text *text, const Expression *expression) {
     if (operation == LITERAL) value_write(text, expression->literal);
     if (operation == NAME) text_add(text, expression->name);
     if (!expression->left) return;
-    text_format(text, "%s(",
-                operation == NEGATE ? "-"
-                : operation <= MAX  ? function_names[operation - CEIL_DIV]
-                                    : "");
+    if (operation == NEGATE) text_add(text, "-");
+    if (operation >= CEIL_DIV && operation <= MAX)
+        text_add(text, function_names[operation - CEIL_DIV]);
+    text_add(text, "(");
     expression_write(text, expression->left);
     if (expression->right) {
         text_format(text, "%c", operation <= MAX ? ',' : operation);
