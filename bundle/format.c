@@ -208,6 +208,16 @@ static void code_graphs(Codec *codec, Plan *plan) {
     CODEC_LIST(codec, plan->graphs, plan->graph_count, code_graph);
 }
 
+static void code_note(Codec *codec, Note *note) {
+    codec_string(codec, &note->name);
+    codec_string(codec, &note->text);
+}
+
+static void code_notes(Codec *codec, Plan *plan) {
+    CODEC_LIST(codec, plan->notes, plan->note_count, code_note);
+}
+
+// The last is optional, and is left out when it is empty.
 static const struct {
     char tag[5];
     void (*code)(Codec *, Plan *);
@@ -215,7 +225,10 @@ static const struct {
     {"KEYT", code_key},       {"NEED", code_needs},       {"MODS", code_modules},
     {"KERN", code_kernels},   {"REGN", code_regions},     {"TENS", code_tensors},
     {"CNST", code_constants}, {"TMAP", code_tensor_maps}, {"GRPH", code_graphs},
+    {"NOTE", code_notes},
 };
+
+enum { REQUIRED_SECTIONS = LENGTH(sections) - 1 };
 
 typedef struct {
     char tag[4];
@@ -234,9 +247,10 @@ Status plan_encode(Pool *pool, const Plan *plan, Bytes *bytes) {
     Codec codec = codec_writer(pool);
     codec_raw(&codec, (char[]){MAGIC}, strlen(MAGIC));
     codec_u32(&codec, &(uint32_t){FORMAT_VERSION});
-    codec_u32(&codec, &(uint32_t){LENGTH(sections)});
-    for (size_t i = 0; i < LENGTH(sections); i++) {
-        Section section = {.flags = SECTION_REQUIRED};
+    uint32_t count = REQUIRED_SECTIONS + (plan->note_count > 0);
+    codec_u32(&codec, &count);
+    for (size_t i = 0; i < count; i++) {
+        Section section = {.flags = i < REQUIRED_SECTIONS ? SECTION_REQUIRED : 0};
         memcpy(section.tag, sections[i].tag, sizeof section.tag);
         Codec body = codec_writer(pool);
         sections[i].code(&body, &copy);
@@ -285,7 +299,7 @@ Status plan_decode(Pool *pool, Bytes bytes, Plan *plan) {
     TRY(codec_read_all(&codec));
     bool seen[LENGTH(sections)] = {false};
     for (size_t i = 0; i < count; i++) TRY(decode_section(pool, &found[i], seen, plan));
-    for (size_t i = 0; i < LENGTH(sections); i++)
+    for (size_t i = 0; i < REQUIRED_SECTIONS; i++)
         if (!seen[i]) return FAILURE(STATUS_CORRUPT, "the plan has no %s section", sections[i].tag);
     return STATUS_OK;
 }

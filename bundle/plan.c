@@ -52,6 +52,16 @@ uint64_t plan_memory(const Plan *plan) {
     return total;
 }
 
+const Region *plan_region(const Plan *plan, RegionKind kind) {
+    for (size_t i = 0; i < plan->region_count; i++)
+        if (plan->regions[i].kind == kind) return &plan->regions[i];
+    return NULL;
+}
+
+uint32_t arena_slot_of(uint64_t address) {
+    return (uint32_t)((address - ARENA_FIRST) / (2 * ARENA_AREA_BYTES));
+}
+
 Status plan_find_tensor(const Plan *plan, const char *name, size_t *index) {
     return named_find(NAMED(plan->tensors, plan->tensor_count), "tensor", name, index);
 }

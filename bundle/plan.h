@@ -15,9 +15,16 @@ enum {
     TENSOR_MAP_BYTES = 128
 };
 
-// Recorded plans live between these addresses, which processes don't otherwise use.
+// Recorded plans live between these addresses, which processes don't otherwise use. The first half
+// is slots, each a state and then its scratch. The second half is for constants.
 #define ARENA_FIRST UINT64_C(0x400000000000)
+#define ARENA_CONSTANTS UINT64_C(0x480000000000)
 #define ARENA_END UINT64_C(0x500000000000)
+#define ARENA_AREA_BYTES (UINT64_C(1) << 39)
+#define ARENA_PAGE_BYTES (UINT64_C(2) << 20)
+#define ARENA_STATE(slot) (ARENA_FIRST + 2 * ARENA_AREA_BYTES * (slot))
+#define ARENA_SCRATCH(slot) (ARENA_STATE(slot) + ARENA_AREA_BYTES)
+enum { ARENA_SLOTS = 8 };
 #define PLAN_BYTES_MAX (UINT64_C(1) << 44)
 
 typedef enum {
@@ -77,7 +84,7 @@ typedef enum {
 typedef struct {
     uint32_t kind;
     uint32_t module;    // a global's
-    const char *symbol; // a global's
+    const char *symbol; // a global's name, or the digest of a state's layout
     uint64_t address;   // in the arena
     uint64_t size;
 } Region;
@@ -244,6 +251,11 @@ typedef struct {
     size_t counter_count;
 } Graph;
 
+// For the front end that made the plan. The loader doesn't read it.
+typedef struct {
+    const char *name, *text;
+} Note;
+
 typedef struct {
     const char *key_text;
     Needs needs;
@@ -261,6 +273,8 @@ typedef struct {
     size_t tensor_map_count;
     Graph *graphs; // in order of name
     size_t graph_count;
+    Note *notes;
+    size_t note_count;
 } Plan;
 
 // Each list ends with NULL.
@@ -276,6 +290,10 @@ uint64_t tensor_bytes(const Tensor *tensor);
 const char *tensor_show(Pool *pool, const Tensor *tensor);
 // The device memory that the plan takes when nothing is bound.
 uint64_t plan_memory(const Plan *plan);
+
+// The first region of that kind, or NULL.
+const Region *plan_region(const Plan *plan, RegionKind kind);
+uint32_t arena_slot_of(uint64_t address);
 
 // These fail with the nearest name.
 Status plan_find_tensor(const Plan *plan, const char *name, size_t *index);

@@ -58,6 +58,20 @@ static Status check_modules(Pool *pool, const Plan *plan, Target target, CubinKe
     return STATUS_OK;
 }
 
+// A recorded plan has a state and a scratch region, which start the two areas of one slot.
+static bool is_in_its_place(const Plan *plan, const Region *region) {
+    const Region *state = plan_region(plan, REGION_STATE),
+                 *scratch = plan_region(plan, REGION_SCRATCH);
+    if (!state || !scratch || region->address % ARENA_PAGE_BYTES || region->size % ARENA_PAGE_BYTES)
+        return false;
+    if (region->kind == REGION_CONSTANT) return region->address >= ARENA_CONSTANTS && region->size;
+    const uint32_t slot = arena_slot_of(state->address);
+    Digest layout;
+    return (region == state || region == scratch) && slot < ARENA_SLOTS &&
+           region->size <= ARENA_AREA_BYTES && state->address == ARENA_STATE(slot) &&
+           scratch->address == ARENA_SCRATCH(slot) && digest_parse(state->symbol, &layout);
+}
+
 static Status check_regions(const Plan *plan) {
     uint64_t arena_used = ARENA_FIRST, total = 0;
     for (size_t i = 0; i < plan->region_count; i++) {
@@ -72,8 +86,9 @@ static Status check_regions(const Plan *plan) {
             REQUIRE(!region->address, "region %zu is movable, but has an address", i);
         } else {
             REQUIRE(region->address >= arena_used &&
-                        within(region->address, region->size, ARENA_END),
-                    "region %zu is outside the arena, or not after the one before it", i);
+                        within(region->address, region->size, ARENA_END) &&
+                        is_in_its_place(plan, region),
+                    "region %zu is out of its place in the arena", i);
             arena_used = region->address + region->size;
         }
     }

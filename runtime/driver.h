@@ -7,22 +7,19 @@
 #include "base/library.h"
 
 // All are in CUDA 12.4's driver.
-#define DRIVER_FUNCTIONS(X)                                                                        \
-    X(cuCtxGetCurrent)                                                                             \
-    X(cuCtxGetDevice)                                                                              \
-    X(cuCtxPopCurrent)                                                                             \
-    X(cuCtxPushCurrent) X(cuCtxSetCurrent) X(cuCtxSynchronize) X(cuDeviceGet)                      \
-        X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem)                    \
-            X(cuDriverGetVersion) X(cuFuncSetAttribute) X(cuGetErrorName) X(cuGetErrorString)      \
-                X(cuGraphAddDependencies) X(cuGraphAddEmptyNode) X(cuGraphAddKernelNode)           \
-                    X(cuGraphAddMemcpyNode) X(cuGraphAddMemsetNode) X(cuGraphCreate)               \
-                        X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphInstantiateWithFlags)     \
-                            X(cuGraphKernelNodeSetAttribute) X(cuGraphLaunch) X(cuInit)            \
-                                X(cuMemAlloc) X(cuMemFree) X(cuMemcpyDtoH) X(cuMemcpyHtoD)         \
-                                    X(cuMemcpyHtoDAsync) X(cuMemsetD8Async) X(cuModuleGetFunction) \
-                                        X(cuModuleGetGlobal) X(cuModuleLoadData) X(cuModuleUnload) \
-                                            X(cuPointerGetAttributes) X(cuStreamCreate)            \
-                                                X(cuStreamDestroy) X(cuStreamSynchronize)
+// clang-format off
+#define DRIVER_FUNCTIONS(X) \
+    X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPopCurrent) X(cuCtxPushCurrent) \
+    X(cuCtxSetCurrent) X(cuCtxSynchronize) X(cuDeviceGet) X(cuDeviceGetAttribute) \
+    X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem) X(cuDriverGetVersion) X(cuFuncSetAttribute) \
+    X(cuGetErrorName) X(cuGetErrorString) X(cuGraphAddDependencies) X(cuGraphAddEmptyNode) \
+    X(cuGraphAddKernelNode) X(cuGraphAddMemcpyNode) X(cuGraphAddMemsetNode) X(cuGraphCreate) \
+    X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphInstantiateWithFlags) \
+    X(cuGraphKernelNodeSetAttribute) X(cuGraphLaunch) X(cuInit) X(cuMemAlloc) X(cuMemFree) \
+    X(cuMemcpyDtoH) X(cuMemcpyHtoD) X(cuMemcpyHtoDAsync) X(cuMemsetD8Async) \
+    X(cuModuleGetFunction) X(cuModuleGetGlobal) X(cuModuleLoadData) X(cuModuleUnload) \
+    X(cuPointerGetAttributes) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize)
+// clang-format on
 
 #define DRIVER_POINTER(function) __typeof__(&(function)) function;
 typedef struct {

@@ -1,0 +1,11 @@
+load("//tests:rules.bzl", "c_test")
+
+c_test(
+    name = "bundle_test",
+    srcs = [
+        "format_test.cc",
+        "key_test.cc",
+    ],
+    data = glob(["golden/*"]),
+    deps = ["//bundle"],
+)
