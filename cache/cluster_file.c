@@ -77,7 +77,7 @@ static Status describe(int descriptor, const char *path, bool afresh, struct sta
 // An errand takes no signals, so EINTR comes from the filesystem. Unlike those of base/file.h, this
 // and write_all return it, to be retried with back-off and an event.
 static Status read_all(Errand *errand, int descriptor, bool afresh) {
-    struct stat info;
+    struct stat info = {0};
     TRY(describe(descriptor, errand->path, afresh, &info));
     if (!S_ISREG(info.st_mode) || (uint64_t)info.st_size > 2 * ENTRY_BYTES_MAX)
         return FAILURE(STATUS_CORRUPT, "it is not a regular file of at most 8 GiB");
@@ -276,7 +276,7 @@ Status cluster_describe(Errand *errand) {
     errand->output = (Bytes){(const uint8_t *)file, sizeof *file};
     int descriptor;
     TRY(open_file(errand, true, &descriptor));
-    struct stat info;
+    struct stat info = {0};
     const Status status = describe(descriptor, errand->path, true, &info);
     close(descriptor);
     if (!status) *file = file_of(NULL, &info);

@@ -81,7 +81,6 @@ typedef struct {
     Pool *pool;
     const char *root;
     bool despite_pins;
-    DigestMap pins;
 } Sweep;
 
 static Status run(const Sweep *sweep, ErrandWork *work, Errand *errand) {
@@ -89,22 +88,16 @@ static Status run(const Sweep *sweep, ErrandWork *work, Errand *errand) {
     return directory_run(&directory, sweep->pool, "collect", work, errand);
 }
 
-static Status read_pins(Sweep *sweep) {
-    const Directory directory = directory_of(sweep->cache, sweep->root);
-    return sweep->despite_pins ? STATUS_OK : pins_read(&directory, sweep->pool, &sweep->pins, NULL);
-}
-
 static Status restore(const Sweep *sweep, const char *aside, const char *path) {
     TRY(run(sweep, put_back, &(Errand){.path = path, .input = bytes_of_string(aside)}));
     return run(sweep, cluster_remove, &(Errand){.path = aside});
 }
 
-// Spares the item if the file at `path` is gone, or has been renewed or pinned since the survey.
+// Spares the item if the file at `path` is gone, or has been renewed since the survey.
 static Status judge_again(const Sweep *sweep, const char *path, Listed *item) {
     Errand errand = {.path = path};
     const Status status = run(sweep, cluster_describe, &errand);
-    item->doomed = !status && ((const ClusterFile *)errand.output.data)->modified <= item->time &&
-                   !digest_map_find(&sweep->pins, item->key);
+    item->doomed = !status && ((const ClusterFile *)errand.output.data)->modified <= item->time;
     return status == STATUS_MISS ? STATUS_OK : status;
 }
 
@@ -113,30 +106,34 @@ typedef struct {
     const char *path, *aside; // `aside` is set once the file may be there
 } Withdrawal;
 
-// A file that is aside is hidden from readers, so it is judged once more before it is moved.
+// A file that is aside is hidden from readers, so it is judged just before the move and just after.
 static Status move_aside(const Sweep *sweep, Withdrawal *file) {
     NEED(file->path = shared_path(sweep->pool, sweep->root, file->item->name, file->item->key));
     TRY(judge_again(sweep, file->path, file->item));
     if (!file->item->doomed) return STATUS_OK;
     NEED(file->aside = cluster_hidden_name(sweep->pool, file->path, WITHDRAWN_SUFFIX));
-    return run(sweep, withdraw,
-               &(Errand){.path = file->path, .input = bytes_of_string(file->aside)});
+    TRY(run(sweep, withdraw, &(Errand){.path = file->path, .input = bytes_of_string(file->aside)}));
+    TRY(judge_again(sweep, file->aside, file->item));
+    if (file->item->doomed) return STATUS_OK;
+    TRY(restore(sweep, file->aside, file->path));
+    file->aside = NULL;
+    return STATUS_OK;
 }
 
 // Deleting by name could take a file that was published or pinned a moment ago. So files are first
 // moved aside, where nothing more can happen to them, then judged again, and put back if need be.
 // What a failure leaves aside, the next collector puts back.
-static Status remove_batch(Sweep *sweep, Withdrawal *batch, size_t count) {
-    Status status = read_pins(sweep);
+static Status remove_batch(const Sweep *sweep, Withdrawal *batch, size_t count) {
+    Status status = STATUS_OK;
     for (size_t i = 0; i < count && !status; i++) status = move_aside(sweep, &batch[i]);
-    if (!status) status = read_pins(sweep);
+    DigestMap pins = {0};
+    const Directory directory = directory_of(sweep->cache, sweep->root);
+    if (!status && !sweep->despite_pins) status = pins_read(&directory, sweep->pool, &pins, NULL);
     SavedFailure first;
     failure_save(&first, status);
     for (size_t i = 0; i < count && !(status && failure_errno() == ETIMEDOUT); i++) {
         const Withdrawal *file = &batch[i];
-        if (!first.status && file->aside)
-            failure_save(&first, judge_again(sweep, file->aside, file->item));
-        if (first.status) file->item->doomed = false;
+        if (first.status || digest_map_find(&pins, file->item->key)) file->item->doomed = false;
         if (!file->aside) continue;
         status = file->item->doomed ? run(sweep, cluster_remove, &(Errand){.path = file->aside})
                                     : restore(sweep, file->aside, file->path);
@@ -155,7 +152,7 @@ static Status remove_shared(const Cache *cache, bool despite_pins, Collection *c
                 batch[count++] = (Withdrawal){.item = &listing->items[next]};
         if (count == 0) break;
         Pool pool = {0};
-        Sweep sweep = {cache, &pool, collection->root, despite_pins, {0}};
+        const Sweep sweep = {cache, &pool, collection->root, despite_pins};
         const Status status = remove_batch(&sweep, batch, count);
         pool_free(&pool);
         TRY(status);
@@ -221,5 +218,14 @@ Status collect_pin(const Cache *cache, Pool *pool, const char *root, PinSet set,
     // Left to the pin, a new local directory would get a shared one's permissions.
     if (!root) TRY(directory_create(cache->local.directory));
     const Directory directory = directory_of(cache, root);
-    return pins_add(&directory, pool, set, expires);
+    TRY(pins_add(&directory, pool, set, expires));
+    // A collector that is at work sees a file's time before it moves it, and the pin only after.
+    for (size_t i = 0; root && i < set.key_count; i++) {
+        const Directory renewal = directory_of(cache, root);
+        const Status status =
+            directory_run(&renewal, pool, "renew", cluster_touch,
+                          &(Errand){.path = shared_path(pool, root, set.name, set.keys[i])});
+        if (status != STATUS_MISS) TRY(status);
+    }
+    return STATUS_OK;
 }

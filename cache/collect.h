@@ -19,7 +19,7 @@ Status collect_survey(const Cache *cache, Pool *pool, const char *root, Limits l
 // `despite_pins`) pinned since the survey. Afterwards only what was removed is marked as doomed.
 Status collect_remove(const Cache *cache, Pool *pool, bool despite_pins, Collection *collection);
 
-// See pins_add.
+// See pins_add. In a shared tier it also renews the age of the bundles.
 Status collect_pin(const Cache *cache, Pool *pool, const char *root, PinSet set, int64_t *expires);
 
 // Brings the local tier well under its limit, least recently used first, and keeps `newest`.

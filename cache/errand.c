@@ -1,7 +1,6 @@
 #include "cache/errand.h"
 
 #include <errno.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/thread.h"
@@ -12,11 +11,11 @@ typedef struct {
     ErrandWork *work;
     SavedFailure result;
     Flag done;
-    atomic_int holders;
+    _Atomic int holders;
 } Job;
 
 static void let_go(Job *job) {
-    if (atomic_fetch_sub(&job->holders, 1) > 1) return;
+    if (--job->holders > 0) return;
     pool_free(&job->errand.pool);
     pool_free(&job->arguments);
     flag_destroy(&job->done);

@@ -5,7 +5,6 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,7 +29,7 @@ typedef struct Heartbeat {
     Holder holder;
     double interval;
     Flag stop;
-    atomic_int holders;
+    _Atomic int holders;
 } Heartbeat;
 
 // Always of one length, so that no host's memory of the file's size can be out of date.
@@ -72,7 +71,7 @@ static bool is_known_dead(Pool *pool, Bytes contents) {
 }
 
 static void let_go(Heartbeat *heartbeat) {
-    if (atomic_fetch_sub(&heartbeat->holders, 1) > 1) return;
+    if (--heartbeat->holders > 0) return;
     flag_destroy(&heartbeat->stop);
     free(heartbeat);
 }

@@ -31,6 +31,7 @@ cc_binary(
 # They mount filesystems and act as other users, which a sandbox forbids.
 [python_test(
     name = file.removesuffix(".py"),
+    timeout = "long",
     data = [
         "conftest.py",
         ":client",

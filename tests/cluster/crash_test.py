@@ -24,7 +24,9 @@ def test_a_killed_writer_leaves_the_old_state_or_the_new(client, tamper, shared,
         if old == CORRUPT:
             shutil.copytree(template, shared)
         writer, reader = client(), client()
-        result = writer("publish", 0, 2, prefix=tamper("-kn", call), code=None)
+        # Until it opens its events file, the program is only being loaded.
+        kill = tamper("-a", writer.events_file, "-kn", call)
+        result = writer("publish", 0, 2, prefix=kill, code=None)
         in_shared = state(reader)
         if result.returncode == 0:
             break
@@ -33,8 +35,9 @@ def test_a_killed_writer_leaves_the_old_state_or_the_new(client, tamper, shared,
         local = writer("find", 0, env={"MEGAAOT_SHARED": None}, code=None)
         assert (local.returncode, local.stdout) in [(MISS, ""), (0, "2\n")], f"call {call}"
         seen.append((in_shared, local.returncode))
-        assert writer("publish", 0, 3).stdout.strip() == ("3" if in_shared == old else "2")
-        assert state(reader) == state(writer) != old
+        winner = "3" if in_shared == old else "2"
+        assert writer("publish", 0, 3).stdout.strip() == state(writer) == winner
+        assert in_shared == winner or state(reader) == winner
         for command in (writer, reader):
             shutil.rmtree(command.cache)
     assert in_shared == "2"

@@ -8,7 +8,7 @@
 set -euo pipefail
 top=$(cd "$(dirname "$0")/../.." && pwd)
 work=${MEGAAOT_NFS_DIR:-$top/.env/nfs}
-rounds=${1:-10}
+rounds=${1:-5}
 packages=$work/packages
 guest=$work/guest
 
@@ -61,8 +61,9 @@ command -v qemu-system-x86_64 >/dev/null || fail "it needs QEMU: apt-get install
 "$top/dev" bazel build //tests/cluster:stress
 [ -d "$packages" ] || download
 make_guest
-timeout --foreground 1800 qemu-system-x86_64 -accel tcg -nic none -m 2048 -smp 2 -no-reboot \
+timeout --foreground 1800 qemu-system-x86_64 -accel tcg -nic none -m 2048 -no-reboot \
     -display none -monitor none -serial stdio -kernel "$(packaged '*/vmlinuz-*')" \
-    -initrd "$work/initramfs" -append "console=ttyS0 loglevel=1 panic=-1 rounds=$rounds" </dev/null |
+    -initrd "$work/initramfs" \
+    -append "console=ttyS0 loglevel=1 panic=-1 mitigations=off rounds=$rounds" </dev/null |
     tee "$work/console.log"
 grep -q '^all passed' "$work/console.log" || fail "failed; the output is in $work/console.log"

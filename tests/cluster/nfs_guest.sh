@@ -3,7 +3,7 @@
 # that share no cache. `rounds` comes from the kernel's command line.
 set -e
 export PATH=/bin
-busybox --install -s /bin
+/bin/busybox --install -s /bin
 trap 'poweroff -f' EXIT
 mkdir -p /proc /dev /run /tmp /export /a /b /var/lib/nfs/v4recovery
 ln -s /run /var/run
@@ -20,7 +20,8 @@ for module in nfsd nfsv3 nfsv4; do modprobe $module; done
 
 mount -t nfsd nfsd /proc/fs/nfsd
 rpcbind
-exportfs -o rw,sync,no_root_squash,no_subtree_check,insecure,fsid=0 127.0.0.1:/export
+echo '/export 127.0.0.1(rw,sync,no_root_squash,no_subtree_check,insecure,fsid=0)' >/etc/exports
+exportfs -a
 rpc.mountd
 echo 10 >/proc/fs/nfsd/nfsv4gracetime
 echo 10 >/proc/sys/fs/nfs/nlm_grace_period

@@ -5,7 +5,6 @@
 // Prints counts as JSON, and fails if a promise was broken or the run proved nothing.
 #include <errno.h>
 #include <fcntl.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -33,23 +32,24 @@ typedef enum {
 
 #define COUNTS(X)                                                                                  \
     X(publishes)                                                                                   \
-    X(races_lost) X(hits) X(misses) X(collected) X(retries) X(gave_up) X(moved_aside) X(promised)  \
-        X(crashes) X(wrong) X(two_winners) X(lost)
+    X(races_lost)                                                                                  \
+    X(hits) X(misses) X(collected) X(retries) X(gave_up) X(moved_aside) X(promised) X(crashes)     \
+        X(wrong) X(two_winners) X(lost)
 
 typedef struct {
-#define DECLARE(name) atomic_uint name;
+#define DECLARE(name) _Atomic unsigned name;
     COUNTS(DECLARE)
-    atomic_uint arrivals, round;
-    atomic_bool is_over;
+    _Atomic unsigned arrivals, round;
+    _Atomic bool is_over;
     struct {
-        atomic_uint promise, winner; // the variant, from 1
+        _Atomic unsigned promise, variants; // a bit for each variant that was seen
     } keys[];
 } Board;
 
 static Board *board;
 static uint32_t rounds;
 
-static void blame(atomic_uint *count, uint32_t number, const char *what) {
+static void blame(_Atomic unsigned *count, uint32_t number, const char *what) {
     ++*count;
     fprintf(stderr, "stress: key %u: %s\n", number, what);
 }
@@ -64,14 +64,11 @@ static bool gave_up(Status status) {
 
 static void judge(Status status, const Hit *hit, uint32_t number, bool has_one_winner) {
     uint32_t variant;
-    unsigned winner = 0;
     if (status)
         blame(&board->wrong, number, failure_message());
     else if (!synthetic_check(hit, number, &variant))
         blame(&board->wrong, number, "wrong bytes");
-    else if (has_one_winner &&
-             !atomic_compare_exchange_strong(&board->keys[number].winner, &winner, variant) &&
-             winner != variant)
+    else if (has_one_winner && (board->keys[number].variants |= 1U << variant) != 1U << variant)
         blame(&board->two_winners, number, "two winners");
 }
 

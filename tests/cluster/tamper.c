@@ -6,6 +6,7 @@
 //
 //   -u DIR      count only file calls on paths below DIR
 //   -c a,b      count only file calls of these names
+//   -a FILE     count nothing until this file is opened
 //   -n N        the first counted call to act on (1)
 //   -m M        how many to act on (all)
 //   -r R        of those, only every Rth on average
@@ -61,7 +62,7 @@ static const struct {
 };
 
 static struct {
-    const char *under, *calls, *command;
+    const char *under, *calls, *after, *command;
     long first, most, rarity;
     int errors[8], error_count;
     bool lies, kills;
@@ -93,11 +94,16 @@ static void path_of(pid_t thread, const struct user_regs_struct *call, int argum
 
 // NULL if the call doesn't count.
 static const char *name_of(pid_t thread, const struct user_regs_struct *call) {
+    char path[PATH_MAX];
+    if (plan.after && call->orig_rax == SYS_openat) {
+        path_of(thread, call, 1, path);
+        if (strcmp(path, plan.after) == 0) plan.after = NULL;
+    }
+    if (plan.after) return NULL;
     for (size_t i = 0; i < LENGTH(file_calls); i++) {
         if (file_calls[i].number != call->orig_rax) continue;
         if (plan.calls && !strstr(plan.calls, file_calls[i].name)) return NULL;
         if (!plan.under) return file_calls[i].name;
-        char path[PATH_MAX];
         path_of(thread, call, file_calls[i].path, path);
         return strncmp(path, plan.under, strlen(plan.under)) == 0 ? file_calls[i].name : NULL;
     }
@@ -159,9 +165,10 @@ static int follow(pid_t child) {
 }
 
 int main(int count, char **arguments) {
-    for (int option; (option = getopt(count, arguments, "+u:c:n:m:r:e:lkx:")) != -1;) {
+    for (int option; (option = getopt(count, arguments, "+a:u:c:n:m:r:e:lkx:")) != -1;) {
         const long number = optarg ? strtol(optarg, NULL, 10) : 0;
         switch (option) {
+        case 'a': plan.after = optarg; break;
         case 'u': plan.under = optarg; break;
         case 'c': plan.calls = optarg; break;
         case 'n': plan.first = number; break;

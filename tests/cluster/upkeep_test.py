@@ -1,5 +1,6 @@
 """Sharded builds, push, pins, gc and permissions, through the command."""
 
+import errno
 import os
 import shlex
 import shutil
@@ -142,6 +143,21 @@ def test_gc_spares_what_is_wanted_after_its_survey(three, node, tamper, shared, 
     assert removed(result) == sorted(found[1:])
     assert (result["kept"], result["kept_bytes"]) == (1, file.stat().st_size)
     assert list(file.parent.iterdir()) == [file]
+
+
+def test_gc_spares_a_late_pin_that_could_not_renew(three, node, tamper, shared):
+    command, found = three
+    file = shared / f"v1/tiny/{found[0]}.mdb"
+    denied = shlex.join(map(str, tamper("-c", "touch", "-e", errno.EACCES)))
+    pin = f"{denied} {as_shell(node(), 'cache', 'pin', 0, '--tier', 'shared')}"
+    gc(
+        command,
+        "shared",
+        "--max-age",
+        "1d",
+        prefix=tamper("-u", file, "-m1", "-c", "open", "-x", pin),
+    )
+    assert held(shared) == [found[0]] and time.time() - file.stat().st_mtime > 86400
 
 
 def test_a_build_renews_a_file_that_its_host_remembers_as_absent(client, mounts, shared, age):

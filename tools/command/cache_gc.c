@@ -56,7 +56,7 @@ const Command gc_command = {
     .name = "cache gc",
     .operands = "",
     .summary = "Remove old bundles that aren't pinned, and what dead writers left",
-    .details = "The local cache goes by last use, and a shared one by the last build or push.",
+    .details = "The local cache goes by last use, and a shared one by the last build, push or pin.",
     .options =
         (const Option[]){
             {.name = "max-size",
