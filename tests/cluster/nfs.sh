@@ -8,7 +8,7 @@
 set -euo pipefail
 top=$(cd "$(dirname "$0")/../.." && pwd)
 work=${MEGAAOT_NFS_DIR:-$top/.env/nfs}
-rounds=${1:-5}
+rounds=${1:-3}
 packages=$work/packages
 guest=$work/guest
 

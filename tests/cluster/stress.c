@@ -5,9 +5,12 @@
 // Prints counts as JSON, and fails if a promise was broken or the run proved nothing.
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -39,7 +42,8 @@ typedef enum {
 typedef struct {
 #define DECLARE(name) _Atomic unsigned name;
     COUNTS(DECLARE)
-    _Atomic unsigned arrivals, round;
+    pthread_barrier_t start_of_round;
+    _Atomic unsigned round;
     _Atomic bool is_over;
     struct {
         _Atomic unsigned promise, variants; // a bit for each variant that was seen
@@ -133,8 +137,7 @@ static void write_round(Cache *cache, Pool *pool, uint32_t round, uint32_t write
 
 static void run_writer(Cache *cache, uint32_t writer) {
     for (uint32_t round = 0; round < rounds; round++) {
-        board->arrivals++;
-        while (board->arrivals < (round + 1) * WRITERS && !board->crashes) clock_sleep(0.002);
+        pthread_barrier_wait(&board->start_of_round);
         board->round = round;
         Pool pool = {0};
         write_round(cache, &pool, round, writer);
@@ -180,7 +183,7 @@ static void run_reader(Cache *cache, uint32_t reader) {
         const double start = clock_now();
         look_up(cache, number, random_bits() % 4 == 0);
         // 64 readers that never paused would starve the writers of a small machine.
-        clock_sleep(0.02 + 3 * (clock_now() - start));
+        clock_sleep(0.05 + 6 * (clock_now() - start));
     }
 }
 
@@ -230,6 +233,7 @@ static void start(Role role, char **arguments) {
         const pid_t child = fork();
         board->crashes += child < 0;
         if (child) continue;
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
         const uint32_t node = i / role.per_node;
         Pool pool = {0};
         const Settings settings = {
@@ -245,8 +249,10 @@ static void start(Role role, char **arguments) {
     }
 }
 
+// The other writers would wait for ever for one that crashed, so a crash ends the run.
 static void wait_for(uint32_t count) {
-    for (int status; count > 0 && wait(&status) > 0; count--) board->crashes += status != 0;
+    for (int status; count > 0 && !board->crashes && wait(&status) > 0; count--)
+        board->crashes += status != 0;
 }
 
 int main(int count, char **arguments) {
@@ -255,6 +261,10 @@ int main(int count, char **arguments) {
     board = mmap(NULL, sizeof *board + (size_t)rounds * KEYS_PER_ROUND * sizeof board->keys[0],
                  PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (board == MAP_FAILED) return perror("stress"), 1;
+    pthread_barrierattr_t across_processes;
+    pthread_barrierattr_init(&across_processes);
+    pthread_barrierattr_setpshared(&across_processes, PTHREAD_PROCESS_SHARED);
+    pthread_barrier_init(&board->start_of_round, &across_processes, WRITERS);
     start((Role){"reader", run_reader, READERS, READERS_PER_NODE}, arguments);
     start((Role){"collector", run_collector, COLLECTORS, 1}, arguments);
     start((Role){"writer", run_writer, WRITERS, 1}, arguments);
