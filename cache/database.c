@@ -241,6 +241,7 @@ static Status mend(const Database *database) {
 
 // One of the two ways to read.
 typedef struct {
+    bool is_look;
     Transaction *transaction;
     Look *look;
     void *context;
@@ -268,8 +269,8 @@ static Status read_once(const Database *database, Reading reading, bool *damaged
     *damaged = status == STATUS_CORRUPT;
     // LMDB raises the map's size to what the file holds.
     if (!status)
-        status = reading.look ? look_at_file(&access, reading, damaged)
-                              : transact(&access, 1, reading.transaction, reading.context);
+        status = reading.is_look ? look_at_file(&access, reading, damaged)
+                                 : transact(&access, 1, reading.transaction, reading.context);
     release(&access);
     return status;
 }
@@ -293,7 +294,7 @@ Status database_read(const Database *database, Transaction *transaction, void *c
 }
 
 Status database_look(const Database *database, Look *look, void *context) {
-    return read_and_mend(database, (Reading){.look = look, .context = context});
+    return read_and_mend(database, (Reading){.is_look = true, .look = look, .context = context});
 }
 
 static Status compact_locked(Access *access) {
