@@ -1,0 +1,26 @@
+load("@deps//:prefix.bzl", "PREFIX")
+
+cc_binary(
+    name = "cache_timings",
+    srcs = ["cache_timings.c"],
+    deps = [
+        "//base",
+        "//bundle",
+        "//cache",
+        "//loader",
+        "@deps//:zstd",
+    ],
+)
+
+sh_binary(
+    name = "cache",
+    srcs = ["cache.sh"],
+    data = [
+        "kernels.cu",
+        "large.yaml",
+        "small.yaml",
+        ":cache_timings",
+        "//tools/command:megaaot",
+    ],
+    env = {"MEGAAOT_TOOLKIT": PREFIX},
+)
