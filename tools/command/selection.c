@@ -86,11 +86,14 @@ static Status with_choices(const Selection *selection, Identity listed, Wanted *
                        .lock = selection->lock,
                        .device_sm = arch && !arch->specific ? arch->sm : 0};
     Identity *identity = &wanted->identity;
-    for (size_t i = 0; i < listed.field_count; i++)
-        if (!field_find(chosen->fields, chosen->field_count, listed.fields[i].name))
-            APPEND(selection->pool, identity->fields, identity->field_count, listed.fields[i]);
+    for (size_t i = 0; i < listed.field_count; i++) {
+        const Field *set = field_find(chosen->fields, chosen->field_count, listed.fields[i].name);
+        APPEND(selection->pool, identity->fields, identity->field_count,
+               set ? *set : listed.fields[i]);
+    }
     for (size_t i = 0; i < chosen->field_count; i++)
-        APPEND(selection->pool, identity->fields, identity->field_count, chosen->fields[i]);
+        if (!field_find(listed.fields, listed.field_count, chosen->fields[i].name))
+            APPEND(selection->pool, identity->fields, identity->field_count, chosen->fields[i]);
     return STATUS_OK;
 }
 
@@ -146,7 +149,7 @@ void identity_write_json(Json *json, Digest key, const Identity *identity) {
 const char *identity_show(Pool *pool, Digest key, const Identity *identity, uint64_t stored_bytes) {
     Text text = {.pool = pool};
     text_format(&text, "%s  %-7s %9s  %s", digest_hex(key).text, target_name(identity->target).text,
-                show_size(stored_bytes).text,
+                stored_bytes ? show_size(stored_bytes).text : "-",
                 fields_show(pool, identity->fields, identity->field_count));
     return text_string(&text);
 }

@@ -22,7 +22,7 @@ Status select_bundles(const Invocation *call, const char *operand, Visit *visit,
 
 // The members "key", "arch", "dims" and "config".
 void identity_write_json(Json *json, Digest key, const Identity *identity);
-// The same, and the size, on one line. Never NULL.
+// The same, and the size unless it is 0, on one line. Never NULL.
 const char *identity_show(Pool *pool, Digest key, const Identity *identity, uint64_t stored_bytes);
 
 #endif
