@@ -235,7 +235,7 @@ TEST_F(Damage, NoHistoryOfLmdbIsRefused) {
     int short_files = 0, deepest = 0;
     for (uint64_t seed = 0; seed < 12; seed++) {
         Random random{seed};
-        const std::string file = path("history"), copy = path("copy");
+        const std::string file = path("history");
         std::vector<Row> rows;
         unlink(file.c_str());
         for (int step = 0; step < 250; step++) {

@@ -13,7 +13,7 @@
 
 struct Injection {
     int error, times;
-    bool fires() { return times > 0 && times--; }
+    bool fires() { return times-- > 0; }
 };
 static Injection reading, committing;
 
