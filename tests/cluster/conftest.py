@@ -34,7 +34,8 @@ def enter_private_mounts():
 
 
 class Mounts:
-    def __init__(self, directory):
+    def __init__(self, directory, env):
+        self.env = env
         self.directory = directory
         self.places = []
         self.servers = {}
@@ -59,6 +60,8 @@ class Mounts:
         return place
 
     def hanging(self, source):
+        # LeakSanitizer stops every thread at exit, and would wait for ever for one that is stuck.
+        self.env["ASAN_OPTIONS"] = "detect_leaks=0"
         place = self.remote(source)
         self.servers[place].send_signal(signal.SIGSTOP)
         os.waitpid(self.servers[place].pid, os.WUNTRACED)
@@ -79,10 +82,10 @@ class Mounts:
 
 
 @pytest.fixture
-def mounts(tmp_path):
+def mounts(tmp_path, megaaot):
     if not enter_private_mounts():
         pytest.skip("needs the right to mount")
-    mounts = Mounts(tmp_path)
+    mounts = Mounts(tmp_path, megaaot.env)
     yield mounts
     mounts.close()
 
