@@ -33,15 +33,9 @@ typedef enum {
     PROMISE_ALWAYS_THERE,
 } Promise;
 
-#define COUNTS(X)                                                                                  \
-    X(publishes)                                                                                   \
-    X(races_lost)                                                                                  \
-    X(hits) X(misses) X(collected) X(retries) X(gave_up) X(moved_aside) X(promised) X(crashes)     \
-        X(wrong) X(two_winners) X(lost)
-
 typedef struct {
-#define DECLARE(name) _Atomic unsigned name;
-    COUNTS(DECLARE)
+    _Atomic unsigned publishes, races_lost, hits, misses, collected, retries, gave_up, moved_aside;
+    _Atomic unsigned promised, crashes, wrong, two_winners, lost;
     pthread_barrier_t start_of_round;
     _Atomic unsigned round;
     _Atomic bool is_over;
@@ -274,8 +268,10 @@ int main(int count, char **arguments) {
     start((Role){"audit", run_audit, 2, 1}, arguments);
     wait_for(2);
     printf("{\"rounds\": %u", rounds);
-#define PRINT(name) printf(", \"" #name "\": %u", board->name);
-    COUNTS(PRINT)
+#define PRINT(name) printf(", \"" #name "\": %u", board->name)
+    PRINT(publishes), PRINT(races_lost), PRINT(hits), PRINT(misses), PRINT(collected);
+    PRINT(retries), PRINT(gave_up), PRINT(moved_aside), PRINT(promised), PRINT(crashes);
+    PRINT(wrong), PRINT(two_winners), PRINT(lost);
     puts("}");
     const bool is_broken = board->crashes || board->wrong || board->two_winners || board->lost;
     return is_broken || !board->collected || !board->races_lost || !board->promised;
