@@ -37,6 +37,8 @@ static Batch new_batch(const Build *build, Pool *pool, bool afresh) {
 
 static Status publish(const Build *build, Pool *pool, Found *found, Order *order) {
     bool wrote;
+    // What was published first stays, whatever this lock file says: others' lock files rely on it.
+    found->lock = NULL;
     TRY(cache_publish(build->cache, pool, lookup_judge(found), &found->hit, &wrote));
     order->built->content = found->hit.entry.content;
     order->built->bytes = entry_bytes(&found->hit.entry);
@@ -69,9 +71,6 @@ static Status store(const Build *build, Pool *pool, const Batch *batch, const As
     TRY(assembly_finish(pool, &build->recipe, batch, assembly, &found.hit.parts, &count));
     TRY(bundle_open(pool, assembly->key.digest, found.hit.parts, count, &found.bundle));
     TRY(entry_pack(pool, assembly->key, found.hit.parts, count, &found.hit.entry));
-    // If the old lock and this build agree, then a stored bundle that differs is the wrong one.
-    const LockedBundle *locked = lock_find(build->old_lock, assembly->key.digest);
-    if (locked && digest_equal(locked->content, found.bundle.content)) found.lock = build->old_lock;
     const Status status = cache_store_local(cache, &found.hit.entry);
     if (status && cache->shared_count == 0) return status;
     if (status)

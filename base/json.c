@@ -15,7 +15,21 @@ static void write_string(Json *json, const char *string) {
         string = text_string(&mended);
         json->text.failed |= mended.failed;
     }
-    value_write(&json->text, value_string(string));
+    Text quoted = {.pool = json->text.pool};
+    value_write(&quoted, value_string(string));
+    json->text.failed |= quoted.failed;
+    // JSON allows these as they are, but a YAML reader, as for lock files, refuses or folds them.
+    for (const char *at = text_string(&quoted); *at; at += utf8_length(at)) {
+        const uint8_t *bytes = (const uint8_t *)at;
+        const size_t length = utf8_length(at);
+        unsigned code = length == 2 ? (bytes[0] & 31U) << 6 | (bytes[1] & 63U) : 0;
+        if (length == 3) code = (bytes[0] & 15U) << 12 | (bytes[1] & 63U) << 6 | (bytes[2] & 63U);
+        if ((code >= 0x80 && code < 0xa0) || code == 0x2028 || code == 0x2029 || code == 0xfeff ||
+            code >= 0xfffe)
+            text_format(&json->text, "\\u%04x", code);
+        else
+            text_write(&json->text, at, length);
+    }
 }
 
 static void begin_member(Json *json, const char *name) {

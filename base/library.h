@@ -18,7 +18,8 @@ Status library_bind(void *handle, const char *name, const LibrarySymbol *symbols
                     void *table);
 
 // For X-macro lists. The symbol's name is expanded first, so a header's `#define f f_v2` holds.
-#define LIBRARY_POINTER(function) __typeof__(function) *(function);
+// NOLINTNEXTLINE(bugprone-macro-parentheses): C++ warns of them around a member's name
+#define LIBRARY_POINTER(function) __typeof__(&(function)) function;
 #define LIBRARY_QUOTE(function) #function
 #define LIBRARY_SYMBOL(Table, function) {LIBRARY_QUOTE(function), offsetof(Table, function)},
 

@@ -104,7 +104,7 @@ static void release(Access *access) {
 }
 
 static Status check_pages(const char *path, size_t size) {
-    if (size == 0) return pages_check((Bytes){0});
+    if (size == 0) return FAILURE(STATUS_CORRUPT, "%s is damaged: it is empty", path);
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return SYSTEM_FAILURE(errno, "cannot open %s", path);
     void *map = mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0);

@@ -64,8 +64,11 @@ static Status keep_or_mend(Publication *work, const Directory *directory) {
     // replaces it.
     const bool unsigned_ours =
         !cache->signer && !signature_is_present(&work->ours->entry.signature);
-    if (cache->trust.count && unsigned_ours &&
+    // A later directory is somebody else's, and keeps it in any case.
+    const bool is_later = directory->root != cache->shared[0].root;
+    if (cache->trust.count && (unsigned_ours || is_later) &&
         look(work, directory, &(Trust){0}, &theirs) == STATUS_OK) {
+        if (is_later) return STATUS_MISS;
         failure_restore(&refusal);
         failure_append("; publish with --sign to replace it");
         return STATUS_CORRUPT;

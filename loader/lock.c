@@ -87,6 +87,15 @@ static Status read_header(const Item *root, Lock *lock) {
     return read_digest(root, "revision", &lock->revision);
 }
 
+static bool is_shared_by_all(const Lock *lock, const Field *field) {
+    for (size_t i = 0; i < lock->bundle_count; i++) {
+        const Identity *identity = &lock->bundles[i].identity;
+        const Field *other = field_find(identity->fields, identity->field_count, field->name);
+        if (!other || !value_equal(other->value, field->value)) return false;
+    }
+    return true;
+}
+
 // Members that aren't known are skipped, so that later versions can add some.
 Status lock_read(Pool *pool, const char *path, Lock *lock) {
     *lock = (Lock){.by_key.pool = pool};
@@ -105,16 +114,13 @@ Status lock_read(Pool *pool, const char *path, Lock *lock) {
         TRY(read_bundle(pool, lock, bundles->items[i], &lock->bundles[i]));
         TRY(digest_map_put(&lock->by_key, lock->bundles[i].key, lock->bundle_count++));
     }
+    for (size_t i = 0; i < lock->default_count; i++)
+        if (!is_shared_by_all(lock, &lock->defaults[i]))
+            return MISTAKE(item_member(root, "defaults")->place,
+                           "the default of '%s' is not the value that the bundles have; a lock "
+                           "file can't be edited or merged, so write it again with `megaaot build`",
+                           lock->defaults[i].name);
     return STATUS_OK;
-}
-
-static bool is_shared_by_all(const Lock *lock, const Field *field) {
-    for (size_t i = 0; i < lock->bundle_count; i++) {
-        const Identity *identity = &lock->bundles[i].identity;
-        const Field *other = field_find(identity->fields, identity->field_count, field->name);
-        if (!other || !value_equal(other->value, field->value)) return false;
-    }
-    return true;
 }
 
 static Status write_file(Pool *pool, const Lock *lock) {

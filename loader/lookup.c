@@ -65,7 +65,7 @@ static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Diges
     // Ranks miss by the thousand. With a lock to compare against, they leave the shared tiers
     // alone.
     cache_offer(cache, pool, !wanted->lock && !wanted->to_build, &nearest);
-    const bool is_locked = lock_find(wanted->lock, key);
+    const bool is_locked = wanted->lock && lock_find(wanted->lock, key);
     const double nearest_stored = nearest.found ? nearest.distance : -1;
     for (size_t i = 0; wanted->lock && !is_locked && i < wanted->lock->bundle_count; i++)
         nearest_offer(&nearest, &wanted->lock->bundles[i].identity);

@@ -21,9 +21,8 @@
     X(cuPointerGetAttributes) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize)
 // clang-format on
 
-#define DRIVER_POINTER(function) __typeof__(&(function)) function;
 typedef struct {
-    DRIVER_FUNCTIONS(DRIVER_POINTER)
+    DRIVER_FUNCTIONS(LIBRARY_POINTER)
 } Driver;
 
 Status driver_open(Driver *driver);

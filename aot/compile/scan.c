@@ -162,8 +162,12 @@ static Status read_word(Scanner *scanner) {
         return read_kernel(scanner);
     } else if (word[0] == '_' && word_is(word, "__has_include") &&
                *skip_blank(scanner->at) == '(') {
-        return read_header(scanner, skip_blank(skip_blank(scanner->at) + 1),
-                           (Mention){.kind = MENTION_HEADER});
+        const char *name = skip_blank(skip_blank(scanner->at) + 1);
+        const size_t start = (size_t)(word - scanner->text);
+        if (*name != '"' && *name != '<')
+            return add(scanner,
+                       (Mention){.kind = MENTION_PROBE, .start = start, .end = start + length});
+        return read_header(scanner, name, (Mention){.kind = MENTION_HEADER});
     }
     return STATUS_OK;
 }

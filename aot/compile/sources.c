@@ -102,6 +102,20 @@ static bool is_reached(const Closure *closure, const char *path, const char **na
     return known != NULL;
 }
 
+// Links to one file are that file, unless it looks beside itself and they are in other directories.
+static Status identify(Pool *pool, const Reached *reached, const char *real,
+                       const char **identity) {
+    char directory[PATH_MAX] = "";
+    bool looks_beside = false;
+    for (size_t i = 0; i < reached->file->mention_count; i++)
+        looks_beside |= reached->file->mentions[i].quoted ||
+                        reached->file->mentions[i].kind == MENTION_COMPUTED;
+    if (looks_beside && !realpath(reached->directory, directory))
+        return SYSTEM_FAILURE(errno, "cannot open %s", reached->directory);
+    NEED(*identity = pool_format(pool, "%s\n%s", real, directory));
+    return STATUS_OK;
+}
+
 // Adds the file at `path` to the set, unless it is in it by this path or another.
 static Status reach(Closure *closure, const char *path, const char *wanted_name, bool in_toolkit,
                     const char **name) {
@@ -110,13 +124,15 @@ static Status reach(Closure *closure, const char *path, const char *wanted_name,
     // Most mentions repeat a path, and realpath costs a system call for each of its parts.
     if (is_reached(closure, path, name)) return STATUS_OK;
     if (!realpath(path, real)) return (failure_set(errno, "cannot open %s", path), STATUS_INVALID);
-    if (is_reached(closure, real, name)) return STATUS_OK;
     Reached reached = {.directory = path_directory(closure->pool, path), .in_toolkit = in_toolkit};
     NEED(reached.directory);
     TRY(read_file(closure->reader, path, digest_text(real), &reached.file));
+    const char *identity;
+    TRY(identify(closure->pool, &reached, real, &identity));
+    if (is_reached(closure, identity, name)) return STATUS_OK;
     NEW(closure->pool, reached.targets, reached.file->mention_count);
     TRY(unique_name(closure, wanted_name, &reached.name));
-    TRY(digest_map_put(&closure->by_path, digest_text(real), closure->count));
+    TRY(digest_map_put(&closure->by_path, digest_text(identity), closure->count));
     TRY(digest_map_put(&closure->by_path, digest_text(path), closure->count));
     APPEND(closure->pool, closure->reached, closure->count, reached);
     *name = reached.name;
@@ -284,7 +300,9 @@ static Status rewrite(Pool *pool, const Reached *reached, const char **rewritten
         // A macro that wasn't followed could name any file on the machine.
         const bool is_unknown =
             mention->kind == MENTION_COMPUTED && !target && !reached->in_toolkit;
-        if (!is_unknown &&
+        // NVRTC would answer no for a file that exists. An undefined name makes it an error.
+        const bool is_probe = mention->kind == MENTION_PROBE && !reached->in_toolkit;
+        if (!is_unknown && !is_probe &&
             !(mention->kind == MENTION_HEADER && target && strcmp(target, mention->name) != 0))
             continue;
         text_write(&text, file->text + copied, mention->start - copied);
@@ -292,6 +310,8 @@ static Status rewrite(Pool *pool, const Reached *reached, const char **rewritten
             text_format(&text,
                         "#error megaaot cannot tell which file %s names; #include it by name",
                         mention->macro);
+        else if (is_probe)
+            text_add(&text, "megaaot_needs_a_plain_header_name_in__has_include");
         else
             text_format(&text, "\"%s\"", target);
         copied = mention->end;
@@ -311,10 +331,12 @@ static Status gather(Closure *closure, Sources *sources) {
         const Reached *reached = &closure->reached[i];
         sources->names[i] = reached->name;
         TRY(rewrite(pool, reached, &sources->texts[i]));
-        for (size_t m = 0; m < reached->file->mention_count && !reached->in_toolkit; m++)
-            if (reached->file->mentions[m].kind == MENTION_KERNEL)
-                APPEND(pool, sources->kernels, sources->kernel_count,
-                       reached->file->mentions[m].name);
+        for (size_t m = 0; m < reached->file->mention_count && !reached->in_toolkit; m++) {
+            const Mention *mention = &reached->file->mentions[m];
+            sources->includes_by_macro |= mention->kind == MENTION_COMPUTED;
+            if (mention->kind == MENTION_KERNEL)
+                APPEND(pool, sources->kernels, sources->kernel_count, mention->name);
+        }
     }
     for (size_t i = 0; i < closure->alias_count; i++) {
         const char *written = closure->alias_names[i];

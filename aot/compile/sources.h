@@ -18,6 +18,7 @@ typedef struct {
     Digest digest;
     const char **kernels; // the names of the __global__ functions in the user's files
     size_t kernel_count;
+    bool includes_by_macro; // in the user's files
 } Sources;
 
 // Remembers the files that it has read. Start one with `{.pool = pool, .toolkit = toolkit}`.

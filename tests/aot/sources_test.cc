@@ -106,7 +106,7 @@ TEST_F(Reading, SearchesBesideThenIncludeThenTheToolkit) {
 TEST_F(Reading, GivesAFileOneNameByAnyPath) {
     write("src/k.cu",
           "#include \"../lib/./a.h\"\n#include \"link.h\"\n#include \"linked/../top.h\"");
-    write("lib/a.h", "#include \"../lib/a.h\"");
+    write("lib/a.h", "a header");
     write("top.h", "beside the link's target");
     write("src/top.h", "beside the link");
     ASSERT_EQ(symlink("../lib/a.h", path("src/link.h").c_str()), 0);
@@ -114,7 +114,7 @@ TEST_F(Reading, GivesAFileOneNameByAnyPath) {
     ASSERT_OK(read("src/k.cu"));
     EXPECT_EQ(texts, (Texts{{"k.cu", "#include \"./../lib/a.h\"\n#include \"./../lib/a.h\"\n"
                                      "#include \"./top.h\""},
-                            {"./../lib/a.h", "#include \"./../lib/a.h\""},
+                            {"./../lib/a.h", "a header"},
                             {"./top.h", "beside the link's target"}}));
 }
 

@@ -39,13 +39,14 @@ def problems(result):
     return [[(p["key"], p["status"]) for p in tier["problems"]] for tier in result["tiers"]]
 
 
-def test_empty_tiers_are_shown_and_not_created(megaaot, shared):
+def test_empty_tiers_are_shown_and_not_written_to(megaaot, shared):
+    shared.mkdir()
     assert megaaot("cache", "list").stdout == (
         f"local cache {megaaot.cache}\n  no bundles\nshared cache {shared}\n  no bundles\n"
     )
     assert [tier["bundles"] for tier in megaaot.json("cache", "stats")["tiers"]] == [0, 0]
     assert problems(megaaot.json("cache", "verify", "--repair")) == [[], []]
-    assert not megaaot.cache.exists() and not shared.exists()
+    assert not megaaot.cache.exists() and not list(shared.iterdir())
 
 
 @pytest.mark.parametrize("command", ["list", "stats", "verify"])

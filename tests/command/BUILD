@@ -29,3 +29,5 @@ c_test(
     name = "npy_test",
     deps = ["//tools/command:npy"],
 )
+
+python_test(name = "safety_test")

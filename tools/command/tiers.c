@@ -1,10 +1,26 @@
 #include "tools/command/tiers.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "tools/command/output.h"
+
+static Status look(Errand *errand) {
+    if (access(errand->path, F_OK) == 0) return STATUS_OK;
+    failure_set(errno, "cannot open the shared cache %s", errand->path);
+    if (failure_errno() == ENOENT)
+        failure_append("; check the path and the mount, or build into it first");
+    return STATUS_ENVIRONMENT;
+}
+
+// A mistyped or unmounted directory would otherwise look like a healthy, empty cache.
+static Status check_exists(const Tier *tier) {
+    const Directory directory = cache_directory(tier->cache, tier->root);
+    return directory_run(&directory, tier->pool, "list", look, &(Errand){.path = tier->root});
+}
 
 static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
     Pool pool = {0};
@@ -16,7 +32,8 @@ static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
     json_begin_object(tier.json, NULL);
     json_string(tier.json, "tier", tier.kind);
     json_string(tier.json, "path", tier.path);
-    const Status status = visit(&tier);
+    Status status = tier.root ? check_exists(&tier) : STATUS_OK;
+    if (!status) status = visit(&tier);
     if (status) json_string(tier.json, "error", failure_message());
     json_end_object(tier.json);
     if (!tier.call->json && (text.size || !status))

@@ -5,7 +5,7 @@ source tools/dev/files.sh
 failed=()
 c_files | xargs clang-format --dry-run --Werror || failed+=(clang-format)
 bazel_files | xargs buildifier --mode=check --lint=warn \
-    --warnings=-native-cc-library,-native-cc-binary,-native-cc-test,-native-sh-test,-native-cc-info ||
+    --warnings=-native-cc-library,-native-cc-binary,-native-cc-test,-native-sh-test,-native-sh-binary,-native-cc-info ||
     failed+=(buildifier)
 shell_files | xargs shellcheck --external-sources || failed+=(shellcheck)
 ruff format --quiet --check . || failed+=("ruff format")
