@@ -54,8 +54,8 @@ def test_an_option_cannot_point_an_include_outside_the_revision(megaaot):
 
 def test_asking_for_a_header_through_a_macro_is_refused_and_not_answered_wrongly(megaaot):
     (megaaot.directory / "tuned.h").write_text("#define VALUE 1\n")
-    head = '#define NAME "tuned.h"\n#if __has_include(NAME)\n#include "tuned.h"\n#else\n#define VALUE 2\n#endif'
-    write(megaaot, head)
+    head = '#define NAME "tuned.h"\n#if __has_include(NAME)\n#include "tuned.h"\n'
+    write(megaaot, head + "#else\n#define VALUE 2\n#endif")
     assert "needs_a_plain_header_name" in megaaot("build", "m.yaml", code=1).stderr
 
 
