@@ -5,9 +5,8 @@
 #include "aot/blame.h"
 #include "aot/manifest/lower.h"
 #include "aot/passes/layout.h"
+#include "aot/stage.h"
 #include "bundle/bundle.h"
-#include "bundle/describe.h"
-#include "loader/lookup.h"
 
 // Raise this when a manifest's bundle can change though nothing else in its revision does.
 // The golden bundle's test fails until it is.
@@ -48,24 +47,7 @@ static Status announce(Pool *pool, Events *events, const char *name, const Recip
     size_t node_count = 0;
     for (size_t i = 0; i < recipe->manifest->graph_count; i++)
         node_count += recipe->manifest->graphs[i].step_count;
-    const char *source_file, *plan_file = NULL;
-    TRY(events_attach(events, pool, "source.txt", bytes_of_string(recipe->text), &source_file));
-    if (plan && events->attachments) {
-        Json json = {.text = {.pool = pool}, .expand = 4};
-        Bytes bytes;
-        json_begin_object(&json, NULL);
-        plan_write_json(&json, plan, NULL);
-        json_end_object(&json);
-        TRY(text_to_bytes(&json.text, &bytes));
-        const char *file = pool_format(pool, "%s.json", name);
-        NEED(file);
-        TRY(events_attach(events, pool, file, bytes, &plan_file));
-    }
-    EVENT(events, name, ATTRIBUTE("node_count", value_int((int64_t)node_count)),
-          ATTRIBUTE("graph_mode", value_string("whole")),
-          ATTRIBUTE("source_file", value_string(source_file)),
-          ATTRIBUTE("plan_file", value_string(plan_file)));
-    return STATUS_OK;
+    return stage_announce(pool, events, name, recipe->text, node_count, plan);
 }
 
 static Status place_kernel(Pool *pool, const Recipe *recipe, size_t index, DigestMap *modules,

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "aot/manifest/values.h"
+#include "aot/stage.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "cache/publish.h"
@@ -65,19 +66,12 @@ static Status use_cached(const Build *build, Order *order, bool is_repeat) {
 
 static Status store(const Build *build, Pool *pool, const Batch *batch, const Assembly *assembly,
                     Order *order) {
-    Cache *cache = build->cache;
-    Found found = {.hit.path = cache->local.path};
+    Found found = {0};
     size_t count;
     TRY(assembly_finish(pool, &build->recipe, batch, assembly, &found.hit.parts, &count));
     TRY(bundle_open(pool, assembly->key.digest, found.hit.parts, count, &found.bundle));
     TRY(entry_pack(pool, assembly->key, found.hit.parts, count, &found.hit.entry));
-    const Status status = cache_store_local(cache, &found.hit.entry);
-    if (status && cache->shared_count == 0) return status;
-    if (status)
-        events_fault(cache->events, cache->local.path);
-    else
-        EVENT(cache->events, "after_aot_artifact_save",
-              ATTRIBUTE("aot_path", value_string(cache->local.path)));
+    TRY(stage_store(build->cache, &found.hit));
     return publish(build, pool, &found, order);
 }
 
@@ -204,51 +198,13 @@ static Status list_bundles(Build *build, Lock *lock) {
     return STATUS_OK;
 }
 
-// Other tools write lock files too, with a revision of their own.
-static bool was_a_lock(Bytes bytes) {
-    static const char *const members[] = {"\"format\"", "\"revision\"", "\"bundles\""};
-    for (size_t i = 0; i < LENGTH(members); i++)
-        if (!memmem(bytes.data, bytes.size, members[i], strlen(members[i]))) return false;
-    return true;
-}
-
-// The lock file is written last, and a mistyped path shouldn't take a whole build to show.
-static Status check_lock_path(Pool *pool, const char *path) {
-    const char *directory = path_directory(pool, path);
-    NEED(directory);
-    if (!path[0] || file_is_directory(path))
-        return FAILURE(STATUS_INVALID, "'%s' can't be the lock file; name a file with --lock",
-                       path);
-    if (!file_is_directory(directory))
-        return FAILURE(STATUS_INVALID, "there is no directory %s for the lock file; create it",
-                       directory);
-    return STATUS_OK;
-}
-
-static Status read_old_lock(Build *build, Lock *lock) {
-    const char *path = build->options->lock_path;
-    Bytes bytes;
-    if (!file_is_regular(path)) return check_lock_path(build->pool, path);
-    if (lock_read(build->pool, path, lock) == STATUS_OK) {
-        build->old_lock = lock;
-        return STATUS_OK;
-    }
-    // One that a merge has mangled is simply written again. Any other file is somebody's work.
-    TRY(file_read(build->pool, path, SIZE_MAX, &bytes));
-    if (bytes.size == 0 || was_a_lock(bytes)) return STATUS_OK;
-    return FAILURE(
-        STATUS_INVALID,
-        "%s exists and is not a megaaot lock file; remove it, or name another with --lock", path);
-}
-
 Status build_manifest(Pool *pool, Cache *cache, const Toolkit *toolkit, const Manifest *manifest,
                       const BuildOptions *options, BuildResult *result) {
     Build build = {.pool = pool, .cache = cache, .options = options, .result = result};
     TRY(recipe_make(pool, manifest, toolkit, &build.recipe));
     *result = (BuildResult){.revision = build.recipe.revision};
-    Lock old_lock,
-        lock = {.path = options->lock_path, .name = manifest->name, .revision = result->revision};
-    TRY(read_old_lock(&build, &old_lock));
+    Lock lock = {.path = options->lock_path, .name = manifest->name, .revision = result->revision};
+    TRY(stage_old_lock(pool, options->lock_path, &build.old_lock));
     TRY(list_bundles(&build, &lock));
     Order *orders;
     NEW(pool, orders, result->bundle_count);

@@ -17,6 +17,8 @@ static const struct {
     [SETTING_EVENTS] = {"events", "MEGAAOT_EVENTS", NULL},
     [SETTING_EVENT_FILES] = {"event_files", "MEGAAOT_EVENT_FILES", NULL},
     [SETTING_TOOLKIT] = {"toolkit", "MEGAAOT_TOOLKIT", NULL},
+    [SETTING_COMMAND] = {"command", "MEGAAOT_COMMAND", NULL},
+    [SETTING_KEY_LOG] = {"key_log", "MEGAAOT_KEY_LOG", NULL},
 };
 
 Status settings_set(Settings *settings, const char *name, const char *value) {

@@ -14,6 +14,8 @@ typedef enum {
     SETTING_EVENTS,
     SETTING_EVENT_FILES,
     SETTING_TOOLKIT,
+    SETTING_COMMAND,
+    SETTING_KEY_LOG,
     SETTING_COUNT,
 } Setting;
 

@@ -97,7 +97,7 @@ static bool symbol_at(const Cubin *cubin, size_t index, Elf64_Sym *symbol, const
 // The toolkit's headers leave hundreds of constexpr objects in a module, and the compiler its
 // strings.
 static bool is_toolkit_constant(const char *name) {
-    static const char *const prefixes[] = {"$str", "__unnamed_", "__cudart_", "_ZN14__megaaot_"};
+    static const char *const prefixes[] = {"$str", "__unnamed_", "__cudart_"};
     static const char *const spaces[] = {"2nv", "3cub", "4cuda", "6thrust", "18cooperative_groups"};
     for (size_t i = 0; i < LENGTH(prefixes); i++)
         if (after(name, prefixes[i])) return true;
@@ -125,9 +125,27 @@ bool cubin_next_variable(const Cubin *cubin, size_t *next, CubinVariable *variab
         if ((!is_constant && !after(section, ".nv.global")) || is_toolkit_constant(name)) continue;
         const Bytes body = section_body(cubin, symbol.st_shndx);
         const bool has_initial = body.data && fits(body, symbol.st_value, symbol.st_size);
-        *variable = (CubinVariable){name, symbol.st_size,
-                                    has_initial ? body.data + symbol.st_value : NULL, is_constant};
+        *variable = (CubinVariable){
+            name,        symbol.st_size,  has_initial ? body.data + symbol.st_value : NULL,
+            is_constant, symbol.st_shndx, symbol.st_value};
         return true;
+    }
+    return false;
+}
+
+bool cubin_variable_is_linked(const Cubin *cubin, const CubinVariable *variable) {
+    for (size_t i = 1; i < cubin->section_count; i++) {
+        const Elf64_Shdr section = section_at(cubin, i);
+        if ((section.sh_type != SHT_REL && section.sh_type != SHT_RELA) ||
+            section.sh_info != variable->section)
+            continue;
+        const Bytes body = section_body(cubin, i);
+        const size_t size = section.sh_type == SHT_REL ? sizeof(Elf64_Rel) : sizeof(Elf64_Rela);
+        for (size_t at = 0; at + size <= body.size; at += size) {
+            uint64_t offset;
+            memcpy(&offset, body.data + at, sizeof offset);
+            if (offset - variable->offset < variable->size) return true;
+        }
     }
     return false;
 }
@@ -217,6 +235,16 @@ static size_t find_entry(const Cubin *cubin, const char *wanted, Suggestion *sug
     return 0;
 }
 
+bool cubin_has_kernel(const Cubin *cubin, const char *symbol) {
+    return find_entry(cubin, symbol, NULL);
+}
+
+size_t cubin_kernel_count(const Cubin *cubin) {
+    Suggestion counter = {.wanted = ""};
+    find_entry(cubin, "", &counter);
+    return counter.offered;
+}
+
 Status cubin_kernel(Pool *pool, const Cubin *cubin, const char *symbol, CubinKernel *kernel) {
     *kernel = (CubinKernel){0};
     const size_t entry = find_entry(cubin, symbol, NULL);
@@ -233,6 +261,8 @@ Status cubin_kernel(Pool *pool, const Cubin *cubin, const char *symbol, CubinKer
         const Elf64_Shdr section = section_at(cubin, i);
         const char *name = string_at(names, section.sh_name);
         const char *info_of = after(name, ".nv.info."), *shared_of = after(name, ".nv.shared.");
+        const char *code_of = after(name, ".text.");
+        if (code_of && strcmp(code_of, symbol) == 0) kernel->code = section_body(cubin, i);
         if (info_of && strcmp(info_of, symbol) == 0) info_section = i;
         if (shared_of && strcmp(shared_of, symbol) == 0)
             kernel->static_shared = (uint32_t)section.sh_size;

@@ -22,6 +22,7 @@ typedef struct {
     Parameter *parameters;
     size_t parameter_count;
     uint32_t argument_bytes;
+    Bytes code;
     uint32_t registers, static_shared;
     uint64_t max_threads;       // from __launch_bounds__, or 0
     uint32_t required_block[3]; // from __block_size__, or zeros
@@ -34,11 +35,18 @@ typedef struct {
     uint64_t size;
     const uint8_t *initial; // NULL if it starts as zeros
     bool is_constant;       // kernels can't write it
+    size_t section;
+    uint64_t offset;
 } CubinVariable;
 
 Status cubin_open(Bytes image, Cubin *cubin);
 // Start `next` at 0. Returns false when there are no more.
 bool cubin_next_variable(const Cubin *cubin, size_t *next, CubinVariable *variable);
+// Whether the driver writes addresses into the variable when it loads the module.
+bool cubin_variable_is_linked(const Cubin *cubin, const CubinVariable *variable);
+
+bool cubin_has_kernel(const Cubin *cubin, const char *symbol);
+size_t cubin_kernel_count(const Cubin *cubin);
 // A kernel that isn't there is STATUS_INVALID, with the nearest name.
 Status cubin_kernel(Pool *pool, const Cubin *cubin, const char *symbol, CubinKernel *kernel);
 

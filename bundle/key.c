@@ -112,10 +112,14 @@ void fields_write_json(Json *json, const Field *fields, size_t count) {
     }
 }
 
+enum { SHOWN_FIELDS_MAX = 24 };
+
 const char *fields_show(Pool *pool, const Field *fields, size_t count) {
     Text text = {.pool = pool};
     for (size_t i = 0; i < count; i++) {
-        text_format(&text, "%s%s=", i ? " " : "", fields[i].name);
+        // A recording has hundreds, which `inspect` shows.
+        if (count > SHOWN_FIELDS_MAX && fields[i].kind == FIELD_CONFIG) continue;
+        text_format(&text, "%s%s=", text.size ? " " : "", fields[i].name);
         value_write(&text, fields[i].value);
     }
     return text_string(&text);

@@ -1,6 +1,9 @@
 load("//tools/bazel:archive.bzl", "sealed_archive")
 
-exports_files(["include/megaaot.h"])
+exports_files([
+    "exports.lds",
+    "include/megaaot.h",
+])
 
 cc_library(
     name = "header",

@@ -1,29 +1,19 @@
 // The public calls on bundles and graphs.
+#include "loader/load.h"
+
+#include <errno.h>
+#include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/clock.h"
-#include "loader/request.h"
-#include "runtime/program.h"
+#include "base/file.h"
 
 _Static_assert(MEGAAOT_INVALID == (int)STATUS_INVALID && MEGAAOT_MISS == (int)STATUS_MISS &&
                    MEGAAOT_CORRUPT == (int)STATUS_CORRUPT &&
                    MEGAAOT_ENVIRONMENT == (int)STATUS_ENVIRONMENT,
                "a Status is returned as it is");
-
-struct megaaot_graph {
-    Program *program;
-    size_t index;
-};
-
-struct megaaot_bundle {
-    Pool pool;
-    Found found;
-    Program program;
-    DigestHex key;
-    megaaot_tensor *tensors;
-    megaaot_graph *graphs;
-};
 
 const char *megaaot_version(void) { return MEGAAOT_VERSION; }
 
@@ -60,6 +50,30 @@ static Status make_handles(megaaot_bundle *bundle) {
 
 static Value milliseconds(double seconds) { return value_float(round(seconds * 1e6) / 1e3); }
 
+Status request_open_cache(const megaaot_request *request, Pool *pool, Events *events,
+                          Cache *cache) {
+    TRY(events_open(pool, &request->settings, events));
+    events->callback = request->callback;
+    events->user = request->user;
+    events->notice = request->notice;
+    events->program = request->identity.name;
+    return cache_open(pool, &request->settings, events, cache);
+}
+
+// `megaaot record` learns from this file which bundles its trainer used.
+static Status log_key(const Settings *settings, DigestHex key) {
+    const char *path = settings_get(settings, SETTING_KEY_LOG);
+    if (!path) return STATUS_OK;
+    const int descriptor = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (descriptor < 0)
+        return SYSTEM_FAILURE(errno, "cannot tell `megaaot record` of the bundle through %s", path);
+    key.text[sizeof key.text - 1] = '\n';
+    const Status status =
+        file_write_open(descriptor, path, (Bytes){(const uint8_t *)key.text, sizeof key.text});
+    close(descriptor);
+    return status;
+}
+
 static Status load(const megaaot_request *request, megaaot_bundle *bundle) {
     const double start = clock_now();
     Pool *pool = &bundle->pool;
@@ -68,14 +82,9 @@ static Status load(const megaaot_request *request, megaaot_bundle *bundle) {
     Events events;
     Cache cache;
     TRY(request_wanted(request, pool, &wanted));
-    TRY(events_open(pool, &request->settings, &events));
-    events.callback = request->callback;
-    events.user = request->user;
-    events.notice = request->notice;
-    events.program = wanted.identity.name;
     TRY(device_open(&device));
-    wanted.device_sm = device.sm;
-    TRY(cache_open(pool, &request->settings, &events, &cache));
+    if (!wanted.identity.target.sm) wanted.device_sm = device.sm;
+    TRY(request_open_cache(request, pool, &events, &cache));
     TRY(lookup(&cache, pool, &wanted, &bundle->found));
     const double found = clock_now();
     const Status status = program_load(pool, &device, &bundle->found.bundle, request->bindings,
@@ -83,6 +92,7 @@ static Status load(const megaaot_request *request, megaaot_bundle *bundle) {
     if (status) failure_prefix("cannot load '%s': ", events.program);
     TRY(status);
     TRY(make_handles(bundle));
+    TRY(log_key(&request->settings, bundle->key));
     const LoadTimes times = bundle->program.times;
     EVENT(&events, "after_load", ATTRIBUTE("lookup_ms", milliseconds(found - start)),
           ATTRIBUTE("modules_ms", milliseconds(times.modules)),
@@ -93,12 +103,8 @@ static Status load(const megaaot_request *request, megaaot_bundle *bundle) {
     return STATUS_OK;
 }
 
-static megaaot_status null_argument(const char *function) {
-    return (megaaot_status)FAILURE(STATUS_INVALID, "%s was given NULL", function);
-}
-
 megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bundle) {
-    if (!bundle) return null_argument(__func__);
+    if (!bundle) return NULL_ARGUMENT();
     *bundle = calloc(1, sizeof **bundle);
     const Status status = *bundle ? load(request, *bundle) : NO_MEMORY();
     if (status) {
@@ -122,7 +128,7 @@ const char *megaaot_bundle_key(const megaaot_bundle *bundle) {
 megaaot_status megaaot_find_tensor(const megaaot_bundle *bundle, const char *name,
                                    const megaaot_tensor **tensor) {
     if (tensor) *tensor = NULL;
-    if (!bundle || !name || !tensor) return null_argument(__func__);
+    if (!bundle || !name || !tensor) return NULL_ARGUMENT();
     size_t index;
     const Status status = plan_find_tensor(bundle->program.plan, name, &index);
     if (!status) *tensor = &bundle->tensors[index];
@@ -143,7 +149,7 @@ static Status only_graph(const Plan *plan) {
 
 megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, megaaot_graph **graph) {
     if (graph) *graph = NULL;
-    if (!bundle || !graph) return null_argument(__func__);
+    if (!bundle || !graph) return NULL_ARGUMENT();
     size_t index = 0;
     const Status status = name ? plan_find_graph(bundle->program.plan, name, &index)
                                : only_graph(bundle->program.plan);
@@ -152,6 +158,30 @@ megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, mega
 }
 
 megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream) {
-    if (!graph) return null_argument(__func__);
+    if (!graph) return NULL_ARGUMENT();
     return (megaaot_status)program_launch(graph->program, graph->index, stream);
+}
+
+megaaot_status megaaot_write_tensor(megaaot_bundle *bundle, const char *name, const void *source,
+                                    size_t bytes, struct CUstream_st *stream) {
+    if (!bundle || !name || (!source && bytes)) return NULL_ARGUMENT();
+    size_t index;
+    Status status = plan_find_tensor(bundle->program.plan, name, &index);
+    if (!status && bytes != bundle->tensors[index].bytes)
+        status = FAILURE(STATUS_INVALID,
+                         "'%s' is %zu bytes, not %zu; check its type and the request's dims", name,
+                         bundle->tensors[index].bytes, bytes);
+    return (megaaot_status)(status ? status
+                                   : program_write(&bundle->program, index, source, stream));
+}
+
+void megaaot_set_random(megaaot_bundle *bundle, uint64_t seed, uint64_t offset) {
+    if (!bundle) return;
+    bundle->program.has_seed = true;
+    bundle->program.seed = seed;
+    bundle->program.offset = offset;
+}
+
+uint64_t megaaot_random_offset(const megaaot_bundle *bundle) {
+    return bundle ? bundle->program.offset : 0;
 }

@@ -1,5 +1,6 @@
 #include "loader/lock.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/document.h"
@@ -161,6 +162,14 @@ Status lock_write(const Lock *lock) {
     const Status status = write_file(&pool, lock);
     pool_free(&pool);
     return status;
+}
+
+static int by_key(const void *a, const void *b) {
+    return memcmp(&((const LockedBundle *)a)->key, &((const LockedBundle *)b)->key, sizeof(Digest));
+}
+
+void lock_sort(Lock *lock) {
+    qsort(lock->bundles, lock->bundle_count, sizeof *lock->bundles, by_key);
 }
 
 const LockedBundle *lock_find(const Lock *lock, Digest key) {

@@ -29,6 +29,9 @@ Status lock_read(Pool *pool, const char *path, Lock *lock);
 // The defaults that are written are the values that all the bundles share.
 Status lock_write(const Lock *lock);
 
+// Orders the bundles by key, for a writer that has no order of its own.
+void lock_sort(Lock *lock);
+
 // Takes NULL, and returns NULL if the key isn't there.
 const LockedBundle *lock_find(const Lock *lock, Digest key);
 // A bundle's field of this name, to show its kind and type. Fails with the nearest name.

@@ -46,6 +46,10 @@ static Status choose_keys(Pool *pool, const Wanted *wanted, Digest keys[TARGET_C
     return STATUS_OK;
 }
 
+static bool is_recorded(const Identity *identity) {
+    return field_find(identity->fields, identity->field_count, LAYOUT_FIELD);
+}
+
 static void say_where(const Cache *cache) {
     failure_append(" in %s", cache->local.directory);
     for (size_t i = 0; i < cache->shared_count; i++)
@@ -81,7 +85,10 @@ static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Diges
         failure_append(". The nearest %s differs in %s",
                        nearest.distance == nearest_stored ? "stored one" : "one in the lock file",
                        sentence);
-    if (is_locked)
+    if (is_recorded(identity))
+        failure_append(". Record it with `megaaot record`, or set MEGAAOT_SHARED to the cache that "
+                       "it was recorded into");
+    else if (is_locked)
         failure_append(". %s lists it, so build it into this cache, or set MEGAAOT_SHARED to the "
                        "one that it was built into",
                        wanted->lock->path);
@@ -109,7 +116,9 @@ Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
     if (status == STATUS_OK || wanted->is_repeat) return status;
     const char **differing = (const char *[]){NULL};
     if (status == STATUS_MISS) status = explain_miss(cache, pool, wanted, keys[0], &differing);
-    if (status == STATUS_CORRUPT) failure_append("; `megaaot build` replaces it");
+    if (status == STATUS_CORRUPT)
+        failure_append("; `megaaot %s` replaces it",
+                       is_recorded(&wanted->identity) ? "record" : "build");
     const char *reason = status == STATUS_MISS      ? "absent"
                          : status == STATUS_CORRUPT ? "refused"
                                                     : "unavailable";

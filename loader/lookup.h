@@ -31,6 +31,9 @@ Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found);
 // Accepts only a valid bundle that agrees with `found->lock`, and leaves it in `found->bundle`.
 Judge lookup_judge(Found *found);
 
+// The config value that every recording has, and no manifest can: its state's layout.
+#define LAYOUT_FIELD "arena.layout"
+
 void events_scope(Events *events, const char *program, Digest key);
 
 #endif

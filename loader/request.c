@@ -222,16 +222,42 @@ static Status add_missing(Pool *pool, const Field *fields, size_t count, Identit
     return STATUS_OK;
 }
 
+bool identity_has_values(const Identity *identity, const Identity *chosen) {
+    for (size_t i = 0; i < chosen->field_count; i++) {
+        const Field *field =
+            field_find(identity->fields, identity->field_count, chosen->fields[i].name);
+        if (!field || !value_equal(field->value, chosen->fields[i].value)) return false;
+    }
+    return true;
+}
+
+static size_t count_matches(const Lock *lock, const Identity *chosen, size_t *last) {
+    size_t count = 0;
+    for (size_t i = 0; i < lock->bundle_count; i++) {
+        if (!identity_has_values(&lock->bundles[i].identity, chosen)) continue;
+        *last = i;
+        count++;
+    }
+    return count;
+}
+
 Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted) {
     TRY(usable(request));
     const Lock *lock = request->lock;
-    *wanted = (Wanted){
-        .identity = {.name = request->identity.name, .revision = request->identity.revision},
-        .key = request->key,
-        .lock = lock};
+    *wanted = (Wanted){.identity = {.name = request->identity.name,
+                                    .revision = request->identity.revision,
+                                    .target = request->identity.target},
+                       .key = request->key,
+                       .lock = lock};
     Identity *identity = &wanted->identity;
     TRY(add_missing(pool, request->identity.fields, request->identity.field_count, identity));
     if (!lock) return STATUS_OK;
+    // A recording has hundreds of values, so the few that tell it from the others select the rest.
+    size_t match = 0;
+    if (count_matches(lock, identity, &match) == 1) {
+        const Identity *only = &lock->bundles[match].identity;
+        return add_missing(pool, only->fields, only->field_count, identity);
+    }
     TRY(add_missing(pool, lock->defaults, lock->default_count, identity));
     const Identity *first = &lock->bundles[0].identity;
     for (size_t i = 0; i < first->field_count; i++)

@@ -28,6 +28,9 @@ Status request_assign(megaaot_request *request, const char *assignment);
 // Adds the lock's defaults, and fails if a value is still missing, or if the request has failed.
 Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted);
 
+// Whether every value that `chosen` has is also the identity's.
+bool identity_has_values(const Identity *identity, const Identity *chosen);
+
 // Splits "NAME=VALUE".
 Status assignment_split(Pool *pool, const char *assignment, const char **name, const char **value);
 

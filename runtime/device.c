@@ -34,11 +34,11 @@ Status device_open(Device *device) {
     return STATUS_OK;
 }
 
-Status device_start(Device *device) {
+Status device_start(Device *device, int ordinal) {
     const Driver *driver = &device->driver;
     TRY(driver_open(&device->driver));
     TRY(CUDA(driver, cuInit, 0));
-    TRY(CUDA(driver, cuDeviceGet, &device->ordinal, 0));
+    TRY(CUDA(driver, cuDeviceGet, &device->ordinal, ordinal));
     TRY(CUDA(driver, cuDevicePrimaryCtxRetain, &device->context, device->ordinal));
     TRY(CUDA(driver, cuCtxSetCurrent, device->context));
     return device_open(device);
@@ -59,6 +59,21 @@ void device_leave(const Device *device, bool pushed) {
     if (pushed) device->driver.cuCtxPopCurrent(&popped);
 }
 
+Status device_fill(const Device *device, CUdeviceptr address, uint8_t value, uint64_t bytes) {
+    const Driver *driver = &device->driver;
+    CUstream stream;
+    if (bytes == 0) return STATUS_OK;
+    TRY(CUDA(driver, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING));
+    Status status = CUDA(driver, cuMemsetD8Async, address, value, bytes, stream);
+    if (!status) status = CUDA(driver, cuStreamSynchronize, stream);
+    driver->cuStreamDestroy(stream);
+    return status;
+}
+
+Status device_synchronise(const Device *device) {
+    return driver_status(&device->driver, device->driver.cuCtxSynchronize(), "work on the GPU");
+}
+
 Status device_check(const Device *device, const Plan *plan, Target target) {
     const Needs needs = plan->needs;
     if (!target_runs_on(target, device->sm))
@@ -77,6 +92,12 @@ Status device_check(const Device *device, const Plan *plan, Target target) {
                        "it was made for a GPU with %u multiprocessors, and this one has %u; make "
                        "it again on this kind",
                        needs.sm_count, device->sm_count);
+    // A recorded library may have chosen machine code that runs on this architecture alone.
+    if (needs.sm_count && target.sm != device->sm)
+        return FAILURE(
+            STATUS_ENVIRONMENT,
+            "it was recorded on sm_%u, and this GPU is sm_%u; record it again on this kind",
+            target.sm, device->sm);
     if (plan_memory(plan) > device->memory)
         return FAILURE(STATUS_ENVIRONMENT,
                        "it needs %.1f GiB of GPU memory, and this GPU has %.1f; use a smaller "

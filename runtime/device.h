@@ -15,12 +15,17 @@ typedef struct {
 
 // Uses the context that is current on this thread, and never makes one.
 Status device_open(Device *device);
-// For a process with no trainer: makes the first GPU's primary context current.
-Status device_start(Device *device);
+// For a process with no trainer: makes a GPU's primary context current.
+Status device_start(Device *device, int ordinal);
 
 // Makes the context current if it isn't. `pushed` tells device_leave what to undo.
 Status device_enter(const Device *device, bool *pushed);
 void device_leave(const Device *device, bool pushed);
+
+// Sets bytes and waits for that alone, so it neither waits for the trainer's work nor races with
+// it.
+Status device_fill(const Device *device, CUdeviceptr address, uint8_t value, uint64_t bytes);
+Status device_synchronise(const Device *device);
 
 // Whether the plan can run here, judged before anything is allocated.
 Status device_check(const Device *device, const Plan *plan, Target target);

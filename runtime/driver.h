@@ -15,10 +15,12 @@
     X(cuGetErrorName) X(cuGetErrorString) X(cuGraphAddDependencies) X(cuGraphAddEmptyNode) \
     X(cuGraphAddKernelNode) X(cuGraphAddMemcpyNode) X(cuGraphAddMemsetNode) X(cuGraphCreate) \
     X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphInstantiateWithFlags) \
-    X(cuGraphKernelNodeSetAttribute) X(cuGraphLaunch) X(cuInit) X(cuMemAlloc) X(cuMemFree) \
-    X(cuMemcpyDtoH) X(cuMemcpyHtoD) X(cuMemcpyHtoDAsync) X(cuMemsetD8Async) \
-    X(cuModuleGetFunction) X(cuModuleGetGlobal) X(cuModuleLoadData) X(cuModuleUnload) \
-    X(cuPointerGetAttributes) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize)
+    X(cuGraphKernelNodeSetAttribute) X(cuGraphLaunch) X(cuInit) X(cuMemAddressFree) \
+    X(cuMemAddressReserve) X(cuMemAlloc) X(cuMemCreate) X(cuMemFree) X(cuMemMap) X(cuMemRelease) \
+    X(cuMemSetAccess) X(cuMemUnmap) X(cuMemcpyAsync) X(cuMemcpyDtoH) X(cuMemcpyHtoD) \
+    X(cuMemcpyHtoDAsync) X(cuMemsetD32Async) X(cuMemsetD8Async) X(cuModuleGetFunction) \
+    X(cuModuleGetGlobal) X(cuModuleLoadData) X(cuModuleUnload) X(cuPointerGetAttributes) \
+    X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize)
 // clang-format on
 
 typedef struct {

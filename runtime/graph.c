@@ -4,26 +4,38 @@
 
 #include "bundle/describe.h"
 
+const CUlaunchAttributeID launch_attribute_ids[LAUNCH_ATTRIBUTE_COUNT] = {
+    [LAUNCH_CLUSTER] = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+    [LAUNCH_CLUSTER_POLICY] = CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
+    [LAUNCH_COOPERATIVE] = CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+    [LAUNCH_PRIORITY] = CU_LAUNCH_ATTRIBUTE_PRIORITY,
+    [LAUNCH_SYNC_DOMAIN] = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN,
+    [LAUNCH_SYNC_DOMAIN_MAP] = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP,
+    [LAUNCH_PREFERRED_CLUSTER] = CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION,
+
+};
+
+const CUgraphEdgeData edge_data[EDGE_KIND_COUNT] = {
+    [EDGE_PROGRAMMATIC] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                           .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC},
+    [EDGE_PROGRAMMATIC_START] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER,
+                                 .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC},
+    [EDGE_LAUNCH_ORDER] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER},
+};
+
 static Status set_attribute(const Driver *driver, CUgraphNode node,
                             const LaunchAttribute *attribute) {
-    static const CUlaunchAttributeID ids[LAUNCH_ATTRIBUTE_COUNT] = {
-        [LAUNCH_CLUSTER] = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-        [LAUNCH_CLUSTER_POLICY] = CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
-        [LAUNCH_COOPERATIVE] = CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
-        [LAUNCH_PRIORITY] = CU_LAUNCH_ATTRIBUTE_PRIORITY,
-        [LAUNCH_SYNC_DOMAIN] = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN,
-        [LAUNCH_SYNC_DOMAIN_MAP] = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP,
-        [LAUNCH_PREFERRED_CLUSTER] = CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION,
-        [LAUNCH_CARVEOUT] = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-    };
     // The plan keeps the first twelve bytes of the driver's union, which is all that these use.
     CUlaunchAttributeValue value = {{0}};
     memcpy(&value, attribute->values, sizeof attribute->values);
-    return CUDA(driver, cuGraphKernelNodeSetAttribute, node, ids[attribute->kind], &value);
+    const CUlaunchAttributeID id = launch_attribute_ids[attribute->kind];
+    const Status status = CUDA(driver, cuGraphKernelNodeSetAttribute, node, id, &value);
+    if (status) failure_append(" for attribute %d = %u", id, attribute->values[0]);
+    return status;
 }
 
 // `block` has room for any kernel's arguments. The driver copies it.
-static Status add_kernel(const Linkage *linkage, const Launch *launch, uint8_t *block,
+static Status add_kernel(Pool *pool, const Linkage *linkage, const Launch *launch, uint8_t *block,
                          CUgraph built, CUgraphNode *node) {
     const Driver *driver = &linkage->device->driver;
     size_t size = launch->arguments.size;
@@ -34,6 +46,14 @@ static Status add_kernel(const Linkage *linkage, const Launch *launch, uint8_t *
     }
     void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, block, CU_LAUNCH_PARAM_BUFFER_SIZE, &size,
                      CU_LAUNCH_PARAM_END};
+    // The driver takes a cooperative launch's arguments only one by one.
+    const CubinKernel *kernel = &linkage->details[launch->kernel];
+    void **one_by_one = NULL;
+    for (size_t i = 0; i < launch->attribute_count; i++)
+        if (launch->attributes[i].kind == LAUNCH_COOPERATIVE)
+            NEW(pool, one_by_one, kernel->parameter_count);
+    for (size_t i = 0; one_by_one && i < kernel->parameter_count; i++)
+        one_by_one[i] = block + kernel->parameters[i].offset;
     const CUDA_KERNEL_NODE_PARAMS parameters = {
         .func = linkage->functions[launch->kernel],
         .gridDimX = launch->grid[0],
@@ -43,7 +63,8 @@ static Status add_kernel(const Linkage *linkage, const Launch *launch, uint8_t *
         .blockDimY = launch->block[1],
         .blockDimZ = launch->block[2],
         .sharedMemBytes = launch->shared,
-        .extra = size ? extra : NULL,
+        .kernelParams = one_by_one,
+        .extra = size && !one_by_one ? extra : NULL,
     };
     TRY(CUDA(driver, cuGraphAddKernelNode, node, built, NULL, 0, &parameters));
     for (size_t i = 0; i < launch->attribute_count; i++)
@@ -83,9 +104,10 @@ static Status add_copy(const Linkage *linkage, const Copy *copy, CUgraph built, 
                 linkage->device->context);
 }
 
-static Status add_node(const Linkage *linkage, const Node *node, uint8_t *block, CUgraph built,
-                       CUgraphNode *made) {
-    if (node->kind == NODE_KERNEL) return add_kernel(linkage, &node->launch, block, built, made);
+static Status add_node(Pool *pool, const Linkage *linkage, const Node *node, uint8_t *block,
+                       CUgraph built, CUgraphNode *made) {
+    if (node->kind == NODE_KERNEL)
+        return add_kernel(pool, linkage, &node->launch, block, built, made);
     if (node->kind == NODE_MEMSET) return add_memset(linkage, &node->memset, built, made);
     if (node->kind == NODE_COPY) return add_copy(linkage, &node->copy, built, made);
     return CUDA(&linkage->device->driver, cuGraphAddEmptyNode, made, built, NULL, 0);
@@ -94,13 +116,6 @@ static Status add_node(const Linkage *linkage, const Node *node, uint8_t *block,
 // One call for each kind, because some drivers give every edge of a call the first edge's data.
 static Status add_edges(Pool *pool, const Driver *driver, const Graph *graph,
                         const CUgraphNode *nodes, CUgraph built) {
-    static const CUgraphEdgeData kinds[EDGE_KIND_COUNT] = {
-        [EDGE_PROGRAMMATIC] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
-                               .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC},
-        [EDGE_PROGRAMMATIC_START] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER,
-                                     .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC},
-        [EDGE_LAUNCH_ORDER] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER},
-    };
     CUgraphNode *from, *to;
     CUgraphEdgeData *data;
     NEW(pool, from, graph->edge_count);
@@ -113,7 +128,7 @@ static Status add_edges(Pool *pool, const Driver *driver, const Graph *graph,
             if (edge->kind != kind) continue;
             from[count] = nodes[edge->from];
             to[count] = nodes[edge->to];
-            data[count++] = kinds[kind];
+            data[count++] = edge_data[kind];
         }
         if (count) TRY(CUDA(driver, cuGraphAddDependencies, built, from, to, data, count));
     }
@@ -127,7 +142,7 @@ static Status build(Pool *pool, const Linkage *linkage, const Graph *graph, CUgr
     uint8_t *block = pool_resize(pool, NULL, UINT16_MAX);
     NEED(block);
     for (size_t i = 0; i < graph->node_count; i++) {
-        const Status status = add_node(linkage, &graph->nodes[i], block, built, &nodes[i]);
+        const Status status = add_node(pool, linkage, &graph->nodes[i], block, built, &nodes[i]);
         if (status)
             failure_prefix("node %zu (%s): ", i, node_label(pool, linkage->plan, &graph->nodes[i]));
         TRY(status);

@@ -2,13 +2,19 @@
 #ifndef RUNTIME_GRAPH_H
 #define RUNTIME_GRAPH_H
 
+#include "bundle/cubin.h"
 #include "runtime/memory.h"
+
+// The driver's names for the plan's kinds.
+extern const CUlaunchAttributeID launch_attribute_ids[LAUNCH_ATTRIBUTE_COUNT];
+extern const CUgraphEdgeData edge_data[EDGE_KIND_COUNT];
 
 // The live things that nodes refer to.
 typedef struct {
     const Device *device;
     const Plan *plan;
     const CUfunction *functions; // for each of the plan's kernels
+    const CubinKernel *details;  // likewise
     const Memory *memory;
 } Linkage;
 

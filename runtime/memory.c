@@ -37,7 +37,7 @@ static Status check_binding(Pool *pool, const Device *device, const Plan *plan,
     if (plan->regions[tensor->region].kind != REGION_MOVABLE)
         return FAILURE(
             STATUS_INVALID,
-            "its address is fixed; get it from megaaot_find_tensor, and copy to and from it");
+            "the address of a recorded tensor is fixed; fill it with megaaot_write_tensor");
     // A larger buffer would work too, but it is what a wrong shape looks like.
     if (binding->bytes != tensor_bytes(tensor))
         return FAILURE(STATUS_INVALID,
@@ -112,6 +112,22 @@ static Status find_global(const Device *device, const Region *region, const CUmo
     return STATUS_OK;
 }
 
+bool tensor_is_in_state(const Plan *plan, const Tensor *tensor) {
+    return plan->regions[tensor->region].kind == REGION_STATE;
+}
+
+static Status join_arena(const Device *device, const Plan *plan, const Region *region,
+                         Memory *memory) {
+    if (region->kind == REGION_CONSTANT)
+        return arena_join_pages(device, region->address, region->size);
+    if (region->kind == REGION_SCRATCH) return arena_need_scratch(memory->arena, region->size);
+    StateShape shape = {.slot = (int)arena_slot_of(region->address), .bytes = region->size};
+    digest_parse(region->symbol, &shape.layout);
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        shape.tensor_count += tensor_is_in_state(plan, &plan->tensors[i]);
+    return arena_join(device, shape, &memory->arena);
+}
+
 // One allocation holds every movable region, except those whose tensors are all bound.
 static Status place_regions(Pool *pool, const Device *device, const Plan *plan,
                             const CUmodule *modules, Memory *memory, uint64_t *total) {
@@ -124,6 +140,10 @@ static Status place_regions(Pool *pool, const Device *device, const Plan *plan,
         const Region *region = &plan->regions[i];
         if (region->kind == REGION_GLOBAL)
             TRY(find_global(device, region, modules, &memory->regions[i]));
+        if (region->address) {
+            TRY(join_arena(device, plan, region, memory));
+            memory->regions[i] = region->address;
+        }
         if (region->kind != REGION_MOVABLE || holds[i] == HAS_BOUND) continue;
         memory->regions[i] = *total;
         *total += (region->size + REGION_ALIGNMENT - 1) / REGION_ALIGNMENT * REGION_ALIGNMENT;
@@ -135,13 +155,32 @@ static Status place_regions(Pool *pool, const Device *device, const Plan *plan,
     return STATUS_OK;
 }
 
-static Status fill(const Driver *driver, CUstream stream, const Plan *plan, const Memory *memory,
-                   uint64_t total) {
-    if (total) TRY(CUDA(driver, cuMemsetD8Async, memory->allocation, 0, total, stream));
+// Pages of constants are shared: with other bundles of one recording process, which agree, and by
+// rare chance with those of another.
+static Status check_free_for(const Driver *driver, CUdeviceptr address, Bytes constant) {
+    Pool pool = {0};
+    uint8_t *held;
+    NEW(&pool, held, constant.size);
+    Status status = CUDA(driver, cuMemcpyDtoH, held, address, constant.size);
+    for (size_t i = 0; i < constant.size && !status; i++)
+        if (held[i] && held[i] != constant.data[i])
+            status = FAILURE(STATUS_ENVIRONMENT,
+                             "one of its constants lies where another bundle's does, at 0x%llx; "
+                             "remove either from the caches and record it again",
+                             address);
+    pool_free(&pool);
+    return status;
+}
+
+static Status write_constants(const Driver *driver, CUstream stream, const Plan *plan,
+                              const Memory *memory) {
     for (size_t i = 0; i < plan->constant_count; i++) {
         const Constant *constant = &plan->constants[i];
-        TRY(CUDA(driver, cuMemcpyHtoDAsync, memory_address(memory, constant->address),
-                 constant->bytes.data, constant->bytes.size, stream));
+        const CUdeviceptr address = memory_address(memory, constant->address);
+        if (plan->regions[constant->address.index].kind == REGION_CONSTANT)
+            TRY(check_free_for(driver, address, constant->bytes));
+        TRY(CUDA(driver, cuMemcpyHtoDAsync, address, constant->bytes.data, constant->bytes.size,
+                 stream));
     }
     return CUDA(driver, cuStreamSynchronize, stream);
 }
@@ -154,18 +193,22 @@ Status memory_allocate(Pool *pool, const Device *device, const Plan *plan, const
     for (size_t i = 0; i < plan->tensor_count; i++)
         if (!memory->tensors[i])
             memory->tensors[i] = memory->regions[plan->tensors[i].region] + plan->tensors[i].offset;
-    if (total == 0 && plan->constant_count == 0) return STATUS_OK;
-    // A stream of its own neither waits for the trainer's work nor races with it.
+    TRY(device_fill(device, memory->allocation, 0, total));
+    if (plan->constant_count == 0) return STATUS_OK;
     CUstream stream;
     TRY(CUDA(driver, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING));
-    const Status status = fill(driver, stream, plan, memory, total);
+    const Status status = write_constants(driver, stream, plan, memory);
     driver->cuStreamDestroy(stream);
     return status;
 }
 
-void memory_free(const Device *device, Memory *memory) {
+void memory_free(const Device *device, const Plan *plan, Memory *memory) {
     if (memory->allocation) device->driver.cuMemFree(memory->allocation);
-    memory->allocation = 0;
+    for (size_t i = 0; memory->regions && i < plan->region_count; i++)
+        if (plan->regions[i].kind == REGION_CONSTANT && memory->regions[i])
+            arena_leave_pages(plan->regions[i].address, plan->regions[i].size);
+    arena_leave(memory->arena);
+    *memory = (Memory){0};
 }
 
 CUdeviceptr memory_address(const Memory *memory, Address address) {

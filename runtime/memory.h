@@ -2,7 +2,7 @@
 #ifndef RUNTIME_MEMORY_H
 #define RUNTIME_MEMORY_H
 
-#include "runtime/device.h"
+#include "runtime/arena.h"
 
 typedef struct {
     const char *name;
@@ -13,6 +13,7 @@ typedef struct {
 // A zeroed one can be freed.
 typedef struct {
     CUdeviceptr allocation;
+    Arena *arena; // of a recorded plan
     CUdeviceptr *regions, *tensors;
 } Memory;
 
@@ -22,7 +23,10 @@ Status memory_bind(Pool *pool, const Device *device, const Plan *plan, const Bin
 // Allocates and zeroes the rest and writes the constants. All is done when it returns.
 Status memory_allocate(Pool *pool, const Device *device, const Plan *plan, const CUmodule *modules,
                        Memory *memory);
-void memory_free(const Device *device, Memory *memory);
+void memory_free(const Device *device, const Plan *plan, Memory *memory);
+
+// Whether the tensor is part of a recorded plan's state.
+bool tensor_is_in_state(const Plan *plan, const Tensor *tensor);
 
 CUdeviceptr memory_address(const Memory *memory, Address address);
 

@@ -1,5 +1,7 @@
 #include "runtime/program.h"
 
+#include <string.h>
+
 #include "base/clock.h"
 #include "runtime/graph.h"
 
@@ -11,11 +13,8 @@ static Status unsupported(const char *what) {
 // The format can say more than this runtime can do.
 static Status check_supported(const Plan *plan) {
     if (plan->tensor_map_count) return unsupported("tensor maps");
-    for (size_t i = 0; i < plan->region_count; i++)
-        if (plan->regions[i].address) return unsupported("an arena");
     for (size_t g = 0; g < plan->graph_count; g++) {
         const Graph *graph = &plan->graphs[g];
-        if (graph->counter_count) return unsupported("random number counters");
         for (size_t i = 0; i < graph->node_count; i++)
             if (graph->nodes[i].kind == NODE_CALL)
                 return unsupported(graph->nodes[i].call.function);
@@ -84,9 +83,9 @@ static Status load_graph(Program *program, size_t index, double *mark) {
     CUgraph built;
     CUgraphExec exec = NULL;
     TRY(CUDA(driver, cuGraphCreate, &built, 0));
-    Status status = graph_build(
-        &(Linkage){&program->device, program->plan, program->functions, &program->memory}, graph,
-        built);
+    Status status = graph_build(&(Linkage){&program->device, program->plan, program->functions,
+                                           program->details, &program->memory},
+                                graph, built);
     lap(mark, &program->times.build);
     if (!status) status = CUDA(driver, cuGraphInstantiateWithFlags, &exec, built, 0);
     driver->cuGraphDestroy(built);
@@ -98,10 +97,23 @@ static Status load_graph(Program *program, size_t index, double *mark) {
     return status;
 }
 
+static Status index_tensors(Pool *pool, Program *program) {
+    const Plan *plan = program->plan;
+    NEW(pool, program->input_given, plan->tensor_count);
+    NEW(pool, program->state_index, plan->tensor_count);
+    for (size_t i = 0, in_state = 0; i < plan->tensor_count; i++) {
+        if (tensor_is_in_state(plan, &plan->tensors[i]))
+            program->state_index[i] = in_state++;
+        else
+            program->input_count += plan->tensors[i].role == ROLE_INPUT;
+    }
+    return STATUS_OK;
+}
+
 Status program_load(Pool *pool, const Device *device, const Bundle *bundle, const Binding *bindings,
                     size_t binding_count, Program *program) {
     const Plan *plan = &bundle->plan;
-    *program = (Program){.device = *device, .plan = plan};
+    *program = (Program){.device = *device, .plan = plan, .details = bundle->details};
     double mark = clock_now();
     TRY(check_supported(plan));
     TRY(device_check(device, plan, bundle->identity.target));
@@ -112,15 +124,100 @@ Status program_load(Pool *pool, const Device *device, const Bundle *bundle, cons
     lap(&mark, &program->times.modules);
     TRY(memory_allocate(pool, device, plan, program->modules, &program->memory));
     lap(&mark, &program->times.memory);
+    if (program->memory.arena) TRY(index_tensors(pool, program));
     NEW(pool, program->graphs, plan->graph_count);
     for (size_t i = 0; i < plan->graph_count; i++) TRY(load_graph(program, i, &mark));
     program->ready = true;
     return STATUS_OK;
 }
 
-Status program_launch(const Program *program, size_t graph, CUstream stream) {
+// Inputs lie in the scratch, so they are lost when another bundle of the state uses it.
+static void claim_scratch(Program *program) {
+    Arena *arena = program->memory.arena;
+    if (arena->scratch_user == program) return;
+    arena->scratch_user = program;
+    program->inputs_given = 0;
+    memset(program->input_given, 0, program->plan->tensor_count);
+}
+
+static void mark_given(bool *given, size_t *count) {
+    *count += !*given;
+    *given = true;
+}
+
+Status program_write(Program *program, size_t tensor, const void *source, CUstream stream) {
+    const Tensor *described = &program->plan->tensors[tensor];
+    const CUdeviceptr to = program->memory.tensors[tensor], from = (CUdeviceptr)source;
     bool pushed;
     Status status = device_enter(&program->device, &pushed);
+    if (!status && from != to && tensor_bytes(described))
+        status =
+            CUDA(&program->device.driver, cuMemcpyAsync, to, from, tensor_bytes(described), stream);
+    device_leave(&program->device, pushed);
+    Arena *arena = program->memory.arena;
+    if (status || !arena) return status;
+    if (tensor_is_in_state(program->plan, described)) {
+        mark_given(&arena->given[program->state_index[tensor]], &arena->given_count);
+        return STATUS_OK;
+    }
+    claim_scratch(program);
+    if (described->role == ROLE_INPUT)
+        mark_given(&program->input_given[tensor], &program->inputs_given);
+    return STATUS_OK;
+}
+
+// Zeros for weights, or another step's leavings for a batch, would train without any sign of it.
+static Status check_given(Program *program) {
+    const Arena *arena = program->memory.arena;
+    if (!arena) return STATUS_OK;
+    claim_scratch(program);
+    if (arena->given_count == arena->tensor_count && program->inputs_given == program->input_count)
+        return STATUS_OK;
+    for (size_t i = 0; i < program->plan->tensor_count; i++) {
+        const Tensor *tensor = &program->plan->tensors[i];
+        if (tensor_is_in_state(program->plan, tensor) && !arena->given[program->state_index[i]])
+            return FAILURE(STATUS_INVALID,
+                           "a recording holds no weights, and %zu of its state's %zu tensors have "
+                           "no value yet; write each with "
+                           "megaaot_write_tensor, starting with '%s'",
+                           arena->tensor_count - arena->given_count, arena->tensor_count,
+                           tensor->name);
+        if (!tensor_is_in_state(program->plan, tensor) && tensor->role == ROLE_INPUT &&
+            !program->input_given[i])
+            return FAILURE(STATUS_INVALID,
+                           "the input '%s' has not been written, or another bundle of this state "
+                           "has run since; "
+                           "write it with megaaot_write_tensor",
+                           tensor->name);
+    }
+    return STATUS_OK;
+}
+
+// Two memsets carry the value with them, so no host memory has to outlive the call.
+static Status write_word(const Program *program, Address address, uint64_t value, CUstream stream) {
+    const CUdeviceptr to = memory_address(&program->memory, address);
+    TRY(CUDA(&program->device.driver, cuMemsetD32Async, to, (uint32_t)value, 1, stream));
+    return CUDA(&program->device.driver, cuMemsetD32Async, to + 4, (uint32_t)(value >> 32), 1,
+                stream);
+}
+
+static Status advance_counters(Program *program, const Graph *graph, CUstream stream) {
+    if (graph->counter_count && !program->has_seed)
+        return FAILURE(STATUS_INVALID,
+                       "it draws random numbers; give it a seed with megaaot_set_random");
+    for (size_t i = 0; i < graph->counter_count; i++) {
+        TRY(write_word(program, graph->counters[i].seed, program->seed, stream));
+        TRY(write_word(program, graph->counters[i].offset, program->offset, stream));
+        program->offset += graph->counters[i].increment;
+    }
+    return STATUS_OK;
+}
+
+Status program_launch(Program *program, size_t graph, CUstream stream) {
+    bool pushed;
+    Status status = device_enter(&program->device, &pushed);
+    if (!status) status = check_given(program);
+    if (!status) status = advance_counters(program, &program->plan->graphs[graph], stream);
     if (!status)
         status = CUDA(&program->device.driver, cuGraphLaunch, program->graphs[graph], stream);
     device_leave(&program->device, pushed);
@@ -139,7 +236,9 @@ void program_unload(Program *program) {
     if (program->ready) driver->cuCtxSynchronize();
     for (size_t i = 0; program->graphs && i < program->plan->graph_count; i++)
         if (program->graphs[i]) driver->cuGraphExecDestroy(program->graphs[i]);
-    memory_free(&program->device, &program->memory);
+    Arena *arena = program->memory.arena;
+    if (arena && arena->scratch_user == program) arena->scratch_user = NULL;
+    memory_free(&program->device, program->plan, &program->memory);
     for (size_t i = 0; program->modules && i < program->plan->module_count; i++)
         if (program->modules[i]) driver->cuModuleUnload(program->modules[i]);
     device_leave(&program->device, pushed);

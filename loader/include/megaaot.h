@@ -79,7 +79,7 @@ const char *megaaot_last_error(void);
 typedef struct megaaot_request megaaot_request;
 
 /* Starts a request for the program and revision in a lock file. A dim or config value that had just
- * one value in that build starts out with it. The others must be set.
+ * one value in that build starts out with it. Set enough of the others to tell the bundles apart.
  *
  * Even if this fails, pass *request on as usual: loading it reports the failure. */
 megaaot_status megaaot_request_from_lock(const char *path, megaaot_request **request);
@@ -169,6 +169,22 @@ megaaot_status megaaot_find_tensor(const megaaot_bundle *bundle, const char *nam
 /* The tensors in order of name, and NULL past the last. */
 const megaaot_tensor *megaaot_tensor_at(const megaaot_bundle *bundle, size_t index);
 
+/* Copies a whole tensor from the host or the device, on `stream`, as cuMemcpyAsync does.
+ *
+ * A *recorded* bundle (see megaaot_aot.h) has tensors at fixed addresses, which can't be bound. It
+ * refuses to launch until each parameter and state tensor has been written once through this call,
+ * and each input since any other bundle of the same state last ran. Recorded bundles that have one
+ * arena slot and one layout share their state. If you have filled tensor->data yourself, pass that
+ * as `source`: nothing is copied, and the tensor counts as written. */
+struct CUstream_st;
+megaaot_status megaaot_write_tensor(megaaot_bundle *bundle, const char *name, const void *source,
+                                    size_t bytes, struct CUstream_st *stream);
+
+/* A recorded graph that draws random numbers, as dropout does, refuses to launch until it has a
+ * Philox seed and offset. Each launch advances the offset, which belongs in a checkpoint. */
+void megaaot_set_random(megaaot_bundle *bundle, uint64_t seed, uint64_t offset);
+uint64_t megaaot_random_offset(const megaaot_bundle *bundle);
+
 /* GRAPHS ----------------------------------------------------------------------------------------
  */
 
@@ -181,7 +197,6 @@ megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, mega
 /* Queues one run of the graph, and returns without waiting or allocating. `stream` is a
  * cudaStream_t or CUstream of the bundle's context; NULL is the legacy default stream. As with any
  * CUDA work, a fault inside a kernel is reported by a later call. */
-struct CUstream_st;
 megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream);
 
 #ifdef __cplusplus

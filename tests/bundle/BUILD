@@ -1,5 +1,7 @@
 load("//tests:rules.bzl", "c_test")
 
+exports_files(["golden/module.cubin"])
+
 c_test(
     name = "bundle_test",
     srcs = [

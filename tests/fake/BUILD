@@ -10,10 +10,11 @@ cc_binary(
         "driver.cc",
         "driver.h",
         "graph.cc",
+        "recording.cc",
     ],
     linkopts = ["-Wl,-soname,libcuda.so.1"],
     linkshared = True,
-    deps = ["@deps//:cuda_headers"],
+    deps = ["//aot/record:cupti"],
 )
 
 # A test gets it by linking this.
@@ -21,7 +22,15 @@ cc_library(
     name = "driver",
     srcs = [":libcuda.so.1"],
     hdrs = ["driver.h"],
-    deps = ["@deps//:cuda_headers"],
+    deps = ["//aot/record:cupti"],
+)
+
+cc_binary(
+    name = "libcupti.so.13",
+    srcs = ["cupti.cc"],
+    linkopts = ["-Wl,-soname,libcupti.so.13"],
+    linkshared = True,
+    deps = [":driver"],
 )
 
 cc_library(

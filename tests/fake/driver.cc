@@ -42,6 +42,7 @@ FakeDriver &fake_driver() {
     static FakeDriver driver = [] {
         FakeDriver made;
         if (const char *sm = std::getenv("FAKE_CUDA_SM")) made.sm = std::atoi(sm);
+        if (const char *variable = std::getenv("FAKE_CUDA_VARIABLE")) made.variables[variable] = 8;
         return made;
     }();
     return driver;
@@ -55,7 +56,8 @@ FakeCall::FakeCall(const char *function) : lock(driver_lock()) {
 
 size_t FakeDriver::live_objects() const {
     return memory.size() - variable_addresses.size() + modules.size() + graphs.size() +
-           executables.size() + streams.size();
+           executables.size() + streams.size() + reserved.size() + mapped.size() +
+           unreleased_handles;
 }
 
 uint8_t *FakeDriver::bytes_at(CUdeviceptr address, size_t size) {
@@ -179,6 +181,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
                                  header.e_phoff + header.e_phnum * sizeof(Elf64_Phdr));
     *module = &fake_driver().modules.emplace_back();
     (*module)->image.assign(static_cast<const char *>(image), size);
+    fake_report_module(*module, fake_driver().reports_handles);
     return CUDA_SUCCESS;
 }
 

@@ -9,8 +9,11 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
+
+#include "aot/record/cupti.h"
 
 struct CUfunc_st {
     CUmodule module;
@@ -62,7 +65,7 @@ struct FakeDriver {
     // The GPU. FAKE_CUDA_SM sets the first for a whole program.
     int sm = 90, sm_count = 132, version = 13000, shared_limit = 227 << 10;
     size_t total_memory = size_t{80} << 30;
-    // The variables that every module has, by size.
+    // The variables that every module has, by size. FAKE_CUDA_VARIABLE names one of 8 bytes.
     std::map<std::string, size_t> variables;
     // What a kernel does when its graph is launched. Memsets and copies really happen.
     std::function<void(const CUgraphNode_st &)> run_kernel;
@@ -73,6 +76,11 @@ struct FakeDriver {
 
     std::map<CUdeviceptr, std::vector<uint8_t>> memory;
     std::map<std::string, CUdeviceptr> variable_addresses;
+    std::set<CUdeviceptr> reserved;
+    std::map<CUdeviceptr, size_t> mapped;
+    int unreleased_handles = 0;
+    CuptiCallback *subscriber = nullptr;
+    bool reports_handles = true; // as cuModuleLoadData does, and the runtime's loading doesn't
     std::list<CUmod_st> modules;
     std::list<CUgraph_st> graphs;
     std::list<CUgraphExec_st> executables;
@@ -87,6 +95,8 @@ struct FakeDriver {
 };
 
 FakeDriver &fake_driver();
+// Tells CUPTI's subscriber, if there is one.
+void fake_report_module(CUmodule module, bool gives_handle);
 
 // For the parts of the fake: holds its lock, counts the call, and says whether it is to fail.
 class FakeCall {

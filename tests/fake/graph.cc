@@ -64,6 +64,9 @@ CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNod
 CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUlaunchAttributeID id,
                                        const CUlaunchAttributeValue *value) {
     FAKE_CALL();
+    // As the real one does, it refuses to make a launch cooperative whose arguments are one block.
+    if (id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && node->kernel.extra)
+        return CUDA_ERROR_INVALID_VALUE;
     node->attributes[id] = *value;
     return CUDA_SUCCESS;
 }

@@ -10,7 +10,7 @@ class FakeLoadingTest : public LoadingTest {
 protected:
     void SetUp() override {
         fake = {};
-        ASSERT_OK(device_start(&device));
+        ASSERT_OK(device_start(&device, 0));
     }
 
     void TearDown() override {

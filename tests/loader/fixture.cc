@@ -12,7 +12,7 @@ void require(int status) {
 } // namespace
 
 void LoadingTest::SetUp() {
-    if (device_start(&device) == STATUS_OK) return;
+    if (device_start(&device, 0) == STATUS_OK) return;
     ASSERT_EQ(std::getenv("MEGAAOT_TEST_NEEDS_GPU"), nullptr) << failure_message();
     GTEST_SKIP() << failure_message();
 }

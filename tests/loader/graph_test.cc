@@ -124,6 +124,9 @@ TEST_F(Graphs, EdgesKeepTheirKindAndNodesTheirAttributes) {
         launch.attributes = in_pool<LaunchAttribute>(
             {{LAUNCH_CLUSTER, {16, 2, 1}}, {LAUNCH_PRIORITY, {~0U, 0, 0}}});
         launch.attribute_count = 2;
+        plan.graphs[0].nodes[1].launch.attributes =
+            in_pool<LaunchAttribute>({{LAUNCH_COOPERATIVE, {1, 0, 0}}});
+        plan.graphs[0].nodes[1].launch.attribute_count = 1;
         plan.kernels[launch.kernel].flags = KERNEL_LARGE_CLUSTERS;
         plan.kernels[launch.kernel].carveout = 51;
     });

@@ -27,14 +27,15 @@ typedef struct {
 } Invocation;
 
 typedef struct {
-    const char *name; // one word, or two for those of a group: "cache list"
-    const char *operands, *summary, *details;
+    const char *name;                         // one word, or two for those of a group: "cache list"
+    const char *operands, *summary, *details; // one with no summary isn't listed
     size_t least_operands, most_operands;
     const Option *options; // ends with one that has no name; may be NULL
     Status (*run)(Invocation *call);
 } Command;
 
-extern const Command build_command, fetch_command, inspect_command, run_command, keygen_command;
+extern const Command build_command, fetch_command, inspect_command, run_command, keygen_command,
+    record_command, replay_command;
 extern const Command list_command, stats_command, verify_command, push_command, gc_command,
     pin_command, unpin_command;
 

@@ -7,9 +7,9 @@
 #include "tools/command/output.h"
 
 static const Command *const commands[] = {
-    &build_command, &fetch_command, &inspect_command, &run_command,
-    &list_command,  &stats_command, &verify_command,  &push_command,
-    &gc_command,    &pin_command,   &unpin_command,   &keygen_command,
+    &build_command, &record_command, &replay_command, &fetch_command,  &inspect_command,
+    &run_command,   &list_command,   &stats_command,  &verify_command, &push_command,
+    &gc_command,    &pin_command,    &unpin_command,  &keygen_command,
 };
 
 static void overview(FILE *to) {
@@ -17,7 +17,8 @@ static void overview(FILE *to) {
           "usage: megaaot COMMAND [ARGUMENTS] [OPTIONS]\n\n",
           to);
     for (size_t i = 0; i < LENGTH(commands); i++)
-        fprintf(to, "  %-15s%s\n", commands[i]->name, commands[i]->summary);
+        if (commands[i]->summary)
+            fprintf(to, "  %-15s%s\n", commands[i]->name, commands[i]->summary);
     fputs("\n`megaaot COMMAND --help` says more, and `megaaot --version` gives the version.\n"
           "Exit codes: 0 done, 1 a compile failed, 2 a wrong call or manifest, 3 a miss,\n"
           "4 corrupt or untrusted, 5 the environment.\n",
@@ -32,7 +33,7 @@ static Status run_command_with(Pool *pool, const Command *command, char **argume
     Invocation call = {.pool = pool};
     bool wants_help = false;
     TRY(invocation_parse(command, arguments, &call, &wants_help));
-    if (!wants_help) return command->run(&call);
+    if (!wants_help || !command->summary) return command->run(&call);
     command_help(command);
     return STATUS_OK;
 }
@@ -57,7 +58,7 @@ static Status dispatch(Pool *pool, char **words) {
     for (size_t i = 0; i < LENGTH(commands); i++) {
         if (strcmp(commands[i]->name, suggestion.wanted) == 0)
             return run_command_with(pool, commands[i], words + 1 + is_group);
-        suggestion_offer(&suggestion, commands[i]->name);
+        if (commands[i]->summary) suggestion_offer(&suggestion, commands[i]->name);
     }
     failure_set(0, "there is no command '%s'", suggestion.wanted);
     if (words[is_group][0] == '-')

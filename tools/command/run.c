@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "loader/load.h"
 #include "tools/command/npy.h"
 #include "tools/command/output.h"
 #include "tools/command/selection.h"
@@ -68,6 +69,33 @@ static Status find_tensors(const Run *run, const char *option, Transfers *transf
     return STATUS_OK;
 }
 
+// A recording has hundreds of tensors in its state, so they can come as a directory.
+static Status add_state_files(Run *run) {
+    const char *directory = option_value(run->call, "state");
+    const megaaot_tensor *tensor;
+    for (size_t i = 0; (tensor = megaaot_tensor_at(run->bundle, i)); i++) {
+        const int role = name_index(role_names, tensor->role);
+        if ((role != ROLE_PARAMETER && role != ROLE_STATE) ||
+            has_transfer(&run->inputs, tensor->name))
+            continue;
+        if (!directory && run->bundle->program.memory.arena)
+            return FAILURE(STATUS_INVALID,
+                           "a recording holds no weights, and '%s' has no value; give --state DIR, "
+                           "with a NAME.npy for each parameter and state tensor",
+                           tensor->name);
+        if (!directory) continue;
+        const char *path = pool_format(run->call->pool, "%s/%s.npy", directory, tensor->name);
+        NEED(path);
+        if (!file_is_regular(path))
+            return FAILURE(STATUS_INVALID,
+                           "--state: there is no %s; save that tensor there, or give it with --in",
+                           path);
+        APPEND(run->call->pool, run->inputs.items, run->inputs.count,
+               (Transfer){tensor->name, path, tensor});
+    }
+    return STATUS_OK;
+}
+
 // Training on inputs that are all zeros would look as if it worked.
 static Status check_inputs_given(const Run *run) {
     Text missing = {.pool = run->call->pool};
@@ -97,7 +125,8 @@ static Status load_file(const Run *run, Pool *pool, const Transfer *transfer) {
     const Status status = npy_decode(pool, file, tensor, image);
     if (status) failure_prefix("%s: ", transfer->path);
     TRY(status);
-    return CUDA(&run->device.driver, cuMemcpyHtoD, (CUdeviceptr)tensor->data, image, tensor->bytes);
+    TRY((Status)megaaot_write_tensor(run->bundle, tensor->name, image, tensor->bytes, NULL));
+    return device_synchronise(&run->device);
 }
 
 static Status save_file(const Run *run, Pool *pool, const Transfer *transfer) {
@@ -183,21 +212,18 @@ static Status report(const Run *run) {
     return STATUS_OK;
 }
 
-static Status synchronise(const Run *run) {
-    return driver_status(&run->device.driver, run->device.driver.cuCtxSynchronize(),
-                         "running the graph");
-}
-
 static Status train(Run *run) {
     const Invocation *call = run->call;
     Wanted wanted;
     megaaot_graph *graph;
     TRY(option_integer(call, "steps", 0, INT64_MAX, &run->steps));
+    int64_t seed = 0;
+    TRY(option_integer(call, "seed", 0, INT64_MAX, &seed));
     TRY(request_operand(call, call->operands[0], &run->request));
     TRY(about_option("set", request_wanted(run->request, call->pool, &wanted)));
     TRY(about_option("in", read_transfers(call, "in", &run->inputs)));
     TRY(about_option("out", read_transfers(call, "out", &run->outputs)));
-    TRY(device_start(&run->device));
+    TRY(device_start(&run->device, 0));
     const double start = clock_now();
     TRY((Status)megaaot_load(run->request, &run->bundle));
     run->load_seconds = clock_now() - start;
@@ -205,12 +231,13 @@ static Status train(Run *run) {
                      (Status)megaaot_find_graph(run->bundle, option_value(call, "graph"), &graph)));
     TRY(find_tensors(run, "in", &run->inputs));
     TRY(find_tensors(run, "out", &run->outputs));
+    TRY(add_state_files(run));
     if (run->steps) TRY(check_inputs_given(run));
+    megaaot_set_random(run->bundle, (uint64_t)seed, 0);
     TRY(transfer_all(run, &run->inputs, load_file));
-    TRY(synchronise(run));
     const double launched = clock_now();
     for (int64_t step = 0; step < run->steps; step++) TRY((Status)megaaot_launch(graph, NULL));
-    TRY(synchronise(run));
+    TRY(device_synchronise(&run->device));
     run->run_seconds = clock_now() - launched;
     TRY(transfer_all(run, &run->outputs, save_file));
     return report(run);
@@ -228,7 +255,8 @@ const Command run_command = {
     .name = "run",
     .operands = "LOCK|KEY",
     .summary = "Load a bundle on the GPU and launch one of its graphs",
-    .details = "Every input needs a file. Other tensors start as zeros unless they are given one.",
+    .details =
+        "Every input needs a file, and so does a recording's state. Other tensors start as zeros.",
     .least_operands = 1,
     .most_operands = 1,
     .options =
@@ -240,6 +268,10 @@ const Command run_command = {
              .value = "NAME=FILE",
              .help = "fill a tensor from a .npy file first",
              .repeats = true},
+            {.name = "state",
+             .value = "DIR",
+             .help = "fill each parameter and state tensor from DIR/NAME.npy"},
+            {.name = "seed", .value = "N", .help = "for a recording's random numbers (0)"},
             {.name = "out",
              .value = "NAME=FILE",
              .help = "save a tensor to a .npy file afterwards",

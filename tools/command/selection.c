@@ -17,15 +17,6 @@ Status request_operand(const Invocation *call, const char *operand, megaaot_requ
     return STATUS_OK;
 }
 
-static bool has_values(const Identity *identity, const Identity *chosen) {
-    for (size_t i = 0; i < chosen->field_count; i++) {
-        const Field *field =
-            field_find(identity->fields, identity->field_count, chosen->fields[i].name);
-        if (!field || !value_equal(field->value, chosen->fields[i].value)) return false;
-    }
-    return true;
-}
-
 // Whether this is the one of the lock's bundles with its values that a device would load.
 static Status is_loaded_on(const Lock *lock, const LockedBundle *bundle, Target arch,
                            bool *is_loaded) {
@@ -66,7 +57,7 @@ static Status visit_listed(const Selection *selection, bool *any) {
     const Lock *lock = selection->lock;
     for (size_t i = 0; i < lock->bundle_count; i++) {
         const LockedBundle *bundle = &lock->bundles[i];
-        bool is_chosen = has_values(&bundle->identity, selection->chosen);
+        bool is_chosen = identity_has_values(&bundle->identity, selection->chosen);
         if (is_chosen && selection->arch)
             TRY(is_loaded_on(lock, bundle, *selection->arch, &is_chosen));
         if (is_chosen)

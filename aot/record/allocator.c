@@ -1,0 +1,110 @@
+#include "aot/record/allocator.h"
+
+#include <pthread.h>
+
+#include "base/clock.h"
+#include "megaaot_aot.h"
+
+// PyTorch carves tensors of up to 10 MiB out of segments of up to this size.
+enum { CONSTANT_ALLOCATION_MAX = 20 << 20, SCRATCH_ALIGNMENT = 512 };
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Arena *recording_arena;
+static Driver driver; // outlives the recording, as memory for constants does
+static uint64_t scratch_used, next_constant;
+
+Status allocator_begin(Arena *arena) {
+    pthread_mutex_lock(&mutex);
+    const bool is_busy = recording_arena != NULL;
+    if (!is_busy) {
+        recording_arena = arena;
+        driver = arena->device.driver;
+        scratch_used = 0;
+    }
+    // Bundles from many processes can be loaded into one, so each process starts at a page of its
+    // own choosing, among two million.
+    if (!next_constant)
+        next_constant = ARENA_CONSTANTS +
+                        random_bits() % ((ARENA_END - ARENA_CONSTANTS) / ARENA_PAGE_BYTES / 2) *
+                            ARENA_PAGE_BYTES;
+    pthread_mutex_unlock(&mutex);
+    return is_busy ? FAILURE(STATUS_INVALID,
+                             "this process is already making a recording; finish that one first")
+                   : STATUS_OK;
+}
+
+void allocator_end(void) {
+    pthread_mutex_lock(&mutex);
+    recording_arena = NULL;
+    pthread_mutex_unlock(&mutex);
+}
+
+uint64_t allocator_scratch_used(void) {
+    pthread_mutex_lock(&mutex);
+    const uint64_t used = scratch_used;
+    pthread_mutex_unlock(&mutex);
+    return used;
+}
+
+static Status take_scratch(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
+    const uint64_t rounded = bytes > ARENA_AREA_BYTES ? 2 * ARENA_AREA_BYTES
+                                                      : (bytes + SCRATCH_ALIGNMENT - 1) /
+                                                            SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
+    TRY(arena_need_scratch(arena, scratch_used + rounded));
+    *address = ARENA_SCRATCH(arena->slot) + scratch_used;
+    scratch_used += rounded;
+    return STATUS_OK;
+}
+
+static Status take_constant(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
+    if (bytes > CONSTANT_ALLOCATION_MAX) return CUDA(&driver, cuMemAlloc, address, bytes);
+    bytes = arena_whole_pages(bytes);
+    if (next_constant + bytes > ARENA_END)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "this process has used up the addresses for constants; start another");
+    TRY(arena_join_pages(&arena->device, next_constant, bytes));
+    *address = next_constant;
+    next_constant += bytes;
+    return STATUS_OK;
+}
+
+static void *allocate(Status (*take)(Arena *, uint64_t, CUdeviceptr *), size_t bytes) {
+    CUdeviceptr address = 0;
+    pthread_mutex_lock(&mutex);
+    Status status =
+        recording_arena
+            ? STATUS_OK
+            : FAILURE(STATUS_INVALID,
+                      "there is no recording in progress; call megaaot_record_begin first");
+    bool pushed = false;
+    // The thread of a backward pass may have no context yet.
+    if (!status) status = device_enter(&recording_arena->device, &pushed);
+    if (!status) status = take(recording_arena, bytes, &address);
+    if (pushed) device_leave(&recording_arena->device, pushed);
+    pthread_mutex_unlock(&mutex);
+    return status ? NULL : (void *)address;
+}
+
+void *megaaot_scratch_alloc(size_t bytes, int device, struct CUstream_st *stream) {
+    (void)device, (void)stream;
+    return allocate(take_scratch, bytes);
+}
+
+void *megaaot_constant_alloc(size_t bytes, int device, struct CUstream_st *stream) {
+    (void)device, (void)stream;
+    return allocate(take_constant, bytes);
+}
+
+void megaaot_alloc_free(void *pointer, size_t bytes, int device, struct CUstream_st *stream) {
+    (void)device, (void)stream;
+    const CUdeviceptr address = (CUdeviceptr)pointer;
+    if (!address || !driver.cuMemFree || (address >= ARENA_FIRST && address < ARENA_CONSTANTS))
+        return;
+    if (address < ARENA_FIRST || address >= ARENA_END) {
+        driver.cuMemFree(address);
+        return;
+    }
+    // Unlike cuMemFree, unmapping doesn't wait for the kernels that use the memory.
+    driver.cuCtxSynchronize();
+    arena_leave_pages(address, arena_whole_pages(bytes));
+}

@@ -1,0 +1,127 @@
+// Reads kernel nodes.
+#include <string.h>
+
+#include "aot/record/capture.h"
+#include "aot/record/watch.h"
+#include "runtime/graph.h"
+
+static Status find_module(Capture *capture, CUfunction function, const char *symbol,
+                          uint32_t *index) {
+    Plan *plan = capture->plan;
+    LiveModule live;
+    TRY(READ(&capture->reader, cuFuncGetModule, &live.handle, function));
+    for (*index = 0; *index < plan->module_count; ++*index)
+        if (capture->modules[*index].handle == live.handle) return STATUS_OK;
+    Bytes image;
+    TRY(watch_find(capture->pool, &capture->reader, capture->device->context, live.handle, symbol,
+                   &image));
+    TRY(cubin_open(image, &live.cubin));
+    size_t count = plan->module_count;
+    APPEND(capture->pool, capture->modules, count, live);
+    APPEND(capture->pool, plan->modules, plan->module_count,
+           (Module){digest_of(image), image.size, image});
+    return STATUS_OK;
+}
+
+static Status add_kernel(Capture *capture, CUfunction function) {
+    const Reader *reader = &capture->reader;
+    Plan *plan = capture->plan;
+    const char *symbol;
+    int carveout = -1, large_clusters = 0;
+    TRY(READ(reader, cuFuncGetName, &symbol, function));
+    if (strstr(symbol, "ncclDevKernel") || strstr(symbol, "ncclKernel"))
+        return FAILURE(STATUS_INVALID, "it is NCCL's, and belongs to one live communicator; keep "
+                                       "collectives, and DDP, outside the step");
+    TRY(READ(reader, cuFuncGetAttribute, &carveout,
+             CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, function));
+    TRY(READ(reader, cuFuncGetAttribute, &large_clusters,
+             CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, function));
+    // Mangled names run to thousands of characters.
+    Kernel kernel = {.name = pool_format(capture->pool, "%.60s", symbol),
+                     .symbol = pool_string(capture->pool, symbol),
+                     .carveout = (uint32_t)(carveout + 1),
+                     .flags = large_clusters ? KERNEL_LARGE_CLUSTERS : 0};
+    NEED(kernel.name && kernel.symbol);
+    TRY(find_module(capture, function, symbol, &kernel.module));
+    CubinKernel details;
+    TRY(cubin_kernel(capture->pool, &capture->modules[kernel.module].cubin, symbol, &details));
+    size_t count = plan->kernel_count;
+    TRY(digest_map_put(&capture->kernel_of_function, digest_of_handle(function), count));
+    APPEND(capture->pool, capture->details, count, details);
+    APPEND(capture->pool, plan->kernels, plan->kernel_count, kernel);
+    return STATUS_OK;
+}
+
+// A launch gives its arguments one by one, or as one block.
+static Status read_arguments(Pool *pool, const CUDA_KERNEL_NODE_PARAMS *parameters,
+                             const CubinKernel *kernel, Bytes *arguments) {
+    uint8_t *block;
+    NEW(pool, block, kernel->argument_bytes);
+    *arguments = (Bytes){block, kernel->argument_bytes};
+    if (parameters->kernelParams) {
+        for (size_t i = 0; i < kernel->parameter_count; i++)
+            memcpy(block + kernel->parameters[i].offset, parameters->kernelParams[i],
+                   kernel->parameters[i].size);
+        return STATUS_OK;
+    }
+    Bytes given = {0};
+    for (void **extra = parameters->extra; extra && *extra != CU_LAUNCH_PARAM_END; extra += 2) {
+        if (*extra == CU_LAUNCH_PARAM_BUFFER_POINTER) given.data = extra[1];
+        if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE) given.size = *(const size_t *)extra[1];
+    }
+    if (given.data)
+        memcpy(block, given.data, given.size < arguments->size ? given.size : arguments->size);
+    return given.data || arguments->size == 0
+               ? STATUS_OK
+               : FAILURE(STATUS_INVALID,
+                         "the driver doesn't give its arguments; upgrade the driver");
+}
+
+static bool is_default(const LaunchAttribute *attribute) {
+    // The default map sends the default domain to 0 and the remote one to 1.
+    if (attribute->kind == LAUNCH_SYNC_DOMAIN_MAP && attribute->values[0] == 0x100) return true;
+    return attribute->values[0] == 0;
+}
+
+static Status read_attributes(Capture *capture, CUgraphNode node, Launch *launch) {
+    for (uint32_t kind = 0; kind < LAUNCH_ATTRIBUTE_COUNT; kind++) {
+        CUlaunchAttributeValue value = {{0}};
+        const CUresult result =
+            capture->reader.cuGraphKernelNodeGetAttribute(node, launch_attribute_ids[kind], &value);
+        // This one is a hint that older drivers don't have.
+        if (result == CUDA_ERROR_INVALID_VALUE && kind == LAUNCH_PREFERRED_CLUSTER) continue;
+        TRY(driver_status(&capture->device->driver, result, "cuGraphKernelNodeGetAttribute"));
+        LaunchAttribute attribute = {.kind = kind};
+        const bool is_triple = kind == LAUNCH_CLUSTER || kind == LAUNCH_PREFERRED_CLUSTER;
+        memcpy(attribute.values, &value,
+               is_triple                        ? sizeof attribute.values
+               : kind == LAUNCH_SYNC_DOMAIN_MAP ? sizeof value.memSyncDomainMap
+                                                : sizeof(int));
+        // The driver reports a policy for kernels that have no clusters too.
+        const bool has_cluster =
+            launch->attribute_count || capture->details[launch->kernel].cluster[0];
+        if (!is_default(&attribute) && (kind != LAUNCH_CLUSTER_POLICY || has_cluster))
+            APPEND(capture->pool, launch->attributes, launch->attribute_count, attribute);
+    }
+    return STATUS_OK;
+}
+
+Status capture_launch(Capture *capture, CUgraphNode node, Launch *launch) {
+    CUDA_KERNEL_NODE_PARAMS live = {0};
+    TRY(READ(&capture->reader, cuGraphKernelNodeGetParams, node, &live));
+    if (!live.func) TRY(READ(&capture->reader, cuKernelGetFunction, &live.func, live.kern));
+    if (!digest_map_find(&capture->kernel_of_function, digest_of_handle(live.func)))
+        TRY(add_kernel(capture, live.func));
+    *launch = (Launch){
+        .kernel =
+            (uint32_t)*digest_map_find(&capture->kernel_of_function, digest_of_handle(live.func)),
+        .grid = {live.gridDimX, live.gridDimY, live.gridDimZ},
+        .block = {live.blockDimX, live.blockDimY, live.blockDimZ},
+        .shared = live.sharedMemBytes,
+    };
+    Kernel *kernel = &capture->plan->kernels[launch->kernel];
+    if (launch->shared > kernel->shared_limit) kernel->shared_limit = launch->shared;
+    TRY(read_arguments(capture->pool, &live, &capture->details[launch->kernel],
+                       &launch->arguments));
+    return read_attributes(capture, node, launch);
+}

@@ -1,0 +1,165 @@
+/* megaaot: record a live CUDA graph, with the machine code of every kernel in it, into a bundle.
+ *
+ * This header adds to megaaot.h, and libmegaaot_aot holds all of libmegaaot: link one, not both.
+ * examples/recording/train.cu uses it from start to end. PyTorch users want megaaot.torch instead.
+ *
+ * CONCEPTS
+ *
+ * Nothing can tell a pointer from other bytes in a foreign kernel's arguments, so a recording is
+ * never relocated. All memory that its graphs use lies in an *arena*, at addresses that processes
+ * don't otherwise use, and a later process maps the same addresses. An arena has
+ *
+ * - the *state*: every tensor that outlives a launch. The trainer gives its values; they are never
+ *   stored. All bundles over one state share it.
+ * - *scratch*: inputs, outputs and temporaries. Those bundles share it too, so nothing in it lasts
+ *   from one launch to the next.
+ * - *constants*: small tables that are stored with the bundle.
+ *
+ * A trainer watches modules, makes its arena and a request, and tries megaaot_load. On a miss:
+ *
+ *     megaaot_record_begin(request, arena, &recording);
+ *     megaaot_record_tensor(recording, &input, sizeof input);      ...and the other inputs and
+ * outputs temporary = megaaot_scratch_alloc(bytes, 0, NULL);
+ *     ...warm up, and capture the step into a graph...
+ *     megaaot_record_graph(recording, "step", graph);
+ *     megaaot_record_finish(recording, make_inputs, run_plain, user);
+ *     megaaot_record_free(recording);
+ *     megaaot_load(request, &bundle);
+ *
+ * CAVEATS
+ *
+ * - The key holds only what you put in it. Whatever else can change the graph (a flag, a library's
+ *   version) must be in the request's source or values, or a later run loads a stale step.
+ * - A recording remembers its first failure, and megaaot_record_finish returns it.
+ * - A process makes one recording at a time.
+ * - Verifying starts the `megaaot` command, which needs room on the GPU for a second arena. It is
+ *   looked for in MEGAAOT_COMMAND, in ../bin from this library, and on PATH.
+ */
+#ifndef MEGAAOT_AOT_H
+#define MEGAAOT_AOT_H
+
+#include "megaaot.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* MODULES ---------------------------------------------------------------------------------------
+ */
+
+/* Starts keeping a copy of each module that the driver loads, through CUPTI. Call it before any GPU
+ * work: a kernel whose module was loaded earlier can't be recorded. CUPTI takes one subscriber, so
+ * this fails if a profiler has run, and a profiler can't run until watching stops. */
+megaaot_status megaaot_watch_modules(void);
+
+/* Frees the copies. Kernels that have already run can then never be recorded in this process. */
+void megaaot_stop_watching(void);
+
+/* ARENAS ----------------------------------------------------------------------------------------
+ */
+
+typedef struct megaaot_arena megaaot_arena;
+
+#define MEGAAOT_ANY_SLOT (-1)
+
+/* Lays a state out in the current context, and sets each tensor's `data` and `bytes`.
+ *
+ * Each tensor has a name, the role "parameter" or "state", a type and a shape; NULL strides mean
+ * contiguous. If its `data` is NULL it starts as zeros. Otherwise its values are copied from that
+ * device address, and tensors that overlap there overlap in the same way here. The layout depends
+ * only on names, types, shapes, strides and overlaps. `tensor_size` is sizeof(megaaot_tensor).
+ *
+ * `slot`, from 0 to 7, sets the address and is part of the key. MEGAAOT_ANY_SLOT takes the first
+ * that this process doesn't use. */
+megaaot_status megaaot_arena_create(int slot, megaaot_tensor *tensors, size_t count,
+                                    size_t tensor_size, megaaot_arena **arena);
+
+/* The memory goes when the bundles over it have been unloaded too. Takes NULL. */
+void megaaot_arena_free(megaaot_arena *arena);
+
+/* Starts a request for a recording over this arena, on this kind of GPU. The revision is the hash
+ * of `source`: any bytes that change whenever the step's code does. Set dims and config as usual.
+ */
+megaaot_status megaaot_request_from_arena(const char *name, const void *source, size_t source_bytes,
+                                          const megaaot_arena *arena, megaaot_request **request);
+
+/* RECORDING -------------------------------------------------------------------------------------
+ */
+
+typedef struct megaaot_recording megaaot_recording;
+
+/* Starts recording what `request` asks for, and saves the state to the host. If another process is
+ * recording the same key, this waits for it. If the bundle is there by then, *recording is NULL:
+ * just load it. The request and the arena must outlive the recording. */
+megaaot_status megaaot_record_begin(const megaaot_request *request, megaaot_arena *arena,
+                                    megaaot_recording **recording);
+
+/* Puts the state back as it was at the beginning, whether or not all went well. Takes NULL. */
+megaaot_status megaaot_record_free(megaaot_recording *recording);
+
+/* Memory for the recording in progress, from any thread, also during capture; NULL on failure.
+ * They have the form of PyTorch's pluggable allocator, and ignore `device` and `stream`.
+ *
+ * Scratch needs no freeing, and lasts as long as the recording. Memory for constants lasts until it
+ * is freed; a request for more than 20 MiB gets ordinary memory, which can't be a constant. */
+void *megaaot_scratch_alloc(size_t bytes, int device, struct CUstream_st *stream);
+void *megaaot_constant_alloc(size_t bytes, int device, struct CUstream_st *stream);
+void megaaot_alloc_free(void *pointer, size_t bytes, int device, struct CUstream_st *stream);
+
+/* Names an "input" or an "output" that lies in scratch, and sets its `bytes`. If its `data` is
+ * NULL, it is allocated. */
+megaaot_status megaaot_record_tensor(megaaot_recording *recording, megaaot_tensor *tensor,
+                                     size_t tensor_size);
+
+/* Stores these bytes of megaaot_constant_alloc's memory as they are now, if the graphs refer to
+ * them. The modules' own __device__ and __constant__ variables are stored without being asked for.
+ */
+megaaot_status megaaot_record_constant(megaaot_recording *recording, const void *data,
+                                       size_t bytes);
+
+/* Copies a cudaGraph_t or CUgraph of kernels, memsets and device-to-device copies. Any other node
+ * is refused. Verification calls the graphs in turn, in the order in which they are given. */
+struct CUgraph_st;
+megaaot_status megaaot_record_graph(megaaot_recording *recording, const char *name,
+                                    struct CUgraph_st *graph);
+
+/* Says that the graph last given reads a Philox seed and offset from these two 8-byte places in
+ * scratch, and uses up `increment` of the offset. See megaaot_set_random. */
+megaaot_status megaaot_record_random(megaaot_recording *recording, void *seed, void *offset,
+                                     uint64_t increment);
+
+/* Keeps some text with the bundle. megaaot_bundle_note returns it, or NULL. */
+megaaot_status megaaot_record_note(megaaot_recording *recording, const char *name,
+                                   const char *text);
+const char *megaaot_bundle_note(const megaaot_bundle *bundle, const char *name);
+
+/* One call of a trial. Later versions may add members at the end. */
+typedef struct megaaot_call {
+    const char *graph;
+    int round;     /* 0, 1 or 2: each has other inputs */
+    int is_first;  /* the state has just been put back; do the same for anything on the host */
+    uint64_t seed; /* for the random numbers of this trial, which start at offset 0 */
+} megaaot_call;
+
+/* Returns 0, or anything else to abandon the recording. It needn't wait for its work. */
+typedef int megaaot_call_function(const megaaot_call *call, void *user);
+
+/* Verifies the recording, and only then stores it in the caches.
+ *
+ * A trial is three rounds of each graph. For each call, `make_inputs` fills the inputs (the same
+ * way in every trial) and `run_plain` does the step without the graph, leaving its outputs. After
+ * two trials a fresh process replays the recording on those inputs, with scratch poisoned. All the
+ * state and every output must agree: bit for bit if the trials did, and otherwise within three
+ * times the gap between them. Disagreement is MEGAAOT_INVALID. */
+megaaot_status megaaot_record_finish(megaaot_recording *recording,
+                                     megaaot_call_function *make_inputs,
+                                     megaaot_call_function *run_plain, void *user);
+
+/* Adds a loaded bundle to a lock file. One of another program or revision is started afresh. */
+megaaot_status megaaot_write_lock(const megaaot_bundle *bundle, const char *path);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

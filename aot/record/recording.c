@@ -1,0 +1,311 @@
+// The public calls on a recording: from the first look at the cache to the published bundle.
+#include <stdlib.h>
+#include <string.h>
+
+#include "aot/record/allocator.h"
+#include "aot/record/regions.h"
+#include "aot/record/state.h"
+#include "aot/record/verify.h"
+#include "aot/record/watch.h"
+#include "aot/stage.h"
+#include "base/clock.h"
+#include "cache/publish.h"
+#include "loader/load.h"
+
+struct megaaot_recording {
+    Pool pool;
+    SavedFailure failure; // the first
+    const megaaot_request *request;
+    const megaaot_arena *arena;
+    Events events;
+    Cache cache;
+    Lease lease;
+    Key key;
+    bool has_allocator, has_state, is_finished;
+    Sheet initial_state;
+    Plan plan;
+    Capture capture;
+    Offered *offered;
+    size_t offered_count;
+};
+
+static const Device *device_of(const megaaot_recording *recording) {
+    return &recording->arena->live->device;
+}
+
+// Sets `is_there` if another process has stored the bundle.
+static Status wait_for_turn(megaaot_recording *recording, Wanted wanted, bool *is_there) {
+    wanted.to_build = wanted.is_repeat = true;
+    TRY(cache_lease_init(&recording->cache, &recording->pool, wanted.identity.name,
+                         recording->key.digest, &recording->lease));
+    for (int waits = 1;; waits++) {
+        const bool is_ours = cache_lease_try(&recording->cache, &recording->lease);
+        Pool pool = {0};
+        Found found;
+        *is_there = lookup(&recording->cache, &pool, &wanted, &found) == STATUS_OK;
+        pool_free(&pool);
+        events_scope(&recording->events, wanted.identity.name, recording->key.digest);
+        if (is_ours || *is_there) return STATUS_OK;
+        clock_sleep(clock_back_off(waits, 0.05, 1));
+    }
+}
+
+static Status begin(megaaot_recording *recording, bool *is_there) {
+    Pool *pool = &recording->pool;
+    Arena *live = recording->arena->live;
+    Wanted wanted;
+    TRY(request_wanted(recording->request, pool, &wanted));
+    const Field *layout =
+        field_find(wanted.identity.fields, wanted.identity.field_count, LAYOUT_FIELD);
+    if (!wanted.identity.target.sm || !layout ||
+        !value_equal(layout->value, value_string(digest_hex(live->layout).text)))
+        return FAILURE(STATUS_INVALID,
+                       "the request must come from megaaot_request_from_arena, with this arena");
+    TRY(key_make(pool, &wanted.identity, &recording->key));
+    TRY(request_open_cache(recording->request, pool, &recording->events, &recording->cache));
+    TRY(wait_for_turn(recording, wanted, is_there));
+    if (*is_there) return STATUS_OK;
+    if (recording->cache.trust.count)
+        return FAILURE(STATUS_CORRUPT,
+                       "MEGAAOT_TRUSTED_KEYS is set, so a recording made here would be refused; "
+                       "record without it, and publish with `megaaot cache push --sign`");
+    TRY(watch_require());
+    TRY(allocator_begin(live));
+    recording->has_allocator = true;
+    live->scratch_user = NULL;
+    TRY(sheet_create(live->state_bytes, &recording->initial_state));
+    TRY(device_synchronise(&live->device));
+    if (live->state_bytes)
+        TRY(CUDA(&live->device.driver, cuMemcpyDtoH, recording->initial_state.data,
+                 ARENA_STATE(live->slot), live->state_bytes));
+    recording->has_state = true;
+    recording->plan =
+        (Plan){.key_text = recording->key.text,
+               .needs = {live->device.driver_version / 1000 * 1000, live->device.sm_count}};
+    recording->capture = (Capture){.pool = pool, .device = &live->device, .plan = &recording->plan};
+    for (size_t i = 0; i < recording->arena->tensor_count; i++)
+        APPEND(pool, recording->plan.tensors, recording->plan.tensor_count,
+               recording->arena->tensors[i]);
+    return stage_announce(pool, &recording->events, "before_build", recording->key.text, 0, NULL);
+}
+
+megaaot_status megaaot_record_begin(const megaaot_request *request, megaaot_arena *arena,
+                                    megaaot_recording **recording) {
+    if (recording) *recording = NULL;
+    if (!request || !arena || !recording) return NULL_ARGUMENT();
+    megaaot_recording *made = calloc(1, sizeof *made);
+    if (!made) return (megaaot_status)NO_MEMORY();
+    made->request = request;
+    made->arena = arena;
+    bool is_there = false;
+    SavedFailure saved;
+    failure_save(&saved, begin(made, &is_there));
+    if (saved.status || is_there)
+        megaaot_record_free(made);
+    else
+        *recording = made;
+    return (megaaot_status)failure_restore(&saved);
+}
+
+static Status restore_state(const megaaot_recording *recording) {
+    Arena *live = recording->arena->live;
+    live->scratch_user = NULL;
+    TRY(device_synchronise(&live->device));
+    if (live->state_bytes)
+        TRY(CUDA(&live->device.driver, cuMemcpyHtoD, ARENA_STATE(live->slot),
+                 recording->initial_state.data, live->state_bytes));
+    return device_synchronise(&live->device);
+}
+
+megaaot_status megaaot_record_free(megaaot_recording *recording) {
+    if (!recording) return MEGAAOT_OK;
+    const Status status = recording->has_state ? restore_state(recording) : STATUS_OK;
+    if (status)
+        failure_prefix(
+            "the state could not be put back after recording, so don't train on or save it: ");
+    if (recording->has_allocator) allocator_end();
+    if (recording->lease.path) cache_lease_release(&recording->cache, &recording->lease);
+    sheet_free(&recording->initial_state);
+    pool_free(&recording->pool);
+    free(recording);
+    return (megaaot_status)status;
+}
+
+static Status usable(const megaaot_recording *recording, bool has_arguments) {
+    if (!recording) return FAILURE(STATUS_INVALID, "the recording is NULL");
+    TRY(failure_restore(&recording->failure));
+    if (recording->is_finished)
+        return FAILURE(STATUS_INVALID, "the recording is finished; free it");
+    return has_arguments ? STATUS_OK : FAILURE(STATUS_INVALID, "an argument is NULL or empty");
+}
+
+static megaaot_status remember(megaaot_recording *recording, Status status) {
+    if (status && recording) failure_save(&recording->failure, status);
+    return (megaaot_status)status;
+}
+
+static bool is_in_scratch(const megaaot_recording *recording, const void *data, uint64_t bytes) {
+    const uint64_t offset = (uintptr_t)data - ARENA_SCRATCH(recording->arena->live->slot),
+                   used = allocator_scratch_used();
+    return offset <= used && bytes <= used - offset;
+}
+
+static Status add_tensor(megaaot_recording *recording, megaaot_tensor *given, size_t tensor_size) {
+    TRY(usable(recording, given));
+    Tensor tensor;
+    TRY(tensor_from_public(&recording->pool, given, tensor_size, &tensor));
+    if (tensor.role != ROLE_INPUT && tensor.role != ROLE_OUTPUT)
+        return FAILURE(STATUS_INVALID,
+                       "tensor '%s' is in scratch, so its role must be input or output",
+                       tensor.name);
+    if (!given->data) given->data = megaaot_scratch_alloc(given->bytes, 0, NULL);
+    if (!given->data) return STATUS_ENVIRONMENT;
+    if (!is_in_scratch(recording, given->data, given->bytes))
+        return FAILURE(STATUS_INVALID,
+                       "tensor '%s' is not in this recording's scratch; leave its data NULL, or "
+                       "use megaaot_scratch_alloc",
+                       tensor.name);
+    tensor.region = SCRATCH_REGION;
+    tensor.offset = (uintptr_t)given->data - ARENA_SCRATCH(recording->arena->live->slot);
+    APPEND(&recording->pool, recording->plan.tensors, recording->plan.tensor_count, tensor);
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_record_tensor(megaaot_recording *recording, megaaot_tensor *tensor,
+                                     size_t tensor_size) {
+    return remember(recording, add_tensor(recording, tensor, tensor_size));
+}
+
+static Status add_constant(megaaot_recording *recording, uint64_t address, size_t bytes) {
+    TRY(usable(recording, address && bytes));
+    if (address < ARENA_CONSTANTS || address >= ARENA_END || bytes > ARENA_END - address)
+        return FAILURE(STATUS_INVALID,
+                       "a constant must lie in up to 20 MiB from megaaot_constant_alloc; make a "
+                       "larger one part of the state");
+    uint8_t *value;
+    NEW(&recording->pool, value, bytes);
+    TRY(device_synchronise(device_of(recording)));
+    TRY(CUDA(&device_of(recording)->driver, cuMemcpyDtoH, value, address, bytes));
+    APPEND(&recording->pool, recording->offered, recording->offered_count,
+           (Offered){address, {value, bytes}, false});
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_record_constant(megaaot_recording *recording, const void *data,
+                                       size_t bytes) {
+    return remember(recording, add_constant(recording, (uintptr_t)data, bytes));
+}
+
+megaaot_status megaaot_record_graph(megaaot_recording *recording, const char *name,
+                                    struct CUgraph_st *graph) {
+    const Status status = usable(recording, name && name[0] && graph);
+    return remember(recording, status ? status : capture_graph(&recording->capture, name, graph));
+}
+
+static Status add_counter(megaaot_recording *recording, const void *seed, const void *offset,
+                          uint64_t increment) {
+    TRY(usable(recording, seed && offset));
+    if (recording->plan.graph_count == 0)
+        return FAILURE(STATUS_INVALID, "give the graph before its random numbers");
+    if (!is_in_scratch(recording, seed, sizeof(uint64_t)) ||
+        !is_in_scratch(recording, offset, sizeof(uint64_t)))
+        return FAILURE(STATUS_INVALID,
+                       "the seed and the offset must lie in this recording's scratch");
+    Graph *graph = &recording->plan.graphs[recording->plan.graph_count - 1];
+    APPEND(&recording->pool, graph->counters, graph->counter_count,
+           (Counter){LIVE_ADDRESS(seed), LIVE_ADDRESS(offset), increment});
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_record_random(megaaot_recording *recording, void *seed, void *offset,
+                                     uint64_t increment) {
+    return remember(recording, add_counter(recording, seed, offset, increment));
+}
+
+static Status add_note(megaaot_recording *recording, const char *name, const char *text) {
+    TRY(usable(recording, name && text));
+    const Note note = {pool_string(&recording->pool, name), pool_string(&recording->pool, text)};
+    NEED(note.name && note.text);
+    APPEND(&recording->pool, recording->plan.notes, recording->plan.note_count, note);
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_record_note(megaaot_recording *recording, const char *name,
+                                   const char *text) {
+    return remember(recording, add_note(recording, name, text));
+}
+
+const char *megaaot_bundle_note(const megaaot_bundle *bundle, const char *name) {
+    const Plan *plan = bundle && name ? &bundle->found.bundle.plan : &(Plan){0};
+    for (size_t i = plan->note_count; i-- > 0;)
+        if (strcmp(plan->notes[i].name, name) == 0) return plan->notes[i].text;
+    return NULL;
+}
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(((const Graph *)a)->name, ((const Graph *)b)->name);
+}
+
+static Status announce(megaaot_recording *recording, const char *name) {
+    size_t node_count = 0;
+    for (size_t i = 0; i < recording->plan.graph_count; i++)
+        node_count += recording->plan.graphs[i].node_count;
+    return stage_announce(&recording->pool, &recording->events, name, recording->key.text,
+                          node_count, &recording->plan);
+}
+
+static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *found) {
+    Pool *pool = &recording->pool;
+    Plan *plan = &recording->plan;
+    if (plan->graph_count == 0)
+        return FAILURE(STATUS_INVALID,
+                       "the recording has no graph; give it one with megaaot_record_graph");
+    *job = (ReplayJob){.key = recording->key.digest,
+                       .graph_count = plan->graph_count,
+                       .ordinal = (uint32_t)device_of(recording)->ordinal};
+    NEW(pool, job->graphs, plan->graph_count);
+    for (size_t i = 0; i < plan->graph_count; i++) job->graphs[i] = plan->graphs[i].name;
+    qsort(plan->graphs, plan->graph_count, sizeof(Graph), by_name);
+    TRY(tensors_sort(plan->tensors, plan->tensor_count));
+    TRY(announce(recording, "after_capture"));
+    TRY(device_synchronise(device_of(recording)));
+    TRY(regions_resolve(&recording->capture, recording->arena->live, allocator_scratch_used(),
+                        recording->offered, recording->offered_count));
+    TRY(announce(recording, "after_schedule"));
+    TRY(bundle_parts(pool, plan, &job->parts, &job->part_count));
+    const Status status = bundle_open(pool, job->key, job->parts, job->part_count, &found->bundle);
+    // Nothing stored is damaged: the graph does what a plan can't.
+    return status == STATUS_CORRUPT ? STATUS_INVALID : status;
+}
+
+static Status finish(megaaot_recording *recording, megaaot_call_function *make_inputs,
+                     megaaot_call_function *run_plain, void *user) {
+    TRY(usable(recording, make_inputs && run_plain));
+    recording->is_finished = true;
+    Pool *pool = &recording->pool;
+    Found found = {0};
+    Verification verification = {.settings = &recording->request->settings,
+                                 .device = device_of(recording),
+                                 .plan = &found.bundle.plan,
+                                 .initial_state = &recording->initial_state,
+                                 .make_inputs = make_inputs,
+                                 .run_plain = run_plain,
+                                 .user = user};
+    TRY(make_bundle(recording, &verification.job, &found));
+    const Status status = verify(pool, &verification);
+    if (verification.disagreed) regions_hint(&recording->capture);
+    TRY(status);
+    TRY(announce(recording, "after_backend_done"));
+    found.hit.parts = verification.job.parts;
+    TRY(entry_pack(pool, recording->key, found.hit.parts, verification.job.part_count,
+                   &found.hit.entry));
+    TRY(stage_store(&recording->cache, &found.hit));
+    bool wrote;
+    return cache_publish(&recording->cache, pool, lookup_judge(&found), &found.hit, &wrote);
+}
+
+megaaot_status megaaot_record_finish(megaaot_recording *recording,
+                                     megaaot_call_function *make_inputs,
+                                     megaaot_call_function *run_plain, void *user) {
+    return remember(recording, finish(recording, make_inputs, run_plain, user));
+}

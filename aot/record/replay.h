@@ -1,0 +1,30 @@
+// A trial of a recording in a fresh process, which has none of the recorder's memory or modules.
+// Scanning arguments can't prove that a graph stays inside its arena; running it there does.
+#ifndef AOT_RECORD_REPLAY_H
+#define AOT_RECORD_REPLAY_H
+
+#include "aot/record/trial.h"
+#include "base/settings.h"
+
+typedef struct {
+    Digest key;
+    Bytes *parts;
+    size_t part_count;
+    const char **graphs; // in the order of their calls
+    size_t graph_count;
+    uint32_t ordinal; // of the GPU
+} ReplayJob;
+
+typedef struct {
+    const Sheet *state, *inputs, *result;
+} ReplaySheets;
+
+// Starts `megaaot replay`, and waits up to `time_limit` seconds. A graph that faults or hangs there
+// is STATUS_INVALID.
+Status replay_in_child(Pool *pool, const Settings *settings, ReplayJob job, ReplaySheets sheets,
+                       double time_limit);
+
+// The child's side.
+Status replay_serve(Pool *pool);
+
+#endif

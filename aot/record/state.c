@@ -1,0 +1,221 @@
+#include "aot/record/state.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/suggest.h"
+#include "loader/load.h"
+
+// As PyTorch's allocator gives, so that libraries choose the same kernels as they would without us.
+enum { GROUP_ALIGNMENT = 512 };
+
+static Status find_word(const char *const *names, const char *what, const char *word,
+                        uint32_t *index) {
+    const int found = word ? name_index(names, word) : -1;
+    *index = (uint32_t)found;
+    if (found >= 0) return STATUS_OK;
+    failure_set(0, "there is no %s '%s'", what, word ? word : "");
+    suggest_from(word ? word : "", names);
+    return STATUS_INVALID;
+}
+
+static Status describe(Pool *pool, megaaot_tensor *given, Tensor *tensor) {
+    TRY(find_word(role_names, "role", given->role, &tensor->role));
+    TRY(find_word(type_names, "type", given->type, &tensor->type));
+    if (given->rank > PLAN_RANK_MAX || (given->rank && !given->shape))
+        return FAILURE(STATUS_INVALID, "it needs a shape of at most %d dimensions", PLAN_RANK_MAX);
+    tensor->rank = given->rank;
+    tensor->alignment = type_size(tensor->type);
+    tensor->flags = tensor->role == ROLE_INPUT ? 0 : TENSOR_WRITTEN;
+    NEW(pool, tensor->axes, tensor->rank);
+    uint64_t elements = 1;
+    for (size_t a = tensor->rank; a-- > 0;) {
+        if (given->shape[a] < 0 || (given->strides && given->strides[a] < 0))
+            return FAILURE(STATUS_INVALID, "its sizes and strides can't be negative");
+        tensor->axes[a] = (Axis){(uint64_t)given->shape[a],
+                                 given->strides ? (uint64_t)given->strides[a] : elements};
+        if (__builtin_mul_overflow(elements, given->shape[a], &elements)) elements = INT64_MAX;
+    }
+    if (tensor_bytes(tensor) > ARENA_AREA_BYTES)
+        return FAILURE(STATUS_INVALID, "it is larger than 512 GiB");
+    if ((uintptr_t)given->data % tensor->alignment)
+        return FAILURE(STATUS_INVALID, "its address is not a multiple of its type's size");
+    given->bytes = tensor_bytes(tensor);
+    return STATUS_OK;
+}
+
+Status tensor_from_public(Pool *pool, megaaot_tensor *given, size_t tensor_size, Tensor *tensor) {
+    if (tensor_size < sizeof *given)
+        return FAILURE(STATUS_INVALID, "tensor_size must be sizeof(megaaot_tensor)");
+    if (!given->name || !given->name[0]) return FAILURE(STATUS_INVALID, "a tensor has no name");
+    *tensor = (Tensor){.name = pool_string(pool, given->name)};
+    NEED(tensor->name);
+    const Status status = describe(pool, given, tensor);
+    if (status) failure_prefix("tensor '%s': ", given->name);
+    return status;
+}
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(((const Tensor *)a)->name, ((const Tensor *)b)->name);
+}
+
+Status tensors_sort(Tensor *tensors, size_t count) {
+    if (count) qsort(tensors, count, sizeof *tensors, by_name);
+    for (size_t i = 1; i < count; i++)
+        if (by_name(&tensors[i - 1], &tensors[i]) == 0)
+            return FAILURE(STATUS_INVALID, "two tensors are named '%s'", tensors[i].name);
+    return STATUS_OK;
+}
+
+// Tensors that overlap are moved together.
+typedef struct {
+    uint64_t from, bytes, offset;
+    bool is_placed;
+} Group;
+
+typedef struct {
+    megaaot_tensor *given;
+    Tensor *tensor;
+    Group *group;
+} Member;
+
+static int by_address(const void *left, const void *right) {
+    const uintptr_t a = (uintptr_t)((const Member *)left)->given->data,
+                    b = (uintptr_t)((const Member *)right)->given->data;
+    return (a > b) - (a < b);
+}
+
+static int by_tensor(const void *a, const void *b) {
+    return by_name(((const Member *)a)->tensor, ((const Member *)b)->tensor);
+}
+
+static void form_groups(Member *members, size_t count, Group *groups) {
+    qsort(members, count, sizeof *members, by_address);
+    Group *last = NULL;
+    for (size_t i = 0; i < count; i++) {
+        const uint64_t from = (uintptr_t)members[i].given->data, bytes = members[i].given->bytes;
+        if (!from || !bytes || !last || from >= last->from + last->bytes) {
+            groups[i] = (Group){.from = bytes ? from : 0, .bytes = bytes};
+            members[i].group = &groups[i];
+            if (groups[i].from) last = &groups[i];
+            continue;
+        }
+        members[i].group = last;
+        if (from + bytes > last->from + last->bytes) last->bytes = from + bytes - last->from;
+    }
+}
+
+static Status lay_out(Pool *pool, Member *members, size_t count, StateShape *shape) {
+    qsort(members, count, sizeof *members, by_tensor);
+    Text text = {.pool = pool};
+    for (const Member *member = members; member < members + count; member++) {
+        Group *group = member->group;
+        Tensor *tensor = member->tensor;
+        if (!group->is_placed) {
+            group->is_placed = true;
+            group->offset = shape->bytes;
+            shape->bytes +=
+                (group->bytes + GROUP_ALIGNMENT - 1) / GROUP_ALIGNMENT * GROUP_ALIGNMENT;
+        }
+        tensor->offset =
+            group->offset + (group->from ? (uintptr_t)member->given->data - group->from : 0);
+        if (tensor->offset % tensor->alignment)
+            return FAILURE(STATUS_INVALID,
+                           "tensor '%s' overlaps one of another type at an odd offset; give it "
+                           "memory of its own",
+                           tensor->name);
+        value_write(&text, value_string(tensor->name));
+        text_format(&text, " %s %s at %" PRIu64, role_names[tensor->role], type_names[tensor->type],
+                    tensor->offset);
+        for (size_t a = 0; a < tensor->rank; a++)
+            text_format(&text, " %" PRIu64 ":%" PRIu64, tensor->axes[a].size,
+                        tensor->axes[a].stride);
+        text_add(&text, "\n");
+    }
+    Bytes bytes;
+    TRY(text_to_bytes(&text, &bytes));
+    shape->layout = digest_of(bytes);
+    shape->bytes = arena_whole_pages(shape->bytes);
+    return STATUS_OK;
+}
+
+static Status create(Pool *pool, int slot, megaaot_tensor *given, size_t tensor_size,
+                     megaaot_arena *arena) {
+    const size_t count = arena->tensor_count;
+    Device device;
+    Member *members;
+    Group *groups;
+    TRY(device_open(&device));
+    NEW(&arena->pool, arena->tensors, count);
+    NEW(pool, members, count);
+    NEW(pool, groups, count);
+    for (size_t i = 0; i < count; i++) {
+        members[i] =
+            (Member){(megaaot_tensor *)((char *)given + i * tensor_size), &arena->tensors[i], NULL};
+        TRY(tensor_from_public(&arena->pool, members[i].given, tensor_size, members[i].tensor));
+        if (arena->tensors[i].role != ROLE_PARAMETER && arena->tensors[i].role != ROLE_STATE)
+            return FAILURE(STATUS_INVALID,
+                           "tensor '%s' is in the state, so its role must be parameter or state",
+                           arena->tensors[i].name);
+    }
+    StateShape shape = {.slot = slot, .tensor_count = count, .must_be_new = true};
+    form_groups(members, count, groups);
+    TRY(lay_out(pool, members, count, &shape));
+    uint64_t *offsets;
+    NEW(pool, offsets, count);
+    for (size_t i = 0; i < count; i++) offsets[i] = members[i].tensor->offset;
+    TRY(tensors_sort(arena->tensors, count));
+    TRY(arena_join(&device, shape, &arena->live));
+    const uint64_t base = ARENA_STATE(arena->live->slot);
+    TRY(device_synchronise(&device));
+    for (size_t i = 0; i < count; i++)
+        if (groups[i].from)
+            TRY(CUDA(&device.driver, cuMemcpyAsync, base + groups[i].offset, groups[i].from,
+                     groups[i].bytes, NULL));
+    TRY(device_synchronise(&device));
+    for (size_t i = 0; i < count; i++) {
+        members[i].given->data = (void *)(base + offsets[i]);
+        arena->live->given[i] = true;
+    }
+    arena->live->given_count = count;
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_arena_create(int slot, megaaot_tensor *tensors, size_t count,
+                                    size_t tensor_size, megaaot_arena **arena) {
+    if (!arena || (count && !tensors)) return NULL_ARGUMENT();
+    *arena = calloc(1, sizeof **arena);
+    if (!*arena) return (megaaot_status)NO_MEMORY();
+    (*arena)->tensor_count = count;
+    Pool pool = {0};
+    SavedFailure saved;
+    failure_save(&saved, create(&pool, slot, tensors, tensor_size, *arena));
+    pool_free(&pool);
+    if (saved.status) {
+        megaaot_arena_free(*arena);
+        *arena = NULL;
+    }
+    return (megaaot_status)failure_restore(&saved);
+}
+
+void megaaot_arena_free(megaaot_arena *arena) {
+    if (!arena) return;
+    arena_leave(arena->live);
+    pool_free(&arena->pool);
+    free(arena);
+}
+
+megaaot_status megaaot_request_from_arena(const char *name, const void *source, size_t source_bytes,
+                                          const megaaot_arena *arena, megaaot_request **request) {
+    if (request) *request = NULL;
+    if (!source || !arena || !request) return NULL_ARGUMENT();
+    const Arena *live = arena->live;
+    const megaaot_status status = megaaot_request_from_revision(
+        name, digest_hex(digest_of((Bytes){source, source_bytes})).text, request);
+    if (status) return status;
+    (*request)->identity.target = (Target){live->device.sm, false};
+    megaaot_request_int(*request, "gpu.multiprocessors", live->device.sm_count);
+    megaaot_request_int(*request, "arena.slot", live->slot);
+    return megaaot_request_string(*request, LAYOUT_FIELD, digest_hex(live->layout).text);
+}

@@ -1,0 +1,23 @@
+// What a megaaot_arena holds: a live arena, and the tensors of its state.
+#ifndef AOT_RECORD_STATE_H
+#define AOT_RECORD_STATE_H
+
+#include "megaaot_aot.h"
+#include "runtime/arena.h"
+
+// A recorded plan's first two regions.
+enum { STATE_REGION, SCRATCH_REGION };
+
+struct megaaot_arena {
+    Pool pool;
+    Arena *live;
+    Tensor *tensors; // in order of name
+    size_t tensor_count;
+};
+
+// Checks a caller's description, sets its `bytes`, and copies it. The tensor has no place yet.
+Status tensor_from_public(Pool *pool, megaaot_tensor *given, size_t tensor_size, Tensor *tensor);
+// Fails if two have one name.
+Status tensors_sort(Tensor *tensors, size_t count);
+
+#endif

@@ -1,0 +1,22 @@
+// Holds a recording against the plain step, before anyone else can load it.
+#ifndef AOT_RECORD_VERIFY_H
+#define AOT_RECORD_VERIFY_H
+
+#include "aot/record/replay.h"
+#include "megaaot_aot.h"
+
+typedef struct {
+    const Settings *settings;
+    const Device *device;
+    const Plan *plan;
+    ReplayJob job;
+    const Sheet *initial_state;
+    megaaot_call_function *make_inputs, *run_plain;
+    void *user;
+    bool disagreed; // comes back set if the fault is the recording's
+} Verification;
+
+// Leaves the state as the last trial did.
+Status verify(Pool *pool, Verification *verification);
+
+#endif

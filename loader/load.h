@@ -1,0 +1,28 @@
+// What a megaaot_bundle holds, for the loader and the recorder.
+#ifndef LOADER_LOAD_H
+#define LOADER_LOAD_H
+
+#include "loader/request.h"
+#include "runtime/program.h"
+
+struct megaaot_graph {
+    Program *program;
+    size_t index;
+};
+
+struct megaaot_bundle {
+    Pool pool;
+    Found found;
+    Program program;
+    DigestHex key;
+    megaaot_tensor *tensors;
+    megaaot_graph *graphs;
+};
+
+// The failure of a public function that was given NULL.
+#define NULL_ARGUMENT() ((megaaot_status)FAILURE(STATUS_INVALID, "%s was given NULL", __func__))
+
+// The caches and the events that a request asks for.
+Status request_open_cache(const megaaot_request *request, Pool *pool, Events *events, Cache *cache);
+
+#endif

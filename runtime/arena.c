@@ -1,0 +1,226 @@
+#include "runtime/arena.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+typedef struct ArenaPiece {
+    uint64_t address, bytes;
+} ArenaPiece;
+
+typedef struct {
+    uint64_t address;
+    int users;
+} Page;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Arena *slots[ARENA_SLOTS];
+static struct {
+    Device device;
+    Pool pool;
+    Page *pages; // the half is reserved while there are any
+    size_t count;
+} constants;
+
+uint64_t arena_whole_pages(uint64_t bytes) {
+    return (bytes + ARENA_PAGE_BYTES - 1) / ARENA_PAGE_BYTES * ARENA_PAGE_BYTES;
+}
+
+// The driver takes the address as a hint, and gives another without an error.
+static Status reserve(const Driver *driver, uint64_t address, uint64_t bytes) {
+    CUdeviceptr given = 0;
+    TRY(CUDA(driver, cuMemAddressReserve, &given, bytes, ARENA_PAGE_BYTES, address, 0));
+    if (given == address) return STATUS_OK;
+    driver->cuMemAddressFree(given, bytes);
+    return FAILURE(STATUS_ENVIRONMENT,
+                   "something else in this process has the addresses from 0x%" PRIx64, address);
+}
+
+static Status map(const Device *device, ArenaPiece piece, bool zeroed) {
+    const Driver *driver = &device->driver;
+    const CUmemAllocationProp where = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device->ordinal}};
+    const CUmemAccessDesc access = {where.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle memory;
+    TRY(CUDA(driver, cuMemCreate, &memory, piece.bytes, &where, 0));
+    Status status = CUDA(driver, cuMemMap, piece.address, piece.bytes, 0, memory, 0);
+    // From here the mapping alone keeps the memory.
+    driver->cuMemRelease(memory);
+    TRY(status);
+    status = CUDA(driver, cuMemSetAccess, piece.address, piece.bytes, &access, 1);
+    if (!status && zeroed) status = device_fill(device, piece.address, 0, piece.bytes);
+    if (status) driver->cuMemUnmap(piece.address, piece.bytes);
+    return status;
+}
+
+static Status add_piece(Arena *arena, ArenaPiece piece, bool zeroed) {
+    if (piece.bytes == 0) return STATUS_OK;
+    APPEND(&arena->pool, arena->pieces, arena->piece_count, piece);
+    const Status status = map(&arena->device, piece, zeroed);
+    if (status) arena->piece_count--;
+    return status;
+}
+
+static void destroy(Arena *arena) {
+    const Driver *driver = &arena->device.driver;
+    bool pushed;
+    device_enter(&arena->device, &pushed);
+    driver->cuCtxSynchronize();
+    for (size_t i = 0; i < arena->piece_count; i++)
+        driver->cuMemUnmap(arena->pieces[i].address, arena->pieces[i].bytes);
+    driver->cuMemAddressFree(ARENA_STATE(arena->slot), 2 * ARENA_AREA_BYTES);
+    device_leave(&arena->device, pushed);
+    slots[arena->slot] = NULL;
+    pool_free(&arena->pool);
+    free(arena);
+}
+
+static Status other_slot(int slot, Status status) {
+    failure_prefix("arena slot %d can't be used: ", slot);
+    failure_append("; record the step with another slot, from 0 to %d", ARENA_SLOTS - 1);
+    return status;
+}
+
+static Status create(const Device *device, StateShape shape, Arena **out) {
+    if (reserve(&device->driver, ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES))
+        return other_slot(shape.slot, STATUS_ENVIRONMENT);
+    Arena *arena = calloc(1, sizeof *arena);
+    if (!arena) {
+        device->driver.cuMemAddressFree(ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES);
+        return NO_MEMORY();
+    }
+    *arena = (Arena){.device = *device,
+                     .slot = (uint32_t)shape.slot,
+                     .layout = shape.layout,
+                     .state_bytes = shape.bytes,
+                     .tensor_count = shape.tensor_count,
+                     .users = 1};
+    arena->given = pool_alloc(&arena->pool, shape.tensor_count, sizeof(bool));
+    SavedFailure saved;
+    failure_save(&saved,
+                 arena->given
+                     ? add_piece(arena, (ArenaPiece){ARENA_STATE(shape.slot), shape.bytes}, true)
+                     : NO_MEMORY());
+    if (saved.status)
+        destroy(arena);
+    else
+        *out = slots[shape.slot] = arena;
+    return failure_restore(&saved);
+}
+
+static Status join(const Device *device, StateShape shape, Arena **arena) {
+    if (shape.slot == ARENA_ANY_SLOT) {
+        do shape.slot++;
+        while (shape.slot < ARENA_SLOTS && slots[shape.slot]);
+        if (shape.slot == ARENA_SLOTS)
+            return FAILURE(STATUS_ENVIRONMENT,
+                           "all %d arena slots hold a state; free one that is no longer trained",
+                           ARENA_SLOTS);
+    }
+    if (shape.slot < 0 || shape.slot >= ARENA_SLOTS)
+        return FAILURE(STATUS_INVALID, "there is no arena slot %d; they go from 0 to %d",
+                       shape.slot, ARENA_SLOTS - 1);
+    if (shape.bytes > ARENA_AREA_BYTES)
+        return FAILURE(STATUS_INVALID, "a state can hold at most 512 GiB");
+    Arena *held = slots[shape.slot];
+    if (!held) return create(device, shape, arena);
+    if (shape.must_be_new || held->device.context != device->context ||
+        !digest_equal(held->layout, shape.layout) || held->state_bytes != shape.bytes ||
+        held->tensor_count != shape.tensor_count)
+        return other_slot(shape.slot, FAILURE(STATUS_ENVIRONMENT, "it holds another state"));
+    held->users++;
+    *arena = held;
+    return STATUS_OK;
+}
+
+Status arena_join(const Device *device, StateShape shape, Arena **arena) {
+    pthread_mutex_lock(&mutex);
+    const Status status = join(device, shape, arena);
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+void arena_leave(Arena *arena) {
+    pthread_mutex_lock(&mutex);
+    if (arena && --arena->users == 0) destroy(arena);
+    pthread_mutex_unlock(&mutex);
+}
+
+Status arena_need_scratch(Arena *arena, uint64_t bytes) {
+    if (bytes > ARENA_AREA_BYTES)
+        return FAILURE(STATUS_ENVIRONMENT, "scratch can hold at most 512 GiB");
+    bytes = arena_whole_pages(bytes);
+    pthread_mutex_lock(&mutex);
+    const uint64_t held = arena->scratch_bytes;
+    const Status status =
+        bytes > held
+            ? add_piece(arena, (ArenaPiece){ARENA_SCRATCH(arena->slot) + held, bytes - held}, false)
+            : STATUS_OK;
+    if (!status && bytes > held) arena->scratch_bytes = bytes;
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+static Page *find_page(uint64_t address) {
+    for (size_t i = 0; i < constants.count; i++)
+        if (constants.pages[i].address == address) return &constants.pages[i];
+    return NULL;
+}
+
+static void release_half_if_empty(void) {
+    if (constants.count) return;
+    constants.device.driver.cuMemAddressFree(ARENA_CONSTANTS, ARENA_END - ARENA_CONSTANTS);
+    pool_free(&constants.pool);
+    constants.pages = NULL;
+}
+
+static Status add_page(uint64_t address) {
+    APPEND(&constants.pool, constants.pages, constants.count, (Page){address, 1});
+    const Status status = map(&constants.device, (ArenaPiece){address, ARENA_PAGE_BYTES}, true);
+    if (status) constants.count--;
+    return status;
+}
+
+static Status join_page(const Device *device, uint64_t address) {
+    if (constants.count == 0) {
+        TRY(reserve(&device->driver, ARENA_CONSTANTS, ARENA_END - ARENA_CONSTANTS));
+        constants.device = *device;
+    }
+    if (constants.device.context != device->context)
+        return FAILURE(
+            STATUS_ENVIRONMENT,
+            "recordings with constants can be on one GPU in a process; use a process for each GPU");
+    Page *page = find_page(address);
+    if (page) page->users++;
+    const Status status = page ? STATUS_OK : add_page(address);
+    release_half_if_empty();
+    return status;
+}
+
+static void leave_pages(uint64_t address, uint64_t bytes) {
+    for (uint64_t at = address; at < address + bytes; at += ARENA_PAGE_BYTES) {
+        Page *page = find_page(at);
+        if (!page || --page->users) continue;
+        constants.device.driver.cuMemUnmap(at, ARENA_PAGE_BYTES);
+        *page = constants.pages[--constants.count];
+        release_half_if_empty();
+    }
+}
+
+Status arena_join_pages(const Device *device, uint64_t address, uint64_t bytes) {
+    pthread_mutex_lock(&mutex);
+    Status status = STATUS_OK;
+    for (uint64_t done = 0; done < bytes && !status; done += ARENA_PAGE_BYTES) {
+        status = join_page(device, address + done);
+        if (status) leave_pages(address, done);
+    }
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+void arena_leave_pages(uint64_t address, uint64_t bytes) {
+    pthread_mutex_lock(&mutex);
+    leave_pages(address, bytes);
+    pthread_mutex_unlock(&mutex);
+}

@@ -1,0 +1,48 @@
+// Device memory at fixed addresses, for recorded plans (bundle/plan.h has the map). Addresses are
+// the process's, so these are the loader's only global state. All of it is thread-safe.
+#ifndef RUNTIME_ARENA_H
+#define RUNTIME_ARENA_H
+
+#include "runtime/device.h"
+
+// One slot in use: a state, and the scratch that all its bundles share.
+typedef struct {
+    Device device;
+    uint32_t slot;
+    Digest layout;
+    uint64_t state_bytes, scratch_bytes;
+    // Which of the state's tensors, in order of name, have been given values.
+    bool *given;
+    size_t tensor_count, given_count;
+    const void *scratch_user; // whose inputs the scratch holds
+
+    Pool pool;
+    int users;
+    struct ArenaPiece *pieces;
+    size_t piece_count;
+} Arena;
+
+enum { ARENA_ANY_SLOT = -1 };
+
+typedef struct {
+    int slot;
+    Digest layout;
+    uint64_t bytes; // whole pages
+    size_t tensor_count;
+    bool must_be_new; // otherwise a state of the same layout in that slot is the one meant
+} StateShape;
+
+// A new state starts as zeros.
+Status arena_join(const Device *device, StateShape shape, Arena **arena);
+// Takes NULL. The last to leave waits for the context's work, and gives the memory back.
+void arena_leave(Arena *arena);
+// Scratch only grows, so what a bundle was loaded with stays.
+Status arena_need_scratch(Arena *arena, uint64_t bytes);
+
+// Pages of the constants' half. Each is counted, and starts as zeros.
+Status arena_join_pages(const Device *device, uint64_t address, uint64_t bytes);
+void arena_leave_pages(uint64_t address, uint64_t bytes);
+
+uint64_t arena_whole_pages(uint64_t bytes);
+
+#endif

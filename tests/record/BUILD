@@ -1,0 +1,23 @@
+load("//tests:rules.bzl", "c_test", "python_test")
+
+c_test(
+    name = "recorder_test",
+    data = [
+        "//tests/bundle:golden/module.cubin",
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libcupti.so.13",
+        "//tools/command:megaaot",
+    ],
+    deps = [
+        "//aot/record",
+        "//tests/loader:fake_fixture",
+    ],
+)
+
+python_test(
+    name = "command_test",
+    data = [
+        "//tests/fake:libcuda.so.1",
+        "//tests/programs:bundles",
+    ],
+)

@@ -1,0 +1,374 @@
+// The recorder on the fake driver. That runs copies and memsets, here and in the verifying process.
+#include <dlfcn.h>
+
+#include <cstring>
+#include <filesystem>
+#include <utility>
+
+#include "megaaot_aot.h"
+#include "tests/loader/fake_fixture.h"
+
+namespace {
+
+constexpr int64_t FOUR[] = {4};
+constexpr size_t BYTES = 16;
+
+CUdeviceptr at(const void *pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+megaaot_tensor vector_of(const char *name, const char *role, void *data = nullptr) {
+    return {name, role, "f32", 1, FOUR, nullptr, data, 0};
+}
+
+} // namespace
+
+// The step returns the weights, and then makes its input the new ones.
+class Recorder : public FakeLoadingTest {
+protected:
+    void SetUp() override {
+        FakeLoadingTest::SetUp();
+        const std::string top = std::filesystem::current_path();
+        setenv("LD_LIBRARY_PATH", (top + "/tests/fake").c_str(), 1);
+        setenv("MEGAAOT_COMMAND", (top + "/tools/command/megaaot").c_str(), 1);
+        setenv("MEGAAOT_CACHE", path("cache").c_str(), 1);
+        ASSERT_NE(dlopen("tests/fake/libcupti.so.13", RTLD_NOW), nullptr) << dlerror();
+        ASSERT_OK(megaaot_watch_modules());
+        ASSERT_OK(megaaot_arena_create(MEGAAOT_ANY_SLOT, &w, 1, sizeof w, &arena));
+        std::memcpy(floats(w.data), start, BYTES);
+    }
+
+    void TearDown() override {
+        EXPECT_OK(megaaot_record_free(recording));
+        megaaot_arena_free(arena);
+        megaaot_stop_watching();
+        for (CUmodule module : modules) cuModuleUnload(module);
+        FakeLoadingTest::TearDown();
+    }
+
+    float *floats(const void *data) {
+        return reinterpret_cast<float *>(fake.bytes_at(at(data), BYTES));
+    }
+
+    void add_copy(CUdeviceptr to, CUdeviceptr from, CUmemorytype source = CU_MEMORYTYPE_DEVICE) {
+        CUDA_MEMCPY3D copy = {};
+        copy.srcMemoryType = source;
+        copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+        copy.srcDevice = from;
+        copy.dstDevice = to;
+        copy.WidthInBytes = BYTES;
+        copy.Height = copy.Depth = 1;
+        CUgraphNode node;
+        ASSERT_EQ(cuGraphAddMemcpyNode(&node, &graph, nullptr, 0, &copy, nullptr), 0);
+    }
+
+    CUmodule load_module(const std::string &image) {
+        EXPECT_EQ(cuModuleLoadData(&modules.emplace_back(), image.data()), 0);
+        return modules.back();
+    }
+
+    // small(float *out, char index, double scale), with its arguments one by one.
+    CUgraphNode add_kernel(CUmodule module, void **arguments) {
+        CUDA_KERNEL_NODE_PARAMS kernel = {nullptr, 2,   1,         1,       64,      1,
+                                          1,       128, arguments, nullptr, nullptr, nullptr};
+        CUgraphNode node = nullptr;
+        EXPECT_EQ(cuModuleGetFunction(&kernel.func, module, "small"), 0);
+        EXPECT_EQ(cuGraphAddKernelNode(&node, &graph, nullptr, 0, &kernel), 0);
+        return node;
+    }
+
+    megaaot_status begin() {
+        megaaot_record_free(recording);
+        recording = nullptr;
+        megaaot_request_free(request);
+        graph = {};
+        megaaot_request_from_arena("recorded", source.data(), source.size(), arena, &request);
+        const megaaot_status status = megaaot_record_begin(request, arena, &recording);
+        if (status || !recording) return status;
+        x = vector_of("x", "input");
+        out = vector_of("out", "output");
+        megaaot_record_tensor(recording, &x, sizeof x);
+        megaaot_record_tensor(recording, &out, sizeof out);
+        add_copy(at(out.data), at(w.data));
+        add_copy(at(w.data), at(x.data));
+        graph.edges.push_back({0, 1, {}});
+        return status;
+    }
+
+    megaaot_status finish() {
+        const auto make_inputs = [](const megaaot_call *call, void *user) {
+            auto *self = static_cast<Recorder *>(user);
+            for (int i = 0; i < 4; i++)
+                self->floats(self->x.data)[i] = static_cast<float>(self->spread * call->round + i);
+            return 0;
+        };
+        const auto run_plain = [](const megaaot_call *, void *user) {
+            auto *self = static_cast<Recorder *>(user);
+            std::memcpy(self->floats(self->out.data), self->floats(self->w.data), BYTES);
+            std::memcpy(self->floats(self->w.data), self->floats(self->x.data), BYTES);
+            self->after_plain();
+            return 0;
+        };
+        megaaot_record_graph(recording, "step", &graph);
+        if (after_graph) after_graph();
+        const megaaot_status status =
+            megaaot_record_finish(recording, make_inputs, run_plain, this);
+        SavedFailure saved;
+        failure_save(&saved, static_cast<Status>(status));
+        EXPECT_OK(megaaot_record_free(recording));
+        recording = nullptr;
+        EXPECT_EQ(std::memcmp(floats(w.data), start, BYTES), 0) << "the state was not put back";
+        return static_cast<megaaot_status>(failure_restore(&saved));
+    }
+
+    void expect_refused(const std::string &cause) {
+        EXPECT_FAILURE(finish(), MEGAAOT_INVALID, cause);
+        EXPECT_EQ(load(), MEGAAOT_MISS);
+    }
+
+    const std::string cubin = read_file("tests/bundle/golden/module.cubin");
+    const float start[4] = {9, 8, 7, 6};
+    std::string source = "version 1";
+    megaaot_tensor w = vector_of("w", "parameter"), x = {}, out = {};
+    megaaot_arena *arena = nullptr;
+    megaaot_recording *recording = nullptr;
+    CUgraph_st graph;
+    std::list<CUmodule> modules;
+    int spread = 10;
+    std::function<void()> after_plain = [] {}, after_graph;
+};
+
+TEST_F(Recorder, ARecordingLoadsFromItsLockAndRefusesToRunWithoutItsState) {
+    ASSERT_OK(begin());
+    megaaot_record_note(recording, "about", "copies");
+    ASSERT_OK(finish());
+    ASSERT_OK(begin());
+    EXPECT_EQ(recording, nullptr) << "it is there already";
+    ASSERT_OK(load());
+    EXPECT_STREQ(megaaot_bundle_note(bundle, "about"), "copies");
+    ASSERT_OK(megaaot_write_lock(bundle, path("recorded.lock").c_str()));
+    megaaot_unload(std::exchange(bundle, nullptr));
+    megaaot_arena_free(std::exchange(arena, nullptr));
+    EXPECT_EQ(fake.live_objects(), 0U);
+
+    megaaot_request_free(request);
+    megaaot_request_from_lock(path("recorded.lock").c_str(), &request);
+    ASSERT_OK(load());
+    EXPECT_EQ(tensor("w").data, w.data);
+    EXPECT_FAILURE(launch("step"), MEGAAOT_INVALID,
+                   "holds no weights, and 1 of its state's 1 tensors have no value yet");
+    ASSERT_OK(megaaot_write_tensor(bundle, "w", start, BYTES, nullptr));
+    EXPECT_FAILURE(launch("step"), MEGAAOT_INVALID, "the input 'x' has not been written");
+    EXPECT_FAILURE(megaaot_write_tensor(bundle, "x", start, 12, nullptr), MEGAAOT_INVALID,
+                   "is 16 bytes, not 12");
+    const float input[] = {1, 2, 3, 4};
+    ASSERT_OK(megaaot_write_tensor(bundle, "x", input, BYTES, nullptr));
+    ASSERT_OK(launch("step"));
+    EXPECT_EQ(get<float>("out"), (std::vector<float>{9, 8, 7, 6}));
+    EXPECT_EQ(get<float>("w"), (std::vector<float>{1, 2, 3, 4}));
+
+    // A second bundle shares the state, and its use of the scratch loses the first one's input.
+    megaaot_bundle *second;
+    ASSERT_OK(megaaot_load(request, &second));
+    EXPECT_OK(megaaot_write_tensor(second, "x", input, BYTES, nullptr));
+    EXPECT_FAILURE(launch("step"), MEGAAOT_INVALID, "another bundle of this state has run since");
+    megaaot_unload(second);
+    megaaot_request_bind(request, "w", allocate(BYTES), BYTES);
+    EXPECT_FAILURE(load(), MEGAAOT_INVALID, "the address of a recorded tensor is fixed");
+}
+
+TEST_F(Recorder, KernelsKeepTheirModuleArgumentsAttributesEdgesConstantsAndVariables) {
+    fake.variables["table"] = 8;
+    setenv("FAKE_CUDA_VARIABLE", "table", 1);
+    std::string twin = cubin;
+    twin[twin.find("ptxas")] = 'P';
+    load_module(twin);
+    CUmodule module = load_module(cubin);
+    load_module(twin);
+    CUdeviceptr table;
+    size_t size;
+    ASSERT_EQ(cuModuleGetGlobal(&table, &size, module, "table"), 0);
+    ASSERT_EQ(cuMemcpyHtoD(table, "changed", 8), 0);
+    ASSERT_OK(begin());
+    char *constants = static_cast<char *>(megaaot_constant_alloc(1024, 0, nullptr)), index = 1;
+    double scale = 0.5;
+    ASSERT_EQ(cuMemcpyHtoD(at(constants), "a constant", 11), 0);
+    megaaot_record_constant(recording, constants, 11);
+    megaaot_record_constant(recording, constants + 512, 100);
+    void *arguments[] = {static_cast<void *>(&constants), &index, &scale};
+    add_kernel(module, arguments)->attributes[CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION].clusterDim = {
+        2, 1, 1};
+    add_kernel(module, arguments);
+    CUgraphEdgeData programmatic = {};
+    programmatic.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+    programmatic.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    // The later kernel comes first.
+    graph.edges.push_back({3, 2, programmatic});
+    ASSERT_OK(finish());
+    unsetenv("FAKE_CUDA_VARIABLE");
+    megaaot_alloc_free(constants, 1024, 0, nullptr);
+    ASSERT_EQ(cuMemcpyHtoD(table, "initial", 8), 0);
+
+    ASSERT_OK(load());
+    const CUgraph_st &loaded = fake.executables.front().graph;
+    const CUgraphNode_st &last = loaded.nodes.back();
+    EXPECT_TRUE(last.kernel.func->module->image == cubin);
+    EXPECT_EQ(last.kernel.sharedMemBytes, 128U);
+    EXPECT_EQ(last.attributes.at(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim.x, 2U);
+    const uint64_t expected[] = {at(constants), 1, 0x3fe0000000000000};
+    ASSERT_EQ(last.arguments.size(), sizeof expected);
+    EXPECT_EQ(std::memcmp(last.arguments.data(), expected, sizeof expected), 0);
+    EXPECT_EQ(loaded.edges.back().from, 2U);
+    EXPECT_EQ(loaded.edges.back().data.type, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
+    EXPECT_STREQ(reinterpret_cast<char *>(fake.bytes_at(at(constants), 11)), "a constant");
+    EXPECT_STREQ(reinterpret_cast<char *>(fake.bytes_at(table, 8)), "changed");
+}
+
+TEST_F(Recorder, AModuleWithNoHandleIsKnownByItsKernelsOrRefused) {
+    void *pointer = nullptr,
+         *arguments[] = {static_cast<void *>(&pointer), static_cast<void *>(&pointer),
+                         static_cast<void *>(&pointer)};
+    megaaot_stop_watching();
+    CUmodule unseen = load_module(cubin);
+    EXPECT_FAILURE(begin(), MEGAAOT_INVALID, "modules aren't being watched");
+    ASSERT_OK(megaaot_watch_modules());
+    ASSERT_OK(begin());
+    add_kernel(unseen, arguments);
+    expect_refused("the module of kernel 'small' was loaded before megaaot began watching");
+
+    fake.reports_handles = false;
+    CUmodule module = load_module(cubin);
+    ASSERT_OK(begin());
+    add_kernel(module, arguments);
+    EXPECT_OK(finish());
+
+    Cubin read;
+    CubinKernel kernel;
+    std::string other = cubin;
+    ASSERT_OK(cubin_open(bytes_of(other), &read));
+    ASSERT_OK(cubin_kernel(&pool, &read, "small", &kernel));
+    const_cast<uint8_t *>(kernel.code.data)[0] ^= 1;
+    load_module(other);
+    source = "version 2";
+    ASSERT_OK(begin());
+    add_kernel(module, arguments);
+    expect_refused("two modules with the same kernels have different code for 'small'");
+}
+
+TEST_F(Recorder, WhatALaterProcessCouldNotDoIsRefusedWithTheCure) {
+    const CUdeviceptr outside = at(allocate(BYTES));
+    const auto add = [&](CUgraphNodeType type) { graph.nodes.emplace_back().type = type; };
+    const std::pair<std::function<void()>, const char *> cases[] = {
+        {[&] { add(CU_GRAPH_NODE_TYPE_HOST); }, "node 2: it is a host function"},
+        {[&] { add(CU_GRAPH_NODE_TYPE_MEM_ALLOC); }, "use megaaot_scratch_alloc"},
+        {[&] { add(CU_GRAPH_NODE_TYPE_EXT_SEMAS_WAIT); }, "only kernels, memsets and copies"},
+        {[&] { add_copy(at(out.data), 1, CU_MEMORYTYPE_HOST); }, "copies from host memory"},
+        {[&] { add_copy(outside, at(x.data)); },
+         "node 2 of graph 'step', a copy, uses memory outside the arena"},
+        {[&] { graph = {}; }, "it has 0 nodes"},
+        {[&] { spread = 0; }, "the inputs were the same in every round"},
+    };
+    for (const auto &[arrange, cause] : cases) {
+        ASSERT_OK(begin());
+        arrange();
+        expect_refused(cause);
+    }
+}
+
+TEST_F(Recorder, AReplayThatDiffersFromThePlainStepIsRefused) {
+    ASSERT_OK(begin());
+    after_plain = [&] { floats(w.data)[3] += 1e-5F; };
+    expect_refused("though the plain step repeats bit for bit");
+
+    // Scratch that holds the right value here holds poison there.
+    ASSERT_OK(begin());
+    after_plain = [] {};
+    void *leftover = megaaot_scratch_alloc(BYTES, 0, nullptr);
+    add_copy(at(w.data), at(leftover));
+    graph.edges.push_back({1, 2, {}});
+    expect_refused("as when memory is read before it is written");
+}
+
+TEST_F(Recorder, AGapExcusesRoundingButNotWhatTheHostChanges) {
+    float count = 0;
+    ASSERT_OK(begin());
+    after_plain = [&] { floats(out.data)[0] += ++count; };
+    expect_refused("'out' differs between runs of the plain step far more than between replays");
+
+    int calls = 0;
+    ASSERT_OK(begin());
+    after_plain = [&] { floats(w.data)[3] += calls++ % 6 < 3 ? 4e-6F : -4e-6F; };
+    EXPECT_OK(finish());
+}
+
+TEST_F(Recorder, TheLoaderWritesTheSeedAndAdvancesTheOffset) {
+    ASSERT_OK(begin());
+    char *words = static_cast<char *>(megaaot_scratch_alloc(BYTES, 0, nullptr));
+    after_graph = [&] { megaaot_record_random(recording, words, words + 8, 12); };
+    ASSERT_OK(finish());
+    ASSERT_OK(load());
+    ASSERT_OK(megaaot_write_tensor(bundle, "x", start, BYTES, nullptr));
+    EXPECT_FAILURE(launch("step"), MEGAAOT_INVALID, "give it a seed with megaaot_set_random");
+    megaaot_set_random(bundle, 0x123456789a, 0xfffffffc);
+    ASSERT_OK(launch("step"));
+    ASSERT_OK(launch("step"));
+    const uint64_t expected[] = {0x123456789a, 0x100000008};
+    EXPECT_EQ(std::memcmp(floats(words), expected, BYTES), 0);
+    EXPECT_EQ(megaaot_random_offset(bundle), 0x100000014U);
+}
+
+TEST_F(Recorder, ALayoutDependsOnNamesAndOverlapsAndNotOnOrderOrAddresses) {
+    const auto offsets = [&](std::vector<megaaot_tensor> tensors) {
+        megaaot_arena *made;
+        std::map<std::string, uint64_t> found;
+        EXPECT_OK(
+            megaaot_arena_create(3, tensors.data(), tensors.size(), sizeof tensors[0], &made));
+        for (const megaaot_tensor &one : tensors) found[one.name] = at(one.data) - ARENA_STATE(3);
+        EXPECT_EQ(floats(reinterpret_cast<void *>(ARENA_STATE(3) + found["b"]))[0], 0);
+        EXPECT_EQ(floats(reinterpret_cast<void *>(ARENA_STATE(3) + found["a"]))[0], 7);
+        megaaot_arena_free(made);
+        return found;
+    };
+    char *first = allocate(64), *second = allocate(64);
+    for (char *memory : {first, second}) std::memcpy(floats(memory), start, BYTES);
+    const std::map<std::string, uint64_t> expected = {{"a", 8}, {"b", 512}, {"c", 0}};
+    EXPECT_EQ(offsets({vector_of("a", "state", first + 8), vector_of("b", "state"),
+                       vector_of("c", "state", first)}),
+              expected);
+    EXPECT_EQ(offsets({vector_of("c", "state", second), vector_of("a", "state", second + 8),
+                       vector_of("b", "state")}),
+              expected);
+}
+
+TEST_F(Recorder, AnAddressThatIsTakenIsRefusedWithAnotherSlotToPick) {
+    megaaot_arena *other;
+    megaaot_tensor one = vector_of("v", "state");
+    EXPECT_FAILURE(megaaot_arena_create(0, &one, 1, sizeof one, &other), MEGAAOT_ENVIRONMENT,
+                   "it holds another state; record the step with another slot");
+    fake.reserved.insert(ARENA_STATE(1));
+    EXPECT_FAILURE(megaaot_arena_create(1, &one, 1, sizeof one, &other), MEGAAOT_ENVIRONMENT,
+                   "something else in this process has the addresses");
+    fake.reserved.erase(ARENA_STATE(1));
+}
+
+TEST_F(Recorder, EachDriverCallAndAllocationOfLoadingARecordingFailsInTurn) {
+    ASSERT_OK(begin());
+    ASSERT_OK(finish());
+    megaaot_arena_free(std::exchange(arena, nullptr));
+    const long live = allocations_live();
+    for (const bool is_driver : {true, false}) {
+        for (long number = 1;; number++) {
+            fake.calls = 0;
+            fake.failing_call = is_driver ? number : 0;
+            fail_allocation(is_driver ? 0 : number);
+            const megaaot_status status = load();
+            megaaot_unload(std::exchange(bundle, nullptr));
+            const bool failed = is_driver ? fake.calls >= number : allocation_has_failed();
+            fail_allocation(fake.failing_call = 0);
+            EXPECT_TRUE(status == MEGAAOT_OK || (failed && status == MEGAAOT_ENVIRONMENT))
+                << megaaot_last_error();
+            ASSERT_EQ(fake.live_objects(), 0U) << number;
+            // The lease's thread may free its own memory at any time.
+            ASSERT_LE(allocations_live(), live) << number;
+            if (!failed) break;
+        }
+    }
+}

@@ -1,0 +1,227 @@
+// megaaot record
+#include <errno.h>
+#include <limits.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "aot/stage.h"
+#include "base/file.h"
+#include "cache/publish.h"
+#include "tools/command/output.h"
+#include "tools/command/selection.h"
+
+// The bundles of one program that the trainer used.
+typedef struct {
+    Lock lock;
+    uint64_t *stored_bytes; // in the order in which they were used
+} Used;
+
+typedef struct {
+    Invocation *call;
+    Cache *cache;
+    Used *programs;
+    size_t program_count;
+} Recording;
+
+// The trainer may change directory.
+static Status export_paths(Pool *pool, const char *variable, const char *const *paths,
+                           size_t count) {
+    char here[PATH_MAX];
+    if (!getcwd(here, sizeof here))
+        return SYSTEM_FAILURE(errno, "cannot name the current directory");
+    Text text = {.pool = pool};
+    for (size_t i = 0; i < count; i++) {
+        const char *path = path_join(pool, here, paths[i]);
+        NEED(path);
+        text_format(&text, "%s%s", i ? ":" : "", path);
+    }
+    const char *value;
+    TRY(text_to_string(&text, &value));
+    return setenv(variable, value, 1) == 0 ? STATUS_OK : NO_MEMORY();
+}
+
+static Status set_environment(const Recording *recording, const char *key_log) {
+    Pool *pool = recording->call->pool;
+    const char **shared;
+    size_t count;
+    char self[PATH_MAX];
+    TRY(settings_list(pool, &recording->call->settings, SETTING_SHARED, &shared, &count));
+    TRY(export_paths(pool, "MEGAAOT_SHARED", shared, count));
+    TRY(export_paths(pool, "MEGAAOT_CACHE", &recording->cache->local.directory, 1));
+    TRY(export_paths(pool, "MEGAAOT_KEY_LOG", &key_log, 1));
+    if (setenv("MEGAAOT_ON_MISS", "record", 1) || unsetenv("MEGAAOT_DISABLE") ||
+        (realpath("/proc/self/exe", self) && setenv("MEGAAOT_COMMAND", self, 0)))
+        return NO_MEMORY();
+    return STATUS_OK;
+}
+
+static Status run_trainer(const Invocation *call) {
+    char **words;
+    NEW(call->pool, words, call->operand_count + 1);
+    memcpy((void *)words, (const void *)call->operands, call->operand_count * sizeof *words);
+    posix_spawn_file_actions_t actions;
+    if (posix_spawn_file_actions_init(&actions)) return NO_MEMORY();
+    pid_t child = 0;
+    // With --json, stdout holds the result alone.
+    int error = call->json
+                    ? posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO)
+                    : 0,
+        ended = 0;
+    if (!error) error = posix_spawnp(&child, words[0], &actions, NULL, words, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    if (error) return (failure_set(error, "cannot run %s", call->operands[0]), STATUS_INVALID);
+    while (waitpid(child, &ended, 0) < 0)
+        if (errno != EINTR) return SYSTEM_FAILURE(errno, "cannot wait for %s", call->operands[0]);
+    if (WIFEXITED(ended) && WEXITSTATUS(ended) == 0) return STATUS_OK;
+    return FAILURE(
+        STATUS_COMPILE,
+        "%s ended with %s %d, so no lock file is written; what it recorded stays in the cache",
+        call->operands[0], WIFSIGNALED(ended) ? "signal" : "code",
+        WIFSIGNALED(ended) ? WTERMSIG(ended) : WEXITSTATUS(ended));
+}
+
+static Status note_bundle(Recording *recording, const Entry *entry) {
+    Pool *pool = recording->call->pool;
+    LockedBundle bundle = {
+        .key = entry->key.digest, .content_is_known = true, .content = entry->content};
+    TRY(key_parse(pool, entry->key.text, &bundle.identity));
+    size_t index = 0;
+    while (index < recording->program_count &&
+           strcmp(recording->programs[index].lock.name, bundle.identity.name) != 0)
+        index++;
+    if (index == recording->program_count)
+        APPEND(
+            pool, recording->programs, recording->program_count,
+            (Used){.lock = {.name = bundle.identity.name, .revision = bundle.identity.revision}});
+    Used *used = &recording->programs[index];
+    if (!digest_equal(used->lock.revision, bundle.identity.revision))
+        return FAILURE(STATUS_INVALID,
+                       "two steps with different code are both named '%s', and a lock file is for "
+                       "one; give each its own name",
+                       used->lock.name);
+    size_t count = used->lock.bundle_count;
+    APPEND(pool, used->stored_bytes, count, entry_stored_bytes(entry));
+    APPEND(pool, used->lock.bundles, used->lock.bundle_count, bundle);
+    return STATUS_OK;
+}
+
+// A step that hit in the local cache may not be in the shared one yet.
+static Status publish_used(Recording *recording, const char *key_log) {
+    Pool *pool = recording->call->pool;
+    DigestMap seen = {.pool = pool};
+    Bytes log;
+    TRY(file_read(pool, key_log, SIZE_MAX, &log));
+    Status status = STATUS_OK;
+    for (char *rest = (char *)log.data; rest && !status;) {
+        Wanted wanted = {0};
+        if (!digest_parse(strsep(&rest, "\n"), &wanted.key) || digest_map_find(&seen, wanted.key))
+            continue;
+        TRY(digest_map_put(&seen, wanted.key, 0));
+        Pool scratch = {0};
+        Found found;
+        bool wrote;
+        status = lookup(recording->cache, &scratch, &wanted, &found);
+        if (!status)
+            status =
+                cache_publish(recording->cache, &scratch, lookup_judge(&found), &found.hit, &wrote);
+        if (!status) status = note_bundle(recording, &found.hit.entry);
+        pool_free(&scratch);
+    }
+    return status;
+}
+
+static Status report(const Invocation *call, const Used *used) {
+    const Lock *lock = &used->lock;
+    Json json = {.text = {.pool = call->pool}};
+    json_begin_object(&json, NULL);
+    json_string(&json, "name", lock->name);
+    json_string(&json, "revision", digest_hex(lock->revision).text);
+    json_string(&json, "lock", lock->path);
+    json_begin_array(&json, "bundles");
+    if (!call->json) printf("%s, revision %s\n", lock->name, digest_hex(lock->revision).text);
+    for (size_t i = 0; i < lock->bundle_count; i++) {
+        const LockedBundle *bundle = &lock->bundles[i];
+        json_begin_object(&json, NULL);
+        identity_write_json(&json, bundle->key, &bundle->identity);
+        json_string(&json, "digest", digest_hex(bundle->content).text);
+        json_count(&json, "stored_bytes", used->stored_bytes[i]);
+        json_end_object(&json);
+        if (!call->json)
+            printf("  %s\n", identity_show(call->pool, bundle->key, &bundle->identity,
+                                           used->stored_bytes[i]));
+    }
+    json_end_array(&json);
+    json_end_object(&json);
+    if (!call->json)
+        printf("%zu bundle%s; the lock file is %s\n", lock->bundle_count,
+               plural(lock->bundle_count), lock->path);
+    return call->json ? print_json(&json) : STATUS_OK;
+}
+
+static Status write_locks(const Recording *recording) {
+    const Invocation *call = recording->call;
+    const char *named = option_value(call, "lock");
+    if (recording->program_count == 0)
+        return FAILURE(STATUS_INVALID,
+                       "%s ran no step; it must call each step once with each shape, and use this "
+                       "command's caches",
+                       call->operands[0]);
+    if (named && recording->program_count > 1)
+        return FAILURE(STATUS_INVALID,
+                       "--lock names one program's lock file, and %zu were recorded; leave it out, "
+                       "and each gets NAME.lock",
+                       recording->program_count);
+    for (Used *used = recording->programs; used < recording->programs + recording->program_count;
+         used++) {
+        const Lock *old;
+        NEED(used->lock.path = named ? named : pool_format(call->pool, "%s.lock", used->lock.name));
+        TRY(stage_old_lock(call->pool, used->lock.path, &old));
+        // Ranks load in any order, and the file must not depend on it.
+        Lock sorted = used->lock;
+        NEED(sorted.bundles = pool_copy(call->pool, sorted.bundles,
+                                        sorted.bundle_count * sizeof *sorted.bundles));
+        lock_sort(&sorted);
+        TRY(lock_write(&sorted));
+        TRY(report(call, used));
+    }
+    return STATUS_OK;
+}
+
+static Status run(Invocation *call) {
+    Recording recording = {.call = call};
+    const Lock *old;
+    if (option_value(call, "lock"))
+        TRY(stage_old_lock(call->pool, option_value(call, "lock"), &old));
+    TRY(open_cache(call, &recording.cache));
+    const char *folder = getenv("TMPDIR");
+    char *key_log =
+        pool_format(call->pool, "%s/megaaot-keys.XXXXXX", folder && folder[0] ? folder : "/tmp");
+    NEED(key_log);
+    const int descriptor = mkstemp(key_log);
+    if (descriptor < 0) return SYSTEM_FAILURE(errno, "cannot create %s", key_log);
+    close(descriptor);
+    Status status = set_environment(&recording, key_log);
+    if (!status) status = run_trainer(call);
+    if (!status) status = publish_used(&recording, key_log);
+    unlink(key_log);
+    return status ? status : write_locks(&recording);
+}
+
+const Command record_command = {
+    .name = "record",
+    .operands = "-- COMMAND...",
+    .summary = "Run a trainer, publish the steps that it records, and write their lock files",
+    .details = "Options go before the --. The trainer runs to its end, so give it a short run that "
+               "calls\neach step once with each shape.",
+    .least_operands = 1,
+    .most_operands = SIZE_MAX,
+    .options =
+        (const Option[]){
+            {.name = "lock", .value = "FILE", .help = "where to write the lock file (NAME.lock)"},
+            {0}},
+    .run = run,
+};
