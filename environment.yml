@@ -22,6 +22,7 @@ dependencies:
   - python=3.12
   - numpy=2
   - pytest=9
+  - pytorch=2.10=cpu_generic*
   - clang-format=21
   - clang-tools=21
   - buildifier=8

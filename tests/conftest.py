@@ -68,3 +68,19 @@ def regression(tmp_path):
         for file in (TOP / "examples/regression").glob(pattern):
             shutil.copyfile(file, copy / file.name)
     return copy / "regression.yaml"
+
+
+@pytest.fixture(scope="session")
+def recorder_env():
+    """Where Python finds the package, and the package its library and its command."""
+    return {
+        "PYTHONPATH": f"{TOP}/python:{TOP}/examples/pytorch",
+        "MEGAAOT_LIBRARY": f"{TOP}/aot/record/libmegaaot_aot.so",
+        "MEGAAOT_COMMAND": f"{TOP}/tools/command/megaaot",
+    }
+
+
+@pytest.fixture
+def recorder(megaaot, recorder_env):
+    megaaot.env |= recorder_env
+    return megaaot

@@ -6,6 +6,30 @@ PROGRAMS = [
     "//tests/programs:bundles",
 ]
 
+RECORDING = [
+    "//aot/record:include/megaaot_aot.h",
+    "//aot/record:libmegaaot_aot.so",
+    "//examples/pytorch:scripts",
+    "//examples/pytorch:train",
+    "//examples/recording:train.cu",
+    "//loader:include/megaaot.h",
+    "//python",
+]
+
+python_test(
+    name = "adapter_test",
+    data = RECORDING + ["conftest.py"],
+)
+
+python_test(
+    name = "recording_test",
+    size = "large",
+    data = RECORDING + [
+        "conftest.py",
+        "trainers.py",
+    ],
+)
+
 c_test(
     name = "kernels_test",
     deps = [
@@ -23,7 +47,7 @@ python_test(
 sh_test(
     name = "pack",
     srcs = ["run.sh"],
-    data = glob(["*.py"]) + PROGRAMS[1:] + [
+    data = glob(["*.py"]) + PROGRAMS[1:] + RECORDING + [
         ":kernels_test",
         "//tests:conftest.py",
         "//tools/command:megaaot",

@@ -1,0 +1,5 @@
+filegroup(
+    name = "python",
+    srcs = glob(["megaaot/**/*.py"]) + ["megaaot/py.typed"],
+    visibility = ["//tests:__subpackages__"],
+)

@@ -1,0 +1,88 @@
+"""The library's objects, each freed when Python lets go of it."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from megaaot._library import CTensor, Layout, c_tensors, library
+
+Scalar = bool | int | float | str
+
+
+class Handle:
+    def __init__(self) -> None:
+        self.pointer = ctypes.c_void_p()
+
+    def _own(self, free: Callable[[Any], object]) -> None:
+        # At exit the driver may be gone, and the process takes everything with it anyway.
+        weakref.finalize(self, free, self.pointer).atexit = False  # type: ignore[misc]
+
+
+class Arena(Handle):
+    """`layouts` are the given ones, at their new addresses."""
+
+    def __init__(self, layouts: Sequence[Layout], slot: int | None) -> None:
+        super().__init__()
+        tensors, size = c_tensors(layouts), ctypes.sizeof(CTensor)
+        wanted = -1 if slot is None else slot
+        library().megaaot_arena_create(wanted, tensors, len(tensors), size, self.pointer)
+        self._own(library().megaaot_arena_free)
+        self.layouts = [
+            layout._replace(address=tensor.data or 0, bytes=tensor.bytes)
+            for layout, tensor in zip(layouts, tensors, strict=True)
+        ]
+
+
+class Request(Handle):
+    def __init__(
+        self,
+        name: str,
+        source: bytes,
+        arena: Arena,
+        dims: Mapping[str, int],
+        config: Mapping[str, Scalar],
+    ) -> None:
+        super().__init__()
+        self.arena = arena
+        self._own(library().megaaot_request_free)
+        create = library().megaaot_request_from_arena
+        create(name.encode(), source, len(source), arena.pointer, self.pointer)
+        for dim, size in dims.items():
+            library().megaaot_request_dim(self.pointer, dim.encode(), size)
+        for field, value in config.items():
+            self._set(field.encode(), value)
+
+    def _set(self, field: bytes, value: Scalar) -> None:
+        if isinstance(value, bool):
+            library().megaaot_request_bool(self.pointer, field, value)
+        elif isinstance(value, int) and -(2**63) <= value < 2**63:
+            library().megaaot_request_int(self.pointer, field, value)
+        elif isinstance(value, float) and math.isfinite(value):
+            library().megaaot_request_float(self.pointer, field, value)
+        else:
+            text = str(value).replace("\0", "\\0").encode(errors="backslashreplace")
+            library().megaaot_request_string(self.pointer, field, text)
+
+
+class Bundle(Handle):
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        library().megaaot_load(request.pointer, self.pointer)
+        self._own(library().megaaot_unload)
+        self.key: str = library().megaaot_bundle_key(self.pointer).decode()
+
+    def graph(self, name: str) -> ctypes.c_void_p:
+        graph = ctypes.c_void_p()
+        library().megaaot_find_graph(self.pointer, name.encode(), graph)
+        return graph
+
+    def tensor(self, name: str) -> Layout:
+        tensor = ctypes.POINTER(CTensor)()
+        library().megaaot_find_tensor(self.pointer, name.encode(), tensor)
+        return tensor.contents.layout()
+
+    def note(self, name: str) -> str:
+        text: bytes = library().megaaot_bundle_note(self.pointer, name.encode())
+        return text.decode()

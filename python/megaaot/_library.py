@@ -1,0 +1,128 @@
+"""libmegaaot_aot through ctypes. megaaot.h and megaaot_aot.h are the manual of these calls."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megaaot._errors import BY_STATUS, MachineError
+
+
+class Layout(NamedTuple):
+    """A tensor as the library sees it. Strides count elements."""
+
+    name: str
+    role: str
+    type: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    address: int = 0
+    bytes: int = 0
+
+
+class CTensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("role", c_char_p),
+        ("type", c_char_p),
+        ("rank", c_size_t),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+    )
+
+    def layout(self) -> Layout:
+        words = (self.name.decode(), self.role.decode(), self.type.decode())
+        shape, strides = tuple(self.shape[: self.rank]), tuple(self.strides[: self.rank])
+        return Layout(*words, shape, strides, self.data or 0, self.bytes)
+
+
+def c_tensors(layouts: Sequence[Layout]) -> "ctypes.Array[CTensor]":
+    array = (CTensor * len(layouts))()
+    for tensor, layout in zip(array, layouts, strict=True):
+        numbers = c_int64 * len(layout.shape)
+        tensor.name, tensor.role = layout.name.encode(), layout.role.encode()
+        tensor.type, tensor.rank = layout.type.encode(), len(layout.shape)
+        tensor.shape, tensor.strides = numbers(*layout.shape), numbers(*layout.strides)
+        tensor.data = layout.address
+    return array
+
+
+class Call(ctypes.Structure):
+    _fields_ = (("graph", c_char_p), ("round", c_int), ("is_first", c_int), ("seed", c_uint64))
+
+
+CallFunction = ctypes.CFUNCTYPE(c_int, POINTER(Call), c_void_p)
+
+_HANDLE, _OUT, _TEXT = c_void_p, POINTER(c_void_p), c_char_p
+
+# These return a status, which is raised.
+_CHECKED: dict[str, tuple[Any, ...]] = {
+    "arena_create": (c_int, POINTER(CTensor), c_size_t, c_size_t, _OUT),
+    "find_graph": (_HANDLE, _TEXT, _OUT),
+    "find_tensor": (_HANDLE, _TEXT, POINTER(POINTER(CTensor))),
+    "launch": (_HANDLE, c_void_p),
+    "load": (_HANDLE, _OUT),
+    "record_begin": (_HANDLE, _HANDLE, _OUT),
+    "record_constant": (_HANDLE, c_void_p, c_size_t),
+    "record_finish": (_HANDLE, CallFunction, CallFunction, c_void_p),
+    "record_free": (_HANDLE,),
+    "record_graph": (_HANDLE, _TEXT, c_void_p),
+    "record_note": (_HANDLE, _TEXT, _TEXT),
+    "record_random": (_HANDLE, c_void_p, c_void_p, c_uint64),
+    "record_tensor": (_HANDLE, POINTER(CTensor), c_size_t),
+    "request_bool": (_HANDLE, _TEXT, c_int),
+    "request_dim": (_HANDLE, _TEXT, c_int64),
+    "request_float": (_HANDLE, _TEXT, c_double),
+    "request_from_arena": (_TEXT, _TEXT, c_size_t, _HANDLE, _OUT),
+    "request_int": (_HANDLE, _TEXT, c_int64),
+    "request_string": (_HANDLE, _TEXT, _TEXT),
+    "watch_modules": (),
+    "write_tensor": (_HANDLE, _TEXT, c_void_p, c_size_t, c_void_p),
+}
+
+# The first of each is the type of the result.
+_PLAIN: dict[str, tuple[Any, ...]] = {
+    "arena_free": (None, _HANDLE),
+    "bundle_key": (_TEXT, _HANDLE),
+    "bundle_note": (_TEXT, _HANDLE, _TEXT),
+    "last_error": (_TEXT,),
+    "random_offset": (c_uint64, _HANDLE),
+    "request_free": (None, _HANDLE),
+    "set_random": (None, _HANDLE, c_uint64, c_uint64),
+    "stop_watching": (None,),
+    "unload": (None, _HANDLE),
+}
+
+
+def library_path() -> str:
+    """In MEGAAOT_LIBRARY, in the tree that `./dev package` makes, or on the library path."""
+    name = "libmegaaot_aot.so"
+    packaged = Path(__file__).resolve().parents[2] / "lib" / name
+    return os.environ.get("MEGAAOT_LIBRARY") or (str(packaged) if packaged.exists() else name)
+
+
+def _raise_for(status: int, *_: object) -> int:
+    if status:
+        message = library().megaaot_last_error().decode(errors="replace")
+        raise BY_STATUS.get(status, MachineError)(message)
+    return status
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(library_path())
+    except OSError as error:
+        raise MachineError(f"{error}; use the package that `./dev package DIR` makes") from None
+    for name, arguments in _CHECKED.items():
+        function = getattr(loaded, f"megaaot_{name}")
+        function.argtypes, function.errcheck = arguments, _raise_for
+    for name, (result, *rest) in _PLAIN.items():
+        function = getattr(loaded, f"megaaot_{name}")
+        function.restype, function.argtypes = result, rest
+    return loaded

@@ -1,0 +1,101 @@
+"""One call of a step: its arguments, taken apart."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot._handles import Scalar
+from megaaot.torch import _tensors, _trees
+
+EXTRA_BYTES_MAX = 64 << 20
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def dense_like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """The layout in which a step sees an input: its own, or a dense one if it has gaps."""
+    return torch.empty_like(tensor, device=device, requires_grad=False)
+
+
+class Call:
+    """`signature` is equal for two calls that one bundle can serve."""
+
+    def __init__(self, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._count = len(args)
+        names = names[: len(args)] + [f"arg{i}" for i in range(len(names), len(args))]
+        self._arguments = dict(zip(names, args, strict=True)) | kwargs
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._rest = [(n, _trees.flatten(v, n, self.tensors)) for n, v in self._arguments.items()]
+        kinds = [
+            (type(t), t.dtype, t.shape, t.stride(), t.device, t.requires_grad, t.is_conj())
+            for t in self.tensors.values()
+        ]
+        self.signature = (*self._rest, *kinds)
+
+    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        items = [(n, _trees.substitute(v, n, tensors)) for n, v in self._arguments.items()]
+        return [value for _, value in items[: self._count]], dict(items[self._count :])
+
+    def check(self, device: torch.device, extras: Mapping[str, torch.Tensor]) -> None:
+        for name, tensor in (self.tensors | dict(extras)).items():
+            _tensors.check_plain(name, tensor)
+            if tensor.device != device:
+                raise UsageError(
+                    f"{name} is on {tensor.device}; move it to {device} before the step"
+                )
+            if tensor.requires_grad:
+                raise UsageError(f"{name} requires a gradient; detach it, or add it to `state`")
+            if name in extras and tensor.nbytes > EXTRA_BYTES_MAX:
+                raise UsageError(
+                    f"the step reaches {name}, too large to copy each time; add it to `state`"
+                )
+
+    def dims(self) -> dict[str, int]:
+        return {
+            f"{name}.{axis}": size
+            for name, tensor in self.tensors.items()
+            for axis, size in enumerate(tensor.shape)
+        }
+
+    def fields(self) -> dict[str, Scalar]:
+        fields: dict[str, Scalar] = {
+            f"argument:{name}": str(rest).replace(str(torch.Tensor), "tensor")
+            for name, rest in self._rest
+            if rest is not torch.Tensor
+        }
+        for name, tensor in self.tensors.items():
+            dense = dense_like(tensor, "meta")
+            kind, _, rest = _tensors.describe(dense).partition("[")
+            fields[f"input:{name}"] = kind + rest.partition("]")[2]
+        return fields
+
+
+def vary(tensors: Mapping[str, torch.Tensor], round_: int) -> dict[str, torch.Tensor]:
+    """Another batch, made from the real one so that it is as valid: its rows, drawn anew.
+
+    Shuffling alone would leave the gradient as it is, so one row also comes twice.
+    """
+    varied = dict(tensors)
+    batched = [tensor for tensor in tensors.values() if tensor.dim() and tensor.numel()]
+    if round_ == 0:
+        return varied
+    rows = max(batched, key=torch.Tensor.numel).shape[0] if batched else 0
+    for name, tensor in tensors.items():
+        if tensor.dim() and tensor.shape[0] == rows > 1:
+            order = (torch.arange(rows, device=tensor.device) + round_) % rows
+            order[-1] = order[0]
+            varied[name] = tensor[order]
+        elif tensor.dim() > 1 and rows == 1:
+            varied[name] = tensor.roll(round_, -1)
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            varied[name] = varied[name] * (1 - round_ / 8)
+    return varied

@@ -1,0 +1,477 @@
+"""Finds all that capture would bake into a step: the code that it reaches, and the values.
+
+docs/pytorch.md says what this sees and what it can't. Where it is unsure it takes in too much,
+which costs a recording, rather than too little, which would train wrongly.
+"""
+
+import argparse
+import collections
+import contextlib
+import enum
+import functools
+import importlib
+import importlib.util
+import inspect
+import itertools
+import logging
+import operator
+import pathlib
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot._handles import Scalar
+from megaaot.torch import _code, _tensors
+from megaaot.torch._state import MODULE_INTERNALS, Inventory
+from megaaot.torch._trees import field_name
+from megaaot.torch._watch import ABSENT, Watch, cell_value
+
+OBJECTS_MAX = 200_000
+TEXT_MAX = 500
+HOST_DATA_MAX = 1 << 20
+
+_SCALARS = (type(None), bool, int, float, str, bytes, complex)
+_BY_REPR = (enum.Enum, range, slice, pathlib.PurePath, torch.dtype, torch.device, torch.layout)
+_BY_REPR += (torch.memory_format, torch.Size, type(...), itertools.count)  # type: ignore[assignment]
+# With any of these in reach, an attribute may be read without being named.
+_REFLECTION = frozenset(
+    ["getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "fields"]
+)
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# The rest of Inductor's options change only speed, and some differ from machine to machine.
+_COMPILE_OPTIONS = (
+    "fallback_random",
+    "emulate_precision_casts",
+    "max_autotune",
+    "triton.cudagraphs",
+)
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_CLASS_INTERNALS = frozenset(["__dict__", "__weakref__", "__doc__", "__annotations__", "_abc_impl"])
+
+
+def _identities(read: Callable[[Any], object], items: list[Any]) -> list[int]:
+    return list(map(id, map(read, items)))
+
+
+class Reach:
+    """`fields` are the values, `code` the sources and libraries, and `extras` the GPU tensors that
+    are in reach and not in the state."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.fields: dict[str, Scalar] = {}
+        self.code: dict[str, str] = {}
+        self.extras: dict[str, torch.Tensor] = {}
+        self.watch = Watch()
+        self._inventory = inventory
+        self._state_names = {id(slot.tensor): slot.name for slot in inventory.slots}
+        self._seen: dict[int, tuple[str, object]] = {}
+        self._files: dict[str, set[str]] = collections.defaultdict(set)
+        self._functions: collections.Counter[str] = collections.Counter()
+        self._classes: set[type] = set()
+        self._words: set[str] = set()
+        # Objects of which only the attributes that some code names matter, and those done so far.
+        self._by_name: list[tuple[str, dict[str, Any], set[str], bool]] = []
+        self.watch.tensors += [slot.tensor for slot in inventory.slots]
+
+    def add(self, path: str, value: Any, whole: bool = True) -> None:
+        """With `whole`, an object's attributes count whether or not the user's code names them."""
+        text = self._text(path, value, whole)
+        if issubclass(type(value), torch.nn.Module) and not text.startswith("<"):
+            self._set(f"{path}.training", getattr(value, "_orig_mod", value).training)
+        is_number = type(value) in (bool, int, float)
+        self._set(path, value if is_number else text)
+
+    def finish(self) -> None:
+        self._parameters()
+        self._patches("functional", vars(torch.nn.functional))
+        while any([self._take_named(*entry) for entry in list(self._by_name)]):
+            pass
+        for label, parts in self._files.items():
+            self.code[f"source:{field_name(label)}"] = _code.digest(repr(sorted(parts)).encode())
+        self.watch.seal()
+
+    def _set(self, path: str, value: Scalar) -> None:
+        if isinstance(value, str) and len(value) > TEXT_MAX:
+            value = f"{value[: TEXT_MAX - 40]}... {_code.digest(value.encode(errors='replace'))}"
+        while path in self.fields and repr(self.fields[path]) != repr(value):
+            path += "'"
+        self.fields[path] = value
+
+    def _text(self, path: str, value: Any, whole: bool) -> str:
+        if isinstance(value, _SCALARS + _BY_REPR):
+            if isinstance(value, itertools.count):
+                self.watch.probes.append(value.__repr__)
+            return repr(value)
+        if type(value) is tuple:
+            return self._items(path, "", enumerate(value), whole)
+        if id(value) in self._state_names:
+            return f"{self._state_names[id(value)]} {_tensors.describe(value)}"
+        # Some objects are made as they are read, so each is held, or its id could be used again.
+        # One that was taken by name is visited again if it turns out to count whole.
+        visit = self._visitor(value)
+        key = ~id(value) if not whole and visit in (self._other, self._container) else id(value)
+        known = self._seen.get(id(value)) or self._seen.get(key)
+        if known:
+            return known[0]
+        if len(self._seen) > OBJECTS_MAX:
+            raise UsageError(
+                f"the step reaches too many objects, by way of {path[:200]}; pass it less"
+            )
+        self._seen[key] = (f"<{path}>", value)
+        return visit(path, value, whole)
+
+    def _visitor(self, value: Any) -> Callable[[str, Any, bool], str]:
+        kinds: list[tuple[Any, Callable[[str, Any, bool], str]]] = [
+            (torch.Tensor, self._tensor),
+            (torch.nn.Module, self._module),
+            (torch.optim.Optimizer, self._optimizer),
+            (types.FunctionType, self._function),
+            (type, self._class),
+            (types.ModuleType, self._python_module),
+            (dict | list | set | frozenset | collections.deque, self._container),
+        ]
+        # isinstance would believe a proxy's __class__.
+        return next((visit for kind, visit in kinds if issubclass(type(value), kind)), self._other)
+
+    def _items(self, path: str, kind: str, items: Iterable[tuple[Any, Any]], whole: bool) -> str:
+        texts: list[str] = []
+        for key, item in list(items):
+            is_plain = isinstance(key, str | int)
+            name = field_name(key) if is_plain else self._text(f"{path}.key", key, whole)
+            inner = f"{path}.{name if is_plain else len(texts)}"
+            label = "" if type(key) is int and key == len(texts) else f"{name}="
+            texts.append(label + self._text(inner, item, whole))
+        return f"{kind}({', '.join(texts)})"
+
+    def _container(self, path: str, value: Any, whole: bool) -> str:
+        kind = self._class(path, type(value), whole)
+        if _code.is_user_module(type(value).__module__) and hasattr(value, "__dict__"):
+            self._attributes(path, kind, value, True)
+        if isinstance(value, dict):
+            self.watch.dicts.append(value)
+            # A field for each entry lets a miss name the one that changed.
+            if 0 < len(value) <= 64 and all(isinstance(key, str) for key in value):
+                for key, item in list(value.items()):
+                    self.add(f"{path}.{field_name(key)}", item, whole)
+                return f"{kind}({', '.join(value)})"
+            return self._items(path, kind, value.items(), whole)
+        if isinstance(value, list):
+            self.watch.lists.append(value)
+        else:
+            self.watch.probes.append(lambda: list(map(id, value)))
+        if isinstance(value, set | frozenset):
+            return f"{kind}({sorted(self._text(f'{path}.item', item, whole) for item in value)})"
+        return self._items(path, kind, enumerate(value), whole)
+
+    def _host_data(self, path: str, kind: str, size: int, read: Callable[[], bytes]) -> str:
+        if size > HOST_DATA_MAX:
+            raise UsageError(
+                f"the step reaches {path}, {size} bytes on the host that a graph can't read; "
+                "pass what it needs of them as an input on the GPU"
+            )
+        self.watch.probes.append(read)
+        return f"{kind} {_code.digest(read())}"
+
+    def _tensor(self, path: str, value: torch.Tensor, whole: bool) -> str:
+        _tensors.check_plain(path, value)
+        if value.is_meta:
+            return _tensors.describe(value)
+        if not _tensors.on_gpu(value):
+            flat: Callable[[], list[Any]] = lambda: value.detach().flatten().tolist()  # noqa: E731
+            kind = f"{_tensors.describe(value)} on the host"
+            if value.numel() == 1:
+                kind += f" {flat()}"
+            return self._host_data(path, kind, value.nbytes, lambda: repr(flat()).encode())
+        if value.grad_fn is not None:
+            return "a result of the last call"
+        self.extras[path] = value
+        self.watch.tensors.append(value)
+        return _tensors.describe(value)
+
+    def _hooks(self, holder: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
+        """A hook's key is a counter of the whole process, so only the order counts."""
+        found = []
+        for name in names:
+            hooks = getattr(holder, name, None)
+            if hooks is not None:
+                self.watch.dicts.append(hooks)
+            if hooks:
+                found.append((name, tuple(hooks.values())))
+        return found
+
+    def _module(self, path: str, module: torch.nn.Module, whole: bool) -> str:
+        attributes = vars(module)
+        if "_orig_mod" in module._modules:
+            context = attributes.get("dynamo_ctx")
+            options = getattr(context, "compiler_config", None) or {}
+            compiled = [name for name in _COMPILE_OPTIONS if options.get(name)]
+            hooks = self._items(path, "", self._hooks(module, _MODULE_HOOKS), True)
+            return (
+                f"{self._text(path, module._modules['_orig_mod'], True)} compiled{compiled}{hooks}"
+            )
+        self.watch.dicts += [attributes, module._parameters, module._buffers, module._modules]
+        for key, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in self._state_names:
+                raise UsageError(
+                    f"the step reaches the parameter {path}.{key}; add its module to `state`"
+                )
+        items = [item for item in attributes.items() if item[0] not in MODULE_INTERNALS]
+        items += [*module._parameters.items(), *module._buffers.items()]
+        items += self._hooks(module, _MODULE_HOOKS)
+        for key, child in list(module._modules.items()):
+            inner = f"{path}.{field_name(key)}"
+            if child is not None and child.training != module.training:
+                items.append((f"{key}.training", child.training))
+            self._set(inner, self._text(inner, child, True))
+        text = self._items(path, self._class(path, type(module), True), items, True)
+        return f"{text} of {', '.join(module._modules)}" if module._modules else text
+
+    def _own_attributes(self, path: str, holder: object, skipped: set[str]) -> None:
+        """What the user has hung on one of PyTorch's objects, whose own names start with "_"."""
+        private = {key for key in vars(holder) if key.startswith("_")}
+        self._by_name.append((path, vars(holder), skipped | private, False))
+
+    def _parameters(self) -> None:
+        slots = self._inventory.parameters()
+        for slot in slots:
+            self._own_attributes(slot.name, slot.tensor, set())
+            for name, hooks in self._hooks(slot.tensor, _TENSOR_HOOKS):
+                self.add(f"{slot.name}.{name}", hooks)
+        # Until a tensor's first hook or attribute, there is nothing of it to watch.
+        tensors = [slot.tensor for slot in slots]
+        for read in map(operator.attrgetter, _TENSOR_HOOKS):
+            self.watch.probes.append(functools.partial(_identities, read, tensors))
+        attributes = list(map(vars, tensors))
+        self.watch.probes.append(lambda: list(map(len, attributes)))
+
+    def _optimizer(self, path: str, optimizer: torch.optim.Optimizer, whole: bool) -> str:
+        if not any(optimizer is known for known in self._inventory.optimizers.values()):
+            raise UsageError(f"the step reaches the optimizer {path}; add it to `state`")
+        # load_state_dict replaces both.
+        groups, state = (
+            self.watch.entry(vars(optimizer), key) for key in ("param_groups", "state")
+        )
+        self.watch.lists.append(groups)
+        self.watch.dicts += [state, *state.values()]
+        for index, group in enumerate(groups):
+            self.watch.dicts.append(group)
+            self.watch.lists.append(group["params"])
+            names = [self._state_names[id(parameter)] for parameter in group["params"]]
+            self._set(
+                f"{path}.{index}.params", f"{len(names)} {_code.digest(repr(names).encode())}"
+            )
+            for key, value in group.items():
+                if key not in ("params", "param_names"):
+                    self.add(f"{path}.{index}.{field_name(key)}", value)
+        self._own_attributes(path, optimizer, {"param_groups", "state", "defaults"})
+        self.watch.probes.append(vars(optimizer).__len__)
+        kind = self._class(path, type(optimizer), True)
+        return self._items(path, kind, self._hooks(optimizer, _STEP_HOOKS), True)
+
+    def _library(self, module: str | None) -> None:
+        package = (module or "").partition(".")[0]
+        version = _code.library_version(package)
+        if version is not None:
+            self.code[f"library:{package}"] = version
+
+    def _source(self, module: str | None, file: str | None, part: str) -> str:
+        label = _code.file_label(module, file)
+        self._files[label] |= {part, _code.file_digest(file) if file else ""}
+        return label.removesuffix(".py").replace("/", ".")
+
+    def _function(self, path: str, function: types.FunctionType, whole: bool) -> str:
+        code, home = function.__code__, function.__globals__
+        module, name = home.get("__name__"), function.__qualname__
+        # Closures and lambdas share their names.
+        self._functions[name] += 1
+        if self._functions[name] > 1:
+            name += f"#{self._functions[name]}"
+        is_users = _code.is_user_file(code.co_filename) and _code.is_user_module(module)
+        self._seen[id(function)] = (name, function)
+        compiled = vars(function).get("_torchdynamo_orig_callable")
+        # functools.wraps copies that attribute to the user's own wrapper.
+        if compiled is not None and not is_users:
+            return f"compiled({self._text(path, compiled, whole)})"
+        prefix = field_name(name.replace(".<locals>", "")) if is_users else path
+        # A library's decorator holds the user's function, and its own settings, in its closure.
+        if is_users or "__wrapped__" in vars(function) or "<locals>" in name:
+            for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                self.watch.cells.append(cell)
+                if cell_value(cell) is not ABSENT:
+                    self.add(f"{prefix}.{variable}", cell_value(cell), whole=not is_users)
+        if not is_users:
+            self._library(module)
+            return name
+        facts = _code.facts(code)
+        self._words |= facts.words
+        self.watch.probes.append(lambda: (id(function.__code__), id(function.__defaults__)))
+        label = self._source(module, code.co_filename, f"{name} {facts.digest}")
+        positional = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+        for key, value in (defaults | (function.__kwdefaults__ or {})).items():
+            self.add(f"{prefix}.{key}", value, whole=False)
+        self._by_name.append((prefix, vars(function), {"__wrapped__"}, False))
+        for key in facts.globals:
+            if self.watch.entry(home, key) is not ABSENT and not key.startswith("__"):
+                self.add(f"{field_name(label)}.{key}", home[key], whole=False)
+        for imported, level, taken in facts.imports:
+            self._import(
+                importlib.util.resolve_name("." * level + imported, home.get("__package__")), taken
+            )
+        return name
+
+    def _import(self, name: str, taken: tuple[str, ...]) -> None:
+        """On a hit the function isn't called, so what it imports may not have been imported."""
+        package = name.partition(".")[0]
+        if package in sys.stdlib_module_names:
+            return
+        with contextlib.suppress(ImportError):
+            module = importlib.import_module(name)
+            self._text(name, module, False)
+            for child in taken:
+                if not hasattr(module, child):
+                    self._import(f"{name}.{child}", ())
+
+    def _class(self, path: str, kind: type, whole: bool) -> str:
+        self._seen[id(kind)] = (kind.__name__, kind)
+        for base in kind.__mro__:
+            if base in self._classes:
+                continue
+            self._classes.add(base)
+            if not _code.is_user_module(base.__module__):
+                self._library(base.__module__)
+                if issubclass(base, torch.nn.Module):
+                    self._patches(base.__name__, vars(base))
+                continue
+            file = getattr(sys.modules.get(base.__module__), "__file__", None)
+            self._source(base.__module__, file, f"class {base.__qualname__}")
+            self._class_members(base)
+        return kind.__name__
+
+    def _patches(self, path: str, members: Mapping[str, Any]) -> None:
+        """The user's own functions, assigned to a library's class or module."""
+        if members:
+            self.watch.probes.append(lambda: list(map(id, members.values())))
+        for key, value in list(members.items()):
+            if type(value) is types.FunctionType and _code.is_user_file(value.__code__.co_filename):
+                self.add(f"{path}.{key}", value)
+
+    def _class_members(self, kind: type) -> None:
+        """Methods that no reached code names are left out, with all that they would reach."""
+        members = {key: value for key, value in vars(kind).items() if key not in _CLASS_INTERNALS}
+        called_unnamed = {
+            key
+            for key in members
+            if (key.startswith("__") and inspect.isfunction(members[key]) and key != "__init__")
+            or key in ("forward", "backward", "setup_context")
+            or any(
+                key in vars(base)
+                and not key.startswith("__")
+                and not _code.is_user_module(base.__module__)
+                for base in kind.__mro__
+            )
+        }
+        self._words |= called_unnamed
+        self.watch.probes.append(lambda: list(map(id, vars(kind).values())))
+        self._by_name.append((field_name(kind.__name__), members, set(), False))
+
+    def _python_module(self, path: str, module: types.ModuleType, whole: bool) -> str:
+        name = vars(module).get("__name__", "")
+        self._seen[id(module)] = (f"module {name}", module)
+        if _code.is_user_module(name):
+            label = self._source(name, vars(module).get("__file__"), "")
+            self._by_name.append((field_name(label), vars(module), set(), True))
+        else:
+            self._library(name)
+        return f"module {name}"
+
+    def _take_named(
+        self, path: str, attributes: dict[str, Any], done: set[str], is_module: bool
+    ) -> bool:
+        reflects = not is_module and not self._words.isdisjoint(_REFLECTION)
+        wanted = [key for key in attributes if (reflects or key in self._words) and key not in done]
+        for key in wanted:
+            done.add(key)
+            value = self.watch.entry(attributes, key)
+            if not key.startswith("__") or inspect.isfunction(value):
+                self.add(f"{path}.{field_name(key)}", value, whole=False)
+        return bool(wanted)
+
+    def _parts(self, value: Any) -> Mapping[str, Any] | None:
+        """What a wrapper wraps."""
+        if isinstance(value, types.MethodType):
+            return {"function": value.__func__, "of": value.__self__}
+        if isinstance(value, types.MethodWrapperType | types.BuiltinMethodType):
+            owner = getattr(value, "__self__", None)
+            if not isinstance(owner, types.NoneType | types.ModuleType | type):
+                return {"name": value.__name__, "of": owner}
+        if isinstance(value, functools.partial):
+            return {"function": value.func, "args": value.args, **value.keywords}
+        if isinstance(value, staticmethod | classmethod):
+            return {"function": value.__func__}
+        if isinstance(value, property):
+            return {"function": value.fget}
+        if isinstance(value, functools.cached_property):
+            return {"function": value.func}
+        if isinstance(value, weakref.ref):
+            return {"of": value()}
+        if isinstance(value, torch.autocast):
+            self.watch.probes.append(lambda: (value.fast_dtype, value._enabled))
+            return {"device": value.device, "dtype": value.fast_dtype, "enabled": value._enabled}
+        if isinstance(value, tuple):
+            return dict(
+                zip(getattr(value, "_fields", map(str, itertools.count())), value, strict=False)
+            )
+        package = type(value).__module__.partition(".")[0]
+        # Triton's kernels and tuners, and functools' caches, also hold what they have compiled.
+        for name in ("fn", "__wrapped__") if package in ("triton", "functools") else ():
+            if hasattr(value, name):
+                return {"function": getattr(value, name)}
+        return {"value": value.value} if package == "triton" and hasattr(value, "value") else None
+
+    def _other(self, path: str, value: Any, whole: bool) -> str:
+        kind = self._class(path, type(value), whole)
+        home = type(value).__module__
+        parts = self._parts(value)
+        if parts is not None:
+            return self._items(path, kind, parts.items(), whole)
+        if isinstance(value, torch.GradScaler) and value.is_enabled():
+            raise UsageError(
+                f"{path} is an enabled GradScaler, whose state can't be recorded; use bf16"
+            )
+        if home == "numpy" and hasattr(value, "tobytes"):
+            shown = f"{kind} {value.dtype}{list(value.shape)} {value if value.size == 1 else ''}"
+            return self._host_data(path, shown, value.nbytes, value.tobytes)
+        if isinstance(value, types.BuiltinFunctionType) or home.startswith("torch._ops"):
+            return str(getattr(value, "__name__", kind))
+        if home in ("decimal", "fractions"):
+            return repr(value)
+        is_flags = isinstance(value, argparse.Namespace | types.SimpleNamespace)
+        is_opaque = home.partition(".")[0] in sys.stdlib_module_names and home != "collections"
+        if (is_opaque and not is_flags) or isinstance(value, logging.Logger):
+            return kind
+        return self._attributes(
+            path, kind, value, whole or not (is_flags or _code.is_user_module(home))
+        )
+
+    def _attributes(self, path: str, kind: str, value: Any, whole: bool) -> str:
+        for base in type(value).__mro__:
+            for name, member in vars(base).items():
+                if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
+                    self.watch.probes.append(lambda name=name: id(getattr(value, name, None)))  # type: ignore[misc]
+                    self.add(f"{path}.{name}", getattr(value, name, None), whole)
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict) and whole:
+            self.watch.dicts.append(attributes)
+            for key, item in list(attributes.items()):
+                self.add(f"{path}.{field_name(key)}", item)
+        elif isinstance(attributes, dict):
+            self.watch.probes.append(attributes.__len__)
+            self._by_name.append((path, attributes, set(), False))
+        return kind

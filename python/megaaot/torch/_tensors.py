@@ -1,0 +1,79 @@
+"""Between PyTorch's tensors and the library's."""
+
+from typing import Any
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot._library import Layout
+
+_TYPE_NAMES = {
+    torch.bool: "bool",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.uint32: "u32",
+    torch.uint64: "u64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.float8_e4m3fn: "f8e4m3",
+    torch.float8_e5m2: "f8e5m2",
+    torch.complex64: "c64",
+    torch.complex128: "c128",
+}
+_TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
+
+
+def on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def check_plain(name: str, tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        cure = (
+            "run the model once first" if torch.nn.parameter.is_lazy(tensor) else "use a plain one"
+        )
+        raise UsageError(f"{name} is a {type(tensor).__name__}, which can't be recorded; {cure}")
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    if not is_strided or tensor.dtype not in _TYPE_NAMES or tensor.is_conj() or tensor.is_neg():
+        raise UsageError(f"{name} is not a dense tensor of a common type; convert it to one")
+
+
+def layout_of(name: str, role: str, tensor: torch.Tensor) -> Layout:
+    check_plain(name, tensor)
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    return Layout(name, role, _TYPE_NAMES[tensor.dtype], shape, strides, tensor.data_ptr())
+
+
+def describe(tensor: torch.Tensor) -> str:
+    text = f"{_TYPE_NAMES.get(tensor.dtype, tensor.dtype)}{list(tensor.shape)}"
+    if tensor.layout == torch.strided and not tensor.is_contiguous():
+        text += f" strides {list(tensor.stride())}"
+    return text + " with grad" if tensor.requires_grad else text
+
+
+class _Memory:
+    """Device memory that PyTorch can adopt. It keeps its owner as long as a tensor uses it."""
+
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__: dict[str, Any] = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def view_of(layout: Layout, device: torch.device, owner: object) -> torch.Tensor:
+    """A tensor with a storage of its own, since torch.save writes a view's whole storage."""
+    dtype = _TYPES[layout.type]
+    if layout.bytes == 0:
+        return torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=device)
+    memory = torch.as_tensor(_Memory(layout.address, layout.bytes, owner), device=device)
+    return memory.view(dtype).as_strided(layout.shape, layout.strides)

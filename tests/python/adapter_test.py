@@ -1,0 +1,344 @@
+"""The adapter's key and state logic, with CPU tensors standing in for the GPU's."""
+
+import collections
+import dataclasses
+import importlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from torch import nn
+
+os.environ["MEGAAOT_ON_MISS"] = "error"
+sys.path.insert(0, os.path.abspath("python"))
+megaaot = importlib.import_module("megaaot")
+_call, _key, _state, _tensors, _trees = (
+    importlib.import_module(f"megaaot.torch._{name}")
+    for name in ("call", "key", "state", "tensors", "trees")
+)
+
+TRAINER = """
+import argparse, functools, torch
+from torch import nn
+import helpers
+
+flags = argparse.Namespace(clip=1.0, log_directory="/somewhere")
+settings = {"smoothing": 0.0}
+GAIN = 2
+mask = torch.ones(4)
+precision = torch.autocast("cpu", torch.bfloat16)
+
+class Net(nn.Module):
+    floor = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.drop, self.norm = nn.Linear(4, 4), nn.Dropout(0.1), nn.BatchNorm1d(4)
+        self.sizes = [1, 2]
+
+    def forward(self, x):
+        return self.activate(self.norm(self.drop(self.first(x))))
+
+    def activate(self, x, slope=0.1):
+        return torch.where(x > self.floor, x, x * slope * GAIN)
+
+def make(scale):
+    def step(x):
+        import late
+        with precision:
+            loss = helpers.reduce(model(x * mask)) * scale + settings["smoothing"] + late.BIAS
+        loss.backward()
+        clip(model.parameters(), flags.clip)
+        optimizer.step()
+    return step
+
+clip = functools.partial(nn.utils.clip_grad_norm_, norm_type=2)
+model = Net()
+optimizer = torch.optim.AdamW(model.parameters())
+config = {"seed": 1}
+step = make(1.0)
+"""
+
+
+@pytest.fixture
+def trainer(tmp_path, monkeypatch):
+    (tmp_path / "trainer.py").write_text(TRAINER)
+    (tmp_path / "helpers.py").write_text(
+        "POWER = 2\ndef reduce(x):\n    return x.pow(POWER).sum()\n"
+    )
+    (tmp_path / "late.py").write_text("BIAS = 0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(_tensors, "on_gpu", lambda tensor: True)
+    yield importlib.import_module("trainer")
+    for name in ("trainer", "helpers", "late"):
+        sys.modules.pop(name, None)
+
+
+def survey(trainer):
+    state = {"model": trainer.model, "optimizer": trainer.optimizer}
+    return _key.survey(trainer.step, state, trainer.config, _state.take_inventory(state))
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ("flags.clip = 0.5", "trainer.flags.clip"),
+        ("settings['smoothing'] = 0.1", "trainer.settings.smoothing"),
+        ("GAIN = 2.0", "trainer.GAIN"),
+        ("helpers.POWER = 3", "helpers.POWER"),
+        ("import late; late.BIAS = 1", "late.BIAS"),
+        ("helpers.reduce = lambda x: x.sum()", "helpers.reduce"),
+        ("step.__closure__[0].cell_contents = 2.0", "make.step.scale"),
+        ("Net.activate.__defaults__ = (0.2,)", "Net.activate.slope"),
+        ("Net.floor = 1.0", "Net.floor"),
+        ("clip = functools.partial(clip.func, norm_type=1)", "trainer.clip"),
+        ("precision.fast_dtype = torch.float16", "trainer.precision"),
+        ("mask = torch.ones(1)", "trainer.mask"),
+        ("config['seed'] = 2", "config.seed"),
+        ("model.drop.p = 0.2", "model.drop"),
+        ("model.sizes.append(3)", "model"),
+        ("model.eval()", "model.training"),
+        ("model.norm.eval()", "model"),
+        ("model.first.bias.requires_grad_(False)", "model.first"),
+        ("model.first.weight.data = torch.ones(4, 4).t()", "model.first"),
+        ("model.double()", "model.first"),
+        ("model.drop = nn.Identity()", "model.drop"),
+        ("model.first.register_forward_hook(lambda *_: None)", "model.first"),
+        (
+            "model.first.weight.register_hook(lambda grad: grad)",
+            "model.first.weight._backward_hooks",
+        ),
+        ("model.first.weight.clip = 2", "model.first.weight.clip"),
+        ("optimizer.clip = 2", "optimizer.clip"),
+        ("optimizer.param_groups[0]['lr'] = 0.1", "optimizer.0.lr"),
+        ("optimizer.param_groups[0]['betas'] = (0.5, 0.9)", "optimizer.0.betas"),
+    ],
+)
+def test_a_change_to_what_the_step_reaches_is_noticed_and_named(trainer, change, field):
+    before = survey(trainer)
+    assert before.watch.holds()
+    exec(change, vars(trainer))
+    assert not before.watch.holds()
+    assert field in before.differences(survey(trainer))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "flags.log_directory = '/elsewhere'",
+        "unrelated = 3",
+        "mask.mul_(2)",
+        "model.first.weight.data.mul_(2)",
+        "optimizer.param_groups[0]['lr'] = float('1e-3')",
+    ],
+)
+def test_what_a_graph_does_not_bake_leaves_the_key_alone(trainer, change):
+    before = survey(trainer)
+    exec(change, vars(trainer))
+    assert before.watch.holds()
+    assert survey(trainer).identity == before.identity
+
+
+@pytest.mark.parametrize(
+    ("start", "change"),
+    [
+        (
+            "g = torch.compile(step); A = 1; step = functools.wraps(g)(lambda x: g(x) * A)",
+            "A = 2",
+        ),
+        ("model = torch.compile(model)", "model.register_forward_hook(lambda *_: None)"),
+        ("steps = [make(w) for w in (1, 1, 2)]; step = lambda: steps", "steps[1] = make(2)"),
+        ("pair = (lambda: 1, lambda: 2); f = pair[0]; step = lambda: (pair, f)", "f = pair[1]"),
+        ("settings = type('Own', (dict,), {})(); settings.gain = 1", "settings.gain = 2"),
+    ],
+)
+def test_wrappers_closures_and_subclasses_hide_nothing(trainer, start, change):
+    exec(start, vars(trainer))
+    before = survey(trainer)
+    exec(change, vars(trainer))
+    assert not before.watch.holds()
+    assert survey(trainer).identity != before.identity
+
+
+@pytest.mark.parametrize(("holder", "name"), [(nn.functional, "dropout"), (nn.Linear, "forward")])
+def test_a_patched_layer_is_noticed(trainer, monkeypatch, holder, name):
+    before = survey(trainer)
+    monkeypatch.setattr(holder, name, trainer.helpers.reduce)
+    assert not before.watch.holds()
+    assert survey(trainer).identity != before.identity
+
+
+def test_modes_are_in_the_key(trainer):
+    before = survey(trainer)
+    with torch.no_grad():
+        assert not before.watch.holds()
+        assert before.differences(survey(trainer)) == ["mode.grad"]
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert not before.watch.holds()
+        assert before.differences(survey(trainer)) == ["mode.matmul_fp32"]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_another_process_elsewhere_has_the_same_key_until_a_file_changes(trainer, tmp_path):
+    def fields(folder):
+        code = f"""
+            import sys, json; sys.path[:0] = [{str(folder)!r}, "python"]
+            from megaaot.torch import _key, _state, _tensors
+            import trainer as t
+            _tensors.on_gpu = lambda tensor: True
+            state = dict(model=t.model, optimizer=t.optimizer)
+            inventory = _state.take_inventory(state)
+            print(json.dumps(_key.survey(t.step, state, t.config, inventory).fields))
+        """
+        return json.loads(
+            subprocess.check_output([sys.executable, "-B", "-c", textwrap.dedent(code)])
+        )
+
+    (tmp_path / "copy").mkdir()
+    for file in tmp_path.glob("*.py"):
+        (tmp_path / "copy" / file.name).write_text(file.read_text().replace(".sum()", ".mean()"))
+    here, there = fields(tmp_path), fields(tmp_path / "copy")
+    assert [name for name in here | there if here.get(name) != there.get(name)] == [
+        "source:helpers.py"
+    ]
+    assert str(tmp_path) not in json.dumps(here)
+
+
+def test_running_the_step_can_be_undone(trainer):
+    before = survey(trainer)
+    before.watch.save()
+    exec(
+        "GAIN = 5; flags.clip = 9; model.cache = 1; model.sizes.pop(); model.eval()", vars(trainer)
+    )
+    before.watch.restore()
+    assert before.watch.holds()
+    assert survey(trainer).identity == before.identity
+
+
+def test_a_tensor_in_reach_is_an_input_and_a_parameter_must_be_state(trainer):
+    assert list(survey(trainer).extras) == ["trainer.mask"]
+    trainer.mask = nn.Linear(1, 1)
+    with pytest.raises(
+        megaaot.UsageError, match=r"trainer\.mask\.weight; add its module to `state`"
+    ):
+        survey(trainer)
+
+
+OPTIMIZERS = [
+    lambda p: torch.optim.AdamW(p, fused=True),
+    lambda p: torch.optim.Adam(p, amsgrad=True, weight_decay=0.1),
+    lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, nesterov=True),
+    lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, foreach=True),
+    lambda p: torch.optim.SGD(p, lr=0.1),
+]
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS)
+def test_the_state_that_is_made_ahead_trains_as_the_optimizers_own(trainer, make):
+    results = []
+    for is_ahead in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 1))
+        model[1].weight = model[0].weight
+        model[2].bias.requires_grad_(False)
+        optimizer = make(model.parameters())
+        slots = _state.take_inventory({"m": model, "o": optimizer}).slots if is_ahead else []
+        assert "m.1.weight" not in [slot.name for slot in slots]
+        for slot in (slot for slot in slots if slot.home):
+            optimizer.state[slot.home[1]][slot.home[2]] = torch.zeros_like(
+                slot.tensor, device="cpu"
+            )
+        optimizer.param_groups[0]["capturable"] = False
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.ones(2, 3)).sum().backward()
+            optimizer.step()
+        held = [t for p in model.parameters() for t in (p, *optimizer.state.get(p, {}).values())]
+        results.append([tensor.tolist() for tensor in held])
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (torch.optim.NAdam, "is a NAdam, whose initial state"),
+        (lambda p: torch.optim.SGD(p, momentum=0.9, dampening=0.1), "has dampening"),
+        (lambda p: "text", "it takes modules, optimizers and tensors"),
+    ],
+)
+def test_state_that_cannot_be_started_rightly_is_refused(trainer, make, cause):
+    with pytest.raises(megaaot.UsageError, match=cause):
+        _state.take_inventory(
+            {"model": trainer.model, "optimizer": make(trainer.model.parameters())}
+        )
+
+
+def test_state_on_the_host_is_refused():
+    with pytest.raises(megaaot.UsageError, match=r"model\.weight is on cpu; move"):
+        _state.take_inventory({"model": nn.Linear(1, 1)})
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass
+class Result:
+    loss: torch.Tensor
+    more: dict
+
+
+def test_nested_outputs_are_rebuilt_from_copies():
+    value = Result(torch.tensor(1.0), {"a b": [Pair(torch.tensor(2.0), None)], 3: "text"})
+    tensors = {}
+    _trees.flatten(value, "output", tensors)
+    assert list(tensors) == ["output.loss", "output.more.a%20b.0.left"]
+    rebuilt = _trees.builder(json.loads(json.dumps(_trees.encode(value, "output"))), tensors.get)()
+    assert rebuilt == value
+    assert rebuilt.loss.data_ptr() != value.loss.data_ptr()
+
+
+def test_calls_that_need_different_graphs_have_different_keys():
+    x = torch.ones(4, 6)
+    calls = [
+        (x, 1),
+        (x[:3], 1),
+        (x.double(), 1),
+        (x.t().contiguous().t(), 1),
+        (x, 2),
+        (x, 1.0),
+        ([x], 1),
+        (x, x),
+    ]
+    made = [_call.Call(["x", "y"], call, {}) for call in calls]
+    for a, b in itertools.combinations(made, 2):
+        assert a.signature != b.signature
+        assert (a.dims(), a.fields()) != (b.dims(), b.fields())
+    assert made[0].dims() == {"x.0": 4, "x.1": 6}
+
+
+def test_the_batches_for_verification_differ_and_keep_rows_together():
+    labels = torch.arange(5)
+    batch = {
+        "ids": labels[:, None].repeat(1, 3),
+        "labels": labels,
+        "offsets": torch.tensor([0, 2, 5]),
+    }
+    rounds = [_call.vary(batch, index) for index in range(3)]
+    assert len({tuple(sorted(one["labels"].tolist())) for one in rounds}) == 3
+    for one in rounds:
+        assert torch.equal(one["ids"][:, 0], one["labels"])
+        assert torch.equal(one["offsets"], batch["offsets"])
+
+
+def test_disabled_it_just_calls_the_function(monkeypatch):
+    monkeypatch.setenv("MEGAAOT_DISABLE", "1")
+    assert megaaot.torch.step(lambda x: x + 1, name="x", state={})(1) == 2
+    with pytest.raises(megaaot.UsageError, match="on_miss must be one of"):
+        megaaot.torch.step(print, name="x", state={}, on_miss="compile")
