@@ -15,6 +15,8 @@ constexpr size_t BYTES = 16;
 
 CUdeviceptr at(const void *pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
+bool same_bytes(const void *a, const void *b) { return std::memcmp(a, b, BYTES) == 0; }
+
 megaaot_tensor vector_of(const char *name, const char *role, void *data = nullptr) {
     return {name, role, "f32", 1, FOUR, nullptr, data, 0};
 }
@@ -115,7 +117,7 @@ protected:
         failure_save(&saved, static_cast<Status>(status));
         EXPECT_OK(megaaot_record_free(recording));
         recording = nullptr;
-        EXPECT_EQ(std::memcmp(floats(w.data), start, BYTES), 0) << "the state was not put back";
+        EXPECT_TRUE(same_bytes(floats(w.data), start)) << "the state was not put back";
         return static_cast<megaaot_status>(failure_restore(&saved));
     }
 
@@ -311,7 +313,7 @@ TEST_F(Recorder, TheLoaderWritesTheSeedAndAdvancesTheOffset) {
     ASSERT_OK(launch("step"));
     ASSERT_OK(launch("step"));
     const uint64_t expected[] = {0x123456789a, 0x100000008};
-    EXPECT_EQ(std::memcmp(floats(words), expected, BYTES), 0);
+    EXPECT_TRUE(same_bytes(floats(words), expected));
     EXPECT_EQ(megaaot_random_offset(bundle), 0x100000014U);
 }
 
