@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bundle/collective.h"
+
 #define REQUIRE(condition, ...)                                                                    \
     do {                                                                                           \
         if (!(condition)) return FAILURE(STATUS_CORRUPT, __VA_ARGS__);                             \
@@ -215,6 +217,20 @@ static Status check_node(const Plan *plan, const CubinKernel *details, const Nod
     }
 }
 
+static Status check_collectives(Pool *pool, const Plan *plan, const Graph *graph) {
+    for (size_t i = 0; i < graph->node_count; i++) {
+        if (!node_is_collective(&graph->nodes[i])) continue;
+        Collective collective;
+        Status status = collective_from_node(pool, &graph->nodes[i], &collective);
+        if (!status)
+            status = check_address(plan, collective.from, collective_from_bytes(&collective));
+        if (!status) status = check_address(plan, collective.to, collective_to_bytes(&collective));
+        if (status) failure_prefix("node %zu: ", i);
+        TRY(status);
+    }
+    return collectives_check_order(pool, graph);
+}
+
 static Status check_edges(const Graph *graph) {
     for (size_t i = 0; i < graph->edge_count; i++) {
         const Edge *edge = &graph->edges[i];
@@ -264,7 +280,8 @@ static Status check_plan(Pool *pool, const Plan *plan, Target target, CubinKerne
         const Graph *graph = &plan->graphs[i];
         REQUIRE(strcmp(i ? graph[-1].name : "", graph->name) < 0,
                 "graph %zu has no name, or is out of order", i);
-        const Status status = check_graph(plan, details, graph);
+        Status status = check_graph(plan, details, graph);
+        if (!status) status = check_collectives(pool, plan, graph);
         if (status) failure_prefix("graph '%s': ", graph->name);
         TRY(status);
     }

@@ -5,6 +5,7 @@ exports_files(["golden/module.cubin"])
 c_test(
     name = "bundle_test",
     srcs = [
+        "collective_test.cc",
         "format_test.cc",
         "key_test.cc",
     ],
