@@ -19,6 +19,7 @@ static const struct {
     [SETTING_TOOLKIT] = {"toolkit", "MEGAAOT_TOOLKIT", NULL},
     [SETTING_COMMAND] = {"command", "MEGAAOT_COMMAND", NULL},
     [SETTING_KEY_LOG] = {"key_log", "MEGAAOT_KEY_LOG", NULL},
+    [SETTING_SIGNING_KEY] = {"signing_key", "MEGAAOT_SIGNING_KEY", NULL},
 };
 
 Status settings_set(Settings *settings, const char *name, const char *value) {

@@ -16,6 +16,7 @@ typedef enum {
     SETTING_TOOLKIT,
     SETTING_COMMAND,
     SETTING_KEY_LOG,
+    SETTING_SIGNING_KEY,
     SETTING_COUNT,
 } Setting;
 

@@ -70,7 +70,7 @@ static Status read_bundle(Pool *pool, const Lock *lock, const Item *item, Locked
     return STATUS_OK;
 }
 
-static Status read_header(const Item *root, Lock *lock) {
+static Status check_format(const Item *root) {
     const Item *item = item_member(root, "format");
     if (!item)
         return MISTAKE(root->place,
@@ -82,6 +82,11 @@ static Status read_header(const Item *root, Lock *lock) {
             item->place,
             "this lock file has format '%s', and this megaaot reads format %d; upgrade megaaot",
             item->text, FORMAT_VERSION);
+    return STATUS_OK;
+}
+
+static Status read_header(const Item *root, Lock *lock) {
+    const Item *item;
     TRY(read_text(root, "name", &item));
     lock->name = item->text;
     TRY(at_place(item->place, program_name_check(lock->name)));
@@ -97,12 +102,63 @@ static bool is_shared_by_all(const Lock *lock, const Field *field) {
     return true;
 }
 
+// The programs that a path means.
+typedef struct {
+    const Item **items;
+    const char **paths;
+    size_t count;
+} Chosen;
+
+static Status choose(Pool *pool, const char *path, Chosen *chosen) {
+    char *file = pool_string(pool, path);
+    NEED(file);
+    char *choice = file_is_regular(file) ? NULL : strrchr(file, '#');
+    if (choice) *choice++ = '\0';
+    const Item *root;
+    TRY(document_read(pool, file, &root));
+    TRY(check_format(root));
+    const Item *programs = item_member(root, "programs");
+    Text names = {.pool = pool};
+    *chosen = (Chosen){0};
+    for (size_t i = 0; i < (programs ? item_count(programs) : 1); i++) {
+        const Item *item = programs ? item_at(programs, i) : root;
+        Lock lock;
+        TRY(read_header(item, &lock));
+        const char *full = pool_format(pool, "%s@%s", lock.name, digest_hex(lock.revision).text),
+                   *whole = full && programs ? pool_format(pool, "%s#%s", file, full) : path;
+        NEED(full && whole);
+        text_format(&names, " %s", lock.name);
+        if (choice && strcmp(choice, lock.name) != 0 && strcmp(choice, full) != 0) continue;
+        size_t count = chosen->count;
+        APPEND(pool, chosen->items, count, item);
+        APPEND(pool, chosen->paths, chosen->count, whole);
+    }
+    if (chosen->count) return STATUS_OK;
+    return FAILURE(STATUS_INVALID, "%s has no program '%s'; it has%s", file, choice ? choice : "",
+                   names.size ? text_string(&names) : " none");
+}
+
+Status lock_programs(Pool *pool, const char *path, const char ***paths, size_t *count) {
+    Chosen chosen;
+    TRY(choose(pool, path, &chosen));
+    *paths = chosen.paths;
+    *count = chosen.count;
+    return STATUS_OK;
+}
+
 // Members that aren't known are skipped, so that later versions can add some.
 Status lock_read(Pool *pool, const char *path, Lock *lock) {
     *lock = (Lock){.by_key.pool = pool};
     NEED(lock->path = pool_string(pool, path));
-    const Item *root, *bundles;
-    TRY(document_read(pool, path, &root));
+    Chosen chosen;
+    TRY(choose(pool, path, &chosen));
+    if (chosen.count > 1) {
+        failure_set(0, "%s means %zu programs; choose one, as FILE#NAME or as", path, chosen.count);
+        for (size_t i = 0; i < chosen.count; i++)
+            failure_append("%s %s", i ? " or" : "", chosen.paths[i]);
+        return STATUS_INVALID;
+    }
+    const Item *root = chosen.items[0], *bundles;
     TRY(read_header(root, lock));
     TRY(read_fields(pool, item_member(root, "defaults"), &lock->defaults, &lock->default_count));
     TRY(item_require(root, "a lock file", "bundles", &bundles));
@@ -124,45 +180,58 @@ Status lock_read(Pool *pool, const char *path, Lock *lock) {
     return STATUS_OK;
 }
 
-static Status write_file(Pool *pool, const Lock *lock) {
+static Status write_program(Pool *pool, const Lock *lock, Json *json) {
     const Identity *first = &lock->bundles[0].identity;
     Field *defaults = NULL;
     size_t default_count = 0;
     for (size_t i = 0; i < first->field_count; i++)
         if (is_shared_by_all(lock, &first->fields[i]))
             APPEND(pool, defaults, default_count, first->fields[i]);
-    Json json = {.text = {.pool = pool}, .expand = 3};
-    json_begin_object(&json, NULL);
-    json_count(&json, "format", FORMAT_VERSION);
-    json_string(&json, "name", lock->name);
-    json_string(&json, "revision", digest_hex(lock->revision).text);
-    json_begin_object(&json, "defaults");
-    fields_write_json(&json, defaults, default_count);
-    json_end_object(&json);
-    json_begin_array(&json, "bundles");
+    json_string(json, "name", lock->name);
+    json_string(json, "revision", digest_hex(lock->revision).text);
+    json_begin_object(json, "defaults");
+    fields_write_json(json, defaults, default_count);
+    json_end_object(json);
+    json_begin_array(json, "bundles");
     for (const LockedBundle *bundle = lock->bundles; bundle < lock->bundles + lock->bundle_count;
          bundle++) {
-        json_begin_object(&json, NULL);
-        json_string(&json, "key", digest_hex(bundle->key).text);
-        json_string(&json, "arch", target_name(bundle->identity.target).text);
-        fields_write_json(&json, bundle->identity.fields, bundle->identity.field_count);
-        if (bundle->content_is_known)
-            json_string(&json, "digest", digest_hex(bundle->content).text);
-        json_end_object(&json);
+        json_begin_object(json, NULL);
+        json_string(json, "key", digest_hex(bundle->key).text);
+        json_string(json, "arch", target_name(bundle->identity.target).text);
+        fields_write_json(json, bundle->identity.fields, bundle->identity.field_count);
+        if (bundle->content_is_known) json_string(json, "digest", digest_hex(bundle->content).text);
+        json_end_object(json);
     }
-    json_end_array(&json);
+    json_end_array(json);
+    return STATUS_OK;
+}
+
+static Status write_file(Pool *pool, const Lock *locks, size_t count) {
+    const bool is_list = count > 1;
+    Json json = {.text = {.pool = pool}, .expand = is_list ? 5 : 3};
+    json_begin_object(&json, NULL);
+    json_count(&json, "format", FORMAT_VERSION);
+    if (is_list) json_begin_array(&json, "programs");
+    for (size_t i = 0; i < count; i++) {
+        if (is_list) json_begin_object(&json, NULL);
+        TRY(write_program(pool, &locks[i], &json));
+        if (is_list) json_end_object(&json);
+    }
+    if (is_list) json_end_array(&json);
     json_end_object(&json);
     Bytes bytes;
     TRY(text_to_bytes(&json.text, &bytes));
-    return file_replace(lock->path, bytes);
+    return file_replace(locks->path, bytes);
 }
 
-Status lock_write(const Lock *lock) {
+Status lock_write_all(const Lock *locks, size_t count) {
     Pool pool = {0};
-    const Status status = write_file(&pool, lock);
+    const Status status = write_file(&pool, locks, count);
     pool_free(&pool);
     return status;
 }
+
+Status lock_write(const Lock *lock) { return lock_write_all(lock, 1); }
 
 static int by_key(const void *a, const void *b) {
     return memcmp(&((const LockedBundle *)a)->key, &((const LockedBundle *)b)->key, sizeof(Digest));

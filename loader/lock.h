@@ -24,9 +24,14 @@ typedef struct {
 } Lock;
 
 // Every key is worked out again from its values, so an edit or a bad merge is refused. `pool` must
-// stay where it is.
+// stay where it is. Of a file with several programs, `path` must choose one: FILE#NAME, or
+// FILE#NAME@REVISION.
 Status lock_read(Pool *pool, const char *path, Lock *lock);
-// The defaults that are written are the values that all the bundles share.
+// A path that lock_read takes, for each program that `path` means.
+Status lock_programs(Pool *pool, const char *path, const char ***paths, size_t *count);
+// Writes the programs to the first one's path. The defaults that are written are the values that
+// all of a program's bundles share.
+Status lock_write_all(const Lock *locks, size_t count);
 Status lock_write(const Lock *lock);
 
 // Orders the bundles by key, for a writer that has no order of its own.

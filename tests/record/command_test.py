@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -31,6 +32,35 @@ def test_what_the_trainer_used_is_published_and_locked(megaaot, trainer):
     ]
     fetched = megaaot.json("fetch", "regression.lock", "--cache=node", "--shared=shared")
     assert [bundle["dims"]["batch"] for bundle in fetched["bundles"]] == [1797]
+
+
+def test_one_lock_file_can_hold_all_of_a_jobs_programs(megaaot, trainer):
+    programs = ["regression.lock --set=batch=1797", "features.lock --graph=counting"]
+    megaaot("record", "--lock=job.lock", "--shared=shared", *trainer(*programs))
+    megaaot("record", "--lock=other.lock", *trainer(*reversed(programs)))
+    assert len({(megaaot.directory / name).read_text() for name in ("job.lock", "other.lock")}) == 1
+
+    def fetched(lock, **options):
+        found = megaaot.json("fetch", lock, "--cache=node", "--shared=shared", **options)
+        return [(bundle["name"], bundle["status"]) for bundle in found["bundles"]]
+
+    shutil.rmtree(megaaot.directory / "shared/v1/regression")
+    assert fetched("job.lock", code=3) == [("features", "fetched"), ("regression", "missing")]
+    assert fetched("job.lock#features") == [("features", "cached")]
+    assert "it has features regression" in megaaot("fetch", "job.lock#feature", code=2).stderr
+    assert "means 2 programs; choose one" in megaaot("run", "job.lock", code=2).stderr
+    megaaot("run", "job.lock#regression", "--steps=0")
+
+
+def test_signing_vouches_for_nothing_that_a_cache_already_held(megaaot, trainer, regression):
+    megaaot("keygen", "ci.key")
+    words = ["record", "--sign=ci.key", "--shared=shared"]
+    assert "not signed" in megaaot(*words, *trainer("features.lock"), code=1).stderr
+    megaaot("build", regression, "--set=batch=8", "--sign=ci.key", "--lock=built.lock")
+    megaaot(*words, "--", megaaot.program, "run", "built.lock", "--steps=0")
+    trusted = {"MEGAAOT_TRUSTED_KEYS": "ci.key.pub"}
+    megaaot("fetch", "regression.lock", "--cache=node", "--shared=shared", env=trusted)
+    assert "--sign" in megaaot("record", "--sign=absent", "--", "true", code=2).stderr
 
 
 @pytest.mark.parametrize(

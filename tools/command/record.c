@@ -53,6 +53,8 @@ static Status set_environment(const Recording *recording, const char *key_log) {
     TRY(export_paths(pool, "MEGAAOT_SHARED", shared, count));
     TRY(export_paths(pool, "MEGAAOT_CACHE", &recording->cache->local.directory, 1));
     TRY(export_paths(pool, "MEGAAOT_KEY_LOG", &key_log, 1));
+    const char *key = option_value(recording->call, "sign");
+    if (key) TRY(export_paths(pool, "MEGAAOT_SIGNING_KEY", &key, 1));
     if (setenv("MEGAAOT_ON_MISS", "record", 1) || unsetenv("MEGAAOT_DISABLE") ||
         (realpath("/proc/self/exe", self) && setenv("MEGAAOT_COMMAND", self, 0)))
         return NO_MEMORY();
@@ -91,18 +93,14 @@ static Status note_bundle(Recording *recording, const Entry *entry) {
     TRY(key_parse(pool, entry->key.text, &bundle.identity));
     size_t index = 0;
     while (index < recording->program_count &&
-           strcmp(recording->programs[index].lock.name, bundle.identity.name) != 0)
+           (strcmp(recording->programs[index].lock.name, bundle.identity.name) != 0 ||
+            !digest_equal(recording->programs[index].lock.revision, bundle.identity.revision)))
         index++;
     if (index == recording->program_count)
         APPEND(
             pool, recording->programs, recording->program_count,
             (Used){.lock = {.name = bundle.identity.name, .revision = bundle.identity.revision}});
     Used *used = &recording->programs[index];
-    if (!digest_equal(used->lock.revision, bundle.identity.revision))
-        return FAILURE(STATUS_INVALID,
-                       "two steps with different code are both named '%s', and a lock file is for "
-                       "one; give each its own name",
-                       used->lock.name);
     size_t count = used->lock.bundle_count;
     APPEND(pool, used->stored_bytes, count, entry_stored_bytes(entry));
     APPEND(pool, used->lock.bundles, used->lock.bundle_count, bundle);
@@ -162,32 +160,42 @@ static Status report(const Invocation *call, const Used *used) {
     return call->json ? print_json(&json) : STATUS_OK;
 }
 
+static int by_file(const void *left, const void *right) {
+    const Lock *a = left, *b = right;
+    int order = strcmp(a->path, b->path);
+    if (!order) order = strcmp(a->name, b->name);
+    return order ? order : memcmp(&a->revision, &b->revision, sizeof(Digest));
+}
+
 static Status write_locks(const Recording *recording) {
     const Invocation *call = recording->call;
     const char *named = option_value(call, "lock");
-    if (recording->program_count == 0)
+    const size_t count = recording->program_count;
+    if (count == 0)
         return FAILURE(STATUS_INVALID,
-                       "%s ran no step; it must call each step once with each shape, and use this "
-                       "command's caches",
+                       "%s ran no step; it must call or prepare each step once with each shape, "
+                       "and use this command's caches",
                        call->operands[0]);
-    if (named && recording->program_count > 1)
-        return FAILURE(STATUS_INVALID,
-                       "--lock names one program's lock file, and %zu were recorded; leave it out, "
-                       "and each gets NAME.lock",
-                       recording->program_count);
-    for (Used *used = recording->programs; used < recording->programs + recording->program_count;
-         used++) {
+    // Ranks load in any order, and a file must not depend on it.
+    Lock *sorted;
+    NEW(call->pool, sorted, count);
+    for (size_t i = 0; i < count; i++) {
+        Lock *lock = &recording->programs[i].lock;
         const Lock *old;
-        NEED(used->lock.path = named ? named : pool_format(call->pool, "%s.lock", used->lock.name));
-        TRY(stage_old_lock(call->pool, used->lock.path, &old));
-        // Ranks load in any order, and the file must not depend on it.
-        Lock sorted = used->lock;
-        NEED(sorted.bundles = pool_copy(call->pool, sorted.bundles,
-                                        sorted.bundle_count * sizeof *sorted.bundles));
-        lock_sort(&sorted);
-        TRY(lock_write(&sorted));
-        TRY(report(call, used));
+        NEED(lock->path = named ? named : pool_format(call->pool, "%s.lock", lock->name));
+        TRY(stage_old_lock(call->pool, lock->path, &old));
+        sorted[i] = *lock;
+        NEED(sorted[i].bundles =
+                 pool_copy(call->pool, lock->bundles, lock->bundle_count * sizeof *lock->bundles));
+        lock_sort(&sorted[i]);
     }
+    qsort(sorted, count, sizeof *sorted, by_file);
+    for (size_t first = 0, end = 1; end <= count; end++) {
+        if (end < count && strcmp(sorted[first].path, sorted[end].path) == 0) continue;
+        TRY(lock_write_all(&sorted[first], end - first));
+        first = end;
+    }
+    for (size_t i = 0; i < count; i++) TRY(report(call, &recording->programs[i]));
     return STATUS_OK;
 }
 
@@ -197,6 +205,9 @@ static Status run(Invocation *call) {
     if (option_value(call, "lock"))
         TRY(stage_old_lock(call->pool, option_value(call, "lock"), &old));
     TRY(open_cache(call, &recording.cache));
+    if (option_value(call, "sign"))
+        TRY(about_option("sign",
+                         cache_sign_with(recording.cache, call->pool, option_value(call, "sign"))));
     const char *folder = getenv("TMPDIR");
     char *key_log =
         pool_format(call->pool, "%s/megaaot-keys.XXXXXX", folder && folder[0] ? folder : "/tmp");
@@ -216,12 +227,16 @@ const Command record_command = {
     .operands = "-- COMMAND...",
     .summary = "Run a trainer, publish the steps that it records, and write their lock files",
     .details = "Options go before the --. The trainer runs to its end, so give it a short run that "
-               "calls\neach step once with each shape.",
+               "calls or\nprepares each step once with each shape.",
     .least_operands = 1,
     .most_operands = SIZE_MAX,
     .options =
-        (const Option[]){
-            {.name = "lock", .value = "FILE", .help = "where to write the lock file (NAME.lock)"},
-            {0}},
+        (const Option[]){{.name = "lock",
+                          .value = "FILE",
+                          .help = "one lock file for all the steps (else NAME.lock for each)"},
+                         {.name = "sign",
+                          .value = "KEY",
+                          .help = "sign with this secret key file, from `megaaot keygen`"},
+                         {0}},
     .run = run,
 };

@@ -1,12 +1,18 @@
 #include "tools/command/selection.h"
 
+#include <unistd.h>
+
 #include "base/file.h"
 #include "tools/command/output.h"
+
+static bool is_key(const char *operand, Digest *key) {
+    return digest_parse(operand, key) && !file_is_regular(operand);
+}
 
 Status request_operand(const Invocation *call, const char *operand, megaaot_request **request) {
     Digest key;
     *request = NULL;
-    if (digest_parse(operand, &key) && !file_is_regular(operand))
+    if (is_key(operand, &key))
         TRY(request_from_key(key, request));
     else
         TRY((Status)megaaot_request_from_lock(operand, request));
@@ -124,10 +130,19 @@ static Status visit_all(const Invocation *call, megaaot_request *request, Visit 
 }
 
 Status select_bundles(const Invocation *call, const char *operand, Visit *visit, void *context) {
-    megaaot_request *request;
-    Status status = request_operand(call, operand, &request);
-    if (!status) status = visit_all(call, request, visit, context);
-    megaaot_request_free(request);
+    const char **programs = &operand;
+    size_t count = 1;
+    // A pipe can be read only once, so it has to hold one program.
+    const bool is_pipe = access(operand, F_OK) == 0 && !file_is_regular(operand);
+    if (!is_pipe && !is_key(operand, &(Digest){0}))
+        TRY(lock_programs(call->pool, operand, &programs, &count));
+    Status status = STATUS_OK;
+    for (size_t i = 0; i < count && !status; i++) {
+        megaaot_request *request;
+        status = request_operand(call, programs[i], &request);
+        if (!status) status = visit_all(call, request, visit, context);
+        megaaot_request_free(request);
+    }
     return status;
 }
 
