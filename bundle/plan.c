@@ -36,6 +36,10 @@ uint64_t tensor_bytes(const Tensor *tensor) {
     return overflow ? UINT64_MAX : reach;
 }
 
+const char *tensor_role_name(const Tensor *tensor) {
+    return tensor->flags & TENSOR_GRADIENT ? GRADIENT_ROLE : role_names[tensor->role];
+}
+
 const char *tensor_show(Pool *pool, const Tensor *tensor) {
     Text text = {.pool = pool};
     text_format(&text, "%s[", type_names[tensor->type]);

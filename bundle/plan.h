@@ -89,7 +89,9 @@ typedef struct {
     uint64_t size;
 } Region;
 
-enum { TENSOR_WRITTEN = 1 };
+// A gradient lies at the end of a state, where only the plans that list it need memory, and starts
+// as zeros.
+enum { TENSOR_WRITTEN = 1, TENSOR_GRADIENT = 2 };
 
 typedef struct {
     uint64_t size, stride; // in elements
@@ -286,6 +288,8 @@ int name_index(const char *const *names, const char *name);
 uint32_t type_size(uint32_t type);
 // The bytes from a tensor's first element to the end of its last, or UINT64_MAX on overflow.
 uint64_t tensor_bytes(const Tensor *tensor);
+#define GRADIENT_ROLE "gradient"
+const char *tensor_role_name(const Tensor *tensor);
 // "f32[1797, 64]". Never NULL.
 const char *tensor_show(Pool *pool, const Tensor *tensor);
 // The device memory that the plan takes when nothing is bound.

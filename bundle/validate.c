@@ -102,7 +102,8 @@ static Status check_tensors(const Plan *plan) {
         REQUIRE(strcmp(i ? tensor[-1].name : "", tensor->name) < 0,
                 "tensor %zu has no name, or is out of order", i);
         REQUIRE(tensor->role < ROLE_COUNT && tensor->type < TYPE_COUNT &&
-                    tensor->rank <= PLAN_RANK_MAX && tensor->flags <= TENSOR_WRITTEN,
+                    tensor->rank <= PLAN_RANK_MAX &&
+                    tensor->flags <= (TENSOR_WRITTEN | TENSOR_GRADIENT),
                 "tensor '%s' is malformed", tensor->name);
         for (size_t a = 0; a < tensor->rank; a++)
             REQUIRE(tensor->axes[a].size <= INT64_MAX && tensor->axes[a].stride <= INT64_MAX,

@@ -36,7 +36,7 @@ static Status make_handles(megaaot_bundle *bundle) {
         }
         bundle->tensors[i] = (megaaot_tensor){
             .name = tensor->name,
-            .role = role_names[tensor->role],
+            .role = tensor_role_name(tensor),
             .type = type_names[tensor->type],
             .rank = tensor->rank,
             .shape = numbers,
@@ -57,7 +57,9 @@ Status request_open_cache(const megaaot_request *request, Pool *pool, Events *ev
     events->user = request->user;
     events->notice = request->notice;
     events->program = request->identity.name;
-    return cache_open(pool, &request->settings, events, cache);
+    TRY(cache_open(pool, &request->settings, events, cache));
+    const char *key = settings_get(&request->settings, SETTING_SIGNING_KEY);
+    return key ? cache_sign_with(cache, pool, key) : STATUS_OK;
 }
 
 // `megaaot record` learns from this file which bundles its trainer used.

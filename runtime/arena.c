@@ -54,12 +54,35 @@ static Status map(const Device *device, ArenaPiece piece, bool zeroed) {
     return status;
 }
 
-static Status add_piece(Arena *arena, ArenaPiece piece, bool zeroed) {
-    if (piece.bytes == 0) return STATUS_OK;
+static Status grow(Arena *arena, uint64_t area, uint64_t *held, uint64_t bytes, bool zeroed) {
+    if (bytes > ARENA_AREA_BYTES)
+        return FAILURE(STATUS_ENVIRONMENT, "a state and its scratch can each hold at most 512 GiB");
+    bytes = arena_whole_pages(bytes);
+    if (bytes <= *held) return STATUS_OK;
+    const ArenaPiece piece = {area + *held, bytes - *held};
     APPEND(&arena->pool, arena->pieces, arena->piece_count, piece);
     const Status status = map(&arena->device, piece, zeroed);
-    if (status) arena->piece_count--;
+    if (status)
+        arena->piece_count--;
+    else
+        *held = bytes;
     return status;
+}
+
+static Status grow_state(Arena *arena, uint64_t bytes) {
+    return grow(arena, ARENA_STATE(arena->slot), &arena->state_bytes, bytes, true);
+}
+
+static void unmap_between(Arena *arena, uint64_t start, uint64_t end) {
+    size_t kept = 0;
+    for (size_t i = 0; i < arena->piece_count; i++) {
+        const ArenaPiece piece = arena->pieces[i];
+        if (piece.address >= start && piece.address < end)
+            arena->device.driver.cuMemUnmap(piece.address, piece.bytes);
+        else
+            arena->pieces[kept++] = piece;
+    }
+    arena->piece_count = kept;
 }
 
 static void destroy(Arena *arena) {
@@ -67,8 +90,7 @@ static void destroy(Arena *arena) {
     bool pushed;
     device_enter(&arena->device, &pushed);
     driver->cuCtxSynchronize();
-    for (size_t i = 0; i < arena->piece_count; i++)
-        driver->cuMemUnmap(arena->pieces[i].address, arena->pieces[i].bytes);
+    unmap_between(arena, ARENA_FIRST, ARENA_END);
     driver->cuMemAddressFree(ARENA_STATE(arena->slot), 2 * ARENA_AREA_BYTES);
     device_leave(&arena->device, pushed);
     slots[arena->slot] = NULL;
@@ -93,15 +115,11 @@ static Status create(const Device *device, StateShape shape, Arena **out) {
     *arena = (Arena){.device = *device,
                      .slot = (uint32_t)shape.slot,
                      .layout = shape.layout,
-                     .state_bytes = shape.bytes,
                      .tensor_count = shape.tensor_count,
                      .users = 1};
     arena->given = pool_alloc(&arena->pool, shape.tensor_count, sizeof(bool));
     SavedFailure saved;
-    failure_save(&saved,
-                 arena->given
-                     ? add_piece(arena, (ArenaPiece){ARENA_STATE(shape.slot), shape.bytes}, true)
-                     : NO_MEMORY());
+    failure_save(&saved, arena->given ? grow_state(arena, shape.bytes) : NO_MEMORY());
     if (saved.status)
         destroy(arena);
     else
@@ -121,14 +139,12 @@ static Status join(const Device *device, StateShape shape, Arena **arena) {
     if (shape.slot < 0 || shape.slot >= ARENA_SLOTS)
         return FAILURE(STATUS_INVALID, "there is no arena slot %d; they go from 0 to %d",
                        shape.slot, ARENA_SLOTS - 1);
-    if (shape.bytes > ARENA_AREA_BYTES)
-        return FAILURE(STATUS_INVALID, "a state can hold at most 512 GiB");
     Arena *held = slots[shape.slot];
     if (!held) return create(device, shape, arena);
     if (shape.must_be_new || held->device.context != device->context ||
-        !digest_equal(held->layout, shape.layout) || held->state_bytes != shape.bytes ||
-        held->tensor_count != shape.tensor_count)
+        !digest_equal(held->layout, shape.layout) || held->tensor_count != shape.tensor_count)
         return other_slot(shape.slot, FAILURE(STATUS_ENVIRONMENT, "it holds another state"));
+    TRY(grow_state(held, shape.bytes));
     held->users++;
     *arena = held;
     return STATUS_OK;
@@ -147,19 +163,47 @@ void arena_leave(Arena *arena) {
     pthread_mutex_unlock(&mutex);
 }
 
-Status arena_need_scratch(Arena *arena, uint64_t bytes) {
-    if (bytes > ARENA_AREA_BYTES)
-        return FAILURE(STATUS_ENVIRONMENT, "scratch can hold at most 512 GiB");
-    bytes = arena_whole_pages(bytes);
+Status arena_need_state(Arena *arena, uint64_t bytes) {
     pthread_mutex_lock(&mutex);
-    const uint64_t held = arena->scratch_bytes;
-    const Status status =
-        bytes > held
-            ? add_piece(arena, (ArenaPiece){ARENA_SCRATCH(arena->slot) + held, bytes - held}, false)
-            : STATUS_OK;
-    if (!status && bytes > held) arena->scratch_bytes = bytes;
+    const Status status = grow_state(arena, bytes);
     pthread_mutex_unlock(&mutex);
     return status;
+}
+
+Status arena_need_scratch(Arena *arena, uint64_t bytes) {
+    pthread_mutex_lock(&mutex);
+    const Status status =
+        grow(arena, ARENA_SCRATCH(arena->slot), &arena->scratch_bytes, bytes, false);
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+static Status release(Arena *arena, uint64_t area, uint64_t *held) {
+    // Unmapping doesn't wait for the kernels that use the memory.
+    TRY(device_synchronise(&arena->device));
+    pthread_mutex_lock(&mutex);
+    unmap_between(arena, area, area + ARENA_AREA_BYTES);
+    *held = 0;
+    arena->scratch_user = NULL;
+    pthread_mutex_unlock(&mutex);
+    return STATUS_OK;
+}
+
+Status arena_release_state(Arena *arena) {
+    return release(arena, ARENA_STATE(arena->slot), &arena->state_bytes);
+}
+
+Status arena_release_scratch(Arena *arena) {
+    return release(arena, ARENA_SCRATCH(arena->slot), &arena->scratch_bytes);
+}
+
+uint64_t arena_lacks(const Region *region) {
+    pthread_mutex_lock(&mutex);
+    const Arena *arena = slots[arena_slot_of(region->address)];
+    uint64_t held = 0;
+    if (arena) held = region->kind == REGION_STATE ? arena->state_bytes : arena->scratch_bytes;
+    pthread_mutex_unlock(&mutex);
+    return region->size > held ? region->size - held : 0;
 }
 
 static Page *find_page(uint64_t address) {

@@ -10,8 +10,8 @@ typedef struct {
     Device device;
     uint32_t slot;
     Digest layout;
-    uint64_t state_bytes, scratch_bytes;
-    // Which of the state's tensors, in order of name, have been given values.
+    uint64_t state_bytes, scratch_bytes; // that have memory behind them
+    // Which of the state's tensors, in order of name and without gradients, have been given values.
     bool *given;
     size_t tensor_count, given_count;
     const void *scratch_user; // whose inputs the scratch holds
@@ -27,7 +27,7 @@ enum { ARENA_ANY_SLOT = -1 };
 typedef struct {
     int slot;
     Digest layout;
-    uint64_t bytes; // whole pages
+    uint64_t bytes; // that are needed now
     size_t tensor_count;
     bool must_be_new; // otherwise a state of the same layout in that slot is the one meant
 } StateShape;
@@ -36,8 +36,16 @@ typedef struct {
 Status arena_join(const Device *device, StateShape shape, Arena **arena);
 // Takes NULL. The last to leave waits for the context's work, and gives the memory back.
 void arena_leave(Arena *arena);
-// Scratch only grows, so what a bundle was loaded with stays.
+
+// These put memory behind the first `bytes` of an area. What a state gains is zeros.
+Status arena_need_state(Arena *arena, uint64_t bytes);
 Status arena_need_scratch(Arena *arena, uint64_t bytes);
+// These wait for the context's work, and give the memory back. The addresses stay reserved, so
+// graphs can run again once it is back.
+Status arena_release_state(Arena *arena);
+Status arena_release_scratch(Arena *arena);
+// How much of a state or scratch region has no memory behind it yet.
+uint64_t arena_lacks(const Region *region);
 
 // Pages of the constants' half. Each is counted, and starts as zeros.
 Status arena_join_pages(const Device *device, uint64_t address, uint64_t bytes);

@@ -74,6 +74,20 @@ Status device_synchronise(const Device *device) {
     return driver_status(&device->driver, device->driver.cuCtxSynchronize(), "work on the GPU");
 }
 
+Status device_check_room(const Device *device, uint64_t bytes) {
+    size_t room = 0, total = 0;
+    uint32_t is_integrated;
+    if (bytes) TRY(CUDA(&device->driver, cuMemGetInfo, &room, &total));
+    if (bytes <= room) return STATUS_OK;
+    // A GPU that shares the host's memory counts the page cache as taken.
+    TRY(read_attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED, &is_integrated));
+    if (is_integrated) return STATUS_OK;
+    return FAILURE(STATUS_ENVIRONMENT,
+                   "it needs %.2f GiB more of GPU memory, and only %.2f of this GPU's %.1f are "
+                   "free; free some, or use a smaller shape or a larger GPU",
+                   (double)bytes / (1 << 30), (double)room / (1 << 30), (double)total / (1 << 30));
+}
+
 Status device_check(const Device *device, const Plan *plan, Target target) {
     const Needs needs = plan->needs;
     if (!target_runs_on(target, device->sm))

@@ -27,6 +27,8 @@ void device_leave(const Device *device, bool pushed);
 Status device_fill(const Device *device, CUdeviceptr address, uint8_t value, uint64_t bytes);
 Status device_synchronise(const Device *device);
 
+// Fails if that much memory isn't free.
+Status device_check_room(const Device *device, uint64_t bytes);
 // Whether the plan can run here, judged before anything is allocated.
 Status device_check(const Device *device, const Plan *plan, Target target);
 

@@ -16,7 +16,8 @@
     X(cuGraphAddKernelNode) X(cuGraphAddMemcpyNode) X(cuGraphAddMemsetNode) X(cuGraphCreate) \
     X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphInstantiateWithFlags) \
     X(cuGraphKernelNodeSetAttribute) X(cuGraphLaunch) X(cuInit) X(cuMemAddressFree) \
-    X(cuMemAddressReserve) X(cuMemAlloc) X(cuMemCreate) X(cuMemFree) X(cuMemMap) X(cuMemRelease) \
+    X(cuMemAddressReserve) X(cuMemAlloc) X(cuMemCreate) X(cuMemFree) X(cuMemGetInfo) X(cuMemMap) \
+    X(cuMemRelease) \
     X(cuMemSetAccess) X(cuMemUnmap) X(cuMemcpyAsync) X(cuMemcpyDtoH) X(cuMemcpyHtoD) \
     X(cuMemcpyHtoDAsync) X(cuMemsetD32Async) X(cuMemsetD8Async) X(cuModuleGetFunction) \
     X(cuModuleGetGlobal) X(cuModuleLoadData) X(cuModuleUnload) X(cuPointerGetAttributes) \

@@ -79,6 +79,23 @@ static Status check_overlap(Extent *extents, size_t count) {
     return STATUS_OK;
 }
 
+enum { HAS_BOUND = 1, HAS_UNBOUND = 2 };
+
+static Status check_room(Pool *pool, const Device *device, const Plan *plan, Memory *memory) {
+    uint64_t needed = 0;
+    NEW(pool, memory->holds, plan->region_count);
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        memory->holds[plan->tensors[i].region] |= memory->tensors[i] ? HAS_BOUND : HAS_UNBOUND;
+    for (size_t i = 0; i < plan->region_count; i++) {
+        const Region *region = &plan->regions[i];
+        if (region->kind == REGION_STATE || region->kind == REGION_SCRATCH)
+            needed += arena_lacks(region);
+        else if (region->kind != REGION_GLOBAL && memory->holds[i] != HAS_BOUND)
+            needed += region->size;
+    }
+    return device_check_room(device, needed);
+}
+
 Status memory_bind(Pool *pool, const Device *device, const Plan *plan, const Binding *bindings,
                    size_t count, Memory *memory) {
     Extent *extents;
@@ -98,7 +115,8 @@ Status memory_bind(Pool *pool, const Device *device, const Plan *plan, const Bin
         extents[i] = (Extent){bindings[i].address, bindings[i].address + bindings[i].bytes,
                               &plan->tensors[index]};
     }
-    return check_overlap(extents, count);
+    TRY(check_overlap(extents, count));
+    return check_room(pool, device, plan, memory);
 }
 
 static Status find_global(const Device *device, const Region *region, const CUmodule *modules,
@@ -112,8 +130,8 @@ static Status find_global(const Device *device, const Region *region, const CUmo
     return STATUS_OK;
 }
 
-bool tensor_is_in_state(const Plan *plan, const Tensor *tensor) {
-    return plan->regions[tensor->region].kind == REGION_STATE;
+bool tensor_is_given_state(const Plan *plan, const Tensor *tensor) {
+    return plan->regions[tensor->region].kind == REGION_STATE && !(tensor->flags & TENSOR_GRADIENT);
 }
 
 static Status join_arena(const Device *device, const Plan *plan, const Region *region,
@@ -124,18 +142,14 @@ static Status join_arena(const Device *device, const Plan *plan, const Region *r
     StateShape shape = {.slot = (int)arena_slot_of(region->address), .bytes = region->size};
     digest_parse(region->symbol, &shape.layout);
     for (size_t i = 0; i < plan->tensor_count; i++)
-        shape.tensor_count += tensor_is_in_state(plan, &plan->tensors[i]);
+        shape.tensor_count += tensor_is_given_state(plan, &plan->tensors[i]);
     return arena_join(device, shape, &memory->arena);
 }
 
 // One allocation holds every movable region, except those whose tensors are all bound.
-static Status place_regions(Pool *pool, const Device *device, const Plan *plan,
-                            const CUmodule *modules, Memory *memory, uint64_t *total) {
-    enum { HAS_BOUND = 1, HAS_UNBOUND = 2 };
-    uint8_t *holds;
-    NEW(pool, holds, plan->region_count);
-    for (size_t i = 0; i < plan->tensor_count; i++)
-        holds[plan->tensors[i].region] |= memory->tensors[i] ? HAS_BOUND : HAS_UNBOUND;
+static Status place_regions(const Device *device, const Plan *plan, const CUmodule *modules,
+                            Memory *memory, uint64_t *total) {
+    const uint8_t *holds = memory->holds;
     for (size_t i = 0; i < plan->region_count; i++) {
         const Region *region = &plan->regions[i];
         if (region->kind == REGION_GLOBAL)
@@ -185,11 +199,11 @@ static Status write_constants(const Driver *driver, CUstream stream, const Plan 
     return CUDA(driver, cuStreamSynchronize, stream);
 }
 
-Status memory_allocate(Pool *pool, const Device *device, const Plan *plan, const CUmodule *modules,
+Status memory_allocate(const Device *device, const Plan *plan, const CUmodule *modules,
                        Memory *memory) {
     const Driver *driver = &device->driver;
     uint64_t total = 0;
-    TRY(place_regions(pool, device, plan, modules, memory, &total));
+    TRY(place_regions(device, plan, modules, memory, &total));
     for (size_t i = 0; i < plan->tensor_count; i++)
         if (!memory->tensors[i])
             memory->tensors[i] = memory->regions[plan->tensors[i].region] + plan->tensors[i].offset;

@@ -102,7 +102,7 @@ static Status index_tensors(Pool *pool, Program *program) {
     NEW(pool, program->input_given, plan->tensor_count);
     NEW(pool, program->state_index, plan->tensor_count);
     for (size_t i = 0, in_state = 0; i < plan->tensor_count; i++) {
-        if (tensor_is_in_state(plan, &plan->tensors[i]))
+        if (tensor_is_given_state(plan, &plan->tensors[i]))
             program->state_index[i] = in_state++;
         else
             program->input_count += plan->tensors[i].role == ROLE_INPUT;
@@ -122,7 +122,7 @@ Status program_load(Pool *pool, const Device *device, const Bundle *bundle, cons
     lap(&mark, &program->times.memory);
     TRY(load_code(pool, program));
     lap(&mark, &program->times.modules);
-    TRY(memory_allocate(pool, device, plan, program->modules, &program->memory));
+    TRY(memory_allocate(device, plan, program->modules, &program->memory));
     lap(&mark, &program->times.memory);
     if (program->memory.arena) TRY(index_tensors(pool, program));
     NEW(pool, program->graphs, plan->graph_count);
@@ -131,13 +131,20 @@ Status program_load(Pool *pool, const Device *device, const Bundle *bundle, cons
     return STATUS_OK;
 }
 
-// Inputs lie in the scratch, so they are lost when another bundle of the state uses it.
-static void claim_scratch(Program *program) {
+// Inputs lie in the scratch, so they are lost when another bundle of the state uses it, or when it
+// is released.
+static Status claim_scratch(Program *program) {
     Arena *arena = program->memory.arena;
-    if (arena->scratch_user == program) return;
+    if (arena->scratch_user == program) return STATUS_OK;
+    const Region *scratch = plan_region(program->plan, REGION_SCRATCH);
+    const Status status = device_check_room(&program->device, arena_lacks(scratch));
+    if (status) failure_prefix("its scratch was released, and can't be had again: ");
+    TRY(status);
+    TRY(arena_need_scratch(arena, scratch->size));
     arena->scratch_user = program;
     program->inputs_given = 0;
     memset(program->input_given, 0, program->plan->tensor_count);
+    return STATUS_OK;
 }
 
 static void mark_given(bool *given, size_t *count) {
@@ -149,19 +156,18 @@ Status program_write(Program *program, size_t tensor, const void *source, CUstre
     const Tensor *described = &program->plan->tensors[tensor];
     const CUdeviceptr to = program->memory.tensors[tensor], from = (CUdeviceptr)source;
     bool pushed;
+    Arena *arena = program->memory.arena;
+    const bool is_in_scratch = program->plan->regions[described->region].kind == REGION_SCRATCH;
     Status status = device_enter(&program->device, &pushed);
+    if (!status && is_in_scratch) status = claim_scratch(program);
     if (!status && from != to && tensor_bytes(described))
         status =
             CUDA(&program->device.driver, cuMemcpyAsync, to, from, tensor_bytes(described), stream);
     device_leave(&program->device, pushed);
-    Arena *arena = program->memory.arena;
     if (status || !arena) return status;
-    if (tensor_is_in_state(program->plan, described)) {
+    if (tensor_is_given_state(program->plan, described))
         mark_given(&arena->given[program->state_index[tensor]], &arena->given_count);
-        return STATUS_OK;
-    }
-    claim_scratch(program);
-    if (described->role == ROLE_INPUT)
+    else if (described->role == ROLE_INPUT)
         mark_given(&program->input_given[tensor], &program->inputs_given);
     return STATUS_OK;
 }
@@ -170,19 +176,19 @@ Status program_write(Program *program, size_t tensor, const void *source, CUstre
 static Status check_given(Program *program) {
     const Arena *arena = program->memory.arena;
     if (!arena) return STATUS_OK;
-    claim_scratch(program);
+    TRY(claim_scratch(program));
     if (arena->given_count == arena->tensor_count && program->inputs_given == program->input_count)
         return STATUS_OK;
     for (size_t i = 0; i < program->plan->tensor_count; i++) {
         const Tensor *tensor = &program->plan->tensors[i];
-        if (tensor_is_in_state(program->plan, tensor) && !arena->given[program->state_index[i]])
+        if (tensor_is_given_state(program->plan, tensor) && !arena->given[program->state_index[i]])
             return FAILURE(STATUS_INVALID,
                            "a recording holds no weights, and %zu of its state's %zu tensors have "
                            "no value yet; write each with "
                            "megaaot_write_tensor, starting with '%s'",
                            arena->tensor_count - arena->given_count, arena->tensor_count,
                            tensor->name);
-        if (!tensor_is_in_state(program->plan, tensor) && tensor->role == ROLE_INPUT &&
+        if (!tensor_is_given_state(program->plan, tensor) && tensor->role == ROLE_INPUT &&
             !program->input_given[i])
             return FAILURE(STATUS_INVALID,
                            "the input '%s' has not been written, or another bundle of this state "

@@ -2,94 +2,28 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { GAPS_ALLOWED = 3, GAP_RATIO_MAX = 20 };
 
 // Relative gaps below these are rounding, whatever the replays show. An output may be one bf16.
 static const double state_rounding = 1e-5, output_rounding = 1e-2;
 
-static double from_half(uint16_t bits) {
-    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-    const double size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                                       : ldexp(exponent ? fraction + 1024 : fraction,
-                                               exponent ? exponent - 25 : -24);
-    return bits >> 15 ? -size : size;
-}
-
-// A complex number counts as two real ones.
-static Type part_type(Type type) {
-    return type == TYPE_C64 ? TYPE_F32 : type == TYPE_C128 ? TYPE_F64 : type;
-}
-
 static bool is_float(Type type) {
     return type >= TYPE_F16 && type != TYPE_F8E4M3 && type != TYPE_F8E5M2;
 }
 
-static inline double element_at(Type type, const uint8_t *data, size_t index) {
-    float single;
-    double real;
-    uint16_t half;
-    int64_t integer = 0;
-    switch (type) {
-    case TYPE_F32: memcpy(&single, data + 4 * index, 4); return single;
-    case TYPE_F64: memcpy(&real, data + 8 * index, 8); return real;
-    case TYPE_F16: memcpy(&half, data + 2 * index, 2); return from_half(half);
-    case TYPE_BF16:
-        memcpy(&half, data + 2 * index, 2);
-        memcpy(&single, &(uint32_t){(uint32_t)half << 16}, 4);
-        return single;
-    default:
-        memcpy(&integer, data + type_size(type) * index, type_size(type));
-        return (double)integer;
-    }
-}
-
-static size_t element_count(const Tensor *tensor) {
-    return tensor_bytes(tensor) / type_size(part_type(tensor->type));
-}
-
-// Never zero for different bytes. An infinity or a NaN in only one is infinitely far.
-static double distance(const Compared *item, const uint8_t *a, const uint8_t *b) {
-    const Type type = part_type(item->tensor->type);
-    if (memcmp(a + item->offset, b + item->offset, tensor_bytes(item->tensor)) == 0) return 0;
-    double sum = 0;
-    for (size_t i = 0, count = element_count(item->tensor); i < count; i++) {
-        const double x = element_at(type, a + item->offset, i),
-                     y = element_at(type, b + item->offset, i);
-        if (x == y || (isnan(x) && isnan(y))) continue;
-        if (!isfinite(x - y)) return INFINITY;
-        sum += (x - y) * (x - y);
-    }
-    return fmax(sqrt(sum), 1e-300);
-}
-
-// Of the finite elements.
-static double norm(const Compared *item, const uint8_t *result, size_t *nans) {
-    const Type type = part_type(item->tensor->type);
-    double sum = 0;
-    for (size_t i = 0, count = element_count(item->tensor); i < count; i++) {
-        const double x = element_at(type, result + item->offset, i);
-        if (isfinite(x)) sum += x * x;
-        *nans += isnan(x) != 0;
-    }
-    return sqrt(sum);
-}
-
-Status comparison_list(Pool *pool, const Plan *plan, const uint8_t *reference,
+Status comparison_list(Pool *pool, const Plan *plan, const Summary *reference,
                        Comparison *comparison) {
     *comparison = (Comparison){.pool = pool, .reference = reference};
-    uint64_t offset = plan_region(plan, REGION_STATE)->size;
     for (size_t call = 0; call < trial_calls(plan); call++) {
         for (size_t i = 0; i < plan->tensor_count; i++) {
             if (plan->tensors[i].role != ROLE_OUTPUT) continue;
             APPEND(pool, comparison->items, comparison->count,
-                   (Compared){&plan->tensors[i], call, offset, 0});
-            offset += tensor_bytes(&plan->tensors[i]);
+                   (Compared){&plan->tensors[i], call, 0});
         }
     }
     for (size_t i = 0; i < plan->tensor_count; i++) {
-        const Compared item = {.tensor = &plan->tensors[i], .offset = plan->tensors[i].offset};
+        const Compared item = {.tensor = &plan->tensors[i]};
         if (plan->regions[item.tensor->region].kind != REGION_STATE) continue;
         APPEND(pool, comparison->items, comparison->count, item);
     }
@@ -99,9 +33,7 @@ Status comparison_list(Pool *pool, const Plan *plan, const uint8_t *reference,
 Status comparison_check_numbers(const Comparison *comparison) {
     for (size_t i = 0; i < comparison->count; i++) {
         const Compared item = comparison->items[i];
-        size_t nans = 0;
-        if (item.tensor->role == ROLE_PARAMETER) norm(&item, comparison->reference, &nans);
-        if (nans)
+        if (item.tensor->role == ROLE_PARAMETER && comparison->reference[i].has_nans)
             return FAILURE(STATUS_INVALID,
                            "'%s' has NaNs after the plain step, so a recording can't be verified; "
                            "record from weights and inputs that train",
@@ -110,10 +42,10 @@ Status comparison_check_numbers(const Comparison *comparison) {
     return STATUS_OK;
 }
 
-void comparison_add(Comparison *comparison, const uint8_t *result) {
+void comparison_add(Comparison *comparison, const Summary *result) {
     for (size_t i = 0; i < comparison->count; i++) {
         Compared *item = &comparison->items[i];
-        item->gap = fmax(item->gap, distance(item, comparison->reference, result));
+        item->gap = fmax(item->gap, summary_distance(&comparison->reference[i], &result[i]));
     }
 }
 
@@ -130,11 +62,11 @@ static int ascending(const void *left, const void *right) {
 
 static Status typical_gap(const Comparison *comparison, Role role, double *typical) {
     double *gaps = NULL;
-    size_t count = 0, nans = 0;
+    size_t count = 0;
     for (size_t i = 0; i < comparison->count; i++) {
         const Compared *item = &comparison->items[i];
         const double size = item->tensor->role == role && item->gap > 0
-                                ? norm(item, comparison->reference, &nans)
+                                ? summary_norm(&comparison->reference[i])
                                 : 0;
         if (size > 0) APPEND(comparison->pool, gaps, count, item->gap / size);
     }
@@ -160,7 +92,7 @@ static Status disagree(const Compared *item, double away, double allowed, bool i
     return STATUS_INVALID;
 }
 
-Status comparison_judge(const Comparison *comparison, const uint8_t *replayed) {
+Status comparison_judge(const Comparison *comparison, const Summary *replayed) {
     double typical[ROLE_COUNT];
     const bool is_deterministic = comparison_is_exact(comparison);
     for (Role role = 0; role < ROLE_COUNT; role++)
@@ -169,12 +101,11 @@ Status comparison_judge(const Comparison *comparison, const uint8_t *replayed) {
     typical[ROLE_OUTPUT] = fmax(typical[ROLE_OUTPUT], typical[ROLE_PARAMETER]);
     for (size_t i = 0; i < comparison->count; i++) {
         const Compared *item = &comparison->items[i];
-        const double away = distance(item, comparison->reference, replayed);
+        const double away = summary_distance(&comparison->reference[i], &replayed[i]);
         if (away <= GAPS_ALLOWED * item->gap && isfinite(item->gap)) continue;
-        size_t nans = 0;
         const double least =
             is_float(item->tensor->type)
-                ? typical[item->tensor->role] * norm(item, comparison->reference, &nans)
+                ? typical[item->tensor->role] * summary_norm(&comparison->reference[i])
                 : 0;
         const double allowed = GAPS_ALLOWED * fmax(item->gap, least);
         if (away > allowed || !isfinite(allowed))
@@ -196,12 +127,11 @@ Status comparison_check_gap(const Comparison *plain, const Comparison *replays) 
     }
     for (size_t i = 0; i < plain->count; i++) {
         const Compared *item = &plain->items[i];
-        size_t nans = 0;
         // Indices can jump on a tie that rounding breaks.
         const bool is_judged = item->tensor->role == ROLE_OUTPUT &&
                                (is_float(item->tensor->type) || comparison_is_exact(replays));
         if (is_judged && item->gap > fmax(GAP_RATIO_MAX * replays->items[i].gap,
-                                          output_rounding * norm(item, plain->reference, &nans)))
+                                          output_rounding * summary_norm(&plain->reference[i])))
             name = item->tensor->name;
     }
     if (!name) return STATUS_OK;

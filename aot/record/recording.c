@@ -5,6 +5,7 @@
 #include "aot/record/allocator.h"
 #include "aot/record/regions.h"
 #include "aot/record/state.h"
+#include "aot/record/transfer.h"
 #include "aot/record/verify.h"
 #include "aot/record/watch.h"
 #include "aot/stage.h"
@@ -21,8 +22,9 @@ struct megaaot_recording {
     Cache cache;
     Lease lease;
     Key key;
-    bool has_allocator, has_state, is_finished;
+    bool has_allocator, has_gradients, is_finished;
     Sheet initial_state;
+    uint64_t saved_bytes; // how much of that sheet holds the state
     Plan plan;
     Capture capture;
     Offered *offered;
@@ -50,6 +52,22 @@ static Status wait_for_turn(megaaot_recording *recording, Wanted wanted, bool *i
     }
 }
 
+static Status list_tensors(megaaot_recording *recording, uint32_t gradient_flag) {
+    for (size_t i = 0; i < recording->arena->tensor_count; i++)
+        if ((recording->arena->tensors[i].flags & TENSOR_GRADIENT) == gradient_flag)
+            APPEND(&recording->pool, recording->plan.tensors, recording->plan.tensor_count,
+                   recording->arena->tensors[i]);
+    return STATUS_OK;
+}
+
+static Status save_state_from(megaaot_recording *recording, uint64_t offset) {
+    const Arena *live = recording->arena->live;
+    TRY(transfer_to_host(&live->device, recording->initial_state.data + offset,
+                         ARENA_STATE(live->slot) + offset, live->state_bytes - offset));
+    recording->saved_bytes = live->state_bytes;
+    return STATUS_OK;
+}
+
 static Status begin(megaaot_recording *recording, bool *is_there) {
     Pool *pool = &recording->pool;
     Arena *live = recording->arena->live;
@@ -61,31 +79,28 @@ static Status begin(megaaot_recording *recording, bool *is_there) {
         !value_equal(layout->value, value_string(digest_hex(live->layout).text)))
         return FAILURE(STATUS_INVALID,
                        "the request must come from megaaot_request_from_arena, with this arena");
+    if (recording->arena->groups_moved < recording->arena->group_count)
+        return FAILURE(STATUS_INVALID,
+                       "the state is not all in its arena; call megaaot_arena_move to the end");
     TRY(key_make(pool, &wanted.identity, &recording->key));
     TRY(request_open_cache(recording->request, pool, &recording->events, &recording->cache));
     TRY(wait_for_turn(recording, wanted, is_there));
     if (*is_there) return STATUS_OK;
-    if (recording->cache.trust.count)
+    if (recording->cache.trust.count && !recording->cache.signer)
         return FAILURE(STATUS_CORRUPT,
                        "MEGAAOT_TRUSTED_KEYS is set, so a recording made here would be refused; "
-                       "record without it, and publish with `megaaot cache push --sign`");
+                       "run the trainer under `megaaot record --sign`");
     TRY(watch_require());
     TRY(allocator_begin(live));
     recording->has_allocator = true;
     live->scratch_user = NULL;
-    TRY(sheet_create(live->state_bytes, &recording->initial_state));
-    TRY(device_synchronise(&live->device));
-    if (live->state_bytes)
-        TRY(CUDA(&live->device.driver, cuMemcpyDtoH, recording->initial_state.data,
-                 ARENA_STATE(live->slot), live->state_bytes));
-    recording->has_state = true;
+    TRY(sheet_create(recording->arena->bytes_with_gradients, &recording->initial_state));
+    TRY(save_state_from(recording, 0));
     recording->plan =
         (Plan){.key_text = recording->key.text,
                .needs = {live->device.driver_version / 1000 * 1000, live->device.sm_count}};
     recording->capture = (Capture){.pool = pool, .device = &live->device, .plan = &recording->plan};
-    for (size_t i = 0; i < recording->arena->tensor_count; i++)
-        APPEND(pool, recording->plan.tensors, recording->plan.tensor_count,
-               recording->arena->tensors[i]);
+    TRY(list_tensors(recording, 0));
     return stage_announce(pool, &recording->events, "before_build", recording->key.text, 0, NULL);
 }
 
@@ -110,16 +125,14 @@ megaaot_status megaaot_record_begin(const megaaot_request *request, megaaot_aren
 static Status restore_state(const megaaot_recording *recording) {
     Arena *live = recording->arena->live;
     live->scratch_user = NULL;
-    TRY(device_synchronise(&live->device));
-    if (live->state_bytes)
-        TRY(CUDA(&live->device.driver, cuMemcpyHtoD, ARENA_STATE(live->slot),
-                 recording->initial_state.data, live->state_bytes));
-    return device_synchronise(&live->device);
+    TRY(arena_need_state(live, recording->saved_bytes));
+    return transfer_to_device(&live->device, ARENA_STATE(live->slot), recording->initial_state.data,
+                              recording->saved_bytes);
 }
 
 megaaot_status megaaot_record_free(megaaot_recording *recording) {
     if (!recording) return MEGAAOT_OK;
-    const Status status = recording->has_state ? restore_state(recording) : STATUS_OK;
+    const Status status = recording->saved_bytes ? restore_state(recording) : STATUS_OK;
     if (status)
         failure_prefix(
             "the state could not be put back after recording, so don't train on or save it: ");
@@ -174,6 +187,23 @@ static Status add_tensor(megaaot_recording *recording, megaaot_tensor *given, si
 megaaot_status megaaot_record_tensor(megaaot_recording *recording, megaaot_tensor *tensor,
                                      size_t tensor_size) {
     return remember(recording, add_tensor(recording, tensor, tensor_size));
+}
+
+static Status add_gradients(megaaot_recording *recording) {
+    TRY(usable(recording, true));
+    const megaaot_arena *arena = recording->arena;
+    Status status = device_check_room(&arena->live->device,
+                                      arena->bytes_with_gradients - arena->live->state_bytes);
+    if (!status) status = arena_need_state(arena->live, arena->bytes_with_gradients);
+    if (status) failure_prefix("cannot keep the gradients: ");
+    TRY(status);
+    if (!recording->has_gradients) TRY(list_tensors(recording, TENSOR_GRADIENT));
+    recording->has_gradients = true;
+    return save_state_from(recording, arena->bytes);
+}
+
+megaaot_status megaaot_record_gradients(megaaot_recording *recording) {
+    return remember(recording, add_gradients(recording));
 }
 
 static Status add_constant(megaaot_recording *recording, uint64_t address, size_t bytes) {
@@ -269,8 +299,10 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
     TRY(tensors_sort(plan->tensors, plan->tensor_count));
     TRY(announce(recording, "after_capture"));
     TRY(device_synchronise(device_of(recording)));
-    TRY(regions_resolve(&recording->capture, recording->arena->live, allocator_scratch_used(),
-                        recording->offered, recording->offered_count));
+    const megaaot_arena *arena = recording->arena;
+    TRY(regions_resolve(&recording->capture, arena->live,
+                        recording->has_gradients ? arena->bytes_with_gradients : arena->bytes,
+                        allocator_scratch_used(), recording->offered, recording->offered_count));
     TRY(announce(recording, "after_schedule"));
     TRY(bundle_parts(pool, plan, &job->parts, &job->part_count));
     const Status status = bundle_open(pool, job->key, job->parts, job->part_count, &found->bundle);
@@ -285,7 +317,7 @@ static Status finish(megaaot_recording *recording, megaaot_call_function *make_i
     Pool *pool = &recording->pool;
     Found found = {0};
     Verification verification = {.settings = &recording->request->settings,
-                                 .device = device_of(recording),
+                                 .arena = recording->arena->live,
                                  .plan = &found.bundle.plan,
                                  .initial_state = &recording->initial_state,
                                  .make_inputs = make_inputs,

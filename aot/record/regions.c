@@ -147,14 +147,14 @@ static int by_address(const void *left, const void *right) {
     return (a->address > b->address) - (a->address < b->address);
 }
 
-Status regions_resolve(const Capture *capture, const Arena *arena, uint64_t scratch_bytes,
-                       Offered *offered, size_t offered_count) {
+Status regions_resolve(const Capture *capture, const Arena *arena, uint64_t state_bytes,
+                       uint64_t scratch_bytes, Offered *offered, size_t offered_count) {
     const Plan *plan = capture->plan;
     Resolver resolver = {.capture = capture, .offered = offered, .offered_count = offered_count};
     const uint64_t state = ARENA_STATE(arena->slot), scratch = ARENA_SCRATCH(arena->slot);
     const char *layout = pool_string(capture->pool, digest_hex(arena->layout).text);
     NEED(layout);
-    TRY(add_region(&resolver, (Region){REGION_STATE, 0, layout, state, arena->state_bytes}, state));
+    TRY(add_region(&resolver, (Region){REGION_STATE, 0, layout, state, state_bytes}, state));
     TRY(add_region(&resolver,
                    (Region){REGION_SCRATCH, 0, "", scratch, arena_whole_pages(scratch_bytes)},
                    scratch));

@@ -163,9 +163,13 @@ static Status replay(Pool *pool, const Sheet *sheets, Bundle *bundle, Program *p
     TRY(program_load(pool, &device, bundle, NULL, 0, program));
     program->has_seed = true;
     program->seed = TRIAL_SEED;
-    const Trial trial = {&device, &bundle->plan, job.graphs, sheets[SHEET_STATE].data,
-                         sheets[SHEET_INPUTS].data};
-    TRY(trial_run(&trial, launch, program, sheets[SHEET_RESULT].data));
+    const Trial trial = {&device,
+                         &bundle->plan,
+                         job.graphs,
+                         sheets[SHEET_STATE].data,
+                         sheets[SHEET_INPUTS].data,
+                         program->memory.arena->scratch_bytes};
+    TRY(trial_run(&trial, launch, program, (Summary *)sheets[SHEET_RESULT].data));
     return check_constants(pool, program);
 }
 

@@ -21,13 +21,18 @@ static Status find_word(const char *const *names, const char *what, const char *
 }
 
 static Status describe(Pool *pool, megaaot_tensor *given, Tensor *tensor) {
-    TRY(find_word(role_names, "role", given->role, &tensor->role));
+    const bool is_gradient = given->role && strcmp(given->role, GRADIENT_ROLE) == 0;
+    tensor->role = ROLE_STATE;
+    if (!is_gradient) TRY(find_word(role_names, "role", given->role, &tensor->role));
+    if (is_gradient && given->data)
+        return FAILURE(STATUS_INVALID, "a gradient starts as zeros, so leave its data NULL");
     TRY(find_word(type_names, "type", given->type, &tensor->type));
     if (given->rank > PLAN_RANK_MAX || (given->rank && !given->shape))
         return FAILURE(STATUS_INVALID, "it needs a shape of at most %d dimensions", PLAN_RANK_MAX);
     tensor->rank = given->rank;
     tensor->alignment = type_size(tensor->type);
     tensor->flags = tensor->role == ROLE_INPUT ? 0 : TENSOR_WRITTEN;
+    if (is_gradient) tensor->flags |= TENSOR_GRADIENT;
     NEW(pool, tensor->axes, tensor->rank);
     uint64_t elements = 1;
     for (size_t a = tensor->rank; a-- > 0;) {
@@ -69,7 +74,7 @@ Status tensors_sort(Tensor *tensors, size_t count) {
 }
 
 // Tensors that overlap are moved together.
-typedef struct {
+typedef struct Group {
     uint64_t from, bytes, offset;
     bool is_placed;
 } Group;
@@ -86,8 +91,11 @@ static int by_address(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-static int by_tensor(const void *a, const void *b) {
-    return by_name(((const Member *)a)->tensor, ((const Member *)b)->tensor);
+static bool is_gradient(const Member *member) { return member->tensor->flags & TENSOR_GRADIENT; }
+
+static int gradients_last(const void *a, const void *b) {
+    const int order = is_gradient(a) - is_gradient(b);
+    return order ? order : by_name(((const Member *)a)->tensor, ((const Member *)b)->tensor);
 }
 
 static void form_groups(Member *members, size_t count, Group *groups) {
@@ -106,17 +114,25 @@ static void form_groups(Member *members, size_t count, Group *groups) {
     }
 }
 
-static Status lay_out(Pool *pool, Member *members, size_t count, StateShape *shape) {
-    qsort(members, count, sizeof *members, by_tensor);
+// The gradients start at a page of their own, so that they can be left without memory.
+static Status lay_out(Pool *pool, Member *members, megaaot_arena *arena, StateShape *shape) {
+    const size_t count = arena->tensor_count;
+    qsort(members, count, sizeof *members, gradients_last);
     Text text = {.pool = pool};
+    uint64_t used = 0;
     for (const Member *member = members; member < members + count; member++) {
         Group *group = member->group;
         Tensor *tensor = member->tensor;
         if (!group->is_placed) {
             group->is_placed = true;
-            group->offset = shape->bytes;
-            shape->bytes +=
-                (group->bytes + GROUP_ALIGNMENT - 1) / GROUP_ALIGNMENT * GROUP_ALIGNMENT;
+            group->offset = is_gradient(member) && used < arena->bytes ? arena->bytes : used;
+            used = group->offset +
+                   (group->bytes + GROUP_ALIGNMENT - 1) / GROUP_ALIGNMENT * GROUP_ALIGNMENT;
+            if (!is_gradient(member)) arena->groups[arena->group_count++] = *group;
+        }
+        if (!is_gradient(member)) {
+            arena->bytes = arena_whole_pages(used);
+            shape->tensor_count++;
         }
         tensor->offset =
             group->offset + (group->from ? (uintptr_t)member->given->data - group->from : 0);
@@ -126,7 +142,7 @@ static Status lay_out(Pool *pool, Member *members, size_t count, StateShape *sha
                            "memory of its own",
                            tensor->name);
         value_write(&text, value_string(tensor->name));
-        text_format(&text, " %s %s at %" PRIu64, role_names[tensor->role], type_names[tensor->type],
+        text_format(&text, " %s %s at %" PRIu64, tensor_role_name(tensor), type_names[tensor->type],
                     tensor->offset);
         for (size_t a = 0; a < tensor->rank; a++)
             text_format(&text, " %" PRIu64 ":%" PRIu64, tensor->axes[a].size,
@@ -136,11 +152,36 @@ static Status lay_out(Pool *pool, Member *members, size_t count, StateShape *sha
     Bytes bytes;
     TRY(text_to_bytes(&text, &bytes));
     shape->layout = digest_of(bytes);
-    shape->bytes = arena_whole_pages(shape->bytes);
+    arena->bytes_with_gradients = arena_whole_pages(used);
+    return used > ARENA_AREA_BYTES ? FAILURE(STATUS_INVALID, "a state can hold at most 512 GiB")
+                                   : STATUS_OK;
+}
+
+static Status move(megaaot_arena *arena, uint64_t bytes, const void **end) {
+    Arena *live = arena->live;
+    const Group *first = &arena->groups[arena->groups_moved], *last = first,
+                *none = &arena->groups[arena->group_count];
+    for (uint64_t copied = 0; last < none; last++) {
+        if (last->from && copied && copied + last->bytes > bytes) break;
+        if (last->from) copied += last->bytes;
+    }
+    const uint64_t base = ARENA_STATE(live->slot), upto = last < none ? last->offset : arena->bytes;
+    TRY(arena_need_state(live, upto));
+    TRY(device_synchronise(&live->device));
+    for (const Group *group = first; group < last; group++)
+        if (group->from)
+            TRY(CUDA(&live->device.driver, cuMemcpyAsync, base + group->offset, group->from,
+                     group->bytes, NULL));
+    TRY(device_synchronise(&live->device));
+    arena->groups_moved = (size_t)(last - arena->groups);
+    *end = last < none ? (const void *)(base + upto) : NULL;
+    if (last < none) return STATUS_OK;
+    memset(live->given, true, live->tensor_count);
+    live->given_count = live->tensor_count;
     return STATUS_OK;
 }
 
-static Status create(Pool *pool, int slot, megaaot_tensor *given, size_t tensor_size,
+static Status create(Pool *pool, int slot, megaaot_tensor *given, size_t tensor_size, bool moves,
                      megaaot_arena *arena) {
     const size_t count = arena->tensor_count;
     Device device;
@@ -150,53 +191,75 @@ static Status create(Pool *pool, int slot, megaaot_tensor *given, size_t tensor_
     NEW(&arena->pool, arena->tensors, count);
     NEW(pool, members, count);
     NEW(pool, groups, count);
+    NEW(&arena->pool, arena->groups, count);
     for (size_t i = 0; i < count; i++) {
         members[i] =
             (Member){(megaaot_tensor *)((char *)given + i * tensor_size), &arena->tensors[i], NULL};
         TRY(tensor_from_public(&arena->pool, members[i].given, tensor_size, members[i].tensor));
         if (arena->tensors[i].role != ROLE_PARAMETER && arena->tensors[i].role != ROLE_STATE)
-            return FAILURE(STATUS_INVALID,
-                           "tensor '%s' is in the state, so its role must be parameter or state",
-                           arena->tensors[i].name);
+            return FAILURE(
+                STATUS_INVALID,
+                "tensor '%s' is in the state, so its role must be parameter, state or gradient",
+                arena->tensors[i].name);
     }
-    StateShape shape = {.slot = slot, .tensor_count = count, .must_be_new = true};
+    StateShape shape = {.slot = slot, .must_be_new = true};
     form_groups(members, count, groups);
-    TRY(lay_out(pool, members, count, &shape));
-    uint64_t *offsets;
+    TRY(lay_out(pool, members, arena, &shape));
+    uint64_t *offsets, new_bytes = 0;
     NEW(pool, offsets, count);
     for (size_t i = 0; i < count; i++) offsets[i] = members[i].tensor->offset;
     TRY(tensors_sort(arena->tensors, count));
+    for (size_t i = 0; i < arena->group_count; i++)
+        if (moves || !arena->groups[i].from) new_bytes += arena->groups[i].bytes;
+    const Status status = device_check_room(&device, new_bytes);
+    if (status) failure_prefix("cannot make the state: ");
+    TRY(status);
     TRY(arena_join(&device, shape, &arena->live));
-    const uint64_t base = ARENA_STATE(arena->live->slot);
-    TRY(device_synchronise(&device));
+    if (moves) TRY(move(arena, UINT64_MAX, &(const void *){NULL}));
     for (size_t i = 0; i < count; i++)
-        if (groups[i].from)
-            TRY(CUDA(&device.driver, cuMemcpyAsync, base + groups[i].offset, groups[i].from,
-                     groups[i].bytes, NULL));
-    TRY(device_synchronise(&device));
-    for (size_t i = 0; i < count; i++) {
-        members[i].given->data = (void *)(base + offsets[i]);
-        arena->live->given[i] = true;
-    }
-    arena->live->given_count = count;
+        members[i].given->data = (void *)(ARENA_STATE(arena->live->slot) + offsets[i]);
     return STATUS_OK;
 }
 
-megaaot_status megaaot_arena_create(int slot, megaaot_tensor *tensors, size_t count,
-                                    size_t tensor_size, megaaot_arena **arena) {
-    if (!arena || (count && !tensors)) return NULL_ARGUMENT();
+megaaot_status megaaot_arena_move(megaaot_arena *arena, size_t bytes, const void **end) {
+    return arena && end ? (megaaot_status)move(arena, bytes, end) : NULL_ARGUMENT();
+}
+
+static megaaot_status new_arena(int slot, megaaot_tensor *tensors, size_t count, size_t tensor_size,
+                                bool moves, megaaot_arena **arena) {
     *arena = calloc(1, sizeof **arena);
     if (!*arena) return (megaaot_status)NO_MEMORY();
     (*arena)->tensor_count = count;
     Pool pool = {0};
     SavedFailure saved;
-    failure_save(&saved, create(&pool, slot, tensors, tensor_size, *arena));
+    failure_save(&saved, create(&pool, slot, tensors, tensor_size, moves, *arena));
     pool_free(&pool);
     if (saved.status) {
         megaaot_arena_free(*arena);
         *arena = NULL;
     }
     return (megaaot_status)failure_restore(&saved);
+}
+
+megaaot_status megaaot_arena_create(int slot, megaaot_tensor *tensors, size_t count,
+                                    size_t tensor_size, megaaot_arena **arena) {
+    if (!arena || (count && !tensors)) return NULL_ARGUMENT();
+    return new_arena(slot, tensors, count, tensor_size, true, arena);
+}
+
+megaaot_status megaaot_arena_reserve(int slot, megaaot_tensor *tensors, size_t count,
+                                     size_t tensor_size, megaaot_arena **arena) {
+    if (!arena || (count && !tensors)) return NULL_ARGUMENT();
+    return new_arena(slot, tensors, count, tensor_size, false, arena);
+}
+
+megaaot_status megaaot_arena_release_scratch(megaaot_arena *arena) {
+    if (!arena) return NULL_ARGUMENT();
+    bool pushed;
+    Status status = device_enter(&arena->live->device, &pushed);
+    if (!status) status = arena_release_scratch(arena->live);
+    device_leave(&arena->live->device, pushed);
+    return (megaaot_status)status;
 }
 
 void megaaot_arena_free(megaaot_arena *arena) {

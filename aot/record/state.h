@@ -13,6 +13,9 @@ struct megaaot_arena {
     Arena *live;
     Tensor *tensors; // in order of name
     size_t tensor_count;
+    uint64_t bytes, bytes_with_gradients; // whole pages
+    struct Group *groups;                 // in order of their places
+    size_t group_count, groups_moved;
 };
 
 // Checks a caller's description, sets its `bytes`, and copies it. The tensor has no place yet.

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "aot/record/state.h"
+#include "aot/record/transfer.h"
 
 // As a float of any width this is a NaN, and as an index it is out of bounds.
 enum { POISON = 0xff };
@@ -52,49 +53,82 @@ uint64_t trial_role_bytes(const Plan *plan, Role role) {
 }
 
 uint64_t trial_result_bytes(const Plan *plan) {
-    return plan->regions[STATE_REGION].size +
-           trial_calls(plan) * trial_role_bytes(plan, ROLE_OUTPUT);
+    size_t count = 0;
+    for (const Tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count;
+         tensor++)
+        count += tensor->role == ROLE_OUTPUT ? trial_calls(plan) : tensor->region == STATE_REGION;
+    return count * sizeof(Summary);
 }
 
-static Status move(const Device *device, bool to_host, uint8_t *host, CUdeviceptr address,
-                   uint64_t bytes) {
-    if (bytes == 0) return STATUS_OK;
-    return to_host ? CUDA(&device->driver, cuMemcpyDtoH, host, address, bytes)
-                   : CUDA(&device->driver, cuMemcpyHtoD, address, host, bytes);
+static CUdeviceptr address_of(const Plan *plan, const Tensor *tensor) {
+    return plan->regions[tensor->region].address + tensor->offset;
 }
 
-static Status move_role(const Trial *trial, Role role, bool to_host, uint8_t *store, size_t call) {
+static Status move_inputs(const Trial *trial, bool to_host, size_t call) {
     const Plan *plan = trial->plan;
-    store += call * trial_role_bytes(plan, role);
-    TRY(device_synchronise(trial->device));
+    uint8_t *store = trial->inputs + call * trial_role_bytes(plan, ROLE_INPUT);
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const Tensor *tensor = &plan->tensors[i];
-        if (tensor->role != role) continue;
-        TRY(move(trial->device, to_host, store,
-                 plan->regions[tensor->region].address + tensor->offset, tensor_bytes(tensor)));
+        if (tensor->role != ROLE_INPUT) continue;
+        const CUdeviceptr address = address_of(plan, tensor);
+        TRY(to_host ? transfer_to_host(trial->device, store, address, tensor_bytes(tensor))
+                    : transfer_to_device(trial->device, address, store, tensor_bytes(tensor)));
         store += tensor_bytes(tensor);
     }
-    return device_synchronise(trial->device);
+    return STATUS_OK;
 }
 
-Status trial_save_inputs(const Trial *trial, size_t call) {
-    return move_role(trial, ROLE_INPUT, true, trial->inputs, call);
-}
+Status trial_save_inputs(const Trial *trial, size_t call) { return move_inputs(trial, true, call); }
 
 Status trial_load_inputs(const Trial *trial, size_t call) {
-    return move_role(trial, ROLE_INPUT, false, trial->inputs, call);
+    return move_inputs(trial, false, call);
 }
 
-Status trial_run(const Trial *trial, TrialCall *make_call, void *context, uint8_t *result) {
+typedef struct {
+    const Trial *trial;
+    const Tensor **tensors;
+    Summary *summaries;
+} Summing;
+
+static Status summarise_one(void *context, size_t index, uint8_t *buffer) {
+    const Summing *summing = context;
+    const Tensor *tensor = summing->tensors[index];
+    const CUdeviceptr address = address_of(summing->trial->plan, tensor);
+    Summary *summary = &summing->summaries[index];
+    *summary = (Summary){0};
+    for (uint64_t done = 0, bytes = tensor_bytes(tensor); done < bytes; done += TRANSFER_BYTES) {
+        const size_t size = bytes - done < TRANSFER_BYTES ? bytes - done : TRANSFER_BYTES;
+        TRY(CUDA(&summing->trial->device->driver, cuMemcpyDtoH, buffer, address + done, size));
+        summary_add(summary, tensor->type, (Bytes){buffer, size});
+    }
+    return STATUS_OK;
+}
+
+// Of the outputs, or else of the state. Moves `result` past them.
+static Status summarise(const Trial *trial, bool outputs, Summary **result) {
+    const Plan *plan = trial->plan;
+    Pool pool = {0};
+    Summing summing = {.trial = trial, .summaries = *result};
+    size_t count = 0;
+    NEW(&pool, summing.tensors, plan->tensor_count);
+    for (const Tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count;
+         tensor++)
+        if (outputs ? tensor->role == ROLE_OUTPUT : tensor->region == STATE_REGION)
+            summing.tensors[count++] = tensor;
+    const Status status = transfer_each(trial->device, count, summarise_one, &summing);
+    pool_free(&pool);
+    *result += count;
+    return status;
+}
+
+Status trial_run(const Trial *trial, TrialCall *make_call, void *context, Summary *result) {
     const Region *state = &trial->plan->regions[STATE_REGION],
                  *scratch = &trial->plan->regions[SCRATCH_REGION];
-    TRY(device_synchronise(trial->device));
-    TRY(move(trial->device, false, (uint8_t *)trial->initial_state, state->address, state->size));
-    TRY(device_synchronise(trial->device));
+    TRY(transfer_to_device(trial->device, state->address, trial->initial_state, state->size));
     for (size_t call = 0; call < trial_calls(trial->plan); call++) {
-        TRY(device_fill(trial->device, scratch->address, POISON, scratch->size));
+        TRY(device_fill(trial->device, scratch->address, POISON, trial->scratch_bytes));
         TRY(make_call(context, trial, call));
-        TRY(move_role(trial, ROLE_OUTPUT, true, result + state->size, call));
+        TRY(summarise(trial, true, &result));
     }
-    return move(trial->device, true, result, state->address, state->size);
+    return summarise(trial, false, &result);
 }

@@ -9,6 +9,10 @@
 // plain trials and a new replay, which a wrong recording fails every time.
 enum { ATTEMPTS = 3, EXTRA_TRIALS = 3 };
 
+// What a second process needs on the GPU besides the plan's memory: a context, code and stacks.
+#define PROCESS_BYTES (UINT64_C(2) << 30)
+enum { ROOM_PATIENCE_SECONDS = 30 };
+
 typedef struct {
     Verification *given;
     Trial trial;
@@ -47,16 +51,47 @@ static Status disagreement(Verification *verification, const char *before, const
     return STATUS_INVALID;
 }
 
+// The driver may take a moment to free what an ended process had.
+static Status take_memory_back(Arena *arena, uint64_t state_bytes, uint64_t scratch_bytes) {
+    const double deadline = clock_now() + ROOM_PATIENCE_SECONDS;
+    while (device_check_room(&arena->device, state_bytes + scratch_bytes) && clock_now() < deadline)
+        clock_sleep(0.05);
+    TRY(arena_need_state(arena, state_bytes));
+    return arena_need_scratch(arena, scratch_bytes);
+}
+
 static Status replay(Pool *pool, const Run *run, const Sheet *result) {
     Verification *given = run->given;
-    const Status status = replay_in_child(
-        pool, given->settings, given->job,
-        (ReplaySheets){given->initial_state, &run->inputs, result}, run->time_limit);
+    Arena *arena = given->arena;
+    const uint64_t state_bytes = arena->state_bytes, scratch_bytes = arena->scratch_bytes;
+    // Memory that is given up might be taken by another process, so it is kept if it can be.
+    const bool is_full =
+        device_check_room(&arena->device, plan_memory(given->plan) + PROCESS_BYTES) != STATUS_OK;
+    if (is_full) TRY(arena_release_scratch(arena));
+    if (is_full) TRY(arena_release_state(arena));
+    SavedFailure saved;
+    failure_save(&saved, replay_in_child(pool, given->settings, given->job,
+                                         (ReplaySheets){given->initial_state, &run->inputs, result},
+                                         run->time_limit));
+    if (is_full) TRY(take_memory_back(arena, state_bytes, scratch_bytes));
+    const Status status = failure_restore(&saved);
     if (status == STATUS_INVALID)
         return disagreement(given, "the recording fails in a fresh process: ", "");
     if (status) failure_prefix("cannot verify the recording in a second process: ");
     return status;
 }
+
+static uint64_t named_scratch_bytes(const Plan *plan) {
+    uint64_t bytes = 0;
+    for (const Tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count;
+         tensor++)
+        if (plan->regions[tensor->region].kind == REGION_SCRATCH &&
+            tensor->offset + tensor_bytes(tensor) > bytes)
+            bytes = tensor->offset + tensor_bytes(tensor);
+    return bytes;
+}
+
+static Summary *summaries(const Sheet *sheet) { return (Summary *)sheet->data; }
 
 static Status try_all(Pool *pool, Run *run) {
     Verification *given = run->given;
@@ -64,31 +99,33 @@ static Status try_all(Pool *pool, Run *run) {
     TRY(sheet_create(trial_calls(plan) * trial_role_bytes(plan, ROLE_INPUT), &run->inputs));
     TRY(sheet_create(trial_result_bytes(plan), &run->reference));
     TRY(sheet_create(trial_result_bytes(plan), &run->other));
-    run->trial = (Trial){given->device, plan, given->job.graphs, given->initial_state->data,
-                         run->inputs.data};
+    TRY(arena_need_scratch(given->arena, named_scratch_bytes(plan)));
+    run->trial = (Trial){&given->arena->device, plan,
+                         given->job.graphs,     given->initial_state->data,
+                         run->inputs.data,      given->arena->scratch_bytes};
     const double start = clock_now();
-    TRY(trial_run(&run->trial, call_plain, run, run->reference.data));
+    TRY(trial_run(&run->trial, call_plain, run, summaries(&run->reference)));
     run->time_limit = 120 + 20 * (clock_now() - start);
     run->has_inputs = true;
     TRY(check_inputs_differ(run));
     Comparison comparison, replays = {0};
-    TRY(comparison_list(pool, plan, run->reference.data, &comparison));
+    TRY(comparison_list(pool, plan, summaries(&run->reference), &comparison));
     TRY(comparison_check_numbers(&comparison));
     Status status = STATUS_INVALID;
     for (int attempt = 0; attempt < ATTEMPTS && status == STATUS_INVALID; attempt++) {
         for (int i = 0; i < (attempt ? EXTRA_TRIALS : 1); i++) {
-            TRY(trial_run(&run->trial, call_plain, run, run->other.data));
-            comparison_add(&comparison, run->other.data);
+            TRY(trial_run(&run->trial, call_plain, run, summaries(&run->other)));
+            comparison_add(&comparison, summaries(&run->other));
         }
         const bool has_gap = !comparison_is_exact(&comparison);
         if (has_gap && !run->first_replay.data) {
             TRY(sheet_create(trial_result_bytes(plan), &run->first_replay));
             TRY(replay(pool, run, &run->first_replay));
-            TRY(comparison_list(pool, plan, run->first_replay.data, &replays));
+            TRY(comparison_list(pool, plan, summaries(&run->first_replay), &replays));
         }
         TRY(replay(pool, run, &run->other));
-        if (has_gap) comparison_add(&replays, run->other.data);
-        status = comparison_judge(&comparison, run->other.data);
+        if (has_gap) comparison_add(&replays, summaries(&run->other));
+        status = comparison_judge(&comparison, summaries(&run->other));
         if (!status && has_gap) status = comparison_check_gap(&comparison, &replays);
     }
     if (status != STATUS_INVALID) return status;

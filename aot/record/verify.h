@@ -4,10 +4,11 @@
 
 #include "aot/record/replay.h"
 #include "megaaot_aot.h"
+#include "runtime/arena.h"
 
 typedef struct {
     const Settings *settings;
-    const Device *device;
+    Arena *arena;
     const Plan *plan;
     ReplayJob job;
     const Sheet *initial_state;
@@ -16,7 +17,7 @@ typedef struct {
     bool disagreed; // comes back set if the fault is the recording's
 } Verification;
 
-// Leaves the state as the last trial did.
+// Leaves any values in the state, and after a failure perhaps no memory behind it.
 Status verify(Pool *pool, Verification *verification);
 
 #endif

@@ -103,6 +103,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = fake.sm % 10; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = fake.sm_count; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = fake.shared_limit; break;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED: *value = 0; break;
     default: return CUDA_ERROR_INVALID_VALUE;
     }
     return CUDA_SUCCESS;
@@ -111,6 +112,16 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice) {
     FAKE_CALL();
     *bytes = fake_driver().total_memory;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    FAKE_CALL();
+    const FakeDriver &fake = fake_driver();
+    size_t taken = fake.taken_by_others;
+    for (const auto &[address, bytes] : fake.memory) taken += bytes.size();
+    *total = fake.total_memory;
+    *free = *total - std::min(taken, *total);
     return CUDA_SUCCESS;
 }
 

@@ -64,7 +64,7 @@ struct FakeLaunch {
 struct FakeDriver {
     // The GPU. FAKE_CUDA_SM sets the first for a whole program.
     int sm = 90, sm_count = 132, version = 13000, shared_limit = 227 << 10;
-    size_t total_memory = size_t{80} << 30;
+    size_t total_memory = size_t{80} << 30, taken_by_others = 0;
     // The variables that every module has, by size. FAKE_CUDA_VARIABLE names one of 8 bytes.
     std::map<std::string, size_t> variables;
     // What a kernel does when its graph is launched. Memsets and copies really happen.
@@ -79,6 +79,7 @@ struct FakeDriver {
     std::set<CUdeviceptr> reserved;
     std::map<CUdeviceptr, size_t> mapped;
     int unreleased_handles = 0;
+    std::vector<CUdeviceptr> unmapped;
     CuptiCallback *subscriber = nullptr;
     bool reports_handles = true; // as cuModuleLoadData does, and the runtime's loading doesn't
     std::list<CUmod_st> modules;

@@ -105,6 +105,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
     FakeDriver &fake = fake_driver();
     fake.misuses += fake.mapped[address] != size;
     fake.mapped.erase(address);
+    fake.unmapped.push_back(address);
     fake.memory.erase(address);
     return call.fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
 }

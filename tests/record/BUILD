@@ -14,6 +14,11 @@ c_test(
     ],
 )
 
+c_test(
+    name = "summary_test",
+    deps = ["//aot/record"],
+)
+
 python_test(
     name = "command_test",
     data = [

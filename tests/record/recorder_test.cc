@@ -1,6 +1,7 @@
 // The recorder on the fake driver. That runs copies and memsets, here and in the verifying process.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
 #include <utility>
@@ -349,6 +350,123 @@ TEST_F(Recorder, AnAddressThatIsTakenIsRefusedWithAnotherSlotToPick) {
     EXPECT_FAILURE(megaaot_arena_create(1, &one, 1, sizeof one, &other), MEGAAOT_ENVIRONMENT,
                    "something else in this process has the addresses");
     fake.reserved.erase(ARENA_STATE(1));
+}
+
+TEST_F(Recorder, ReleasedScratchComesBackWithTheNextInput) {
+    ASSERT_OK(begin());
+    ASSERT_OK(finish());
+    ASSERT_OK(load());
+    ASSERT_OK(megaaot_write_tensor(bundle, "x", start, BYTES, nullptr));
+    ASSERT_OK(megaaot_arena_release_scratch(arena));
+    EXPECT_EQ(fake.mapped.count(ARENA_SCRATCH(0)), 0U);
+    fake.taken_by_others = fake.total_memory;
+    EXPECT_FAILURE(launch("step"), MEGAAOT_ENVIRONMENT, "its scratch was released, and can't be");
+    fake.taken_by_others = 0;
+    EXPECT_FAILURE(launch("step"), MEGAAOT_INVALID, "the input 'x' has not been written");
+    const float input[] = {1, 2, 3, 4};
+    ASSERT_OK(megaaot_write_tensor(bundle, "x", input, BYTES, nullptr));
+    ASSERT_OK(launch("step"));
+    EXPECT_EQ(get<float>("w"), (std::vector<float>{1, 2, 3, 4}));
+}
+
+TEST_F(Recorder, OnAFullGpuTheVerifierGetsTheArenasMemory) {
+    ASSERT_OK(begin());
+    fake.unmapped.clear();
+    ASSERT_OK(finish());
+    EXPECT_TRUE(fake.unmapped.empty()) << "there was room for both";
+
+    source = "version 2";
+    fake.taken_by_others = fake.total_memory - (64 << 20);
+    ASSERT_OK(begin());
+    ASSERT_NE(megaaot_scratch_alloc(32 << 20, 0, nullptr), nullptr);
+    ASSERT_OK(megaaot_arena_release_scratch(arena));
+    after_plain = [&] { EXPECT_EQ(fake.mapped[ARENA_SCRATCH(0)], ARENA_PAGE_BYTES); };
+    ASSERT_OK(finish());
+    EXPECT_EQ(std::count(fake.unmapped.begin(), fake.unmapped.end(), ARENA_STATE(0)), 1);
+    EXPECT_OK(load());
+}
+
+TEST_F(Recorder, ADeviceThatCannotRunItIsRefusedBeforeAnythingIsAllocated) {
+    ASSERT_OK(begin());
+    ASSERT_OK(finish());
+    megaaot_arena_free(std::exchange(arena, nullptr));
+    fake.unmapped.clear();
+    fake.taken_by_others = fake.total_memory - ARENA_PAGE_BYTES;
+    EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT, "more of GPU memory, and only 0.00 of this GPU's");
+    fake.taken_by_others = fake.total_memory;
+    w.data = nullptr;
+    EXPECT_FAILURE(megaaot_arena_reserve(0, &w, 1, sizeof w, &arena), MEGAAOT_ENVIRONMENT,
+                   "cannot make the state: it needs");
+    fake.taken_by_others = 0;
+    fake.version = 12080;
+    EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT,
+                   "needs a driver for CUDA 13.0, and this one is for 12.8");
+    EXPECT_TRUE(fake.unmapped.empty() && fake.mapped.empty());
+    fake.version = 14000;
+    EXPECT_OK(load());
+}
+
+TEST_F(Recorder, AStateMovesInAPieceAtATime) {
+    const int64_t page[] = {ARENA_PAGE_BYTES / sizeof(float)};
+    std::vector<megaaot_tensor> tensors;
+    for (const char *name : {"a", "b", "c"}) {
+        tensors.push_back({name, "state", "f32", 1, page, nullptr, allocate(ARENA_PAGE_BYTES), 0});
+        floats(tensors.back().data)[0] = name[0];
+    }
+    megaaot_arena_free(std::exchange(arena, nullptr));
+    ASSERT_OK(megaaot_arena_reserve(0, tensors.data(), 3, sizeof tensors[0], &arena));
+    EXPECT_TRUE(fake.mapped.empty());
+    const void *end;
+    ASSERT_OK(megaaot_arena_move(arena, 2 * ARENA_PAGE_BYTES, &end));
+    EXPECT_EQ(end, tensors[2].data);
+    EXPECT_EQ(fake.mapped, (decltype(fake.mapped){{ARENA_STATE(0), 2 * ARENA_PAGE_BYTES}}));
+    EXPECT_FAILURE(begin(), MEGAAOT_INVALID, "call megaaot_arena_move to the end");
+    ASSERT_OK(megaaot_arena_move(arena, 1, &end));
+    EXPECT_EQ(end, nullptr);
+    for (const megaaot_tensor &one : tensors) EXPECT_EQ(floats(one.data)[0], one.name[0]);
+}
+
+TEST_F(Recorder, GradientsHaveMemoryOnlyWhereARecordingUsesThem) {
+    megaaot_arena_free(std::exchange(arena, nullptr));
+    megaaot_tensor both[] = {vector_of("a.grad", "gradient"), vector_of("w", "parameter")};
+    ASSERT_OK(megaaot_arena_create(0, both, 2, sizeof w, &arena));
+    w = both[1];
+    void *const gradient = both[0].data;
+    std::memcpy(floats(w.data), start, BYTES);
+    ASSERT_EQ(at(gradient), ARENA_STATE(0) + ARENA_PAGE_BYTES);
+    ASSERT_OK(begin());
+    add_copy(at(gradient), at(x.data));
+    expect_refused("uses memory outside the arena");
+    EXPECT_EQ(fake.mapped.count(at(gradient)), 0U);
+
+    ASSERT_OK(begin());
+    ASSERT_OK(megaaot_record_gradients(recording));
+    add_copy(at(gradient), at(x.data));
+    after_plain = [&] { std::memcpy(floats(gradient), floats(x.data), BYTES); };
+    ASSERT_OK(finish());
+    EXPECT_EQ(floats(gradient)[3], 0) << "it was not put back";
+
+    megaaot_arena_free(std::exchange(arena, nullptr));
+    ASSERT_OK(load());
+    EXPECT_STREQ(tensor("a.grad").role, "gradient");
+    ASSERT_OK(megaaot_write_tensor(bundle, "w", start, BYTES, nullptr));
+    ASSERT_OK(megaaot_write_tensor(bundle, "x", start, BYTES, nullptr));
+    ASSERT_OK(launch("step"));
+    EXPECT_EQ(get<float>("a.grad"), (std::vector<float>{9, 8, 7, 6}));
+}
+
+TEST_F(Recorder, WithASigningKeyOnlyWhatItSignedIsLoaded) {
+    PublicKey key;
+    ASSERT_OK(signer_create(&pool, path("key").c_str(), &key));
+    ASSERT_OK(begin());
+    ASSERT_OK(finish());
+    setenv("MEGAAOT_SIGNING_KEY", path("key").c_str(), 1);
+    EXPECT_FAILURE(load(), MEGAAOT_CORRUPT, "it is not signed");
+    EXPECT_OK(begin());
+    EXPECT_OK(finish());
+    unsetenv("MEGAAOT_SIGNING_KEY");
+    megaaot_request_option(request, "trusted_keys", path("key.pub").c_str());
+    EXPECT_OK(load());
 }
 
 TEST_F(Recorder, EachDriverCallAndAllocationOfLoadingARecordingFailsInTurn) {

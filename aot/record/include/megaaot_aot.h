@@ -18,8 +18,8 @@
  * A trainer watches modules, makes its arena and a request, and tries megaaot_load. On a miss:
  *
  *     megaaot_record_begin(request, arena, &recording);
- *     megaaot_record_tensor(recording, &input, sizeof input);      ...and the other inputs and
- * outputs temporary = megaaot_scratch_alloc(bytes, 0, NULL);
+ *     megaaot_record_tensor(recording, &input, sizeof input);      ...and the others
+ *     temporary = megaaot_scratch_alloc(bytes, 0, NULL);
  *     ...warm up, and capture the step into a graph...
  *     megaaot_record_graph(recording, "step", graph);
  *     megaaot_record_finish(recording, make_inputs, run_plain, user);
@@ -32,8 +32,9 @@
  *   version) must be in the request's source or values, or a later run loads a stale step.
  * - A recording remembers its first failure, and megaaot_record_finish returns it.
  * - A process makes one recording at a time.
- * - Verifying starts the `megaaot` command, which needs room on the GPU for a second arena. It is
- *   looked for in MEGAAOT_COMMAND, in ../bin from this library, and on PATH.
+ * - Verifying starts the `megaaot` command, which is looked for in MEGAAOT_COMMAND, in ../bin from
+ *   this library, and on PATH. If the GPU has no room for a second arena, this one has no memory
+ *   while that runs, so no other thread may touch it during a recording.
  */
 #ifndef MEGAAOT_AOT_H
 #define MEGAAOT_AOT_H
@@ -69,10 +70,29 @@ typedef struct megaaot_arena megaaot_arena;
  * device address, and tensors that overlap there overlap in the same way here. The layout depends
  * only on names, types, shapes, strides and overlaps. `tensor_size` is sizeof(megaaot_tensor).
  *
+ * The role "gradient" is for state that only some steps need, such as accumulated gradients. Its
+ * `data` must be NULL. It has no memory until a recording asks for it (megaaot_record_gradients) or
+ * such a bundle is loaded, and then starts as zeros.
+ *
  * `slot`, from 0 to 7, sets the address and is part of the key. MEGAAOT_ANY_SLOT takes the first
  * that this process doesn't use. */
 megaaot_status megaaot_arena_create(int slot, megaaot_tensor *tensors, size_t count,
                                     size_t tensor_size, megaaot_arena **arena);
+
+/* The same in stages, for a state that doesn't fit on the GPU twice. Reserving sets the addresses,
+ * and takes no memory. Each move then brings in the next tensors, copying up to `bytes` (and at
+ * least one tensor). Those whose `data` is below *end are in, and their old memory can be freed.
+ * Move until *end is NULL. */
+megaaot_status megaaot_arena_reserve(int slot, megaaot_tensor *tensors, size_t count,
+                                     size_t tensor_size, megaaot_arena **arena);
+megaaot_status megaaot_arena_move(megaaot_arena *arena, size_t bytes, const void **end);
+
+/* Waits for the context's work, and gives the scratch's memory back. It returns with the next
+ * megaaot_write_tensor of an input, or launch; until then inputs and outputs can't be touched.
+ *
+ * Just before megaaot_record_finish, this makes room for a plain step that has memory of its own:
+ * only the scratch up to the last input or output returns for verification. */
+megaaot_status megaaot_arena_release_scratch(megaaot_arena *arena);
 
 /* The memory goes when the bundles over it have been unloaded too. Takes NULL. */
 void megaaot_arena_free(megaaot_arena *arena);
@@ -110,6 +130,10 @@ void megaaot_alloc_free(void *pointer, size_t bytes, int device, struct CUstream
  * NULL, it is allocated. */
 megaaot_status megaaot_record_tensor(megaaot_recording *recording, megaaot_tensor *tensor,
                                      size_t tensor_size);
+
+/* Says that the graphs use the arena's gradients, and gives those their memory. Their values at the
+ * last such call are where verification starts, and what megaaot_record_free puts back. */
+megaaot_status megaaot_record_gradients(megaaot_recording *recording);
 
 /* Stores these bytes of megaaot_constant_alloc's memory as they are now, if the graphs refer to
  * them. The modules' own __device__ and __constant__ variables are stored without being asked for.
