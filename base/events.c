@@ -2,38 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <math.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/file.h"
-
-static int launcher_rank(void) {
-    static const char *const variables[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK",
-                                            "SLURM_PROCID"};
-    for (size_t i = 0; i < LENGTH(variables); i++) {
-        const char *text = getenv(variables[i]);
-        char *end;
-        const long rank = text ? strtol(text, &end, 10) : -1;
-        if (rank >= 0 && rank <= INT_MAX && end != text && !*end) return (int)rank;
-    }
-    return 0;
-}
-
-static Status expand(Pool *pool, const char *pattern, int rank, const char **path) {
-    *path = NULL;
-    if (!pattern) return STATUS_OK;
-    Text text = {.pool = pool};
-    for (const char *at = pattern; *at; at++) {
-        if (at[0] == '%' && (at[1] == 'r' || at[1] == 'p'))
-            text_format(&text, "%d", *++at == 'r' ? rank : (int)getpid());
-        else
-            text_write(&text, at[0] == '%' && at[1] == '%' ? ++at : at, 1);
-    }
-    return text_to_string(&text, path);
-}
+#include "base/launcher.h"
 
 static int open_log(const char *path) {
     return open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
@@ -41,9 +15,9 @@ static int open_log(const char *path) {
 
 Status events_open(Pool *pool, const Settings *settings, Events *events) {
     *events = (Events){.rank = launcher_rank()};
-    TRY(expand(pool, settings_get(settings, SETTING_EVENTS), events->rank, &events->path));
-    TRY(expand(pool, settings_get(settings, SETTING_EVENT_FILES), events->rank,
-               &events->attachments));
+    TRY(rank_expand(pool, settings_get(settings, SETTING_EVENTS), events->rank, &events->path));
+    TRY(rank_expand(pool, settings_get(settings, SETTING_EVENT_FILES), events->rank,
+                    &events->attachments));
     if (!events->path) return STATUS_OK;
     const int descriptor = open_log(events->path);
     if (descriptor < 0)

@@ -14,6 +14,7 @@ static const struct {
     [SETTING_SHARED] = {"shared", "MEGAAOT_SHARED", NULL},
     [SETTING_TRUSTED_KEYS] = {"trusted_keys", "MEGAAOT_TRUSTED_KEYS", NULL},
     [SETTING_TIMEOUT] = {"timeout", "MEGAAOT_TIMEOUT", "30s"},
+    [SETTING_RANK_TIMEOUT] = {"rank_timeout", "MEGAAOT_RANK_TIMEOUT", "10m"},
     [SETTING_EVENTS] = {"events", "MEGAAOT_EVENTS", NULL},
     [SETTING_EVENT_FILES] = {"event_files", "MEGAAOT_EVENT_FILES", NULL},
     [SETTING_TOOLKIT] = {"toolkit", "MEGAAOT_TOOLKIT", NULL},

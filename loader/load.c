@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "loader/agree.h"
 
 _Static_assert(MEGAAOT_INVALID == (int)STATUS_INVALID && MEGAAOT_MISS == (int)STATUS_MISS &&
                    MEGAAOT_CORRUPT == (int)STATUS_CORRUPT &&
@@ -76,39 +77,97 @@ static Status log_key(const Settings *settings, DigestHex key) {
     return status;
 }
 
-static Status load(const megaaot_request *request, megaaot_bundle *bundle) {
-    const double start = clock_now();
-    Pool *pool = &bundle->pool;
+// One load.
+typedef struct {
+    const megaaot_request *request;
+    megaaot_bundle *bundle;
+    Vote vote;
     Wanted wanted;
     Device device;
     Events events;
     Cache cache;
-    TRY(request_wanted(request, pool, &wanted));
-    TRY(device_open(&device));
-    if (!wanted.identity.target.sm) wanted.device_sm = device.sm;
-    TRY(request_open_cache(request, pool, &events, &cache));
-    TRY(lookup(&cache, pool, &wanted, &bundle->found));
+} Load;
+
+static Status start(Load *load) {
+    const megaaot_request *request = load->request;
+    TRY(request_wanted(request, &load->bundle->pool, &load->wanted));
+    if (request->settings.given[SETTING_RANK_TIMEOUT])
+        TRY(settings_seconds(&request->settings, SETTING_RANK_TIMEOUT, &load->vote.patience));
+    TRY(device_open(&load->device));
+    if (!load->wanted.identity.target.sm) load->wanted.device_sm = load->device.sm;
+    return request_open_cache(request, &load->bundle->pool, &load->events, &load->cache);
+}
+
+static void find(Load *load) {
+    const Communicators *communicators = load->vote.communicators;
+    megaaot_bundle *bundle = load->bundle;
+    bool has_peers = false;
+    for (size_t i = 0; i < communicators->count; i++) {
+        has_peers |= communicators->items[i].communicator->size > 1;
+        communicators->items[i].communicator->should_record = false;
+    }
+    if (has_peers) {
+        agree_on_bundle(&load->vote, &load->cache, &bundle->pool, &load->wanted, &bundle->found);
+    } else if (!load->vote.failure.status) {
+        const Status status = lookup(&load->cache, &bundle->pool, &load->wanted, &bundle->found);
+        vote_note(&load->vote, status);
+        for (size_t i = 0; i < communicators->count; i++)
+            communicators->items[i].communicator->should_record = status != STATUS_OK;
+    }
+}
+
+static Status prepare(Load *load) {
+    const megaaot_request *request = load->request;
+    megaaot_bundle *bundle = load->bundle;
+    TRY(request_check_sizes(request, &bundle->found.bundle.identity));
+    return program_prepare(&bundle->pool, &load->device, &bundle->found.bundle, request->bindings,
+                           request->binding_count, &request->communicators, &bundle->program);
+}
+
+static Status build(Load *load) {
+    TRY(program_build(&load->bundle->program));
+    TRY(make_handles(load->bundle));
+    return log_key(&load->request->settings, load->bundle->key);
+}
+
+// No rank goes on from a stage until all have done it.
+static void run_stage(Load *load, Status (*stage)(Load *), Round round) {
+    const Status status = load->vote.failure.status ? STATUS_OK : stage(load);
+    if (status) failure_prefix("cannot load '%s': ", load->events.program);
+    vote_note(&load->vote, status);
+    vote_round(&load->vote, round, NULL);
+}
+
+static Status load_bundle(Load *load) {
+    const double started = clock_now();
+    if (!load->vote.failure.status) vote_note(&load->vote, start(load));
+    find(load);
     const double found = clock_now();
-    const Status status = program_load(pool, &device, &bundle->found.bundle, request->bindings,
-                                       request->binding_count, &bundle->program);
-    if (status) failure_prefix("cannot load '%s': ", events.program);
-    TRY(status);
-    TRY(make_handles(bundle));
-    TRY(log_key(&request->settings, bundle->key));
-    const LoadTimes times = bundle->program.times;
-    EVENT(&events, "after_load", ATTRIBUTE("lookup_ms", milliseconds(found - start)),
+    run_stage(load, prepare, ROUND_PREPARED);
+    TRY(vote_result(&load->vote));
+    run_stage(load, build, ROUND_LOADED);
+    TRY(vote_result(&load->vote));
+    const LoadTimes times = load->bundle->program.times;
+    EVENT(&load->events, "after_load", ATTRIBUTE("lookup_ms", milliseconds(found - started)),
           ATTRIBUTE("modules_ms", milliseconds(times.modules)),
           ATTRIBUTE("memory_ms", milliseconds(times.memory)),
           ATTRIBUTE("build_ms", milliseconds(times.build)),
           ATTRIBUTE("instantiate_ms", milliseconds(times.instantiate)),
-          ATTRIBUTE("total_ms", milliseconds(clock_now() - start)));
+          ATTRIBUTE("total_ms", milliseconds(clock_now() - started)));
     return STATUS_OK;
 }
 
 megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bundle) {
+    static const Communicators none;
     if (!bundle) return NULL_ARGUMENT();
     *bundle = calloc(1, sizeof **bundle);
-    const Status status = *bundle ? load(request, *bundle) : NO_MEMORY();
+    // Without memory, this rank must still be heard by the others.
+    megaaot_bundle spare = {0};
+    Load load = {.request = request,
+                 .bundle = *bundle ? *bundle : &spare,
+                 .vote = {.communicators = request ? &request->communicators : &none}};
+    if (!*bundle) vote_note(&load.vote, NO_MEMORY());
+    const Status status = load_bundle(&load);
     if (status) {
         megaaot_unload(*bundle);
         *bundle = NULL;

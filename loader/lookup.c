@@ -20,8 +20,8 @@ static Status judge(void *context, Pool *pool, const Hit *hit) {
 
 Judge lookup_judge(Found *found) { return (Judge){judge, found}; }
 
-static Status choose_keys(Pool *pool, const Wanted *wanted, Digest keys[TARGET_CHOICES_MAX],
-                          size_t *count) {
+Status wanted_keys(Pool *pool, const Wanted *wanted, Digest keys[TARGET_CHOICES_MAX],
+                   size_t *count) {
     Target targets[TARGET_CHOICES_MAX] = {wanted->identity.target};
     keys[0] = wanted->key;
     *count = 1;
@@ -105,7 +105,7 @@ Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
                    .judge = lookup_judge(found),
                    .must_copy = wanted->must_copy,
                    .is_repeat = wanted->is_repeat};
-    TRY(choose_keys(pool, wanted, keys, &query.key_count));
+    TRY(wanted_keys(pool, wanted, keys, &query.key_count));
     events_scope(cache->events, query.name, keys[0]);
     found->lock = wanted->lock;
     Status status = cache_find(cache, pool, &query, &found->hit);

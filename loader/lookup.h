@@ -25,6 +25,9 @@ typedef struct {
     const Lock *lock;
 } Found;
 
+// The keys that would do, the best first.
+Status wanted_keys(Pool *pool, const Wanted *wanted, Digest keys[TARGET_CHOICES_MAX],
+                   size_t *count);
 // Sends aot_cache_hit or aot_cache_miss, and leaves the events' scope on this bundle.
 Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found);
 

@@ -1,8 +1,12 @@
 #include "loader/request.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "bundle/collective.h"
+#include "runtime/communicator.h"
 
 static Status create(megaaot_request **request) {
     if (!request) return FAILURE(STATUS_INVALID, "the place for the request is NULL");
@@ -66,7 +70,9 @@ Status request_from_key(Digest key, megaaot_request **request) {
 }
 
 void megaaot_request_free(megaaot_request *request) {
-    if (request) pool_free(&request->pool);
+    if (!request) return;
+    communicators_release(&request->communicators);
+    pool_free(&request->pool);
     free(request);
 }
 
@@ -176,6 +182,16 @@ megaaot_status megaaot_request_bind(megaaot_request *request, const char *name,
     return remember(request, bind(request, (Binding){name, (CUdeviceptr)device_pointer, bytes}));
 }
 
+// A request that has failed still takes it, so that its load can tell the other ranks.
+megaaot_status megaaot_request_communicator(megaaot_request *request, const char *name,
+                                            megaaot_communicator *communicator) {
+    Status status = request ? given(communicator, "the communicator") : usable(request);
+    if (!status)
+        status = communicators_put(&request->communicators, name ? name : WORLD, communicator);
+    const Status earlier = usable(request);
+    return earlier ? (megaaot_status)earlier : remember(request, status);
+}
+
 static Status set_option(megaaot_request *request, const char *name, const char *value) {
     TRY(usable(request));
     TRY(given(name, "the option's name"));
@@ -241,6 +257,44 @@ static size_t count_matches(const Lock *lock, const Identity *chosen, size_t *la
     return count;
 }
 
+typedef struct {
+    char text[NAME_LENGTH_MAX + sizeof SIZE_DIM_SUFFIX];
+} SizeDim;
+
+static SizeDim size_dim(const Membership *member) {
+    SizeDim name;
+    snprintf(name.text, sizeof name.text, "%s" SIZE_DIM_SUFFIX, member->name);
+    return name;
+}
+
+Status request_check_sizes(const megaaot_request *request, const Identity *identity) {
+    for (size_t i = 0; i < request->communicators.count; i++) {
+        const Membership *member = &request->communicators.items[i];
+        const Field *field =
+            field_find(identity->fields, identity->field_count, size_dim(member).text);
+        if (field && field->kind == FIELD_DIM && field->value.integer != member->communicator->size)
+            return FAILURE(STATUS_INVALID,
+                           "%s is %lld, and the communicator '%s' has %d rank%s; start that many, "
+                           "or let a lock file's request fill the dim in",
+                           field->name, (long long)field->value.integer, member->name,
+                           member->communicator->size, member->communicator->size > 1 ? "s" : "");
+    }
+    return STATUS_OK;
+}
+
+static Status add_sizes(const megaaot_request *request, Pool *pool, Identity *identity) {
+    for (size_t i = 0; request->lock && i < request->communicators.count; i++) {
+        const Membership *member = &request->communicators.items[i];
+        const Field *known;
+        if (lock_field(request->lock, size_dim(member).text, &known) || known->kind != FIELD_DIM)
+            continue;
+        TRY(add_missing(pool,
+                        &(Field){FIELD_DIM, known->name, value_int(member->communicator->size)}, 1,
+                        identity));
+    }
+    return request_check_sizes(request, identity);
+}
+
 Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted) {
     TRY(usable(request));
     const Lock *lock = request->lock;
@@ -251,6 +305,7 @@ Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted
                        .lock = lock};
     Identity *identity = &wanted->identity;
     TRY(add_missing(pool, request->identity.fields, request->identity.field_count, identity));
+    TRY(add_sizes(request, pool, identity));
     if (!lock) return STATUS_OK;
     // A recording has hundreds of values, so the few that tell it from the others select the rest.
     size_t match = 0;

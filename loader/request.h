@@ -4,6 +4,7 @@
 
 #include "loader/lookup.h"
 #include "megaaot.h"
+#include "runtime/membership.h"
 #include "runtime/memory.h"
 
 struct megaaot_request {
@@ -15,6 +16,7 @@ struct megaaot_request {
     Settings settings;
     Binding *bindings;
     size_t binding_count;
+    Communicators communicators;
     EventCallback *callback;
     void *user;
     void (*notice)(const char *message);
@@ -27,6 +29,9 @@ Status request_assign(megaaot_request *request, const char *assignment);
 
 // Adds the lock's defaults, and fails if a value is still missing, or if the request has failed.
 Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted);
+
+// Refuses an identity whose dim NAME_size is not the size of the request's communicator NAME.
+Status request_check_sizes(const megaaot_request *request, const Identity *identity);
 
 // Whether every value that `chosen` has is also the identity's.
 bool identity_has_values(const Identity *identity, const Identity *chosen);

@@ -1,4 +1,14 @@
 cc_library(
+    name = "nccl_header",
+    hdrs = ["nccl.h"],
+    visibility = ["//tests/fake:__pkg__"],
+    deps = [
+        "//base",
+        "@deps//:cuda_headers",
+    ],
+)
+
+cc_library(
     name = "runtime",
     srcs = glob(["*.c"]),
     hdrs = glob(["*.h"]),

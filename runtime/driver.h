@@ -9,19 +9,21 @@
 // All are in CUDA 12.4's driver.
 // clang-format off
 #define DRIVER_FUNCTIONS(X) \
-    X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPopCurrent) X(cuCtxPushCurrent) \
-    X(cuCtxSetCurrent) X(cuCtxSynchronize) X(cuDeviceGet) X(cuDeviceGetAttribute) \
+    X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuCtxSetCurrent) \
+    X(cuCtxSynchronize) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDeviceGetCount) \
     X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem) X(cuDriverGetVersion) X(cuFuncSetAttribute) \
     X(cuGetErrorName) X(cuGetErrorString) X(cuGraphAddDependencies) X(cuGraphAddEmptyNode) \
     X(cuGraphAddKernelNode) X(cuGraphAddMemcpyNode) X(cuGraphAddMemsetNode) X(cuGraphCreate) \
     X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphInstantiateWithFlags) \
     X(cuGraphKernelNodeSetAttribute) X(cuGraphLaunch) X(cuInit) X(cuMemAddressFree) \
-    X(cuMemAddressReserve) X(cuMemAlloc) X(cuMemCreate) X(cuMemFree) X(cuMemGetInfo) X(cuMemMap) \
-    X(cuMemRelease) \
-    X(cuMemSetAccess) X(cuMemUnmap) X(cuMemcpyAsync) X(cuMemcpyDtoH) X(cuMemcpyHtoD) \
-    X(cuMemcpyHtoDAsync) X(cuMemsetD32Async) X(cuMemsetD8Async) X(cuModuleGetFunction) \
-    X(cuModuleGetGlobal) X(cuModuleLoadData) X(cuModuleUnload) X(cuPointerGetAttributes) \
-    X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize)
+    X(cuMemAddressReserve) X(cuMemAlloc) X(cuMemCreate) X(cuMemFree) X(cuMemFreeHost) \
+    X(cuMemGetInfo) X(cuMemHostAlloc) X(cuMemMap) X(cuMemRelease) X(cuMemSetAccess) X(cuMemUnmap) \
+    X(cuMemcpyAsync) X(cuMemcpyDtoH) X(cuMemcpyDtoHAsync) X(cuMemcpyHtoD) X(cuMemcpyHtoDAsync) \
+    X(cuMemsetD32Async) X(cuMemsetD8Async) X(cuModuleGetFunction) X(cuModuleGetGlobal) \
+    X(cuModuleLoadData) X(cuModuleUnload) X(cuPointerGetAttributes) X(cuStreamBeginCaptureToGraph) \
+    X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo) \
+    X(cuStreamQuery) X(cuStreamSynchronize) X(cuStreamUpdateCaptureDependencies) \
+    X(cuStreamWriteValue32)
 // clang-format on
 
 typedef struct {

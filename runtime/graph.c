@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "bundle/describe.h"
+#include "runtime/collectives.h"
 
 const CUlaunchAttributeID launch_attribute_ids[LAUNCH_ATTRIBUTE_COUNT] = {
     [LAUNCH_CLUSTER] = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
@@ -106,6 +107,11 @@ static Status add_copy(const Linkage *linkage, const Copy *copy, CUgraph built, 
 
 static Status add_node(Pool *pool, const Linkage *linkage, const Node *node, uint8_t *block,
                        CUgraph built, CUgraphNode *made) {
+    Node alone;
+    if (node->kind == NODE_CALL) {
+        TRY(collective_alone(pool, linkage, node, &alone));
+        node = &alone;
+    }
     if (node->kind == NODE_KERNEL)
         return add_kernel(pool, linkage, &node->launch, block, built, made);
     if (node->kind == NODE_MEMSET) return add_memset(linkage, &node->memset, built, made);
@@ -115,7 +121,7 @@ static Status add_node(Pool *pool, const Linkage *linkage, const Node *node, uin
 
 // One call for each kind, because some drivers give every edge of a call the first edge's data.
 static Status add_edges(Pool *pool, const Driver *driver, const Graph *graph,
-                        const CUgraphNode *nodes, CUgraph built) {
+                        const CUgraphNode *entries, const CUgraphNode *exits, CUgraph built) {
     CUgraphNode *from, *to;
     CUgraphEdgeData *data;
     NEW(pool, from, graph->edge_count);
@@ -126,8 +132,8 @@ static Status add_edges(Pool *pool, const Driver *driver, const Graph *graph,
         for (const Edge *edge = graph->edges; edge && edge < graph->edges + graph->edge_count;
              edge++) {
             if (edge->kind != kind) continue;
-            from[count] = nodes[edge->from];
-            to[count] = nodes[edge->to];
+            from[count] = exits[edge->from];
+            to[count] = entries[edge->to];
             data[count++] = edge_data[kind];
         }
         if (count) TRY(CUDA(driver, cuGraphAddDependencies, built, from, to, data, count));
@@ -136,18 +142,22 @@ static Status add_edges(Pool *pool, const Driver *driver, const Graph *graph,
 }
 
 static Status build(Pool *pool, const Linkage *linkage, const Graph *graph, CUgraph built) {
-    CUgraphNode *nodes;
-    NEW(pool, nodes, graph->node_count);
+    CUgraphNode *entries, *exits;
+    NEW(pool, entries, graph->node_count);
+    NEW(pool, exits, graph->node_count);
+    TRY(collectives_add(pool, linkage, graph, built, entries, exits));
     // A cubin gives the size of a kernel's arguments in 16 bits.
     uint8_t *block = pool_resize(pool, NULL, UINT16_MAX);
     NEED(block);
     for (size_t i = 0; i < graph->node_count; i++) {
-        const Status status = add_node(pool, linkage, &graph->nodes[i], block, built, &nodes[i]);
+        if (entries[i]) continue;
+        const Status status = add_node(pool, linkage, &graph->nodes[i], block, built, &entries[i]);
+        exits[i] = entries[i];
         if (status)
             failure_prefix("node %zu (%s): ", i, node_label(pool, linkage->plan, &graph->nodes[i]));
         TRY(status);
     }
-    return add_edges(pool, &linkage->device->driver, graph, nodes, built);
+    return add_edges(pool, &linkage->device->driver, graph, entries, exits, built);
 }
 
 Status graph_build(const Linkage *linkage, const Graph *graph, CUgraph built) {

@@ -3,6 +3,7 @@
 #define RUNTIME_GRAPH_H
 
 #include "bundle/cubin.h"
+#include "runtime/membership.h"
 #include "runtime/memory.h"
 
 // The driver's names for the plan's kinds.
@@ -16,6 +17,7 @@ typedef struct {
     const CUfunction *functions; // for each of the plan's kernels
     const CubinKernel *details;  // likewise
     const Memory *memory;
+    const Communicators *communicators;
 } Linkage;
 
 // Adds the nodes and edges to `built`, which starts empty.

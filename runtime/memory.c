@@ -6,6 +6,40 @@
 // What cuMemAlloc promises, and what cuBLAS assumes.
 enum { REGION_ALIGNMENT = 256 };
 
+enum { HAS_BOUND = 1, HAS_UNBOUND = 2 };
+
+static void mark_whole(bool *is_whole, Address address) {
+    if (address.kind == ADDRESS_REGION) is_whole[address.index] = true;
+}
+
+static void mark_node(bool *is_whole, const Node *node) {
+    for (size_t i = 0; node->kind == NODE_KERNEL && i < node->launch.relocation_count; i++)
+        if (node->launch.relocations[i].kind == RELOCATE_POINTER)
+            mark_whole(is_whole, node->launch.relocations[i].address);
+    for (size_t i = 0; node->kind == NODE_CALL && i < node->call.argument_count; i++)
+        mark_whole(is_whole, node->call.arguments[i].address);
+    if (node->kind == NODE_MEMSET) mark_whole(is_whole, node->memset.to);
+    if (node->kind == NODE_COPY) mark_whole(is_whole, node->copy.to.address);
+    if (node->kind == NODE_COPY) mark_whole(is_whole, node->copy.from.address);
+}
+
+// Which regions are addressed as such, and not through a tensor, as a bucket of gradients is.
+static Status find_whole_regions(Pool *pool, const Plan *plan, bool **is_whole) {
+    NEW(pool, *is_whole, plan->region_count);
+    for (size_t i = 0; i < plan->constant_count; i++)
+        mark_whole(*is_whole, plan->constants[i].address);
+    for (size_t i = 0; i < plan->tensor_map_count; i++)
+        mark_whole(*is_whole, plan->tensor_maps[i].address);
+    for (const Graph *graph = plan->graphs; graph < plan->graphs + plan->graph_count; graph++) {
+        for (size_t i = 0; i < graph->node_count; i++) mark_node(*is_whole, &graph->nodes[i]);
+        for (size_t i = 0; i < graph->counter_count; i++) {
+            mark_whole(*is_whole, graph->counters[i].seed);
+            mark_whole(*is_whole, graph->counters[i].offset);
+        }
+    }
+    return STATUS_OK;
+}
+
 static Status check_on_device(const Device *device, const Binding *binding) {
     unsigned type = 0, managed = 0;
     int ordinal = -1;
@@ -33,11 +67,16 @@ static Status check_on_device(const Device *device, const Binding *binding) {
 }
 
 static Status check_binding(Pool *pool, const Device *device, const Plan *plan,
-                            const Tensor *tensor, const Binding *binding) {
+                            const bool *is_whole, const Tensor *tensor, const Binding *binding) {
     if (plan->regions[tensor->region].kind != REGION_MOVABLE)
         return FAILURE(
             STATUS_INVALID,
             "the address of a recorded tensor is fixed; fill it with megaaot_write_tensor");
+    if (is_whole[tensor->region])
+        return FAILURE(
+            STATUS_INVALID,
+            "it is a view into memory that the program uses as a whole, such as a bucket "
+            "of gradients; leave it unbound, and get its address from megaaot_find_tensor");
     // A larger buffer would work too, but it is what a wrong shape looks like.
     if (binding->bytes != tensor_bytes(tensor))
         return FAILURE(STATUS_INVALID,
@@ -79,8 +118,6 @@ static Status check_overlap(Extent *extents, size_t count) {
     return STATUS_OK;
 }
 
-enum { HAS_BOUND = 1, HAS_UNBOUND = 2 };
-
 static Status check_room(Pool *pool, const Device *device, const Plan *plan, Memory *memory) {
     uint64_t needed = 0;
     NEW(pool, memory->holds, plan->region_count);
@@ -99,6 +136,8 @@ static Status check_room(Pool *pool, const Device *device, const Plan *plan, Mem
 Status memory_bind(Pool *pool, const Device *device, const Plan *plan, const Binding *bindings,
                    size_t count, Memory *memory) {
     Extent *extents;
+    bool *is_whole = NULL;
+    if (count) TRY(find_whole_regions(pool, plan, &is_whole));
     NEW(pool, extents, count);
     NEW(pool, memory->regions, plan->region_count);
     NEW(pool, memory->tensors, plan->tensor_count);
@@ -108,7 +147,8 @@ Status memory_bind(Pool *pool, const Device *device, const Plan *plan, const Bin
         if (!status && memory->tensors[index])
             status = FAILURE(STATUS_INVALID, "it is bound twice");
         if (!status)
-            status = check_binding(pool, device, plan, &plan->tensors[index], &bindings[i]);
+            status =
+                check_binding(pool, device, plan, is_whole, &plan->tensors[index], &bindings[i]);
         if (status) failure_prefix("cannot bind '%s': ", bindings[i].name);
         TRY(status);
         memory->tensors[index] = bindings[i].address;

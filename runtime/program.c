@@ -3,7 +3,9 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "runtime/graph.h"
+#include "bundle/collective.h"
+#include "runtime/collectives.h"
+#include "runtime/watchdog.h"
 
 static Status unsupported(const char *what) {
     return FAILURE(STATUS_ENVIRONMENT, "it uses %s, which this megaaot can't load; upgrade megaaot",
@@ -16,7 +18,7 @@ static Status check_supported(const Plan *plan) {
     for (size_t g = 0; g < plan->graph_count; g++) {
         const Graph *graph = &plan->graphs[g];
         for (size_t i = 0; i < graph->node_count; i++)
-            if (graph->nodes[i].kind == NODE_CALL)
+            if (graph->nodes[i].kind == NODE_CALL && !node_is_collective(&graph->nodes[i]))
                 return unsupported(graph->nodes[i].call.function);
     }
     return STATUS_OK;
@@ -83,9 +85,10 @@ static Status load_graph(Program *program, size_t index, double *mark) {
     CUgraph built;
     CUgraphExec exec = NULL;
     TRY(CUDA(driver, cuGraphCreate, &built, 0));
-    Status status = graph_build(&(Linkage){&program->device, program->plan, program->functions,
-                                           program->details, &program->memory},
-                                graph, built);
+    Status status =
+        graph_build(&(Linkage){&program->device, program->plan, program->functions,
+                               program->details, &program->memory, &program->communicators},
+                    graph, built);
     lap(mark, &program->times.build);
     if (!status) status = CUDA(driver, cuGraphInstantiateWithFlags, &exec, built, 0);
     driver->cuGraphDestroy(built);
@@ -110,12 +113,18 @@ static Status index_tensors(Pool *pool, Program *program) {
     return STATUS_OK;
 }
 
-Status program_load(Pool *pool, const Device *device, const Bundle *bundle, const Binding *bindings,
-                    size_t binding_count, Program *program) {
+Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
+                       const Binding *bindings, size_t binding_count,
+                       const Communicators *communicators, Program *program) {
     const Plan *plan = &bundle->plan;
     *program = (Program){.device = *device, .plan = plan, .details = bundle->details};
     double mark = clock_now();
+    communicators_copy(&program->communicators, communicators);
     TRY(check_supported(plan));
+    NEW(pool, program->has_collectives, plan->graph_count);
+    for (size_t i = 0; i < plan->graph_count; i++)
+        TRY(collectives_check(device, communicators, &plan->graphs[i],
+                              &program->has_collectives[i]));
     TRY(device_check(device, plan, bundle->identity.target));
     TRY(check_shared_memory(device, bundle));
     TRY(memory_bind(pool, device, plan, bindings, binding_count, &program->memory));
@@ -126,7 +135,12 @@ Status program_load(Pool *pool, const Device *device, const Bundle *bundle, cons
     lap(&mark, &program->times.memory);
     if (program->memory.arena) TRY(index_tensors(pool, program));
     NEW(pool, program->graphs, plan->graph_count);
-    for (size_t i = 0; i < plan->graph_count; i++) TRY(load_graph(program, i, &mark));
+    return STATUS_OK;
+}
+
+Status program_build(Program *program) {
+    double mark = clock_now();
+    for (size_t i = 0; i < program->plan->graph_count; i++) TRY(load_graph(program, i, &mark));
     program->ready = true;
     return STATUS_OK;
 }
@@ -219,34 +233,55 @@ static Status advance_counters(Program *program, const Graph *graph, CUstream st
     return STATUS_OK;
 }
 
+// Even a graph with no collectives is refused after a failure, since it would use what they left.
+static Status launch(Program *program, size_t graph, CUstream stream) {
+    const Membership *members = program->communicators.items;
+    const size_t count = program->communicators.count;
+    const bool is_watched = program->has_collectives[graph];
+    for (size_t i = 0; i < count; i++)
+        TRY(is_watched ? communicator_make_room(members[i].communicator)
+                       : communicator_check(members[i].communicator));
+    TRY(check_given(program));
+    TRY(advance_counters(program, &program->plan->graphs[graph], stream));
+    TRY(CUDA(&program->device.driver, cuGraphLaunch, program->graphs[graph], stream));
+    for (size_t i = 0; is_watched && i < count; i++)
+        TRY(communicator_watch_launch(members[i].communicator, stream));
+    return STATUS_OK;
+}
+
 Status program_launch(Program *program, size_t graph, CUstream stream) {
     bool pushed;
     Status status = device_enter(&program->device, &pushed);
-    if (!status) status = check_given(program);
-    if (!status) status = advance_counters(program, &program->plan->graphs[graph], stream);
-    if (!status)
-        status = CUDA(&program->device.driver, cuGraphLaunch, program->graphs[graph], stream);
+    if (!status) status = launch(program, graph, stream);
     device_leave(&program->device, pushed);
     if (status) failure_prefix("cannot launch '%s': ", program->plan->graphs[graph].name);
     return status;
 }
 
-void program_unload(Program *program) {
-    if (!program->plan) return;
+// Whatever fails here, the rest is still worth giving back.
+static void give_back(Program *program) {
     const Driver *driver = &program->device.driver;
-    SavedFailure saved;
-    failure_save(&saved, STATUS_INVALID);
-    // Whatever fails here, the rest is still worth giving back.
-    bool pushed;
-    device_enter(&program->device, &pushed);
     if (program->ready) driver->cuCtxSynchronize();
     for (size_t i = 0; program->graphs && i < program->plan->graph_count; i++)
         if (program->graphs[i]) driver->cuGraphExecDestroy(program->graphs[i]);
-    Arena *arena = program->memory.arena;
-    if (arena && arena->scratch_user == program) arena->scratch_user = NULL;
     memory_free(&program->device, program->plan, &program->memory);
     for (size_t i = 0; program->modules && i < program->plan->module_count; i++)
         if (program->modules[i]) driver->cuModuleUnload(program->modules[i]);
+    // Last, because NCCL waits for the graphs that use it to be destroyed.
+    communicators_release(&program->communicators);
+}
+
+void program_unload(Program *program) {
+    if (!program->plan) return;
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
+    Arena *arena = program->memory.arena;
+    if (arena && arena->scratch_user == program) arena->scratch_user = NULL;
+    bool pushed, can_wait = true;
+    device_enter(&program->device, &pushed);
+    for (size_t i = 0; i < program->communicators.count; i++)
+        can_wait &= communicator_settle(program->communicators.items[i].communicator);
+    if (can_wait) give_back(program);
     device_leave(&program->device, pushed);
     *program = (Program){0};
     failure_restore(&saved);

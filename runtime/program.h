@@ -3,6 +3,7 @@
 #define RUNTIME_PROGRAM_H
 
 #include "bundle/bundle.h"
+#include "runtime/membership.h"
 #include "runtime/memory.h"
 
 // In seconds.
@@ -18,7 +19,9 @@ typedef struct {
     CUmodule *modules;
     CUfunction *functions;
     Memory memory;
+    Communicators communicators;
     CUgraphExec *graphs;
+    bool *has_collectives; // for each graph
     LoadTimes times;
     bool ready;
     // For a recorded plan: which inputs have been written, and each state tensor's place among
@@ -29,15 +32,19 @@ typedef struct {
     uint64_t seed, offset;
 } Program;
 
-// The device's context must be current. The bundle and the pool must outlive the program.
-Status program_load(Pool *pool, const Device *device, const Bundle *bundle, const Binding *bindings,
-                    size_t binding_count, Program *program);
+// Loading is these two in turn, with the device's context current. Preparing involves no other
+// rank. The bundle and the pool must outlive the program.
+Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
+                       const Binding *bindings, size_t binding_count,
+                       const Communicators *communicators, Program *program);
+// Capturing a collective can wait for its peers, so all must have prepared the same collectives.
+Status program_build(Program *program);
 // These three work from any thread. A recorded plan is launched only with its state, inputs and
 // seed.
 Status program_launch(Program *program, size_t graph, CUstream stream);
 // `source` is on the host or the device. If it is the tensor itself, nothing is copied.
 Status program_write(Program *program, size_t tensor, const void *source, CUstream stream);
-// Waits for the context's work first.
+// Waits for the context's work first. If that can never end, the GPU's side is left as it is.
 void program_unload(Program *program);
 
 #endif

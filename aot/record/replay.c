@@ -160,7 +160,10 @@ static Status replay(Pool *pool, const Sheet *sheets, Bundle *bundle, Program *p
         NEED(job.parts[i].data = pool_copy(pool, job.parts[i].data, job.parts[i].size));
     TRY(bundle_open(pool, job.key, job.parts, job.part_count, bundle));
     TRY(device_start(&device, (int)job.ordinal));
-    TRY(program_load(pool, &device, bundle, NULL, 0, program));
+    // The plain step made no collective call either.
+    TRY(program_prepare(pool, &device, bundle, NULL, 0, &(Communicators){.is_alone = true},
+                        program));
+    TRY(program_build(program));
     program->has_seed = true;
     program->seed = TRIAL_SEED;
     const Trial trial = {&device,

@@ -23,7 +23,7 @@
  *     megaaot_unload(bundle);
  *
  * Link with -lmegaaot, or with libmegaaot.a and -ldl -lm -pthread. The NVIDIA driver is opened when
- * it is first needed, and no other part of CUDA is used.
+ * it is first needed, and so is NCCL, for several ranks. No other part of CUDA is used.
  *
  * CAVEATS
  *
@@ -39,7 +39,7 @@
  * - The cache can be used before and after fork. A loaded bundle, like all CUDA state, can't be
  *   used in the child.
  * - The library never prints, exits, aborts, installs a signal handler or changes the environment.
- *   It may start short-lived threads, with all signals blocked, to put a time limit on filesystems.
+ *   It may start threads, with all signals blocked, to put a time limit on filesystems and ranks.
  */
 #ifndef MEGAAOT_H
 #define MEGAAOT_H
@@ -118,6 +118,7 @@ megaaot_status megaaot_request_bind(megaaot_request *request, const char *name,
  *     shared        MEGAAOT_SHARED         none   shared caches, in order, separated by colons
  *     trusted_keys  MEGAAOT_TRUSTED_KEYS   none   if set, only what these keys signed is loaded
  *     timeout       MEGAAOT_TIMEOUT        30s    the longest wait for all the caches together
+ *     rank_timeout  MEGAAOT_RANK_TIMEOUT   10m    the longest wait for the other ranks to come
  *     events        MEGAAOT_EVENTS         none   a file to append events to; %r rank, %p pid
  */
 megaaot_status megaaot_request_option(megaaot_request *request, const char *name,
@@ -128,6 +129,82 @@ megaaot_status megaaot_request_option(megaaot_request *request, const char *name
 typedef void megaaot_event_callback(const char *name, const char *json, void *user);
 megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_callback *callback,
                                         void *user);
+
+/* RANKS -----------------------------------------------------------------------------------------
+ *
+ * A bundle's collectives name *communicators*, usually just "world", and are bound to live ones at
+ * load. A trainer makes a communicator once, and gives it to each request. Then:
+ *
+ * - megaaot_load is collective. All ranks must make their loads together, and in one order. A rank
+ *   that lacks its bundle is sent it by one that holds it. The ranks may differ in their dims, but
+ *   not in their program, config, parameters or collectives. The load succeeds on all or on none,
+ *   and the message names the rank at fault. MEGAAOT_MISS, on all, means that no rank holds a sound
+ *   copy of a bundle that one wants.
+ * - All ranks must launch graphs with the same collectives, in one order.
+ * - No wait for other ranks lasts longer than the timeout. After that, or when NCCL reports a lost
+ *   peer, the communicator is *broken* for good, and every later load, launch and meeting fails.
+ *   Breaking ends the graphs that were waiting, so the trainer's own cudaStreamSynchronize returns,
+ *   BUT WITH SUCCESS, over tensors that are garbage. Call megaaot_meet before saving anything.
+ * - One thread at a time may load or launch with a communicator. It can't be used after fork.
+ */
+
+typedef struct megaaot_communicator megaaot_communicator;
+
+/* This process's place in its job, from the variables of torchrun (RANK, WORLD_SIZE, LOCAL_RANK),
+ * Open MPI, MPICH or Slurm. With none of them it is rank 0 of 1. Any pointer may be NULL. */
+megaaot_status megaaot_launcher(int *rank, int *size, int *local_rank);
+
+/* For a rank or a size: what megaaot_launcher gives. */
+#define MEGAAOT_FROM_LAUNCHER (-1)
+
+/* An ncclUniqueId. One rank makes it, and the trainer takes it to the others. It serves once. */
+typedef struct megaaot_id {
+    char bytes[128];
+} megaaot_id;
+megaaot_status megaaot_make_id(megaaot_id *id);
+
+/* Every rank calls the same one of these three, with its GPU's primary context current. `timeout`
+ * is in seconds, and 0 means MEGAAOT_RANK_TIMEOUT. It must be longer than any one step.
+ *
+ * A communicator of size 1 needs no id and no NCCL. */
+megaaot_status megaaot_communicator_from_id(const megaaot_id *id, int rank, int size,
+                                            double timeout, megaaot_communicator **communicator);
+
+/* Rank 0 writes an id to `path`, which must be new and which all must see, and removes it again. */
+megaaot_status megaaot_communicator_from_file(const char *path, int rank, int size, double timeout,
+                                              megaaot_communicator **communicator);
+
+/* Takes the ranks and the settings of an ncclComm_t that has nothing in flight. It is split, not
+ * borrowed: afterwards it is the trainer's to use or destroy, and megaaot never aborts it. */
+struct ncclComm;
+megaaot_status megaaot_communicator_from_nccl(struct ncclComm *comm, double timeout,
+                                              megaaot_communicator **communicator);
+
+/* It lasts until its requests and bundles have gone too, so any order will do. Takes NULL. */
+void megaaot_communicator_free(megaaot_communicator *communicator);
+
+/* Gives a request a communicator, or replaces one. A NULL name means "world". If the lock file has
+ * the dim NAME_size, that is set to its size. Give it even to a request that has failed, so that
+ * the load can tell the other ranks. */
+megaaot_status megaaot_request_communicator(megaaot_request *request, const char *name,
+                                            megaaot_communicator *communicator);
+
+/* Waits for this rank's graphs that have collectives, and then for every rank to call it too.
+ * Success means that all of those graphs, on all ranks, ran soundly.
+ *
+ * A rank with bad news passes it as `failure`, and the others NULL. Then all get that text and the
+ * rank's number, as MEGAAOT_ENVIRONMENT, and the communicator stays usable. `timeout` is how long
+ * to wait for the others this once, in seconds, or 0 for the communicator's own. */
+megaaot_status megaaot_meet(megaaot_communicator *communicator, const char *failure,
+                            double timeout);
+
+/* Fails if this rank knows the communicator to be broken. It costs nothing, and waits for nothing,
+ * so any thread may call it. Only megaaot_meet also knows of the other ranks. */
+megaaot_status megaaot_communicator_check(megaaot_communicator *communicator);
+
+/* After a load has missed: nonzero on just one of the ranks that want each missing bundle. That
+ * one records it (see megaaot_aot.h), all meet with a long timeout, and all load again. */
+int megaaot_should_record(const megaaot_communicator *communicator);
 
 /* BUNDLES ---------------------------------------------------------------------------------------
  */
@@ -196,7 +273,9 @@ megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, mega
 
 /* Queues one run of the graph, and returns without waiting or allocating. `stream` is a
  * cudaStream_t or CUstream of the bundle's context; NULL is the legacy default stream. As with any
- * CUDA work, a fault inside a kernel is reported by a later call. */
+ * CUDA work, a fault inside a kernel is reported by a later call.
+ *
+ * With several ranks, a graph that has collectives waits while four earlier ones are unfinished. */
 megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream);
 
 #ifdef __cplusplus

@@ -11,6 +11,7 @@ cc_binary(
         "driver.h",
         "graph.cc",
         "recording.cc",
+        "streams.cc",
     ],
     linkopts = ["-Wl,-soname,libcuda.so.1"],
     linkshared = True,
@@ -30,6 +31,27 @@ cc_binary(
     srcs = ["cupti.cc"],
     linkopts = ["-Wl,-soname,libcupti.so.13"],
     linkshared = True,
+    deps = [":driver"],
+)
+
+cc_binary(
+    name = "libnccl.so.2",
+    srcs = [
+        "nccl.cc",
+        "nccl.h",
+    ],
+    linkopts = ["-Wl,-soname,libnccl.so.2"],
+    linkshared = True,
+    deps = [
+        ":driver",
+        "//runtime:nccl_header",
+    ],
+)
+
+cc_library(
+    name = "nccl",
+    srcs = [":libnccl.so.2"],
+    hdrs = ["nccl.h"],
     deps = [":driver"],
 )
 

@@ -48,7 +48,9 @@ FakeDriver &fake_driver() {
     return driver;
 }
 
-FakeCall::FakeCall(const char *function) : lock(driver_lock()) {
+FakeLock::FakeLock() : lock(driver_lock()) {}
+
+FakeCall::FakeCall(const char *function) {
     FakeDriver &fake = fake_driver();
     fails = ++fake.calls == fake.failing_call;
     if (fails) fake.failed_function = function;
@@ -56,7 +58,7 @@ FakeCall::FakeCall(const char *function) : lock(driver_lock()) {
 
 size_t FakeDriver::live_objects() const {
     return memory.size() - variable_addresses.size() + modules.size() + graphs.size() +
-           executables.size() + streams.size() + reserved.size() + mapped.size() +
+           executables.size() + streams.size() + reserved.size() + mapped.size() + pinned.size() +
            unreleased_handles;
 }
 
@@ -86,6 +88,12 @@ CUresult cuGetErrorName(CUresult, const char **name) {
 
 CUresult cuGetErrorString(CUresult, const char **text) {
     *text = "the fake driver said no";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    FAKE_CALL();
+    *count = 1;
     return CUDA_SUCCESS;
 }
 
@@ -162,26 +170,6 @@ CUresult cuCtxGetDevice(CUdevice *device) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSynchronize() {
-    FAKE_CALL();
-    return CUDA_SUCCESS;
-}
-
-CUresult cuStreamCreate(CUstream *stream, unsigned) {
-    FAKE_CALL();
-    *stream = &fake_driver().streams.emplace_back();
-    return CUDA_SUCCESS;
-}
-
-CUresult cuStreamSynchronize(CUstream) {
-    FAKE_CALL();
-    return CUDA_SUCCESS;
-}
-
-CUresult cuStreamDestroy(CUstream stream) {
-    return fake_destroy(__func__, fake_driver().streams, stream);
-}
-
 // Like a driver with its compiler taken out: it takes nothing but ELF.
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     FAKE_CALL();
@@ -231,6 +219,7 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
+    fake_await_all();
     const FakeCall call(__func__);
     fake_driver().misuses += fake_driver().memory.erase(address) == 0;
     return call.fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;

@@ -5,9 +5,11 @@
 
 #include <cuda.h>
 
+#include <deque>
 #include <functional>
 #include <list>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <string>
@@ -26,6 +28,9 @@ struct CUmod_st {
     std::map<std::string, CUfunc_st> functions;
 };
 
+// Work on a stream. It is called until it returns true, and what follows it waits.
+using FakeWork = std::function<bool()>;
+
 struct CUgraphNode_st {
     CUgraphNodeType type;
     size_t index;
@@ -35,6 +40,7 @@ struct CUgraphNode_st {
     std::map<int, CUlaunchAttributeValue> attributes;
     CUDA_MEMSET_NODE_PARAMS fill;
     CUDA_MEMCPY3D copy;
+    FakeWork work; // of a node that a library has captured
 };
 
 struct FakeEdge {
@@ -52,7 +58,8 @@ struct CUgraphExec_st {
 };
 
 struct CUstream_st {
-    int unused;
+    CUgraph graph; // that it is capturing into
+    std::vector<CUgraphNode> dependencies;
 };
 
 struct FakeLaunch {
@@ -86,6 +93,8 @@ struct FakeDriver {
     std::list<CUgraph_st> graphs;
     std::list<CUgraphExec_st> executables;
     std::list<CUstream_st> streams;
+    std::map<CUstream, std::deque<FakeWork>> queues; // of the streams that are busy
+    std::list<std::vector<uint8_t>> pinned;
     std::vector<FakeLaunch> launches;
     // Handles that were freed twice or never existed, and accesses outside all memory.
     int misuses = 0;
@@ -99,6 +108,20 @@ FakeDriver &fake_driver();
 // Tells CUPTI's subscriber, if there is one.
 void fake_report_module(CUmodule module, bool gives_handle);
 
+// Does the work now if the stream is idle and it needn't wait, and otherwise on a thread.
+void fake_enqueue(CUstream stream, const FakeWork &work);
+void fake_await_all();
+// Adds the node to the stream's capture. Returns false if there is none.
+bool fake_capture(CUstream stream, CUgraphNode_st node);
+
+class FakeLock {
+public:
+    FakeLock();
+
+private:
+    std::lock_guard<std::recursive_mutex> lock;
+};
+
 // For the parts of the fake: holds its lock, counts the call, and says whether it is to fail.
 class FakeCall {
 public:
@@ -106,7 +129,7 @@ public:
     bool fails = false;
 
 private:
-    std::lock_guard<std::recursive_mutex> lock;
+    FakeLock lock;
 };
 
 #define FAKE_CALL()                                                                                \

@@ -1,5 +1,6 @@
 // The fake driver's graphs.
 #include <cstring>
+#include <queue>
 
 #include "tests/fake/driver.h"
 
@@ -31,6 +32,38 @@ void run_copy(const CUDA_MEMCPY3D &copy) {
             if (to && from) std::memmove(to, from, copy.WidthInBytes);
         }
     }
+}
+
+bool run_node(const CUgraphNode_st &node) {
+    if (node.type == CU_GRAPH_NODE_TYPE_MEMSET) run_memset(node.fill);
+    if (node.type == CU_GRAPH_NODE_TYPE_MEMCPY) run_copy(node.copy);
+    if (node.type == CU_GRAPH_NODE_TYPE_KERNEL && fake_driver().run_kernel)
+        fake_driver().run_kernel(node);
+    return !node.work || node.work();
+}
+
+// Of the nodes that the edges allow, the one that was added first.
+std::vector<const CUgraphNode_st *> running_order(const CUgraph_st &graph) {
+    std::vector<const CUgraphNode_st *> nodes, order;
+    std::vector<size_t> waits(graph.nodes.size());
+    std::multimap<size_t, size_t> followers;
+    std::priority_queue<size_t, std::vector<size_t>, std::greater<>> ready;
+    for (const FakeEdge &edge : graph.edges) {
+        waits[edge.to]++;
+        followers.emplace(edge.from, edge.to);
+    }
+    for (const CUgraphNode_st &node : graph.nodes) {
+        nodes.push_back(&node);
+        if (!waits[node.index]) ready.push(node.index);
+    }
+    while (!ready.empty()) {
+        order.push_back(nodes[ready.top()]);
+        ready.pop();
+        for (auto [at, end] = followers.equal_range(order.back()->index); at != end; ++at)
+            if (--waits[at->second] == 0) ready.push(at->second);
+    }
+    fake_driver().misuses += order.size() != nodes.size();
+    return order;
 }
 
 } // namespace
@@ -87,9 +120,11 @@ CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNod
     return CUDA_SUCCESS;
 }
 
-CUresult cuGraphAddEmptyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *, size_t) {
+CUresult cuGraphAddEmptyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *from,
+                             size_t count) {
     FAKE_CALL();
     *node = add_node(graph, CU_GRAPH_NODE_TYPE_EMPTY);
+    for (size_t i = 0; i < count; i++) graph->edges.push_back({from[i]->index, (*node)->index, {}});
     return CUDA_SUCCESS;
 }
 
@@ -118,10 +153,7 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     CUcontext context = nullptr;
     if (cuCtxGetCurrent(&context) != CUDA_SUCCESS || !context) return CUDA_ERROR_INVALID_CONTEXT;
     fake.launches.push_back({executable, stream, context});
-    for (const CUgraphNode_st &node : executable->graph.nodes) {
-        if (node.type == CU_GRAPH_NODE_TYPE_MEMSET) run_memset(node.fill);
-        if (node.type == CU_GRAPH_NODE_TYPE_MEMCPY) run_copy(node.copy);
-        if (node.type == CU_GRAPH_NODE_TYPE_KERNEL && fake.run_kernel) fake.run_kernel(node);
-    }
+    for (const CUgraphNode_st *node : running_order(executable->graph))
+        fake_enqueue(stream, [node] { return run_node(*node); });
     return CUDA_SUCCESS;
 }

@@ -115,12 +115,24 @@ CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc *, size_t) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream) {
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+    CUgraphNode_st node = {};
+    node.type = CU_GRAPH_NODE_TYPE_MEMSET;
+    node.fill = {to, 0, value, sizeof value, count, 1};
+    if (fake_capture(stream, node)) return CUDA_SUCCESS;
     const std::vector<unsigned> values(count, value);
     return cuMemcpyHtoD(to, values.data(), count * sizeof value);
 }
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream) {
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    CUgraphNode_st node = {};
+    node.type = CU_GRAPH_NODE_TYPE_MEMCPY;
+    node.copy.srcMemoryType = node.copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+    node.copy.srcDevice = from;
+    node.copy.dstDevice = to;
+    node.copy.WidthInBytes = size;
+    node.copy.Height = node.copy.Depth = 1;
+    if (fake_capture(stream, node)) return CUDA_SUCCESS;
     const auto after = fake_driver().memory.upper_bound(from);
     const bool on_device = after != fake_driver().memory.begin() &&
                            from < std::prev(after)->first + std::prev(after)->second.size();

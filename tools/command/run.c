@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/launcher.h"
 #include "loader/load.h"
 #include "tools/command/npy.h"
 #include "tools/command/output.h"
@@ -28,10 +29,12 @@ typedef struct {
 typedef struct {
     const Invocation *call;
     Device device;
+    Place place;
+    megaaot_communicator *communicator;
     megaaot_request *request;
     megaaot_bundle *bundle;
     Transfers inputs, outputs;
-    int64_t steps;
+    int64_t steps, seed;
     double load_seconds, run_seconds;
 } Run;
 
@@ -42,12 +45,14 @@ static bool has_transfer(const Transfers *transfers, const char *name) {
 }
 
 // Files are checked now, so that a typing error doesn't cost a whole run.
-static Status read_transfers(const Invocation *call, const char *option, Transfers *transfers) {
+static Status read_transfers(const Run *run, const char *option, Transfers *transfers) {
+    const Invocation *call = run->call;
     const bool is_input = strcmp(option, "in") == 0;
     for (size_t i = 0; option_at(call, option, i); i++) {
         Transfer transfer = {0};
         TRY(assignment_split(call->pool, option_at(call, option, i), &transfer.name,
                              &transfer.path));
+        TRY(rank_expand(call->pool, transfer.path, run->place.rank, &transfer.path));
         if (is_input && has_transfer(transfers, transfer.name))
             return FAILURE(STATUS_INVALID, "'%s' is given twice", transfer.name);
         const char *checked = is_input || access(transfer.path, F_OK) == 0
@@ -71,7 +76,9 @@ static Status find_tensors(const Run *run, const char *option, Transfers *transf
 
 // A recording has hundreds of tensors in its state, so they can come as a directory.
 static Status add_state_files(Run *run) {
-    const char *directory = option_value(run->call, "state");
+    const char *directory;
+    TRY(rank_expand(run->call->pool, option_value(run->call, "state"), run->place.rank,
+                    &directory));
     const megaaot_tensor *tensor;
     for (size_t i = 0; (tensor = megaaot_tensor_at(run->bundle, i)); i++) {
         const int role = name_index(role_names, tensor->role);
@@ -212,32 +219,87 @@ static Status report(const Run *run) {
     return STATUS_OK;
 }
 
-static Status train(Run *run) {
+static Status read_options(Run *run) {
+    const Invocation *call = run->call;
+    TRY(option_integer(call, "steps", 0, INT64_MAX, &run->steps));
+    TRY(option_integer(call, "seed", 0, INT64_MAX, &run->seed));
+    TRY(about_option("in", read_transfers(run, "in", &run->inputs)));
+    return about_option("out", read_transfers(run, "out", &run->outputs));
+}
+
+// A process that a launcher started stands alone only if its bundle has no collectives.
+static Status start_alone(Run *run) {
     const Invocation *call = run->call;
     Wanted wanted;
-    megaaot_graph *graph;
-    TRY(option_integer(call, "steps", 0, INT64_MAX, &run->steps));
-    int64_t seed = 0;
-    TRY(option_integer(call, "seed", 0, INT64_MAX, &seed));
+    if (option_value(call, "communicator"))
+        return FAILURE(STATUS_INVALID, "--communicator needs --id-file");
+    const bool is_only_rank = launcher_place(&run->place) == STATUS_OK && run->place.size == 1;
+    run->place.rank = launcher_rank();
     TRY(request_operand(call, call->operands[0], &run->request));
     TRY(about_option("set", request_wanted(run->request, call->pool, &wanted)));
-    TRY(about_option("in", read_transfers(call, "in", &run->inputs)));
-    TRY(about_option("out", read_transfers(call, "out", &run->outputs)));
-    TRY(device_start(&run->device, 0));
-    const double start = clock_now();
-    TRY((Status)megaaot_load(run->request, &run->bundle));
-    run->load_seconds = clock_now() - start;
-    TRY(about_option("graph",
-                     (Status)megaaot_find_graph(run->bundle, option_value(call, "graph"), &graph)));
+    TRY(read_options(run));
+    run->request->communicators.is_alone = is_only_rank;
+    return device_start(&run->device, 0);
+}
+
+static Status start_gpu(Run *run) {
+    const Driver *driver = &run->device.driver;
+    int count = 0;
+    TRY(driver_open(&run->device.driver));
+    TRY(CUDA(driver, cuInit, 0));
+    TRY(CUDA(driver, cuDeviceGetCount, &count));
+    // A launcher may show each rank just its own GPU.
+    return device_start(&run->device, count ? run->place.local_rank % count : 0);
+}
+
+// One rank's failure is every rank's, so that none waits for it and none saves what it has.
+static Status conclude_together(const Run *run, Status status) {
+    if (!run->communicator) return status;
+    SavedFailure own;
+    failure_save(&own, status);
+    const Status met = (Status)megaaot_meet(run->communicator, status ? own.message : NULL, 0);
+    return status ? failure_restore(&own) : met;
+}
+
+static Status ask_as_rank(Run *run) {
+    const Invocation *call = run->call;
+    TRY(request_operand(call, call->operands[0], &run->request));
+    const char *name = option_at(call, "communicator", 0);
+    for (size_t i = 0; i == 0 || name; name = option_at(call, "communicator", ++i))
+        TRY((Status)megaaot_request_communicator(run->request, name, run->communicator));
+    return read_options(run);
+}
+
+static Status start_rank(Run *run, const char *id_file) {
+    TRY(launcher_place(&run->place));
+    TRY(start_gpu(run));
+    TRY((Status)megaaot_communicator_from_file(id_file, run->place.rank, run->place.size, 0,
+                                               &run->communicator));
+    return conclude_together(run, ask_as_rank(run));
+}
+
+static Status fill_tensors(Run *run, megaaot_graph **graph) {
+    TRY(about_option(
+        "graph", (Status)megaaot_find_graph(run->bundle, option_value(run->call, "graph"), graph)));
     TRY(find_tensors(run, "in", &run->inputs));
     TRY(find_tensors(run, "out", &run->outputs));
     TRY(add_state_files(run));
     if (run->steps) TRY(check_inputs_given(run));
-    megaaot_set_random(run->bundle, (uint64_t)seed, 0);
-    TRY(transfer_all(run, &run->inputs, load_file));
+    megaaot_set_random(run->bundle, (uint64_t)run->seed, 0);
+    return transfer_all(run, &run->inputs, load_file);
+}
+
+static Status train(Run *run) {
+    const char *id_file = option_value(run->call, "id-file");
+    megaaot_graph *graph = NULL;
+    TRY(id_file ? start_rank(run, id_file) : start_alone(run));
+    const double start = clock_now();
+    TRY((Status)megaaot_load(run->request, &run->bundle));
+    run->load_seconds = clock_now() - start;
+    TRY(conclude_together(run, fill_tensors(run, &graph)));
     const double launched = clock_now();
     for (int64_t step = 0; step < run->steps; step++) TRY((Status)megaaot_launch(graph, NULL));
-    TRY(device_synchronise(&run->device));
+    TRY(conclude_together(run, device_synchronise(&run->device)));
     run->run_seconds = clock_now() - launched;
     TRY(transfer_all(run, &run->outputs, save_file));
     return report(run);
@@ -248,6 +310,7 @@ static Status run_bundle(Invocation *call) {
     const Status status = train(&run);
     megaaot_unload(run.bundle);
     megaaot_request_free(run.request);
+    megaaot_communicator_free(run.communicator);
     return status;
 }
 
@@ -256,7 +319,8 @@ const Command run_command = {
     .operands = "LOCK|KEY",
     .summary = "Load a bundle on the GPU and launch one of its graphs",
     .details =
-        "Every input needs a file, and so does a recording's state. Other tensors start as zeros.",
+        "Every input needs a file, and so does a recording's state. Other tensors start as zeros.\n"
+        "In the path of --in, --out and --state, %r is the rank.",
     .least_operands = 1,
     .most_operands = 1,
     .options =
@@ -275,6 +339,13 @@ const Command run_command = {
             {.name = "out",
              .value = "NAME=FILE",
              .help = "save a tensor to a .npy file afterwards",
+             .repeats = true},
+            {.name = "id-file",
+             .value = "FILE",
+             .help = "run as one of a launcher's ranks, which meet through this new file"},
+            {.name = "communicator",
+             .value = "NAME",
+             .help = "what the bundle calls those ranks (world)",
              .repeats = true},
             {0},
         },

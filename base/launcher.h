@@ -1,0 +1,20 @@
+// This process's place in a job, from the variables of torchrun, Open MPI, MPICH or Slurm.
+#ifndef BASE_LAUNCHER_H
+#define BASE_LAUNCHER_H
+
+#include "base/pool.h"
+
+typedef struct {
+    int rank, size;
+    int local_rank; // among the ranks of this machine
+} Place;
+
+// With no launcher, the process is rank 0 of 1. Variables that make no sense are STATUS_INVALID.
+Status launcher_place(Place *place);
+// The rank alone, or 0, for a label.
+int launcher_rank(void);
+
+// Replaces %r with the rank, %p with the process id and %% with %. A NULL pattern gives NULL.
+Status rank_expand(Pool *pool, const char *pattern, int rank, const char **path);
+
+#endif

@@ -1,0 +1,166 @@
+#include "loader/agree.h"
+
+#include <string.h>
+
+#include "bundle/collective.h"
+#include "loader/parcel.h"
+#include "runtime/exchange.h"
+
+// Dims and the target may differ between ranks. What dims do to the collectives is compared later.
+static Status write_program(Text *terms, const Communicators *communicators,
+                            const Identity *identity) {
+    for (size_t i = 0; i < communicators->count; i++)
+        text_format(terms, "communicator %s\n", communicators->items[i].name);
+    if (!identity->name) return STATUS_OK;
+    Key key;
+    TRY(key_make(terms->pool,
+                 &(Identity){identity->name, identity->revision, (Target){90, false},
+                             identity->fields, identity->field_count},
+                 &key));
+    for (const char *line = key.text; *line; line += strcspn(line, "\n") + 1)
+        if (strncmp(line, "dim ", 4) != 0 && strncmp(line, "target ", 7) != 0)
+            text_write(terms, line, strcspn(line, "\n") + 1);
+    return STATUS_OK;
+}
+
+// Collectives of the same sizes could still hold different things, hence the last two parts.
+static Status write_schedule(Text *terms, const Plan *plan) {
+    for (const Graph *graph = plan->graphs; graph < plan->graphs + plan->graph_count; graph++) {
+        size_t count = 0;
+        for (size_t i = 0; i < graph->node_count; i++) {
+            if (!node_is_collective(&graph->nodes[i])) continue;
+            Collective collective;
+            TRY(collective_from_node(terms->pool, &graph->nodes[i], &collective));
+            const char *shown = collective_show(terms->pool, &collective);
+            text_format(terms, "collective %zu of %s: %s\n", count++, graph->name, shown);
+        }
+    }
+    for (const Tensor *tensor = plan->tensors;
+         tensor && tensor < plan->tensors + plan->tensor_count; tensor++)
+        if (tensor->role == ROLE_PARAMETER)
+            text_format(terms, "parameter %s: %s\n", tensor->name,
+                        tensor_show(terms->pool, tensor));
+    for (size_t i = 0; i < plan->note_count; i++)
+        if (strcmp(plan->notes[i].name, COLLECTIVES_NOTE) == 0)
+            text_add(terms, plan->notes[i].text);
+    return STATUS_OK;
+}
+
+// One rank's side of the search.
+typedef struct {
+    Vote *vote;
+    Cache *cache;
+    Pool *pool;
+    Found *found;
+    Digest keys[TARGET_CHOICES_MAX]; // any will do; the first is the wish
+    size_t key_count;
+    bool holds, is_first_to_want;
+    SavedFailure miss;
+    Text terms;
+} Search;
+
+static Status search_caches(Search *search, const Wanted *wanted, const char **terms) {
+    TRY(write_program(&search->terms, search->vote->communicators, &wanted->identity));
+    TRY(text_to_string(&search->terms, terms));
+    TRY(wanted_keys(search->pool, wanted, search->keys, &search->key_count));
+    const Status status = lookup(search->cache, search->pool, wanted, search->found);
+    search->found->lock = wanted->lock;
+    search->holds = status == STATUS_OK;
+    // A copy that is damaged or out of reach is as good as none: another rank's will do.
+    failure_save(&search->miss, status ? STATUS_MISS : STATUS_OK);
+    return STATUS_OK;
+}
+
+// The lowest rank that has this wish, and that holds the bundle if `must_hold`; or -1.
+static int first_with(const Communicator *ranks, Digest wish, bool must_hold) {
+    for (int rank = 0; rank < ranks->size; rank++) {
+        const Ballot ballot = vote_ballot(ranks, rank);
+        if (digest_equal(ballot.wish, wish) && (ballot.holds || !must_hold)) return rank;
+    }
+    return -1;
+}
+
+// Two recordings of one key differ, perhaps in what their buckets hold, so all take the sender's.
+static bool needs(Ballot ballot, Ballot sender) {
+    return digest_equal(ballot.wish, sender.wish) &&
+           !(ballot.holds && digest_equal(ballot.content, sender.content));
+}
+
+static bool is_sender(const Communicator *ranks, int rank) {
+    const Ballot sender = vote_ballot(ranks, rank);
+    if (!sender.holds || first_with(ranks, sender.wish, true) != rank) return false;
+    for (int other = 0; other < ranks->size; other++)
+        if (needs(vote_ballot(ranks, other), sender)) return true;
+    return false;
+}
+
+static Status send_bundle(Search *search, Communicator *ranks) {
+    Pool pool = {0};
+    Bytes parcel = bytes_of_string("");
+    vote_note(search->vote, parcel_pack(&pool, &search->found->hit.entry, &parcel));
+    const Status status = exchange_share(ranks, ranks->rank, NULL, &parcel);
+    pool_free(&pool);
+    return status;
+}
+
+static Status receive_bundle(Search *search, Communicator *ranks, int sender) {
+    Cache *cache = search->cache;
+    Found *found = search->found;
+    Bytes parcel = {0};
+    TRY(exchange_share(ranks, sender, search->pool, &parcel));
+    // The sender could not pack it, and says why in the next round.
+    if (parcel.size == 0) return STATUS_OK;
+    NEED(found->hit.path = pool_format(search->pool, "what rank %d sent", sender));
+    TRY(parcel_open(search->pool, parcel, search->keys, search->key_count, &cache->trust,
+                    lookup_judge(found), &found->hit));
+    events_scope(cache->events, found->bundle.identity.name, found->bundle.key.digest);
+    EVENT(cache->events, "aot_bundle_received", ATTRIBUTE("sender", value_int(sender)),
+          ATTRIBUTE("bytes", value_int((int64_t)parcel.size)));
+    if (!search->holds && cache_store_local(cache, &found->hit.entry))
+        events_fault(cache->events, cache->local.path);
+    search->holds = true;
+    return STATUS_OK;
+}
+
+// Every rank sees the same ballots, so all work out the same transfers.
+static void pass_bundles(Search *search, Communicator *ranks) {
+    const Ballot own = vote_ballot(ranks, ranks->rank);
+    if (first_with(ranks, own.wish, false) != ranks->rank) search->is_first_to_want = false;
+    for (int rank = 0; rank < ranks->size; rank++) {
+        if (!is_sender(ranks, rank)) continue;
+        if (rank == ranks->rank)
+            vote_note(search->vote, send_bundle(search, ranks));
+        else if (needs(own, vote_ballot(ranks, rank)))
+            vote_note(search->vote, receive_bundle(search, ranks, rank));
+        else
+            vote_note(search->vote, exchange_share(ranks, rank, NULL, &(Bytes){0}));
+    }
+}
+
+static Status describe_bundle(Search *search, const char **terms) {
+    TRY(failure_restore(search->holds ? &(SavedFailure){0} : &search->miss));
+    Text text = {.pool = search->terms.pool};
+    TRY(write_program(&text, search->vote->communicators, &search->found->bundle.identity));
+    TRY(write_schedule(&text, &search->found->bundle.plan));
+    return text_to_string(&text, terms);
+}
+
+void agree_on_bundle(Vote *vote, Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
+    const Communicators *communicators = vote->communicators;
+    Pool scratch = {0};
+    Search search = {vote, cache, pool, found, .is_first_to_want = true, .terms.pool = &scratch};
+    const char *terms = NULL;
+    if (!vote->failure.status) vote_note(vote, search_caches(&search, wanted, &terms));
+    for (size_t i = 0; i < communicators->count; i++) {
+        Ballot ballot = {.holds = search.holds, .wish = search.keys[0]};
+        if (search.holds) ballot.content = found->bundle.content;
+        if (vote_cast(vote, i, ROUND_OFFER, ballot, terms))
+            pass_bundles(&search, communicators->items[i].communicator);
+    }
+    if (!vote->failure.status) vote_note(vote, describe_bundle(&search, &terms));
+    vote_round(vote, ROUND_COMPARE, terms);
+    for (size_t i = 0; i < communicators->count; i++)
+        communicators->items[i].communicator->should_record =
+            !search.holds && search.is_first_to_want;
+    pool_free(&scratch);
+}

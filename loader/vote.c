@@ -1,0 +1,174 @@
+#include "loader/vote.h"
+
+#include <string.h>
+
+#include "runtime/exchange.h"
+#include "runtime/watchdog.h"
+
+_Static_assert(sizeof(Ballot) == EXCHANGE_NOTE_BYTES, "a ballot is sent as it is");
+
+static int gravity(uint32_t status) {
+    return status == STATUS_OK ? 0 : status == STATUS_MISS ? 1 : 2;
+}
+
+static void keep(Vote *vote, Status status, bool is_told) {
+    if (gravity(status) <= gravity(vote->failure.status)) return;
+    failure_save(&vote->failure, status);
+    vote->is_told = is_told;
+}
+
+void vote_note(Vote *vote, Status status) { keep(vote, status, false); }
+
+Status vote_result(const Vote *vote) { return failure_restore(&vote->failure); }
+
+Ballot vote_ballot(const Communicator *communicator, int rank) {
+    Ballot ballot;
+    memcpy(&ballot, exchange_note(communicator, rank), sizeof ballot);
+    return ballot;
+}
+
+typedef bool Likeness(Ballot a, Ballot b);
+
+static bool same_round(Ballot a, Ballot b) { return a.round == b.round; }
+
+static bool same_terms(Ballot a, Ballot b) { return digest_equal(a.terms, b.terms); }
+
+typedef struct {
+    int usual, odd; // the lowest rank that is like most (or else rank 0), and the lowest that isn't
+    int odd_count;
+} Division;
+
+static Division divide_by(const Communicator *ranks, Likeness *alike, int model) {
+    Division division = {0};
+    for (int rank = ranks->size - 1; rank >= 0; rank--) {
+        const bool is_usual = alike(vote_ballot(ranks, rank), vote_ballot(ranks, model));
+        *(is_usual ? &division.usual : &division.odd) = rank;
+        division.odd_count += !is_usual;
+    }
+    return division;
+}
+
+static Division divide(const Communicator *ranks, Likeness *alike) {
+    // Pairing off unlike ballots leaves one of the majority, if there is a majority.
+    int survivor = 0;
+    for (int rank = 0, lead = 0; rank < ranks->size; rank++) {
+        if (lead == 0) survivor = rank;
+        lead += alike(vote_ballot(ranks, rank), vote_ballot(ranks, survivor)) ? 1 : -1;
+    }
+    const Division division = divide_by(ranks, alike, survivor);
+    return 2 * division.odd_count < ranks->size ? division : divide_by(ranks, alike, 0);
+}
+
+// A meeting has no name for its communicator.
+static void name_rank(const Membership *member, int rank) {
+    failure_set(0, "rank %d", rank);
+    if (member->name[0]) failure_append(" of '%s'", member->name);
+}
+
+static void name_odd(const Membership *member, Division division) {
+    name_rank(member, division.odd);
+    if (division.odd_count > 1) failure_append(" (one of %d)", division.odd_count);
+}
+
+static const char *activity(const Communicator *ranks, int rank) {
+    const Round round = vote_ballot(ranks, rank).round;
+    return round == ROUND_MEETING ? "waiting to meet the others"
+           : round == ROUND_OFFER ? "starting a load"
+                                  : "in the middle of a load";
+}
+
+static Status check_in_step(const Membership *member) {
+    const Communicator *ranks = member->communicator;
+    const Division division = divide(ranks, same_round);
+    if (division.odd_count == 0) return STATUS_OK;
+    name_odd(member, division);
+    failure_append(" is %s, and rank %d is %s; all ranks must load and meet together, in one order",
+                   activity(ranks, division.odd), division.usual, activity(ranks, division.usual));
+    return STATUS_INVALID;
+}
+
+static Status share_text(Communicator *ranks, int root, Pool *pool, const char **text) {
+    Bytes bytes = bytes_of_string(*text);
+    TRY(exchange_share(ranks, root, pool, &bytes));
+    *text = (const char *)bytes.data;
+    return STATUS_OK;
+}
+
+// The gravest failure, of the lowest rank that has one so grave.
+static Status hear_failure(const Vote *vote, Pool *pool, Communicator *ranks) {
+    int teller = 0;
+    for (int rank = 1; rank < ranks->size; rank++)
+        if (gravity(vote_ballot(ranks, rank).status) > gravity(vote_ballot(ranks, teller).status))
+            teller = rank;
+    const Status status = (Status)vote_ballot(ranks, teller).status;
+    const char *message = vote->failure.message;
+    if (status == STATUS_OK) return STATUS_OK;
+    TRY(share_text(ranks, teller, pool, &message));
+    return FAILURE(status, "%s", message);
+}
+
+static void append_line(const char *line) {
+    if (line[0])
+        failure_append("`%.*s`", (int)strcspn(line, "\n"), line);
+    else
+        failure_append("nothing more");
+}
+
+static Status compare_terms(Pool *pool, const Membership *member, const char *terms) {
+    Communicator *ranks = member->communicator;
+    const Division division = divide(ranks, same_terms);
+    if (division.odd_count == 0) return STATUS_OK;
+    const char *odd = terms, *usual = terms;
+    const Status first = share_text(ranks, division.odd, pool, &odd);
+    TRY(share_text(ranks, division.usual, pool, &usual));
+    TRY(first);
+    size_t line = 0;
+    for (size_t at = 0; odd[at] && odd[at] == usual[at]; at++)
+        if (odd[at] == '\n') line = at + 1;
+    name_odd(member, division);
+    failure_append(" has ");
+    append_line(odd + line);
+    failure_append(" where rank %d has ", division.usual);
+    append_line(usual + line);
+    failure_append("; all ranks must load one program, with one config and the same collectives");
+    return STATUS_INVALID;
+}
+
+static Status count_ballots(Vote *vote, Pool *pool, size_t index, Ballot ballot,
+                            const char *terms) {
+    const Membership *member = &vote->communicators->items[index];
+    Communicator *ranks = member->communicator;
+    // Kernels of two communicators that run at once can each wait for the other's place on the GPU.
+    TRY(communicator_drain(ranks));
+    TRY(exchange_gather(ranks, &ballot, vote->patience));
+    const Status status = check_in_step(member);
+    vote->is_out_of_step[index] = status != STATUS_OK;
+    TRY(status);
+    TRY(hear_failure(vote, pool, ranks));
+    return compare_terms(pool, member, terms);
+}
+
+bool vote_cast(Vote *vote, size_t index, Round round, Ballot ballot, const char *terms) {
+    const Membership *member = &vote->communicators->items[index];
+    if (member->communicator->size == 1 || vote->is_out_of_step[index]) return false;
+    if (vote->failure.status && !vote->is_told) {
+        name_rank(member, member->communicator->rank);
+        failure_append(": %s", vote->failure.message);
+        failure_save(&vote->failure, vote->failure.status);
+        vote->is_told = true;
+    }
+    if (!terms) terms = "";
+    ballot.status = vote->failure.status;
+    ballot.round = (uint16_t)round;
+    ballot.terms = digest_of(bytes_of_string(terms));
+    Pool pool = {0};
+    const Status status = count_ballots(vote, &pool, index, ballot, terms);
+    keep(vote, status, true);
+    pool_free(&pool);
+    return status == STATUS_OK;
+}
+
+void vote_round(Vote *vote, Round round, const char *terms) {
+    for (size_t i = 0; i < vote->communicators->count; i++)
+        vote_cast(vote, i, round, (Ballot){0}, terms);
+}

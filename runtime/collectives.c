@@ -1,0 +1,179 @@
+#include "runtime/collectives.h"
+
+#include "bundle/collective.h"
+#include "runtime/watchdog.h"
+
+static Status check_one(Pool *pool, const Device *device, const Communicators *communicators,
+                        const Node *node) {
+    Collective collective;
+    TRY(collective_from_node(pool, node, &collective));
+    const char *name = collective.communicator;
+    const Communicator *communicator = communicators_find(communicators, name);
+    if (!communicator && !communicators->is_alone)
+        return FAILURE(STATUS_INVALID,
+                       "it has collectives on '%s', and was given no communicator of that name; "
+                       "give one to megaaot_request_communicator (or `megaaot run --id-file FILE "
+                       "--communicator %s`)",
+                       name, name);
+    const uint32_t size = communicator ? (uint32_t)communicator->size : 1;
+    if (collective.ranks && collective.ranks != size)
+        return FAILURE(STATUS_INVALID,
+                       "it is for %u ranks in '%s', and there are %u; start that many, or build it "
+                       "with %s" SIZE_DIM_SUFFIX "=%u",
+                       collective.ranks, name, size, name, size);
+    if (collective.root >= size)
+        return FAILURE(STATUS_INVALID, "it broadcasts from rank %u, and '%s' has only %u",
+                       collective.root, name, size);
+    if (size > 1 && communicator->device.context != device->context)
+        return FAILURE(STATUS_INVALID, "the communicator '%s' was made in another CUDA context",
+                       name);
+    return STATUS_OK;
+}
+
+Status collectives_check(const Device *device, const Communicators *communicators,
+                         const Graph *graph, bool *has_any) {
+    Pool pool = {0};
+    Status status = STATUS_OK;
+    *has_any = false;
+    for (size_t i = 0; i < graph->node_count && !status; i++) {
+        if (!node_is_collective(&graph->nodes[i])) continue;
+        *has_any = true;
+        status = check_one(&pool, device, communicators, &graph->nodes[i]);
+    }
+    pool_free(&pool);
+    return status;
+}
+
+static int call_nccl(const Communicator *communicator, const Memory *memory,
+                     const Collective *collective, CUstream stream) {
+    static const int types[TYPE_COUNT] = {
+        [TYPE_I8] = NCCL_I8,   [TYPE_U8] = NCCL_U8,    [TYPE_I32] = NCCL_I32, [TYPE_U32] = NCCL_U32,
+        [TYPE_I64] = NCCL_I64, [TYPE_U64] = NCCL_U64,  [TYPE_F16] = NCCL_F16, [TYPE_F32] = NCCL_F32,
+        [TYPE_F64] = NCCL_F64, [TYPE_BF16] = NCCL_BF16};
+    static const int reductions[REDUCTION_COUNT] = {[REDUCE_SUM] = NCCL_SUM,
+                                                    [REDUCE_AVERAGE] = NCCL_AVERAGE,
+                                                    [REDUCE_MIN] = NCCL_MIN,
+                                                    [REDUCE_MAX] = NCCL_MAX,
+                                                    [REDUCE_PRODUCT] = NCCL_PRODUCT};
+    const Nccl *nccl = &communicator->nccl;
+    NcclComm comm = communicator->data.comm;
+    const void *from = (void *)memory_address(memory, collective->from);
+    void *to = (void *)memory_address(memory, collective->to);
+    const int type = types[collective->type], reduction = reductions[collective->reduction];
+    // What is only moved goes as bytes, so that it can be of any type.
+    const size_t count = collective->count, bytes = count * type_size(collective->type);
+    switch (collective->kind) {
+    case COLLECTIVE_ALL_REDUCE:
+        return nccl->ncclAllReduce(from, to, count, type, reduction, comm, stream);
+    case COLLECTIVE_REDUCE_SCATTER:
+        return nccl->ncclReduceScatter(from, to, count, type, reduction, comm, stream);
+    case COLLECTIVE_ALL_GATHER: return nccl->ncclAllGather(from, to, bytes, NCCL_U8, comm, stream);
+    default:
+        return nccl->ncclBroadcast(from, to, bytes, NCCL_U8, (int)collective->root, comm, stream);
+    }
+}
+
+// The last nodes of one captured collective.
+typedef struct {
+    size_t node;
+    const CUgraphNode *items;
+    size_t count;
+} Tail;
+
+// One capture takes all of a graph's collectives. NCCL then orders what it adds for the host (its
+// network's work) as it does for any captured stream, which separate captures would not get.
+typedef struct {
+    Pool *pool;
+    const Linkage *linkage;
+    CUgraph built;
+    CUstream stream;
+    bool is_capturing;
+    Tail *tails;
+    size_t tail_count;
+} Session;
+
+static Status begin_capture(Session *session) {
+    const Driver *driver = &session->linkage->device->driver;
+    if (session->is_capturing) return STATUS_OK;
+    TRY(CUDA(driver, cuStreamCreate, &session->stream, CU_STREAM_NON_BLOCKING));
+    TRY(CUDA(driver, cuStreamBeginCaptureToGraph, session->stream, session->built, NULL, NULL, 0,
+             CU_STREAM_CAPTURE_MODE_RELAXED));
+    session->is_capturing = true;
+    return STATUS_OK;
+}
+
+static Status capture(Session *session, Communicator *communicator, const Collective *collective,
+                      size_t index, CUgraphNode *entry) {
+    const Driver *driver = &session->linkage->device->driver;
+    TRY(begin_capture(session));
+    TRY(CUDA(driver, cuGraphAddEmptyNode, entry, session->built, NULL, 0));
+    TRY(CUDA(driver, cuStreamUpdateCaptureDependencies, session->stream, entry, NULL, 1,
+             CU_STREAM_ADD_CAPTURE_DEPENDENCIES));
+    double deadline;
+    TRY(communicator_begin_call(communicator, &deadline));
+    const int result =
+        call_nccl(communicator, session->linkage->memory, collective, session->stream);
+    TRY(communicator_end_call(communicator,
+                              nccl_finish(&communicator->nccl, communicator->data.comm, result,
+                                          "NCCL's capture", deadline)));
+    CUstreamCaptureStatus state;
+    const CUgraphEdgeData *unused; // an edge from a tail is made plain, which implies any other
+    Tail tail = {.node = index};
+    TRY(CUDA(driver, cuStreamGetCaptureInfo, session->stream, &state, NULL, NULL, &tail.items,
+             &unused, &tail.count));
+    NEED(tail.items =
+             pool_copy(session->pool, (const void *)tail.items, tail.count * sizeof *tail.items));
+    APPEND(session->pool, session->tails, session->tail_count, tail);
+    return STATUS_OK;
+}
+
+static Communicator *peers_of(const Linkage *linkage, const Collective *collective) {
+    Communicator *found = communicators_find(linkage->communicators, collective->communicator);
+    return found && found->size > 1 ? found : NULL;
+}
+
+static Status capture_all(Session *session, const Graph *graph, CUgraphNode *entries) {
+    for (size_t i = 0; i < graph->node_count; i++) {
+        if (!node_is_collective(&graph->nodes[i])) continue;
+        Collective collective;
+        TRY(collective_from_node(session->pool, &graph->nodes[i], &collective));
+        Communicator *communicator = peers_of(session->linkage, &collective);
+        const Status status =
+            communicator ? capture(session, communicator, &collective, i, &entries[i]) : STATUS_OK;
+        if (status)
+            failure_prefix("node %zu, %s: ", i, collective_show(session->pool, &collective));
+        TRY(status);
+    }
+    return STATUS_OK;
+}
+
+Status collectives_add(Pool *pool, const Linkage *linkage, const Graph *graph, CUgraph built,
+                       CUgraphNode *entries, CUgraphNode *exits) {
+    const Driver *driver = &linkage->device->driver;
+    Session session = {.pool = pool, .linkage = linkage, .built = built};
+    Status status = capture_all(&session, graph, entries);
+    CUgraph same;
+    const CUresult ended =
+        session.is_capturing ? driver->cuStreamEndCapture(session.stream, &same) : CUDA_SUCCESS;
+    if (!status) status = driver_status(driver, ended, "cuStreamEndCapture");
+    if (session.stream) driver->cuStreamDestroy(session.stream);
+    for (size_t i = 0; i < session.tail_count && !status; i++) {
+        const Tail *tail = &session.tails[i];
+        status =
+            CUDA(driver, cuGraphAddEmptyNode, &exits[tail->node], built, tail->items, tail->count);
+    }
+    return status;
+}
+
+Status collective_alone(Pool *pool, const Linkage *linkage, const Node *node, Node *alone) {
+    Collective collective;
+    TRY(collective_from_node(pool, node, &collective));
+    const uint64_t bytes = collective_to_bytes(&collective);
+    *alone = (Node){.kind = NODE_EMPTY};
+    if (memory_address(linkage->memory, collective.from) !=
+        memory_address(linkage->memory, collective.to))
+        *alone =
+            (Node){.kind = NODE_COPY,
+                   .copy = {{collective.to, bytes, 1}, {collective.from, bytes, 1}, bytes, 1, 1}};
+    return STATUS_OK;
+}

@@ -1,0 +1,213 @@
+#include "runtime/communicator.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "bundle/collective.h"
+#include "runtime/exchange.h"
+#include "runtime/watchdog.h"
+
+static void let_go(Communicator *self) {
+    if (--self->holders > 0) return;
+    Helper *helpers[] = {&self->founder, &self->watchdog, &self->data.ending,
+                         &self->control.ending};
+    for (size_t i = 0; i < LENGTH(helpers); i++) flag_destroy(&helpers[i]->done);
+    flag_destroy(&self->is_closing);
+    pthread_mutex_destroy(&self->mutex);
+    free(self);
+}
+
+static void *run_helper(void *argument) {
+    Helper *helper = argument;
+    helper->run(helper->argument);
+    flag_raise(&helper->done);
+    let_go(helper->owner);
+    return NULL;
+}
+
+static void helper_init(Helper *helper, Communicator *owner, void (*run)(void *), void *argument) {
+    *helper = (Helper){.owner = owner, .run = run, .argument = argument};
+    flag_init(&helper->done);
+}
+
+static Status helper_start(Helper *helper) {
+    if (helper->is_started) return STATUS_OK;
+    helper->owner->holders++;
+    const Status status = thread_start(&helper->thread, run_helper, helper);
+    if (status) helper->owner->holders--;
+    helper->is_started = !status;
+    return status;
+}
+
+// Returns whether it is done. One that isn't is left to itself.
+static bool helper_finish(Helper *helper, double seconds) {
+    if (!helper->is_started) return false;
+    const bool is_done = flag_wait(&helper->done, clock_now() + seconds);
+    if (is_done)
+        pthread_join(helper->thread, NULL);
+    else
+        pthread_detach(helper->thread);
+    return is_done;
+}
+
+static Status split(const Communicator *self, NcclComm parent, NcclConfig *config,
+                    NcclComm *child) {
+    const Nccl *nccl = &self->nccl;
+    // A non-blocking parent fills this in from a thread of NCCL's.
+    NcclComm volatile made = NULL;
+    int result = nccl->ncclCommSplit(parent, 0, self->rank, (NcclComm *)&made, config);
+    if (result == NCCL_SUCCESS && !made) result = NCCL_IN_PROGRESS;
+    TRY(nccl_finish(nccl, parent, result, "ncclCommSplit", INFINITY));
+    while (!made) clock_sleep(1e-3);
+    *child = made;
+    return nccl_finish(nccl, made, NCCL_IN_PROGRESS, "ncclCommSplit", INFINITY);
+}
+
+static Status join_ranks(const Communicator *self, NcclComm *data, NcclComm *control) {
+    // One block is enough for messages, and NCCL sets buffers aside for each.
+    NcclConfig narrow = {sizeof narrow, 0xcafebeef, 21700, INT_MIN, INT_MIN, 1, 1, NULL};
+    TRY(CUDA(&self->device.driver, cuCtxSetCurrent, self->device.context));
+    if (self->parent) {
+        TRY(split(self, self->parent, NULL, data));
+    } else {
+        NcclComm made = NULL;
+        const int result = self->nccl.ncclCommInitRank(&made, self->size, self->id, self->rank);
+        TRY(nccl_finish(&self->nccl, made, result, "ncclCommInitRank", INFINITY));
+        *data = made;
+    }
+    return split(self, *data, &narrow, control);
+}
+
+// NCCL waits for a missing rank without any limit, and has nothing yet that could be aborted.
+static void found(void *argument) {
+    Communicator *self = argument;
+    NcclComm data = NULL, control = NULL;
+    const Status status = join_ranks(self, &data, &control);
+    pthread_mutex_lock(&self->mutex);
+    const bool is_late = self->is_broken;
+    if (!is_late) {
+        self->data.comm = data;
+        self->control.comm = control;
+    }
+    pthread_mutex_unlock(&self->mutex);
+    if (status) communicator_break(self);
+    if (is_late && control) self->nccl.ncclCommAbort(control);
+    if (is_late && data) self->nccl.ncclCommAbort(data);
+}
+
+static void end_channel(void *argument) {
+    const Channel *channel = argument;
+    const Communicator *self = channel->ending.owner;
+    if (!channel->comm) return;
+    self->device.driver.cuCtxSetCurrent(self->device.context);
+    (self->is_broken ? self->nccl.ncclCommAbort : self->nccl.ncclCommDestroy)(channel->comm);
+}
+
+// Each has a thread, because aborting one waits for the GPU, which the other may be holding up.
+bool communicator_abort(Communicator *communicator) {
+    const Status status = helper_start(&communicator->data.ending);
+    return !helper_start(&communicator->control.ending) && !status;
+}
+
+static Status create(double timeout, Communicator **made) {
+    Communicator *self = *made = calloc(1, sizeof *self);
+    NEED(self);
+    self->size = self->users = self->holders = 1;
+    self->timeout = timeout;
+    pthread_mutex_init(&self->mutex, NULL);
+    flag_init(&self->is_closing);
+    helper_init(&self->founder, self, found, self);
+    helper_init(&self->watchdog, self, watchdog_run, self);
+    helper_init(&self->data.ending, self, end_channel, &self->data);
+    helper_init(&self->control.ending, self, end_channel, &self->control);
+    return STATUS_OK;
+}
+
+static Status connect_ranks(Communicator *self, int rank, int size) {
+    self->rank = rank;
+    self->size = size;
+    TRY(exchange_allocate(self));
+    TRY(helper_start(&self->founder));
+    if (!helper_finish(&self->founder, self->timeout)) {
+        failure_set(0,
+                    "not all of the %d ranks joined within %g s; check that each was started, with "
+                    "this id and size, and can reach the others, or raise MEGAAOT_RANK_TIMEOUT",
+                    size, self->timeout);
+        return communicator_break(self);
+    }
+    TRY(communicator_check(self));
+    TRY(helper_start(&self->watchdog));
+    return exchange_connect(self);
+}
+
+static Status conclude(Status status, Communicator **made) {
+    if (!status) return STATUS_OK;
+    if (*made) communicator_break(*made);
+    communicator_release(*made);
+    *made = NULL;
+    return FAILURE(status, "cannot make the communicator: %s", failure_message());
+}
+
+static Status open_id(Communicator *self, const NcclId *id, int rank, int size) {
+    if (size < 1 || size > RANKS_MAX || rank < 0 || rank >= size)
+        return FAILURE(STATUS_INVALID, "there is no rank %d of %d; ranks count from 0", rank, size);
+    if (size == 1) return STATUS_OK;
+    if (!id) return FAILURE(STATUS_INVALID, "several ranks need an id; see megaaot_make_id");
+    self->id = *id;
+    TRY(device_open(&self->device));
+    TRY(nccl_open(&self->nccl, false));
+    return connect_ranks(self, rank, size);
+}
+
+Status communicator_from_id(const NcclId *id, int rank, int size, double timeout,
+                            Communicator **made) {
+    const Status status = create(timeout, made);
+    return conclude(status ? status : open_id(*made, id, rank, size), made);
+}
+
+static Status open_parent(Communicator *self, NcclComm parent) {
+    int rank = 0, size = 0, ordinal = 0;
+    TRY(nccl_open(&self->nccl, true));
+    TRY(NCCL(&self->nccl, ncclCommCount, parent, &size));
+    if (size == 1) return STATUS_OK;
+    TRY(NCCL(&self->nccl, ncclCommUserRank, parent, &rank));
+    TRY(NCCL(&self->nccl, ncclCommCuDevice, parent, &ordinal));
+    TRY(device_open(&self->device));
+    if (ordinal != self->device.ordinal)
+        return FAILURE(STATUS_INVALID, "NCCL's is on GPU %d, and the current context is on GPU %d",
+                       ordinal, self->device.ordinal);
+    self->parent = parent;
+    return connect_ranks(self, rank, size);
+}
+
+Status communicator_from_nccl(NcclComm parent, double timeout, Communicator **made) {
+    const Status status = create(timeout, made);
+    return conclude(status ? status : open_parent(*made, parent), made);
+}
+
+void communicator_retain(Communicator *communicator) { communicator->users++; }
+
+// Destroying may wait for peers, so it is left to threads, as aborting is.
+static void dismantle(Communicator *self) {
+    flag_raise(&self->is_closing);
+    helper_finish(&self->watchdog, WIND_DOWN_SECONDS);
+    if (self->is_broken) communicator_abort(self);
+    helper_start(&self->data.ending);
+    const bool data_has_ended = helper_finish(&self->data.ending, WIND_DOWN_SECONDS);
+    helper_start(&self->control.ending);
+    const bool control_has_ended =
+        helper_finish(&self->control.ending, data_has_ended ? WIND_DOWN_SECONDS : 0);
+    // Freeing waits for the GPU, where a kernel that NCCL could not end may still run.
+    if (!self->is_broken || (data_has_ended && control_has_ended)) exchange_free(self);
+}
+
+void communicator_release(Communicator *communicator) {
+    if (!communicator || --communicator->users > 0) return;
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
+    if (communicator->size > 1) dismantle(communicator);
+    let_go(communicator);
+    failure_restore(&saved);
+}

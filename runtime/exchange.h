@@ -1,0 +1,26 @@
+// Messages between the hosts of a communicator of several ranks. All ranks make the same calls, in
+// one order. Each waits for the others, and a failure to hear from them breaks the communicator.
+#ifndef RUNTIME_EXCHANGE_H
+#define RUNTIME_EXCHANGE_H
+
+#include "runtime/communicator.h"
+
+enum { EXCHANGE_NOTE_BYTES = 56 };
+
+// All the memory is taken at the start, so that no rank can drop out later for want of it.
+Status exchange_allocate(Communicator *communicator);
+void exchange_free(Communicator *communicator);
+// NCCL connects ranks at a collective's first use. This gets that done while all are known to be
+// here.
+Status exchange_connect(Communicator *communicator);
+
+// Gives every rank each rank's note. `patience` is in seconds, or 0 for the communicator's own.
+Status exchange_gather(Communicator *communicator, const void *note, double patience);
+// What the last gathering brought from that rank.
+const void *exchange_note(const Communicator *communicator, int rank);
+
+// Gives the root's `bytes` to the others, followed by a zero. A rank that has no use for them
+// passes no pool. One whose memory runs out fails, but only after playing its part.
+Status exchange_share(Communicator *communicator, int root, Pool *pool, Bytes *bytes);
+
+#endif

@@ -1,0 +1,87 @@
+// NCCL, opened at run time. Every call to it goes through this table. The little of its interface
+// that is used has been the same since release 2.18, and declaring it here spares the build a
+// package of hundreds of megabytes.
+#ifndef RUNTIME_NCCL_H
+#define RUNTIME_NCCL_H
+
+#include <cuda.h>
+#include <stdbool.h>
+
+#include "base/library.h"
+
+typedef struct ncclComm *NcclComm;
+
+typedef struct {
+    char bytes[128];
+} NcclId;
+
+// ncclConfig_t as of release 2.17. Later releases go by `size` and `version`.
+typedef struct {
+    size_t size;
+    unsigned magic, version;
+    int blocking, cluster_size, least_blocks, most_blocks;
+    const char *network;
+} NcclConfig;
+
+enum { NCCL_SUCCESS = 0, NCCL_IN_PROGRESS = 7 };
+enum { NCCL_SUM, NCCL_PRODUCT, NCCL_MAX, NCCL_MIN, NCCL_AVERAGE };
+enum {
+    NCCL_I8,
+    NCCL_U8,
+    NCCL_I32,
+    NCCL_U32,
+    NCCL_I64,
+    NCCL_U64,
+    NCCL_F16,
+    NCCL_F32,
+    NCCL_F64,
+    NCCL_BF16
+};
+
+// These declarations give the table its types. Nothing links against them.
+int ncclGetUniqueId(NcclId *id);
+int ncclCommInitRank(NcclComm *comm, int size, NcclId id, int rank);
+int ncclCommSplit(NcclComm parent, int colour, int key, NcclComm *comm, NcclConfig *config);
+int ncclCommDestroy(NcclComm comm);
+int ncclCommAbort(NcclComm comm);
+int ncclCommCount(NcclComm comm, int *size);
+int ncclCommUserRank(NcclComm comm, int *rank);
+int ncclCommCuDevice(NcclComm comm, int *ordinal);
+int ncclCommGetAsyncError(NcclComm comm, int *result);
+const char *ncclGetErrorString(int result);
+const char *ncclGetLastError(NcclComm comm);
+int ncclAllReduce(const void *from, void *to, size_t count, int type, int reduction, NcclComm comm,
+                  CUstream stream);
+int ncclReduceScatter(const void *from, void *to, size_t count, int type, int reduction,
+                      NcclComm comm, CUstream stream);
+int ncclAllGather(const void *from, void *to, size_t count, int type, NcclComm comm,
+                  CUstream stream);
+int ncclBroadcast(const void *from, void *to, size_t count, int type, int root, NcclComm comm,
+                  CUstream stream);
+
+// clang-format off
+#define NCCL_FUNCTIONS(X) \
+    X(ncclAllGather) X(ncclAllReduce) X(ncclBroadcast) X(ncclCommAbort) X(ncclCommCount) \
+    X(ncclCommCuDevice) X(ncclCommDestroy) X(ncclCommGetAsyncError) X(ncclCommInitRank) \
+    X(ncclCommSplit) X(ncclCommUserRank) X(ncclGetErrorString) X(ncclGetLastError) \
+    X(ncclGetUniqueId) X(ncclReduceScatter)
+// clang-format on
+
+typedef struct {
+    NCCL_FUNCTIONS(LIBRARY_POINTER)
+} Nccl;
+
+// Takes the copy that the process already has. Without `must_be_loaded`, it opens one if there is
+// none; a communicator means nothing to any copy but the one that made it.
+Status nccl_open(Nccl *nccl, bool must_be_loaded);
+// A result as a Status. `function` is for the message.
+Status nccl_status(const Nccl *nccl, int result, const char *function);
+// The same for a call on `comm`, which a trainer may have made non-blocking. Then this waits for
+// the call to be carried out, until `deadline` on clock_now's clock.
+Status nccl_finish(const Nccl *nccl, NcclComm comm, int result, const char *function,
+                   double deadline);
+
+// Calls NCCL, and is a Status.
+#define NCCL(nccl, function, ...) nccl_status((nccl), (nccl)->function(__VA_ARGS__), #function)
+
+#endif
