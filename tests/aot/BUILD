@@ -3,6 +3,7 @@ load("//tests:rules.bzl", "c_test")
 c_test(
     name = "aot_test",
     srcs = [
+        "buckets_test.cc",
         "edges_test.cc",
         "manifest_test.cc",
         "sources_test.cc",
