@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bundle/collective.h"
+
 #define REQUIRE(condition, ...)                                                                    \
     do {                                                                                           \
         if (!(condition)) return FAILURE(STATUS_CORRUPT, __VA_ARGS__);                             \
@@ -102,7 +104,8 @@ static Status check_tensors(const Plan *plan) {
         REQUIRE(strcmp(i ? tensor[-1].name : "", tensor->name) < 0,
                 "tensor %zu has no name, or is out of order", i);
         REQUIRE(tensor->role < ROLE_COUNT && tensor->type < TYPE_COUNT &&
-                    tensor->rank <= PLAN_RANK_MAX && tensor->flags <= TENSOR_WRITTEN,
+                    tensor->rank <= PLAN_RANK_MAX &&
+                    tensor->flags <= (TENSOR_WRITTEN | TENSOR_GRADIENT),
                 "tensor '%s' is malformed", tensor->name);
         for (size_t a = 0; a < tensor->rank; a++)
             REQUIRE(tensor->axes[a].size <= INT64_MAX && tensor->axes[a].stride <= INT64_MAX,
@@ -215,6 +218,20 @@ static Status check_node(const Plan *plan, const CubinKernel *details, const Nod
     }
 }
 
+static Status check_collectives(Pool *pool, const Plan *plan, const Graph *graph) {
+    for (size_t i = 0; i < graph->node_count; i++) {
+        if (!node_is_collective(&graph->nodes[i])) continue;
+        Collective collective;
+        Status status = collective_from_node(pool, &graph->nodes[i], &collective);
+        if (!status)
+            status = check_address(plan, collective.from, collective_from_bytes(&collective));
+        if (!status) status = check_address(plan, collective.to, collective_to_bytes(&collective));
+        if (status) failure_prefix("node %zu: ", i);
+        TRY(status);
+    }
+    return collectives_check_order(pool, graph);
+}
+
 static Status check_edges(const Graph *graph) {
     for (size_t i = 0; i < graph->edge_count; i++) {
         const Edge *edge = &graph->edges[i];
@@ -264,7 +281,8 @@ static Status check_plan(Pool *pool, const Plan *plan, Target target, CubinKerne
         const Graph *graph = &plan->graphs[i];
         REQUIRE(strcmp(i ? graph[-1].name : "", graph->name) < 0,
                 "graph %zu has no name, or is out of order", i);
-        const Status status = check_graph(plan, details, graph);
+        Status status = check_graph(plan, details, graph);
+        if (!status) status = check_collectives(pool, plan, graph);
         if (status) failure_prefix("graph '%s': ", graph->name);
         TRY(status);
     }
