@@ -193,14 +193,18 @@ Status collectives_check_order(Pool *pool, const Graph *graph) {
     return STATUS_OK;
 }
 
+void collective_write(Text *text, const Collective *collective) {
+    text_add(text, collective_names[collective->kind]);
+    if (collective_reduces(collective->kind))
+        text_format(text, " (%s)", reduction_names[collective->reduction]);
+    if (collective->kind == COLLECTIVE_BROADCAST)
+        text_format(text, " (from rank %u)", collective->root);
+    text_format(text, " of %s[%" PRIu64 "] on '%s'", type_names[collective->type],
+                collective->count, collective->communicator);
+}
+
 const char *collective_show(Pool *pool, const Collective *collective) {
     Text text = {.pool = pool};
-    text_add(&text, collective_names[collective->kind]);
-    if (collective_reduces(collective->kind))
-        text_format(&text, " (%s)", reduction_names[collective->reduction]);
-    if (collective->kind == COLLECTIVE_BROADCAST)
-        text_format(&text, " (from rank %u)", collective->root);
-    text_format(&text, " of %s[%" PRIu64 "] on '%s'", type_names[collective->type],
-                collective->count, collective->communicator);
+    collective_write(&text, collective);
     return text_string(&text);
 }

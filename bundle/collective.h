@@ -8,6 +8,8 @@
 #define WORLD "world"
 // Follows a communicator's name, to name the dim that holds its size.
 #define SIZE_DIM_SUFFIX "_size"
+// A plan's note of this name is part of what ranks compare.
+#define COLLECTIVES_NOTE "collectives"
 
 enum { RANKS_MAX = 1 << 20 };
 
@@ -65,7 +67,9 @@ Status collective_from_node(Pool *pool, const Node *node, Collective *collective
 // So each must depend on the one before, whatever their communicators. The edges must be valid.
 Status collectives_check_order(Pool *pool, const Graph *graph);
 
-// "all_reduce (average) of f32[1024] on 'world'": all that ranks must agree on. Never NULL.
+// "all_reduce (average) of f32[1024] on 'world'": all that ranks must agree on.
+void collective_write(Text *text, const Collective *collective);
+// The same, for a message. Never NULL.
 const char *collective_show(Pool *pool, const Collective *collective);
 
 #endif

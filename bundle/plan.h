@@ -253,7 +253,7 @@ typedef struct {
     size_t counter_count;
 } Graph;
 
-// For the front end that made the plan. The loader doesn't read it.
+// For the front end that made the plan. The loader reads only COLLECTIVES_NOTE.
 typedef struct {
     const char *name, *text;
 } Note;

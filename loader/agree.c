@@ -1,5 +1,6 @@
 #include "loader/agree.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "bundle/collective.h"
@@ -31,15 +32,19 @@ static Status write_schedule(Text *terms, const Plan *plan) {
             if (!node_is_collective(&graph->nodes[i])) continue;
             Collective collective;
             TRY(collective_from_node(terms->pool, &graph->nodes[i], &collective));
-            const char *shown = collective_show(terms->pool, &collective);
-            text_format(terms, "collective %zu of %s: %s\n", count++, graph->name, shown);
+            text_format(terms, "collective %zu of %s: ", count++, graph->name);
+            collective_write(terms, &collective);
+            text_add(terms, "\n");
         }
     }
-    for (const Tensor *tensor = plan->tensors;
-         tensor && tensor < plan->tensors + plan->tensor_count; tensor++)
-        if (tensor->role == ROLE_PARAMETER)
-            text_format(terms, "parameter %s: %s\n", tensor->name,
-                        tensor_show(terms->pool, tensor));
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const Tensor *tensor = &plan->tensors[i];
+        if (tensor->role != ROLE_PARAMETER) continue;
+        text_format(terms, "parameter %s: %s", tensor->name, type_names[tensor->type]);
+        for (size_t a = 0; a < tensor->rank; a++)
+            text_format(terms, "[%" PRIu64 "]", tensor->axes[a].size);
+        text_add(terms, "\n");
+    }
     for (size_t i = 0; i < plan->note_count; i++)
         if (strcmp(plan->notes[i].name, COLLECTIVES_NOTE) == 0)
             text_add(terms, plan->notes[i].text);

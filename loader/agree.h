@@ -6,9 +6,6 @@
 #include "loader/lookup.h"
 #include "loader/vote.h"
 
-// A plan's note of this name is part of what ranks compare.
-#define COLLECTIVES_NOTE "collectives"
-
 // Takes the place of `lookup`. If the vote has a failure already, the other arguments aren't read.
 // When no rank holds a bundle that one wants, the vote ends in STATUS_MISS.
 void agree_on_bundle(Vote *vote, Cache *cache, Pool *pool, const Wanted *wanted, Found *found);

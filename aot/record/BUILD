@@ -18,6 +18,7 @@ cc_library(
     ],
     deps = [
         "//aot",
+        "//aot/passes",
         "//base",
         "//bundle",
         "//cache",

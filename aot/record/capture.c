@@ -1,8 +1,8 @@
 #include "aot/record/capture.h"
 
-#include <stdlib.h>
 #include <string.h>
 
+#include "aot/record/order.h"
 #include "runtime/graph.h"
 
 Digest digest_of_handle(const void *handle) {
@@ -114,55 +114,13 @@ static Status read_edges(Capture *capture, CUgraph live, const CUgraphNode *node
     return STATUS_OK;
 }
 
-static int by_ends(const void *left, const void *right) {
-    const Edge *a = left, *b = right;
-    if (a->to != b->to) return a->to < b->to ? -1 : 1;
-    return a->from != b->from ? (a->from < b->from ? -1 : 1) : (int)a->kind - (int)b->kind;
-}
-
-// Gives each node a place after all that it depends on. Nodes that are in such an order keep it.
-static Status order_nodes(Pool *pool, Graph *graph, uint32_t *place) {
-    size_t *next_edge; // into each node, of those not yet followed
-    uint32_t *stack, placed = 0;
-    NEW(pool, next_edge, graph->node_count);
-    NEW(pool, stack, graph->node_count);
-    qsort(graph->edges, graph->edge_count, sizeof(Edge), by_ends);
-    for (size_t e = graph->edge_count; e-- > 0;) next_edge[graph->edges[e].to] = e;
-    memset(place, 0xff, graph->node_count * sizeof *place);
-    for (uint32_t root = 0; root < graph->node_count; root++) {
-        size_t depth = 0;
-        if (place[root] == UINT32_MAX) stack[depth++] = root;
-        while (depth) {
-            const uint32_t node = stack[depth - 1];
-            const size_t e = next_edge[node]++;
-            if (e >= graph->edge_count || graph->edges[e].to != node)
-                place[stack[--depth]] = placed++;
-            else if (place[graph->edges[e].from] != UINT32_MAX)
-                continue;
-            else if (depth == graph->node_count)
-                return FAILURE(STATUS_INVALID, "its edges form a cycle");
-            else
-                stack[depth++] = graph->edges[e].from;
-        }
-    }
-    return STATUS_OK;
-}
-
-static void renumber_edges(Graph *graph, const uint32_t *place) {
-    for (size_t e = 0; e < graph->edge_count; e++)
-        graph->edges[e] =
-            (Edge){place[graph->edges[e].from], place[graph->edges[e].to], graph->edges[e].kind};
-    qsort(graph->edges, graph->edge_count, sizeof(Edge), by_ends);
-    // Two edges between one pair become a plain one, which implies any other.
-    size_t kept = 0;
-    for (size_t e = 0; e < graph->edge_count; e++) {
-        if (kept && graph->edges[kept - 1].from == graph->edges[e].from &&
-            graph->edges[kept - 1].to == graph->edges[e].to)
-            graph->edges[kept - 1].kind = EDGE_PLAIN;
-        else
-            graph->edges[kept++] = graph->edges[e];
-    }
-    graph->edge_count = kept;
+// A captured collective has event nodes, and perhaps a host node, before its kernel.
+static void prefer_nccl_refusal(Capture *capture, const CUgraphNode *nodes, size_t count) {
+    SavedFailure first;
+    failure_save(&first, STATUS_INVALID);
+    for (size_t i = 0; i < count; i++)
+        if (capture_refuse_nccl(capture, nodes[i]) == STATUS_INVALID) return;
+    failure_restore(&first);
 }
 
 static Status read_graph(Capture *capture, CUgraph live, Graph *graph) {
@@ -175,15 +133,14 @@ static Status read_graph(Capture *capture, CUgraph live, Graph *graph) {
                        "the stream that was captured",
                        graph->node_count, PLAN_NODES_MAX);
     NEW(capture->pool, nodes, graph->node_count);
-    NEW(capture->pool, place, graph->node_count);
     NEW(capture->pool, graph->nodes, graph->node_count);
     TRY(READ(&capture->reader, cuGraphGetNodes, live, nodes, &graph->node_count));
     TRY(read_edges(capture, live, nodes, graph));
-    TRY(order_nodes(capture->pool, graph, place));
-    renumber_edges(graph, place);
+    TRY(graph_order(capture->pool, graph, &place));
     for (size_t i = 0; i < graph->node_count; i++) {
         const Status status = read_node(capture, nodes[i], &graph->nodes[place[i]]);
         if (status) failure_prefix("node %u: ", place[i]);
+        if (status == STATUS_INVALID) prefer_nccl_refusal(capture, nodes, graph->node_count);
         TRY(status);
     }
     return STATUS_OK;

@@ -23,15 +23,24 @@ static Status find_module(Capture *capture, CUfunction function, const char *sym
     return STATUS_OK;
 }
 
+static Status check_not_nccl(const char *symbol) {
+    if (!strstr(symbol, "ncclDevKernel") && !strstr(symbol, "ncclKernel") &&
+        !strstr(symbol, "ncclSym"))
+        return STATUS_OK;
+    return FAILURE(
+        STATUS_INVALID,
+        "it runs a kernel of NCCL's, which belongs to one live communicator. In PyTorch, "
+        "take DDP away and pass data_parallel=True; in C, use megaaot_mark_ready and "
+        "megaaot_mark_join. Keep any other collective outside the step");
+}
+
 static Status add_kernel(Capture *capture, CUfunction function) {
     const Reader *reader = &capture->reader;
     Plan *plan = capture->plan;
     const char *symbol;
     int carveout = -1, large_clusters = 0;
     TRY(READ(reader, cuFuncGetName, &symbol, function));
-    if (strstr(symbol, "ncclDevKernel") || strstr(symbol, "ncclKernel"))
-        return FAILURE(STATUS_INVALID, "it is NCCL's, and belongs to one live communicator; keep "
-                                       "collectives, and DDP, outside the step");
+    TRY(check_not_nccl(symbol));
     TRY(READ(reader, cuFuncGetAttribute, &carveout,
              CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, function));
     TRY(READ(reader, cuFuncGetAttribute, &large_clusters,
@@ -106,10 +115,27 @@ static Status read_attributes(Capture *capture, CUgraphNode node, Launch *launch
     return STATUS_OK;
 }
 
+static Status read_parameters(const Reader *reader, CUgraphNode node,
+                              CUDA_KERNEL_NODE_PARAMS *live) {
+    *live = (CUDA_KERNEL_NODE_PARAMS){0};
+    TRY(READ(reader, cuGraphKernelNodeGetParams, node, live));
+    return live->func ? STATUS_OK : READ(reader, cuKernelGetFunction, &live->func, live->kern);
+}
+
+Status capture_refuse_nccl(const Capture *capture, CUgraphNode node) {
+    CUgraphNodeType type;
+    CUDA_KERNEL_NODE_PARAMS live;
+    const char *symbol;
+    TRY(READ(&capture->reader, cuGraphNodeGetType, node, &type));
+    if (type != CU_GRAPH_NODE_TYPE_KERNEL) return STATUS_OK;
+    TRY(read_parameters(&capture->reader, node, &live));
+    TRY(READ(&capture->reader, cuFuncGetName, &symbol, live.func));
+    return check_not_nccl(symbol);
+}
+
 Status capture_launch(Capture *capture, CUgraphNode node, Launch *launch) {
-    CUDA_KERNEL_NODE_PARAMS live = {0};
-    TRY(READ(&capture->reader, cuGraphKernelNodeGetParams, node, &live));
-    if (!live.func) TRY(READ(&capture->reader, cuKernelGetFunction, &live.func, live.kern));
+    CUDA_KERNEL_NODE_PARAMS live;
+    TRY(read_parameters(&capture->reader, node, &live));
     if (!digest_map_find(&capture->kernel_of_function, digest_of_handle(live.func)))
         TRY(add_kernel(capture, live.func));
     *launch = (Launch){

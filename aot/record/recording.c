@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "aot/record/allocator.h"
+#include "aot/record/marks.h"
 #include "aot/record/regions.h"
 #include "aot/record/state.h"
 #include "aot/record/transfer.h"
@@ -27,6 +28,7 @@ struct megaaot_recording {
     uint64_t saved_bytes; // how much of that sheet holds the state
     Plan plan;
     Capture capture;
+    Marks marks;
     Offered *offered;
     size_t offered_count;
 };
@@ -100,6 +102,7 @@ static Status begin(megaaot_recording *recording, bool *is_there) {
         (Plan){.key_text = recording->key.text,
                .needs = {live->device.driver_version / 1000 * 1000, live->device.sm_count}};
     recording->capture = (Capture){.pool = pool, .device = &live->device, .plan = &recording->plan};
+    TRY(marks_open(&live->device, &recording->marks));
     TRY(list_tensors(recording, 0));
     return stage_announce(pool, &recording->events, "before_build", recording->key.text, 0, NULL);
 }
@@ -138,6 +141,7 @@ megaaot_status megaaot_record_free(megaaot_recording *recording) {
             "the state could not be put back after recording, so don't train on or save it: ");
     if (recording->has_allocator) allocator_end();
     if (recording->lease.path) cache_lease_release(&recording->cache, &recording->lease);
+    marks_free(&recording->marks);
     sheet_free(&recording->initial_state);
     pool_free(&recording->pool);
     free(recording);
@@ -226,10 +230,49 @@ megaaot_status megaaot_record_constant(megaaot_recording *recording, const void 
     return remember(recording, add_constant(recording, (uintptr_t)data, bytes));
 }
 
+// The plain step makes the same calls during verification, when the recording is finished.
+static Status add_mark(megaaot_recording *recording, const megaaot_collective *given, size_t size,
+                       CUstream stream) {
+    bool is_capturing;
+    TRY(marks_capturing(&recording->marks, stream, &is_capturing));
+    if (!is_capturing) return STATUS_OK;
+    TRY(usable(recording, true));
+    Mark mark = {.is_join = true};
+    if (!given) return marks_add(&recording->marks, mark, stream);
+    TRY(mark_from_public(given, size, &mark));
+    const uint64_t offset = (uintptr_t)given->data - ARENA_STATE(recording->arena->live->slot),
+                   state = recording->arena->bytes_with_gradients;
+    if (!is_in_scratch(recording, given->data, given->bytes) &&
+        (offset > state || given->bytes > state - offset))
+        return FAILURE(STATUS_INVALID,
+                       "the %zu bytes of a collective must all lie in the arena's state or in this "
+                       "recording's scratch",
+                       given->bytes);
+    return marks_add(&recording->marks, mark, stream);
+}
+
+megaaot_status megaaot_mark_ready(megaaot_recording *recording,
+                                  const megaaot_collective *collective, size_t collective_size,
+                                  struct CUstream_st *stream) {
+    const Status status = recording && collective
+                              ? add_mark(recording, collective, collective_size, stream)
+                              : (Status)NULL_ARGUMENT();
+    return remember(recording, status);
+}
+
+megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_st *stream) {
+    return recording ? remember(recording, add_mark(recording, NULL, 0, stream)) : NULL_ARGUMENT();
+}
+
+static Status add_graph(megaaot_recording *recording, const char *name, CUgraph graph) {
+    TRY(usable(recording, name && name[0] && graph));
+    TRY(capture_graph(&recording->capture, name, graph));
+    return marks_splice(&recording->marks, &recording->pool, &recording->plan);
+}
+
 megaaot_status megaaot_record_graph(megaaot_recording *recording, const char *name,
                                     struct CUgraph_st *graph) {
-    const Status status = usable(recording, name && name[0] && graph);
-    return remember(recording, status ? status : capture_graph(&recording->capture, name, graph));
+    return remember(recording, add_graph(recording, name, graph));
 }
 
 static Status add_counter(megaaot_recording *recording, const void *seed, const void *offset,

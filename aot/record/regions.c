@@ -30,9 +30,14 @@ static Status visit_addresses(Resolver *resolver, AddressVisitor *visit) {
             if (node->kind == NODE_COPY) status = visit(resolver, &node->copy.to.address);
             if (node->kind == NODE_COPY && !status)
                 status = visit(resolver, &node->copy.from.address);
+            for (size_t a = 0; node->kind == NODE_CALL && a < node->call.argument_count; a++)
+                if (!status && !node->call.arguments[a].value[0])
+                    status = visit(resolver, &node->call.arguments[a].address);
             if (status)
                 failure_prefix("node %zu of graph '%s', a %s, ", i, graph->name,
-                               node->kind == NODE_COPY ? "copy" : "memset");
+                               node->kind == NODE_CALL   ? "collective"
+                               : node->kind == NODE_COPY ? "copy"
+                                                         : "memset");
             TRY(status);
         }
         for (size_t i = 0; i < graph->counter_count; i++) {

@@ -10,8 +10,7 @@
 // As PyTorch's allocator gives, so that libraries choose the same kernels as they would without us.
 enum { GROUP_ALIGNMENT = 512 };
 
-static Status find_word(const char *const *names, const char *what, const char *word,
-                        uint32_t *index) {
+Status find_word(const char *const *names, const char *what, const char *word, uint32_t *index) {
     const int found = word ? name_index(names, word) : -1;
     *index = (uint32_t)found;
     if (found >= 0) return STATUS_OK;

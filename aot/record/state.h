@@ -18,6 +18,8 @@ struct megaaot_arena {
     size_t group_count, groups_moved;
 };
 
+// The index of a caller's word, which may be NULL, in a list. Fails with the nearest one.
+Status find_word(const char *const *names, const char *what, const char *word, uint32_t *index);
 // Checks a caller's description, sets its `bytes`, and copies it. The tensor has no place yet.
 Status tensor_from_public(Pool *pool, megaaot_tensor *given, size_t tensor_size, Tensor *tensor);
 // Fails if two have one name.

@@ -1,6 +1,15 @@
 load("//tests:rules.bzl", "c_test", "python_test")
 
 c_test(
+    name = "marks_test",
+    data = ["//tests/fake:libcupti.so.13"],
+    deps = [
+        "//aot/record",
+        "//tests/loader:fake_fixture",
+    ],
+)
+
+c_test(
     name = "recorder_test",
     data = [
         "//tests/bundle:golden/module.cubin",

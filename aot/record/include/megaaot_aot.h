@@ -182,6 +182,53 @@ megaaot_status megaaot_record_finish(megaaot_recording *recording,
 /* Adds a loaded bundle to a lock file. One of another program or revision is started afresh. */
 megaaot_status megaaot_write_lock(const megaaot_bundle *bundle, const char *path);
 
+/* DATA PARALLELISM ------------------------------------------------------------------------------
+ *
+ * A step for many ranks is recorded on one GPU, and never calls NCCL. While it is captured it only
+ * marks where its collectives belong, and megaaot_record_graph puts them there. Verification runs
+ * them on one rank, where they change nothing, so it can't tell whether they are in the right
+ * place. The bundle is then loaded with a communicator of any size (see RANKS in megaaot.h).
+ */
+
+typedef struct megaaot_gradient {
+    const char *type;
+    size_t bytes;
+    size_t bucket, offset; /* these are filled in; the offset is in bytes */
+} megaaot_gradient;
+
+/* Packs gradients, given in the order in which they become ready, as the compiler does. A bucket
+ * holds one type, and buckets are numbered from 0 in the order in which they fill.
+ *
+ * A bucket closes before it would pass `cap` bytes (0 means 25 MiB), so a larger gradient goes
+ * alone. With `close_after` it closes on reaching the cap, as PyTorch's do. Offsets are multiples
+ * of `alignment`, unless that is 0. `gradient_size` is sizeof(megaaot_gradient). */
+megaaot_status megaaot_pack_buckets(megaaot_gradient *gradients, size_t count, size_t gradient_size,
+                                    size_t cap, size_t alignment, int close_after);
+
+/* A collective that works in place. Later versions may add members at the end. */
+typedef struct megaaot_collective {
+    const char *operation; /* "average" or "sum" over the ranks, or "broadcast" from rank 0 */
+    const char *type;
+    void *data; /* in the state or in scratch */
+    size_t bytes;
+    const char *communicator; /* NULL means "world" */
+    /* What it holds, such as its gradients' names in order, or NULL. Ranks that run different
+     * recordings together must agree on this text, which keeps unlike things from being added. */
+    const char *contents;
+} megaaot_collective;
+
+/* Marks that the work queued on `stream` so far has made these bytes ready. The collective follows
+ * that work and the collective marked before it, and runs beside all that comes later. So nothing
+ * may read, write or reuse the bytes until a join. `collective_size` is sizeof(megaaot_collective).
+ *
+ * Both marks do nothing unless `stream` is being captured, and can be made from any thread. */
+megaaot_status megaaot_mark_ready(megaaot_recording *recording,
+                                  const megaaot_collective *collective, size_t collective_size,
+                                  struct CUstream_st *stream);
+
+/* Makes later work on `stream` wait for every collective marked so far. So does the graph's end. */
+megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_st *stream);
+
 #ifdef __cplusplus
 }
 #endif
