@@ -1,5 +1,7 @@
 load("//tests:rules.bzl", "c_test", "python_test")
 
+exports_files(["ranks.py"])
+
 PROGRAMS = [
     "conftest.py",
     "//examples/regression:train",
@@ -38,6 +40,24 @@ c_test(
     ],
 )
 
+# ranks_test.py runs its cases, where there is a GPU.
+c_test(
+    name = "ranks_cases",
+    srcs = ["//tests/ranks:any_nccl_test.cc"],
+    tags = ["manual"],
+    deps = ["//tests/ranks:fixture"],
+)
+
+RANKS = [
+    ":ranks_cases",
+    "//tests/ranks:any_nccl_test.cc",
+]
+
+python_test(
+    name = "ranks_test",
+    data = PROGRAMS + RANKS + ["ranks.py"],
+)
+
 python_test(
     name = "regression_test",
     data = PROGRAMS,
@@ -47,7 +67,7 @@ python_test(
 sh_test(
     name = "pack",
     srcs = ["run.sh"],
-    data = glob(["*.py"]) + PROGRAMS[1:] + RECORDING + [
+    data = glob(["*.py"]) + PROGRAMS[1:] + RANKS + RECORDING + [
         ":kernels_test",
         "//tests:conftest.py",
         "//tools/command:megaaot",

@@ -15,7 +15,7 @@ def rank_env(rank, size):
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_IB_DISABLE": "1",
         "NCCL_DEBUG": "WARN",
-        "NCCL_DEBUG_FILE": "/dev/stderr",
+        "NCCL_DEBUG_FILE": f"rank{rank}.nccl",
     }
 
 
@@ -50,6 +50,8 @@ def run_ranks(command, size, *arguments, env=None, code=0, timeout=120):
         f"\n--- rank {rank} ended with {result.returncode}\n{result.stdout}{result.stderr}"
         for rank, result in enumerate(results)
     )
+    for log in sorted(command.directory.glob("rank*.nccl")):
+        report += f"\n--- {log.name}\n{log.read_text()}"
     assert not hung, f"ranks {hung} still ran after {timeout} s{report}"
     assert code is None or all(result.returncode == code for result in results), report
     return results

@@ -1,0 +1,48 @@
+load("//tests:rules.bzl", "c_test", "python_test")
+
+package(default_testonly = True)
+
+exports_files(["any_nccl_test.cc"])
+
+cc_library(
+    name = "fixture",
+    srcs = ["fixture.cc"],
+    hdrs = ["fixture.h"],
+    data = ["//tools/command:megaaot"],
+    visibility = ["//tests/gpu:__pkg__"],
+    deps = [
+        "//aot/record",
+        "//tests/support",
+    ],
+)
+
+c_test(
+    name = "ranks_test",
+    srcs = [
+        "agree_test.cc",
+        "any_nccl_test.cc",
+        "fake_fixture.h",
+        "fault_test.cc",
+    ],
+    data = [
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libcupti.so.13",
+    ],
+    shard_count = 4,
+    deps = [
+        ":fixture",
+        "//tests/fake:allocations",
+        "//tests/fake:driver",
+        "//tests/fake:nccl",
+    ],
+)
+
+python_test(
+    name = "command_test",
+    data = [
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libnccl.so.2",
+        "//tests/gpu:ranks.py",
+        "//tests/programs:bundles",
+    ],
+)

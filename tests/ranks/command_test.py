@@ -1,0 +1,53 @@
+"""`megaaot run` as several ranks, on the fake driver and NCCL."""
+
+import os
+import runpy
+
+import numpy as np
+import pytest
+
+run_ranks = runpy.run_path("tests/gpu/ranks.py")["run_ranks"]
+
+BUNDLES = os.path.abspath("tests/programs/bundles")
+RUN = ["run", f"{BUNDLES}/regression.lock", "--set=batch=256", "--id-file=id", "--in=w=w%r.npy"]
+RUN += ["--in=x=x.npy", "--in=labels=y.npy", "--in=rate=r.npy", "--out=w=after%r.npy"]
+
+
+@pytest.fixture
+def fake(megaaot):
+    megaaot.env["LD_LIBRARY_PATH"] = str(megaaot.top / "tests/fake")
+    np.save(megaaot.directory / "x.npy", np.ones((256, 64), np.float32))
+    np.save(megaaot.directory / "y.npy", np.zeros(256, np.int32))
+    np.save(megaaot.directory / "r.npy", np.float32(0.5))
+    for rank in range(3):
+        np.save(megaaot.directory / f"w{rank}.npy", np.full((10, 64), rank, np.float32))
+    return megaaot
+
+
+def only_the_last_has_it(rank):
+    shared = f"{BUNDLES}/shared" if rank == 2 else None
+    return {"MEGAAOT_CACHE": f"cache{rank}", "MEGAAOT_SHARED": shared}
+
+
+def test_each_rank_has_its_own_files_and_one_cache_is_enough(fake):
+    run_ranks(fake, 3, *RUN, env=only_the_last_has_it)
+    # The fake runs no kernels.
+    assert [np.load(fake.directory / f"after{rank}.npy")[0, 0] for rank in range(3)] == [0, 1, 2]
+    received = [event["attributes"] for event in fake.events("aot_bundle_received")]
+    assert sorted((event["rank"], event["sender"]) for event in received) == [(0, 2), (1, 2)]
+    assert not (fake.directory / "id").exists()
+
+
+def test_a_miss_is_every_ranks(fake):
+    for result in run_ranks(fake, 2, *RUN, env=only_the_last_has_it, code=3):
+        assert "there is no bundle of 'regression'" in result.stderr
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: np.save(path, np.float32(0))])
+def test_one_ranks_bad_file_stops_them_all(fake, damage):
+    damage(fake.directory / "w1.npy")
+    results = run_ranks(fake, 3, *RUN, env=only_the_last_has_it, code=None)
+    assert [result.returncode for result in results] == [5, 2, 5]
+    assert all("w1.npy" in result.stderr for result in results)
+    assert "rank 1: " in results[0].stderr
+    assert not list(fake.directory.glob("after*"))
