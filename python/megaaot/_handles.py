@@ -21,18 +21,27 @@ class Handle:
 
 
 class Arena(Handle):
-    """`layouts` are the given ones, at their new addresses."""
+    """`layouts` are the given ones, at the addresses that `move` brings them to."""
 
     def __init__(self, layouts: Sequence[Layout], slot: int | None) -> None:
         super().__init__()
         tensors, size = c_tensors(layouts), ctypes.sizeof(CTensor)
         wanted = -1 if slot is None else slot
-        library().megaaot_arena_create(wanted, tensors, len(tensors), size, self.pointer)
+        library().megaaot_arena_reserve(wanted, tensors, len(tensors), size, self.pointer)
         self._own(library().megaaot_arena_free)
         self.layouts = [
             layout._replace(address=tensor.data or 0, bytes=tensor.bytes)
             for layout, tensor in zip(layouts, tensors, strict=True)
         ]
+
+    def move(self, size: int) -> int | None:
+        """The address below which all is in, or None once everything is."""
+        end = ctypes.c_void_p()
+        library().megaaot_arena_move(self.pointer, size, end)
+        return end.value
+
+    def release_scratch(self) -> None:
+        library().megaaot_arena_release_scratch(self.pointer)
 
 
 class Request(Handle):

@@ -62,7 +62,9 @@ _HANDLE, _OUT, _TEXT = c_void_p, POINTER(c_void_p), c_char_p
 
 # These return a status, which is raised.
 _CHECKED: dict[str, tuple[Any, ...]] = {
-    "arena_create": (c_int, POINTER(CTensor), c_size_t, c_size_t, _OUT),
+    "arena_move": (_HANDLE, c_size_t, _OUT),
+    "arena_release_scratch": (_HANDLE,),
+    "arena_reserve": (c_int, POINTER(CTensor), c_size_t, c_size_t, _OUT),
     "find_graph": (_HANDLE, _TEXT, _OUT),
     "find_tensor": (_HANDLE, _TEXT, POINTER(POINTER(CTensor))),
     "launch": (_HANDLE, c_void_p),
@@ -71,6 +73,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "record_constant": (_HANDLE, c_void_p, c_size_t),
     "record_finish": (_HANDLE, CallFunction, CallFunction, c_void_p),
     "record_free": (_HANDLE,),
+    "record_gradients": (_HANDLE,),
     "record_graph": (_HANDLE, _TEXT, c_void_p),
     "record_note": (_HANDLE, _TEXT, _TEXT),
     "record_random": (_HANDLE, c_void_p, c_void_p, c_uint64),

@@ -30,6 +30,20 @@ python_test(
     ],
 )
 
+python_test(
+    name = "loops_test",
+    data = RECORDING + ["conftest.py"],
+)
+
+python_test(
+    name = "jobs_test",
+    size = "large",
+    data = RECORDING + [
+        "conftest.py",
+        "full_gpu.py",
+    ],
+)
+
 c_test(
     name = "kernels_test",
     deps = [

@@ -9,24 +9,12 @@ import torch
 from torch import nn
 
 
-@pytest.fixture(scope="module")
-def adapter(tmp_path_factory, recorder_env):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in recorder_env.items():
-            patch.setenv(name, value)
-        patch.setenv("MEGAAOT_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.syspath_prepend("python")
-        import megaaot.torch
-
-        yield megaaot
-
-
 class Trainer:
     def __init__(self, adapter, extra=None, **options):
         gc.collect()
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.5), nn.Linear(32, 1)).cuda()
-        optimizer = torch.optim.Adam(model.parameters(), capturable=True)
+        optimizer = torch.optim.Adam(model.parameters())
 
         def function(x):
             optimizer.zero_grad()
@@ -53,8 +41,8 @@ def same_losses(adapter, script):
 def test_a_baked_value_that_changes_selects_another_key(adapter):
     def script(trainer, step):
         losses = []
-        for rate, training in [(1e-2, True), (1e-1, True), (1e-1, False), (1e-2, True)]:
-            trainer.optimizer.param_groups[0]["lr"] = rate
+        for eps, training in [(1e-2, True), (1e-1, True), (1e-1, False), (1e-2, True)]:
+            trainer.optimizer.param_groups[0]["eps"] = eps
             trainer.model.train(training)
             losses += [step(trainer.x) for _ in range(2)]
         return losses
@@ -82,9 +70,9 @@ def test_replaced_tensors_are_taken_back(adapter):
 
 def test_a_value_that_keeps_changing_is_named(adapter):
     trainer = Trainer(adapter)
-    with pytest.raises(adapter.UsageError, match=r"optimizer\.0\.lr keeps changing"):
+    with pytest.raises(adapter.UsageError, match=r"optimizer\.0\.eps keeps changing"):
         for index in range(9):
-            trainer.optimizer.param_groups[0]["lr"] = 1e-3 * (index + 1)
+            trainer.optimizer.param_groups[0]["eps"] = 1e-3 * (index + 1)
             trainer.step(trainer.x)
 
 

@@ -18,3 +18,16 @@ def needs_gpu():
     if reason:
         assert "MEGAAOT_TEST_NEEDS_GPU" not in os.environ, reason
         pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def adapter(tmp_path_factory, recorder_env):
+    """The package, in the tests' own process."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in recorder_env.items():
+            patch.setenv(name, value)
+        patch.setenv("MEGAAOT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.syspath_prepend("python")
+        import megaaot.torch
+
+        yield megaaot

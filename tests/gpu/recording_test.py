@@ -80,7 +80,7 @@ def test_a_step_recorded_in_pytorch_trains_from_c_and_from_the_command(recorder)
     (recorder.directory / "state").mkdir()
     for tensor in recorder.json("inspect", "gpt.lock")["bundles"][0]["tensors"]:
         if tensor["role"] != "output":
-            kind = {"f32": np.float32, "i64": np.int64}[tensor["type"]]
+            kind = {"f32": np.float32, "f64": np.float64, "i64": np.int64}[tensor["type"]]
             values = np.fromfile(recorder.directory / "raw" / tensor["name"], kind)
             np.save(
                 recorder.directory / f"state/{tensor['name']}.npy", values.reshape(tensor["shape"])

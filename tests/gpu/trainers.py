@@ -80,7 +80,7 @@ class Transformer(nn.Module):
 
 def transformer():
     model = Transformer()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, capturable=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
     def train_step(ids, targets):
         optimizer.zero_grad()
@@ -125,7 +125,7 @@ def train(name, mode):
         groups["optimizer"] = [
             t for p in model.parameters() for t in optimizer.state.get(p, {}).values()
         ]
-    outcome = {k: torch.cat([t.flatten().float() for t in v]).cpu() for k, v in groups.items()}
+    outcome = {k: torch.cat([t.flatten().float().cpu() for t in v]) for k, v in groups.items()}
     return outcome | {"calls": len(calls), "offset": torch.cuda.default_generators[0].get_offset()}
 
 

@@ -4,3 +4,8 @@ python_test(
     name = "adapter_test",
     data = ["//python"],
 )
+
+python_test(
+    name = "training_test",
+    data = ["//python"],
+)

@@ -79,8 +79,8 @@ def trainer(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def survey(trainer):
-    state = {"model": trainer.model, "optimizer": trainer.optimizer}
+def survey(trainer, **more):
+    state = {"model": trainer.model, "optimizer": trainer.optimizer, **more}
     return _key.survey(trainer.step, state, trainer.config, _state.take_inventory(state))
 
 
@@ -115,7 +115,7 @@ def survey(trainer):
         ),
         ("model.first.weight.clip = 2", "model.first.weight.clip"),
         ("optimizer.clip = 2", "optimizer.clip"),
-        ("optimizer.param_groups[0]['lr'] = 0.1", "optimizer.0.lr"),
+        ("optimizer.param_groups[0]['weight_decay'] = 0.1", "optimizer.0.weight_decay"),
         ("optimizer.param_groups[0]['betas'] = (0.5, 0.9)", "optimizer.0.betas"),
     ],
 )
@@ -134,7 +134,8 @@ def test_a_change_to_what_the_step_reaches_is_noticed_and_named(trainer, change,
         "unrelated = 3",
         "mask.mul_(2)",
         "model.first.weight.data.mul_(2)",
-        "optimizer.param_groups[0]['lr'] = float('1e-3')",
+        "optimizer.param_groups[0]['eps'] = float('1e-8')",
+        "optimizer.param_groups[0]['lr'] = 0.1",
     ],
 )
 def test_what_a_graph_does_not_bake_leaves_the_key_alone(trainer, change):
@@ -171,6 +172,55 @@ def test_a_patched_layer_is_noticed(trainer, monkeypatch, holder, name):
     monkeypatch.setattr(holder, name, trainer.helpers.reduce)
     assert not before.watch.holds()
     assert survey(trainer).identity != before.identity
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o: torch.optim.lr_scheduler.CosineAnnealingLR(o, 9),
+        lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, 9, cycle_momentum=False),
+        lambda o: torch.optim.swa_utils.SWALR(o, 0.1),
+    ],
+)
+def test_a_scheduler_is_not_in_the_key(trainer, make):
+    before = survey(trainer)
+    scheduler = make(trainer.optimizer)
+    after = survey(trainer)
+    scheduler.step()
+    assert after.identity == before.identity
+    assert after.watch.holds()
+
+
+def test_a_cycled_momentum_is_not_in_the_key_and_the_other_beta_is(trainer):
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(trainer.optimizer, 0.1, 9)
+    before = survey(trainer)
+    scheduler.step()
+    assert before.watch.holds()
+    trainer.optimizer.param_groups[0]["betas"] = (0.9, 0.5)
+    assert not before.watch.holds()
+    assert before.differences(survey(trainer)) == ["optimizer.0.betas"]
+
+
+def test_a_scalers_settings_are_in_the_key_and_its_scale_is_not(trainer):
+    scaler = trainer.mask = torch.GradScaler("cpu")
+    with pytest.raises(megaaot.UsageError, match=r"GradScaler trainer\.mask; add it to `state`"):
+        survey(trainer)
+    before = survey(trainer, scaler=scaler)
+    scaler.load_state_dict(scaler.state_dict() | {"scale": 8.0, "_growth_tracker": 5})
+    assert survey(trainer, scaler=scaler).identity == before.identity
+    scaler.set_growth_interval(7)
+    assert not before.watch.holds()
+    assert before.differences(survey(trainer, scaler=scaler)) == ["scaler.growth_interval"]
+
+
+def test_an_averaged_models_count_matters_only_to_a_step_that_updates_it(trainer, monkeypatch):
+    average = trainer.mask = torch.optim.swa_utils.AveragedModel(trainer.model)
+    monkeypatch.setattr(_tensors, "on_gpu", lambda tensor: tensor is not average.n_averaged)
+    for step, holds in [("step", True), ("lambda: mask.update_parameters(model)", False)]:
+        exec(f"step = {step}", vars(trainer))
+        before = survey(trainer, average=average)
+        average.update_parameters(trainer.model)
+        assert before.watch.holds() == holds
 
 
 def test_modes_are_in_the_key(trainer):
@@ -252,10 +302,7 @@ def test_the_state_that_is_made_ahead_trains_as_the_optimizers_own(trainer, make
         slots = _state.take_inventory({"m": model, "o": optimizer}).slots if is_ahead else []
         assert "m.1.weight" not in [slot.name for slot in slots]
         for slot in (slot for slot in slots if slot.home):
-            optimizer.state[slot.home[1]][slot.home[2]] = torch.zeros_like(
-                slot.tensor, device="cpu"
-            )
-        optimizer.param_groups[0]["capturable"] = False
+            slot.home[0][slot.home[1]] = torch.zeros_like(slot.tensor, device="cpu")
         for _ in range(3):
             optimizer.zero_grad()
             model(torch.ones(2, 3)).sum().backward()
@@ -270,7 +317,9 @@ def test_the_state_that_is_made_ahead_trains_as_the_optimizers_own(trainer, make
     [
         (torch.optim.NAdam, "is a NAdam, whose initial state"),
         (lambda p: torch.optim.SGD(p, momentum=0.9, dampening=0.1), "has dampening"),
-        (lambda p: "text", "it takes modules, optimizers and tensors"),
+        (lambda p: "text", "it takes modules, optimizers, GradScalers and tensors"),
+        (lambda p: torch.optim.Adam(p, differentiable=True), "is differentiable"),
+        (lambda p: torch.optim.lr_scheduler.StepLR(torch.optim.SGD(p), 1), "is a scheduler"),
     ],
 )
 def test_state_that_cannot_be_started_rightly_is_refused(trainer, make, cause):

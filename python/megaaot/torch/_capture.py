@@ -104,14 +104,14 @@ def own_generator(generator: torch.Generator) -> Iterator[None]:
         generator.graphsafe_set_state(before)
 
 
-def capture(run: Callable[[], Any], pool: Any, generator: torch.Generator) -> tuple[Any, Any]:
-    """Captures on the current stream. Returns the graph and what `run` returned."""
+def capture(run: Callable[[], Any], pool: Any, generator: torch.Generator) -> Any:
+    """Captures on the current stream."""
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     with allocating_from(pool, generator.device):
         graph.register_generator_state(generator)
     graph.capture_begin(pool=pool.id, capture_error_mode="thread_local")
     try:
-        result = run()
+        run()
         graph.capture_end()
     except BaseException as error:
         keep_forever((graph, pool))
@@ -124,7 +124,7 @@ def capture(run: Callable[[], Any], pool: Any, generator: torch.Generator) -> tu
         ):
             raise
         raise not_capturable(error, str(error).partition("\n")[0]) from error
-    return graph, result
+    return graph
 
 
 class _Fills(TorchDispatchMode):

@@ -23,10 +23,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.optim.swa_utils import AveragedModel
 
 from megaaot._errors import UsageError
 from megaaot._handles import Scalar
-from megaaot.torch import _code, _tensors
+from megaaot.torch import _code, _rates, _tensors
 from megaaot.torch._state import MODULE_INTERNALS, Inventory
 from megaaot.torch._trees import field_name
 from megaaot.torch._watch import ABSENT, Watch, cell_value
@@ -131,6 +132,7 @@ class Reach:
             (torch.Tensor, self._tensor),
             (torch.nn.Module, self._module),
             (torch.optim.Optimizer, self._optimizer),
+            (torch.GradScaler, self._scaler),
             (types.FunctionType, self._function),
             (type, self._class),
             (types.ModuleType, self._python_module),
@@ -223,6 +225,11 @@ class Reach:
                 )
         items = [item for item in attributes.items() if item[0] not in MODULE_INTERNALS]
         items += [*module._parameters.items(), *module._buffers.items()]
+        if isinstance(module, AveragedModel) and not _tensors.on_gpu(module.n_averaged):
+            # It counts its updates on the host, which matters only to a step that makes them.
+            items = [item for item in items if item[0] != "n_averaged"]
+            count = dict.fromkeys(["n_averaged", "update_parameters"], module.n_averaged)
+            self._by_name.append((path, count, set(), True))
         items += self._hooks(module, _MODULE_HOOKS)
         for key, child in list(module._modules.items()):
             inner = f"{path}.{field_name(key)}"
@@ -260,19 +267,43 @@ class Reach:
         self.watch.lists.append(groups)
         self.watch.dicts += [state, *state.values()]
         for index, group in enumerate(groups):
-            self.watch.dicts.append(group)
-            self.watch.lists.append(group["params"])
-            names = [self._state_names[id(parameter)] for parameter in group["params"]]
-            self._set(
-                f"{path}.{index}.params", f"{len(names)} {_code.digest(repr(names).encode())}"
-            )
-            for key, value in group.items():
-                if key not in ("params", "param_names"):
-                    self.add(f"{path}.{index}.{field_name(key)}", value)
-        self._own_attributes(path, optimizer, {"param_groups", "state", "defaults"})
+            self._group(f"{path}.{index}", group)
+        skipped = {"param_groups", "state", "defaults"}
+        # A scheduler wraps the step only to note that it was called.
+        wrapper = self.watch.entry(vars(optimizer), "step")
+        if hasattr(wrapper, "_wrapped_by_lr_sched") and wrapper.__wrapped__ is type(optimizer).step:
+            skipped.add("step")
+        self._own_attributes(path, optimizer, skipped)
         self.watch.probes.append(vars(optimizer).__len__)
         kind = self._class(path, type(optimizer), True)
         return self._items(path, kind, self._hooks(optimizer, _STEP_HOOKS), True)
+
+    def _group(self, path: str, group: dict[str, Any]) -> None:
+        rates = {rate.key: rate for rate in self._inventory.rates if rate.group is group}
+        self.watch.probes.append(group.__len__)
+        self.watch.lists.append(self.watch.entry(group, "params"))
+        names = [self._state_names[id(parameter)] for parameter in group["params"]]
+        self._set(f"{path}.params", f"{len(names)} {_code.digest(repr(names).encode())}")
+        self._by_name.append((path, group, set(group) - _rates.SCHEDULER_KEYS, True))
+        for key in group:
+            if key in rates:
+                self.watch.probes += [rates[key].is_on_host, rates[key].baked]
+                self.add(f"{path}.{key}", ("any", rates[key].baked()))
+            elif key not in ("params", "param_names", *_rates.SCHEDULER_KEYS):
+                self.add(f"{path}.{field_name(key)}", self.watch.entry(group, key))
+
+    def _scaler(self, path: str, scaler: Any, whole: bool) -> str:
+        settings = ["_enabled"]
+        if scaler.is_enabled():
+            if not any(scaler is known for known in self._inventory.scalers.values()):
+                raise UsageError(f"the step reaches the GradScaler {path}; add it to `state`")
+            settings += ["_scale", "_growth_tracker"]
+            settings += ["_growth_factor", "_backoff_factor", "_growth_interval"]
+            self.watch.probes.append(lambda: len(scaler._per_optimizer_states))
+            self._set(f"{path}.updating", bool(scaler._per_optimizer_states))
+        for key in settings:
+            self.add(f"{path}.{key[1:]}", self.watch.entry(vars(scaler), key))
+        return "GradScaler"
 
     def _library(self, module: str | None) -> None:
         package = (module or "").partition(".")[0]
@@ -441,10 +472,6 @@ class Reach:
         parts = self._parts(value)
         if parts is not None:
             return self._items(path, kind, parts.items(), whole)
-        if isinstance(value, torch.GradScaler) and value.is_enabled():
-            raise UsageError(
-                f"{path} is an enabled GradScaler, whose state can't be recorded; use bf16"
-            )
         if home == "numpy" and hasattr(value, "tobytes"):
             shown = f"{kind} {value.dtype}{list(value.shape)} {value if value.size == 1 else ''}"
             return self._host_data(path, shown, value.nbytes, value.tobytes)
@@ -454,6 +481,8 @@ class Reach:
             return repr(value)
         is_flags = isinstance(value, argparse.Namespace | types.SimpleNamespace)
         is_opaque = home.partition(".")[0] in sys.stdlib_module_names and home != "collections"
+        # A step can't be called by another, so what it holds is beside the point.
+        is_opaque |= home.startswith("megaaot.")
         if (is_opaque and not is_flags) or isinstance(value, logging.Logger):
             return kind
         return self._attributes(

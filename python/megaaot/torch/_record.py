@@ -3,9 +3,7 @@
 import contextlib
 import ctypes
 import json
-import random
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +12,14 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._handles import Request
 from megaaot._library import CallFunction, CTensor, c_tensors, library
-from megaaot.torch import _capture, _tensors, _trees
+from megaaot.torch import _capture, _gradients, _tensors, _traces, _trees, _updates
 from megaaot.torch._call import Call, dense_like, vary
 from megaaot.torch._key import Survey
-from megaaot.torch._state import Inventory, Residence
+from megaaot.torch._residence import Residence
+from megaaot.torch._state import Inventory
 
 GRAPH, OUTPUT, NOTE = "step", "output", "torch"
+_LAST_ROUND = 2
 _CONSTANTS = range(0x4800_0000_0000, 0x5000_0000_0000)
 
 
@@ -27,75 +27,33 @@ _CONSTANTS = range(0x4800_0000_0000, 0x5000_0000_0000)
 class Subject:
     function: Callable[..., Any]
     call: Call
+    held: _gradients.Names | None  # which parameters have a gradient, if the key says
     inventory: Inventory
     residence: Residence
     survey: Survey
     survey_again: Callable[[], Survey]
 
 
-def _host_random() -> dict[str, Any]:
-    states = {
-        "Python's random": random.getstate(),
-        "PyTorch's CPU generator": torch.get_rng_state(),
-    }
-    if "numpy" in sys.modules:
-        states["NumPy's random"] = sys.modules["numpy"].random.get_state()
-    return states
-
-
-def _host_random_text() -> dict[str, str]:
-    def text(state: Any) -> str:
-        if isinstance(state, tuple):
-            return repr([text(part) for part in state])
-        return repr(state.tolist() if hasattr(state, "tolist") else state)
-
-    return {name: text(state) for name, state in _host_random().items()}
-
-
-@contextlib.contextmanager
-def _leaving_no_trace(subject: Subject) -> Iterator[None]:
-    """The library puts the state's values back. This does the same for all that is on the host."""
-    python, pytorch, *numpy = _host_random().values()
-    parameters = [slot.tensor for slot in subject.inventory.parameters()]
-    gradients = [parameter.grad for parameter in parameters]
-    subject.survey.watch.save()
-    try:
-        yield
-    finally:
-        subject.survey.watch.restore()
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient
-        random.setstate(python)
-        torch.set_rng_state(pytorch)
-        for state in numpy:
-            sys.modules["numpy"].random.set_state(state)
-
-
-@contextlib.contextmanager
-def _pointing(tensors: dict[str, torch.Tensor], at: dict[str, torch.Tensor]) -> Iterator[None]:
-    """Tensors that the step reaches by itself are inputs too, so they lie in scratch meanwhile."""
-    own = {name: tensor.data for name, tensor in tensors.items()}
-    try:
-        for name, tensor in tensors.items():
-            tensor.data = at[name]
-        yield
-    finally:
-        for name, tensor in tensors.items():
-            tensor.data = own[name]
-
-
 class _Recorder:
-    def __init__(self, subject: Subject, recording: ctypes.c_void_p) -> None:
+    def __init__(
+        self, subject: Subject, recording: ctypes.c_void_p, displaced: dict[str, torch.Tensor]
+    ) -> None:
         self.subject, self.recording = subject, recording
         self.device = subject.residence.device
         self.generator = torch.cuda.default_generators[self.device.index]
-        self.parameters = subject.inventory.parameters()
+        self.parameters = subject.inventory.trainable()
         self.extras = subject.survey.extras
         self.extra_values = {name: tensor.clone() for name, tensor in self.extras.items()}
         self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
         self.shape: Any = None
-        self.leaves_gradients = False
+        self.use = _gradients.Use()
+        self.stand_ins = _gradients.stand_ins(self.parameters)
+        self.kept: dict[str, torch.Tensor] = {}  # the gradients in the arena
+        self.found = {
+            n: p.grad is not None and p.grad.data_ptr() for n, p in self.parameters.items()
+        }
+        self.displaced = displaced  # what has to be put back in them
         self.failure: BaseException | None = None
 
     def declare(self, name: str, role: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -105,20 +63,39 @@ class _Recorder:
         library().megaaot_record_tensor(self.recording, described, ctypes.sizeof(CTensor))
         return _tensors.view_of(described[0].layout(), self.device, self.subject.residence)
 
+    def keep_gradients(self) -> None:
+        """Verification starts from what they hold, so zeros and overflows give way to noise."""
+        if self.kept:
+            return
+        library().megaaot_record_gradients(self.recording)
+        for name in self.parameters:
+            view = self.kept[name] = self.subject.residence.gradient(name)
+            is_held = self.found[name] == view.data_ptr()
+            if is_held and 0 < torch.linalg.vector_norm(view) < torch.inf:
+                continue
+            if is_held:
+                self.displaced[name] = view.to("cpu", copy=True)
+            view.normal_(std=1e-3)
+        library().megaaot_record_gradients(self.recording)
+
+    def give_gradients(self) -> None:
+        _gradients.give(self.parameters, {name: self.kept[name] for name in self.use.takes})
+
     def drop_gradients(self) -> None:
-        for slot in self.parameters:
-            slot.tensor.grad = None
+        _gradients.give(self.parameters, {})
 
     def fill_inputs(self, round_: int) -> None:
+        tensors, extras = self.subject.call.tensors, self.extra_values
+        has_batch = any(tensor.numel() > 1 for tensor in tensors.values())
+        values = vary(tensors, round_) | (extras if has_batch else vary(extras, round_))
         with torch.no_grad():
-            for name, value in (
-                vary(self.subject.call.tensors, round_) | self.extra_values
-            ).items():
+            for name, value in values.items():
                 self.inputs[name].copy_(value)
 
     def run(self) -> Any:
         args, kwargs = self.subject.call.with_tensors(self.inputs)
-        return self.subject.function(*args, **kwargs)
+        with _updates.capturable(self.subject.inventory):
+            return self.subject.function(*args, **kwargs)
 
     def check_inputs_unchanged(self) -> None:
         for name, value in (self.subject.call.tensors | self.extra_values).items():
@@ -127,40 +104,61 @@ class _Recorder:
                 cure = "add it to `state`" if name in self.extras else "clone it in the step first"
                 raise UsageError(f"the step changes {name}, of which it gets only a copy; {cure}")
 
-    def warm_up(self) -> None:
-        """The first call compiles and initialises. The second shows what every later call does."""
-        optimizers = self.subject.inventory.optimizers.values()
+    def find_applied(self) -> _gradients.Names:
+        """Runs the step, and returns the parameters that it updates."""
         stepped: set[int] = set()
 
         def on_step(optimizer: Any, *_: Any) -> None:
             stepped.update(id(p) for group in optimizer.param_groups for p in group["params"])
 
-        self.fill_inputs(0)
-        self.drop_gradients()
+        versions = {name: parameter._version for name, parameter in self.parameters.items()}
         with contextlib.ExitStack() as hooks:
-            for optimizer in optimizers:
+            for optimizer in self.subject.inventory.optimizers.values():
                 hooks.callback(optimizer.register_step_post_hook(on_step).remove)
-            versions = [slot.tensor._version for slot in self.parameters]
             self.run()
+        return frozenset(
+            name
+            for name, parameter in self.parameters.items()
+            if id(parameter) in stepped or parameter._version > versions[name]
+        )
+
+    def warm_up(self) -> None:
+        """Two calls show what the step does with gradients. A third has those that it will find.
+
+        The first compiles and initialises, and so may the third.
+        """
+        self.fill_inputs(0)
+        _gradients.give(self.parameters, self.stand_ins)
+        self.run()
         self.check_inputs_unchanged()
-        left = [slot for slot in self.parameters if slot.tensor.grad is not None]
-        self.leaves_gradients = bool(left)
-        is_applied = [
-            id(slot.tensor) in stepped or slot.tensor._version > version
-            for slot, version in zip(self.parameters, versions, strict=True)
-        ]
-        # Gradients live in scratch, so nothing outside the step could ever use them.
-        if left and not any(is_applied):
-            raise UsageError(
-                f"the step leaves a gradient in {left[0].name} without applying it, and gradients "
-                "don't outlive a step; call the optimizer inside the step, and add it to `state`"
-            )
-        before, host_random = self.subject.survey_again(), _host_random_text()
-        self.drop_gradients()
-        with _capture.refusing_waits():
+        _gradients.give(self.parameters, self.stand_ins)
+        with _gradients.probing(self.parameters) as probe:
             self.run()
         self.drop_gradients()
-        for name, state in _host_random_text().items():
+        held = self.subject.held
+        needs = probe.needs(self.parameters) if held is None else held
+        self.use = _gradients.Use(needs, probe.takes(needs))
+        if self.use.takes:
+            self.keep_gradients()
+        self.give_gradients()
+        applied = self.find_applied()
+        self.use = probe.use(needs, _gradients.held(self.parameters), applied)
+        self.drop_gradients()
+        if self.use.leaves:
+            self.keep_gradients()
+
+    def rehearse(self) -> None:
+        """Shows what every later call does."""
+        before, host_random = self.subject.survey_again(), _traces.host_random_text()
+        self.give_gradients()
+        with _capture.refusing_waits():
+            outputs = self.run_whole()
+        self.drop_gradients()
+        self.outputs = {
+            name: self.declare(name, "output", dense_like(tensor, "meta"))
+            for name, tensor in outputs.items()
+        }
+        for name, state in _traces.host_random_text().items():
             if state != host_random.get(name, state):
                 raise UsageError(
                     f"the step draws from {name}, and a graph would keep one draw for ever; "
@@ -173,7 +171,9 @@ class _Recorder:
                 "do; keep that outside the step, or in a tensor in `state`"
             )
 
-    def run_to_copies(self) -> dict[str, torch.Tensor]:
+    def run_whole(self) -> dict[str, torch.Tensor]:
+        """All that the graph does. An output may be part of the state or of an input, so each is
+        copied to a place of its own."""
         result = self.run()
         tensors: dict[str, torch.Tensor] = {}
         _trees.flatten(result, OUTPUT, tensors)
@@ -181,38 +181,47 @@ class _Recorder:
         for name, tensor in tensors.items():
             if tensor.device != self.device:
                 raise UsageError(f"the step returns {name} on {tensor.device}; leave it on the GPU")
-        # An output may be part of the state or of an input, and has to have a place of its own.
-        return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        with torch.no_grad():
+            for name, tensor in tensors.items():
+                if name in self.outputs and tensor.shape == self.outputs[name].shape:
+                    self.outputs[name].copy_(tensor)
+            for name in sorted(self.use.leaves):
+                gradient = self.parameters[name].grad
+                if gradient is not None and gradient.data_ptr() != self.kept[name].data_ptr():
+                    self.kept[name].copy_(gradient)
+        return {name: tensor.detach() for name, tensor in tensors.items()}
 
-    def capture(self) -> None:
-        pool = _capture.new_pool("megaaot_scratch_alloc")
-        graph, outputs = _capture.capture(self.run_to_copies, pool, self.generator)
-        try:
-            library().megaaot_record_graph(self.recording, GRAPH.encode(), graph.raw_cuda_graph())
-            self.outputs = {
-                name: self.declare(name, "output", out) for name, out in outputs.items()
-            }
-            counter = _capture.find_random(graph, self.generator)
-            if counter:
-                library().megaaot_record_random(self.recording, *counter)
-        finally:
-            outputs.clear()
-            self.drop_gradients()
-            torch.cuda.synchronize()
-            graph.reset()
+    def capture(self, pool: Any) -> None:
+        self.give_gradients()
+        with _capture.own_generator(self.generator):
+            graph = _capture.capture(self.run_whole, pool, self.generator)
+            try:
+                name = GRAPH.encode()
+                library().megaaot_record_graph(self.recording, name, graph.raw_cuda_graph())
+                counter = _capture.find_random(graph, self.generator)
+                if counter:
+                    library().megaaot_record_random(self.recording, *counter)
+            finally:
+                self.drop_gradients()
+                torch.cuda.synchronize()
+                graph.reset()
 
     def make_inputs(self, call: Any) -> None:
         if call.is_first:
             self.subject.survey.watch.restore()
-            self.drop_gradients()
             self.generator.manual_seed(call.seed)
         self.fill_inputs(call.round)
 
     def run_plain(self, call: Any) -> None:
         recorded = self.shape
-        for name, tensor in self.run_to_copies().items():
-            if name in self.outputs and tensor.shape == self.outputs[name].shape:
-                self.outputs[name].copy_(tensor)
+        self.give_gradients()
+        # A step that is said to ignore the gradients that it finds is given some.
+        for name in self.parameters.keys() - self.use.takes if self.use.needs is None else ():
+            self.parameters[name].grad = self.stand_ins[name].detach()
+        self.run_whole()
+        self.drop_gradients()
+        if call.round == _LAST_ROUND:
+            _capture.drop_caches()
         if json.dumps(self.shape) != json.dumps(recorded):
             raise UsageError(
                 f"the step returned {recorded} and then {self.shape}, and only tensors can differ "
@@ -234,6 +243,7 @@ class _Recorder:
         pool = _capture.new_pool("megaaot_constant_alloc")
         with _capture.allocating_from(pool, self.device):
             self.warm_up()
+            self.rehearse()
         _capture.drop_caches()
         for address, size in _capture.live_blocks(pool):
             if address in _CONSTANTS and size:
@@ -242,14 +252,17 @@ class _Recorder:
     def record(self) -> None:
         for name, tensor in (self.subject.call.tensors | self.extras).items():
             self.inputs[name] = self.declare(name, "input", dense_like(tensor, "meta"))
-        with _pointing(self.extras, self.inputs):
+        with _traces.pointing(self.extras, self.inputs):
             self.prepare()
             _capture.drop_caches()
-            with _capture.own_generator(self.generator):
-                self.capture()
+            pool = _capture.new_pool("megaaot_scratch_alloc")
+            self.capture(pool)
             self.subject.survey.watch.restore()
             _capture.drop_caches()
-            note = {"outputs": self.shape, "leaves_gradients": self.leaves_gradients}
+            # The plain step has memory of its own, unless it has kept something from the capture.
+            if not _capture.live_blocks(pool):
+                self.subject.residence.release_scratch()
+            note = {"outputs": self.shape, "gradients": self.use.to_json()}
             library().megaaot_record_note(self.recording, NOTE.encode(), json.dumps(note).encode())
             callbacks = self.callback(self.make_inputs), self.callback(self.run_plain)
             try:
@@ -259,21 +272,32 @@ class _Recorder:
                     raise self.failure from self.failure.__cause__
 
 
-def record(request: Request, subject: Subject) -> None:
-    """Whatever happens, the state, the random numbers and Python's objects end as they began."""
+def _record(request: Request, subject: Subject, displaced: dict[str, torch.Tensor]) -> None:
     recording = ctypes.c_void_p()
     library().megaaot_record_begin(request.pointer, request.arena.pointer, recording)
     if not recording:
         return
     try:
-        recorder = _Recorder(subject, recording)
+        recorder = _Recorder(subject, recording, displaced)
         torch.cuda.synchronize()
         with (
-            _leaving_no_trace(subject),
+            _traces.leaving_none(subject.inventory, subject.survey.watch),
             _capture.own_generator(recorder.generator),
             torch.cuda.stream(torch.cuda.Stream()),
         ):
             recorder.record()
     finally:
         library().megaaot_record_free(recording)
+
+
+def record(request: Request, subject: Subject) -> None:
+    """Whatever happens, the state, the random numbers and Python's objects end as they began."""
+    subject.residence.release_scratch()
+    displaced: dict[str, torch.Tensor] = {}
+    try:
+        with _traces.values_that_train(subject.inventory):
+            _record(request, subject, displaced)
+    finally:
+        for name, values in displaced.items():
+            subject.residence.gradient(name).copy_(values)
         _capture.drop_caches()

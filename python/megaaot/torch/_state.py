@@ -1,8 +1,5 @@
-"""The state: every tensor that outlives a step, moved into an arena and adopted as a view."""
+"""The state: every tensor that outlives a step, by name."""
 
-import gc
-import itertools
-import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,20 +7,19 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot._handles import Arena
 from megaaot._library import Layout
-from megaaot.torch import _optimizers, _tensors
+from megaaot.torch import _optimizers, _rates, _tensors
 from megaaot.torch._trees import field_name
 
 
 @dataclass
 class Slot:
-    """One tensor of the state. Optimizer state that is yet to be made has a `home` to go to."""
+    """One tensor of the state. If it is yet to be made, it has a `home`: a dict and a key."""
 
     name: str
     role: str
     tensor: torch.Tensor
-    home: tuple[torch.optim.Optimizer, torch.Tensor, str] | None = None
+    home: tuple[dict[str, Any], str] | None = None
 
     def layout(self) -> Layout:
         layout = _tensors.layout_of(self.name, self.role, self.tensor)
@@ -37,6 +33,8 @@ class Inventory:
     slots: list[Slot] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
+    rates: list[_rates.Rate] = field(default_factory=list)
+    scalers: dict[str, Any] = field(default_factory=dict)
 
     def add(self, name: str, role: str, tensor: torch.Tensor) -> None:
         if id(tensor) in self.names:
@@ -51,6 +49,9 @@ class Inventory:
 
     def parameters(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.role == "parameter"]
+
+    def trainable(self) -> dict[str, torch.Tensor]:
+        return {slot.name: slot.tensor for slot in self.parameters() if slot.tensor.requires_grad}
 
 
 def _nested_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -93,26 +94,51 @@ def _add_optimizer(inventory: Inventory, name: str, optimizer: torch.optim.Optim
         for parameter in group["params"]:
             prefix = f"{name}.{inventory.names[id(parameter)]}"
             for key, like in _optimizers.missing_state(optimizer, group, parameter).items():
-                home = (optimizer, parameter, key)
+                home = (optimizer.state[parameter], key)
                 inventory.slots.append(Slot(f"{prefix}.{key}", "state", like, home))
             for path, tensor in _nested_tensors(prefix, optimizer.state.get(parameter)):
                 inventory.add(path, "state", tensor)
+    for rate in _rates.rates_of(name, optimizer):
+        inventory.rates.append(rate)
+        if "tensor" in rate.store:
+            inventory.add(rate.name, "state", rate.store["tensor"])
+        else:
+            like = torch.empty((), dtype=torch.float64, device="meta")
+            inventory.slots.append(Slot(rate.name, "state", like, (rate.store, "tensor")))
 
 
-def take_inventory(state: Mapping[str, object]) -> Inventory:
+def _add_scaler(inventory: Inventory, name: str, scaler: Any, device: torch.device) -> None:
+    if type(scaler) not in (torch.GradScaler, torch.cuda.amp.GradScaler):
+        raise UsageError(f"{name} is a {type(scaler).__name__}; use torch.amp.GradScaler itself")
+    if scaler._scale is None:
+        with torch.inference_mode(False):
+            scaler._lazy_init_scale_growth_tracker(device)
+    inventory.add(f"{name}.scale", "state", scaler._scale)
+    inventory.add(f"{name}.growth_tracker", "state", scaler._growth_tracker)
+
+
+def take_inventory(objects: Mapping[str, object]) -> Inventory:
     inventory = Inventory()
-    for key, value in sorted(state.items()):
-        name = field_name(key)
+    for name, value in objects.items():
         if isinstance(value, torch.nn.Module):
             _add_module(inventory, name, value)
         elif isinstance(value, torch.Tensor):
+            if not value.is_leaf:
+                raise UsageError(f"{name} is the result of a computation; detach it")
             inventory.add(name, "parameter" if value.requires_grad else "state", value)
         elif isinstance(value, torch.optim.Optimizer):
             inventory.optimizers[name] = value
+        elif isinstance(value, torch.GradScaler):
+            if value.is_enabled():
+                inventory.scalers[name] = value
+        elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+            raise UsageError(
+                f"{name} is a scheduler; leave it out of `state`, and call it between steps"
+            )
         else:
             raise UsageError(
-                f"state[{key!r}] is a {type(value).__name__}; "
-                "it takes modules, optimizers and tensors"
+                f"{name} in `state` is a {type(value).__name__}; "
+                "it takes modules, optimizers, GradScalers and tensors"
             )
     for name, optimizer in inventory.optimizers.items():
         _add_optimizer(inventory, name, optimizer)
@@ -121,81 +147,6 @@ def take_inventory(state: Mapping[str, object]) -> Inventory:
         raise UsageError(
             f"the state must have tensors on exactly one GPU, and has them on {devices}"
         )
+    for name, scaler in inventory.scalers.items():
+        _add_scaler(inventory, name, scaler, next(iter(devices)))
     return inventory
-
-
-class Residence:
-    """An arena, and what lives in it. It lasts as long as any tensor or step uses it."""
-
-    def __init__(self, layouts: list[Layout], device: torch.device, slot: int | None) -> None:
-        self.arena = Arena(layouts, slot)
-        self.device = device
-        self.layouts = {layout.name: layout for layout in self.arena.layouts}
-        self.addresses = {layout.address for layout in self.arena.layouts if layout.bytes}
-        self.stream: torch.cuda.Stream | None = None  # of the last launch
-
-    def fits(self, layouts: list[Layout]) -> bool:
-        """Whether these are the tensors that it was made for, wherever some of them now are."""
-        return len(layouts) == len(self.layouts) and all(
-            layout[:5] == self.layouts.get(layout.name, ())[:5] for layout in layouts
-        )
-
-
-_residences: "weakref.WeakSet[Residence]" = weakref.WeakSet()
-
-
-def _move_in(slot: Slot, residence: Residence, copy: bool) -> None:
-    view = _tensors.view_of(residence.layouts[slot.name], residence.device, residence)
-    if slot.home:
-        optimizer, parameter, key = slot.home
-        slot.tensor = optimizer.state[parameter][key] = view.zero_() if copy else view
-        slot.home = None
-    else:
-        slot.tensor.data = view.copy_(slot.tensor) if copy else view
-
-
-def _overlap(layouts: list[Layout]) -> bool:
-    spans = sorted((layout.address, layout.bytes) for layout in layouts if layout.bytes)
-    return any(a + size > b for (a, size), (b, _) in itertools.pairwise(spans))
-
-
-def _return_strays(residence: Residence, slots: list[Slot], layouts: list[Layout]) -> bool:
-    """Takes back the tensors that have been replaced, as by an optimizer's load_state_dict."""
-    strays = [
-        (slot, layout._replace(bytes=residence.layouts[slot.name].bytes))
-        for slot, layout in zip(slots, layouts, strict=True)
-        if layout.address != residence.layouts[slot.name].address and slot.tensor.numel()
-    ]
-    moved = [layout for _, layout in strays if layout.address]
-    # Copying could undo a swap, or lose a new overlap. A new arena gets both right.
-    if any(layout.address in residence.addresses for layout in moved) or _overlap(moved):
-        return False
-    if strays and _overlap(residence.arena.layouts):
-        return False
-    for slot, _ in strays:
-        _move_in(slot, residence, copy=True)
-    return True
-
-
-def house(inventory: Inventory, slot: int | None) -> Residence:
-    """Steps over the same tensors get the same residence."""
-    layouts = [held.layout() for held in inventory.slots]
-    addresses = {layout.address for layout in layouts}
-    device = next(held.tensor.device for held in inventory.slots if not held.home)
-    with torch.no_grad(), torch.inference_mode(False), torch.cuda.device(device):
-        for residence in list(_residences):
-            is_ours = not addresses.isdisjoint(residence.addresses) and residence.fits(layouts)
-            if is_ours and _return_strays(residence, inventory.slots, layouts):
-                return residence
-        # A state that is only garbage would hold its slot, and so change this one's key.
-        if _residences:
-            residence = None  # type: ignore[assignment]
-            gc.collect()
-        # This makes the context current on this thread.
-        torch.cuda.synchronize(device)
-        residence = Residence(layouts, device, slot)
-        for held in inventory.slots:
-            _move_in(held, residence, copy=False)
-        torch.cuda.empty_cache()
-    _residences.add(residence)
-    return residence

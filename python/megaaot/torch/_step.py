@@ -1,8 +1,7 @@
 """A step: finds the bundle for each call, and launches it."""
 
 import collections
-import json
-import operator
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
@@ -11,9 +10,11 @@ import torch
 
 from megaaot._errors import Error, MissError, UsageError
 from megaaot._handles import Bundle, Request, Scalar
-from megaaot._library import library
-from megaaot.torch import _key, _record, _settings, _state, _tensors, _trees
+from megaaot.torch import _code, _gradients, _key, _record, _settings, _state
 from megaaot.torch._call import Call, parameter_names
+from megaaot.torch._launch import Loaded
+from megaaot.torch._residence import Residence, house
+from megaaot.torch._sharing import Share
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,42 +22,17 @@ R = TypeVar("R")
 # A value that brings this many new keys within this many calls is taken to keep changing.
 CHANGES_MAX, CHANGES_WINDOW = 3, 100
 
-_GRAD = operator.attrgetter("grad")
+
+def _closed(*_: Any, **__: Any) -> Any:
+    raise UsageError("the step has been closed; make a new one")
 
 
-class _Loaded:
-    def __init__(self, bundle: Bundle, inputs: list[str], residence: _state.Residence) -> None:
-        def view(name: str) -> torch.Tensor:
-            return _tensors.view_of(bundle.tensor(name), residence.device, bundle)
-
-        note = json.loads(bundle.note(_record.NOTE))
-        self.bundle, self.residence = bundle, residence
-        self.graph = bundle.graph(_record.GRAPH)
-        self.inputs = [
-            (name, name.encode(), view(name), bundle.tensor(name).bytes) for name in inputs
-        ]
-        self.make_outputs = _trees.builder(note["outputs"], view)
-        self.leaves_gradients: bool = note["leaves_gradients"]
-        self.generator = torch.cuda.default_generators[residence.device.index]
-
-    def launch(self, tensors: Mapping[str, torch.Tensor]) -> Any:
-        lib, handle, residence = library(), self.bundle.pointer, self.residence
-        stream = torch.cuda.current_stream(residence.device)
-        if torch.cuda.is_current_stream_capturing():
-            raise UsageError("a step is a graph already, and can't be captured into another")
-        # All the steps of a state share its scratch.
-        if residence.stream is not None and residence.stream != stream:
-            stream.wait_stream(residence.stream)
-        residence.stream = stream
-        for name, encoded, view, size in self.inputs:
-            source = tensors[name]
-            if source.stride() != view.stride():
-                source = view.copy_(source)
-            lib.megaaot_write_tensor(handle, encoded, source.data_ptr(), size, stream.cuda_stream)
-        lib.megaaot_set_random(handle, self.generator.initial_seed(), self.generator.get_offset())
-        lib.megaaot_launch(self.graph, stream.cuda_stream)
-        self.generator.set_offset(lib.megaaot_random_offset(handle))
-        return self.make_outputs()
+def _accepts(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 class Step(Generic[P, R]):
@@ -72,17 +48,17 @@ class Step(Generic[P, R]):
         slot: int | None,
     ) -> None:
         self._function, self._name, self._slot = function, name, slot
-        self._state, self._config = dict(state), config
+        self._share, self._config = Share(state), config
         self._on_miss = _settings.miss_policy(on_miss)
         self._is_disabled = _settings.is_disabled()
         self._names = parameter_names(function)
         self._survey: _key.Survey | None = None
-        self._residence: _state.Residence | None = None
+        self._residence: Residence | None = None
         self._inventory = _state.Inventory()
-        self._parameters: list[torch.Tensor] = []
+        self._trainable: dict[str, torch.Tensor] = {}
         # None stands for a miss that is run plainly.
-        self._by_call: dict[tuple[str, Any], _Loaded | None] = {}
-        self._by_fields: dict[str, _Loaded | None] = {}
+        self._by_call: dict[tuple[Any, ...], Loaded | None] = {}
+        self._by_fields: dict[str, Loaded | None] = {}
         self._values: dict[str, dict[str, int]] = collections.defaultdict(dict)
         self._calls = 0
         self._key: str | None = None
@@ -95,6 +71,8 @@ class Step(Generic[P, R]):
     def tensors(self) -> dict[str, torch.Tensor]:
         """The state's tensors, by the names that the C loader and `megaaot run` know them by."""
         self._refresh()
+        for rate in self._inventory.rates:
+            rate.send()
         return {slot.name: slot.tensor.detach() for slot in self._inventory.slots}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -103,42 +81,85 @@ class Step(Generic[P, R]):
         survey = self._refresh()
         call = Call(self._names, args, kwargs)
         self._calls += 1
-        known = (survey.identity, call.signature)
-        if known not in self._by_call:
-            self._by_call[known] = self._find(survey, call)
-        loaded = self._by_call[known]
+        loaded = self._select(survey, call, None)
+        if loaded is not None and loaded.use.needs is not None:
+            held = _gradients.held(self._trainable)
+            if not held and loaded.use.needs:
+                raise UsageError(
+                    f"the step '{self._name}' reads gradients, and no parameter has one; run a "
+                    "backward pass before it"
+                )
+            if held != loaded.use.needs:
+                loaded = self._select(survey, call, held)
         self._key = loaded.bundle.key if loaded else None
         if loaded is None:
             return self._function(*args, **kwargs)
-        if list(map(id, map(_GRAD, self._parameters))).count(id(None)) != len(self._parameters):
-            self._drop_gradients(loaded)
-        result: R = loaded.launch(call.tensors | survey.extras)
+        result: R = loaded.launch(call.tensors | survey.extras, self._inventory.rates)
         return result
 
-    def _drop_gradients(self, loaded: _Loaded) -> None:
-        """A step that leaves gradients behind was verified to ignore those that it finds."""
-        if not loaded.leaves_gradients:
-            raise UsageError(
-                "the parameters hold gradients, which the function would add to and a graph can't; "
-                "do the whole backward pass inside the step, or call zero_grad() first"
-            )
-        for parameter in self._parameters:
-            parameter.grad = None
+    def prepare(self, *args: Any, **kwargs: Any) -> None:
+        """Loads or records the bundle for a call like this one, and trains nothing.
+
+        The example inputs are given as to a call, or as one tuple, which is taken for the arguments
+        if the function can take that many. Prepare a state's steps in the order in which they are
+        called, since one may use the gradients that another leaves.
+        """
+        if self._is_disabled:
+            return
+        survey = self._refresh()
+        is_packed = len(args) == 1 and isinstance(args[0], tuple | list)
+        if is_packed and _accepts(self._function, args[0], kwargs):
+            args = tuple(args[0])
+        call, residence = Call(self._names, args, kwargs), self._residence
+        assert residence is not None
+        held = _gradients.held(self._trainable) or residence.expected_gradients
+        # What the step leaves is what it finds the next time.
+        for _ in range(2):
+            loaded = self._select(survey, call, None)
+            if loaded is not None and held and loaded.use.needs not in (None, held):
+                loaded = self._select(survey, call, held)
+            if loaded is not None:
+                held = held - loaded.use.clears | loaded.use.leaves
+        self._key = loaded.bundle.key if loaded else None
+        residence.expected_gradients = held
+
+    def release_scratch(self) -> None:
+        """Gives back the memory for activations, until any step of this state is next called."""
+        if self._residence is not None:
+            self._residence.release_scratch()
+
+    def close(self) -> None:
+        """Unloads the step and releases the scratch. The state lasts as long as its objects."""
+        self.release_scratch()
+        self._move_to(None)
+        self._share.leave()
+        self._function, self._config = _closed, {}
+        self._survey, self._inventory, self._trainable = None, _state.Inventory(), {}
+
+    def _move_to(self, residence: Residence | None) -> None:
+        self._by_call.clear()
+        self._by_fields.clear()
+        self._residence = residence
 
     def _take_survey(self) -> _key.Survey:
-        return _key.survey(self._function, self._state, self._config, self._inventory)
+        return _key.survey(self._function, self._share.state, self._config, self._inventory)
 
     def _refresh(self) -> _key.Survey:
         if self._survey is not None and self._survey.watch.holds():
             return self._survey
+        if self._function is _closed:
+            _closed()
         self._survey = None
-        self._inventory = _state.take_inventory(self._state)
-        self._parameters = [slot.tensor for slot in self._inventory.parameters()]
-        residence = _state.house(self._inventory, self._slot)
+        self._inventory = _state.take_inventory(self._share.union())
+        residence = house(self._inventory, self._slot)
         if residence is not self._residence:
-            self._by_call.clear()
-            self._by_fields.clear()
-        self._residence = residence
+            self._move_to(residence)
+        trainable = self._inventory.trainable()
+        # The bundles stay right when a parameter is replaced by one like it.
+        if list(map(id, trainable.values())) != list(map(id, self._trainable.values())):
+            for loaded in filter(None, self._by_fields.values()):
+                loaded.attach(trainable)
+        self._trainable = trainable
         self._survey = self._take_survey()
         return self._survey
 
@@ -159,24 +180,47 @@ class Step(Generic[P, R]):
                 )
             firsts[repr(value)] = self._calls
 
-    def _find(self, survey: _key.Survey, call: Call) -> _Loaded | None:
+    def _select(
+        self, survey: _key.Survey, call: Call, held: _gradients.Names | None
+    ) -> Loaded | None:
+        """`held` asks for a bundle other than the usual one: for these gradients exactly."""
+        known = (survey.identity, call.signature, held)
+        if known not in self._by_call:
+            self._by_call[known] = self._find(survey, call, held)
+        return self._by_call[known]
+
+    def _find(
+        self, survey: _key.Survey, call: Call, held: _gradients.Names | None
+    ) -> Loaded | None:
         residence = self._residence
         assert residence is not None
         call.check(residence.device, survey.extras)
-        fields = survey.fields | call.fields()
-        identity = repr((survey.identity, call.fields(), call.dims()))
+        own = call.fields()
+        if held is not None:
+            own["gradients:held"] = f"{len(held)} {_code.digest(repr(sorted(held)).encode())}"
+        identity = repr((survey.identity, own, call.dims()))
         if identity not in self._by_fields:
-            self._check_settled(fields)
+            self._check_settled(survey.fields | call.fields())
             with torch.cuda.device(residence.device):
                 # This makes the context current on this thread.
                 torch.cuda.current_stream().query()
+                torch.cuda.empty_cache()
+                fields = survey.fields | own
                 request = Request(self._name, survey.source, residence.arena, call.dims(), fields)
                 subject = _record.Subject(
-                    self._function, call, self._inventory, residence, survey, self._take_survey
+                    self._function,
+                    call,
+                    held,
+                    self._inventory,
+                    residence,
+                    survey,
+                    self._take_survey,
                 )
                 bundle = self._obtain(request, subject)
                 inputs = [*call.tensors, *survey.extras]
-                self._by_fields[identity] = _Loaded(bundle, inputs, residence) if bundle else None
+                self._by_fields[identity] = (
+                    Loaded(bundle, inputs, residence, self._trainable) if bundle else None
+                )
         return self._by_fields[identity]
 
     def _obtain(self, request: Request, subject: _record.Subject) -> Bundle | None:
@@ -188,7 +232,7 @@ class Step(Generic[P, R]):
             if self._on_miss == "error" or could_not_load or isinstance(error, UsageError):
                 raise
             if self._on_miss == "eager" or not isinstance(error, MissError):
-                warnings.warn(f"megaaot: {error}", stacklevel=4)
+                warnings.warn(f"megaaot: {error}", stacklevel=6)
         if self._on_miss == "eager":
             return None
         _settings.check_watching()
@@ -211,8 +255,8 @@ def step(
     and training goes on as if none of that had touched the state. Outputs are copies.
 
     name: of the program, in the cache and the lock file.
-    state: by name, the modules, optimizers and tensors that outlive a call. At the first call their
-        tensors move into an arena. Steps that are given the same state share it.
+    state: by name, the modules, optimizers, GradScalers and tensors that outlive a call. At the
+        first call their tensors move into an arena. Steps with any of them in common share it.
     config: whatever else the graph depends on that the key can't see.
     on_miss: "record", raise MissError, or run the function ("eager"). MEGAAOT_ON_MISS overrides it.
     slot: the arena's address, from 0 to 7. By default, the first that is free.

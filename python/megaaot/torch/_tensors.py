@@ -1,5 +1,6 @@
 """Between PyTorch's tensors and the library's."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -70,10 +71,35 @@ class _Memory:
         }
 
 
+def overlapping(layouts: Iterable[Layout]) -> list[list[Layout]]:
+    """In order of address, in runs that share memory."""
+    runs: list[list[Layout]] = []
+    end = 0
+    for layout in sorted(layouts, key=lambda one: (one.address, one.bytes)):
+        if layout.address >= end or not layout.bytes:
+            runs.append([])
+        runs[-1].append(layout)
+        end = max(end, layout.address + layout.bytes)
+    return runs
+
+
+def views_of(run: list[Layout], device: torch.device, owner: object) -> list[torch.Tensor]:
+    """The run has a storage of its own, since torch.save writes a view's whole storage."""
+    start = run[0].address
+    size = max(layout.address + layout.bytes for layout in run) - start
+    memory = torch.as_tensor(_Memory(start, size, owner) if size else (), device=device)
+    storage = memory.untyped_storage()
+    views = [torch.empty(0, dtype=_TYPES[layout.type], device=device) for layout in run]
+    return [
+        view.set_(storage, (one.address - start) // view.itemsize, one.shape, one.strides)
+        for view, one in zip(views, run, strict=True)
+    ]
+
+
 def view_of(layout: Layout, device: torch.device, owner: object) -> torch.Tensor:
-    """A tensor with a storage of its own, since torch.save writes a view's whole storage."""
-    dtype = _TYPES[layout.type]
-    if layout.bytes == 0:
-        return torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=device)
-    memory = torch.as_tensor(_Memory(layout.address, layout.bytes, owner), device=device)
-    return memory.view(dtype).as_strided(layout.shape, layout.strides)
+    return views_of([layout], device, owner)[0]
+
+
+def forbid(storage: torch.UntypedStorage, message: str) -> None:
+    """From now on, using a tensor that has this storage raises an error."""
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)

@@ -1,0 +1,69 @@
+"""A loaded bundle, and all that has to be done on the host around its launch."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot._handles import Bundle
+from megaaot._library import library
+from megaaot.torch import _gradients, _record, _tensors, _trees
+from megaaot.torch._rates import Rate
+from megaaot.torch._residence import Residence
+
+
+class Loaded:
+    def __init__(
+        self,
+        bundle: Bundle,
+        inputs: list[str],
+        residence: Residence,
+        parameters: _gradients.Parameters,
+    ) -> None:
+        def view(name: str) -> torch.Tensor:
+            return _tensors.view_of(bundle.tensor(name), residence.device, bundle)
+
+        note = json.loads(bundle.note(_record.NOTE))
+        self.bundle, self.residence = bundle, residence
+        self.graph = bundle.graph(_record.GRAPH)
+        self.use = _gradients.Use.from_json(note["gradients"])
+        self.generator = torch.cuda.default_generators[residence.device.index]
+        with torch.inference_mode(False):
+            self.inputs = [(n, n.encode(), view(n), bundle.tensor(n).bytes) for n in inputs]
+            self.make_outputs = _trees.builder(note["outputs"], view)
+        self.attach(parameters)
+
+    def attach(self, parameters: _gradients.Parameters) -> None:
+        with torch.inference_mode(False):
+            self.gradients = _gradients.Keeper(self.use, parameters, self.residence.gradient)
+
+    def launch(self, tensors: Mapping[str, torch.Tensor], rates: list[Rate]) -> Any:
+        lib, handle, residence = library(), self.bundle.pointer, self.residence
+        stream = torch.cuda.current_stream(residence.device)
+        if torch.cuda.is_current_stream_capturing():
+            raise UsageError("a step is a graph already, and can't be captured into another")
+        # All the steps of a state share its scratch.
+        if residence.stream is not None and residence.stream != stream:
+            stream.wait_stream(residence.stream)
+        residence.stream = stream
+        if residence.is_scratch_released:
+            # What the trainer used the memory for meanwhile is still in PyTorch's cache.
+            torch.cuda.empty_cache()
+        for name, encoded, view, size in self.inputs:
+            source = tensors[name]
+            is_alike = source.stride() == view.stride()
+            address = (source if is_alike else view).data_ptr()
+            lib.megaaot_write_tensor(handle, encoded, address, size, stream.cuda_stream)
+            if not is_alike:
+                view.copy_(source)
+        for rate in rates:
+            rate.send()
+        self.gradients.before()
+        lib.megaaot_set_random(handle, self.generator.initial_seed(), self.generator.get_offset())
+        lib.megaaot_launch(self.graph, stream.cuda_stream)
+        self.generator.set_offset(lib.megaaot_random_offset(handle))
+        self.gradients.after()
+        residence.is_scratch_released, residence.expected_gradients = False, frozenset()
+        return self.make_outputs()

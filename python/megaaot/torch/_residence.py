@@ -1,0 +1,144 @@
+"""Moves a state into an arena, where its tensors become views."""
+
+import gc
+import weakref
+
+import torch
+
+from megaaot._handles import Arena
+from megaaot._library import Layout
+from megaaot.torch import _gradients, _tensors
+from megaaot.torch._state import Inventory, Slot
+
+# The most of a state that is on the GPU twice, unless one tensor is larger.
+_MOVE_BYTES = 1 << 30
+
+
+class Residence:
+    """An arena, and what lives in it. It lasts as long as any tensor or step uses it."""
+
+    def __init__(self, layouts: list[Layout], device: torch.device, slot: int | None) -> None:
+        self.arena = Arena(layouts, slot)
+        self.device = device
+        self.layouts = {layout.name: layout for layout in self.arena.layouts}
+        self.addresses = {layout.address for layout in self.arena.layouts if layout.bytes}
+        self.storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}
+        self.stream: torch.cuda.Stream | None = None  # of the last launch
+        self.is_scratch_released = False
+        # Which parameters would have a gradient, had the steps that were prepared been called.
+        self.expected_gradients: _gradients.Names = frozenset()
+
+    def fits(self, layouts: list[Layout]) -> bool:
+        """Whether these are the tensors that it was made for, wherever some of them now are."""
+        return len(layouts) == len(self.layouts) and all(
+            layout[:5] == self.layouts.get(layout.name, ())[:5] for layout in layouts
+        )
+
+    def gradient(self, parameter: str) -> torch.Tensor:
+        """It has memory only once a bundle or a recording uses gradients."""
+        return _tensors.view_of(self.layouts[f"{parameter}.grad"], self.device, self)
+
+    def release_scratch(self) -> None:
+        self.arena.release_scratch()
+        self.is_scratch_released = True
+
+
+_residences: "weakref.WeakSet[Residence]" = weakref.WeakSet()
+
+
+def _adopt(slot: Slot, view: torch.Tensor, residence: Residence) -> None:
+    residence.storages[slot.name] = weakref.ref(view.untyped_storage())
+    if slot.home:
+        holder, key = slot.home
+        slot.tensor = holder[key] = view
+        slot.home = None
+    else:
+        slot.tensor.data = view
+
+
+def _overlap(layouts: list[Layout]) -> bool:
+    return any(len(run) > 1 for run in _tensors.overlapping(layouts))
+
+
+def _take_back(slot: Slot, residence: Residence) -> None:
+    # Without megaaot, a tensor that the trainer has kept from before would keep its values.
+    former = residence.storages.pop(slot.name, lambda: None)()
+    if former is not None:
+        _tensors.forbid(
+            former,
+            f"this tensor was {slot.name} until that was replaced, and a megaaot step has put the "
+            "new values in its memory; clone it first, or swap values with copy_",
+        )
+    view = _tensors.view_of(residence.layouts[slot.name], residence.device, residence)
+    _adopt(slot, view.zero_() if slot.home else view.copy_(slot.tensor), residence)
+
+
+def _return_strays(residence: Residence, slots: list[Slot], layouts: list[Layout]) -> bool:
+    """Takes back the tensors that have been replaced, as by an optimizer's load_state_dict."""
+    strays = [
+        (slot, layout._replace(bytes=residence.layouts[slot.name].bytes))
+        for slot, layout in zip(slots, layouts, strict=False)
+        if layout.address != residence.layouts[slot.name].address
+        and (slot.tensor.numel() or slot.home)
+    ]
+    moved = [layout for _, layout in strays if layout.address]
+    # Copying could undo a swap, or lose an overlap. A new arena gets both right.
+    if any(layout.address in residence.addresses for layout in moved) or _overlap(moved):
+        return False
+    runs = _tensors.overlapping(residence.arena.layouts) if strays else []
+    shared = {layout.name for run in runs if len(run) > 1 for layout in run}
+    if any(slot.name in shared for slot, _ in strays):
+        return False
+    for slot, _ in strays:
+        _take_back(slot, residence)
+    return True
+
+
+def _move_in(slots: list[Slot], residence: Residence) -> None:
+    """Each piece's old memory is freed before the next one's new memory is taken."""
+    by_name = {slot.name: slot for slot in slots}
+    waiting = _tensors.overlapping([residence.layouts[name] for name in by_name])[::-1]
+    end: int | None = 0
+    while end is not None:
+        end = residence.arena.move(_MOVE_BYTES)
+        while waiting and (end is None or waiting[-1][0].address < end):
+            run = waiting.pop()
+            views = _tensors.views_of(run, residence.device, residence)
+            for layout, view in zip(run, views, strict=True):
+                _adopt(by_name[layout.name], view, residence)
+        torch.cuda.empty_cache()
+
+
+def _find(slots: list[Slot], layouts: list[Layout]) -> Residence | None:
+    addresses = {layout.address for layout in layouts}
+    for residence in list(_residences):
+        if addresses.isdisjoint(residence.addresses):
+            continue
+        if residence.fits(layouts) and _return_strays(residence, slots, layouts):
+            return residence
+        residence.release_scratch()
+    return None
+
+
+def house(inventory: Inventory, slot: int | None) -> Residence:
+    """Steps over the same tensors get the same residence."""
+    layouts = [held.layout() for held in inventory.slots]
+    layouts += [
+        _tensors.layout_of(f"{name}.grad", "gradient", _gradients.like(parameter))
+        for name, parameter in inventory.trainable().items()
+    ]
+    device = next(held.tensor.device for held in inventory.slots if not held.home)
+    with torch.no_grad(), torch.inference_mode(False), torch.cuda.device(device):
+        residence = _find(inventory.slots, layouts)
+        if residence is not None:
+            return residence
+        # A state that is only garbage would hold its slot, and so change this one's key.
+        if _residences:
+            gc.collect()
+        # This makes the context current on this thread.
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+        residence = Residence(layouts, device, slot)
+        _move_in(inventory.slots, residence)
+    _residences.add(residence)
+    return residence

@@ -1,0 +1,391 @@
+"""Training loops as people write them do the same with their steps recorded as without."""
+
+import copy
+import ctypes
+import functools
+import gc
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, lr_scheduler, swa_utils
+
+DEVICE = "cuda"
+SCRATCH = 0x4080_0000_0000
+
+
+class Loop:
+    """With no adapter, its steps are the plain functions."""
+
+    def __init__(self, adapter, make=AdamW, has_unused=False, **options):
+        gc.collect()
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.25), nn.GELU(), nn.Linear(32, 1))
+        if has_unused:
+            self.model.unused = nn.Parameter(torch.ones(5))
+        self.optimizer = make(self.model.to(DEVICE).parameters(), lr=0.01)
+        self.state = {"model": self.model, "optimizer": self.optimizer}
+        self.batches = torch.randn(8, 16, 8).to(DEVICE)
+        self.adapter, self.options = adapter, options
+        self.steps, self.seen = [], []
+
+    def wrap(self, function, state=None):
+        if self.adapter is None:
+            return function
+        options = {"name": function.__name__, "state": state or self.state} | self.options
+        self.steps.append(self.adapter.torch.step(function, **options))
+        return self.steps[-1]
+
+    def backward(self, x):
+        loss = (self.model(x) - x[:, :1]).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    def update(self):
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def whole(self, x):
+        return self.backward(x), self.update()
+
+    def evaluate(self, x):
+        return self.model(x).detach()
+
+    def note(self, *values):
+        gradients = [p.grad is not None and p.grad.clone() for p in self.model.parameters()]
+        self.seen.append((values, gradients))
+
+    def outcome(self):
+        saved = {name: part.state_dict() for name, part in self.state.items() if name != "count"}
+        saved["optimizer"] = saved["optimizer"]["state"]
+        return copy.deepcopy((self.seen, saved))
+
+
+def agree(adapter, script, **options):
+    outcomes = []
+    for wrapper in (None, adapter):
+        loop = Loop(wrapper, **options)
+        script(loop)
+        outcomes.append(loop.outcome())
+    torch.testing.assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=2e-6)
+    print("bit for bit:", repr(flat(outcomes[0])) == repr(flat(outcomes[1])))
+    return loop
+
+
+def flat(outcome):
+    return [tensor.tolist() for tensor in outcome[1]["model"].values()]
+
+
+MOMENTUM = functools.partial(SGD, momentum=0.9, weight_decay=0.01)
+OPTIMIZERS = {
+    f"{name}-{way}": functools.partial(make, **options)
+    for name, make in [("adamw", AdamW), ("adam", Adam), ("sgd", MOMENTUM)]
+    for way, options in [
+        ("default", {}),
+        ("foreach", {"foreach": True}),
+        ("fused", {"fused": True}),
+    ]
+} | {
+    "adamw-capturable": functools.partial(AdamW, capturable=True),
+    "adam-single": functools.partial(Adam, foreach=False, amsgrad=True, weight_decay=0.1),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_rate_that_is_assigned_needs_one_recording(adapter, name):
+    keys = set()
+
+    def script(loop):
+        step = loop.wrap(loop.whole)
+        for index, x in enumerate(loop.batches):
+            loop.optimizer.param_groups[0]["lr"] = 0.003 * index
+            loop.note(step(x))
+            keys.update(one.key for one in loop.steps)
+
+    agree(adapter, script, make=OPTIMIZERS[name])
+    assert len(keys) == 1
+
+
+@pytest.mark.filterwarnings("error:Detected call of")
+@pytest.mark.parametrize("name", ["adamw-default", "adam-fused", "sgd-default", "sgd-fused"])
+def test_a_scheduler_can_cycle_the_momentum_too(adapter, name):
+    def script(loop):
+        scheduler = lr_scheduler.OneCycleLR(loop.optimizer, 0.02, total_steps=9)
+        step = loop.wrap(loop.whole)
+        for x in loop.batches:
+            loop.note(step(x))
+            scheduler.step()
+
+    agree(adapter, script, make=OPTIMIZERS[name])
+
+
+@pytest.mark.parametrize("name", ["adamw-default", "adamw-fused", "sgd-default", "sgd-fused"])
+def test_a_scaler_skips_the_steps_that_overflow(adapter, name):
+    def script(loop):
+        scaler = loop.state["scaler"] = torch.GradScaler(DEVICE, growth_interval=2)
+
+        def scaled(x):
+            loss = loop.model(x).square().mean()
+            scaler.scale(loss).backward()
+
+        def update():
+            scaler.step(loop.optimizer)
+            scaler.update()
+            loop.optimizer.zero_grad()
+
+        steps = loop.wrap(scaled), loop.wrap(update)
+        # PyTorch's fused SGD starts from uninitialised memory if its first step overflows.
+        overflows = (3, 4) if name == "sgd-fused" else (0, 3, 4)
+        for index, x in enumerate(loop.batches):
+            steps[0](x)
+            if index in overflows:
+                loop.model[0].bias.grad[0] = torch.inf
+            steps[1]()
+            loop.note(scaler.get_scale())
+
+    seen = agree(adapter, script, make=OPTIMIZERS[name]).seen
+    assert seen[4][0][0] == seen[2][0][0] / 4
+
+
+def accumulate_and_update(loop):
+    accumulate, update = loop.wrap(loop.backward), loop.wrap(loop.update)
+    evaluate = loop.wrap(loop.evaluate, {"net": loop.model})
+    for count in (1, 3, 2):
+        for x in loop.batches[:count]:
+            loop.note(accumulate(x), evaluate(x), loop.evaluate(x))
+        loop.note(update())
+
+
+def update_in_the_last(loop):
+    accumulate, last = loop.wrap(loop.backward), loop.wrap(loop.whole)
+    for count in (2, 0, 1):
+        for x in loop.batches[:count]:
+            accumulate(x)
+        loop.note(last(loop.batches[-1]))
+
+
+def zero_between_steps(loop):
+    def unzeroed(x):
+        loss = loop.backward(x)
+        loop.optimizer.step()
+        return loss
+
+    step = loop.wrap(unzeroed)
+    for index, x in enumerate(loop.batches):
+        if index % 3:
+            loop.optimizer.zero_grad(set_to_none=index % 2 == 0)
+        loop.note(step(x))
+
+
+def zero_in_place(loop):
+    def wiping(x):
+        loop.optimizer.zero_grad(set_to_none=False)
+        loss = loop.backward(x)
+        loop.optimizer.step()
+        return loss
+
+    step = loop.wrap(wiping)
+    for x in loop.batches[:3]:
+        loop.note(step(x))
+
+
+def mixed_with_plain_code(loop):
+    accumulate, update = loop.wrap(loop.backward), loop.wrap(loop.update)
+    for x in loop.batches[:2]:
+        loop.backward(x)
+        loop.note(accumulate(x), loop.backward(x), accumulate(x))
+        loop.model[0].bias.grad.data = loop.model[0].bias.grad * 2
+        loop.note(update(), accumulate(x), loop.update())
+
+
+def another_optimizer_outside(loop):
+    other = torch.optim.RMSprop(loop.model.parameters())
+    accumulate = loop.wrap(loop.backward, {"model": loop.model})
+    for x in loop.batches[:3]:
+        loop.note(accumulate(x), accumulate(-x))
+        other.step()
+        other.zero_grad()
+
+
+@pytest.mark.parametrize("has_unused", [False, True])
+@pytest.mark.parametrize(
+    "script",
+    [
+        accumulate_and_update,
+        update_in_the_last,
+        zero_between_steps,
+        zero_in_place,
+        mixed_with_plain_code,
+        another_optimizer_outside,
+    ],
+)
+def test_gradients_are_what_they_would_be(adapter, script, has_unused):
+    agree(adapter, script, has_unused=has_unused)
+
+
+def test_an_update_with_no_gradients_is_refused(adapter):
+    loop = Loop(adapter)
+    with pytest.raises(adapter.UsageError, match="reads gradients, and no parameter has one"):
+        loop.wrap(loop.update)()
+
+
+@pytest.mark.parametrize("name", ["adamw-default", "sgd-default"])
+def test_a_step_can_be_compiled_with_its_optimizer(adapter, name):
+    def script(loop):
+        loop.model.eval()
+        step = (
+            loop.wrap(torch.compile(loop.whole, backend="aot_eager"))
+            if loop.adapter
+            else loop.whole
+        )
+        for index, x in enumerate(loop.batches):
+            loop.optimizer.param_groups[0]["lr"] = 0.001 * index
+            loop.note(step(x))
+
+    agree(adapter, script, make=OPTIMIZERS[name])
+
+
+def test_averages_and_plain_tensors_are_state(adapter):
+    def script(loop):
+        ema = loop.state["ema"] = copy.deepcopy(loop.model).requires_grad_(False)
+        swa = loop.state["swa"] = swa_utils.AveragedModel(loop.model)
+        count = loop.state["count"] = torch.zeros((), device=DEVICE)
+
+        def averaging(x):
+            loop.whole(x)
+            with torch.no_grad():
+                torch._foreach_lerp_([*ema.parameters()], [*loop.model.parameters()], 0.25)
+            count.add_(1)
+
+        def averaged(x):
+            return ema(x), swa(x)
+
+        step, evaluate = loop.wrap(averaging), loop.wrap(averaged, {"ema": ema, "swa": swa})
+        for x in loop.batches:
+            step(x)
+            swa.update_parameters(loop.model)
+            with torch.inference_mode():
+                loop.note([one.tolist() for one in evaluate(x)], count.item())
+
+    agree(adapter, script)
+
+
+def saved(loop):
+    state = {name: part.state_dict() for name, part in loop.state.items()}
+    torch.save(state | {"random": torch.cuda.get_rng_state()}, file := io.BytesIO())
+    return file.getvalue()
+
+
+def restore(loop, file):
+    state = torch.load(io.BytesIO(file))
+    torch.cuda.set_rng_state(state["random"])
+    for name, part in loop.state.items():
+        part.load_state_dict(state[name])
+
+
+@pytest.mark.parametrize("name", ["adamw-default", "adamw-fused", "sgd-default"])
+def test_checkpoints_go_both_ways_before_and_after_the_first_step(adapter, name):
+    files = {}
+
+    def script(loop):
+        step = loop.wrap(loop.whole)
+        for one in loop.steps:
+            one.prepare(loop.batches[0])
+        early = saved(loop)
+        for x in loop.batches[:3]:
+            step(x)
+        files[bool(loop.adapter)] = early, saved(loop)
+        for file in files[False]:
+            restore(loop, file)
+            loop.note([step(x) for x in loop.batches[3:]])
+
+    expected = agree(adapter, script, make=OPTIMIZERS[name], has_unused=True).seen[-1][0][0]
+    assert all(
+        len(ours) <= len(plain) for ours, plain in zip(files[True], files[False], strict=True)
+    )
+    for wrapper, file in [(None, files[True][1]), (adapter, files[False][1])]:
+        loop = Loop(wrapper, OPTIMIZERS[name], has_unused=True, on_miss="error")
+        restore(loop, file)
+        step = loop.wrap(loop.whole)
+        torch.testing.assert_close([step(x) for x in loop.batches[3:]], expected, rtol=1e-4, atol=0)
+
+
+def test_weights_that_were_put_aside_are_never_silently_overwritten(adapter):
+    loop = Loop(adapter)
+    evaluate = loop.wrap(loop.evaluate)
+    evaluate(loop.batches[0])
+    weight = loop.model[0].weight
+    kept, weight.data = weight.data, torch.zeros_like(weight)
+    evaluate(loop.batches[0])
+    with pytest.raises(RuntimeError, match=r"was model\.0\.weight until that was replaced"):
+        kept + 1
+
+
+@pytest.mark.parametrize("has_unused", [False, True])
+def test_what_is_prepared_trains_nothing_and_then_hits(adapter, has_unused):
+    loop = Loop(adapter, has_unused=has_unused)
+    before = saved(loop)
+    steps = loop.wrap(loop.backward), loop.wrap(loop.update)
+    steps[0].prepare((loop.batches[0][:5],) if has_unused else loop.batches[0][:5])
+    steps[1].prepare()
+    states = (torch.load(io.BytesIO(file)) for file in (before, saved(loop)))
+    torch.testing.assert_close(
+        *((s["model"], s["optimizer"]["state"], s["random"]) for s in states), rtol=0, atol=0
+    )
+    assert all(parameter.grad is None for parameter in loop.model.parameters())
+    del loop, steps
+
+    def script(loop):
+        accumulate, update = loop.wrap(loop.backward), loop.wrap(loop.update)
+        loop.note(accumulate(loop.batches[1][:5]), accumulate(loop.batches[2][:5]), update())
+
+    agree(adapter, script, has_unused=has_unused, on_miss="error")
+
+
+def test_a_miss_can_fall_back_on_the_function(adapter, monkeypatch):
+    def script(loop):
+        loop.model[1].p = 0.125
+        accumulate_and_update(loop)
+
+    with pytest.warns(UserWarning, match="there is no bundle of 'backward'"):
+        assert {step.key for step in agree(adapter, script, on_miss="eager").steps} == {None}
+    monkeypatch.setenv("MEGAAOT_ON_MISS", "error")
+    with pytest.raises(adapter.MissError):
+        script(Loop(adapter, on_miss="eager"))
+
+
+def is_mapped(address):
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    if driver.cuMemRetainAllocationHandle(ctypes.byref(handle), ctypes.c_void_p(address)):
+        return False
+    return driver.cuMemRelease(handle) == 0
+
+
+def test_memory_is_given_back(adapter):
+    scratch = SCRATCH + 5 * 2**40
+
+    def script(loop):
+        accumulate, update = loop.wrap(loop.backward), loop.wrap(loop.update)
+        for x in loop.batches[:2]:
+            for call in (functools.partial(accumulate, x.t().contiguous().t()), update):
+                loop.note(call())
+                for step in loop.steps[:1]:
+                    assert is_mapped(scratch)
+                    step.release_scratch()
+                    assert not is_mapped(scratch)
+        accumulate(x)
+        for step in loop.steps:
+            step.close()
+        loop.note(loop.whole(x))
+
+    loop = agree(adapter, script, slot=5)
+    steps, state = loop.steps, loop.model[0].weight.data_ptr()
+    assert (is_mapped(state), is_mapped(scratch)) == (True, False)
+    del loop
+    gc.collect()
+    assert not is_mapped(state)
+    with pytest.raises(adapter.UsageError, match="has been closed"):
+        steps[1]()
