@@ -19,6 +19,14 @@ enum {
     CUPTI_LIBRARY_GET_MODULE = 682,
 };
 
+enum { CUPTI_LIBRARY_LOAD_DATA = 678, CUPTI_LIBRARY_UNLOAD = 680 };
+
+// The first arguments of cuLibraryLoadData.
+typedef struct {
+    const CUlibrary *library;
+    const void *code;
+} CuptiLibraryLoad;
+
 // The start of CUpti_CallbackData.
 typedef struct {
     int site;

@@ -9,7 +9,8 @@
     X(cuFuncGetAttribute) X(cuFuncGetModule) X(cuFuncGetName) X(cuGraphGetEdges) \
     X(cuGraphGetNodes) X(cuGraphKernelNodeGetAttribute) X(cuGraphKernelNodeGetParams) \
     X(cuGraphMemcpyNodeGetParams) X(cuGraphMemsetNodeGetParams) X(cuGraphNodeGetType) \
-    X(cuKernelGetFunction) X(cuModuleEnumerateFunctions) X(cuModuleGetFunctionCount)
+    X(cuKernelGetFunction) X(cuLibraryGetModule) X(cuModuleEnumerateFunctions) \
+    X(cuModuleGetFunctionCount)
 // clang-format on
 
 typedef struct {

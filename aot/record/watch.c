@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "aot/record/cupti.h"
+#include "aot/record/libraries.h"
 #include "base/text.h"
 #include "bundle/cubin.h"
 #include "megaaot_aot.h"
@@ -62,11 +63,22 @@ static void on_call(const CuptiCall *call) {
     loaded_in_call.any = false;
 }
 
+static void on_library(uint32_t id, const CuptiCall *call) {
+    const CuptiLibraryLoad *load = call->arguments;
+    if (call->site != CUPTI_ON_EXIT || *call->result != CUDA_SUCCESS) return;
+    if (id == CUPTI_LIBRARY_LOAD_DATA)
+        libraries_add(*load->library, load->code);
+    else
+        libraries_remove(*(const CUlibrary *)call->arguments);
+}
+
 static void on_event(void *user, int domain, uint32_t id, const void *data) {
     (void)user;
     pthread_mutex_lock(&mutex);
     if (domain == CUPTI_DOMAIN_RESOURCE)
         on_module(id, data);
+    else if (id == CUPTI_LIBRARY_LOAD_DATA || id == CUPTI_LIBRARY_UNLOAD)
+        on_library(id, data);
     else
         on_call(data);
     pthread_mutex_unlock(&mutex);
@@ -88,9 +100,10 @@ static Status open_cupti(void) {
 }
 
 static Status subscribe(void) {
-    static const uint32_t calls[] = {CUPTI_MODULE_LOAD, CUPTI_MODULE_LOAD_DATA,
+    static const uint32_t calls[] = {CUPTI_MODULE_LOAD,         CUPTI_MODULE_LOAD_DATA,
                                      CUPTI_MODULE_LOAD_DATA_EX, CUPTI_MODULE_LOAD_FAT_BINARY,
-                                     CUPTI_LIBRARY_GET_MODULE};
+                                     CUPTI_LIBRARY_GET_MODULE,  CUPTI_LIBRARY_LOAD_DATA,
+                                     CUPTI_LIBRARY_UNLOAD};
     TRY(open_cupti());
     void *handle = NULL;
     int result = cupti.cuptiSubscribe(&handle, on_event, NULL);
@@ -123,6 +136,7 @@ void megaaot_stop_watching(void) {
     pthread_mutex_lock(&control);
     if (subscriber) cupti.cuptiUnsubscribe(subscriber);
     subscriber = NULL;
+    libraries_remove(NULL);
     pthread_mutex_lock(&mutex);
     for (Seen *next; seen; seen = next) {
         next = seen->next;
@@ -218,6 +232,8 @@ static Status choose(Pool *pool, const Search *search, Bytes *image) {
 Status watch_find(Pool *pool, const Reader *reader, CUcontext context, CUmodule module,
                   const char *symbol, Bytes *image) {
     Search search = {.context = context, .module = module, .symbol = symbol};
+    TRY(libraries_find(pool, reader, module, symbol, image));
+    if (image->data) return STATUS_OK;
     TRY(list_names(pool, reader, &search));
     pthread_mutex_lock(&mutex);
     const Status status = choose(pool, &search, image);

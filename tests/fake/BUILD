@@ -10,6 +10,7 @@ cc_binary(
         "driver.cc",
         "driver.h",
         "graph.cc",
+        "library.cc",
         "recording.cc",
     ],
     linkopts = ["-Wl,-soname,libcuda.so.1"],

@@ -254,6 +254,20 @@ TEST_F(Recorder, AModuleWithNoHandleIsKnownByItsKernelsOrRefused) {
     ASSERT_OK(begin());
     add_kernel(module, arguments);
     expect_refused("two modules with the same kernels have different code for 'small'");
+
+    // As cuDNN loads what it compiles.
+    CUlibrary libraries[2];
+    for (int i = 0; i < 2; i++)
+        ASSERT_EQ(cuLibraryLoadData(&libraries[i], (i ? cubin : other).data(), nullptr, nullptr, 0,
+                                    nullptr, nullptr, 0),
+                  0);
+    ASSERT_EQ(cuLibraryGetModule(&module, libraries[0]), 0);
+    ASSERT_OK(begin());
+    add_kernel(module, arguments);
+    ASSERT_OK(finish());
+    for (CUlibrary library : libraries) cuLibraryUnload(library);
+    ASSERT_OK(load());
+    EXPECT_TRUE(fake.executables.front().graph.nodes.back().kernel.func->module->image == other);
 }
 
 TEST_F(Recorder, WhatALaterProcessCouldNotDoIsRefusedWithTheCure) {
