@@ -64,19 +64,15 @@ class Loop:
         return copy.deepcopy((self.seen, saved))
 
 
-def agree(adapter, script, **options):
+def agree(adapter, script, is_exact=True, **options):
     outcomes = []
     for wrapper in (None, adapter):
         loop = Loop(wrapper, **options)
         script(loop)
         outcomes.append(loop.outcome())
-    torch.testing.assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=2e-6)
-    print("bit for bit:", repr(flat(outcomes[0])) == repr(flat(outcomes[1])))
+    tolerances = {"rtol": 0, "atol": 0} if is_exact else {"rtol": 1e-4, "atol": 2e-6}
+    torch.testing.assert_close(outcomes[1], outcomes[0], **tolerances)
     return loop
-
-
-def flat(outcome):
-    return [tensor.tolist() for tensor in outcome[1]["model"].values()]
 
 
 MOMENTUM = functools.partial(SGD, momentum=0.9, weight_decay=0.01)
@@ -105,7 +101,7 @@ def test_a_rate_that_is_assigned_needs_one_recording(adapter, name):
             loop.note(step(x))
             keys.update(one.key for one in loop.steps)
 
-    agree(adapter, script, make=OPTIMIZERS[name])
+    agree(adapter, script, name != "adam-single", make=OPTIMIZERS[name])
     assert len(keys) == 1
 
 
@@ -119,7 +115,7 @@ def test_a_scheduler_can_cycle_the_momentum_too(adapter, name):
             loop.note(step(x))
             scheduler.step()
 
-    agree(adapter, script, make=OPTIMIZERS[name])
+    agree(adapter, script, name != "adam-fused", make=OPTIMIZERS[name])
 
 
 @pytest.mark.parametrize("name", ["adamw-default", "adamw-fused", "sgd-default", "sgd-fused"])
@@ -245,7 +241,7 @@ def test_a_step_can_be_compiled_with_its_optimizer(adapter, name):
             loop.optimizer.param_groups[0]["lr"] = 0.001 * index
             loop.note(step(x))
 
-    agree(adapter, script, make=OPTIMIZERS[name])
+    agree(adapter, script, False, make=OPTIMIZERS[name])
 
 
 def test_averages_and_plain_tensors_are_state(adapter):

@@ -82,7 +82,10 @@ def like(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def stand_ins(parameters: Parameters) -> dict[str, torch.Tensor]:
-    """Gradients whose values don't matter, so that they can all share the largest one's memory."""
+    """Gradients whose values don't matter, so that they can all share the largest one's memory.
+
+    Each has a storage of its own, or torch.compile would make code that counts on their overlap.
+    """
     layouts = {name: like(parameter) for name, parameter in parameters.items()}
     memory: dict[torch.dtype, torch.Tensor] = {}
     made = {}
@@ -90,7 +93,7 @@ def stand_ins(parameters: Parameters) -> dict[str, torch.Tensor]:
         options: dict[str, Any] = {"dtype": layout.dtype, "device": parameters[name].device}
         if layout.dtype not in memory:
             memory[layout.dtype] = torch.full((layout.numel(),), 1e-3, **options)
-        storage = memory[layout.dtype].untyped_storage()
+        storage = torch.from_dlpack(memory[layout.dtype]).untyped_storage()
         made[name] = torch.empty(0, **options).set_(storage, 0, layout.shape, layout.stride())
     return made
 

@@ -153,6 +153,19 @@ def _adam_batch(batch: list[Tensors], skip: Tensor | None, settings: dict[str, A
     _add(params, list(torch._foreach_div(means, roots)), -(rate / (1 - beta1**counts)))
 
 
+class _AsByNumber(torch.overrides.TorchFunctionMode):
+    """PyTorch divides by a number as a product with its reciprocal, which rounds differently."""
+
+    def __init__(self, rate: Tensor) -> None:
+        super().__init__()
+        self.rate, self.single = rate, rate.float()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._foreach_div_ and args[1] is self.single:
+            return torch._foreach_mul_(args[0], self.rate.reciprocal().to(args[0][0].dtype))
+        return func(*args, **(kwargs or {}))
+
+
 def _with_single_rate(settings: dict[str, Any]) -> dict[str, Any]:
     rate = settings["lr"]
     return {**settings, "lr": rate.float() if isinstance(rate, Tensor) else rate}
@@ -163,12 +176,19 @@ def adam(*lists: Any, **settings: Any) -> None:
     is_stock = settings["fused"] or (
         settings["capturable"] != _MADE_CAPTURABLE and settings["found_inf"] is None
     )
-    if is_stock and not isinstance(settings["beta1"], Tensor):
+    if not is_stock or isinstance(settings["beta1"], Tensor):
+        skip = _skip_of(settings)
+        for batch in _batches(*lists):
+            _adam_batch(batch, skip, settings)
+    elif (
+        settings["fused"] or not isinstance(settings["lr"], Tensor) or torch.compiler.is_compiling()
+    ):
         stock_adam(*lists, **_with_single_rate(settings))
-        return
-    skip = _skip_of(settings)
-    for batch in _batches(*lists):
-        _adam_batch(batch, skip, settings)
+    elif settings["lr"].dtype == torch.float64:
+        with _AsByNumber(settings["lr"]) as mode:
+            stock_adam(*lists, **settings | {"lr": mode.single})
+    else:
+        stock_adam(*lists, **settings)
 
 
 def sgd(*lists: Any, **settings: Any) -> None:
