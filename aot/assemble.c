@@ -4,6 +4,7 @@
 
 #include "aot/blame.h"
 #include "aot/manifest/lower.h"
+#include "aot/manifest/options.h"
 #include "aot/passes/layout.h"
 #include "aot/stage.h"
 #include "bundle/bundle.h"
@@ -20,9 +21,12 @@ Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit,
     NEW(pool, recipe->sources, manifest->kernel_count);
     for (size_t i = 0; i < manifest->kernel_count; i++) {
         const KernelSpec *kernel = &manifest->kernels[i];
-        TRY(at_place(kernel->source_place,
-                     sources_read(&reader, kernel->source, kernel->include, kernel->include_count,
-                                  &recipe->sources[i])));
+        if (kernel->text)
+            TRY(sources_from_text(&reader, kernel->source, kernel->text, &recipe->sources[i]));
+        else
+            TRY(at_place(kernel->source_place,
+                         sources_read(&reader, kernel->source, kernel->include,
+                                      kernel->include_count, &recipe->sources[i])));
         text_format(&text, "sources %s %s\n", kernel->name,
                     digest_hex(recipe->sources[i]->digest).text);
     }
@@ -46,7 +50,7 @@ static Status announce(Pool *pool, Events *events, const char *name, const Recip
                        const Plan *plan) {
     size_t node_count = 0;
     for (size_t i = 0; i < recipe->manifest->graph_count; i++)
-        node_count += recipe->manifest->graphs[i].step_count;
+        node_count += plan ? plan->graphs[i].node_count : recipe->manifest->graphs[i].step_count;
     return stage_announce(pool, events, name, recipe->text, node_count, plan);
 }
 
@@ -118,6 +122,19 @@ Status assembly_blame(const Recipe *recipe, const Batch *batch, const Assembly *
     return first ? for_bundle(batch->pool, assembly, blame_unit(batch, first, task)) : STATUS_OK;
 }
 
+static Status run_passes(Pool *pool, const Manifest *manifest, const Field *fields,
+                         const Lowered *lowered, Plan *plan) {
+    for (size_t i = 0; i < plan->graph_count; i++)
+        TRY(edges_infer(pool, &lowered->accesses[i], &plan->graphs[i]));
+    if (!manifest->has_collectives) return layout_tensors(pool, plan);
+    ScheduleOptions options;
+    Schedule schedule;
+    TRY(options_evaluate(manifest, fields, &options));
+    TRY(schedule_plan(pool, &options, lowered->accesses, lowered->flops, plan, &schedule));
+    TRY(layout_tensors(pool, plan));
+    return report_add(pool, lowered->gradients, manifest->gradient_count, &schedule, plan);
+}
+
 Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,
                        const Assembly *assembly, Bytes **parts, size_t *count) {
     const Manifest *manifest = recipe->manifest;
@@ -139,13 +156,12 @@ Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,
             plan.modules[placement.module] =
                 (Module){digest_of(result->cubin), result->cubin.size, result->cubin};
     }
-    Accesses *accesses;
+    Lowered lowered;
     TRY(for_bundle(pool, assembly,
-                   manifest_lower(pool, manifest, assembly->identity, kernels, &plan, &accesses)));
+                   manifest_lower(pool, manifest, assembly->identity, kernels, &plan, &lowered)));
     TRY(announce(pool, events, "after_capture", recipe, &plan));
-    for (size_t i = 0; i < plan.graph_count; i++)
-        TRY(edges_infer(pool, &accesses[i], &plan.graphs[i]));
-    TRY(for_bundle(pool, assembly, layout_tensors(pool, &plan)));
+    TRY(for_bundle(pool, assembly,
+                   run_passes(pool, manifest, assembly->identity->fields, &lowered, &plan)));
     TRY(announce(pool, events, "after_schedule", recipe, &plan));
     TRY(bundle_parts(pool, &plan, parts, count));
     return announce(pool, events, "after_backend_done", recipe, &plan);

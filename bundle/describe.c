@@ -1,11 +1,30 @@
 #include "bundle/describe.h"
 
+#include "bundle/collective.h"
+
 static const char *const node_kinds[NODE_KIND_COUNT] = {"kernel", "memset", "copy", "call",
                                                         "empty"};
 static const char *const edge_kinds[EDGE_KIND_COUNT] = {"plain", "programmatic",
                                                         "programmatic_start", "launch_order"};
 
+static const char *collective_label(Pool *pool, const Plan *plan, const Collective *collective) {
+    const char *kind = collective_names[collective->kind], *label = NULL;
+    const Address to = collective->to;
+    if (to.kind == ADDRESS_TENSOR)
+        label = pool_format(pool, "%s %s", kind, plan->tensors[to.index].name);
+    // A manifest's buckets are its first regions.
+    else if (to.index < plan->region_count && plan->regions[to.index].kind == REGION_MOVABLE)
+        label = pool_format(pool, "%s bucket %u", kind, to.index);
+    return label ? label : kind;
+}
+
+static bool as_collective(Pool *pool, const Node *node, Collective *collective) {
+    return node_is_collective(node) && collective_from_node(pool, node, collective) == STATUS_OK;
+}
+
 const char *node_label(Pool *pool, const Plan *plan, const Node *node) {
+    Collective collective;
+    if (as_collective(pool, node, &collective)) return collective_label(pool, plan, &collective);
     if (node->kind == NODE_KERNEL) return plan->kernels[node->launch.kernel].name;
     if (node->kind == NODE_CALL) return node->call.function;
     Address to = {ADDRESS_NULL, 0, 0};
@@ -47,6 +66,19 @@ static void write_kernel(Json *json, const Kernel *kernel, const CubinKernel *de
     json_end_object(json);
 }
 
+static void write_collective(Json *json, const Collective *collective) {
+    json_begin_object(json, "collective");
+    json_string(json, "kind", collective_names[collective->kind]);
+    json_string(json, "communicator", collective->communicator);
+    json_string(json, "type", type_names[collective->type]);
+    json_count(json, "count", collective->count);
+    if (collective_reduces(collective->kind))
+        json_string(json, "reduction", reduction_names[collective->reduction]);
+    if (collective->kind == COLLECTIVE_BROADCAST) json_count(json, "root", collective->root);
+    json_count(json, "ranks", collective->ranks);
+    json_end_object(json);
+}
+
 static void write_node(Json *json, const Plan *plan, const Node *node) {
     json_begin_object(json, NULL);
     json_string(json, "kind", node_kinds[node->kind]);
@@ -56,6 +88,8 @@ static void write_node(Json *json, const Plan *plan, const Node *node) {
         write_triple(json, "block", node->launch.block);
         json_count(json, "shared", node->launch.shared);
     }
+    Collective collective;
+    if (as_collective(json->text.pool, node, &collective)) write_collective(json, &collective);
     json_end_object(json);
 }
 

@@ -8,7 +8,7 @@
 // Writes members into an open object. `details` may be NULL.
 void plan_write_json(Json *json, const Plan *plan, const CubinKernel *details);
 
-// A kernel's name, a call's function, or the kind and the tensor written. Never NULL.
+// A kernel's name, the kind and what is written, or a call's function. Never NULL.
 const char *node_label(Pool *pool, const Plan *plan, const Node *node);
 
 #endif

@@ -359,6 +359,36 @@ static Status gather(Closure *closure, Sources *sources) {
     return STATUS_OK;
 }
 
+static Closure new_closure(SourceReader *reader) {
+    Pool *pool = reader->pool;
+    return (Closure){.reader = reader,
+                     .pool = pool,
+                     .by_path.pool = pool,
+                     .by_name.pool = pool,
+                     .by_macro.pool = pool};
+}
+
+static Status finish(Closure *closure, const Sources **sources) {
+    Sources *set;
+    NEW(closure->pool, set, 1);
+    *sources = set;
+    TRY(close_over(closure));
+    return gather(closure, set);
+}
+
+Status sources_from_text(SourceReader *reader, const char *name, const char *text,
+                         const Sources **sources) {
+    Pool *pool = reader->by_path.pool = reader->pool;
+    Closure closure = new_closure(reader);
+    SourceFile file = {.text = text};
+    Reached reached = {.file = &file, .directory = "/dev/null"};
+    TRY(scan_source(pool, text, &file.mentions, &file.mention_count));
+    NEW(pool, reached.targets, file.mention_count);
+    TRY(unique_name(&closure, name, &reached.name));
+    APPEND(pool, closure.reached, closure.count, reached);
+    return finish(&closure, sources);
+}
+
 Status sources_read(SourceReader *reader, const char *path, const char *const *include,
                     size_t include_count, const Sources **sources) {
     Pool *pool = reader->pool;
@@ -374,21 +404,13 @@ Status sources_read(SourceReader *reader, const char *path, const char *const *i
         *sources = reader->sets[*known];
         return STATUS_OK;
     }
-    Closure closure = {.reader = reader,
-                       .pool = pool,
-                       .include = include,
-                       .include_count = include_count,
-                       .by_path.pool = pool,
-                       .by_name.pool = pool,
-                       .by_macro.pool = pool};
+    Closure closure = new_closure(reader);
+    closure.include = include;
+    closure.include_count = include_count;
     const char *name;
-    Sources *set;
-    NEW(pool, set, 1);
     TRY(reach(&closure, path, path_name(path), false, &name));
-    TRY(close_over(&closure));
-    TRY(gather(&closure, set));
+    TRY(finish(&closure, sources));
     TRY(digest_map_put(&reader->by_request, digest_of(bytes), reader->set_count));
-    APPEND(pool, reader->sets, reader->set_count, set);
-    *sources = set;
+    APPEND(pool, reader->sets, reader->set_count, *sources);
     return STATUS_OK;
 }

@@ -11,5 +11,6 @@ cc_library(
         "//aot/passes",
         "//base",
         "//bundle",
+        "//kernels",
     ],
 )

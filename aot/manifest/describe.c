@@ -1,5 +1,6 @@
 // The text of a manifest that goes into its revision.
-#include "aot/manifest/manifest.h"
+#include "aot/manifest/gradients.h"
+#include "aot/manifest/options.h"
 
 static void write_expression(Text *text, const char *before, const Expression *expression,
                              const char *otherwise) {
@@ -29,27 +30,71 @@ static void write_kernel(Text *text, const KernelSpec *kernel) {
     text_add(text, "\n");
 }
 
-static void write_step(Text *text, const Manifest *manifest, const Step *step) {
+static const char *tensor_name(const Manifest *manifest, size_t tensor) {
+    if (tensor == TENSOR_BUCKET) return BUCKET_NAME;
+    return tensor == TENSOR_WIRE ? WIRE_NAME : manifest->tensors[tensor].name;
+}
+
+static void write_arguments(Text *text, const Manifest *manifest, const Step *step) {
     static const char *const uses[] = {"in", "out", "inout"};
-    if (step->kind == STEP_ZERO) {
-        text_format(text, "  zero %s\n", manifest->tensors[step->arguments[0].tensor].name);
-        return;
-    }
-    text_format(text, "  launch %s(", manifest->kernels[step->kernel].name);
     for (size_t i = 0; i < step->argument_count; i++) {
         const Argument *argument = &step->arguments[i];
         const bool is_value = argument->use == USE_VALUE;
         text_format(text, "%s%s", i ? ", " : "",
                     is_value ? type_names[argument->type] : uses[argument->use]);
         write_expression(text, " ", argument->value,
-                         is_value ? "" : manifest->tensors[argument->tensor].name);
+                         is_value ? "" : tensor_name(manifest, argument->tensor));
     }
+}
+
+static void write_step(Text *text, const Manifest *manifest, const Step *step) {
+    if (step->kind == STEP_SYNC) {
+        text_format(text, "  sync %s\n", manifest->gradients[step->group].name);
+        return;
+    }
+    if (step->kind == STEP_COLLECTIVE) {
+        const CollectiveSpec *collective = &step->collective;
+        text_format(text, "  %s(", collective_names[collective->kind]);
+        write_arguments(text, manifest, step);
+        text_format(text, ") on %s %s", collective->communicator,
+                    reduction_names[collective->reduction]);
+        write_expression(text, " root ", collective->root, "0");
+        text_add(text, "\n");
+        return;
+    }
+    if (step->kind == STEP_ZERO) {
+        text_format(text, "  zero %s\n", manifest->tensors[step->arguments[0].tensor].name);
+        return;
+    }
+    text_format(text, "  launch %s(", manifest->kernels[step->kernel].name);
+    write_arguments(text, manifest, step);
     for (int i = 0; i < 3; i++)
         write_expression(text, i ? " " : ") grid ", step->grid.sizes[i], "1");
     for (int i = 0; i < 3; i++)
         write_expression(text, i ? " " : " block ", step->block.sizes[i], "1");
     write_expression(text, " shared ", step->shared, "0");
+    if (step->flops) write_expression(text, " flops ", step->flops, "");
     text_add(text, "\n");
+}
+
+static void write_steps(Text *text, const Manifest *manifest, const GraphSpec *graph) {
+    for (size_t i = 0; i < graph->step_count; i++) write_step(text, manifest, &graph->steps[i]);
+}
+
+static void write_gradients(Text *text, const Manifest *manifest, const GradientSpec *group) {
+    text_format(text, "gradients %s\n  tensors", group->name);
+    for (size_t i = 0; i < group->tensor_count; i++)
+        text_format(text, " %s", tensor_name(manifest, group->tensors[i].tensor));
+    text_format(text, "\n  hook %s wire %s close %s bucket_bytes ", hook_names[group->hook],
+                group->has_wire ? type_names[group->wire] : "none", closing_names[group->closing]);
+    if (group->bucket_bytes)
+        expression_write(text, group->bucket_bytes);
+    else
+        text_format(text, "%d", BUCKET_CAP_DEFAULT);
+    text_add(text, "\n");
+    write_steps(text, manifest, &group->before);
+    write_step(text, manifest, &group->reduce);
+    write_steps(text, manifest, &group->after);
 }
 
 void manifest_describe(Text *text, const Manifest *manifest) {
@@ -63,7 +108,11 @@ void manifest_describe(Text *text, const Manifest *manifest) {
     }
     for (size_t g = 0; g < manifest->graph_count; g++) {
         text_format(text, "graph %s\n", manifest->graphs[g].name);
-        for (size_t i = 0; i < manifest->graphs[g].step_count; i++)
-            write_step(text, manifest, &manifest->graphs[g].steps[i]);
+        write_steps(text, manifest, &manifest->graphs[g]);
     }
+    for (size_t i = 0; i < manifest->gradient_count; i++)
+        write_gradients(text, manifest, &manifest->gradients[i]);
+    if (manifest->compression.step_count) text_add(text, "compression\n");
+    write_steps(text, manifest, &manifest->compression);
+    if (manifest->has_collectives) options_describe(text, manifest);
 }

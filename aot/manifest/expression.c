@@ -297,3 +297,17 @@ Status expression_integer(const Expression *expression, const Field *fields, con
     *integer = value.integer;
     return STATUS_OK;
 }
+
+Status expression_real(const Expression *expression, const Field *fields, const char *what,
+                       double least, double most, double *real) {
+    Value value;
+    TRY(expression_evaluate(expression, fields, true, &value));
+    if (value.type != VALUE_INT && value.type != VALUE_FLOAT)
+        return MISTAKE(expression->start, "%s must be a number, and this is %s", what,
+                       value_kind(value));
+    *real = value_real(value);
+    if (*real < least || *real > most)
+        return MISTAKE(expression->start, "%s is %g; it must be from %g to %g", what, *real, least,
+                       most);
+    return STATUS_OK;
+}

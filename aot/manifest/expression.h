@@ -43,5 +43,8 @@ Status expression_evaluate(const Expression *expression, const Field *fields, bo
                            Value *value);
 Status expression_integer(const Expression *expression, const Field *fields, const char *what,
                           int64_t least, int64_t most, int64_t *integer);
+// An integer or a float.
+Status expression_real(const Expression *expression, const Field *fields, const char *what,
+                       double least, double most, double *real);
 
 #endif

@@ -4,8 +4,8 @@
 #include "aot/manifest/manifest.h"
 #include "base/file.h"
 
-static Status read_path(Pool *pool, const Manifest *manifest, const Item *item, const char *what,
-                        const char **path) {
+Status manifest_path(Pool *pool, const Manifest *manifest, const Item *item, const char *what,
+                     const char **path) {
     TRY(item_expect(item, ITEM_SCALAR, what));
     NEED(*path = path_join(pool, path_directory(pool, manifest->path), item->text));
     return STATUS_OK;
@@ -16,7 +16,7 @@ static Status read_include(Pool *pool, const Manifest *manifest, const Item *lis
     for (size_t i = 0; i < item_count(list); i++) {
         const Item *item = item_at(list, i);
         const char *path;
-        TRY(read_path(pool, manifest, item, "an include directory", &path));
+        TRY(manifest_path(pool, manifest, item, "an include directory", &path));
         if (!file_is_directory(path))
             return MISTAKE(item->place,
                            "%s is not a directory; paths start from the manifest's own", path);
@@ -132,7 +132,7 @@ static Status read_kernel(Pool *pool, const Manifest *manifest, const Item *root
     TRY(item_expect_members(item, "a kernel", keys));
     TRY(item_require(item, "a kernel", "source", &source));
     kernel->source_place = source->place;
-    TRY(read_path(pool, manifest, source, "source", &kernel->source));
+    TRY(manifest_path(pool, manifest, source, "source", &kernel->source));
     TRY(read_include(pool, manifest, item_member(item, "include"), kernel));
     TRY(read_include(pool, manifest, item_member(root, "include"), kernel));
     if (entry) {

@@ -3,15 +3,17 @@
 #include <math.h>
 #include <string.h>
 
+#include "aot/manifest/collectives.h"
+#include "aot/manifest/gradients.h"
+#include "aot/manifest/sync.h"
+#include "aot/passes/layout.h"
 #include "bundle/cubin.h"
-
-// Enough for the widest load that a kernel makes without being told of more.
-enum { TENSOR_ALIGNMENT = 16 };
 
 typedef struct {
     Pool *pool;
     const Manifest *manifest;
-    const Field *fields;
+    Field *fields;              // with a hook's too
+    const PlacedBucket *bucket; // of the step at hand, or NULL
     Target target;
     const CompiledKernel *kernels;
     Cubin *cubins;
@@ -84,7 +86,8 @@ static Status lower_tensor(const Lowering *lowering, const TensorSpec *spec, Ten
                        .role = spec->role,
                        .type = spec->type,
                        .rank = spec->rank,
-                       .alignment = TENSOR_ALIGNMENT};
+                       .alignment = TENSOR_ALIGNMENT,
+                       .region = REGION_NONE};
     NEW(lowering->pool, tensor->axes, spec->rank);
     uint64_t elements = 1;
     for (size_t a = spec->rank; a-- > 0;) {
@@ -163,6 +166,15 @@ static Status check_argument(const Lowering *lowering, const Step *step, size_t 
     return STATUS_OK;
 }
 
+static Address address_of(const Lowering *lowering, const Argument *argument) {
+    const PlacedBucket *bucket = lowering->bucket;
+    if (bucket && argument->tensor == TENSOR_WIRE && bucket->wire != WIRE_NONE)
+        return (Address){ADDRESS_TENSOR, bucket->wire, 0};
+    if (bucket && argument->tensor >= TENSOR_WIRE)
+        return (Address){ADDRESS_REGION, bucket->region, 0};
+    return (Address){ADDRESS_TENSOR, (uint32_t)argument->tensor, 0};
+}
+
 static Status lower_arguments(const Lowering *lowering, const Step *step, Launch *launch) {
     const CubinKernel *kernel = &lowering->details[step->kernel];
     if (step->argument_count != kernel->parameter_count)
@@ -177,9 +189,8 @@ static Status lower_arguments(const Lowering *lowering, const Step *step, Launch
         const uint32_t at = kernel->parameters[i].offset;
         TRY(check_argument(lowering, step, i));
         if (argument->use != USE_VALUE)
-            APPEND(
-                lowering->pool, launch->relocations, launch->relocation_count,
-                (Relocation){.at = at, .address = {ADDRESS_TENSOR, (uint32_t)argument->tensor, 0}});
+            APPEND(lowering->pool, launch->relocations, launch->relocation_count,
+                   (Relocation){.at = at, .address = address_of(lowering, argument)});
         else if (argument->type == TYPE_F32 || argument->type == TYPE_F64)
             TRY(write_float(lowering, argument, block + at));
         else
@@ -227,28 +238,39 @@ static Memset lower_zero(const Plan *plan, size_t tensor) {
                     .height = 1};
 }
 
-// The resources are the tensors, and then the modules.
+static Status note_access(const Lowering *lowering, const Argument *argument, Access access,
+                          const bool *written, Accesses *accesses) {
+    const Tensor *tensor = &lowering->plan->tensors[access.resource];
+    if (argument->use != USE_OUT && tensor->role == ROLE_SCRATCH && !written[access.resource])
+        return MISTAKE(argument->place,
+                       "'%s' is read before this graph writes it, and scratch doesn't last "
+                       "between launches; add a zero step, or make it state",
+                       tensor->name);
+    APPEND(lowering->pool, accesses->items, accesses->count, access);
+    return STATUS_OK;
+}
+
+// The resources are the tensors, then the modules, and then the groups of gradients.
 static Status note_accesses(const Lowering *lowering, const Step *step, uint32_t node,
                             bool *written, Accesses *accesses) {
     Plan *plan = lowering->plan;
+    const PlacedBucket *bucket = lowering->bucket;
+    const size_t first = accesses->count;
     for (size_t i = 0; i < step->argument_count; i++) {
         const Argument *argument = &step->arguments[i];
         if (argument->use == USE_VALUE) continue;
-        const Tensor *tensor = &plan->tensors[argument->tensor];
-        if (argument->use != USE_OUT && tensor->role == ROLE_SCRATCH && !written[argument->tensor])
-            return MISTAKE(argument->place,
-                           "'%s' is read before this graph writes it, and scratch doesn't last "
-                           "between launches; "
-                           "add a zero step, or make it state",
-                           tensor->name);
-        APPEND(lowering->pool, accesses->items, accesses->count,
-               (Access){node, (uint32_t)argument->tensor, argument->use != USE_IN});
+        const Address address = address_of(lowering, argument);
+        const bool is_bucket = bucket && address.kind == ADDRESS_REGION;
+        for (size_t t = 0; t < (is_bucket ? bucket->tensor_count : 1); t++) {
+            const Access access = {node, is_bucket ? bucket->tensors[t] : address.index,
+                                   argument->use != USE_IN};
+            TRY(note_access(lowering, argument, access, written, accesses));
+        }
     }
-    for (size_t i = 0; i < step->argument_count; i++) {
-        const Argument *argument = &step->arguments[i];
-        if (argument->use != USE_OUT && argument->use != USE_INOUT) continue;
-        written[argument->tensor] = true;
-        plan->tensors[argument->tensor].flags |= TENSOR_WRITTEN;
+    for (size_t i = first; i < accesses->count; i++) {
+        if (!accesses->items[i].writes) continue;
+        written[accesses->items[i].resource] = true;
+        plan->tensors[accesses->items[i].resource].flags |= TENSOR_WRITTEN;
     }
     // Nothing says which of a module's __device__ variables a kernel uses, so its kernels keep
     // their order.
@@ -256,46 +278,73 @@ static Status note_accesses(const Lowering *lowering, const Step *step, uint32_t
     if (step->kind == STEP_LAUNCH && lowering->cubins[module].has_variables)
         APPEND(lowering->pool, accesses->items, accesses->count,
                (Access){node, (uint32_t)plan->tensor_count + module, true});
+    // So do a group's buckets, whatever else the schedule may reorder.
+    if (step->kind == STEP_COLLECTIVE && bucket)
+        APPEND(lowering->pool, accesses->items, accesses->count,
+               (Access){node, (uint32_t)(plan->tensor_count + plan->module_count + step->group),
+                        true});
     return STATUS_OK;
 }
 
-static Status lower_graph(const Lowering *lowering, const GraphSpec *spec, Graph *graph,
-                          Accesses *accesses) {
+static Status lower_step(const Lowering *lowering, const Step *step, Node *node, double *flops) {
+    if (step->kind == STEP_ZERO) {
+        *node = (Node){.kind = NODE_MEMSET,
+                       .memset = lower_zero(lowering->plan, step->arguments[0].tensor)};
+        return STATUS_OK;
+    }
+    if (step->kind == STEP_COLLECTIVE) {
+        const Address from = address_of(lowering, &step->arguments[0]),
+                      to = address_of(lowering, &step->arguments[step->argument_count - 1]);
+        return collective_lower(lowering->pool, lowering->manifest, lowering->fields, step,
+                                lowering->plan, from, to, lowering->bucket, node);
+    }
+    if (step->flops) TRY(expression_real(step->flops, lowering->fields, "flops", 0, 1e21, flops));
+    return lower_launch(lowering, step, &node->launch);
+}
+
+static Status lower_graph(Lowering *lowering, const Lowered *lowered, size_t index) {
+    const Manifest *manifest = lowering->manifest;
     const Plan *plan = lowering->plan;
+    Graph *graph = &plan->graphs[index];
+    Accesses *accesses = &lowered->accesses[index];
+    BoundStep *steps;
     bool *written;
-    *graph = (Graph){.name = spec->name, .node_count = spec->step_count};
-    accesses->resource_count = plan->tensor_count + plan->module_count;
-    NEW(lowering->pool, graph->nodes, spec->step_count);
+    *graph = (Graph){.name = manifest->graphs[index].name};
+    TRY(sync_expand(lowering->pool, manifest, lowered->gradients, &manifest->graphs[index], &steps,
+                    &graph->node_count));
+    accesses->resource_count = plan->tensor_count + plan->module_count + manifest->gradient_count;
+    NEW(lowering->pool, graph->nodes, graph->node_count);
+    NEW(lowering->pool, lowered->flops[index], graph->node_count);
     NEW(lowering->pool, written, plan->tensor_count);
-    for (uint32_t i = 0; i < spec->step_count; i++) {
-        const Step *step = &spec->steps[i];
-        if (step->kind == STEP_ZERO)
-            graph->nodes[i] =
-                (Node){.kind = NODE_MEMSET, .memset = lower_zero(plan, step->arguments[0].tensor)};
-        else
-            TRY(lower_launch(lowering, step, &graph->nodes[i].launch));
-        TRY(note_accesses(lowering, step, i, written, accesses));
+    for (uint32_t i = 0; i < graph->node_count; i++) {
+        lowering->bucket = steps[i].bucket;
+        if (steps[i].bucket)
+            lowering->fields[manifest->field_count].value =
+                value_int((int64_t)steps[i].bucket->length);
+        TRY(lower_step(lowering, steps[i].step, &graph->nodes[i], &lowered->flops[index][i]));
+        TRY(note_accesses(lowering, steps[i].step, i, written, accesses));
     }
     return STATUS_OK;
 }
 
 Status manifest_lower(Pool *pool, const Manifest *manifest, const Identity *identity,
-                      const CompiledKernel *kernels, Plan *plan, Accesses **accesses) {
+                      const CompiledKernel *kernels, Plan *plan, Lowered *lowered) {
     Lowering lowering = {.pool = pool,
                          .manifest = manifest,
-                         .fields = identity->fields,
                          .target = identity->target,
                          .kernels = kernels,
                          .plan = plan};
+    TRY(gradients_hook_fields(pool, identity->fields, identity->field_count, &lowering.fields));
     TRY(lower_kernels(&lowering));
-    plan->tensor_count = manifest->tensor_count;
-    NEW(pool, plan->tensors, plan->tensor_count);
-    for (size_t i = 0; i < plan->tensor_count; i++)
+    for (size_t i = 0; i < manifest->tensor_count; i++) {
+        APPEND(pool, plan->tensors, plan->tensor_count, (Tensor){0});
         TRY(lower_tensor(&lowering, &manifest->tensors[i], &plan->tensors[i]));
+    }
+    TRY(sync_place(pool, manifest, identity->fields, plan, &lowered->gradients));
     plan->graph_count = manifest->graph_count;
     NEW(pool, plan->graphs, plan->graph_count);
-    NEW(pool, *accesses, plan->graph_count);
-    for (size_t i = 0; i < plan->graph_count; i++)
-        TRY(lower_graph(&lowering, &manifest->graphs[i], &plan->graphs[i], &(*accesses)[i]));
+    NEW(pool, lowered->accesses, plan->graph_count);
+    NEW(pool, lowered->flops, plan->graph_count);
+    for (size_t i = 0; i < plan->graph_count; i++) TRY(lower_graph(&lowering, lowered, i));
     return STATUS_OK;
 }

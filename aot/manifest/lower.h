@@ -3,7 +3,7 @@
 #define AOT_MANIFEST_LOWER_H
 
 #include "aot/manifest/manifest.h"
-#include "aot/passes/edges.h"
+#include "aot/passes/report.h"
 
 // What a kernel's source says of a parameter, which its machine code doesn't.
 enum { PARAMETER_POINTER = 'p', PARAMETER_INTEGER = 'i', PARAMETER_FLOAT = 'f' };
@@ -19,9 +19,16 @@ Status kernel_entry(Pool *pool, const KernelSpec *kernel, const Field *fields, c
 Status kernel_options(Pool *pool, const KernelSpec *kernel, const Field *fields,
                       const char ***options, size_t *count);
 
+// What the passes need to know, and a plan doesn't say.
+typedef struct {
+    Accesses *accesses;         // for each graph
+    double **flops;             // for each node of each graph
+    PlacedGradients *gradients; // for each group
+} Lowered;
+
 // `plan` comes with its modules. It gets kernels, tensors and nodes, each launch checked against
-// its machine code, but no edges and no regions. `accesses` gets what each graph reads and writes.
+// its machine code, but no edges, and no regions other than buckets.
 Status manifest_lower(Pool *pool, const Manifest *manifest, const Identity *identity,
-                      const CompiledKernel *kernels, Plan *plan, Accesses **accesses);
+                      const CompiledKernel *kernels, Plan *plan, Lowered *lowered);
 
 #endif

@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/suggest.h"
+#include "aot/manifest/options.h"
+#include "aot/passes/choice.h"
 
 Status manifest_cursor(Pool *pool, const Manifest *manifest, const Item *item, const char *what,
                        Cursor *cursor) {
@@ -32,6 +33,14 @@ Status manifest_check_name(const Item *name, const char *what) {
         name->text, what, NAME_LENGTH_MAX);
 }
 
+Status manifest_choice(const Item *mapping, const char *key, const char *const *names,
+                       uint32_t *index) {
+    const Item *item = item_member(mapping, key);
+    if (!item) return STATUS_OK;
+    TRY(item_expect(item, ITEM_SCALAR, key));
+    return choice_find(item->place, key, item->text, names, index);
+}
+
 static Status read_tensor(Pool *pool, const Manifest *manifest, const Item *item,
                           TensorSpec *tensor) {
     Cursor cursor;
@@ -39,12 +48,8 @@ static Status read_tensor(Pool *pool, const Manifest *manifest, const Item *item
     TRY(manifest_cursor(pool, manifest, item, "a tensor", &cursor));
     const Place place = cursor_place(&cursor);
     TRY(cursor_name(&cursor, "a type and a shape, as in f32[batch, 64]", &type));
-    const int index = name_index(type_names, type);
-    if (index < 0) {
-        const Status status = MISTAKE(place, "there is no type '%s'", type);
-        suggest_from(type, type_names);
-        return status;
-    }
+    uint32_t index;
+    TRY(choice_find(place, "type", type, type_names, &index));
     tensor->type = (Type)index;
     TRY(cursor_expect(&cursor, '['));
     if (cursor_accept(&cursor, ']')) return cursor_expect_end(&cursor);
@@ -92,8 +97,9 @@ static Status read_buffers(Pool *pool, const Item *buffers, Manifest *manifest) 
 }
 
 Status manifest_read(Pool *pool, const char *path, Manifest *manifest) {
-    static const char *const keys[] = {"name",    "dims",    "config", "arch", "include",
-                                       "kernels", "buffers", "graphs", NULL};
+    static const char *const keys[] = {"name",    "dims",     "config",  "arch",
+                                       "include", "kernels",  "buffers", "gradients",
+                                       "graphs",  "schedule", NULL};
     *manifest = (Manifest){.path = path};
     const Item *root, *name;
     TRY(document_read(pool, path, &root));
@@ -105,5 +111,7 @@ Status manifest_read(Pool *pool, const char *path, Manifest *manifest) {
     TRY(manifest_read_values(pool, root, manifest));
     TRY(manifest_read_kernels(pool, root, manifest));
     TRY(read_buffers(pool, item_member(root, "buffers"), manifest));
-    return manifest_read_graphs(pool, root, manifest);
+    TRY(manifest_read_gradients(pool, root, manifest));
+    TRY(manifest_read_graphs(pool, root, manifest));
+    return options_read(pool, item_member(root, "schedule"), manifest);
 }

@@ -15,15 +15,23 @@ static bool is_mistyped_number(const char *text) {
     return has_commas || strcasecmp(text, ".inf") == 0 || strcasecmp(text, ".nan") == 0;
 }
 
+bool is_old_boolean(const Item *item, Value *value) {
+    static const char *const words[] = {"no", "yes", "off", "on"};
+    for (size_t i = 0; i < LENGTH(words) && !item->quoted; i++) {
+        if (strcasecmp(item->text, words[i]) != 0) continue;
+        *value = value_bool(i % 2);
+        return true;
+    }
+    return false;
+}
+
 static Status read_value(const Item *item, const Field *field, Value *value) {
-    static const char *const old_booleans[] = {"no", "yes", "off", "on"};
     TRY(item_expect(item, ITEM_SCALAR, field->name));
     *value = value_string(item->text);
     if (field->kind == FIELD_CONFIG && item->quoted) return STATUS_OK;
     TRY(at_place(item->place, value_parse(item->text, value)));
     // As strings, these would reach the preprocessor as undefined names, and all read as false.
-    for (size_t i = 0; i < LENGTH(old_booleans) && !item->quoted; i++)
-        if (strcasecmp(item->text, old_booleans[i]) == 0) *value = value_bool(i % 2);
+    is_old_boolean(item, value);
     if (field->kind == FIELD_DIM && value->type != VALUE_INT)
         return MISTAKE(
             item->place,

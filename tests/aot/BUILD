@@ -21,3 +21,14 @@ c_test(
         "//base",
     ],
 )
+
+c_test(
+    name = "schedule_test",
+    srcs = [
+        "random_plans_test.cc",
+        "schedule_fixture.cc",
+        "schedule_fixture.h",
+        "schedule_test.cc",
+    ],
+    deps = ["//aot/passes"],
+)

@@ -49,8 +49,11 @@ TEST_F(Buckets, CloseByEitherRule) {
 }
 
 TEST_F(Buckets, HoldOneTypeAndAreNumberedAsTheyFill) {
-    members = {{2, TYPE_BF16, 0, 0}, {20, TYPE_F32, 0, 0}, {8, TYPE_F32, 0, 0},
-               {4, TYPE_F32, 0, 0},  {6, TYPE_BF16, 0, 0}};
+    members = {{2, TYPE_BF16, 0, 0},
+               {20, TYPE_F32, 0, 0},
+               {8, TYPE_F32, 0, 0},
+               {4, TYPE_F32, 0, 0},
+               {6, TYPE_BF16, 0, 0}};
     // The gaps count: without them, the three floats would fit in one.
     EXPECT_EQ(pack({40, CLOSE_BEFORE, 16}), (Sizes{40, 4, 22}));
     std::string places;

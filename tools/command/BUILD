@@ -24,6 +24,7 @@ cc_binary(
         ":npy",
         "//aot",
         "//aot/manifest",
+        "//aot/passes",
         "//aot/record",
         "//base",
         "//bundle",

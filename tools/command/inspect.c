@@ -2,7 +2,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "bundle/collective.h"
 #include "bundle/describe.h"
+#include "tools/command/inspect_schedule.h"
 #include "tools/command/output.h"
 #include "tools/command/selection.h"
 
@@ -13,7 +15,7 @@ typedef struct {
     size_t shown;
 } Inspection;
 
-static void write_json(Json *json, const Found *found) {
+static void write_json(Json *json, const Found *found, const Item *report) {
     const Bundle *bundle = &found->bundle;
     json_begin_object(json, NULL);
     json_string(json, "name", bundle->identity.name);
@@ -23,6 +25,7 @@ static void write_json(Json *json, const Found *found) {
     json_count(json, "bytes", entry_bytes(&found->hit.entry));
     json_count(json, "stored_bytes", entry_stored_bytes(&found->hit.entry));
     plan_write_json(json, &bundle->plan, bundle->details);
+    if (report) schedule_report_write_json(json, report);
     json_end_object(json);
 }
 
@@ -37,6 +40,11 @@ static void print_graph(Pool *pool, const Plan *plan, const Graph *graph) {
                    launch->grid[2], launch->block[0], launch->block[1], launch->block[2]);
             if (launch->shared) printf("  shared %u", launch->shared);
         }
+        Collective collective;
+        if (node_is_collective(&graph->nodes[i]) &&
+            collective_from_node(pool, &graph->nodes[i], &collective) == STATUS_OK)
+            printf("  %s", collective_show(pool, &collective) +
+                               strlen(collective_names[collective.kind]) + 1);
         for (const char *before = "  after ";
              edge < graph->edge_count && graph->edges[edge].to == i; edge++, before = ",")
             printf("%s%u", before, graph->edges[edge].from);
@@ -73,12 +81,15 @@ static void print_bundle(Pool *pool, const Found *found) {
 static Status inspect_one(void *context, Pool *pool, const Wanted *wanted) {
     Inspection *inspection = context;
     Found found;
+    const Item *report;
     TRY(lookup(inspection->cache, pool, wanted, &found));
+    TRY(schedule_report_read(pool, &found.bundle.plan, &report));
     if (inspection->call->json) {
-        write_json(&inspection->json, &found);
+        write_json(&inspection->json, &found, report);
     } else {
         if (inspection->shown++) printf("\n");
         print_bundle(pool, &found);
+        schedule_report_print(report);
     }
     return STATUS_OK;
 }
@@ -97,7 +108,7 @@ static Status run(Invocation *call) {
 const Command inspect_command = {
     .name = "inspect",
     .operands = "LOCK|KEY",
-    .summary = "Show a bundle's key text, tensors, kernels and graphs",
+    .summary = "Show a bundle's key text, tensors, kernels, graphs and schedule",
     .details =
         "It shows all of a lock file's bundles unless options choose some, and needs no GPU.",
     .least_operands = 1,

@@ -1,0 +1,27 @@
+// Estimates how long each node takes, from a profile or else from a model of the machine.
+#ifndef AOT_PASSES_COSTS_H
+#define AOT_PASSES_COSTS_H
+
+#include "aot/passes/edges.h"
+#include "aot/passes/profile.h"
+
+// docs/scheduling.md gives their meaning. Rates are for one second.
+typedef struct {
+    double collective_multiplier, compute_multiplier;
+    int64_t ranks; // of a communicator whose size is left open
+    double bus_bandwidth, network_bandwidth, memory_bandwidth, flop_rate;
+    const Profile *profile;
+} CostOptions;
+
+// For each node.
+typedef struct {
+    int64_t *times;  // in nanoseconds, multiplied
+    uint32_t *ranks; // that a collective's time is for
+    bool *is_from_profile;
+} Costs;
+
+// The first resources of `accesses` are the plan's tensors. `flops` is for each node.
+Status costs_estimate(Pool *pool, const CostOptions *options, const Plan *plan, const Graph *graph,
+                      const Accesses *accesses, const double *flops, Costs *costs);
+
+#endif

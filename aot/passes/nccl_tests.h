@@ -1,0 +1,11 @@
+// Reads the tables that NVIDIA's nccl-tests print, such as all_reduce_perf's, as a profile.
+#ifndef AOT_PASSES_NCCL_TESTS_H
+#define AOT_PASSES_NCCL_TESTS_H
+
+#include "aot/passes/profile.h"
+
+bool is_nccl_tests_output(const char *text);
+// Adds the out-of-place times, unsorted. The text may hold several runs.
+Status nccl_tests_read(Pool *pool, const char *path, const char *text, Profile *profile);
+
+#endif

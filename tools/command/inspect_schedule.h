@@ -1,0 +1,14 @@
+// Shows the report that the passes leave in a plan with collectives.
+#ifndef TOOLS_COMMAND_INSPECT_SCHEDULE_H
+#define TOOLS_COMMAND_INSPECT_SCHEDULE_H
+
+#include "base/document.h"
+#include "bundle/plan.h"
+
+// `report` is NULL if the plan has none.
+Status schedule_report_read(Pool *pool, const Plan *plan, const Item **report);
+// As the member "schedule".
+void schedule_report_write_json(Json *json, const Item *report);
+void schedule_report_print(const Item *report);
+
+#endif
