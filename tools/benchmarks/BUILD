@@ -24,3 +24,13 @@ sh_binary(
     ],
     env = {"MEGAAOT_TOOLKIT": PREFIX},
 )
+
+sh_binary(
+    name = "schedule",
+    srcs = ["schedule.sh"],
+    data = [
+        "gpt_schedule.py",
+        "//tools/command:megaaot",
+    ],
+    env = {"MEGAAOT_TOOLKIT": PREFIX},
+)
