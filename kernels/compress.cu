@@ -22,7 +22,8 @@ extern "C" __global__ void to_bf16(const float *from, unsigned short *to, size_t
     size_t i = first_element();
     if (i + per_thread <= count) {
         const float4 in = *reinterpret_cast<const float4 *>(from + i);
-        *reinterpret_cast<ushort4 *>(to + i) = {narrow(in.x), narrow(in.y), narrow(in.z), narrow(in.w)};
+        *reinterpret_cast<ushort4 *>(to + i) =
+            {narrow(in.x), narrow(in.y), narrow(in.z), narrow(in.w)};
     } else {
         for (; i < count; i++) to[i] = narrow(from[i]);
     }

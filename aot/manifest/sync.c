@@ -52,6 +52,27 @@ static Status check_something_to_sync(const Manifest *manifest, const Step *sync
     return STATUS_OK;
 }
 
+// A step that updates a weight from a gradient that is yet to be shared would part the ranks.
+static Status check_not_update(const Manifest *manifest, const Step *step, const Survey *survey) {
+    const Argument *gradient = NULL, *weight = NULL;
+    for (size_t a = 0; a < step->argument_count; a++) {
+        const Argument *argument = &step->arguments[a];
+        if (argument->use == USE_VALUE) continue;
+        const size_t group = manifest->group_of[argument->tensor];
+        if (group && argument->use != USE_OUT && survey->syncs[group - 1] &&
+            survey->syncs[group - 1] > step)
+            gradient = argument;
+        if (manifest->tensors[argument->tensor].role == ROLE_PARAMETER && argument->use != USE_IN)
+            weight = argument;
+    }
+    if (!gradient || !weight || step->kind != STEP_LAUNCH) return STATUS_OK;
+    return MISTAKE(gradient->place,
+                   "this updates '%s' from '%s' before its sync, so the ranks would drift apart; "
+                   "move the sync above it",
+                   manifest->tensors[weight->tensor].name,
+                   manifest->tensors[gradient->tensor].name);
+}
+
 static Status survey_graph(Pool *pool, const Manifest *manifest, const GraphSpec *graph,
                            Survey *survey) {
     NEW(pool, survey->usages, manifest->tensor_count);
@@ -66,6 +87,8 @@ static Status survey_graph(Pool *pool, const Manifest *manifest, const GraphSpec
         for (size_t a = 0; a < step->argument_count; a++)
             TRY(note_use(manifest, step, &step->arguments[a], ++turn, survey));
     }
+    for (size_t i = 0; i < graph->step_count; i++)
+        TRY(check_not_update(manifest, &graph->steps[i], survey));
     return STATUS_OK;
 }
 

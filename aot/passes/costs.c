@@ -1,6 +1,7 @@
 #include "aot/passes/costs.h"
 
 #include <math.h>
+#include <string.h>
 
 // A ring of more ranks than this leaves its machine.
 enum { RANKS_PER_MACHINE = 8 };
@@ -38,6 +39,18 @@ static Status estimate_collective(Pool *pool, const CostOptions *options, const 
     };
     double time = ring_time(options, wanted);
     costs->is_from_profile[index] = profile_collective(options->profile, wanted, &time);
+    // With the size left open, such a profile would be ignored for no reason that the user chose.
+    const Profile *profile = options->profile;
+    for (size_t i = 0; i < profile->collective_count; i++) {
+        const CollectiveTiming *other = &profile->collectives[i];
+        if (!collective.ranks && !costs->is_from_profile[index] && other->kind == wanted.kind &&
+            (!other->communicator[0] || strcmp(other->communicator, wanted.communicator) == 0))
+            return FAILURE(STATUS_INVALID,
+                           "the profile times %s on %u ranks, and the schedule is for %u; set "
+                           "`ranks: %u` under `schedule`, or add the dim %s" SIZE_DIM_SUFFIX,
+                           collective_names[wanted.kind], other->ranks, wanted.ranks, other->ranks,
+                           wanted.communicator);
+    }
     costs->ranks[index] = wanted.ranks;
     costs->times[index] = nanoseconds(time * options->collective_multiplier);
     return STATUS_OK;
