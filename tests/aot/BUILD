@@ -5,7 +5,9 @@ c_test(
     srcs = [
         "buckets_test.cc",
         "edges_test.cc",
+        "gradients_test.cc",
         "manifest_test.cc",
+        "profile_test.cc",
         "sources_test.cc",
         "workers_test.cc",
     ],

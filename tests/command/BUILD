@@ -15,6 +15,7 @@ cc_binary(
         data = [
             "helpers.py",
             ":libscripted_nvrtc.so",
+            "//tests/programs:collectives",
         ],
     )
     for name in [
@@ -24,6 +25,17 @@ cc_binary(
         "select_test",
     ]
 ]
+
+python_test(
+    name = "collectives_test",
+    data = [
+        "helpers.py",
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libnccl.so.2",
+        "//tests/gpu:ranks.py",
+        "//tests/programs:bundles",
+    ],
+)
 
 c_test(
     name = "npy_test",

@@ -7,11 +7,17 @@ from pathlib import Path
 import pytest
 from helpers import KERNEL, digests, edit, keys, small, use_scripted_nvrtc, write
 
-# The regression example, as the NVRTC that ./dev installs builds it.
+# As the NVRTC that ./dev installs builds them. The second goes through every pass.
+GOLDEN_COMPILER = "nvrtc 13.0 4b2ee653c9eaa4d1ca9a2c1630448577"
 GOLDEN = {
-    "compiler": "nvrtc 13.0 4b2ee653c9eaa4d1ca9a2c1630448577",
-    "revision": "c18c05e0953f8edb59dd1f5ef0ec6ada",
-    "digests": ["dc292b2656c4322147910bafdf6cdac8", "0cbae4f855e9eb76b1d0f2b70e9ae2b3"],
+    "regression": {
+        "revision": "c18c05e0953f8edb59dd1f5ef0ec6ada",
+        "digests": ["dc292b2656c4322147910bafdf6cdac8", "0cbae4f855e9eb76b1d0f2b70e9ae2b3"],
+    },
+    "collectives": {
+        "revision": "0a5969c68f1aaef1bb08e7a5f8db228f",
+        "digests": ["c043d3801e20ed7d4121d7d75b03cc73", "4606c3efdb14326e65a1c8fde9e5f731"],
+    },
 }
 
 FULL = {
@@ -192,16 +198,20 @@ def test_check_finds_a_source_that_is_not_reproducible(megaaot, tmp_path):
     assert "the cache has" in error
 
 
-def test_the_golden_bundle(megaaot, regression, tmp_path):
-    result = megaaot.json("build", regression, env={"MEGAAOT_EVENT_FILES": tmp_path / "files"})
+@pytest.mark.parametrize("name", GOLDEN)
+def test_the_golden_bundles(megaaot, regression, tmp_path, name):
+    golden = GOLDEN[name]
+    is_example = name == "regression"
+    manifest = regression if is_example else megaaot.top / f"tests/programs/{name}/{name}.yaml"
+    result = megaaot.json("build", manifest, env={"MEGAAOT_EVENT_FILES": tmp_path / "files"})
     recipe = Path(megaaot.events("before_build")[0]["attributes"]["source_file"]).read_text()
     compiler = recipe.splitlines()[1].removeprefix("compiler ")
-    if compiler != GOLDEN["compiler"]:
-        pytest.skip(f"the golden bundle is from {GOLDEN['compiler']}, and this is {compiler}")
-    assert result["revision"] == GOLDEN["revision"], (
+    if compiler != GOLDEN_COMPILER:
+        pytest.skip(f"the golden bundles are from {GOLDEN_COMPILER}, and this is {compiler}")
+    assert result["revision"] == golden["revision"], (
         f"the revision has changed; if that is meant, record it with {digests(result)}"
     )
-    assert digests(result) == GOLDEN["digests"], (
+    assert digests(result) == golden["digests"], (
         "one key now has other bytes: raise RECIPE_VERSION in aot/assemble.c, and UNIT_VERSION in "
         "aot/compile/unit.c if the machine code changed"
     )

@@ -1,5 +1,7 @@
 load("//tests:rules.bzl", "c_test", "python_test")
 
+exports_files(["ranks.py"])
+
 PROGRAMS = [
     "conftest.py",
     "//examples/regression:train",
@@ -19,6 +21,11 @@ RECORDING = [
 python_test(
     name = "adapter_test",
     data = RECORDING + ["conftest.py"],
+)
+
+python_test(
+    name = "manifest_ranks_test",
+    data = PROGRAMS + ["ranks.py"],
 )
 
 python_test(

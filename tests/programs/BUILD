@@ -3,12 +3,17 @@ load(":bundles.bzl", "built_bundles")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
+filegroup(
+    name = "collectives",
+    srcs = glob(["collectives/*"]),
+)
+
 # A directory with a lock file for each manifest and the shared cache `shared`, built with no GPU.
 built_bundles(
     name = "bundles",
-    srcs = glob([
-        "collectives/*",
-        "features/*",
-    ]) + ["//examples/regression:manifest"],
+    srcs = glob(["features/*"]) + [
+        ":collectives",
+        "//examples/regression:manifest",
+    ],
     toolkit = PREFIX,
 )
