@@ -168,12 +168,12 @@ def estimate(directory: Path) -> None:
             print("| " + " | ".join(map(str, cells)) + " |")
 
 
-def time_passes(directory: Path, outline: Outline) -> tuple[Any, float]:
+def time_passes(directory: Path, manifest: dict[str, Any]) -> tuple[Any, float]:
     """The best of three. It includes lowering, which is where gradients are bucketed."""
     best = float("inf")
     for attempt in range(3):
         # A new key each time, with its kernels already compiled.
-        bundle = build(directory, outline.manifest(8) | {"config": {"attempt": attempt}})
+        bundle = build(directory, manifest | {"config": {"attempt": attempt}})
         events = map(json.loads, (directory / "events.jsonl").read_text().splitlines())
         last = {event["name"]: event["time"] for event in events}
         best = min(best, last["after_schedule"] - last["before_build"])
@@ -182,12 +182,15 @@ def time_passes(directory: Path, outline: Outline) -> tuple[Any, float]:
 
 def scaling(directory: Path) -> None:
     print("| Step | Nodes | Collectives | Passes, ms | For each node, us |\n|---|---|---|---|---|")
-    for name, depths in {
-        "Bucketed": (64, 256, 1024, 2048),
-        "Sharded": (36, 144, 576, 1152),
-    }.items():
-        for layers in depths:
-            bundle, seconds = time_passes(directory, Outline(layers, sharded=name == "Sharded"))
+    freedoms = ["reorder_collectives", "group_collectives", "sink_past_collectives"]
+    for name, least, schedule in [
+        ("Bucketed", 64, {}),
+        ("Sharded", 37, {}),
+        ("Sharded, all moves allowed", 37, dict.fromkeys(freedoms, True)),
+    ]:
+        for layers in (least, 4 * least, 16 * least):
+            outline = Outline(layers, sharded=name != "Bucketed")
+            bundle, seconds = time_passes(directory, outline.manifest(8, "average", **schedule))
             nodes = len(bundle["graphs"][0]["nodes"])
             collectives = len(bundle["schedule"]["graphs"][0]["collectives"])
             times = f"{1e3 * seconds:.0f} | {1e6 * seconds / nodes:.1f}"
