@@ -37,12 +37,44 @@ python_test(
     ],
 )
 
+python_test(
+    name = "loops_test",
+    data = RECORDING + ["conftest.py"],
+)
+
+python_test(
+    name = "jobs_test",
+    size = "large",
+    data = RECORDING + [
+        "conftest.py",
+        "full_gpu.py",
+    ],
+)
+
 c_test(
     name = "kernels_test",
     deps = [
         "//tests/loader:any_driver",
         "//tests/loader:fixture",
     ],
+)
+
+# ranks_test.py runs its cases, where there is a GPU.
+c_test(
+    name = "ranks_cases",
+    srcs = ["//tests/ranks:any_nccl_test.cc"],
+    tags = ["manual"],
+    deps = ["//tests/ranks:fixture"],
+)
+
+RANKS = [
+    ":ranks_cases",
+    "//tests/ranks:any_nccl_test.cc",
+]
+
+python_test(
+    name = "ranks_test",
+    data = PROGRAMS + RANKS + ["ranks.py"],
 )
 
 python_test(
@@ -54,7 +86,7 @@ python_test(
 sh_test(
     name = "pack",
     srcs = ["run.sh"],
-    data = glob(["*.py"]) + PROGRAMS[1:] + RECORDING + [
+    data = glob(["*.py"]) + PROGRAMS[1:] + RANKS + RECORDING + [
         ":kernels_test",
         "//tests:conftest.py",
         "//tools/command:megaaot",
