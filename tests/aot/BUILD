@@ -5,7 +5,9 @@ c_test(
     srcs = [
         "buckets_test.cc",
         "edges_test.cc",
+        "gradients_test.cc",
         "manifest_test.cc",
+        "profile_test.cc",
         "sources_test.cc",
         "workers_test.cc",
     ],
@@ -20,4 +22,15 @@ c_test(
         "//aot/passes",
         "//base",
     ],
+)
+
+c_test(
+    name = "schedule_test",
+    srcs = [
+        "random_plans_test.cc",
+        "schedule_fixture.cc",
+        "schedule_fixture.h",
+        "schedule_test.cc",
+    ],
+    deps = ["//aot/passes"],
 )

@@ -24,6 +24,11 @@ python_test(
 )
 
 python_test(
+    name = "manifest_ranks_test",
+    data = PROGRAMS + ["ranks.py"],
+)
+
+python_test(
     name = "recording_test",
     size = "large",
     data = RECORDING + [
