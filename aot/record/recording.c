@@ -353,6 +353,21 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
     return status == STATUS_CORRUPT ? STATUS_INVALID : status;
 }
 
+// A job whose shared cache is read-only, or full, can still train from its local one.
+static Status publish(megaaot_recording *recording, Found *found) {
+    Cache *cache = &recording->cache;
+    bool wrote;
+    SavedFailure saved;
+    failure_save(&saved,
+                 cache_publish(cache, &recording->pool, lookup_judge(found), &found->hit, &wrote));
+    const bool is_kept =
+        saved.status == STATUS_ENVIRONMENT &&
+        !cache_find_local(cache, &recording->pool, recording->key.digest, &(Hit){0});
+    const Status status = failure_restore(&saved);
+    if (is_kept) events_fault(cache->events, cache->shared[0].root);
+    return is_kept ? STATUS_OK : status;
+}
+
 static Status finish(megaaot_recording *recording, megaaot_call_function *make_inputs,
                      megaaot_call_function *run_plain, void *user) {
     TRY(usable(recording, make_inputs && run_plain));
@@ -375,8 +390,7 @@ static Status finish(megaaot_recording *recording, megaaot_call_function *make_i
     TRY(entry_pack(pool, recording->key, found.hit.parts, verification.job.part_count,
                    &found.hit.entry));
     TRY(stage_store(&recording->cache, &found.hit));
-    bool wrote;
-    return cache_publish(&recording->cache, pool, lookup_judge(&found), &found.hit, &wrote);
+    return publish(recording, &found);
 }
 
 megaaot_status megaaot_record_finish(megaaot_recording *recording,

@@ -34,10 +34,16 @@ static Status call_plain(void *context, const Trial *trial, size_t index) {
                : STATUS_OK;
 }
 
-// With one batch three times over, an input that the graph ignores would go unnoticed.
+// With one batch three times over, an input that the graph ignores would go unnoticed. Single
+// numbers, such as a count, are no batch, and may have no other valid value.
 static Status check_inputs_differ(const Run *run) {
+    const Plan *plan = run->given->plan;
+    bool has_batch = false;
+    for (const Tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count;
+         tensor++)
+        has_batch |= tensor->role == ROLE_INPUT && tensor_bytes(tensor) > type_size(tensor->type);
     const size_t round = run->inputs.size / TRIAL_ROUNDS;
-    if (round == 0 || memcmp(run->inputs.data, run->inputs.data + round, 2 * round) != 0)
+    if (!has_batch || memcmp(run->inputs.data, run->inputs.data + round, 2 * round) != 0)
         return STATUS_OK;
     return FAILURE(
         STATUS_INVALID,

@@ -469,6 +469,16 @@ TEST_F(Recorder, GradientsHaveMemoryOnlyWhereARecordingUsesThem) {
     EXPECT_EQ(get<float>("a.grad"), (std::vector<float>{9, 8, 7, 6}));
 }
 
+TEST_F(Recorder, ASharedCacheThatCannotBeWrittenCostsNoRecording) {
+    std::filesystem::create_directories(path("shared/v1"));
+    std::filesystem::create_symlink("/dev/null", path("shared/v1/recorded"));
+    setenv("MEGAAOT_SHARED", path("shared").c_str(), 1);
+    EXPECT_OK(begin());
+    EXPECT_OK(finish());
+    EXPECT_OK(load());
+    unsetenv("MEGAAOT_SHARED");
+}
+
 TEST_F(Recorder, WithASigningKeyOnlyWhatItSignedIsLoaded) {
     PublicKey key;
     ASSERT_OK(signer_create(&pool, path("key").c_str(), &key));
