@@ -1,11 +1,13 @@
 """The library's objects, each freed when Python lets go of it."""
 
+import contextlib
 import ctypes
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from megaaot._errors import Error
 from megaaot._library import CTensor, Layout, c_tensors, library
 
 Scalar = bool | int | float | str
@@ -44,6 +46,36 @@ class Arena(Handle):
         library().megaaot_arena_release_scratch(self.pointer)
 
 
+class Communicator(Handle):
+    ID_BYTES = 128
+
+    def __init__(self, identity: bytes, rank: int, size: int) -> None:
+        super().__init__()
+        self.size = size
+        library().megaaot_communicator_from_id(identity, rank, size, 0, self.pointer)
+        self._own(library().megaaot_communicator_free)
+
+    @classmethod
+    def make_id(cls) -> bytes:
+        made = ctypes.create_string_buffer(cls.ID_BYTES)
+        library().megaaot_make_id(made)
+        return made.raw
+
+    def check(self) -> None:
+        library().megaaot_communicator_check(self.pointer)
+
+    def on_recorders(self, work: Callable[[], None]) -> None:
+        """After a miss, one rank for each missing bundle works. If it fails, every rank does."""
+        try:
+            if library().megaaot_should_record(self.pointer):
+                work()
+        except Exception as error:
+            with contextlib.suppress(Error):
+                library().megaaot_meet(self.pointer, f"cannot record: {error}".encode(), 0)
+            raise
+        library().megaaot_meet(self.pointer, None, 0)
+
+
 class Request(Handle):
     def __init__(
         self,
@@ -62,6 +94,9 @@ class Request(Handle):
             library().megaaot_request_dim(self.pointer, dim.encode(), size)
         for field, value in config.items():
             self._set(field.encode(), value)
+
+    def give(self, communicator: Communicator) -> None:
+        library().megaaot_request_communicator(self.pointer, None, communicator.pointer)
 
     def _set(self, field: bytes, value: Scalar) -> None:
         if isinstance(value, bool):

@@ -56,6 +56,21 @@ class Call(ctypes.Structure):
     _fields_ = (("graph", c_char_p), ("round", c_int), ("is_first", c_int), ("seed", c_uint64))
 
 
+class CGradient(ctypes.Structure):
+    _fields_ = (("type", c_char_p), ("bytes", c_size_t), ("bucket", c_size_t), ("offset", c_size_t))
+
+
+class CCollective(ctypes.Structure):
+    _fields_ = (
+        ("operation", c_char_p),
+        ("type", c_char_p),
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+        ("communicator", c_char_p),
+        ("contents", c_char_p),
+    )
+
+
 CallFunction = ctypes.CFUNCTYPE(c_int, POINTER(Call), c_void_p)
 
 _HANDLE, _OUT, _TEXT = c_void_p, POINTER(c_void_p), c_char_p
@@ -65,10 +80,17 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "arena_move": (_HANDLE, c_size_t, _OUT),
     "arena_release_scratch": (_HANDLE,),
     "arena_reserve": (c_int, POINTER(CTensor), c_size_t, c_size_t, _OUT),
+    "communicator_check": (_HANDLE,),
+    "communicator_from_id": (c_void_p, c_int, c_int, c_double, _OUT),
     "find_graph": (_HANDLE, _TEXT, _OUT),
     "find_tensor": (_HANDLE, _TEXT, POINTER(POINTER(CTensor))),
     "launch": (_HANDLE, c_void_p),
     "load": (_HANDLE, _OUT),
+    "make_id": (c_void_p,),
+    "mark_join": (_HANDLE, c_void_p),
+    "mark_ready": (_HANDLE, POINTER(CCollective), c_size_t, c_void_p),
+    "meet": (_HANDLE, _TEXT, c_double),
+    "pack_buckets": (POINTER(CGradient), c_size_t, c_size_t, c_size_t, c_size_t, c_int),
     "record_begin": (_HANDLE, _HANDLE, _OUT),
     "record_constant": (_HANDLE, c_void_p, c_size_t),
     "record_finish": (_HANDLE, CallFunction, CallFunction, c_void_p),
@@ -79,6 +101,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "record_random": (_HANDLE, c_void_p, c_void_p, c_uint64),
     "record_tensor": (_HANDLE, POINTER(CTensor), c_size_t),
     "request_bool": (_HANDLE, _TEXT, c_int),
+    "request_communicator": (_HANDLE, _TEXT, _HANDLE),
     "request_dim": (_HANDLE, _TEXT, c_int64),
     "request_float": (_HANDLE, _TEXT, c_double),
     "request_from_arena": (_TEXT, _TEXT, c_size_t, _HANDLE, _OUT),
@@ -93,10 +116,12 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
     "arena_free": (None, _HANDLE),
     "bundle_key": (_TEXT, _HANDLE),
     "bundle_note": (_TEXT, _HANDLE, _TEXT),
+    "communicator_free": (None, _HANDLE),
     "last_error": (_TEXT,),
     "random_offset": (c_uint64, _HANDLE),
     "request_free": (None, _HANDLE),
     "set_random": (None, _HANDLE, c_uint64, c_uint64),
+    "should_record": (c_int, _HANDLE),
     "stop_watching": (None,),
     "unload": (None, _HANDLE),
 }

@@ -43,6 +43,16 @@ python_test(
 )
 
 python_test(
+    name = "parallel_test",
+    size = "large",
+    data = RECORDING + [
+        "conftest.py",
+        "parallel_trainers.py",
+        "ranks.py",
+    ],
+)
+
+python_test(
     name = "jobs_test",
     size = "large",
     data = RECORDING + [

@@ -222,6 +222,21 @@ def test_gradients_are_what_they_would_be(adapter, script, has_unused):
     agree(adapter, script, has_unused=has_unused)
 
 
+def test_an_update_can_be_given_the_count(adapter):
+    def script(loop):
+        def divided(count):
+            for parameter in loop.model.parameters():
+                parameter.grad /= count
+            return loop.update()
+
+        accumulate, update = loop.wrap(loop.backward), loop.wrap(divided)
+        for count in (1, 3):
+            losses = [accumulate(x) for x in loop.batches[:count]]
+            loop.note(losses, update(torch.tensor(count, device=DEVICE)))
+
+    agree(adapter, script)
+
+
 def test_an_update_with_no_gradients_is_refused(adapter):
     loop = Loop(adapter)
     with pytest.raises(adapter.UsageError, match="reads gradients, and no parameter has one"):

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from megaaot.torch import _tensors
+
 Parameters = Mapping[str, torch.Tensor]
 Names = frozenset[str]
 
@@ -82,19 +84,16 @@ def like(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def stand_ins(parameters: Parameters) -> dict[str, torch.Tensor]:
-    """Gradients whose values don't matter, so that they can all share the largest one's memory.
-
-    Each has a storage of its own, or torch.compile would make code that counts on their overlap.
-    """
+    """Gradients whose values don't matter, so that they can all share the largest one's memory."""
     layouts = {name: like(parameter) for name, parameter in parameters.items()}
     memory: dict[torch.dtype, torch.Tensor] = {}
     made = {}
     for name, layout in sorted(layouts.items(), key=lambda item: -item[1].numel()):
-        options: dict[str, Any] = {"dtype": layout.dtype, "device": parameters[name].device}
         if layout.dtype not in memory:
-            memory[layout.dtype] = torch.full((layout.numel(),), 1e-3, **options)
-        storage = torch.from_dlpack(memory[layout.dtype]).untyped_storage()
-        made[name] = torch.empty(0, **options).set_(storage, 0, layout.shape, layout.stride())
+            memory[layout.dtype] = parameters[name].new_full(
+                (layout.numel(),), 1e-3, dtype=layout.dtype
+            )
+        made[name] = _tensors.apart(memory[layout.dtype], layout)
     return made
 
 

@@ -11,17 +11,12 @@ from megaaot._handles import Bundle
 from megaaot._library import library
 from megaaot.torch import _gradients, _record, _tensors, _trees
 from megaaot.torch._rates import Rate
-from megaaot.torch._residence import Residence
 
 
 class Loaded:
-    def __init__(
-        self,
-        bundle: Bundle,
-        inputs: list[str],
-        residence: Residence,
-        parameters: _gradients.Parameters,
-    ) -> None:
+    def __init__(self, bundle: Bundle, subject: _record.Subject) -> None:
+        residence, inputs = subject.residence, [*subject.call.tensors, *subject.survey.extras]
+
         def view(name: str) -> torch.Tensor:
             return _tensors.view_of(bundle.tensor(name), residence.device, bundle)
 
@@ -33,7 +28,9 @@ class Loaded:
         with torch.inference_mode(False):
             self.inputs = [(n, n.encode(), view(n), bundle.tensor(n).bytes) for n in inputs]
             self.make_outputs = _trees.builder(note["outputs"], view)
-        self.attach(parameters)
+        self.parallel, self.ranks = subject.parallel, note.get("ranks", {})
+        self.buffers = bundle.graph(_record.BUFFERS) if self.ranks.get("has_buffers") else None
+        self.attach(subject.inventory.trainable())
 
     def attach(self, parameters: _gradients.Parameters) -> None:
         with torch.inference_mode(False):
@@ -61,6 +58,10 @@ class Loaded:
         for rate in rates:
             rate.send()
         self.gradients.before()
+        if self.parallel and self.ranks["has_forward"]:
+            if self.buffers and self.parallel.are_buffers_due():
+                lib.megaaot_launch(self.buffers, stream.cuda_stream)
+            self.parallel.note_forward(self.ranks["has_synced"])
         lib.megaaot_set_random(handle, self.generator.initial_seed(), self.generator.get_offset())
         lib.megaaot_launch(self.graph, stream.cuda_stream)
         self.generator.set_offset(lib.megaaot_random_offset(handle))

@@ -28,7 +28,7 @@ from torch.optim.swa_utils import AveragedModel
 from megaaot._errors import UsageError
 from megaaot._handles import Scalar
 from megaaot.torch import _code, _rates, _tensors
-from megaaot.torch._state import MODULE_INTERNALS, Inventory
+from megaaot.torch._state import MODULE_INTERNALS, Inventory, refuse_ddp
 from megaaot.torch._trees import field_name
 from megaaot.torch._watch import ABSENT, Watch, cell_value
 
@@ -71,6 +71,8 @@ class Reach:
         self.watch = Watch()
         self._inventory = inventory
         self._state_names = {id(slot.tensor): slot.name for slot in inventory.slots}
+        # Each rank has another, and all have one key.
+        self._device = next(str(slot.tensor.device) for slot in inventory.slots if not slot.home)
         self._seen: dict[int, tuple[str, object]] = {}
         self._files: dict[str, set[str]] = collections.defaultdict(set)
         self._functions: collections.Counter[str] = collections.Counter()
@@ -93,9 +95,24 @@ class Reach:
         self._patches("functional", vars(torch.nn.functional))
         while any([self._take_named(*entry) for entry in list(self._by_name)]):
             pass
+        self._job()
         for label, parts in self._files.items():
             self.code[f"source:{field_name(label)}"] = _code.digest(repr(sorted(parts)).encode())
         self.watch.seal()
+
+    def _job(self) -> None:
+        """A step that asks for its place in the job bakes the answer in."""
+        is_asked = {
+            "world_size": "get_world_size" in self._words
+            or torch.nn.SyncBatchNorm in self._classes,
+            "rank": "get_rank" in self._words,
+        }
+        if any(is_asked.values()) and torch.distributed.is_available():
+            self.watch.probes.append(torch.distributed.is_initialized)
+            for name in (
+                filter(is_asked.get, is_asked) if torch.distributed.is_initialized() else ()
+            ):
+                self._set(f"distributed.{name}", getattr(torch.distributed, f"get_{name}")())
 
     def _set(self, path: str, value: Scalar) -> None:
         if isinstance(value, str) and len(value) > TEXT_MAX:
@@ -105,6 +122,8 @@ class Reach:
         self.fields[path] = value
 
     def _text(self, path: str, value: Any, whole: bool) -> str:
+        if type(value) in (str, torch.device) and str(value) == self._device:
+            return "the state's GPU"
         if isinstance(value, _SCALARS + _BY_REPR):
             if isinstance(value, itertools.count):
                 self.watch.probes.append(value.__repr__)
@@ -209,6 +228,7 @@ class Reach:
 
     def _module(self, path: str, module: torch.nn.Module, whole: bool) -> str:
         attributes = vars(module)
+        refuse_ddp(path, module)
         if "_orig_mod" in module._modules:
             context = attributes.get("dynamo_ctx")
             options = getattr(context, "compiler_config", None) or {}

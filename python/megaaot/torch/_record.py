@@ -12,13 +12,23 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._handles import Request
 from megaaot._library import CallFunction, CTensor, c_tensors, library
-from megaaot.torch import _capture, _gradients, _tensors, _traces, _trees, _updates
+from megaaot.torch import (
+    _buckets,
+    _capture,
+    _code,
+    _gradients,
+    _parallel,
+    _tensors,
+    _traces,
+    _trees,
+    _updates,
+)
 from megaaot.torch._call import Call, dense_like, vary
 from megaaot.torch._key import Survey
 from megaaot.torch._residence import Residence
 from megaaot.torch._state import Inventory
 
-GRAPH, OUTPUT, NOTE = "step", "output", "torch"
+GRAPH, BUFFERS, OUTPUT, NOTE = "step", "buffers", "output", "torch"
 _LAST_ROUND = 2
 _CONSTANTS = range(0x4800_0000_0000, 0x5000_0000_0000)
 
@@ -28,6 +38,7 @@ class Subject:
     function: Callable[..., Any]
     call: Call
     held: _gradients.Names | None  # which parameters have a gradient, if the key says
+    parallel: _parallel.Parallel | None
     inventory: Inventory
     residence: Residence
     survey: Survey
@@ -54,7 +65,13 @@ class _Recorder:
             n: p.grad is not None and p.grad.data_ptr() for n, p in self.parameters.items()
         }
         self.displaced = displaced  # what has to be put back in them
+        self.marks = _buckets.Marks(recording)
+        self.surveyor = _buckets.Surveyor(self.parameters, self.is_syncing)
+        self.ranks: dict[str, Any] = {}  # what a data-parallel launch has to know
         self.failure: BaseException | None = None
+
+    def is_syncing(self) -> bool:
+        return self.subject.parallel is not None and self.subject.parallel.is_syncing
 
     def declare(self, name: str, role: str, tensor: torch.Tensor) -> torch.Tensor:
         """The library places a tensor that is on the meta device."""
@@ -94,7 +111,7 @@ class _Recorder:
 
     def run(self) -> Any:
         args, kwargs = self.subject.call.with_tensors(self.inputs)
-        with _updates.capturable(self.subject.inventory):
+        with _updates.capturable(self.subject.inventory), _parallel.refusing_collectives():
             return self.subject.function(*args, **kwargs)
 
     def check_inputs_unchanged(self) -> None:
@@ -115,6 +132,8 @@ class _Recorder:
         with contextlib.ExitStack() as hooks:
             for optimizer in self.subject.inventory.optimizers.values():
                 hooks.callback(optimizer.register_step_post_hook(on_step).remove)
+            if self.subject.parallel:
+                hooks.enter_context(self.surveyor.following())
             self.run()
         return frozenset(
             name
@@ -146,13 +165,25 @@ class _Recorder:
         self.drop_gradients()
         if self.use.leaves:
             self.keep_gradients()
+        if self.subject.parallel:
+            passes = [one.carried + one.order for one in self.surveyor.passes if one]
+            buckets = [_buckets.pack(self.parameters, order) for order in passes]
+            has_forward = bool(probe.produced or not probe.read)
+            self.ranks = {
+                "buckets": _code.digest(repr(buckets).encode()),
+                "accumulates": bool(probe.produced & self.use.leaves - applied),
+                "is_hidden": self.surveyor.is_hidden and any(len(one) > 1 for one in buckets),
+                "has_forward": has_forward,
+                "has_buffers": has_forward and bool(self.subject.parallel.buffers()),
+                "has_synced": self.surveyor.has_synced_last(),
+            }
 
     def rehearse(self) -> None:
         """Shows what every later call does."""
         before, host_random = self.subject.survey_again(), _traces.host_random_text()
         self.give_gradients()
         with _capture.refusing_waits():
-            outputs = self.run_whole()
+            outputs = self.run_reducing()
         self.drop_gradients()
         self.outputs = {
             name: self.declare(name, "output", dense_like(tensor, "meta"))
@@ -191,13 +222,24 @@ class _Recorder:
                     self.kept[name].copy_(gradient)
         return {name: tensor.detach() for name, tensor in tensors.items()}
 
-    def capture(self, pool: Any) -> None:
-        self.give_gradients()
+    def run_reducing(self) -> dict[str, torch.Tensor]:
+        """Verification leaves this out, so that it would show a fault in the buckets."""
+        if not self.subject.parallel:
+            return self.run_whole()
+        with _buckets.Reducer(self.surveyor, self.marks).following():
+            return self.run_whole()
+
+    def broadcast_buffers(self) -> None:
+        assert self.subject.parallel is not None
+        _buckets.broadcast(self.subject.parallel.buffers(), self.marks)
+
+    def capture(self, name: str, run: Callable[[], object], pool: Any) -> None:
         with _capture.own_generator(self.generator):
-            graph = _capture.capture(self.run_whole, pool, self.generator)
+            graph = _capture.capture(run, pool, self.generator)
             try:
-                name = GRAPH.encode()
-                library().megaaot_record_graph(self.recording, name, graph.raw_cuda_graph())
+                library().megaaot_record_graph(
+                    self.recording, name.encode(), graph.raw_cuda_graph()
+                )
                 counter = _capture.find_random(graph, self.generator)
                 if counter:
                     library().megaaot_record_random(self.recording, *counter)
@@ -213,6 +255,9 @@ class _Recorder:
         self.fill_inputs(call.round)
 
     def run_plain(self, call: Any) -> None:
+        # On one rank a broadcast changes nothing.
+        if call.graph == BUFFERS.encode():
+            return
         recorded = self.shape
         self.give_gradients()
         # A step that is said to ignore the gradients that it finds is given some.
@@ -244,6 +289,8 @@ class _Recorder:
         with _capture.allocating_from(pool, self.device):
             self.warm_up()
             self.rehearse()
+            if self.ranks.get("has_buffers"):
+                self.broadcast_buffers()
         _capture.drop_caches()
         for address, size in _capture.live_blocks(pool):
             if address in _CONSTANTS and size:
@@ -256,13 +303,16 @@ class _Recorder:
             self.prepare()
             _capture.drop_caches()
             pool = _capture.new_pool("megaaot_scratch_alloc")
-            self.capture(pool)
+            self.give_gradients()
+            self.capture(GRAPH, self.run_reducing, pool)
+            if self.ranks.get("has_buffers"):
+                self.capture(BUFFERS, self.broadcast_buffers, pool)
             self.subject.survey.watch.restore()
             _capture.drop_caches()
             # The plain step has memory of its own, unless it has kept something from the capture.
             if not _capture.live_blocks(pool):
                 self.subject.residence.release_scratch()
-            note = {"outputs": self.shape, "gradients": self.use.to_json()}
+            note = {"outputs": self.shape, "gradients": self.use.to_json(), "ranks": self.ranks}
             library().megaaot_record_note(self.recording, NOTE.encode(), json.dumps(note).encode())
             callbacks = self.callback(self.make_inputs), self.callback(self.run_plain)
             try:

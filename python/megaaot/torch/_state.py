@@ -65,7 +65,16 @@ def _nested_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
+def refuse_ddp(name: str, module: torch.nn.Module) -> None:
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        raise UsageError(
+            f"{name} is wrapped in DDP, which can't be recorded; use the model itself, and make "
+            "the step with data_parallel=True"
+        )
+
+
 def _add_module(inventory: Inventory, name: str, module: torch.nn.Module) -> None:
+    refuse_ddp(name, module)
     for key, parameter in module._parameters.items():
         if parameter is not None:
             inventory.add(f"{name}.{field_name(key)}", "parameter", parameter)

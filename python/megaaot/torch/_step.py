@@ -1,26 +1,23 @@
 """A step: finds the bundle for each call, and launches it."""
 
-import collections
+import contextlib
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 import torch
 
-from megaaot._errors import Error, MissError, UsageError
-from megaaot._handles import Bundle, Request, Scalar
-from megaaot.torch import _code, _gradients, _key, _record, _settings, _state
+from megaaot._errors import UsageError
+from megaaot.torch import _gradients, _key, _record, _settings, _state
 from megaaot.torch._call import Call, parameter_names
+from megaaot.torch._finder import Finder
 from megaaot.torch._launch import Loaded
+from megaaot.torch._parallel import Parallel
 from megaaot.torch._residence import Residence, house
-from megaaot.torch._sharing import Share
+from megaaot.torch._sharing import Share, objects_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-# A value that brings this many new keys within this many calls is taken to keep changing.
-CHANGES_MAX, CHANGES_WINDOW = 3, 100
 
 
 def _closed(*_: Any, **__: Any) -> Any:
@@ -46,21 +43,18 @@ class Step(Generic[P, R]):
         config: dict[str, Any],
         on_miss: str,
         slot: int | None,
+        data_parallel: bool,
     ) -> None:
-        self._function, self._name, self._slot = function, name, slot
+        self._function, self._slot = function, slot
         self._share, self._config = Share(state), config
-        self._on_miss = _settings.miss_policy(on_miss)
+        self._finder = Finder(name, on_miss)
         self._is_disabled = _settings.is_disabled()
         self._names = parameter_names(function)
         self._survey: _key.Survey | None = None
         self._residence: Residence | None = None
         self._inventory = _state.Inventory()
         self._trainable: dict[str, torch.Tensor] = {}
-        # None stands for a miss that is run plainly.
-        self._by_call: dict[tuple[Any, ...], Loaded | None] = {}
-        self._by_fields: dict[str, Loaded | None] = {}
-        self._values: dict[str, dict[str, int]] = collections.defaultdict(dict)
-        self._calls = 0
+        self._parallel = Parallel(objects_of(state), self._is_disabled) if data_parallel else None
         self._key: str | None = None
 
     @property
@@ -77,23 +71,23 @@ class Step(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._is_disabled:
-            return self._function(*args, **kwargs)
+            return self._run_plainly(args, kwargs)
         survey = self._refresh()
         call = Call(self._names, args, kwargs)
-        self._calls += 1
+        self._finder.calls += 1
         loaded = self._select(survey, call, None)
         if loaded is not None and loaded.use.needs is not None:
             held = _gradients.held(self._trainable)
             if not held and loaded.use.needs:
                 raise UsageError(
-                    f"the step '{self._name}' reads gradients, and no parameter has one; run a "
-                    "backward pass before it"
+                    f"the step '{self._finder.name}' reads gradients, and no parameter has one; "
+                    "run a backward pass before it"
                 )
             if held != loaded.use.needs:
                 loaded = self._select(survey, call, held)
         self._key = loaded.bundle.key if loaded else None
         if loaded is None:
-            return self._function(*args, **kwargs)
+            return self._run_plainly(args, kwargs)
         result: R = loaded.launch(call.tensors | survey.extras, self._inventory.rates)
         return result
 
@@ -123,6 +117,10 @@ class Step(Generic[P, R]):
         self._key = loaded.bundle.key if loaded else None
         residence.expected_gradients = held
 
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, a data-parallel step accumulates gradients and doesn't average them."""
+        return self._parallel.syncing(False) if self._parallel else contextlib.nullcontext()
+
     def release_scratch(self) -> None:
         """Gives back the memory for activations, until any step of this state is next called."""
         if self._residence is not None:
@@ -133,12 +131,17 @@ class Step(Generic[P, R]):
         self.release_scratch()
         self._move_to(None)
         self._share.leave()
-        self._function, self._config = _closed, {}
+        self._function, self._config, self._parallel = _closed, {}, None
         self._survey, self._inventory, self._trainable = None, _state.Inventory(), {}
 
+    def _run_plainly(self, args: Any, kwargs: Any) -> R:
+        if self._parallel is None:
+            return self._function(*args, **kwargs)
+        result: R = self._parallel.run_plainly(self._function, args, kwargs)
+        return result
+
     def _move_to(self, residence: Residence | None) -> None:
-        self._by_call.clear()
-        self._by_fields.clear()
+        self._finder.forget()
         self._residence = residence
 
     def _take_survey(self) -> _key.Survey:
@@ -157,87 +160,36 @@ class Step(Generic[P, R]):
         trainable = self._inventory.trainable()
         # The bundles stay right when a parameter is replaced by one like it.
         if list(map(id, trainable.values())) != list(map(id, self._trainable.values())):
-            for loaded in filter(None, self._by_fields.values()):
+            for loaded in filter(None, self._finder.by_fields.values()):
                 loaded.attach(trainable)
         self._trainable = trainable
         self._survey = self._take_survey()
         return self._survey
 
-    def _check_settled(self, fields: dict[str, Scalar]) -> None:
-        """Each new value costs a recording, so one that never settles would stall the run."""
-        for name, value in fields.items():
-            # When each value was first seen; the first is no change.
-            firsts = self._values[name]
-            if repr(value) in firsts:
-                continue
-            recent = [
-                call for call in [*firsts.values()][1:] if call > self._calls - CHANGES_WINDOW
-            ]
-            if len(recent) + 1 >= CHANGES_MAX:
-                raise UsageError(
-                    f"{name} keeps changing (it is now {value}), and each value needs a recording "
-                    "of its own; make it a tensor on the GPU, and change that in place"
-                )
-            firsts[repr(value)] = self._calls
-
     def _select(
         self, survey: _key.Survey, call: Call, held: _gradients.Names | None
     ) -> Loaded | None:
         """`held` asks for a bundle other than the usual one: for these gradients exactly."""
-        known = (survey.identity, call.signature, held)
-        if known not in self._by_call:
-            self._by_call[known] = self._find(survey, call, held)
-        return self._by_call[known]
-
-    def _find(
-        self, survey: _key.Survey, call: Call, held: _gradients.Names | None
-    ) -> Loaded | None:
-        residence = self._residence
-        assert residence is not None
-        call.check(residence.device, survey.extras)
-        own = call.fields()
-        if held is not None:
-            own["gradients:held"] = f"{len(held)} {_code.digest(repr(sorted(held)).encode())}"
-        identity = repr((survey.identity, own, call.dims()))
-        if identity not in self._by_fields:
-            self._check_settled(survey.fields | call.fields())
-            with torch.cuda.device(residence.device):
-                # This makes the context current on this thread.
-                torch.cuda.current_stream().query()
-                torch.cuda.empty_cache()
-                fields = survey.fields | own
-                request = Request(self._name, survey.source, residence.arena, call.dims(), fields)
-                subject = _record.Subject(
-                    self._function,
-                    call,
-                    held,
-                    self._inventory,
-                    residence,
-                    survey,
-                    self._take_survey,
-                )
-                bundle = self._obtain(request, subject)
-                inputs = [*call.tensors, *survey.extras]
-                self._by_fields[identity] = (
-                    Loaded(bundle, inputs, residence, self._trainable) if bundle else None
-                )
-        return self._by_fields[identity]
-
-    def _obtain(self, request: Request, subject: _record.Subject) -> Bundle | None:
-        try:
-            return Bundle(request)
-        except Error as error:
-            # A cache that is damaged or out of reach costs time, as a miss does.
-            could_not_load = str(error).startswith("cannot load")
-            if self._on_miss == "error" or could_not_load or isinstance(error, UsageError):
-                raise
-            if self._on_miss == "eager" or not isinstance(error, MissError):
-                warnings.warn(f"megaaot: {error}", stacklevel=6)
-        if self._on_miss == "eager":
-            return None
-        _settings.check_watching()
-        _record.record(request, subject)
-        return Bundle(request)
+        known = (
+            survey.identity,
+            call.signature,
+            held,
+            self._parallel and self._parallel.is_syncing,
+        )
+        if known not in self._finder.by_call:
+            assert self._residence is not None
+            subject = _record.Subject(
+                self._function,
+                call,
+                held,
+                self._parallel,
+                self._inventory,
+                self._residence,
+                survey,
+                self._take_survey,
+            )
+            self._finder.by_call[known] = self._finder.find(subject)
+        return self._finder.by_call[known]
 
 
 def step(
@@ -248,6 +200,7 @@ def step(
     config: dict[str, Any] | None = None,
     on_miss: Literal["record", "error", "eager"] = "record",
     slot: int | None = None,
+    data_parallel: bool = False,
 ) -> Step[P, R]:
     """Wraps a training step, so that it runs as a stored CUDA graph.
 
@@ -260,7 +213,10 @@ def step(
     config: whatever else the graph depends on that the key can't see.
     on_miss: "record", raise MissError, or run the function ("eager"). MEGAAOT_ON_MISS overrides it.
     slot: the arena's address, from 0 to 7. By default, the first that is free.
+    data_parallel: takes the place of DDP. Every rank must make the step, and call it, together.
     """
     if not callable(function):
         raise UsageError(f"a step is made from a function, not from {type(function).__name__}")
-    return Step(function, name, state, {} if config is None else config, on_miss, slot)
+    return Step(
+        function, name, state, {} if config is None else config, on_miss, slot, data_parallel
+    )

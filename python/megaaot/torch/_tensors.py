@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.utils import dlpack
 
 from megaaot._errors import UsageError
 from megaaot._library import Layout
@@ -32,6 +33,10 @@ _TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
 
 def on_gpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return _TYPE_NAMES[dtype]
 
 
 def check_plain(name: str, tensor: torch.Tensor) -> None:
@@ -98,6 +103,11 @@ def views_of(run: list[Layout], device: torch.device, owner: object) -> list[tor
 
 def view_of(layout: Layout, device: torch.device, owner: object) -> torch.Tensor:
     return views_of([layout], device, owner)[0]
+
+
+def apart(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A view with a storage of its own, or torch.compile would make code for overlapping ones."""
+    return dlpack.from_dlpack(torch._C._to_dlpack(memory)).as_strided(like.shape, like.stride())
 
 
 def forbid(storage: torch.UntypedStorage, message: str) -> None:

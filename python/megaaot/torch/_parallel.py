@@ -1,0 +1,208 @@
+"""What a data-parallel step does besides its graphs: all that DDP does on the host."""
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megaaot._errors import UsageError
+from megaaot._handles import Communicator
+from megaaot.torch import _buckets, _gradients, _sharing, _tensors
+
+_BROADCAST_BYTES = 250 << 20
+
+# DDP broadcasts buffers before a forward pass only if the last one had its gradients averaged.
+_buffers_are_due: "weakref.WeakKeyDictionary[torch.nn.Module, bool]" = weakref.WeakKeyDictionary()
+_communicator: Communicator | None = None
+
+
+def _rank_count(device: torch.device) -> int:
+    if not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") != "1":
+        with torch.cuda.device(device):
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def _connect(device: torch.device, size: int) -> Communicator:
+    """The graphs get a communicator of their own, which can be aborted with no harm to others."""
+    global _communicator
+    if _communicator is not None and _communicator.size == size:
+        return _communicator
+    rank = dist.get_rank() if size > 1 else 0
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        identity = (
+            Communicator.make_id() if rank == 0 and size > 1 else bytes(Communicator.ID_BYTES)
+        )
+        if size > 1:
+            sent = torch.tensor(list(identity), dtype=torch.uint8, device=device)
+            dist.broadcast(sent, 0)
+            identity = bytes(sent.tolist())
+        _communicator = Communicator(identity, rank, size)
+    return _communicator
+
+
+class _Guard:
+    """A graph whose peer has died ends as if all were well, so a checkpoint has to ask."""
+
+    def __call__(self, *_: Any) -> None:
+        if _communicator is not None:
+            torch.cuda.synchronize()
+            _communicator.check()
+
+    def __reduce__(self) -> Any:
+        """A model that is saved whole must load without megaaot, so this becomes an idle call."""
+        return functools.partial, (slice,)
+
+
+_GUARD = _Guard()
+
+
+def _broadcast(tensors: list[torch.Tensor]) -> None:
+    if tensors:
+        detached = [tensor.detach() for tensor in tensors]
+        dist._broadcast_coalesced(dist.group.WORLD, detached, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined,arg-type]
+
+
+class _Averager(_buckets.Follower):
+    """For a step that isn't a graph. Nothing overlaps."""
+
+    @torch.no_grad()
+    def end(self) -> None:
+        super().end()
+        carried, order = self.passes[-1] or ([], [])
+        gradients: list[Any] = [self.parameters[name].grad for name in sorted({*carried, *order})]
+        for gradient in gradients:
+            gradient /= dist.get_world_size()
+        for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+            work.wait()
+
+
+class Parallel:
+    """Making one is collective, and gives every rank the weights and buffers of rank 0."""
+
+    def __init__(self, objects: _sharing.Objects, is_disabled: bool) -> None:
+        self.is_syncing = True
+        self._objects = objects
+        self._modules = [one for one in objects.values() if isinstance(one, torch.nn.Module)]
+        weights = list(self._weights().values())
+        if not weights:
+            raise UsageError("a data-parallel step needs the model in its `state`")
+        if not is_disabled and not all(map(_tensors.on_gpu, weights)):
+            raise UsageError("move the model to the GPU before making a data-parallel step")
+        self.size = _rank_count(weights[0].device)
+        if self.size > 1:
+            _broadcast([*weights, *self.buffers().values()])
+        self.communicator = None if is_disabled else _connect(weights[0].device, self.size)
+        for one in objects.values() if self.size > 1 and not is_disabled else ():
+            if (
+                isinstance(one, torch.nn.Module)
+                and _GUARD not in one._state_dict_pre_hooks.values()
+            ):
+                one._state_dict_pre_hooks[id(_GUARD)] = _GUARD
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        found: list[torch.Tensor] = []
+        for one in self._objects.values():
+            if isinstance(one, torch.nn.Module):
+                found += one.parameters()
+            elif isinstance(one, torch.optim.Optimizer):
+                found += [p for group in one.param_groups for p in group["params"]]
+            elif isinstance(one, torch.Tensor) and one.requires_grad:
+                found.append(one)
+        return {f"{index:08}": weight for index, weight in enumerate(dict.fromkeys(found))}
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """By their names in their modules."""
+        device = next(iter(self._weights().values())).device
+        named = {
+            buffer: f"{index}.{name}"
+            for index, module in enumerate(self._modules)
+            for name, buffer in module.named_buffers()
+            if buffer.device == device and buffer.numel()
+        }
+        return {name.replace("_orig_mod.", ""): buffer for buffer, name in named.items()}
+
+    @contextlib.contextmanager
+    def syncing(self, is_syncing: bool) -> Iterator[None]:
+        before, self.is_syncing = self.is_syncing, is_syncing
+        try:
+            yield
+        finally:
+            self.is_syncing = before
+
+    def are_buffers_due(self) -> bool:
+        return self.size > 1 and any(_buffers_are_due.get(one, True) for one in self._modules)
+
+    def note_forward(self, has_synced: bool) -> None:
+        for module in self._modules:
+            _buffers_are_due[module] = has_synced
+
+    def run_plainly(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.size == 1:
+            return function(*args, **kwargs)
+        trainable = {name: one for name, one in self._weights().items() if one.requires_grad}
+        # A step that takes no inputs and finds gradients is taken to be there to apply them.
+        has_forward = bool(args or kwargs) or not _gradients.held(trainable)
+        if has_forward and self.are_buffers_due():
+            _broadcast(list(self.buffers().values()))
+        averager = _Averager(trainable, lambda: self.is_syncing)
+        with averager.following():
+            result = function(*args, **kwargs)
+        if has_forward or averager.passes:
+            self.note_forward(averager.has_synced_last())
+        return result
+
+
+_COLLECTIVE_CURE = (
+    "a recording can't hold PyTorch's collectives, which belong to one live job; make the step "
+    "with data_parallel=True in place of DDP, and make other collectives between steps"
+)
+_COLLECTIVES = (
+    "all",
+    "_all",
+    "reduce",
+    "_reduce",
+    "broadcast",
+    "gather",
+    "scatter",
+    "send",
+    "recv",
+)
+
+
+def _sequence_numbers() -> list[int]:
+    numbers = []
+    for group in dist.distributed_c10d._world.pg_map:
+        with contextlib.suppress(RuntimeError):
+            numbers.append(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return numbers
+
+
+@contextlib.contextmanager
+def refusing_collectives() -> Iterator[None]:
+    """On one rank they would vanish from the graph, and on several the others may not be there.
+
+    Those made from Python are stopped before they start, and the rest are noticed afterwards.
+    """
+    if not dist.is_available() or not dist.is_initialized():
+        yield
+        return
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise UsageError(_COLLECTIVE_CURE)
+
+    before = _sequence_numbers()
+    with contextlib.ExitStack() as undo:
+        for name, method in list(vars(dist.ProcessGroup).items()):
+            if name.startswith((*_COLLECTIVES, "barrier")):
+                undo.callback(setattr, dist.ProcessGroup, name, method)
+                setattr(dist.ProcessGroup, name, refuse)
+        yield
+    if _sequence_numbers() != before:
+        refuse()
