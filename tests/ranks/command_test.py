@@ -51,3 +51,14 @@ def test_one_ranks_bad_file_stops_them_all(fake, damage):
     assert all("w1.npy" in result.stderr for result in results)
     assert "rank 1: " in results[0].stderr
     assert not list(fake.directory.glob("after*"))
+
+
+def test_collectives_run_alone_only_on_a_launchers_only_rank(fake):
+    fake.env["MEGAAOT_SHARED"] = f"{BUNDLES}/shared"
+    start = ["run", f"{BUNDLES}/parallel.lock", "--set=batch=448", "--graph=start"]
+    np.save(fake.directory / "x.npy", np.ones((448, 64), np.float32))
+    np.save(fake.directory / "y.npy", np.zeros(448, np.int32))
+    fake(*start, *RUN[4:])
+    assert "--id-file" in fake(*start, *RUN[4:], env={"RANK": 1, "WORLD_SIZE": 2}, code=2).stderr
+    run_ranks(fake, 3, *start, *RUN[3:])
+    assert [np.load(fake.directory / f"after{rank}.npy")[0, 0] for rank in range(3)] == [0, 0, 0]
