@@ -233,7 +233,9 @@ class _Recorder:
         assert self.subject.parallel is not None
         _buckets.broadcast(self.subject.parallel.buffers(), self.marks)
 
-    def capture(self, name: str, run: Callable[[], object], pool: Any) -> None:
+    def capture(self, name: str, run: Callable[[], object]) -> Any:
+        """Returns the pool that the graph's memory came from, which serves for one capture."""
+        pool = _capture.new_pool("megaaot_scratch_alloc")
         with _capture.own_generator(self.generator):
             graph = _capture.capture(run, pool, self.generator)
             try:
@@ -247,6 +249,7 @@ class _Recorder:
                 self.drop_gradients()
                 torch.cuda.synchronize()
                 graph.reset()
+        return pool
 
     def make_inputs(self, call: Any) -> None:
         if call.is_first:
@@ -302,11 +305,10 @@ class _Recorder:
         with _traces.pointing(self.extras, self.inputs):
             self.prepare()
             _capture.drop_caches()
-            pool = _capture.new_pool("megaaot_scratch_alloc")
             self.give_gradients()
-            self.capture(GRAPH, self.run_reducing, pool)
+            pool = self.capture(GRAPH, self.run_reducing)
             if self.ranks.get("has_buffers"):
-                self.capture(BUFFERS, self.broadcast_buffers, pool)
+                self.capture(BUFFERS, self.broadcast_buffers)
             self.subject.survey.watch.restore()
             _capture.drop_caches()
             # The plain step has memory of its own, unless it has kept something from the capture.
