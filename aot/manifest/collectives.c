@@ -93,7 +93,8 @@ static Status count_elements(Pool *pool, const Step *step, const Plan *plan,
     const uint64_t pieces = has_pieces(collective->kind) ? collective->ranks : 1;
     collective->type = from->type;
     collective->count = element_count(piece);
-    if (element_count(whole) % pieces == 0 && element_count(whole) / pieces == collective->count)
+    uint64_t total;
+    if (!__builtin_mul_overflow(collective->count, pieces, &total) && total == element_count(whole))
         return STATUS_OK;
     const Status status = MISTAKE(step->place, "'%s' is %s and '%s' is %s; ", whole->name,
                                   tensor_show(pool, whole), piece->name, tensor_show(pool, piece));

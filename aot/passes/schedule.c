@@ -30,8 +30,9 @@ static Status measure_memory(Problem *problem) {
     for (size_t g = 0; g < plan->graph_count; g++) {
         for (size_t i = 0; i < problem->accesses[g].count; i++) {
             const uint32_t index = problem->accesses[g].items[i].resource;
-            const Tensor *tensor = index < plan->tensor_count ? &plan->tensors[index] : NULL;
-            if (tensor && tensor->role == ROLE_SCRATCH && tensor->region == REGION_NONE)
+            if (index >= plan->tensor_count) continue;
+            const Tensor *tensor = &plan->tensors[index];
+            if (tensor->role == ROLE_SCRATCH && tensor->region == REGION_NONE)
                 problem->bytes[index] = (tensor_bytes(tensor) + SCRATCH_ALIGNMENT - 1) /
                                         SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
         }
