@@ -158,14 +158,15 @@ static Status load_bundle(Load *load) {
 }
 
 megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bundle) {
-    static const Communicators none;
     if (!bundle) return NULL_ARGUMENT();
+    *bundle = NULL;
+    if (!request) return (megaaot_status)request_usable(request);
     *bundle = calloc(1, sizeof **bundle);
     // Without memory, this rank must still be heard by the others.
     megaaot_bundle spare = {0};
     Load load = {.request = request,
                  .bundle = *bundle ? *bundle : &spare,
-                 .vote = {.communicators = request ? &request->communicators : &none}};
+                 .vote = {.communicators = &request->communicators}};
     if (!*bundle) vote_note(&load.vote, NO_MEMORY());
     const Status status = load_bundle(&load);
     if (status) {

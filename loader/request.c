@@ -14,8 +14,7 @@ static Status create(megaaot_request **request) {
     return STATUS_OK;
 }
 
-// Fails for a request that can't be used, with the failure that made it so.
-static Status usable(const megaaot_request *request) {
+Status request_usable(const megaaot_request *request) {
     if (!request)
         return FAILURE(STATUS_INVALID, "the request is NULL; making it may have run out of memory");
     return failure_restore(&request->failure);
@@ -94,7 +93,7 @@ static Status fit_to_lock(const Lock *lock, Field *field) {
 }
 
 static Status set_field(megaaot_request *request, Field field) {
-    TRY(usable(request));
+    TRY(request_usable(request));
     TRY(given(field.name, "the value's name"));
     if (!field_name_is_valid(field.name))
         return FAILURE(STATUS_INVALID, "'%s' can't name a value", field.name);
@@ -147,7 +146,7 @@ Status assignment_split(Pool *pool, const char *assignment, const char **name, c
 }
 
 Status request_assign(megaaot_request *request, const char *assignment) {
-    TRY(usable(request));
+    TRY(request_usable(request));
     if (!request->lock)
         return FAILURE(STATUS_INVALID,
                        "a key names one bundle, so --set works only with a lock file");
@@ -163,7 +162,7 @@ Status request_assign(megaaot_request *request, const char *assignment) {
 }
 
 static Status bind(megaaot_request *request, Binding binding) {
-    TRY(usable(request));
+    TRY(request_usable(request));
     TRY(given(binding.name, "the tensor's name"));
     if (!binding.address)
         return FAILURE(STATUS_INVALID, "cannot bind '%s': the pointer is NULL", binding.name);
@@ -185,15 +184,15 @@ megaaot_status megaaot_request_bind(megaaot_request *request, const char *name,
 // A request that has failed still takes it, so that its load can tell the other ranks.
 megaaot_status megaaot_request_communicator(megaaot_request *request, const char *name,
                                             megaaot_communicator *communicator) {
-    Status status = request ? given(communicator, "the communicator") : usable(request);
+    Status status = request ? given(communicator, "the communicator") : request_usable(request);
     if (!status)
         status = communicators_put(&request->communicators, name ? name : WORLD, communicator);
-    const Status earlier = usable(request);
+    const Status earlier = request_usable(request);
     return earlier ? (megaaot_status)earlier : remember(request, status);
 }
 
 static Status set_option(megaaot_request *request, const char *name, const char *value) {
-    TRY(usable(request));
+    TRY(request_usable(request));
     TRY(given(name, "the option's name"));
     TRY(given(value, "the option's value"));
     NEED(value = pool_string(&request->pool, value));
@@ -207,7 +206,7 @@ megaaot_status megaaot_request_option(megaaot_request *request, const char *name
 
 megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_callback *callback,
                                         void *user) {
-    const Status status = usable(request);
+    const Status status = request_usable(request);
     if (status) return (megaaot_status)status;
     request->callback = callback;
     request->user = user;
@@ -296,7 +295,7 @@ static Status add_sizes(const megaaot_request *request, Pool *pool, Identity *id
 }
 
 Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted) {
-    TRY(usable(request));
+    TRY(request_usable(request));
     const Lock *lock = request->lock;
     *wanted = (Wanted){.identity = {.name = request->identity.name,
                                     .revision = request->identity.revision,

@@ -22,6 +22,8 @@ struct megaaot_request {
     void (*notice)(const char *message);
 };
 
+// Fails for a request that can't be used, with the failure that made it so. Takes NULL.
+Status request_usable(const megaaot_request *request);
 // A request for one bundle, by its key.
 Status request_from_key(Digest key, megaaot_request **request);
 // Sets a value of a lock's program from "NAME=VALUE", as typed on a command line.

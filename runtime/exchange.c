@@ -131,9 +131,9 @@ const void *exchange_note(const Communicator *communicator, int rank) {
     return envelope_of(communicator, rank)->note;
 }
 
-// `from` is read on the root. `to` may be NULL.
+// Only the root has a `from`. `to` may be NULL.
 static Status share_chunk(Communicator *self, int root, const void *from, void *to, size_t size) {
-    if (self->rank == root) memcpy(self->pinned + CHUNK_AT, from, size);
+    if (from) memcpy(self->pinned + CHUNK_AT, from, size);
     TRY(carry(self, root, (Span){CHUNK_AT, size}, (Span){CHUNK_AT, size}, 0));
     if (to) memcpy(to, self->pinned + CHUNK_AT, size);
     return STATUS_OK;
@@ -144,7 +144,7 @@ Status exchange_share(Communicator *communicator, int root, Pool *pool, Bytes *b
     const bool is_root = communicator->rank == root;
     Heading heading = {0};
     if (is_root) heading = (Heading){stamp, bytes->size, digest_of(*bytes)};
-    TRY(share_chunk(communicator, root, &heading, &heading, sizeof heading));
+    TRY(share_chunk(communicator, root, is_root ? &heading : NULL, &heading, sizeof heading));
     if (heading.stamp != stamp) return garbled(communicator, root);
     uint8_t *copy = pool && !is_root ? pool_alloc(pool, heading.size + 1, 1) : NULL;
     for (size_t at = 0; at < heading.size; at += CHUNK_BYTES)

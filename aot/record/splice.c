@@ -56,7 +56,8 @@ static Status bypass_collectives(Splice *splice) {
                              mark || splice->mark_at[to] ? EDGE_PLAIN : edge.kind));
                 continue;
             }
-            for (size_t e = first_into[edge.from]; e < first_into[edge.from + 1]; e++)
+            for (size_t e = first_into[edge.from]; splice->edges && e < first_into[edge.from + 1];
+                 e++)
                 TRY(add_edge(splice, splice->edges[e].from, to, EDGE_PLAIN));
         }
     }

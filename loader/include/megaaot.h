@@ -175,7 +175,8 @@ megaaot_status megaaot_communicator_from_file(const char *path, int rank, int si
                                               megaaot_communicator **communicator);
 
 /* Takes the ranks and the settings of an ncclComm_t that has nothing in flight. It is split, not
- * borrowed: afterwards it is the trainer's to use or destroy, and megaaot never aborts it. */
+ * borrowed: afterwards it is the trainer's to use or destroy, and megaaot never aborts it. If
+ * this times out, though, a thread is still inside ncclCommSplit, so end the process. */
 struct ncclComm;
 megaaot_status megaaot_communicator_from_nccl(struct ncclComm *comm, double timeout,
                                               megaaot_communicator **communicator);
