@@ -17,3 +17,13 @@ cc_binary(
         "@deps//:cuda_driver",
     ],
 )
+
+cc_binary(
+    name = "train_parallel",
+    srcs = ["train_parallel.c"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//loader:static",
+        "@deps//:cuda_driver",
+    ],
+)

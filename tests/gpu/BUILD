@@ -79,6 +79,7 @@ c_test(
 
 RANKS = [
     ":ranks_cases",
+    "//examples/regression:train_parallel",
     "//tests/ranks:any_nccl_test.cc",
 ]
 

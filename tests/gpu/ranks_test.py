@@ -64,3 +64,16 @@ def test_megaaot_run_sends_kernels_to_a_rank_with_no_cache(megaaot):
     assert np.abs(first).max() > 0.01
     np.testing.assert_allclose(second, first, atol=1e-5)
     assert [event["attributes"]["rank"] for event in megaaot.events("aot_bundle_received")] == [1]
+
+
+def test_the_example_trainer_on_two_ranks_matches_one(megaaot):
+    random = np.random.default_rng(0)
+    random.random((1792, 64), np.float32).tofile(megaaot.directory / "x")
+    random.integers(0, 10, 1792, np.int32).tofile(megaaot.directory / "y")
+    megaaot.program = TOP / "examples/regression/train_parallel"
+    megaaot.env["MEGAAOT_SHARED"] = str(BUNDLES / "shared")
+    for size in (1, 2):
+        run_ranks(megaaot, size, BUNDLES / "parallel.lock", "id", "x", "y", f"w{size}", 20)
+    one, two = (np.fromfile(megaaot.directory / f"w{size}", np.float32) for size in (1, 2))
+    assert np.abs(one).max() > 0.01
+    np.testing.assert_allclose(two, one, atol=1e-5)

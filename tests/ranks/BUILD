@@ -40,6 +40,7 @@ c_test(
 python_test(
     name = "command_test",
     data = [
+        "//examples/regression:train_parallel",
         "//tests/fake:libcuda.so.1",
         "//tests/fake:libnccl.so.2",
         "//tests/gpu:ranks.py",

@@ -62,3 +62,13 @@ def test_collectives_run_alone_only_on_a_launchers_only_rank(fake):
     assert "--id-file" in fake(*start, *RUN[4:], env={"RANK": 1, "WORLD_SIZE": 2}, code=2).stderr
     run_ranks(fake, 3, *start, *RUN[3:])
     assert [np.load(fake.directory / f"after{rank}.npy")[0, 0] for rank in range(3)] == [0, 0, 0]
+
+
+def test_the_example_trainer_splits_its_samples(fake):
+    np.ones((1792, 64), np.float32).tofile(fake.directory / "x")
+    np.zeros(1792, np.int32).tofile(fake.directory / "y")
+    fake.program = fake.top / "examples/regression/train_parallel"
+    arguments = [f"{BUNDLES}/parallel.lock", "id", "x", "y", "w", 10]
+    results = run_ranks(fake, 4, *arguments, env=only_the_last_has_it)
+    assert "10 steps on 4 ranks" in results[0].stdout
+    assert (fake.directory / "w").stat().st_size == 2560
