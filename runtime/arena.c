@@ -179,6 +179,7 @@ Status arena_need_scratch(Arena *arena, uint64_t bytes) {
 }
 
 static Status release(Arena *arena, uint64_t area, uint64_t *held) {
+    if (arena->pins) return STATUS_OK;
     // Unmapping doesn't wait for the kernels that use the memory.
     TRY(device_synchronise(&arena->device));
     pthread_mutex_lock(&mutex);

@@ -14,6 +14,8 @@ typedef struct {
     // Which of the state's tensors, in order of name and without gradients, have been given values.
     bool *given;
     size_t tensor_count, given_count;
+    // Graphs on several ranks. NCCL may have registered the very pages that those use.
+    int pins;
     const void *scratch_user; // whose inputs the scratch holds
 
     Pool pool;
@@ -41,7 +43,7 @@ void arena_leave(Arena *arena);
 Status arena_need_state(Arena *arena, uint64_t bytes);
 Status arena_need_scratch(Arena *arena, uint64_t bytes);
 // These wait for the context's work, and give the memory back. The addresses stay reserved, so
-// graphs can run again once it is back.
+// graphs can run again once it is back. An arena that is pinned keeps its memory.
 Status arena_release_state(Arena *arena);
 Status arena_release_scratch(Arena *arena);
 // How much of a state or scratch region has no memory behind it yet.

@@ -138,8 +138,19 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
     return STATUS_OK;
 }
 
+static bool has_peers(const Program *program) {
+    bool has_collectives = false, has_others = false;
+    for (size_t i = 0; i < program->plan->graph_count; i++)
+        has_collectives |= program->has_collectives[i];
+    for (size_t i = 0; i < program->communicators.count; i++)
+        has_others |= program->communicators.items[i].communicator->size > 1;
+    return has_collectives && has_others;
+}
+
 Status program_build(Program *program) {
     double mark = clock_now();
+    program->pins_arena = program->memory.arena && has_peers(program);
+    if (program->pins_arena) program->memory.arena->pins++;
     for (size_t i = 0; i < program->plan->graph_count; i++) TRY(load_graph(program, i, &mark));
     program->ready = true;
     return STATUS_OK;
@@ -277,6 +288,7 @@ void program_unload(Program *program) {
     failure_save(&saved, STATUS_INVALID);
     Arena *arena = program->memory.arena;
     if (arena && arena->scratch_user == program) arena->scratch_user = NULL;
+    if (arena && program->pins_arena) arena->pins--;
     bool pushed, can_wait = true;
     device_enter(&program->device, &pushed);
     for (size_t i = 0; i < program->communicators.count; i++)

@@ -23,7 +23,7 @@ typedef struct {
     CUgraphExec *graphs;
     bool *has_collectives; // for each graph
     LoadTimes times;
-    bool ready;
+    bool ready, pins_arena;
     // For a recorded plan: which inputs have been written, and each state tensor's place among
     // those.
     bool *input_given;

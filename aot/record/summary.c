@@ -36,18 +36,16 @@ typedef union {
     double doubles[SUMMARY_BUCKETS];
 } Values;
 
-// Loops of a fixed length, which the compiler vectorises.
-#define FOR_BLOCK(i) for (size_t i = 0; i < SUMMARY_BUCKETS; i++)
-
+// The loops over a block have a fixed length, so that the compiler vectorises them.
 static void to_doubles(Type type, const Values *restrict from, Values *restrict to) {
     if (type == TYPE_F32)
-        FOR_BLOCK(i) to->doubles[i] = from->singles[i];
+        for (size_t i = 0; i < SUMMARY_BUCKETS; i++) to->doubles[i] = from->singles[i];
     else if (type == TYPE_F64)
         *to = *from;
     else if (type == TYPE_F16)
-        FOR_BLOCK(i) to->doubles[i] = from_half(from->halves[i]);
+        for (size_t i = 0; i < SUMMARY_BUCKETS; i++) to->doubles[i] = from_half(from->halves[i]);
     else if (type == TYPE_BF16)
-        FOR_BLOCK(i) {
+        for (size_t i = 0; i < SUMMARY_BUCKETS; i++) {
             const union {
                 uint32_t word;
                 float single;
@@ -55,7 +53,7 @@ static void to_doubles(Type type, const Values *restrict from, Values *restrict 
             to->doubles[i] = wide.single;
         }
     else
-        FOR_BLOCK(i) {
+        for (size_t i = 0; i < SUMMARY_BUCKETS; i++) {
             int64_t integer = 0;
             memcpy(&integer, from->bytes + type_size(type) * i, type_size(type));
             to->doubles[i] = (double)integer;
@@ -65,7 +63,8 @@ static void to_doubles(Type type, const Values *restrict from, Values *restrict 
 static void take_out_non_finite(Summary *summary, Values *block) {
     // An exponent of all ones carries into the top bit.
     uint64_t carries = 0;
-    FOR_BLOCK(i) carries |= (block->longs[i] & UINT64_C(0x7ff) << 52) + (UINT64_C(1) << 52);
+    for (size_t i = 0; i < SUMMARY_BUCKETS; i++)
+        carries |= (block->longs[i] & UINT64_C(0x7ff) << 52) + (UINT64_C(1) << 52);
     for (size_t i = 0; carries >> 63 && i < SUMMARY_BUCKETS; i++) {
         const double value = block->doubles[i];
         if (isfinite(value)) continue;
@@ -83,7 +82,7 @@ static void add_block(Summary *summary, const double *restrict block) {
     double *restrict sums = summary->sums + choice % SUMMARY_BUCKETS;
     const double *sign = signs + choice / SUMMARY_BUCKETS % SIGN_OFFSETS;
     const double flip = choice >> 63 ? -1 : 1;
-    FOR_BLOCK(i) sums[i] += flip * sign[i] * block[i];
+    for (size_t i = 0; i < SUMMARY_BUCKETS; i++) sums[i] += flip * sign[i] * block[i];
 }
 
 void summary_add(Summary *summary, Type type, Bytes values) {
@@ -112,12 +111,12 @@ static double bucket(const Summary *summary, size_t index) {
 double summary_distance(const Summary *a, const Summary *b) {
     if (digest_equal(a->digest, b->digest)) return 0;
     double sum = 0;
-    FOR_BLOCK(i) sum += pow(bucket(a, i) - bucket(b, i), 2);
+    for (size_t i = 0; i < SUMMARY_BUCKETS; i++) sum += pow(bucket(a, i) - bucket(b, i), 2);
     return a->non_finite == b->non_finite && isfinite(sum) ? fmax(sqrt(sum), 1e-300) : INFINITY;
 }
 
 double summary_norm(const Summary *summary) {
     double sum = 0;
-    FOR_BLOCK(i) sum += pow(bucket(summary, i), 2);
+    for (size_t i = 0; i < SUMMARY_BUCKETS; i++) sum += pow(bucket(summary, i), 2);
     return sqrt(sum);
 }

@@ -1,6 +1,5 @@
 #include "aot/record/transfer.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,8 +12,7 @@ typedef struct {
     TransferWork *work;
     void *context;
     size_t count;
-    atomic_size_t next;
-    atomic_bool has_failed;
+    _Atomic size_t next, failures;
     SavedFailure failure; // the first
 } Queue;
 
@@ -23,12 +21,12 @@ static void *serve(void *argument) {
     bool pushed = false;
     uint8_t *buffer = malloc(TRANSFER_BYTES);
     Status status = buffer ? device_enter(queue->device, &pushed) : NO_MEMORY();
-    while (!status && !queue->has_failed) {
+    while (!status && !queue->failures) {
         const size_t index = queue->next++;
         if (index >= queue->count) break;
         status = queue->work(queue->context, index, buffer);
     }
-    if (status && !atomic_exchange(&queue->has_failed, true)) failure_save(&queue->failure, status);
+    if (status && queue->failures++ == 0) failure_save(&queue->failure, status);
     device_leave(queue->device, pushed);
     free(buffer);
     return NULL;

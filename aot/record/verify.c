@@ -72,6 +72,7 @@ static Status replay(Pool *pool, const Run *run, const Sheet *result) {
     const uint64_t state_bytes = arena->state_bytes, scratch_bytes = arena->scratch_bytes;
     // Memory that is given up might be taken by another process, so it is kept if it can be.
     const bool is_full =
+        !arena->pins &&
         device_check_room(&arena->device, plan_memory(given->plan) + PROCESS_BYTES) != STATUS_OK;
     if (is_full) TRY(arena_release_scratch(arena));
     if (is_full) TRY(arena_release_state(arena));

@@ -232,7 +232,7 @@ const char *megaaot_bundle_key(const megaaot_bundle *bundle);
 /* A named tensor. It belongs to its bundle. Later versions may add members at the end. */
 typedef struct megaaot_tensor {
     const char *name;
-    const char *role; /* "input", "parameter", "state", "output" or "scratch" */
+    const char *role; /* "input", "parameter", "state", "gradient", "output" or "scratch" */
     const char *type; /* as in a manifest: "f32", "bf16", "i64", ... */
     size_t rank;
     const int64_t *shape;

@@ -307,6 +307,8 @@ TEST_F(Marked, OneRankRecordsAndBothRun) {
         EXPECT_EQ(saw("aot_bundle_received"), rank == 1);
         put("w", ramp(10, rank, 4));
         put("x", ramp(rank ? 3 : 1, 0, 4));
+        // NCCL may have registered the scratch, so it stays, and the input with it.
+        ASSERT_OK(megaaot_arena_release_scratch(arena));
         ASSERT_OK(launch());
         EXPECT_EQ(get("out"), ramp(10, 0, 4));
         EXPECT_EQ(get("w"), ramp(2, 0, 4));

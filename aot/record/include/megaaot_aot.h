@@ -89,6 +89,8 @@ megaaot_status megaaot_arena_move(megaaot_arena *arena, size_t bytes, const void
 
 /* Waits for the context's work, and gives the scratch's memory back. It returns with the next
  * megaaot_write_tensor of an input, or launch; until then inputs and outputs can't be touched.
+ * It does nothing while a bundle with collectives is loaded on several ranks, since NCCL may have
+ * registered that memory.
  *
  * Just before megaaot_record_finish, this makes room for a plain step that has memory of its own:
  * only the scratch up to the last input or output returns for verification. */
