@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 
-RUNS = 2
+RUNS = 3
 
 
 def measure(way):

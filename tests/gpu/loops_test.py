@@ -33,7 +33,10 @@ class Loop:
     def wrap(self, function, state=None):
         if self.adapter is None:
             return function
-        options = {"name": function.__name__, "state": state or self.state} | self.options
+        options = {
+            "name": function.__name__.strip("<>"),
+            "state": state or self.state,
+        } | self.options
         self.steps.append(self.adapter.torch.step(function, **options))
         return self.steps[-1]
 
@@ -324,15 +327,93 @@ def test_checkpoints_go_both_ways_before_and_after_the_first_step(adapter, name)
         torch.testing.assert_close([step(x) for x in loop.batches[3:]], expected, rtol=1e-4, atol=0)
 
 
-def test_weights_that_were_put_aside_are_never_silently_overwritten(adapter):
-    loop = Loop(adapter)
-    evaluate = loop.wrap(loop.evaluate)
-    evaluate(loop.batches[0])
+def swapping_weights(loop):
+    step, evaluate = loop.wrap(loop.whole), loop.wrap(loop.evaluate)
     weight = loop.model[0].weight
-    kept, weight.data = weight.data, torch.zeros_like(weight)
-    evaluate(loop.batches[0])
-    with pytest.raises(RuntimeError, match=r"was model\.0\.weight until that was replaced"):
-        kept + 1
+    other = torch.zeros_like(weight)
+    for x in loop.batches[:2]:
+        step(x)
+        kept, weight.data = weight.data, other
+        loop.note(evaluate(x), kept.clone())
+        weight.data = kept
+
+
+def views_taken_at_the_start(loop):
+    views = [*loop.model.state_dict().values(), loop.model[0].weight.data[3].t()]
+
+    def viewing(x):
+        loop.whole(x)
+        return views[0].sum()
+
+    step = loop.wrap(viewing)
+    for x in loop.batches[:2]:
+        loop.note(step(x), [view.clone() for view in views])
+
+
+def keeping_gradients(loop):
+    def clamped(x):
+        loop.optimizer.zero_grad()
+        with torch.no_grad():
+            loop.model[0].bias.clamp_(-0.2, 0.2)
+        return loop.backward(x)
+
+    for step in (loop.wrap(loop.backward), loop.wrap(clamped)):
+        step(loop.batches[0])
+        kept = loop.model[0].bias.grad
+        loop.optimizer.zero_grad()
+        loop.note(step(loop.batches[1]), kept.clone(), loop.update())
+
+
+def modes_set_inside(loop):
+    def validate(x):
+        before = loop.evaluate(x)
+        loop.model.eval()
+        return before, loop.evaluate(x)
+
+    step, evaluate = loop.wrap(loop.whole), loop.wrap(validate)
+    for x in loop.batches[:2]:
+        loop.note(evaluate(x), loop.model[1].training, step(x))
+
+
+def freezing_in_turn(loop):
+    step, homes = loop.wrap(loop.whole), set()
+    for index, x in enumerate(loop.batches[:5]):
+        loop.model[0].requires_grad_(index % 2 == 0)
+        loop.note(step(x))
+        homes.add(loop.model[0].weight.data_ptr())
+    assert len(homes) == 1
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        swapping_weights,
+        views_taken_at_the_start,
+        keeping_gradients,
+        modes_set_inside,
+        freezing_in_turn,
+    ],
+)
+def test_what_the_trainer_keeps_or_sets_means_the_same(adapter, script):
+    agree(adapter, script)
+
+
+def test_what_cannot_be_kept_right_raises_when_it_is_used(adapter):
+    loop = Loop(adapter)
+    flat = torch.zeros(64, device=DEVICE)
+    loop.model[0].bias.data = flat[:32]
+    accumulate = loop.wrap(loop.backward)
+    accumulate(loop.batches[0])
+    view = loop.model[0].bias.grad.detach()
+    loop.optimizer.zero_grad()
+    accumulate(loop.batches[1])
+    with pytest.raises(RuntimeError, match=r"an earlier gradient of model\.0\.bias"):
+        view + 1
+    with pytest.raises(RuntimeError, match=r"held model\.0\.bias and more"):
+        flat + 1
+    with pytest.raises(adapter.UsageError, match=r"leaves model\.0\.bias\.requires_grad changed"):
+        loop.wrap(lambda: loop.model.requires_grad_(False) and None)()
+    assert loop.model[0].bias.requires_grad
 
 
 @pytest.mark.parametrize("has_unused", [False, True])

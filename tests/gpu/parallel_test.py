@@ -46,14 +46,16 @@ def test_what_one_gpu_records_trains_on_two_ranks_and_on_four(recorder):
 
 
 def test_when_all_miss_one_rank_records_for_all(recorder):
-    output = run(recorder, 2, ["like_ddp", "shapes", "refusals", "hidden"])
-    assert output.count(" of 2: ") == 8
-    assert {one["attributes"]["rank"] for one in recorder.events("after_backend_done")} == {0}
+    output = run(recorder, 2, ["like_ddp", "shapes", "two_heads", "hidden", "refusals"])
+    assert output.count(" of 2: ") == 10
+    recorded = [one["attributes"] for one in recorder.events("after_backend_done")]
+    assert {one["rank"] for one in recorded if one["program"] != "local"} == {0}
 
 
 @pytest.mark.parametrize("name", ["MEGAAOT_DISABLE=1", "MEGAAOT_ON_MISS=eager"])
 def test_gradients_are_averaged_with_no_graph(recorder, name):
-    assert run(recorder, 2, ["like_ddp"], **dict([name.split("=")])).count(": gap") == 2
+    output = run(recorder, 2, ["like_ddp", "two_heads"], **dict([name.split("=")]))
+    assert output.count(" of 2: ") == 4
 
 
 def test_a_shape_that_one_rank_meets_and_a_dead_peer_end_in_errors(recorder):

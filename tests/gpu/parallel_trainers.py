@@ -148,6 +148,29 @@ def shapes():
     report("shapes", "identical")
 
 
+def two_heads():
+    """One head has a gradient only under no_sync."""
+    torch.manual_seed(RANK)
+    model = nn.ModuleList(nn.Linear(8, 1) for _ in range(2)).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    options = {"state": {"model": model, "optimizer": optimizer}, "data_parallel": True}
+
+    def last(x):
+        model[1](x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    first = megaaot.torch.step(lambda x: model[0](x).sum().backward(), name="first", **options)
+    last = megaaot.torch.step(last, name="last", **options)
+    start = model[0].bias.item()
+    with first.no_sync():
+        first(torch.randn(2, 8).to(DEVICE))
+    last(torch.randn(2, 8).to(DEVICE))
+    assert_same_on_all_ranks(model)
+    assert model[0].bias.item() == pytest.approx(start - 0.2)
+    report("two_heads", "identical")
+
+
 def refusals():
     model = nn.Linear(2, 2).to(DEVICE)
 
@@ -159,6 +182,14 @@ def refusals():
     step = megaaot.torch.step(summing, name="sum", state={"model": model}, data_parallel=True)
     with pytest.raises(megaaot.Error, match="with data_parallel=True in place of DDP"):
         step(torch.randn(2, 2).to(DEVICE))
+    state = {"model": model}
+    local = megaaot.torch.step(lambda x: model(x).sum().backward(), name="local", state=state)
+    apply = megaaot.torch.step(
+        lambda: model.bias.grad.sum(), name="apply", state=state, data_parallel=True
+    )
+    local(torch.randn(2, 2).to(DEVICE))
+    with pytest.raises(megaaot.UsageError, match="from a step that isn't data-parallel"):
+        apply()
     report("refusals", "raised")
 
 

@@ -223,6 +223,13 @@ def test_an_averaged_models_count_matters_only_to_a_step_that_updates_it(trainer
         assert before.watch.holds() == holds
 
 
+def test_a_step_that_asks_about_its_job_has_the_answer_in_its_key(trainer, monkeypatch):
+    exec("step = lambda: torch.distributed.is_initialized()", vars(trainer))
+    before = survey(trainer)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    assert before.differences(survey(trainer)) == ["distributed.is_initialized"]
+
+
 def test_modes_are_in_the_key(trainer):
     before = survey(trainer)
     with torch.no_grad():

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 os.environ["MEGAAOT_ON_MISS"] = "error"
 sys.path.insert(0, os.path.abspath("python"))
@@ -152,6 +153,8 @@ def test_a_checkpoint_is_that_of_the_plain_optimizer(make, steps):
         ("wipe backward step", "", "", "a", ""),
         ("by_hand", "ab", "ab", "", "ab"),
         ("norm", "ab", "ab", "ab", ""),
+        ("zero assign step", None, "", "", "ab"),
+        ("halve", "ab", "ab", "ab", ""),
     ],
 )
 def test_what_a_step_does_with_gradients_is_found_out(body, needs, takes, leaves, clears):
@@ -170,6 +173,8 @@ def test_what_a_step_does_with_gradients_is_found_out(body, needs, takes, leaves
         "wipe": lambda: optimizer.zero_grad(set_to_none=False),
         "step": optimizer.step,
         "by_hand": by_hand,
+        "assign": lambda: setattr(parameters["a"], "grad", torch.ones(3)),
+        "halve": lambda: [setattr(p, "grad", p.grad / 2) for p in parameters.values()],
         "norm": lambda: [p.grad.norm() for p in parameters.values() if p.grad is not None],
     }
 
@@ -194,11 +199,13 @@ def test_what_a_step_does_with_gradients_is_found_out(body, needs, takes, leaves
     assert use == _gradients.Use(*expected) == _gradients.Use.from_json(use.to_json())
 
 
-def test_gradients_are_brought_into_the_arena_and_shown_from_there():
+def test_gradients_are_brought_into_the_arena_and_shown_from_there(monkeypatch):
+    forbidden = []
+    monkeypatch.setattr(_gradients._aliases, "forbid", lambda _, what: forbidden.append(what))
     parameters = {name: torch.ones(2, requires_grad=True) for name in "abc"}
     arena = {name: torch.full((2,), 9.0) for name in "abc"}
     use = _gradients.Use(None, frozenset("ab"), frozenset("ab"), frozenset("c"))
-    keeper = _gradients.Keeper(use, parameters, arena.get)
+    keeper = _gradients.Keeper(use, parameters, {}, arena.get)
     parameters["b"].grad, parameters["c"].grad = torch.ones(2), torch.ones(2)
     for expected in ([0, 1], [0, 2], [0, 4]):
         keeper.before()
@@ -207,6 +214,25 @@ def test_gradients_are_brought_into_the_arena_and_shown_from_there():
         assert [parameters[n].grad.data_ptr() for n in "ab"] == [arena[n].data_ptr() for n in "ab"]
         assert parameters["c"].grad is None
         parameters["b"].grad.data = parameters["b"].grad * 2
+
+    for keep, is_forbidden in [(None, False), (lambda g: g, True), (torch.Tensor.detach, True)]:
+        keeper.before()
+        forbidden.clear()
+        arena["a"].fill_(3)
+        kept = keep(parameters["a"].grad) if is_forbidden else None
+        direct, parameters["a"].grad = kept is parameters["a"].grad, None
+        keeper.before()
+        assert bool(forbidden) == is_forbidden
+        assert not direct or kept.tolist() == [3, 3]
+        assert arena["a"].tolist() == [0, 0]
+
+
+def test_a_distributed_checkpoint_is_given_the_state_that_was_made_ahead():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    adopted(model=model, optimizer=optimizer)
+    assert optimizer.state_dict()["state"] == {}
+    assert list(get_optimizer_state_dict(model, optimizer)["state"]) == ["weight", "bias"]
 
 
 def test_steps_with_anything_in_common_have_one_state():

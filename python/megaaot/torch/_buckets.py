@@ -55,7 +55,7 @@ class Follower:
         self.parameters, self._is_syncing = parameters, is_syncing
         self.passes: list[Pass | None] = []
         self._order: list[str] = []
-        self._waiting: set[str] = set()
+        self.waiting: set[str] = set()  # made under no_sync, and not averaged since
         self._depth = 0
 
     def begin(self, roots: Any) -> None:
@@ -66,12 +66,12 @@ class Follower:
 
     def end(self) -> None:
         if not self._order or not self._is_syncing():
-            self._waiting.update(self._order)
+            self.waiting.update(self._order)
             self.passes.append(None)
             return
-        waiting = (self._waiting & _gradients.held(self.parameters)).difference(self._order)
+        waiting = (self.waiting & _gradients.held(self.parameters)).difference(self._order)
         self.passes.append(Pass(sorted(waiting), self._order))
-        self._waiting.clear()
+        self.waiting.clear()
 
     def has_synced_last(self) -> bool:
         return bool(self.passes and self.passes[-1])

@@ -8,13 +8,14 @@ launch lie in the arena.
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from megaaot.torch import _tensors
+from megaaot.torch import _aliases, _tensors
 
 Parameters = Mapping[str, torch.Tensor]
 Names = frozenset[str]
@@ -42,37 +43,75 @@ class Use:
         return cls(**{key: frozenset(names) for key, names in stored.items() if names is not None})
 
 
+class Shown:
+    """One gradient in the arena, and the tensor for it that the trainer is given."""
+
+    def __init__(self, name: str, view: Callable[[str], torch.Tensor]) -> None:
+        self.name, self.view = name, view(name)
+        self.address = self.view.data_ptr()
+        self._renew()
+
+    def _renew(self) -> None:
+        self.tensor = _tensors.apart(self.view, self.view)
+        self._storage = self.tensor.untyped_storage()
+        self._unshared = self._users()
+
+    def _users(self) -> tuple[int, int]:
+        return sys.getrefcount(self.tensor), torch._C._storage_Use_Count(self._storage._cdata)
+
+    def is_in(self, gradient: torch.Tensor | None) -> bool:
+        return gradient is not None and gradient.data_ptr() == self.address
+
+    def vacate(self) -> None:
+        """Before other values are put there. The trainer may have kept the last ones."""
+        if self.is_in(self.tensor):
+            if self._users() == self._unshared:
+                return
+            self.tensor.data = self.tensor.clone()
+        _aliases.forbid(self._storage, f"an earlier gradient of {self.name}")
+        self._renew()
+
+    def give(self, parameter: torch.Tensor) -> None:
+        if not self.is_in(parameter.grad):
+            parameter.grad = self.tensor
+
+
 class Keeper:
-    """Does a Use around each launch."""
+    """Does a Use around each launch. All the steps of a state share `shown`."""
 
     def __init__(
-        self, use: Use, parameters: Parameters, view: Callable[[str], torch.Tensor]
+        self,
+        use: Use,
+        parameters: Parameters,
+        shown: dict[str, Shown],
+        view: Callable[[str], torch.Tensor],
     ) -> None:
-        views = {name: view(name) for name in use.takes | use.leaves}
-        self._takes = [(parameters[n], views[n], views[n].data_ptr()) for n in sorted(use.takes)]
-        self._leaves = [(parameters[n], views[n], views[n].data_ptr()) for n in use.leaves]
+        shown.update({name: Shown(name, view) for name in (use.takes | use.leaves) - set(shown)})
+        self._takes = [(parameters[name], shown[name]) for name in sorted(use.takes)]
+        self._leaves = [(parameters[name], shown[name]) for name in use.leaves]
+        self._remakes = [(parameters[name], shown[name]) for name in use.leaves - use.takes]
         self._clears = [parameters[name] for name in use.clears]
-        # The trainer gets tensors of its own, since it may point them elsewhere.
-        self._given = [view.detach() for _, view, _ in self._leaves]
 
     def before(self) -> None:
         absent = []
-        for parameter, view, address in self._takes:
-            gradient = parameter.grad
-            if gradient is None:
-                absent.append(view)
-            elif gradient.data_ptr() != address:
-                view.copy_(gradient.detach())
+        for parameter, one in self._takes:
+            if one.is_in(parameter.grad):
+                continue
+            one.vacate()
+            if parameter.grad is None:
+                absent.append(one.view)
+            else:
+                one.view.copy_(parameter.grad.detach())
+            parameter.grad = one.tensor
         if absent:
             torch._foreach_zero_(absent)
+        for parameter, one in self._remakes:
+            parameter.grad = None
+            one.vacate()
 
     def after(self) -> None:
-        for index, (parameter, view, address) in enumerate(self._leaves):
-            if self._given[index].data_ptr() != address:
-                self._given[index] = view.detach()
-            gradient = parameter.grad
-            if gradient is None or gradient.data_ptr() != address:
-                parameter.grad = self._given[index]
+        for parameter, one in self._leaves:
+            one.give(parameter)
         for parameter, gradient in zip(self._clears, map(_GRAD, self._clears), strict=True):
             if gradient is not None:
                 parameter.grad = None
@@ -106,7 +145,8 @@ def give(parameters: Parameters, gradients: Mapping[str, torch.Tensor]) -> None:
 class Probe:
     """What one call did, when every parameter had a gradient at its start."""
 
-    produced: set[str] = field(default_factory=set)  # by a backward pass
+    produced: set[str] = field(default_factory=set)  # by a backward pass, or assigned
+    assigned: set[str] = field(default_factory=set)  # with no look at the one that was there
     added: set[str] = field(default_factory=set)  # to the gradient that was there
     read: set[str] = field(default_factory=set)  # before any backward pass had added to it
     replaced: set[str] = field(default_factory=set)
@@ -136,7 +176,8 @@ class Probe:
 def probing(parameters: Parameters) -> Iterator[Probe]:
     """PyTorch has no hook on `.grad`, so the attribute is shadowed meanwhile."""
     probe = Probe()
-    untouched = {id(parameter): name for name, parameter in parameters.items()}
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    untouched = dict(names)
     own: Any = vars(torch._C.TensorBase)["grad"]
     # zero_grad() looks at a gradient only to clear it at once. Verification finds out a step that
     # uses it in between.
@@ -151,6 +192,9 @@ def probing(parameters: Parameters) -> Iterator[Probe]:
 
     def put(tensor: torch.Tensor, value: Any = None) -> None:
         name = untouched.pop(id(tensor), None)
+        is_new = own.__get__(tensor) is None or (name and name not in {*glanced, *probe.read})
+        if value is not None and is_new and id(tensor) in names:
+            probe.assigned.add(names[id(tensor)])
         if name is not None:
             probe.replaced.add(name)
             if value is None and glanced == [name]:
@@ -171,5 +215,6 @@ def probing(parameters: Parameters) -> Iterator[Probe]:
         )
         undo.callback(delattr, torch.Tensor, "grad")
         yield probe
+    probe.produced |= probe.assigned
     probe.read.update(glanced, () if probe.produced else cleared_at_once)
     probe.left = held(parameters)

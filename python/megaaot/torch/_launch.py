@@ -10,7 +10,9 @@ from megaaot._errors import UsageError
 from megaaot._handles import Bundle
 from megaaot._library import library
 from megaaot.torch import _gradients, _record, _tensors, _trees
+from megaaot.torch._parallel import Parallel
 from megaaot.torch._rates import Rate
+from megaaot.torch._state import Inventory
 
 
 class Loaded:
@@ -30,11 +32,27 @@ class Loaded:
             self.make_outputs = _trees.builder(note["outputs"], view)
         self.parallel, self.ranks = subject.parallel, note.get("ranks", {})
         self.buffers = bundle.graph(_record.BUFFERS) if self.ranks.get("has_buffers") else None
-        self.attach(subject.inventory.trainable())
+        self.makes_gradients: bool = note["makes_gradients"]
+        self._modes: dict[str, bool] = note["training"]
+        self.attach(subject.inventory)
 
-    def attach(self, parameters: _gradients.Parameters) -> None:
+    def attach(self, inventory: Inventory) -> None:
+        """A bundle stays right when a part of the state is replaced by one like it."""
+        parameters = inventory.trainable()
+        names = self.use.takes | self.use.leaves | self.use.clears
+        if not (names <= parameters.keys() and self._modes.keys() <= inventory.modules.keys()):
+            return  # it is another key's, and is attached again if that comes back
+        self.modes = [(inventory.modules[name], mode) for name, mode in self._modes.items()]
+        self.averaged, self.unaveraged = (
+            frozenset(
+                id(parameters[name]) for name in self.ranks.get(key, ()) if name in parameters
+            )
+            for key in ("averaged", "unaveraged")
+        )
         with torch.inference_mode(False):
-            self.gradients = _gradients.Keeper(self.use, parameters, self.residence.gradient)
+            self.gradients = _gradients.Keeper(
+                self.use, parameters, self.residence.shown_gradients, self.residence.gradient
+            )
 
     def launch(self, tensors: Mapping[str, torch.Tensor], rates: list[Rate]) -> Any:
         lib, handle, residence = library(), self.bundle.pointer, self.residence
@@ -57,14 +75,33 @@ class Loaded:
                 view.copy_(source)
         for rate in rates:
             rate.send()
+        if self.parallel:
+            self._meet_ranks(self.parallel, stream)
+        elif self.makes_gradients:
+            residence.has_local_gradients = bool(self.use.leaves)
         self.gradients.before()
-        if self.parallel and self.ranks["has_forward"]:
-            if self.buffers and self.parallel.are_buffers_due():
-                lib.megaaot_launch(self.buffers, stream.cuda_stream)
-            self.parallel.note_forward(self.ranks["has_synced"])
         lib.megaaot_set_random(handle, self.generator.initial_seed(), self.generator.get_offset())
         lib.megaaot_launch(self.graph, stream.cuda_stream)
         self.generator.set_offset(lib.megaaot_random_offset(handle))
         self.gradients.after()
+        for module, mode in self.modes:
+            module.training = mode
         residence.is_scratch_released, residence.expected_gradients = False, frozenset()
         return self.make_outputs()
+
+    def _meet_ranks(self, parallel: Parallel, stream: torch.cuda.Stream) -> None:
+        only_applies = self.use.takes and not self.makes_gradients
+        if only_applies and self.residence.has_local_gradients:
+            raise UsageError(
+                "these gradients come from a step that isn't data-parallel, so each rank would "
+                "apply its own; make that step with data_parallel=True too"
+            )
+        if self.makes_gradients:
+            self.residence.has_local_gradients = False
+        if self.averaged or only_applies:
+            parallel.average_rest(self.averaged | self.unaveraged)
+        parallel.note_gradients(self.averaged, self.unaveraged)
+        if self.ranks["has_forward"]:
+            if self.buffers and parallel.are_buffers_due():
+                library().megaaot_launch(self.buffers, stream.cuda_stream)
+            parallel.note_forward(self.ranks["has_synced"])

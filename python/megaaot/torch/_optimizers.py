@@ -4,6 +4,8 @@ So it is made here, for the optimizers whose first step is known to equal a step
 checkpoint shows none of that.
 """
 
+import sys
+import traceback
 from typing import Any
 
 import torch
@@ -25,12 +27,21 @@ def _has_stepped(state: dict[str, Any]) -> bool:
     return bool(witness.any()) if isinstance(witness, torch.Tensor) else bool(state)
 
 
+def _is_for_template() -> bool:
+    """torch.distributed.checkpoint loads only the entries that a state_dict already has."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(name.startswith("torch.distributed.checkpoint") for name in modules)
+
+
 def _as_if_plain(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """Leaves out the state that was made ahead, and puts counts where PyTorch keeps them."""
+    keeps_all = _is_for_template()
     for group in saved["param_groups"]:
         for index in group["params"]:
             state = saved["state"].get(index, {})
-            if not _has_stepped(state):
+            if not (state if keeps_all else _has_stepped(state)):
                 saved["state"].pop(index, None)
             elif "step" in state and not (group.get("capturable") or group.get("fused")):
                 saved["state"][index] = state | {"step": state["step"].cpu()}

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,8 +17,17 @@ from megaaot.torch import _buckets, _gradients, _sharing, _tensors
 
 _BROADCAST_BYTES = 250 << 20
 
-# DDP broadcasts buffers before a forward pass only if the last one had its gradients averaged.
-_buffers_are_due: "weakref.WeakKeyDictionary[torch.nn.Module, bool]" = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Ledger:
+    """What the steps of one model have to know of each other's calls."""
+
+    # DDP broadcasts buffers before a forward pass only if the last one had its gradients averaged.
+    are_buffers_due: bool = True
+    unaveraged: frozenset[int] = frozenset()  # the ids of parameters
+
+
+_ledgers: "weakref.WeakKeyDictionary[Any, _Ledger]" = weakref.WeakKeyDictionary()
 _communicator: Communicator | None = None
 
 
@@ -69,18 +79,22 @@ def _broadcast(tensors: list[torch.Tensor]) -> None:
         dist._broadcast_coalesced(dist.group.WORLD, detached, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined,arg-type]
 
 
+@torch.no_grad()
+def _average(parameters: Iterable[torch.Tensor]) -> None:
+    gradients = [one.grad for one in parameters if one.grad is not None]
+    for gradient in gradients:
+        gradient /= dist.get_world_size()
+    for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+        work.wait()
+
+
 class _Averager(_buckets.Follower):
     """For a step that isn't a graph. Nothing overlaps."""
 
-    @torch.no_grad()
     def end(self) -> None:
         super().end()
         carried, order = self.passes[-1] or ([], [])
-        gradients: list[Any] = [self.parameters[name].grad for name in sorted({*carried, *order})]
-        for gradient in gradients:
-            gradient /= dist.get_world_size()
-        for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
-            work.wait()
+        _average(self.parameters[name] for name in sorted({*carried, *order}))
 
 
 class Parallel:
@@ -90,6 +104,8 @@ class Parallel:
         self.is_syncing = True
         self._objects = objects
         self._modules = [one for one in objects.values() if isinstance(one, torch.nn.Module)]
+        owners = [one for one in objects.values() if not isinstance(one, torch.Tensor)]
+        self._ledgers = [_ledgers.setdefault(one, _Ledger()) for one in owners] or [_Ledger()]
         weights = list(self._weights().values())
         if not weights:
             raise UsageError("a data-parallel step needs the model in its `state`")
@@ -137,11 +153,25 @@ class Parallel:
             self.is_syncing = before
 
     def are_buffers_due(self) -> bool:
-        return self.size > 1 and any(_buffers_are_due.get(one, True) for one in self._modules)
+        return self.size > 1 and any(ledger.are_buffers_due for ledger in self._ledgers)
 
     def note_forward(self, has_synced: bool) -> None:
-        for module in self._modules:
-            _buffers_are_due[module] = has_synced
+        for ledger in self._ledgers:
+            ledger.are_buffers_due = has_synced
+
+    def _unaveraged(self) -> frozenset[int]:
+        return frozenset().union(*(ledger.unaveraged for ledger in self._ledgers))
+
+    def note_gradients(self, averaged: frozenset[int], unaveraged: frozenset[int]) -> None:
+        for ledger in self._ledgers:
+            ledger.unaveraged = ledger.unaveraged - averaged | unaveraged
+
+    def average_rest(self, own: frozenset[int]) -> None:
+        """Before a step that averages its `own` gradients: those that no_sync left of others."""
+        rest = self._unaveraged() - own
+        if rest and self.is_syncing and self.size > 1:
+            _average(one for one in self._weights().values() if id(one) in rest)
+            self.note_gradients(rest, frozenset())
 
     def run_plainly(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.size == 1:
@@ -151,9 +181,14 @@ class Parallel:
         has_forward = bool(args or kwargs) or not _gradients.held(trainable)
         if has_forward and self.are_buffers_due():
             _broadcast(list(self.buffers().values()))
-        averager = _Averager(trainable, lambda: self.is_syncing)
+        if not has_forward:
+            self.average_rest(frozenset())
+        averager, before = _Averager(trainable, lambda: self.is_syncing), self._unaveraged()
+        averager.waiting = {name for name, one in trainable.items() if id(one) in before}
         with averager.following():
             result = function(*args, **kwargs)
+        after = frozenset(id(trainable[name]) for name in averager.waiting)
+        self.note_gradients(frozenset(map(id, trainable.values())), after)
         if has_forward or averager.passes:
             self.note_forward(averager.has_synced_last())
         return result

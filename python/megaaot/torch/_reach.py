@@ -36,6 +36,8 @@ OBJECTS_MAX = 200_000
 TEXT_MAX = 500
 HOST_DATA_MAX = 1 << 20
 
+_ARENAS, _STATE_BYTES = range(0x4000_0000_0000, 0x4800_0000_0000), 1 << 39
+
 _SCALARS = (type(None), bool, int, float, str, bytes, complex)
 _BY_REPR = (enum.Enum, range, slice, pathlib.PurePath, torch.dtype, torch.device, torch.layout)
 _BY_REPR += (torch.memory_format, torch.Size, type(...), itertools.count)  # type: ignore[assignment]
@@ -73,6 +75,8 @@ class Reach:
         self._state_names = {id(slot.tensor): slot.name for slot in inventory.slots}
         # Each rank has another, and all have one key.
         self._device = next(str(slot.tensor.device) for slot in inventory.slots if not slot.home)
+        address = max((s.tensor.data_ptr() for s in inventory.slots if not s.home), default=0)
+        self._arena = address - address % _STATE_BYTES
         self._seen: dict[int, tuple[str, object]] = {}
         self._files: dict[str, set[str]] = collections.defaultdict(set)
         self._functions: collections.Counter[str] = collections.Counter()
@@ -101,18 +105,14 @@ class Reach:
         self.watch.seal()
 
     def _job(self) -> None:
-        """A step that asks for its place in the job bakes the answer in."""
-        is_asked = {
-            "world_size": "get_world_size" in self._words
-            or torch.nn.SyncBatchNorm in self._classes,
-            "rank": "get_rank" in self._words,
-        }
-        if any(is_asked.values()) and torch.distributed.is_available():
+        """A step that asks about its job bakes the answer in."""
+        questions = {"is_initialized", "get_world_size", "get_rank"} & self._words
+        if torch.nn.SyncBatchNorm in self._classes:
+            questions.add("get_world_size")
+        if questions and torch.distributed.is_available():
             self.watch.probes.append(torch.distributed.is_initialized)
-            for name in (
-                filter(is_asked.get, is_asked) if torch.distributed.is_initialized() else ()
-            ):
-                self._set(f"distributed.{name}", getattr(torch.distributed, f"get_{name}")())
+            for name in sorted(questions) if torch.distributed.is_initialized() else ():
+                self._set(f"distributed.{name}", getattr(torch.distributed, name)())
 
     def _set(self, path: str, value: Scalar) -> None:
         if isinstance(value, str) and len(value) > TEXT_MAX:
@@ -122,7 +122,7 @@ class Reach:
         self.fields[path] = value
 
     def _text(self, path: str, value: Any, whole: bool) -> str:
-        if type(value) in (str, torch.device) and str(value) == self._device:
+        if type(value) in (str, torch.device) and str(value) in (self._device, "cuda"):
             return "the state's GPU"
         if isinstance(value, _SCALARS + _BY_REPR):
             if isinstance(value, itertools.count):
@@ -211,8 +211,11 @@ class Reach:
             return self._host_data(path, kind, value.nbytes, lambda: repr(flat()).encode())
         if value.grad_fn is not None:
             return "a result of the last call"
-        self.extras[path] = value
         self.watch.tensors.append(value)
+        offset = value.data_ptr() - self._arena
+        if self._arena in _ARENAS and 0 <= offset < _STATE_BYTES:
+            return f"{_tensors.describe(value)} at {offset} in the state"
+        self.extras[path] = value
         return _tensors.describe(value)
 
     def _hooks(self, holder: Any, names: Iterable[str]) -> list[tuple[str, Any]]:

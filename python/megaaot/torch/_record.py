@@ -68,6 +68,7 @@ class _Recorder:
         self.marks = _buckets.Marks(recording)
         self.surveyor = _buckets.Surveyor(self.parameters, self.is_syncing)
         self.ranks: dict[str, Any] = {}  # what a data-parallel launch has to know
+        self.note: dict[str, Any] = {"ranks": self.ranks}
         self.failure: BaseException | None = None
 
     def is_syncing(self) -> bool:
@@ -111,6 +112,9 @@ class _Recorder:
 
     def run(self) -> Any:
         args, kwargs = self.subject.call.with_tensors(self.inputs)
+        # The graph is for the modes in its key, whichever an earlier call has left.
+        for name, mode in self.note.get("training", {}).items():
+            self.subject.inventory.modules[name].training = not mode
         with _updates.capturable(self.subject.inventory), _parallel.refusing_collectives():
             return self.subject.function(*args, **kwargs)
 
@@ -121,25 +125,27 @@ class _Recorder:
                 cure = "add it to `state`" if name in self.extras else "clone it in the step first"
                 raise UsageError(f"the step changes {name}, of which it gets only a copy; {cure}")
 
+    def check_trainable_unchanged(self) -> None:
+        for name in sorted(self.subject.inventory.trainable().keys() ^ self.parameters.keys()):
+            raise UsageError(
+                f"the step leaves {name}.requires_grad changed, which a graph can't do; set that "
+                "between steps, or set it back inside"
+            )
+
     def find_applied(self) -> _gradients.Names:
-        """Runs the step, and returns the parameters that it updates."""
+        """Runs the step, and returns the parameters of the optimizers that it calls."""
         stepped: set[int] = set()
 
         def on_step(optimizer: Any, *_: Any) -> None:
             stepped.update(id(p) for group in optimizer.param_groups for p in group["params"])
 
-        versions = {name: parameter._version for name, parameter in self.parameters.items()}
         with contextlib.ExitStack() as hooks:
             for optimizer in self.subject.inventory.optimizers.values():
                 hooks.callback(optimizer.register_step_post_hook(on_step).remove)
             if self.subject.parallel:
                 hooks.enter_context(self.surveyor.following())
             self.run()
-        return frozenset(
-            name
-            for name, parameter in self.parameters.items()
-            if id(parameter) in stepped or parameter._version > versions[name]
-        )
+        return frozenset(name for name, one in self.parameters.items() if id(one) in stepped)
 
     def warm_up(self) -> None:
         """Two calls show what the step does with gradients. A third has those that it will find.
@@ -148,8 +154,14 @@ class _Recorder:
         """
         self.fill_inputs(0)
         _gradients.give(self.parameters, self.stand_ins)
+        modules = self.subject.inventory.modules
+        modes = {name: module.training for name, module in modules.items()}
         self.run()
         self.check_inputs_unchanged()
+        self.check_trainable_unchanged()
+        self.note["training"] = {
+            n: not was for n, was in modes.items() if modules[n].training != was
+        }
         _gradients.give(self.parameters, self.stand_ins)
         with _gradients.probing(self.parameters) as probe:
             self.run()
@@ -165,18 +177,31 @@ class _Recorder:
         self.drop_gradients()
         if self.use.leaves:
             self.keep_gradients()
+        self.note |= {"gradients": self.use.to_json(), "makes_gradients": bool(probe.produced)}
         if self.subject.parallel:
-            passes = [one.carried + one.order for one in self.surveyor.passes if one]
-            buckets = [_buckets.pack(self.parameters, order) for order in passes]
-            has_forward = bool(probe.produced or not probe.read)
-            self.ranks = {
-                "buckets": _code.digest(repr(buckets).encode()),
-                "accumulates": bool(probe.produced & self.use.leaves - applied),
-                "is_hidden": self.surveyor.is_hidden and any(len(one) > 1 for one in buckets),
-                "has_forward": has_forward,
-                "has_buffers": has_forward and bool(self.subject.parallel.buffers()),
-                "has_synced": self.surveyor.has_synced_last(),
-            }
+            self.describe_for_ranks(self.subject.parallel, probe, applied)
+
+    def describe_for_ranks(
+        self, parallel: _parallel.Parallel, probe: _gradients.Probe, applied: _gradients.Names
+    ) -> None:
+        if probe.assigned:
+            raise UsageError(
+                f"the step assigns {min(probe.assigned)}.grad, and ranks average only what "
+                "backward() makes; call that instead"
+            )
+        passes = [one.carried + one.order for one in self.surveyor.passes if one]
+        buckets = [_buckets.pack(self.parameters, order) for order in passes]
+        has_forward = bool(probe.produced or not probe.read)
+        self.ranks |= {
+            "buckets": _code.digest(repr(buckets).encode()),
+            "averaged": sorted({name for order in passes for name in order}),
+            "unaveraged": sorted(self.surveyor.waiting),
+            "accumulates": bool(probe.produced & self.use.leaves - applied),
+            "is_hidden": self.surveyor.is_hidden and any(len(one) > 1 for one in buckets),
+            "has_forward": has_forward,
+            "has_buffers": has_forward and bool(parallel.buffers()),
+            "has_synced": self.surveyor.has_synced_last(),
+        }
 
     def rehearse(self) -> None:
         """Shows what every later call does."""
@@ -314,7 +339,7 @@ class _Recorder:
             # The plain step has memory of its own, unless it has kept something from the capture.
             if not _capture.live_blocks(pool):
                 self.subject.residence.release_scratch()
-            note = {"outputs": self.shape, "gradients": self.use.to_json(), "ranks": self.ranks}
+            note = self.note | {"outputs": self.shape}
             library().megaaot_record_note(self.recording, NOTE.encode(), json.dumps(note).encode())
             callbacks = self.callback(self.make_inputs), self.callback(self.run_plain)
             try:

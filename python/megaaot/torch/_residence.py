@@ -4,10 +4,12 @@ import gc
 import weakref
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from megaaot._handles import Arena
 from megaaot._library import Layout
 from megaaot.torch import _gradients, _tensors
+from megaaot.torch._aliases import Aliases
 from megaaot.torch._state import Inventory, Slot
 
 # The most of a state that is on the GPU twice, unless one tensor is larger.
@@ -27,6 +29,9 @@ class Residence:
         self.is_scratch_released = False
         # Which parameters would have a gradient, had the steps that were prepared been called.
         self.expected_gradients: _gradients.Names = frozenset()
+        self.shown_gradients: dict[str, _gradients.Shown] = {}
+        # Whether the last gradients were left by a step that isn't data-parallel.
+        self.has_local_gradients = False
 
     def fits(self, layouts: list[Layout]) -> bool:
         """Whether these are the tensors that it was made for, wherever some of them now are."""
@@ -36,7 +41,7 @@ class Residence:
 
     def gradient(self, parameter: str) -> torch.Tensor:
         """It has memory only once a bundle or a recording uses gradients."""
-        return _tensors.view_of(self.layouts[f"{parameter}.grad"], self.device, self)
+        return _tensors.view_of(self.layouts[f"{parameter}.grad"], self.device, self.arena)
 
     def release_scratch(self) -> None:
         self.arena.release_scratch()
@@ -44,6 +49,8 @@ class Residence:
 
 
 _residences: "weakref.WeakSet[Residence]" = weakref.WeakSet()
+# These keep room for a gradient while they are frozen, or a GAN's state would move at every step.
+_once_trainable = WeakIdKeyDictionary()
 
 
 def _adopt(slot: Slot, view: torch.Tensor, residence: Residence) -> None:
@@ -60,15 +67,10 @@ def _overlap(layouts: list[Layout]) -> bool:
     return any(len(run) > 1 for run in _tensors.overlapping(layouts))
 
 
-def _take_back(slot: Slot, residence: Residence) -> None:
-    # Without megaaot, a tensor that the trainer has kept from before would keep its values.
+def _take_back(slot: Slot, residence: Residence, aliases: Aliases) -> None:
     former = residence.storages.pop(slot.name, lambda: None)()
     if former is not None:
-        _tensors.forbid(
-            former,
-            f"this tensor was {slot.name} until that was replaced, and a megaaot step has put the "
-            "new values in its memory; clone it first, or swap values with copy_",
-        )
+        aliases.evict(former, slot.name)
     view = _tensors.view_of(residence.layouts[slot.name], residence.device, residence)
     _adopt(slot, view.zero_() if slot.home else view.copy_(slot.tensor), residence)
 
@@ -89,23 +91,37 @@ def _return_strays(residence: Residence, slots: list[Slot], layouts: list[Layout
     shared = {layout.name for run in runs if len(run) > 1 for layout in run}
     if any(slot.name in shared for slot, _ in strays):
         return False
+    aliases = Aliases([slot.tensor for slot in slots])
     for slot, _ in strays:
-        _take_back(slot, residence)
+        _take_back(slot, residence, aliases)
     return True
+
+
+def _adopt_run(
+    run: list[Layout], slots: dict[str, Slot], home: Residence, aliases: Aliases
+) -> None:
+    first = slots[run[0].name]
+    old = None if first.home else weakref.ref(first.tensor.untyped_storage())
+    start = int(first.tensor.storage_offset()) * first.tensor.itemsize
+    views = _tensors.views_of(run, home.device, home)
+    for layout, view in zip(run, views, strict=True):
+        _adopt(slots[layout.name], view, home)
+    if old and (storage := old()) is not None:
+        aliases.follow(storage, start, views[0].untyped_storage(), run[0])
 
 
 def _move_in(slots: list[Slot], residence: Residence) -> None:
     """Each piece's old memory is freed before the next one's new memory is taken."""
-    by_name = {slot.name: slot for slot in slots}
+    by_name, aliases = (
+        {slot.name: slot for slot in slots},
+        Aliases([s.tensor for s in slots if not s.home]),
+    )
     waiting = _tensors.overlapping([residence.layouts[name] for name in by_name])[::-1]
     end: int | None = 0
     while end is not None:
         end = residence.arena.move(_MOVE_BYTES)
         while waiting and (end is None or waiting[-1][0].address < end):
-            run = waiting.pop()
-            views = _tensors.views_of(run, residence.device, residence)
-            for layout, view in zip(run, views, strict=True):
-                _adopt(by_name[layout.name], view, residence)
+            _adopt_run(waiting.pop(), by_name, residence, aliases)
         torch.cuda.empty_cache()
 
 
@@ -123,9 +139,12 @@ def _find(slots: list[Slot], layouts: list[Layout]) -> Residence | None:
 def house(inventory: Inventory, slot: int | None) -> Residence:
     """Steps over the same tensors get the same residence."""
     layouts = [held.layout() for held in inventory.slots]
+    for parameter in inventory.trainable().values():
+        _once_trainable[parameter] = None
     layouts += [
-        _tensors.layout_of(f"{name}.grad", "gradient", _gradients.like(parameter))
-        for name, parameter in inventory.trainable().items()
+        _tensors.layout_of(f"{held.name}.grad", "gradient", _gradients.like(held.tensor))
+        for held in inventory.parameters()
+        if held.tensor in _once_trainable
     ]
     device = next(held.tensor.device for held in inventory.slots if not held.home)
     with torch.no_grad(), torch.inference_mode(False), torch.cuda.device(device):

@@ -33,6 +33,7 @@ class Inventory:
     slots: list[Slot] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
+    modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     rates: list[_rates.Rate] = field(default_factory=list)
     scalers: dict[str, Any] = field(default_factory=dict)
 
@@ -75,6 +76,7 @@ def refuse_ddp(name: str, module: torch.nn.Module) -> None:
 
 def _add_module(inventory: Inventory, name: str, module: torch.nn.Module) -> None:
     refuse_ddp(name, module)
+    inventory.modules[f"{name}:{type(module).__name__}"] = module
     for key, parameter in module._parameters.items():
         if parameter is not None:
             inventory.add(f"{name}.{field_name(key)}", "parameter", parameter)
@@ -119,6 +121,13 @@ def _add_optimizer(inventory: Inventory, name: str, optimizer: torch.optim.Optim
 def _add_scaler(inventory: Inventory, name: str, scaler: Any, device: torch.device) -> None:
     if type(scaler) not in (torch.GradScaler, torch.cuda.amp.GradScaler):
         raise UsageError(f"{name} is a {type(scaler).__name__}; use torch.amp.GradScaler itself")
+    for other, optimizer in inventory.optimizers.items():
+        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        if hooks and not optimizer.defaults["fused"]:
+            raise UsageError(
+                f"{other} has step hooks, which a graph can't skip when {name} skips a step; "
+                "remove them, or use fused=True, whose hooks always run"
+            )
     if scaler._scale is None:
         with torch.inference_mode(False):
             scaler._lazy_init_scale_growth_tracker(device)

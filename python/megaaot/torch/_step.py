@@ -128,8 +128,10 @@ class Step(Generic[P, R]):
 
     def close(self) -> None:
         """Unloads the step and releases the scratch. The state lasts as long as its objects."""
-        self.release_scratch()
+        residence = self._residence
         self._move_to(None)
+        if residence is not None:
+            residence.release_scratch()
         self._share.leave()
         self._function, self._config, self._parallel = _closed, {}, None
         self._survey, self._inventory, self._trainable = None, _state.Inventory(), {}
@@ -152,17 +154,15 @@ class Step(Generic[P, R]):
             return self._survey
         if self._function is _closed:
             _closed()
-        self._survey = None
+        # What these hold of replaced tensors would look as if the trainer still used it.
+        self._survey, self._inventory = None, _state.Inventory()
         self._inventory = _state.take_inventory(self._share.union())
         residence = house(self._inventory, self._slot)
         if residence is not self._residence:
             self._move_to(residence)
-        trainable = self._inventory.trainable()
-        # The bundles stay right when a parameter is replaced by one like it.
-        if list(map(id, trainable.values())) != list(map(id, self._trainable.values())):
-            for loaded in filter(None, self._finder.by_fields.values()):
-                loaded.attach(trainable)
-        self._trainable = trainable
+        self._trainable = self._inventory.trainable()
+        for loaded in filter(None, self._finder.by_fields.values()):
+            loaded.attach(self._inventory)
         self._survey = self._take_survey()
         return self._survey
 

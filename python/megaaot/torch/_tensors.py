@@ -110,6 +110,7 @@ def apart(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return dlpack.from_dlpack(torch._C._to_dlpack(memory)).as_strided(like.shape, like.stride())
 
 
-def forbid(storage: torch.UntypedStorage, message: str) -> None:
-    """From now on, using a tensor that has this storage raises an error."""
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize

@@ -40,13 +40,14 @@ def leaving_none(inventory: Inventory, watch: Watch) -> Iterator[None]:
     python, pytorch, *numpy = _host_random().values()
     parameters = [slot.tensor for slot in inventory.parameters()]
     gradients = [parameter.grad for parameter in parameters]
+    flags = [parameter.requires_grad for parameter in parameters]
     watch.save()
     try:
         yield
     finally:
         watch.restore()
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient
+        for parameter, gradient, flag in zip(parameters, gradients, flags, strict=True):
+            parameter.requires_grad_(flag).grad = gradient
         random.setstate(python)
         torch.set_rng_state(pytorch)
         for state in numpy:
