@@ -7,8 +7,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-RUNS = 3
+# Loading varies far more than a step does, so it is measured more often.
+WAYS = ["megaaot", "whole-graph", "megaaot", "megaaot", "whole-graph", "megaaot", "megaaot"]
 
 
 def measure(way):
@@ -66,12 +68,17 @@ def main():
                 figures |= {f"load_{k}": value for k, value in load.items() if k.endswith("_ms")}
             return figures
 
-        print(f"recording: {run('megaaot')['model_to_first_launch_ms'] / 1e3:.1f} s")
+        # Both compile, which also leaves PyTorch's caches warm.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(run, set(WAYS)))
         subprocess.run([env["MEGAAOT_COMMAND"], "cache", "list"], env=env | {"MEGAAOT_EVENTS": ""})
-        rounds = [{way: run(way) for way in ("whole-graph", "megaaot")} for _ in range(RUNS)]
-    for way, figures in rounds[0].items():
-        for name in figures:
-            values = [one[way][name] for one in rounds]
+        runs = {way: [] for way in WAYS}
+        for way in WAYS:
+            runs[way].append(run(way))
+            print(way, {name: round(value, 2) for name, value in runs[way][-1].items()}, flush=True)
+    for way, figures in runs.items():
+        for name in figures[0]:
+            values = [one[name] for one in figures]
             spread = f"{min(values):.3f} to {max(values):.3f}"
             print(f"{way} {name}: {statistics.median(values):.3f} ({spread})")
 

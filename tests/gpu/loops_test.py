@@ -64,7 +64,10 @@ class Loop:
     def outcome(self):
         saved = {name: part.state_dict() for name, part in self.state.items() if name != "count"}
         saved["optimizer"] = saved["optimizer"]["state"]
-        return copy.deepcopy((self.seen, saved))
+        order = [
+            list(state).index("step") for state in saved["optimizer"].values() if "step" in state
+        ]
+        return copy.deepcopy((self.seen, saved, order))
 
 
 def agree(adapter, script, is_exact=True, **options):

@@ -117,12 +117,16 @@ def _move_in(slots: list[Slot], residence: Residence) -> None:
         Aliases([s.tensor for s in slots if not s.home]),
     )
     waiting = _tensors.overlapping([residence.layouts[name] for name in by_name])[::-1]
+    homes = [slot.home for slot in slots if slot.home]
     end: int | None = 0
     while end is not None:
         end = residence.arena.move(_MOVE_BYTES)
         while waiting and (end is None or waiting[-1][0].address < end):
             _adopt_run(waiting.pop(), by_name, residence, aliases)
         torch.cuda.empty_cache()
+    # They came in by address, and an optimizer's own entries have an order.
+    for holder, key in homes:
+        holder[key] = holder.pop(key)
 
 
 def _find(slots: list[Slot], layouts: list[Layout]) -> Residence | None:
