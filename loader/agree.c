@@ -24,7 +24,19 @@ static Status write_program(Text *terms, const Communicators *communicators,
     return STATUS_OK;
 }
 
-// Collectives of the same sizes could still hold different things, hence the last two parts.
+// A manifest's collective is on a tensor, or on a bucket of them. A recording says in a note.
+static void write_contents(Text *terms, const Plan *plan, Address address) {
+    if (address.kind == ADDRESS_TENSOR)
+        text_format(terms, " %s+%" PRIu64, plan->tensors[address.index].name, address.offset);
+    if (address.kind != ADDRESS_REGION || plan->regions[address.index].kind != REGION_MOVABLE)
+        return;
+    for (const Tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count;
+         tensor++)
+        if (tensor->region == address.index)
+            text_format(terms, " %s@%" PRIu64, tensor->name, tensor->offset);
+}
+
+// Collectives of the same sizes could still hold different things, in an order that dims decide.
 static Status write_schedule(Text *terms, const Plan *plan) {
     for (const Graph *graph = plan->graphs; graph < plan->graphs + plan->graph_count; graph++) {
         size_t count = 0;
@@ -32,8 +44,11 @@ static Status write_schedule(Text *terms, const Plan *plan) {
             if (!node_is_collective(&graph->nodes[i])) continue;
             Collective collective;
             TRY(collective_from_node(terms->pool, &graph->nodes[i], &collective));
-            text_format(terms, "collective %zu of %s: ", count++, graph->name);
+            text_format(terms, "collective %zu of %s: ", count, graph->name);
             collective_write(terms, &collective);
+            text_format(terms, "\ncollective %zu of %s is on", count++, graph->name);
+            write_contents(terms, plan, collective.from);
+            write_contents(terms, plan, collective.to);
             text_add(terms, "\n");
         }
     }

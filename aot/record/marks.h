@@ -25,6 +25,7 @@ typedef struct {
     Pool pool;
     Mark *items;
     size_t count;
+    bool is_wanted; // a collective has been marked, whether or not in a capture
 } Marks;
 
 // Not during a capture.

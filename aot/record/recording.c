@@ -235,6 +235,9 @@ static Status add_mark(megaaot_recording *recording, const megaaot_collective *g
                        CUstream stream) {
     bool is_capturing;
     TRY(marks_capturing(&recording->marks, stream, &is_capturing));
+    pthread_mutex_lock(&recording->marks.mutex);
+    recording->marks.is_wanted |= given != NULL;
+    pthread_mutex_unlock(&recording->marks.mutex);
     if (!is_capturing) return STATUS_OK;
     TRY(usable(recording, true));
     Mark mark = {.is_join = true};
@@ -333,6 +336,11 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
     if (plan->graph_count == 0)
         return FAILURE(STATUS_INVALID,
                        "the recording has no graph; give it one with megaaot_record_graph");
+    // On one rank, verification would pass a step that shares nothing.
+    if (recording->marks.is_wanted && recording->marks.count == 0)
+        return FAILURE(STATUS_INVALID,
+                       "collectives were marked, but never on a stream that was being captured; "
+                       "pass megaaot_mark_ready the step's own stream");
     *job = (ReplayJob){.key = recording->key.digest,
                        .graph_count = plan->graph_count,
                        .ordinal = (uint32_t)device_of(recording)->ordinal};

@@ -220,6 +220,18 @@ TEST_F(Agreement, CollectivesOfOneSizeMustHoldTheSameThings) {
     });
 }
 
+TEST_F(Agreement, AManifestsCollectivesMustBeOnTheSameTensors) {
+    run(2, [this] {
+        join();
+        Recipe recipe = {rank};
+        recipe.edit = [this](Plan &plan) { plan.tensors[0].name = rank ? "db" : "dw"; };
+        store(recipe);
+        ask(recipe);
+        EXPECT_FAILURE(load(), MEGAAOT_INVALID,
+                       " db@0 db@0` where rank 0 has `collective 0 of step");
+    });
+}
+
 TEST_F(Agreement, WhatIsSentMustBeSignedAsAHitMust) {
     PublicKey signer;
     const std::string key = path("key");

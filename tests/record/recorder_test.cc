@@ -281,6 +281,11 @@ TEST_F(Recorder, WhatALaterProcessCouldNotDoIsRefusedWithTheCure) {
         {[&] { add_copy(outside, at(x.data)); },
          "node 2 of graph 'step', a copy, uses memory outside the arena"},
         {[&] { graph = {}; }, "it has 0 nodes"},
+        {[&] {
+             const megaaot_collective sum = {"sum", "f32", x.data, BYTES, nullptr, nullptr};
+             megaaot_mark_ready(recording, &sum, sizeof sum, nullptr);
+         },
+         "never on a stream that was being captured"},
         {[&] { spread = 0; }, "the inputs were the same in every round"},
     };
     for (const auto &[arrange, cause] : cases) {
