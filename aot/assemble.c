@@ -11,7 +11,7 @@
 
 // Raise this when a manifest's bundle can change though nothing else in its revision does.
 // The golden bundle's test fails until it is.
-enum { RECIPE_VERSION = 2 };
+enum { RECIPE_VERSION = 3 };
 
 Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, Recipe *recipe) {
     *recipe = (Recipe){.manifest = manifest, .toolkit = toolkit};
@@ -46,11 +46,11 @@ static Status for_bundle(Pool *pool, const Assembly *assembly, Status status) {
     return status;
 }
 
-static Status announce(Pool *pool, Events *events, const char *name, const Recipe *recipe,
-                       const Plan *plan) {
+static Status announce(Pool *pool, Events *events, const char *name, const Recipe *recipe, const Unrolled *program,
+ const Plan *plan) {
     size_t node_count = 0;
-    for (size_t i = 0; i < recipe->manifest->graph_count; i++)
-        node_count += plan ? plan->graphs[i].node_count : recipe->manifest->graphs[i].step_count;
+    for (size_t i = 0; i < program->graph_count; i++)
+        node_count += plan ? plan->graphs[i].node_count : program->graphs[i].step_count;
     return stage_announce(pool, events, name, recipe->text, node_count, plan);
 }
 
@@ -94,7 +94,8 @@ Status assembly_begin(const Recipe *recipe, Batch *batch, Assembly *assembly) {
     Unit *units;
     size_t *tasks;
     events_scope(batch->cache->events, assembly->identity->name, assembly->key.digest);
-    TRY(announce(pool, batch->cache->events, "before_build", recipe, NULL));
+    TRY(for_bundle(pool, assembly, manifest_unroll(pool, recipe->manifest, assembly->identity->fields, &assembly->program)));
+    TRY(announce(pool, batch->cache->events, "before_build", recipe, &assembly->program, NULL));
     NEW(pool, units, kernel_count);
     NEW(pool, tasks, kernel_count);
     NEW(pool, assembly->placements, kernel_count);
@@ -124,14 +125,22 @@ Status assembly_blame(const Recipe *recipe, const Batch *batch, const Assembly *
 
 static Status run_passes(Pool *pool, const Manifest *manifest, const Field *fields,
                          const Lowered *lowered, Plan *plan) {
+    const Graph *unscheduled = plan->graphs;
+    Schedule schedule = {0};
     for (size_t i = 0; i < plan->graph_count; i++)
-        TRY(edges_infer(pool, &lowered->accesses[i], &plan->graphs[i]));
-    if (!manifest->has_collectives) return layout_tensors(pool, plan);
-    ScheduleOptions options;
-    Schedule schedule;
-    TRY(options_evaluate(manifest, fields, &options));
-    TRY(schedule_plan(pool, &options, lowered->accesses, lowered->flops, plan, &schedule));
+        TRY(edges_infer(pool, &lowered->pieces[i], &plan->graphs[i]));
+    if (manifest->has_collectives) {
+        ScheduleOptions options;
+        TRY(options_evaluate(manifest, fields, &options));
+        TRY(schedule_plan(pool, &options, lowered->accesses, lowered->flops, plan, &schedule));
+    } else {
+        TRY(schedule_only_pack(pool, lowered->accesses, plan));
+    }
     TRY(layout_tensors(pool, plan));
+    for (size_t i = 0; i < plan->graph_count; i++)
+        TRY(marks_apply(pool, lowered->marks[i], unscheduled[i].node_count,
+                        schedule.numbers ? schedule.numbers[i] : NULL, &plan->graphs[i]));
+    if (!manifest->has_collectives) return STATUS_OK;
     return report_add(pool, lowered->gradients, manifest->gradient_count, &schedule, plan);
 }
 
@@ -158,11 +167,11 @@ Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,
     }
     Lowered lowered;
     TRY(for_bundle(pool, assembly,
-                   manifest_lower(pool, manifest, assembly->identity, kernels, &plan, &lowered)));
-    TRY(announce(pool, events, "after_capture", recipe, &plan));
+                   manifest_lower(pool, manifest, &assembly->program, assembly->identity, kernels, &plan, &lowered)));
+    TRY(announce(pool, events, "after_capture", recipe, &assembly->program, &plan));
     TRY(for_bundle(pool, assembly,
                    run_passes(pool, manifest, assembly->identity->fields, &lowered, &plan)));
-    TRY(announce(pool, events, "after_schedule", recipe, &plan));
+    TRY(announce(pool, events, "after_schedule", recipe, &assembly->program, &plan));
     TRY(bundle_parts(pool, &plan, parts, count));
-    return announce(pool, events, "after_backend_done", recipe, &plan);
+    return announce(pool, events, "after_backend_done", recipe, &assembly->program, &plan);
 }

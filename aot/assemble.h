@@ -4,7 +4,7 @@
 #define AOT_ASSEMBLE_H
 
 #include "aot/compile/batch.h"
-#include "aot/manifest/manifest.h"
+#include "aot/manifest/unroll.h"
 
 typedef struct {
     const Manifest *manifest;
@@ -26,6 +26,7 @@ typedef struct {
 typedef struct {
     const Identity *identity;
     Key key;
+    Unrolled program;
     Placement *placements; // for each kernel
     size_t module_count;
 } Assembly;

@@ -30,71 +30,59 @@ Status communicator_read(const Manifest *manifest, const Item *mapping, const ch
     return STATUS_OK;
 }
 
-static Status read_sides(Pool *pool, const Manifest *manifest, const Item *item, Step *step) {
-    const uint32_t kind = step->collective.kind;
-    const char *name = collective_names[kind];
-    const char *form = has_pieces(kind) ? "`in a, out b`" : "`inout a` or `in a, out b`";
-    Status status = STATUS_OK;
-    if (item_count(item) == 0) return MISTAKE(item->place, "%s is empty; give %s", name, form);
-    for (size_t i = 0; i < item_count(item) && !status; i++) {
-        Cursor cursor;
-        TRY(manifest_cursor(pool, manifest, item_at(item, i), name, &cursor));
-        status = manifest_arguments(&cursor, manifest, step);
-        if (!status) status = cursor_expect_end(&cursor);
-    }
-    if (status == STATUS_INVALID) failure_append(" (%s takes %s)", name, form);
-    TRY(status);
+static const char *form_of(uint32_t kind) {
+    return has_pieces(kind) ? "`in a, out b`" : "`inout a` or `in a, out b`";
+}
+
+Status collective_check(const Tensor *tensors, const Step *step) {
+    const char *name = collective_names[step->collective.kind];
     const Argument *sides = step->arguments;
-    const bool is_in_place = step->argument_count == 1 && sides[0].use == USE_INOUT,
-               is_apart =
-                   step->argument_count == 2 && sides[0].use == USE_IN && sides[1].use == USE_OUT;
-    if (!is_apart && (!is_in_place || has_pieces(kind)))
-        return MISTAKE(step->place, "%s takes %s", name, form);
-    if (is_in_place) return STATUS_OK;
-    const TensorSpec *from = &manifest->tensors[sides[0].tensor],
-                     *to = &manifest->tensors[sides[1].tensor];
-    if (from == to)
-        return MISTAKE(sides[1].place, "'%s' is on both sides; %s takes %s", to->name, name, form);
+    for (size_t i = 0; i < step->argument_count; i++)
+        if (!view_is_dense(sides[i].view))
+            return MISTAKE(sides[i].place, "this slice has gaps, and %s takes none; copy it first",
+                           name);
+    if (step->argument_count == 1) return STATUS_OK;
+    const Tensor *from = &tensors[sides[0].tensor], *to = &tensors[sides[1].tensor];
+    if (from == to && views_overlap(sides[0].view, sides[1].view))
+        return MISTAKE(sides[1].place, "'%s' is on both sides; %s takes %s", to->name, name,
+                       form_of(step->collective.kind));
     if (from->type != to->type)
         return MISTAKE(sides[1].place, "'%s' is %s and '%s' is %s; a collective converts nothing",
                        from->name, type_names[from->type], to->name, type_names[to->type]);
     return STATUS_OK;
 }
 
-Status collective_read(Pool *pool, const Manifest *manifest, const Item *item, GraphSpec *graph) {
+Status collective_read(const Scope *scope, const Item *item, GraphSpec *graph) {
+    const Manifest *manifest = scope->manifest;
     Step step = {.kind = STEP_COLLECTIVE};
     CollectiveSpec *spec = &step.collective;
     const Item *sides, *root = item_member(item, "root");
     while (!(sides = item_member(item, collective_names[spec->kind]))) spec->kind++;
     step.place = sides->place;
-    TRY(read_sides(pool, manifest, sides, &step));
+    TRY(scope_read_sides(scope, sides, collective_names[spec->kind], form_of(spec->kind), !has_pieces(spec->kind), &step));
     TRY(communicator_read(manifest, item, &spec->communicator));
     TRY(manifest_choice(item, "reduction", reduction_names, &spec->reduction));
-    if (root) TRY(manifest_expression(pool, manifest, root, "root", &spec->root));
+    if (root) TRY(scope_expression(scope, root, "root", &spec->root));
     if (has_pieces(spec->kind) && !size_field(manifest, manifest->fields, spec->communicator))
         return MISTAKE(step.place,
                        "the shapes of %s depend on the number of ranks; add the dim "
                        "%s" SIZE_DIM_SUFFIX ", as in [2, 4, 8], and use it in them",
                        collective_names[spec->kind], spec->communicator);
-    APPEND(pool, graph->steps, graph->step_count, step);
+    APPEND(scope->pool, graph->steps, graph->step_count, step);
     return STATUS_OK;
-}
-
-static uint64_t element_count(const Tensor *tensor) {
-    return tensor_bytes(tensor) / type_size(tensor->type);
 }
 
 static Status count_elements(Pool *pool, const Step *step, const Plan *plan,
                              Collective *collective) {
-    const Tensor *from = &plan->tensors[collective->from.index],
-                 *to = &plan->tensors[collective->to.index];
+    const Tensor from = view_as_tensor(step->arguments[0].view, &plan->tensors[collective->from.index]),
+                 to = view_as_tensor(step->arguments[step->argument_count - 1].view, &plan->tensors[collective->to.index]);
     const bool is_gather = collective->kind == COLLECTIVE_ALL_GATHER;
-    const Tensor *piece = is_gather ? from : to, *whole = is_gather ? to : from;
+    const Tensor *piece = is_gather ? &from : &to, *whole = is_gather ? &to : &from;
     const uint64_t pieces = has_pieces(collective->kind) ? collective->ranks : 1;
-    collective->type = from->type;
-    collective->count = element_count(piece);
+    collective->type = from.type;
+    collective->count = tensor_bytes(piece) / type_size(from.type);
     uint64_t total;
-    if (!__builtin_mul_overflow(collective->count, pieces, &total) && total == element_count(whole))
+    if (!__builtin_mul_overflow(collective->count, pieces, &total) && total == tensor_bytes(whole) / type_size(from.type))
         return STATUS_OK;
     const Status status = MISTAKE(step->place, "'%s' is %s and '%s' is %s; ", whole->name,
                                   tensor_show(pool, whole), piece->name, tensor_show(pool, piece));
@@ -127,8 +115,8 @@ Status collective_lower(Pool *pool, const Manifest *manifest, const Field *field
                              .reduction = spec->reduction,
                              .root = (uint32_t)root,
                              .ranks = (uint32_t)ranks};
-    if (from.kind == ADDRESS_REGION) {
-        collective.type = bucket->type;
+    if (bucket) {
+        collective.type = from.kind == ADDRESS_REGION ? bucket->type : plan->tensors[from.index].type;
         collective.count = bucket->length;
     } else {
         TRY(count_elements(pool, step, plan, &collective));

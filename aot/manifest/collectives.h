@@ -2,15 +2,17 @@
 #ifndef AOT_MANIFEST_COLLECTIVES_H
 #define AOT_MANIFEST_COLLECTIVES_H
 
-#include "aot/manifest/manifest.h"
+#include "aot/manifest/scope.h"
 #include "aot/passes/report.h"
 
 // The mapping's `communicator`, or the world.
 Status communicator_read(const Manifest *manifest, const Item *mapping, const char **name);
 // Adds the step, which is a mapping with a collective's name among its keys.
-Status collective_read(Pool *pool, const Manifest *manifest, const Item *item, GraphSpec *graph);
+Status collective_read(const Scope *scope, const Item *item, GraphSpec *graph);
+// Of a step that has been unrolled.
+Status collective_check(const Tensor *tensors, const Step *step);
 
-// `from` and `to` are whole tensors of the plan, or else the region of `bucket`.
+// `from` and `to` are the step's tensors, or else the region or the wire of `bucket`.
 Status collective_lower(Pool *pool, const Manifest *manifest, const Field *fields, const Step *step,
                         const Plan *plan, Address from, Address to, const PlacedBucket *bucket,
                         Node *node);

@@ -1,81 +1,16 @@
 #include "aot/manifest/expression.h"
 
-#include <inttypes.h>
-#include <math.h>
 #include <string.h>
 
+#include "aot/manifest/expression_tree.h"
 #include "base/suggest.h"
 
 // This also bounds the depth of every recursion here.
 enum { TERMS_MAX = 256 };
 
-// The rest of the operations are their own characters.
-enum { LITERAL = 1, NAME, NEGATE, CEIL_DIV, MIN, MAX };
-
 static const char *const function_names[] = {"ceil_div", "min", "max", NULL};
-
-struct Expression {
-    int operation;
-    Place place, start;
-    Value literal;
-    const char *name;
-    size_t field;
-    const Expression *left, *right;
-};
-
-static bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
-static size_t name_length(const char *at) {
-    size_t length = 0;
-    while (((at[length] | 0x20) >= 'a' && (at[length] | 0x20) <= 'z') || at[length] == '_' ||
-           is_digit(at[length]))
-        length++;
-    return length;
-}
-
-bool is_identifier(const char *name) {
-    return name[0] && !is_digit(name[0]) && !name[name_length(name)];
-}
-
-Place cursor_place(Cursor *cursor) {
-    cursor->at += strspn(cursor->at, " \t\n");
-    return item_place_at(cursor->scalar, (size_t)(cursor->at - cursor->scalar->text));
-}
-
-bool cursor_accept(Cursor *cursor, char symbol) {
-    cursor_place(cursor);
-    if (*cursor->at != symbol) return false;
-    cursor->at++;
-    return true;
-}
-
-static Status unexpected(Cursor *cursor, const char *expected) {
-    const Place place = cursor_place(cursor);
-    if (*cursor->at) return MISTAKE(place, "expected %s, and found '%.20s'", expected, cursor->at);
-    return MISTAKE(place,
-                   "expected %s, but '%.60s' ends here; inside YAML's [ ] or { }, quote a value "
-                   "that has commas",
-                   expected, cursor->scalar->text);
-}
-
-Status cursor_expect(Cursor *cursor, char symbol) {
-    return cursor_accept(cursor, symbol) ? STATUS_OK
-                                         : unexpected(cursor, (char[]){'\'', symbol, '\'', '\0'});
-}
-
-Status cursor_expect_end(Cursor *cursor) {
-    cursor_place(cursor);
-    return *cursor->at ? unexpected(cursor, "nothing more") : STATUS_OK;
-}
-
-Status cursor_name(Cursor *cursor, const char *what, const char **name) {
-    cursor_place(cursor);
-    const size_t length = name_length(cursor->at);
-    if (length == 0 || is_digit(*cursor->at)) return unexpected(cursor, what);
-    NEED(*name = pool_copy(cursor->pool, cursor->at, length));
-    cursor->at += length;
-    return STATUS_OK;
-}
+// From EQUAL on.
+static const char *const logic_names[] = {"==", "!=", "<=", ">=", "<", ">", "and", "or"};
 
 static Status make(Cursor *cursor, Expression made, const Expression **out) {
     made.start = made.left && made.operation > MAX ? made.left->start : made.place;
@@ -84,6 +19,46 @@ static Status make(Cursor *cursor, Expression made, const Expression **out) {
 }
 
 static Status parse_sum(Cursor *cursor, const Expression **out);
+static Status parse_any(Cursor *cursor, const Expression **out);
+
+static Status count_terms(Cursor *cursor, int terms) {
+    cursor->terms += terms;
+    if (cursor->terms <= TERMS_MAX) return STATUS_OK;
+    return MISTAKE(cursor_place(cursor), "an expression can have at most %d terms", TERMS_MAX);
+}
+
+Derived *derived_find(const Cursor *cursor, const char *name) {
+    for (size_t i = 0; i < cursor->derived_count; i++)
+        if (strcmp(cursor->derived[i].name, name) == 0) return &cursor->derived[i];
+    return NULL;
+}
+
+Status derived_read(Cursor *cursor, Derived *derived) {
+    if (derived->value) return count_terms(cursor, derived->terms);
+    if (derived->is_open)
+        return MISTAKE(derived->item->place, "'%s' is derived from itself", derived->name);
+    Cursor inner = *cursor;
+    const Expression *value = NULL;
+    TRY(item_expect(derived->item, ITEM_SCALAR, "a derived value"));
+    inner.scalar = derived->item;
+    inner.at = derived->item->text;
+    derived->is_open = true;
+    TRY(parse_any(&inner, &value));
+    TRY(cursor_expect_end(&inner));
+    derived->value = value;
+    derived->terms = inner.terms - cursor->terms;
+    cursor->terms = inner.terms;
+    return STATUS_OK;
+}
+
+static Status parse_string(Cursor *cursor, Place place, const Expression **out) {
+    const char *start = cursor->at + 1, *end = strchr(start, *cursor->at);
+    if (!end) return MISTAKE(place, "this string has no closing quote");
+    const char *text = pool_copy(cursor->pool, start, (size_t)(end - start));
+    NEED(text);
+    cursor->at = end + 1;
+    return make(cursor, (Expression){.operation = LITERAL, .place = place, .literal = value_string(text)}, out);
+}
 
 static Status parse_number(Cursor *cursor, Place place, const Expression **out) {
     const char *start = cursor->at, *end = start;
@@ -132,6 +107,12 @@ static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
                                  .name = name,
                                  .field = (size_t)(field - cursor->fields)},
                     out);
+    Derived *derived = derived_find(cursor, name);
+    if (derived) {
+        TRY(derived_read(cursor, derived));
+        *out = derived->value;
+        return STATUS_OK;
+    }
     Value value;
     TRY(value_parse(name, &value));
     if (value.type == VALUE_BOOL)
@@ -140,6 +121,8 @@ static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
     Suggestion suggestion = {.wanted = name};
     for (size_t i = 0; i < cursor->field_count; i++)
         suggestion_offer(&suggestion, cursor->fields[i].name);
+    for (size_t i = 0; i < cursor->derived_count; i++)
+        suggestion_offer(&suggestion, cursor->derived[i].name);
     const Status status = MISTAKE(place, "there is no dim or config value '%s'", name);
     suggestion_explain(&suggestion);
     return status;
@@ -147,15 +130,15 @@ static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
 
 static Status parse_unary(Cursor *cursor, const Expression **out) {
     const Place place = cursor_place(cursor);
-    if (++cursor->terms > TERMS_MAX)
-        return MISTAKE(place, "an expression can have at most %d terms", TERMS_MAX);
+    TRY(count_terms(cursor, 1));
+    if (*cursor->at == '\'' || *cursor->at == '"') return parse_string(cursor, place, out);
     if (cursor_accept(cursor, '+')) return parse_unary(cursor, out);
     if (cursor_accept(cursor, '-')) {
         TRY(parse_unary(cursor, out));
         return make(cursor, (Expression){.operation = NEGATE, .place = place, .left = *out}, out);
     }
     if (cursor_accept(cursor, '(')) {
-        TRY(parse_sum(cursor, out));
+        TRY(parse_any(cursor, out));
         return cursor_expect(cursor, ')');
     }
     return is_digit(*cursor->at) || *cursor->at == '.' ? parse_number(cursor, place, out)
@@ -183,6 +166,50 @@ static Status parse_sum(Cursor *cursor, const Expression **out) {
     return parse_chain(cursor, "+-", parse_product, out);
 }
 
+static Status parse_negation(Cursor *cursor, const Expression **out) {
+    const Place place = cursor_place(cursor);
+    if (!field_find(cursor->fields, cursor->field_count, "not") && cursor_accept_word(cursor, "not")) {
+        TRY(count_terms(cursor, 1));
+        TRY(parse_negation(cursor, out));
+        return make(cursor, (Expression){.operation = NOT, .place = place, .left = *out}, out);
+    }
+    TRY(parse_sum(cursor, out));
+    Expression comparison = {.operation = EQUAL, .place = cursor_place(cursor), .left = *out};
+    for (; comparison.operation <= MORE; comparison.operation++) {
+        if (!cursor_accept_word(cursor, logic_names[comparison.operation - EQUAL])) continue;
+        TRY(parse_sum(cursor, &comparison.right));
+        return make(cursor, comparison, out);
+    }
+    if (*cursor->at && strchr("=&|", *cursor->at))
+        return cursor_unexpected(cursor, "==, `and` or `or`");
+    return STATUS_OK;
+}
+
+static Status parse_logic(Cursor *cursor, int operation,
+                          Status (*operand)(Cursor *, const Expression **),
+                          const Expression **out) {
+    TRY(operand(cursor, out));
+    for (;;) {
+        Expression binary = {.operation = operation, .place = cursor_place(cursor), .left = *out};
+        if (!cursor_accept_word(cursor, logic_names[operation - EQUAL])) return STATUS_OK;
+        TRY(operand(cursor, &binary.right));
+        TRY(make(cursor, binary, out));
+    }
+}
+
+static Status parse_all(Cursor *cursor, const Expression **out) {
+    return parse_logic(cursor, AND, parse_negation, out);
+}
+
+static Status parse_any(Cursor *cursor, const Expression **out) {
+    return parse_logic(cursor, OR, parse_all, out);
+}
+
+Status condition_parse(Cursor *cursor, const Expression **expression) {
+    cursor->terms = 0;
+    return parse_any(cursor, expression);
+}
+
 Status expression_parse(Cursor *cursor, const Expression **expression) {
     cursor->terms = 0;
     return parse_sum(cursor, expression);
@@ -196,118 +223,18 @@ void expression_write(Text *text, const Expression *expression) {
     if (operation == NAME) text_add(text, expression->name);
     if (!expression->left) return;
     if (operation == NEGATE) text_add(text, "-");
+    if (operation == NOT) text_add(text, "not");
     if (operation >= CEIL_DIV && operation <= MAX)
         text_add(text, function_names[operation - CEIL_DIV]);
     text_add(text, "(");
     expression_write(text, expression->left);
     if (expression->right) {
-        text_format(text, "%c", operation <= MAX ? ',' : operation);
+        if (operation >= EQUAL)
+            text_format(text, " %s ", logic_names[operation - EQUAL]);
+        else
+            text_format(text, "%c", operation <= MAX ? ',' : operation);
         expression_write(text, expression->right);
     }
     text_add(text, ")");
 }
 
-static Status apply_to_integers(const Expression *expression, int64_t a, int64_t b, bool exact,
-                                Value *value) {
-    const int operation = expression->operation;
-    int64_t result = 0;
-    bool overflow = false;
-    switch (operation) {
-    case '+': overflow = __builtin_add_overflow(a, b, &result); break;
-    case NEGATE:
-    case '-': overflow = __builtin_sub_overflow(a, b, &result); break;
-    case '*': overflow = __builtin_mul_overflow(a, b, &result); break;
-    case MIN: result = a < b ? a : b; break;
-    case MAX: result = a > b ? a : b; break;
-    default:
-        if (b == 0) return MISTAKE(expression->place, "this divides by zero");
-        overflow = a == INT64_MIN && b == -1;
-        if (overflow) break;
-        if (operation == '/' && exact && a % b)
-            return MISTAKE(expression->place,
-                           "%" PRId64 " / %" PRId64
-                           " would drop its remainder; make one side a float, as in 1.0 * a / b",
-                           a, b);
-        result = operation == '%' ? a % b
-                                  : a / b + (operation == CEIL_DIV && a % b && (a < 0) == (b < 0));
-    }
-    *value = value_int(result);
-    return overflow ? MISTAKE(expression->place, "this overflows a 64-bit integer") : STATUS_OK;
-}
-
-static Status apply_to_floats(const Expression *expression, double a, double b, Value *value) {
-    double result;
-    switch (expression->operation) {
-    case '+': result = a + b; break;
-    case '-': result = a - b; break;
-    case NEGATE: result = -b; break;
-    case '*': result = a * b; break;
-    case MIN: result = fmin(a, b); break;
-    case MAX: result = fmax(a, b); break;
-    case '/':
-        if (b == 0) return MISTAKE(expression->place, "this divides by zero");
-        result = a / b;
-        break;
-    default: return MISTAKE(expression->place, "%% and ceil_div take integers, not floats");
-    }
-    *value = value_float(result);
-    return isfinite(result) ? STATUS_OK : MISTAKE(expression->place, "this overflows a float");
-}
-
-const char *value_kind(Value value) {
-    if (value.type == VALUE_STRING && value_looks_numeric(value.string))
-        return "a string (drop the quotes around its value)";
-    return value_type_name(value.type);
-}
-
-static Status operand(const Expression *expression, const Field *fields, bool exact, Value *value) {
-    TRY(expression_evaluate(expression, fields, exact, value));
-    if (value->type == VALUE_INT || value->type == VALUE_FLOAT) return STATUS_OK;
-    return MISTAKE(expression->start, "this is %s, and arithmetic takes numbers",
-                   value_kind(*value));
-}
-
-Status expression_evaluate(const Expression *expression, const Field *fields, bool exact,
-                           Value *value) {
-    if (!expression->left) {
-        *value = expression->operation == LITERAL ? expression->literal
-                                                  : fields[expression->field].value;
-        return STATUS_OK;
-    }
-    // Negating is subtracting from zero.
-    Value a = value_int(0), b;
-    if (expression->right) TRY(operand(expression->left, fields, exact, &a));
-    TRY(operand(expression->right ? expression->right : expression->left, fields, exact, &b));
-    if (a.type == VALUE_INT && b.type == VALUE_INT)
-        return apply_to_integers(expression, a.integer, b.integer, exact, value);
-    return apply_to_floats(expression, value_real(a), value_real(b), value);
-}
-
-Status expression_integer(const Expression *expression, const Field *fields, const char *what,
-                          int64_t least, int64_t most, int64_t *integer) {
-    Value value;
-    TRY(expression_evaluate(expression, fields, false, &value));
-    if (value.type != VALUE_INT)
-        return MISTAKE(expression->start, "%s must be an integer, and this is %s", what,
-                       value_kind(value));
-    if (value.integer < least || value.integer > most)
-        return MISTAKE(expression->start,
-                       "%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64, what,
-                       value.integer, least, most);
-    *integer = value.integer;
-    return STATUS_OK;
-}
-
-Status expression_real(const Expression *expression, const Field *fields, const char *what,
-                       double least, double most, double *real) {
-    Value value;
-    TRY(expression_evaluate(expression, fields, true, &value));
-    if (value.type != VALUE_INT && value.type != VALUE_FLOAT)
-        return MISTAKE(expression->start, "%s must be a number, and this is %s", what,
-                       value_kind(value));
-    *real = value_real(value);
-    if (*real < least || *real > most)
-        return MISTAKE(expression->start, "%s is %g; it must be from %g to %g", what, *real, least,
-                       most);
-    return STATUS_OK;
-}

@@ -1,36 +1,35 @@
-// The manifest's one expression grammar, and the cursor that reads it out of a scalar.
+// The manifest's one expression grammar.
 //
-//     sum     = product {("+" | "-") product}
-//     product = unary {("*" | "/" | "%") unary}
-//     unary   = ("-" | "+") unary | number | name | "(" sum ")" | function "(" sum {"," sum} ")"
+//     condition  = all {"or" all}
+//     all        = negation {"and" negation}
+//     negation   = "not" negation | sum [("==" | "!=" | "<=" | ">=" | "<" | ">") sum]
+//     sum        = product {("+" | "-") product}
+//     product    = unary {("*" | "/" | "%") unary}
+//     unary      = ("-" | "+") unary | number | string | name | "(" condition ")"
+//                | function "(" sum {"," sum} ")"
 #ifndef AOT_MANIFEST_EXPRESSION_H
 #define AOT_MANIFEST_EXPRESSION_H
 
-#include "base/document.h"
-#include "bundle/key.h"
+#include "aot/manifest/cursor.h"
 
 typedef struct Expression Expression;
 
-typedef struct {
-    Pool *pool;
-    const Item *scalar;
-    const char *at;
-    // The names that expressions can use. Evaluating takes the same fields, in the same order.
-    const Field *fields;
-    size_t field_count;
-    int terms; // in the expression being read
-} Cursor;
+// A name for an expression, which takes its place wherever it is used.
+typedef struct Derived {
+    const char *name;
+    const Item *item;
+    const Expression *value; // NULL until it has been read
+    int terms;
+    bool is_open; // it is being read
+} Derived;
 
-// Each skips spaces first.
-Place cursor_place(Cursor *cursor);
-bool cursor_accept(Cursor *cursor, char symbol);
-Status cursor_expect(Cursor *cursor, char symbol);
-Status cursor_expect_end(Cursor *cursor);
-Status cursor_name(Cursor *cursor, const char *what, const char **name);
+// Reads it, and those that it names, unless that has been done. Its terms count as the cursor's.
+Status derived_read(Cursor *cursor, Derived *derived);
+Derived *derived_find(const Cursor *cursor, const char *name);
 
-bool is_identifier(const char *name);
-
+// A sum, for where a '>' may follow, and a condition, for everywhere else.
 Status expression_parse(Cursor *cursor, const Expression **expression);
+Status condition_parse(Cursor *cursor, const Expression **expression);
 Place expression_place(const Expression *expression);
 // One spelling for all the ways to write it.
 void expression_write(Text *text, const Expression *expression);
@@ -43,6 +42,8 @@ Status expression_evaluate(const Expression *expression, const Field *fields, bo
                            Value *value);
 Status expression_integer(const Expression *expression, const Field *fields, const char *what,
                           int64_t least, int64_t most, int64_t *integer);
+Status expression_truth(const Expression *expression, const Field *fields, const char *what,
+ bool *truth);
 // An integer or a float.
 Status expression_real(const Expression *expression, const Field *fields, const char *what,
                        double least, double most, double *real);

@@ -6,7 +6,7 @@
 #ifndef AOT_MANIFEST_MANIFEST_H
 #define AOT_MANIFEST_MANIFEST_H
 
-#include "aot/manifest/expression.h"
+#include "aot/manifest/step.h"
 #include "aot/passes/buckets.h"
 #include "aot/passes/schedule.h"
 #include "base/suggest.h"
@@ -43,60 +43,72 @@ typedef struct {
     size_t option_count;
 } KernelSpec;
 
+// A variable of a kernel's module, as a tensor.
 typedef struct {
+    size_t kernel;
+    const char *symbol;
+    const Expression **values; // none, one for all its elements, or one for each
+    size_t value_count;
+} GlobalSpec;
+
+struct TensorSpec {
     const char *name;
     Place place;
     Role role;
+    bool is_local; // a layer's scratch, which each run has afresh
     Type type;
     const Expression **shape;
     size_t rank;
-} TensorSpec;
+    size_t group; // one more than its group of gradients, or 0
+    const GlobalSpec *global;
+};
 
-typedef enum { USE_IN, USE_OUT, USE_INOUT, USE_VALUE } Use;
-
-// What a hook calls `bucket` and `wire`, in place of a tensor's index.
-#define TENSOR_BUCKET SIZE_MAX
-#define TENSOR_WIRE (SIZE_MAX - 1)
-
-typedef struct {
-    Place place;
-    Use use;
-    size_t tensor;
-    Type type; // of a value
-    const Expression *value;
-} Argument;
-
-typedef struct {
-    Place place;
-    const Expression *sizes[3]; // NULL stands for 1
-} Extents;
-
-typedef enum { STEP_ZERO, STEP_LAUNCH, STEP_COLLECTIVE, STEP_SYNC } StepKind;
-
-typedef struct {
-    uint32_t kind, reduction;
-    const char *communicator;
-    const Expression *root; // NULL stands for 0
-} CollectiveSpec;
-
-typedef struct {
-    StepKind kind;
-    Place place;
-    // A zero step has one, which is `out`. A collective has an `inout`, or an `in` and an `out`.
-    Argument *arguments;
-    size_t argument_count;
-    size_t kernel;
-    Extents grid, block;
-    const Expression *shared, *flops;
-    CollectiveSpec collective;
-    size_t group; // of gradients, for a sync step
-} Step;
-
+// One use of a layer inside another, or a row of them.
 typedef struct {
     const char *name;
-    Step *steps;
-    size_t step_count;
-} GraphSpec;
+    Place place;
+    const Layer *layer;
+    const Expression **values; // for the layer's parameters
+    size_t value_count;
+    const Expression *count; // NULL unless it is a row
+} Part;
+
+// A value, or a tensor and the most that may be done to it.
+typedef struct {
+    const char *name;
+    Use use;
+} Formal;
+
+// A named list of steps. Its expressions take the manifest's fields, then its layer's parameters,
+// then its own values, and then the counters of the repeats that they are in.
+struct Routine {
+    const char *name;
+    Place place;
+    Formal *formals;
+    size_t formal_count;
+    const Item *item;
+    GraphSpec body;
+};
+
+// Each list but the parameters is in order of name.
+struct Layer {
+    const char *name;
+    Place place;
+    const char **parameters;
+    size_t parameter_count;
+    TensorSpec *tensors;
+    size_t tensor_count;
+    Part *parts;
+    size_t part_count;
+    Routine *routines;
+    size_t routine_count;
+};
+
+// A tensor of the manifest's own, or that tensor in every part of a layer.
+typedef struct {
+    Place place;
+    const TensorSpec *tensor;
+} GradientMember;
 
 typedef enum { HOOK_AVERAGE, HOOK_SUM, HOOK_BF16 } Hook;
 
@@ -105,8 +117,11 @@ typedef enum { HOOK_AVERAGE, HOOK_SUM, HOOK_BF16 } Hook;
 typedef struct {
     const char *name;
     Place place;
-    Argument *tensors;
+    GradientMember *members;
+    size_t member_count;
+    Argument *tensors; // once it is unrolled
     size_t tensor_count;
+    bool is_synced;
     const Expression *bucket_bytes; // NULL stands for the default
     uint32_t closing, hook;
     bool has_wire;
@@ -117,8 +132,8 @@ typedef struct {
 
 enum { SCHEDULE_OPTION_COUNT = 16 };
 
-// Kernels, tensors, gradients and graphs are in order of name. What the compiler adds to them has a
-// name that starts with '~', and so comes last.
+// Lists other than the fields and the targets are in order of name. What the compiler adds to them
+// has a name that starts with '~', and so comes last.
 typedef struct {
     const char *path, *name;
     Field *fields;    // dims, then config, each with its first value
@@ -128,11 +143,15 @@ typedef struct {
     size_t target_count;
     KernelSpec *kernels;
     size_t kernel_count;
-    TensorSpec *tensors;
-    size_t tensor_count;
+    Derived *derived;
+    size_t derived_count;
+    Layer root; // the manifest's own tensors, parts and routines
+    Layer *layers;
+    size_t layer_count;
+    TensorMapSpec *tensor_maps;
+    size_t tensor_map_count;
     GradientSpec *gradients;
     size_t gradient_count;
-    size_t *group_of; // for each tensor, one more than its group of gradients, or 0
     // The bf16 hook's two steps, if any group has it.
     GraphSpec compression;
     GraphSpec *graphs;
@@ -153,6 +172,8 @@ Status manifest_cursor(Pool *pool, const Manifest *manifest, const Item *item, c
 // A scalar that is one whole expression.
 Status manifest_expression(Pool *pool, const Manifest *manifest, const Item *item, const char *what,
                            const Expression **expression);
+// For structs that start with their name.
+int compare_names(const void *left, const void *right);
 Status manifest_check_name(const Item *name, const char *what);
 // A mapping's member, which is one of `names`. `index` is left alone if there is no such member.
 Status manifest_choice(const Item *mapping, const char *key, const char *const *names,
@@ -160,17 +181,13 @@ Status manifest_choice(const Item *mapping, const char *key, const char *const *
 // A path that starts from the manifest's directory.
 Status manifest_path(Pool *pool, const Manifest *manifest, const Item *item, const char *what,
                      const char **path);
-// "a, b" and [a, b] name the same things in `array`. They come as arguments that are `out`.
-Status manifest_names(Pool *pool, const Item *item, const char *key, const char *what,
-                      NamedArray array, Argument **names, size_t *count);
-// Arguments as far as there are commas.
-Status manifest_arguments(Cursor *cursor, const Manifest *manifest, Step *step);
-Status manifest_read_launch(Pool *pool, const Manifest *manifest, const Item *item,
-                            GraphSpec *graph);
 
 Status manifest_read_values(Pool *pool, const Item *root, Manifest *manifest);
 Status manifest_read_kernels(Pool *pool, const Item *root, Manifest *manifest);
+// All of the layers but their steps, which can name what is read in between.
+Status manifest_read_layers(Pool *pool, const Item *root, Manifest *manifest);
 Status manifest_read_gradients(Pool *pool, const Item *root, Manifest *manifest);
+// The graphs' steps, and the routines'.
 Status manifest_read_graphs(Pool *pool, const Item *root, Manifest *manifest);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <stddef.h>
 
-#include "aot/manifest/values.h"
+#include "aot/manifest/scope.h"
 
 typedef struct {
     const char *name;
@@ -44,16 +44,6 @@ static Status with_unit(const ScheduleOption *option, Status status) {
     return status;
 }
 
-static Status read_option(Pool *pool, const Item *item, size_t index, Manifest *manifest) {
-    Item plain = *item;
-    Value truth;
-    if (table[index].type == VALUE_BOOL && item->kind == ITEM_SCALAR &&
-        is_old_boolean(item, &truth))
-        plain.text = truth.integer ? "true" : "false";
-    return with_unit(&table[index], manifest_expression(pool, manifest, &plain, table[index].name,
-                                                        &manifest->schedule[index]));
-}
-
 static Status read_profiles(Pool *pool, const Item *list, Manifest *manifest) {
     for (size_t i = 0; i < item_count(list); i++) {
         const char *path;
@@ -70,6 +60,7 @@ static Status read_profiles(Pool *pool, const Item *list, Manifest *manifest) {
 
 Status options_read(Pool *pool, const Item *mapping, Manifest *manifest) {
     const char *keys[LENGTH(table) + 2] = {"profile"};
+    const Scope scope = scope_of(pool, manifest);
     if (item_is_null(mapping)) return STATUS_OK;
     if (mapping->kind == ITEM_SCALAR)
         return MISTAKE(mapping->place,
@@ -80,8 +71,8 @@ Status options_read(Pool *pool, const Item *mapping, Manifest *manifest) {
         return MISTAKE(mapping->place,
                        "only collectives are scheduled, and no graph has one; remove `schedule`");
     for (size_t i = 0; i < LENGTH(table); i++) {
-        const Item *item = item_member(mapping, table[i].name);
-        if (item) TRY(read_option(pool, item, i, manifest));
+        const ScheduleOption *option = &table[i];
+        TRY(with_unit(option, (option->type == VALUE_BOOL ? scope_flag : scope_optional)(&scope, mapping, option->name, &manifest->schedule[i])));
     }
     return read_profiles(pool, item_member(mapping, "profile"), manifest);
 }
@@ -112,10 +103,10 @@ static Status evaluate(const ScheduleOption *option, const Expression *expressio
     if (option->type == VALUE_INT)
         return expression_integer(expression, fields, option->name, (int64_t)option->least,
                                   (int64_t)option->most, &value->integer);
-    TRY(expression_evaluate(expression, fields, false, value));
-    if (value->type == VALUE_BOOL) return STATUS_OK;
-    return MISTAKE(expression_place(expression), "%s must be true or false, and this is %s",
-                   option->name, value_kind(*value));
+    bool truth;
+    TRY(expression_truth(expression, fields, option->name, &truth));
+    *value = value_bool(truth);
+    return STATUS_OK;
 }
 
 Status options_evaluate(const Manifest *manifest, const Field *fields, ScheduleOptions *options) {

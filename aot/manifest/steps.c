@@ -1,167 +1,119 @@
-// Reads a manifest's `graphs`.
-#include <stdlib.h>
+#include "aot/manifest/steps.h"
+
 #include <string.h>
 
 #include "aot/manifest/collectives.h"
 #include "aot/manifest/gradients.h"
-
-static const char *const use_names[] = {"in", "out", "inout", NULL};
-static const char *const value_types[] = {"bool", "i8",  "i16", "i32", "i64", "u8",
-                                          "u16",  "u32", "u64", "f32", "f64", NULL};
-
-static Status read_reference(Cursor *cursor, const char *what, NamedArray array, size_t *index) {
-    const Place place = cursor_place(cursor);
-    const char *name;
-    TRY(cursor_name(cursor, "a name", &name));
-    return at_place(place, named_find(array, what, name, index));
-}
-
-static Status read_argument(Cursor *cursor, const Manifest *manifest, Argument *argument) {
-    const char *word;
-    argument->place = cursor_place(cursor);
-    TRY(cursor_name(cursor, "in, out, inout or a type such as i32", &word));
-    const int use = name_index(use_names, word);
-    if (use >= 0) {
-        argument->use = (Use)use;
-        return read_reference(cursor, "tensor", NAMED(manifest->tensors, manifest->tensor_count),
-                              &argument->tensor);
-    }
-    if (name_index(value_types, word) < 0) {
-        Suggestion suggestion = {.wanted = word};
-        for (const char *const *name = use_names; *name; name++)
-            suggestion_offer(&suggestion, *name);
-        for (const char *const *name = value_types; *name; name++)
-            suggestion_offer(&suggestion, *name);
-        const Status status = MISTAKE(argument->place,
-                                      "an argument starts with how its tensor is used or with its "
-                                      "value's type, not with '%s'",
-                                      word);
-        suggestion_explain(&suggestion);
-        return status;
-    }
-    argument->use = USE_VALUE;
-    argument->type = (Type)name_index(type_names, word);
-    return expression_parse(cursor, &argument->value);
-}
-
-Status manifest_arguments(Cursor *cursor, const Manifest *manifest, Step *step) {
-    do {
-        Argument argument = {0};
-        TRY(read_argument(cursor, manifest, &argument));
-        APPEND(cursor->pool, step->arguments, step->argument_count, argument);
-    } while (cursor_accept(cursor, ','));
-    return STATUS_OK;
-}
-
-static Status read_call(Pool *pool, const Manifest *manifest, const Item *item, Step *step) {
-    Cursor cursor;
-    TRY(manifest_cursor(pool, manifest, item, "launch", &cursor));
-    step->place = cursor_place(&cursor);
-    TRY(read_reference(&cursor, "kernel", NAMED(manifest->kernels, manifest->kernel_count),
-                       &step->kernel));
-    TRY(cursor_expect(&cursor, '('));
-    if (cursor_accept(&cursor, ')')) return cursor_expect_end(&cursor);
-    TRY(manifest_arguments(&cursor, manifest, step));
-    TRY(cursor_expect(&cursor, ')'));
-    return cursor_expect_end(&cursor);
-}
-
-// "a, b" and [a, b] mean the same.
-static Status read_extents(Pool *pool, const Manifest *manifest, const Item *step, const char *key,
-                           Extents *extents) {
-    const Item *item;
-    TRY(item_require(step, "a launch", key, &item));
-    extents->place = item->place;
-    if (item_count(item) == 0)
-        return MISTAKE(item->place, "%s is empty; give one to three sizes", key);
-    for (size_t i = 0, count = 0; i < item_count(item); i++) {
-        Cursor cursor;
-        TRY(manifest_cursor(pool, manifest, item_at(item, i), key, &cursor));
-        do {
-            if (count == LENGTH(extents->sizes))
-                return MISTAKE(cursor_place(&cursor), "a %s has at most three sizes", key);
-            TRY(expression_parse(&cursor, &extents->sizes[count++]));
-        } while (cursor_accept(&cursor, ','));
-        TRY(cursor_expect_end(&cursor));
-    }
-    return STATUS_OK;
-}
-
-Status manifest_read_launch(Pool *pool, const Manifest *manifest, const Item *item,
-                            GraphSpec *graph) {
-    Step step = {.kind = STEP_LAUNCH};
-    const Item *shared = item_member(item, "shared"), *flops = item_member(item, "flops");
-    TRY(read_call(pool, manifest, item_member(item, "launch"), &step));
-    TRY(read_extents(pool, manifest, item, "grid", &step.grid));
-    TRY(read_extents(pool, manifest, item, "block", &step.block));
-    if (shared) TRY(manifest_expression(pool, manifest, shared, "shared", &step.shared));
-    if (flops) TRY(manifest_expression(pool, manifest, flops, "flops", &step.flops));
-    APPEND(pool, graph->steps, graph->step_count, step);
-    return STATUS_OK;
-}
-
-Status manifest_names(Pool *pool, const Item *item, const char *key, const char *what,
-                      NamedArray array, Argument **names, size_t *count) {
-    if (item_count(item) == 0) return MISTAKE(item->place, "%s is empty; name a %s", key, what);
-    for (size_t i = 0; i < item_count(item); i++) {
-        Cursor cursor;
-        TRY(manifest_cursor(pool, &(Manifest){0}, item_at(item, i), key, &cursor));
-        do {
-            Argument name = {.place = cursor_place(&cursor), .use = USE_OUT};
-            TRY(read_reference(&cursor, what, array, &name.tensor));
-            APPEND(pool, *names, *count, name);
-        } while (cursor_accept(&cursor, ','));
-        TRY(cursor_expect_end(&cursor));
-    }
-    return STATUS_OK;
-}
+#include "aot/manifest/launch.h"
+#include "aot/manifest/values.h"
 
 // A step for each tensor that is named.
-static Status read_zero(Pool *pool, const Manifest *manifest, const Item *item, GraphSpec *graph) {
-    Argument *names = NULL;
-    size_t count = 0;
-    TRY(manifest_names(pool, item_member(item, "zero"), "zero", "tensor",
-                       NAMED(manifest->tensors, manifest->tensor_count), &names, &count));
-    for (Argument *name = names; count--; name++)
-        APPEND(pool, graph->steps, graph->step_count,
-               (Step){STEP_ZERO, name->place, .arguments = name, .argument_count = 1});
+static Status read_zeroed(const Scope *scope, Cursor *cursor, void *context) {
+    GraphSpec *graph = context;
+    Step step = {STEP_ZERO, .place = cursor_place(cursor)};
+    TRY(scope_read_tensor(scope, cursor, step.place, USE_OUT, &step));
+    APPEND(scope->pool, graph->steps, graph->step_count, step);
     return STATUS_OK;
+}
+
+static Status read_zero(const Scope *scope, const Item *item, GraphSpec *graph) {
+    return scope_read_list(scope, item_member(item, "zero"), "zero", "name a tensor", read_zeroed, graph);
+}
+
+static Status read_copy(const Scope *scope, const Item *item, GraphSpec *graph) {
+    const Item *sides = item_member(item, "copy");
+    Step step = {STEP_COPY, .place = sides->place};
+    TRY(scope_read_sides(scope, sides, "copy", "`in a, out b`", false, &step));
+    APPEND(scope->pool, graph->steps, graph->step_count, step);
+    return STATUS_OK;
+}
+
+typedef struct {
+    const Scope *scope;
+    Step step;
+} Product;
+
+static Status start_operands(void *context, const Item *item, const char *what, Cursor *cursor) {
+    return scope_cursor(((Product *)context)->scope, item, what, cursor);
+}
+
+static Status read_operand(void *context, Cursor *cursor, bool is_read, bool is_written) {
+    Product *product = context;
+    const Use written = is_read ? USE_INOUT : USE_OUT;
+    return scope_read_tensor(product->scope, cursor, cursor_place(cursor),
+                             is_written ? written : USE_IN, &product->step);
+}
+
+static Status read_matmul(const Scope *scope, const Item *item, GraphSpec *graph) {
+    MatmulSpec *spec;
+    NEW(scope->pool, spec, 1);
+    Product product = {scope, {STEP_MATMUL, item_member(item, "matmul")->place, .matmul = spec}};
+    TRY(matmul_read(&(MatmulReader){&product, start_operands, read_operand}, item, spec));
+    APPEND(scope->pool, graph->steps, graph->step_count, product.step);
+    return STATUS_OK;
+}
+
+static Status read_collective(const Scope *scope, const Item *item, GraphSpec *graph) {
+    scope->manifest->has_collectives = true;
+    return collective_read(scope, item, graph);
 }
 
 // A step for each group that is named.
-static Status read_sync(Pool *pool, const Manifest *manifest, const Item *item, GraphSpec *graph) {
-    const Item *sync = item_member(item, "sync");
-    Argument *names = NULL;
-    size_t count = 0;
-    if (manifest->gradient_count == 0)
-        return MISTAKE(sync->place, "sync takes a group of gradients, and there is none; list the "
-                                    "tensors in one under `gradients`");
-    TRY(manifest_names(pool, sync, "sync", "group of gradients",
-                       NAMED(manifest->gradients, manifest->gradient_count), &names, &count));
-    for (const Argument *name = names; count--; name++)
-        APPEND(pool, graph->steps, graph->step_count,
-               (Step){STEP_SYNC, name->place, .group = name->tensor});
+static Status read_synced(const Scope *scope, Cursor *cursor, void *context) {
+    Manifest *manifest = scope->manifest;
+    GraphSpec *graph = context;
+    Step step = {STEP_SYNC, .place = cursor_place(cursor)};
+    const char *name;
+    TRY(cursor_name(cursor, "a name", &name));
+    TRY(at_place(step.place, named_find(NAMED(manifest->gradients, manifest->gradient_count),
+                                        "group of gradients", name, &step.group)));
+    manifest->has_collectives = manifest->gradients[step.group].is_synced = true;
+    APPEND(scope->pool, graph->steps, graph->step_count, step);
     return STATUS_OK;
 }
 
-// The first key says which kind of step it is.
+static Status read_sync(const Scope *scope, const Item *item, GraphSpec *graph) {
+    const Item *sync = item_member(item, "sync"), *name = item_member(item, "no_sync");
+    const size_t first = graph->step_count;
+    if (scope->manifest->gradient_count == 0)
+        return MISTAKE(sync->place, "sync takes a group of gradients, and there is none; list the "
+                                    "tensors in one under `gradients`");
+    TRY(scope_read_list(scope, sync, "sync", "name a group of gradients", read_synced, graph));
+    if (!name) return STATUS_OK;
+    TRY(item_expect(name, ITEM_SCALAR, "no_sync"));
+    TRY(manifest_check_name(name, "a graph"));
+    Value value;
+    TRY(value_parse(name->text, &value));
+    if (value.type == VALUE_BOOL || is_old_boolean(name, &value))
+        return MISTAKE(name->place, "no_sync takes a name for the new graph, such as accumulate");
+    graph->steps[first].no_sync = name;
+    return STATUS_OK;
+}
+
+// The first key says which kind of step it is. Any may also have `if`.
 static const struct {
-    const char *keys[6];
-    Status (*read)(Pool *pool, const Manifest *manifest, const Item *item, GraphSpec *graph);
+    const char *keys[12];
+    Status (*read)(const Scope *scope, const Item *item, GraphSpec *graph);
 } forms[] = {
     {{"zero"}, read_zero},
-    {{"launch", "grid", "block", "shared", "flops"}, manifest_read_launch},
-    {{"all_reduce", "communicator", "reduction"}, collective_read},
-    {{"reduce_scatter", "communicator", "reduction"}, collective_read},
-    {{"all_gather", "communicator"}, collective_read},
-    {{"broadcast", "communicator", "root"}, collective_read},
+    {{LAUNCH_KEYS}, launch_read},
+    {{"copy"}, read_copy},
+    {{MATMUL_KEYS}, read_matmul},
+    {{"all_reduce", "communicator", "reduction"}, read_collective},
+    {{"reduce_scatter", "communicator", "reduction"}, read_collective},
+    {{"all_gather", "communicator"}, read_collective},
+    {{"broadcast", "communicator", "root"}, read_collective},
     {{"sync", "no_sync"}, read_sync},
+    {{"run"}, run_read},
+    {{"each", "as"}, each_read},
+    {{"repeat", "as", "backwards", "steps"}, group_read},
+    {{"steps"}, group_read},
 };
 
 static Status check_keys(const Item *item, const char *const *keys) {
     for (size_t i = 0; i < item->count; i++) {
         const Item *key = item->members[i].name;
-        if (name_index(keys, key->text) >= 0) continue;
+        if (name_index(keys, key->text) >= 0 || strcmp(key->text, "if") == 0) continue;
         if (!keys[1])
             return MISTAKE(item->place,
                            "a %s step has no other keys; start the next step with '- '", keys[0]);
@@ -174,51 +126,67 @@ static Status check_keys(const Item *item, const char *const *keys) {
     return STATUS_OK;
 }
 
-static Status read_step(Pool *pool, const Manifest *manifest, const Item *item, GraphSpec *graph) {
-    const char *known[LENGTH(forms) * LENGTH(forms[0].keys)] = {0};
-    for (size_t f = 0, count = 0; f < LENGTH(forms); f++)
-        for (const char *const *key = forms[f].keys; *key; key++)
-            if (name_index(known, *key) < 0) known[count++] = *key;
-    TRY(item_expect_members(item, "a step", known));
-    for (size_t f = 0; f < LENGTH(forms); f++) {
-        if (!item_member(item, forms[f].keys[0])) continue;
-        TRY(check_keys(item, forms[f].keys));
-        return forms[f].read(pool, manifest, item, graph);
-    }
-    return MISTAKE(item->place, "a step needs 'launch' or 'zero', a collective, or 'sync'");
-}
-
-static Status read_graph(Pool *pool, const Item *graphs, Member member, Manifest *manifest) {
-    GraphSpec graph = {.name = member.name->text};
-    TRY(manifest_check_name(member.name, "a graph"));
-    TRY(item_expect(member.value, ITEM_LIST, "a graph"));
-    for (size_t i = 0; i < member.value->count && graph.step_count <= PLAN_NODES_MAX; i++) {
-        const Item *no_sync = item_member(member.value->items[i], "no_sync");
-        const size_t first = graph.step_count;
-        TRY(read_step(pool, manifest, member.value->items[i], &graph));
-        if (no_sync) TRY(gradients_add_no_sync(pool, graphs, no_sync, &graph, first, manifest));
-    }
-    if (graph.step_count == 0 || graph.step_count > PLAN_NODES_MAX)
-        return MISTAKE(member.value->place, "a graph must have from 1 to %d steps", PLAN_NODES_MAX);
-    for (size_t i = 0; i < graph.step_count; i++)
-        manifest->has_collectives |=
-            graph.steps[i].kind == STEP_COLLECTIVE || graph.steps[i].kind == STEP_SYNC;
-    APPEND(pool, manifest->graphs, manifest->graph_count, graph);
+// A step with a condition becomes a group of one.
+static Status read_form(const Scope *scope, const Item *item, size_t form, GraphSpec *graph) {
+    TRY(check_keys(item, forms[form].keys));
+    if (!item_member(item, "if")) return forms[form].read(scope, item, graph);
+    Control *control;
+    NEW(scope->pool, control, 1);
+    TRY(scope_flag(scope, item, "if", &control->condition));
+    TRY(forms[form].read(scope, item, &control->body));
+    APPEND(scope->pool, graph->steps, graph->step_count,
+           (Step){STEP_GROUP, item->place, .control = control});
     return STATUS_OK;
 }
 
-static int compare_graphs(const void *left, const void *right) {
-    return strcmp(((const GraphSpec *)left)->name, ((const GraphSpec *)right)->name);
+static Status read_step(const Scope *scope, const Item *item, GraphSpec *graph) {
+    const char *known[LENGTH(forms) * LENGTH(forms[0].keys)] = {"if"};
+    for (size_t f = 0, count = 1; f < LENGTH(forms); f++)
+        for (const char *const *key = forms[f].keys; *key; key++)
+            if (name_index(known, *key) < 0) known[count++] = *key;
+    TRY(item_expect_members(item, "a step", known));
+    for (size_t f = 0; f < LENGTH(forms); f++)
+        if (item_member(item, forms[f].keys[0])) return read_form(scope, item, f, graph);
+    return MISTAKE(item->place, "a step needs launch, matmul, zero, copy, a collective, sync, run, "
+                                "each, repeat or steps");
+}
+
+Status steps_read(const Scope *scope, const Item *list, const char *what, GraphSpec *graph) {
+    TRY(item_expect(list, ITEM_LIST, what));
+    for (size_t i = 0; i < list->count; i++) TRY(read_step(scope, list->items[i], graph));
+    return STATUS_OK;
+}
+
+static Status read_routines(Pool *pool, Manifest *manifest, const Layer *layer) {
+    for (size_t r = 0; r < layer->routine_count; r++) {
+        Routine *routine = &layer->routines[r];
+        Scope scope;
+        TRY(scope_of_layer(pool, manifest, layer, &scope));
+        scope.routine = routine;
+        for (size_t i = 0; i < routine->formal_count; i++)
+            if (routine->formals[i].use == USE_VALUE)
+                TRY(scope_add_value(&scope, routine->place, routine->formals[i].name));
+        TRY(steps_read(&scope, routine->item, "a routine", &routine->body));
+    }
+    return STATUS_OK;
 }
 
 Status manifest_read_graphs(Pool *pool, const Item *root, Manifest *manifest) {
+    const Scope scope = scope_of(pool, manifest);
     const Item *graphs;
+    for (size_t i = 0; i < manifest->layer_count; i++)
+        TRY(read_routines(pool, manifest, &manifest->layers[i]));
+    TRY(read_routines(pool, manifest, &manifest->root));
     TRY(item_require(root, "a manifest", "graphs", &graphs));
     TRY(item_expect(graphs, ITEM_MAPPING, "graphs"));
     if (graphs->count == 0)
         return MISTAKE(graphs->place, "graphs is empty; a program needs one graph or more");
-    for (size_t g = 0; g < graphs->count; g++)
-        TRY(read_graph(pool, graphs, graphs->members[g], manifest));
-    qsort(manifest->graphs, manifest->graph_count, sizeof(GraphSpec), compare_graphs);
-    return gradients_check_syncs(pool, manifest);
+    for (size_t g = 0; g < graphs->count; g++) {
+        const Member member = graphs->members[g];
+        GraphSpec graph = {.name = member.name->text, .place = member.value->place};
+        TRY(manifest_check_name(member.name, "a graph"));
+        TRY(steps_read(&scope, member.value, "a graph", &graph));
+        APPEND(pool, manifest->graphs, manifest->graph_count, graph);
+    }
+    return gradients_check_synced(manifest);
 }

@@ -19,10 +19,10 @@ typedef struct {
     size_t *made;       // how many of each group's gradients
 } Survey;
 
-static Status note_use(const Manifest *manifest, const Step *step, const Argument *argument,
+static Status note_use(const Unrolled *program, const Step *step, const Argument *argument,
                        size_t turn, Survey *survey) {
-    if (argument->use == USE_VALUE || !manifest->group_of[argument->tensor]) return STATUS_OK;
-    const size_t group = manifest->group_of[argument->tensor] - 1;
+    if (!is_tensor(argument) || !program->specs[argument->tensor]->group) return STATUS_OK;
+    const size_t group = program->specs[argument->tensor]->group - 1;
     Usage *usage = &survey->usages[argument->tensor];
     const bool makes = argument->use != USE_IN && step->kind != STEP_ZERO;
     if (!survey->syncs[group]) {
@@ -32,17 +32,17 @@ static Status note_use(const Manifest *manifest, const Step *step, const Argumen
         return MISTAKE(argument->place,
                        "'%s' is first written after its sync, on line %u, so the ranks would never "
                        "share it; move the sync to the end of the backward",
-                       manifest->tensors[argument->tensor].name, survey->syncs[group]->place.line);
+                       program->tensors[argument->tensor].name, survey->syncs[group]->place.line);
     }
     return STATUS_OK;
 }
 
 // A scratch gradient that a graph doesn't write is taken for zero. All of them is a mistake.
-static Status check_something_to_sync(const Manifest *manifest, const Step *sync,
+static Status check_something_to_sync(const Unrolled *program, const Step *sync,
                                       const Survey *survey) {
-    const GradientSpec *group = &manifest->gradients[sync->group];
+    const GradientSpec *group = &program->gradients[sync->group];
     for (size_t i = 0; i < group->tensor_count && !survey->made[sync->group]; i++) {
-        const TensorSpec *tensor = &manifest->tensors[group->tensors[i].tensor];
+        const Tensor *tensor = &program->tensors[group->tensors[i].tensor];
         if (tensor->role == ROLE_SCRATCH)
             return MISTAKE(sync->place,
                            "no step before this makes a gradient of '%s'; move the sync to the end "
@@ -53,42 +53,42 @@ static Status check_something_to_sync(const Manifest *manifest, const Step *sync
 }
 
 // A step that updates a weight from a gradient that is yet to be shared would part the ranks.
-static Status check_not_update(const Manifest *manifest, const Step *step, const Survey *survey) {
+static Status check_not_update(const Unrolled *program, const Step *step, const Survey *survey) {
     const Argument *gradient = NULL, *weight = NULL;
     for (size_t a = 0; a < step->argument_count; a++) {
         const Argument *argument = &step->arguments[a];
-        if (argument->use == USE_VALUE) continue;
-        const size_t group = manifest->group_of[argument->tensor];
+        if (!is_tensor(argument)) continue;
+        const size_t group = program->specs[argument->tensor]->group;
         if (group && argument->use != USE_OUT && survey->syncs[group - 1] &&
             survey->syncs[group - 1] > step)
             gradient = argument;
-        if (manifest->tensors[argument->tensor].role == ROLE_PARAMETER && argument->use != USE_IN)
+        if (program->tensors[argument->tensor].role == ROLE_PARAMETER && argument->use != USE_IN)
             weight = argument;
     }
     if (!gradient || !weight || step->kind != STEP_LAUNCH) return STATUS_OK;
     return MISTAKE(gradient->place,
                    "this updates '%s' from '%s' before its sync, so the ranks would drift apart; "
                    "move the sync above it",
-                   manifest->tensors[weight->tensor].name,
-                   manifest->tensors[gradient->tensor].name);
+                   program->tensors[weight->tensor].name,
+                   program->tensors[gradient->tensor].name);
 }
 
-static Status survey_graph(Pool *pool, const Manifest *manifest, const GraphSpec *graph,
+static Status survey_graph(Pool *pool, const Unrolled *program, const GraphSpec *graph,
                            Survey *survey) {
-    NEW(pool, survey->usages, manifest->tensor_count);
-    NEW(pool, survey->syncs, manifest->gradient_count);
-    NEW(pool, survey->made, manifest->gradient_count);
+    NEW(pool, survey->usages, program->tensor_count);
+    NEW(pool, survey->syncs, program->gradient_count);
+    NEW(pool, survey->made, program->gradient_count);
     size_t turn = 0;
     for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++) {
         if (step->kind == STEP_SYNC) {
-            TRY(check_something_to_sync(manifest, step, survey));
+            TRY(check_something_to_sync(program, step, survey));
             survey->syncs[step->group] = step;
         }
         for (size_t a = 0; a < step->argument_count; a++)
-            TRY(note_use(manifest, step, &step->arguments[a], ++turn, survey));
+            TRY(note_use(program, step, &step->arguments[a], ++turn, survey));
     }
     for (size_t i = 0; i < graph->step_count; i++)
-        TRY(check_not_update(manifest, &graph->steps[i], survey));
+        TRY(check_not_update(program, &graph->steps[i], survey));
     return STATUS_OK;
 }
 
@@ -105,11 +105,11 @@ static int by_turn(const void *left, const void *right) {
 
 // One layout serves every graph, so it follows the one that syncs the most. An unused gradient in
 // scratch is zero on every rank, and needs no bucket; the trainer could have filled any other.
-static Status list_arrivals(Pool *pool, const Manifest *manifest, const Survey *surveys,
+static Status list_arrivals(Pool *pool, const Unrolled *program, const Survey *surveys,
                             size_t index, PlacedGradients *placed, Arrival *arrivals,
                             size_t *count) {
-    const GradientSpec *group = &manifest->gradients[index];
-    const Survey *fullest = surveys, *end = surveys + manifest->graph_count;
+    const GradientSpec *group = &program->gradients[index];
+    const Survey *fullest = surveys, *end = surveys + program->graph_count;
     for (const Survey *survey = surveys; survey < end; survey++)
         if (!fullest->syncs[index] ||
             (survey->syncs[index] && survey->made[index] > fullest->made[index]))
@@ -120,7 +120,7 @@ static Status list_arrivals(Pool *pool, const Manifest *manifest, const Survey *
         for (const Survey *survey = surveys; survey < end; survey++)
             is_made |= survey->usages[tensor].is_made;
         if (!is_made) APPEND(pool, placed->unused, placed->unused_count, tensor);
-        if (is_made || manifest->tensors[tensor].role != ROLE_SCRATCH)
+        if (is_made || program->tensors[tensor].role != ROLE_SCRATCH)
             arrivals[(*count)++] = (Arrival){fullest->usages[tensor].turn, tensor};
     }
     qsort(arrivals, *count, sizeof *arrivals, by_turn);
@@ -183,25 +183,25 @@ static Status add_wires(Pool *pool, const GradientSpec *group, const PlacedGradi
     return STATUS_OK;
 }
 
-Status sync_place(Pool *pool, const Manifest *manifest, const Field *fields, Plan *plan,
+Status sync_place(Pool *pool, const Unrolled *program, const Field *fields, Plan *plan,
                   PlacedGradients **groups) {
     Survey *surveys;
-    NEW(pool, *groups, manifest->gradient_count);
-    NEW(pool, surveys, manifest->graph_count);
-    for (size_t g = 0; g < manifest->graph_count && manifest->gradient_count; g++)
-        TRY(survey_graph(pool, manifest, &manifest->graphs[g], &surveys[g]));
-    for (size_t i = 0; i < manifest->gradient_count; i++) {
-        const GradientSpec *group = &manifest->gradients[i];
+    NEW(pool, *groups, program->gradient_count);
+    NEW(pool, surveys, program->graph_count);
+    for (size_t g = 0; g < program->graph_count && program->gradient_count; g++)
+        TRY(survey_graph(pool, program, &program->graphs[g], &surveys[g]));
+    for (size_t i = 0; i < program->gradient_count; i++) {
+        const GradientSpec *group = &program->gradients[i];
         PlacedGradients *placed = &(*groups)[i];
         Arrival *arrivals;
         size_t count = 0;
         *placed = (PlacedGradients){.name = group->name, .hook = hook_names[group->hook]};
         NEW(pool, arrivals, group->tensor_count);
-        TRY(list_arrivals(pool, manifest, surveys, i, placed, arrivals, &count));
+        TRY(list_arrivals(pool, program, surveys, i, placed, arrivals, &count));
         TRY(place_group(pool, group, fields, arrivals, count, plan, placed));
     }
-    for (size_t i = 0; i < manifest->gradient_count; i++)
-        TRY(add_wires(pool, &manifest->gradients[i], &(*groups)[i], plan));
+    for (size_t i = 0; i < program->gradient_count; i++)
+        TRY(add_wires(pool, &program->gradients[i], &(*groups)[i], plan));
     return STATUS_OK;
 }
 
@@ -214,7 +214,7 @@ typedef struct {
 
 typedef struct {
     Pool *pool;
-    const Manifest *manifest;
+    const Unrolled *program;
     const PlacedGradients *groups;
     Survey survey;
     Progress *progress;
@@ -234,10 +234,10 @@ static bool conflicts(const Step *step, const GraphSpec *hook) {
     for (size_t i = 0; i < hook->step_count; i++) {
         for (size_t h = 0; h < hook->steps[i].argument_count; h++) {
             const Argument *ours = &hook->steps[i].arguments[h];
-            if (ours->use == USE_VALUE || ours->tensor >= TENSOR_WIRE) continue;
+            if (!is_tensor(ours) || ours->tensor >= TENSOR_WIRE) continue;
             for (size_t a = 0; a < step->argument_count; a++) {
                 const Argument *theirs = &step->arguments[a];
-                if (theirs->use != USE_VALUE && theirs->tensor == ours->tensor &&
+                if (is_tensor(theirs) && theirs->tensor == ours->tensor &&
                     (ours->use != USE_IN || theirs->use != USE_IN))
                     return true;
             }
@@ -254,12 +254,12 @@ static bool any_conflicts(const GraphSpec *steps, const GraphSpec *hook) {
 
 // A hook must see its other tensors as it would at the sync, so it can't pass a step that shares
 // one.
-static const Step *find_gate(const Manifest *manifest, const GraphSpec *graph, const Step *sync) {
-    const GraphSpec *hook = &manifest->gradients[sync->group].before;
+static const Step *find_gate(const Unrolled *program, const GraphSpec *graph, const Step *sync) {
+    const GraphSpec *hook = &program->gradients[sync->group].before;
     for (const Step *step = sync; hook->step_count && step > graph->steps;) {
         if (conflicts(--step, hook)) return step;
         if (step->kind != STEP_SYNC) continue;
-        const GradientSpec *other = &manifest->gradients[step->group];
+        const GradientSpec *other = &program->gradients[step->group];
         if (any_conflicts(&other->before, hook) || any_conflicts(&other->after, hook)) return step;
     }
     return NULL;
@@ -267,10 +267,10 @@ static const Step *find_gate(const Manifest *manifest, const GraphSpec *graph, c
 
 // Zeroes the scratch gradients that this graph leaves alone, of those in buckets or of the rest.
 static Status zero_unwritten(Expansion *expansion, size_t index, bool in_buckets) {
-    const GradientSpec *group = &expansion->manifest->gradients[index];
+    const GradientSpec *group = &expansion->program->gradients[index];
     for (Argument *name = group->tensors; name < group->tensors + group->tensor_count; name++) {
         if (expansion->survey.usages[name->tensor].last ||
-            expansion->manifest->tensors[name->tensor].role != ROLE_SCRATCH ||
+            expansion->program->tensors[name->tensor].role != ROLE_SCRATCH ||
             (expansion->pending_of[name->tensor] != NULL) != in_buckets)
             continue;
         const Step zero = {STEP_ZERO, name->place, .arguments = name, .argument_count = 1};
@@ -284,7 +284,7 @@ static Status zero_unwritten(Expansion *expansion, size_t index, bool in_buckets
 static Status begin_group(Expansion *expansion, const GraphSpec *graph, size_t index) {
     const PlacedGradients *placed = &expansion->groups[index];
     Progress *progress = &expansion->progress[index];
-    progress->gate = find_gate(expansion->manifest, graph, expansion->survey.syncs[index]);
+    progress->gate = find_gate(expansion->program, graph, expansion->survey.syncs[index]);
     NEW(expansion->pool, progress->pending, placed->bucket_count);
     for (size_t b = 0; b < placed->bucket_count; b++) {
         for (size_t i = 0; i < placed->buckets[b].tensor_count; i++) {
@@ -298,8 +298,8 @@ static Status begin_group(Expansion *expansion, const GraphSpec *graph, size_t i
 
 // `done` is the step that has just been emitted, or NULL at the start.
 static Status launch_full_buckets(Expansion *expansion, const Step *done) {
-    for (size_t i = 0; i < expansion->manifest->gradient_count; i++) {
-        const GradientSpec *group = &expansion->manifest->gradients[i];
+    for (size_t i = 0; i < expansion->program->gradient_count; i++) {
+        const GradientSpec *group = &expansion->program->gradients[i];
         const PlacedGradients *placed = &expansion->groups[i];
         Progress *progress = &expansion->progress[i];
         if (progress->gate == done) progress->gate = NULL;
@@ -310,7 +310,7 @@ static Status launch_full_buckets(Expansion *expansion, const Step *done) {
             const PlacedBucket *bucket = &placed->buckets[progress->launched++];
             TRY(emit(expansion, group->before.steps, group->before.step_count, bucket));
             if (is_compressed(group, bucket))
-                TRY(emit(expansion, &expansion->manifest->compression.steps[0], 1, bucket));
+                TRY(emit(expansion, &expansion->program->compression.steps[0], 1, bucket));
             TRY(emit(expansion, &group->reduce, 1, bucket));
         }
     }
@@ -318,25 +318,25 @@ static Status launch_full_buckets(Expansion *expansion, const Step *done) {
 }
 
 static Status end_group(Expansion *expansion, size_t index) {
-    const GradientSpec *group = &expansion->manifest->gradients[index];
+    const GradientSpec *group = &expansion->program->gradients[index];
     const PlacedGradients *placed = &expansion->groups[index];
     TRY(zero_unwritten(expansion, index, false));
     for (size_t b = 0; b < placed->bucket_count; b++) {
         const PlacedBucket *bucket = &placed->buckets[b];
         if (is_compressed(group, bucket))
-            TRY(emit(expansion, &expansion->manifest->compression.steps[1], 1, bucket));
+            TRY(emit(expansion, &expansion->program->compression.steps[1], 1, bucket));
         TRY(emit(expansion, group->after.steps, group->after.step_count, bucket));
     }
     return STATUS_OK;
 }
 
-Status sync_expand(Pool *pool, const Manifest *manifest, const PlacedGradients *groups,
+Status sync_expand(Pool *pool, const Unrolled *program, const PlacedGradients *groups,
                    const GraphSpec *graph, BoundStep **steps, size_t *count) {
-    Expansion expansion = {.pool = pool, .manifest = manifest, .groups = groups};
-    TRY(survey_graph(pool, manifest, graph, &expansion.survey));
-    NEW(pool, expansion.progress, manifest->gradient_count);
-    NEW(pool, expansion.pending_of, manifest->tensor_count);
-    for (size_t i = 0; i < manifest->gradient_count; i++)
+    Expansion expansion = {.pool = pool, .program = program, .groups = groups};
+    TRY(survey_graph(pool, program, graph, &expansion.survey));
+    NEW(pool, expansion.progress, program->gradient_count);
+    NEW(pool, expansion.pending_of, program->tensor_count);
+    for (size_t i = 0; i < program->gradient_count; i++)
         if (expansion.survey.syncs[i]) TRY(begin_group(&expansion, graph, i));
     TRY(launch_full_buckets(&expansion, NULL));
     for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++) {
@@ -344,7 +344,7 @@ Status sync_expand(Pool *pool, const Manifest *manifest, const PlacedGradients *
                                     : emit(&expansion, step, 1, NULL));
         for (size_t a = 0; a < step->argument_count; a++) {
             const Argument *argument = &step->arguments[a];
-            if (argument->use != USE_VALUE && expansion.pending_of[argument->tensor] &&
+            if (is_tensor(argument) && expansion.pending_of[argument->tensor] &&
                 expansion.survey.usages[argument->tensor].last == argument)
                 --*expansion.pending_of[argument->tensor];
         }

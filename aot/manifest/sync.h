@@ -6,12 +6,12 @@
 #ifndef AOT_MANIFEST_SYNC_H
 #define AOT_MANIFEST_SYNC_H
 
-#include "aot/manifest/manifest.h"
+#include "aot/manifest/unroll.h"
 #include "aot/passes/report.h"
 
 // `plan` comes with the manifest's tensors. Each bucket becomes a region that holds its gradients,
 // and each wire another tensor.
-Status sync_place(Pool *pool, const Manifest *manifest, const Field *fields, Plan *plan,
+Status sync_place(Pool *pool, const Unrolled *program, const Field *fields, Plan *plan,
                   PlacedGradients **groups);
 
 typedef struct {
@@ -20,7 +20,7 @@ typedef struct {
 } BoundStep;
 
 // The graph's steps, with no sync among them.
-Status sync_expand(Pool *pool, const Manifest *manifest, const PlacedGradients *groups,
+Status sync_expand(Pool *pool, const Unrolled *program, const PlacedGradients *groups,
                    const GraphSpec *graph, BoundStep **steps, size_t *count);
 
 #endif

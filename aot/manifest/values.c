@@ -87,6 +87,12 @@ static Status read_field(Pool *pool, Member member, FieldKind kind, Manifest *ma
     return STATUS_OK;
 }
 
+Status fields_extend(Pool *pool, const Field *fields, size_t count, size_t more, Field **copy) {
+    NEW(pool, *copy, count + more);
+    for (size_t i = 0; i < count; i++) (*copy)[i] = fields[i];
+    return STATUS_OK;
+}
+
 // Cuts the next item, without the spaces around it, off a list that is separated by commas.
 static const char *next_item(char **rest) {
     char *item = strsep(rest, ",");

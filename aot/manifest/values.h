@@ -9,6 +9,9 @@ enum { COMBINATIONS_MAX = 100000 };
 // Reads a scalar that is yes, no, on or off, as older YAML does. Otherwise `value` is left alone.
 bool is_old_boolean(const Item *item, Value *value);
 
+// A copy of the fields, with room for `more`.
+Status fields_extend(Pool *pool, const Field *fields, size_t count, size_t more, Field **copy);
+
 // Both replace what the manifest gave with a list that is separated by commas.
 Status manifest_set(Pool *pool, Manifest *manifest, const char *name, const char *list);
 Status manifest_set_targets(Pool *pool, Manifest *manifest, const char *list);

@@ -65,8 +65,7 @@ Status costs_estimate(Pool *pool, const CostOptions *options, const Plan *plan, 
         const Node *node = &graph->nodes[i];
         double bytes = 0;
         for (; next < accesses->count && accesses->items[next].node == i; next++)
-            if (accesses->items[next].resource < plan->tensor_count)
-                bytes += (double)tensor_bytes(&plan->tensors[accesses->items[next].resource]);
+            bytes += (double)accesses->items[next].bytes;
         if (node_is_collective(node)) {
             TRY(estimate_collective(pool, options, node, i, costs));
             continue;

@@ -20,7 +20,7 @@ typedef struct {
     bool *is_from_profile;
 } Costs;
 
-// The first resources of `accesses` are the plan's tensors. `flops` is for each node.
+// `flops` is for each node.
 Status costs_estimate(Pool *pool, const CostOptions *options, const Plan *plan, const Graph *graph,
                       const Accesses *accesses, const double *flops, Costs *costs);
 

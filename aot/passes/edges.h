@@ -7,6 +7,7 @@
 typedef struct {
     uint32_t node, resource;
     bool writes;
+    uint64_t bytes; // that it touches, for the estimate of its time
 } Access;
 
 typedef struct {

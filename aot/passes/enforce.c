@@ -19,7 +19,7 @@ typedef struct {
 
 static Status follow(Enforcer *enforcer, uint32_t earlier) {
     APPEND(enforcer->pool, enforcer->follows.items, enforcer->follows.count,
-           (Access){(uint32_t)enforcer->graph->node_count, earlier, false});
+           (Access){(uint32_t)enforcer->graph->node_count, earlier, .writes = false});
     return STATUS_OK;
 }
 
@@ -27,7 +27,7 @@ static Status add_node(Enforcer *enforcer, Node node) {
     const uint32_t number = (uint32_t)enforcer->graph->node_count++;
     enforcer->graph->nodes[number] = node;
     APPEND(enforcer->pool, enforcer->follows.items, enforcer->follows.count,
-           (Access){number, number, true});
+           (Access){number, number, .writes = true});
     return STATUS_OK;
 }
 

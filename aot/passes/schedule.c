@@ -93,6 +93,15 @@ static Status fit_budget(const Problem *problem, OverlapOptions options, uint64_
     return STATUS_OK;
 }
 
+static Status place_scratch(const Problem *problem, const Packing *packing, Plan *plan) {
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        if (!problem->bytes[i]) continue;
+        plan->tensors[i].region = (uint32_t)plan->region_count;
+        plan->tensors[i].offset = packing->offsets[i];
+    }
+    return packing->bytes ? layout_add_region(problem->pool, plan, packing->bytes) : STATUS_OK;
+}
+
 Status schedule_plan(Pool *pool, const ScheduleOptions *options, const Accesses *accesses,
                      double *const *flops, Plan *plan, Schedule *schedule) {
     Problem problem = {
@@ -110,10 +119,15 @@ Status schedule_plan(Pool *pool, const ScheduleOptions *options, const Accesses 
         schedule->graphs = attempt.schedules;
     }
     plan->graphs = attempt.graphs;
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        if (!problem.bytes[i]) continue;
-        plan->tensors[i].region = (uint32_t)plan->region_count;
-        plan->tensors[i].offset = attempt.packing.offsets[i];
-    }
-    return attempt.packing.bytes ? layout_add_region(pool, plan, attempt.packing.bytes) : STATUS_OK;
+    NEW(pool, schedule->numbers, plan->graph_count);
+    for (size_t g = 0; g < plan->graph_count; g++) schedule->numbers[g] = attempt.schedules[g].numbers;
+    return place_scratch(&problem, &attempt.packing, plan);
+}
+
+Status schedule_only_pack(Pool *pool, const Accesses *accesses, Plan *plan) {
+    Problem problem = {.pool = pool, .plan = plan, .accesses = accesses};
+    Packing packing;
+    TRY(measure_memory(&problem));
+    TRY(scratch_pack(pool, plan->graphs, accesses, plan->graph_count, problem.bytes, plan->tensor_count, &packing));
+    return place_scratch(&problem, &packing, plan);
 }

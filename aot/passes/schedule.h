@@ -22,6 +22,7 @@ typedef struct {
 
 typedef struct {
     GraphSchedule *graphs;  // NULL unless it was enabled
+    uint32_t **numbers; // for each graph, the new one of each node
     uint64_t memory_before; // what the plan would take had nothing moved
 } Schedule;
 
@@ -29,5 +30,7 @@ typedef struct {
 // `flops` is for each node of each graph. Scratch that has no region gets one.
 Status schedule_plan(Pool *pool, const ScheduleOptions *options, const Accesses *accesses,
                      double *const *flops, Plan *plan, Schedule *schedule);
+// For a plan with no collectives, of those passes only the packing.
+Status schedule_only_pack(Pool *pool, const Accesses *accesses, Plan *plan);
 
 #endif

@@ -1,0 +1,69 @@
+#include "aot/manifest/cursor.h"
+
+#include <string.h>
+
+size_t name_length(const char *at) {
+    size_t length = 0;
+    while (((at[length] | 0x20) >= 'a' && (at[length] | 0x20) <= 'z') || at[length] == '_' ||
+           is_digit(at[length]))
+        length++;
+    return length;
+}
+
+bool is_identifier(const char *name) {
+    return name[0] && !is_digit(name[0]) && !name[name_length(name)];
+}
+
+Place cursor_place(Cursor *cursor) {
+    cursor->at += strspn(cursor->at, " \t\n");
+    return item_place_at(cursor->scalar, (size_t)(cursor->at - cursor->scalar->text));
+}
+
+bool cursor_accept(Cursor *cursor, char symbol) {
+    cursor_place(cursor);
+    if (*cursor->at != symbol) return false;
+    cursor->at++;
+    return true;
+}
+
+Status cursor_unexpected(Cursor *cursor, const char *expected) {
+    const Place place = cursor_place(cursor);
+    if (*cursor->at) return MISTAKE(place, "expected %s, and found '%.20s'", expected, cursor->at);
+    return MISTAKE(place,
+                   "expected %s, but '%.60s' ends here; inside YAML's [ ] or { }, quote a value "
+                   "that has commas",
+                   expected, cursor->scalar->text);
+}
+
+Status cursor_expect(Cursor *cursor, char symbol) {
+    return cursor_accept(cursor, symbol) ? STATUS_OK
+                                         : cursor_unexpected(cursor, (char[]){'\'', symbol, '\'', '\0'});
+}
+
+Status cursor_expect_end(Cursor *cursor) {
+    cursor_place(cursor);
+    return *cursor->at ? cursor_unexpected(cursor, "nothing more") : STATUS_OK;
+}
+
+Status cursor_name(Cursor *cursor, const char *what, const char **name) {
+    cursor_place(cursor);
+    const size_t length = name_length(cursor->at);
+    if (length == 0 || is_digit(*cursor->at)) return cursor_unexpected(cursor, what);
+    NEED(*name = pool_copy(cursor->pool, cursor->at, length));
+    cursor->at += length;
+    return STATUS_OK;
+}
+
+bool cursor_accept_word(Cursor *cursor, const char *word) {
+    const size_t length = strlen(word);
+    cursor_place(cursor);
+    if (strncmp(cursor->at, word, length) != 0 || (name_length(word) && name_length(cursor->at + length)))
+        return false;
+    cursor->at += length;
+    return true;
+}
+
+bool cursor_is_at(Cursor *cursor, char symbol) {
+    cursor_place(cursor);
+    return *cursor->at == symbol;
+}

@@ -1,0 +1,228 @@
+// Reads what a manifest and its `layers` declare: tensors, parts, and what their routines take.
+#include <stdlib.h>
+#include <string.h>
+
+#include "aot/manifest/globals.h"
+#include "aot/passes/choice.h"
+
+static Status read_shape(const Scope *scope, const Item *item, TensorSpec *tensor) {
+    Cursor cursor;
+    const char *type;
+    TRY(scope_cursor(scope, item, "a tensor", &cursor));
+    const Place place = cursor_place(&cursor);
+    TRY(cursor_name(&cursor, "a type and a shape, as in f32[batch, 64]", &type));
+    uint32_t index;
+    TRY(choice_find(place, "type", type, type_names, &index));
+    tensor->type = (Type)index;
+    TRY(cursor_expect(&cursor, '['));
+    if (cursor_accept(&cursor, ']')) return cursor_expect_end(&cursor);
+    do {
+        const Expression *size;
+        if (tensor->rank == PLAN_RANK_MAX)
+            return MISTAKE(cursor_place(&cursor), "a tensor can have at most %d dimensions",
+                           PLAN_RANK_MAX);
+        TRY(expression_parse(&cursor, &size));
+        APPEND(scope->pool, tensor->shape, tensor->rank, size);
+    } while (cursor_accept(&cursor, ','));
+    TRY(cursor_expect(&cursor, ']'));
+    return cursor_expect_end(&cursor);
+}
+
+static Status add_tensor(const Scope *scope, const Item *name, const Item *shape, TensorSpec tensor,
+                         Layer *layer) {
+    tensor.name = name->text;
+    tensor.place = name->place;
+    TRY(manifest_check_name(name, "a tensor"));
+    TRY(read_shape(scope, shape, &tensor));
+    APPEND(scope->pool, layer->tensors, layer->tensor_count, tensor);
+    return STATUS_OK;
+}
+
+static Status read_buffers(const Scope *scope, const Item *buffers, Layer *layer) {
+    static const char *const layer_roles[] = {"input",   "parameter", "state", "output",
+                                              "scratch", "saved",     NULL};
+    const bool is_root = layer == &scope->manifest->root;
+    const char *const *roles = is_root ? role_names : layer_roles;
+    if (item_is_null(buffers)) return STATUS_OK;
+    TRY(item_expect_members(buffers, "buffers", roles));
+    for (Role role = 0; roles[role]; role++) {
+        const Item *group = item_member(buffers, roles[role]);
+        const TensorSpec tensor = {.role = role < ROLE_COUNT ? role : ROLE_SCRATCH,
+                                   .is_local = !is_root && role == ROLE_SCRATCH};
+        if (item_is_null(group)) continue;
+        TRY(item_expect(group, ITEM_MAPPING, roles[role]));
+        for (size_t i = 0; i < group->count; i++)
+            TRY(add_tensor(scope, group->members[i].name, group->members[i].value, tensor, layer));
+    }
+    return STATUS_OK;
+}
+
+static Status read_globals(const Scope *scope, const Item *globals, Layer *root) {
+    if (item_is_null(globals)) return STATUS_OK;
+    TRY(item_expect(globals, ITEM_MAPPING, "globals"));
+    for (size_t i = 0; i < globals->count; i++) {
+        TensorSpec tensor = {.role = ROLE_STATE};
+        const Item *shape;
+        TRY(global_read(scope, globals->members[i], &tensor.global, &shape));
+        TRY(add_tensor(scope, globals->members[i].name, shape, tensor, root));
+    }
+    return STATUS_OK;
+}
+
+static int compare_tensors(const void *left, const void *right) {
+    const TensorSpec *a = left, *b = right;
+    const int order = strcmp(a->name, b->name);
+    return order ? order : (int)a->place.line - (int)b->place.line;
+}
+
+static Status sort_tensors(Layer *layer) {
+    const TensorSpec *tensors = layer->tensors;
+    if (tensors) qsort(layer->tensors, layer->tensor_count, sizeof *tensors, compare_tensors);
+    for (size_t i = 1; tensors && i < layer->tensor_count; i++)
+        if (strcmp(tensors[i - 1].name, tensors[i].name) == 0)
+            return MISTAKE(tensors[i].place, "there is already a tensor '%s', on line %u",
+                           tensors[i].name, tensors[i - 1].place.line);
+    return STATUS_OK;
+}
+
+// layer, layer(values), layer[count] or layer(values)[count].
+static Status read_part(const Scope *scope, const Item *item, Part *part) {
+    const Manifest *manifest = scope->manifest;
+    Cursor cursor;
+    const char *name;
+    size_t index;
+    TRY(scope_cursor(scope, item, "a part", &cursor));
+    part->place = cursor_place(&cursor);
+    TRY(cursor_name(&cursor, "a layer, as in linear(64, 10)", &name));
+    TRY(at_place(part->place,
+                 named_find(NAMED(manifest->layers, manifest->layer_count), "layer", name, &index)));
+    part->layer = &manifest->layers[index];
+    if (cursor_accept(&cursor, '(') && !cursor_accept(&cursor, ')')) {
+        do {
+            const Expression *value;
+            TRY(condition_parse(&cursor, &value));
+            APPEND(scope->pool, part->values, part->value_count, value);
+        } while (cursor_accept(&cursor, ','));
+        TRY(cursor_expect(&cursor, ')'));
+    }
+    const size_t wanted = part->layer->parameter_count;
+    if (part->value_count != wanted)
+        return MISTAKE(part->place, "'%s' has %zu parameter%s, and this gives %zu", name, wanted,
+                       wanted == 1 ? "" : "s", part->value_count);
+    if (cursor_accept(&cursor, '[')) {
+        TRY(expression_parse(&cursor, &part->count));
+        TRY(cursor_expect(&cursor, ']'));
+    }
+    return cursor_expect_end(&cursor);
+}
+
+static Status check_unused(const Layer *layer, Place place, const char *name) {
+    if (!layer_tensor(layer, name) && !layer_part(layer, name)) return STATUS_OK;
+    return MISTAKE(place, "there is already a %s '%s' here; rename one",
+                   layer_tensor(layer, name) ? "tensor" : "part", name);
+}
+
+static Status read_parts(const Scope *scope, const Item *parts, Layer *layer) {
+    if (item_is_null(parts)) return STATUS_OK;
+    TRY(item_expect(parts, ITEM_MAPPING, "parts"));
+    for (size_t i = 0; i < parts->count; i++) {
+        const Item *name = parts->members[i].name;
+        Part part = {.name = name->text};
+        TRY(manifest_check_name(name, "a part"));
+        TRY(check_unused(layer, name->place, name->text));
+        TRY(read_part(scope, parts->members[i].value, &part));
+        APPEND(scope->pool, layer->parts, layer->part_count, part);
+    }
+    return STATUS_OK;
+}
+
+static Status read_formal(const Scope *scope, Cursor *cursor, Routine *routine) {
+    const Place place = cursor_place(cursor);
+    Formal formal = {.use = USE_VALUE};
+    TRY(cursor_name(cursor, "a name, after in, out or inout if it is a tensor's", &formal.name));
+    const int use = name_index(use_names, formal.name);
+    if (use >= 0) {
+        formal.use = (Use)use;
+        TRY(cursor_name(cursor, "a name for the tensor", &formal.name));
+        TRY(check_unused(scope->layer, place, formal.name));
+    } else if (name_length(cursor->at + strspn(cursor->at, " "))) {
+        return MISTAKE(place, "a routine takes `in x`, `out x` or `inout x`, or a value by its name alone");
+    }
+    for (size_t i = 0; i < routine->formal_count; i++)
+        if (strcmp(routine->formals[i].name, formal.name) == 0)
+            return MISTAKE(place, "'%s' already takes '%s'", routine->name, formal.name);
+    APPEND(scope->pool, routine->formals, routine->formal_count, formal);
+    return STATUS_OK;
+}
+
+static Status read_routines(const Scope *scope, const Item *routines, Layer *layer) {
+    if (item_is_null(routines)) return STATUS_OK;
+    TRY(item_expect(routines, ITEM_MAPPING, "routines"));
+    for (size_t i = 0; i < routines->count; i++) {
+        const Member member = routines->members[i];
+        Routine routine = {.place = member.name->place, .item = member.value};
+        Cursor cursor;
+        TRY(scope_cursor(scope, member.name, "a routine's name", &cursor));
+        TRY(cursor_name(&cursor, "a name, as in forward(in x, out y)", &routine.name));
+        if (cursor_accept(&cursor, '(') && !cursor_accept(&cursor, ')')) {
+            do {
+                TRY(read_formal(scope, &cursor, &routine));
+            } while (cursor_accept(&cursor, ','));
+            TRY(cursor_expect(&cursor, ')'));
+        }
+        TRY(cursor_expect_end(&cursor));
+        APPEND(scope->pool, layer->routines, layer->routine_count, routine);
+    }
+    Routine *all = layer->routines;
+    if (all) qsort(all, layer->routine_count, sizeof *all, compare_names);
+    for (size_t i = 1; all && i < layer->routine_count; i++)
+        if (strcmp(all[i - 1].name, all[i].name) == 0)
+            return MISTAKE(all[i].place, "there is already a routine '%s', on line %u", all[i].name,
+                           all[i - 1].place.line);
+    return STATUS_OK;
+}
+
+static Status read_contents(Pool *pool, Manifest *manifest, const Item *item, Layer *layer) {
+    Scope scope;
+    TRY(scope_of_layer(pool, manifest, layer, &scope));
+    TRY(read_buffers(&scope, item_member(item, "buffers"), layer));
+    TRY(read_globals(&scope, item_member(item, "globals"), layer));
+    TRY(sort_tensors(layer));
+    TRY(read_parts(&scope, item_member(item, "parts"), layer));
+    return read_routines(&scope, item_member(item, "routines"), layer);
+}
+
+static Status read_parameter(const Scope *scope, Cursor *cursor, void *context) {
+    Layer *layer = context;
+    const char *name;
+    TRY(cursor_name(cursor, "a name", &name));
+    APPEND(scope->pool, layer->parameters, layer->parameter_count, name);
+    return STATUS_OK;
+}
+
+Status manifest_read_layers(Pool *pool, const Item *root, Manifest *manifest) {
+    static const char *const keys[] = {"parameters", "buffers", "parts", "routines", NULL};
+    const Item *layers = item_member(root, "layers");
+    const Scope scope = scope_of(pool, manifest);
+    if (!item_is_null(layers)) {
+        TRY(item_expect(layers, ITEM_MAPPING, "layers"));
+        manifest->layer_count = layers->count;
+        NEW(pool, manifest->layers, layers->count);
+    }
+    // A part may name a layer that comes later.
+    for (size_t i = 0; i < manifest->layer_count; i++) {
+        const Member member = layers->members[i];
+        const Item *parameters = item_member(member.value, "parameters");
+        Layer *layer = &manifest->layers[i];
+        TRY(manifest_check_name(member.name, "a layer"));
+        TRY(item_expect_members(member.value, "a layer", keys));
+        layer->name = member.name->text;
+        layer->place = (parameters ? parameters : member.name)->place;
+        if (item_count(parameters))
+            TRY(scope_read_list(&scope, parameters, "parameters", "", read_parameter, layer));
+    }
+    for (size_t i = 0; i < manifest->layer_count; i++)
+        TRY(read_contents(pool, manifest, layers->members[i].value, &manifest->layers[i]));
+    manifest->root.name = "";
+    return read_contents(pool, manifest, root, &manifest->root);
+}

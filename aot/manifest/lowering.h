@@ -1,0 +1,31 @@
+// What the parts of lowering share.
+#ifndef AOT_MANIFEST_LOWERING_H
+#define AOT_MANIFEST_LOWERING_H
+
+#include "aot/manifest/lower.h"
+#include "bundle/cubin.h"
+
+typedef struct {
+    uint32_t tensor, module;
+    bool is_constant;
+} PlacedGlobal;
+
+typedef struct {
+    Pool *pool;
+    const Manifest *manifest;
+    const Unrolled *program;
+    Target target;
+    const CompiledKernel *kernels;
+    Cubin *cubins;
+    CubinKernel *details;
+    PlacedGlobal *globals;
+    size_t global_count;
+    Plan *plan;
+    // Of the step at hand.
+    const Field *fields;
+    const PlacedBucket *bucket; // or NULL
+} Lowering;
+
+Address lowering_address(const Lowering *lowering, const Argument *argument);
+
+#endif

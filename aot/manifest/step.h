@@ -1,0 +1,128 @@
+// A manifest's steps, as they are written and as they are once unrolled (see unroll.h).
+#ifndef AOT_MANIFEST_STEP_H
+#define AOT_MANIFEST_STEP_H
+
+#include "aot/manifest/matmul.h"
+#include "aot/manifest/view.h"
+
+typedef struct Layer Layer;
+typedef struct Routine Routine;
+typedef struct TensorSpec TensorSpec;
+typedef struct TensorMapSpec TensorMapSpec;
+typedef struct Step Step;
+
+typedef struct {
+    size_t part;             // among those of the layer before it
+    const Expression *index; // in a row, or NULL
+} Hop;
+
+// From a layer down to one of its parts, as in `blocks[i].norm`. With no hops it stays there.
+typedef struct {
+    Hop *hops;
+    size_t count;
+    const char *text; // in one spelling, with a '.' after each hop
+} Path;
+
+typedef enum { ORIGIN_LAYER, ORIGIN_MANIFEST, ORIGIN_FORMAL, ORIGIN_HOOK } Origin;
+
+// A tensor or a slice, as it is written.
+typedef struct {
+    Origin origin;
+    Path path;
+    const char *name;
+    const TensorSpec *tensor; // of a layer or the manifest
+    size_t formal;
+    Subscript *subscripts;
+    size_t subscript_count;
+} Reference;
+
+// A struct's members lie between a USE_OPEN and a USE_CLOSE.
+typedef enum { USE_IN, USE_OUT, USE_INOUT, USE_VALUE, USE_NULL, USE_OPEN, USE_CLOSE } Use;
+
+// What only a hook knows, and what stands for each in place of a tensor's index.
+#define BUCKET_NAME "bucket"
+#define WIRE_NAME "wire"
+#define TENSOR_BUCKET SIZE_MAX
+#define TENSOR_WIRE (SIZE_MAX - 1)
+
+typedef struct {
+    Place place;
+    Use use;
+    Type type; // of a value
+    const Expression *value;
+    const Reference *reference;
+    const TensorMapSpec *map; // that the tensor is passed through, or NULL
+    // Once it is unrolled.
+    size_t tensor;
+    View view;
+} Argument;
+
+static inline bool is_tensor(const Argument *argument) { return argument->use <= USE_INOUT; }
+
+typedef struct {
+    Place place;
+    const Expression *sizes[3]; // NULL stands for 1
+} Extents;
+
+// What isn't given is NULL.
+typedef struct {
+    Extents grid, block, cluster;
+    const Expression *shared, *flops, *cooperative, *programmatic;
+} LaunchSpec;
+
+typedef struct {
+    uint32_t kind, reduction;
+    const char *communicator;
+    const Expression *root; // NULL stands for 0
+} CollectiveSpec;
+
+typedef struct {
+    const char *name;
+    Step *steps;
+    size_t step_count;
+    Place place;
+} GraphSpec;
+
+// Of a step that stands for others. What it doesn't have is NULL.
+typedef struct {
+    const Expression *condition, *count, *backwards;
+    const char *counter;
+    GraphSpec body;
+    Path path;
+    const Routine *routine; // for `each`, any that has the name: all take the same arguments
+} Control;
+
+// Unrolling leaves none from STEP_GROUP on.
+typedef enum {
+    STEP_ZERO,
+    STEP_LAUNCH,
+    STEP_COLLECTIVE,
+    STEP_SYNC,
+    STEP_COPY,
+    STEP_MATMUL,
+    STEP_GROUP,
+    STEP_RUN,
+    STEP_EACH,
+} StepKind;
+
+struct Step {
+    StepKind kind;
+    Place place;
+    // A zero step has one, which is `out`. A copy has an `in` and an `out`, and so has a
+    // collective, or else an `inout`.
+    Argument *arguments;
+    size_t argument_count;
+    size_t kernel;
+    const LaunchSpec *launch;
+    const MatmulSpec *matmul;
+    const Control *control;
+    CollectiveSpec collective;
+    size_t group;        // of gradients, for a sync step
+    const Item *no_sync; // the name of the graph that a sync step makes, or NULL
+    // Once it is unrolled. A hook's steps have none of these.
+    const Field *fields;
+    const char *within; // the routine that it is written in, or NULL
+    const char *block;  // the outermost run of a part that it is in, with a pointer of its own
+};
+
+#endif
