@@ -1,0 +1,164 @@
+#include "aot/manifest/matmul.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "aot/manifest/manifest.h"
+
+static Status read_part(const MatmulReader *reader, Cursor *cursor, MatmulPart part,
+                        MatmulSpec *spec) {
+    const bool is_written = matmul_writes(spec->activation, part);
+    spec->parts[spec->part_count++] = part;
+    TRY(reader->tensor(reader->context, cursor,
+                       !is_written || (part == MATMUL_RESULT && spec->accumulates), is_written));
+    if (part > MATMUL_B || !cursor_accept(cursor, '^')) return STATUS_OK;
+    spec->is_transposed[part] = true;
+    return cursor_expect(cursor, 'T');
+}
+
+static Status read_formula(const MatmulReader *reader, const Item *item, MatmulSpec *spec) {
+    Cursor cursor;
+    TRY(reader->start(reader->context, item, "matmul", &cursor));
+    spec->accumulates = strstr(item->text, "+=") != NULL;
+    TRY(read_part(reader, &cursor, MATMUL_RESULT, spec));
+    if (spec->accumulates) TRY(cursor_expect(&cursor, '+'));
+    TRY(cursor_expect(&cursor, '='));
+    TRY(read_part(reader, &cursor, MATMUL_A, spec));
+    TRY(cursor_expect(&cursor, '@'));
+    TRY(read_part(reader, &cursor, MATMUL_B, spec));
+    return cursor_expect_end(&cursor);
+}
+
+Status matmul_read(const MatmulReader *reader, const Item *step, MatmulSpec *spec) {
+    const Item *formula = item_member(step, "matmul"), *scale = item_member(step, "scale");
+    Cursor cursor;
+    *spec = (MatmulSpec){.place = formula->place};
+    TRY(manifest_choice(step, "activation", activation_names, &spec->activation));
+    const Status status = read_formula(reader, formula, spec);
+    if (status == STATUS_INVALID)
+        failure_append(" (a matmul is written like `y = x @ w^T` or `dw += dy^T @ x`)");
+    TRY(status);
+    for (MatmulPart part = MATMUL_ADDEND; part < MATMUL_PART_COUNT; part++) {
+        const Item *item = item_member(step, matmul_part_names[part]);
+        if (!item) continue;
+        if (part == MATMUL_ADDEND && spec->accumulates)
+            return MISTAKE(item->place, "a matmul adds one matrix; use += or add, not both");
+        TRY(reader->start(reader->context, item, matmul_part_names[part], &cursor));
+        TRY(read_part(reader, &cursor, part, spec));
+        TRY(cursor_expect_end(&cursor));
+    }
+    if (!scale) return STATUS_OK;
+    TRY(reader->start(reader->context, scale, "scale", &cursor));
+    TRY(expression_parse(&cursor, &spec->scale));
+    return cursor_expect_end(&cursor);
+}
+
+void matmul_describe(Text *text, const MatmulSpec *spec) {
+    for (size_t i = 0; i < spec->part_count; i++) {
+        const MatmulPart part = spec->parts[i];
+        text_format(text, " %s%s", matmul_part_names[part],
+                    part <= MATMUL_B && spec->is_transposed[part] ? "^T" : "");
+    }
+    text_format(text, " %s %s", spec->accumulates ? "+=" : "=", activation_names[spec->activation]);
+    if (!spec->scale) return;
+    text_add(text, " scale ");
+    expression_write(text, spec->scale);
+}
+
+// Takes a run of axes as one, if their elements are evenly spaced. A lone element has stride 0.
+static bool merge(const Axis *axes, size_t count, Axis *merged) {
+    *merged = (Axis){1, 0};
+    while (count--) {
+        if (axes[count].size == 1) continue;
+        if (merged->size == 1)
+            merged->stride = axes[count].stride;
+        else if (axes[count].stride != merged->size * merged->stride)
+            return false;
+        merged->size *= axes[count].size;
+    }
+    return true;
+}
+
+typedef struct {
+    Axis batch, rows, columns;
+} Folded;
+
+static const char *show(Pool *pool, const MatmulTensor *tensor) {
+    return tensor_show(
+        pool, &(Tensor){.type = tensor->type, .axes = (Axis *)tensor->axes, .rank = tensor->rank});
+}
+
+static Status fold(Pool *pool, const MatmulTensor *tensor, size_t batch_rank, Folded *folded) {
+    if (tensor->rank <= batch_rank)
+        return FAILURE(STATUS_INVALID, "'%s' is %s, which has too few axes for this matmul",
+                       tensor->name, show(pool, tensor));
+    const size_t last = tensor->rank - 1;
+    if (!merge(tensor->axes, batch_rank, &folded->batch) ||
+        !merge(tensor->axes + batch_rank, last - batch_rank, &folded->rows) ||
+        !merge(tensor->axes + last, 1, &folded->columns) || folded->columns.stride > 1)
+        return FAILURE(STATUS_INVALID,
+                       "a matmul needs evenly spaced rows of consecutive elements, which this "
+                       "slice of '%s' doesn't have; copy it first",
+                       tensor->name);
+    if (folded->rows.size == 1) folded->rows.stride = folded->columns.size;
+    return STATUS_OK;
+}
+
+static Status place_operand(Pool *pool, const MatmulTensor *tensor, const Folded *folded,
+                            MatmulPart part, Matmul *matmul) {
+    const MatmulShape shape = matmul_shape(matmul, part);
+    const bool is_vector = part >= MATMUL_BIAS;
+    const uint64_t batch = is_vector ? 1 : matmul->batch;
+    matmul->operands[part] = (MatmulOperand){tensor->address, is_vector ? 0 : folded->rows.stride,
+                                             folded->batch.stride};
+    if (tensor->type == matmul_type(matmul, part) && folded->batch.size == batch &&
+        folded->rows.size == shape.rows && folded->columns.size == shape.columns)
+        return STATUS_OK;
+    failure_set(0, "'%s' is %s, and as this matmul's %s it must be %s[", tensor->name,
+                show(pool, tensor), part == MATMUL_B ? "second factor" : matmul_part_names[part],
+                type_names[matmul_type(matmul, part)]);
+    if (batch > 1) failure_append("%" PRIu64 ", ", batch);
+    if (!is_vector) failure_append("%" PRIu64 ", ", shape.rows);
+    failure_append("%" PRIu64 "]%s", shape.columns,
+                   part <= MATMUL_RESULT ? "; check the shapes, the types and each ^T" : "");
+    return STATUS_INVALID;
+}
+
+// The result, a and b come first. a and b give the sizes, which all the others must then fit.
+static Status place_operands(Pool *pool, const MatmulSpec *spec, const MatmulTensor *tensors,
+                             Matmul *matmul) {
+    const size_t rank = tensors[0].rank;
+    const bool is_batched = rank > 2 && tensors[1].rank == rank && tensors[2].rank == rank;
+    const MatmulTensor *given[MATMUL_PART_COUNT] = {0};
+    Folded folded[MATMUL_PART_COUNT] = {0};
+    for (size_t i = 0; i < spec->part_count; i++) {
+        const MatmulPart part = spec->parts[i];
+        given[part] = &tensors[i];
+        TRY(fold(pool, given[part], is_batched && part < MATMUL_BIAS ? rank - 2 : 0,
+                 &folded[part]));
+    }
+    const Folded *a = &folded[MATMUL_A], *b = &folded[MATMUL_B];
+    matmul->result_type = tensors[0].type;
+    matmul->type = tensors[1].type;
+    matmul->batch = a->batch.size;
+    matmul->m = spec->is_transposed[MATMUL_A] ? a->columns.size : a->rows.size;
+    matmul->k = spec->is_transposed[MATMUL_A] ? a->rows.size : a->columns.size;
+    matmul->n = spec->is_transposed[MATMUL_B] ? b->rows.size : b->columns.size;
+    for (MatmulPart part = 0; part < MATMUL_PART_COUNT; part++)
+        if (given[part]) TRY(place_operand(pool, given[part], &folded[part], part, matmul));
+    if (spec->accumulates) matmul->operands[MATMUL_ADDEND] = matmul->operands[MATMUL_RESULT];
+    return STATUS_OK;
+}
+
+Status matmul_lower(Pool *pool, const MatmulSpec *spec, const Field *fields,
+                    const MatmulTensor *tensors, Node *node, double *flops) {
+    Matmul matmul = {.is_transposed = {spec->is_transposed[0], spec->is_transposed[1]},
+                     .activation = spec->activation,
+                     .scale = 1};
+    if (spec->scale)
+        TRY(expression_real(spec->scale, fields, "scale", -FLT_MAX, FLT_MAX, &matmul.scale));
+    TRY(at_place(spec->place, place_operands(pool, spec, tensors, &matmul)));
+    *flops = 2 * (double)matmul.batch * (double)matmul.m * (double)matmul.n * (double)matmul.k;
+    return at_place(spec->place, matmul_to_node(pool, &matmul, node));
+}
