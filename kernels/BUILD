@@ -1,14 +1,18 @@
+filegroup(
+    name = "sources",
+    srcs = glob([
+        "*.cu",
+        "*.cuh",
+    ]),
+    visibility = ["//tests:__subpackages__"],
+)
+
 genrule(
     name = "texts",
-    srcs = glob(["*.cu"]),
+    srcs = [":sources"],
     outs = ["embedded.c"],
-    cmd = """(
-        echo '#include "kernels/embedded.h"'
-        for file in $(SRCS); do
-            echo "const char embedded_$$(basename $$file .cu)[] ="
-            od -An -v -to1 $$file | sed 's/ /\\\\/g; s/.*/"&"/'
-            echo ';'
-        done) >$@""",
+    cmd = "$(location embed.sh) $$(printf '%s\\n' $(SRCS) | grep '[.]cu$$') >$@",
+    tools = ["embed.sh"],
 )
 
 cc_library(
