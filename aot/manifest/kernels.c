@@ -3,6 +3,9 @@
 
 #include "aot/manifest/manifest.h"
 #include "base/file.h"
+#include "kernels/embedded.h"
+
+#define LIBRARY_PREFIX "megaaot/"
 
 Status manifest_path(Pool *pool, const Manifest *manifest, const Item *item, const char *what,
                      const char **path) {
@@ -123,6 +126,27 @@ static Status read_options(Pool *pool, const Item *list, KernelSpec *kernel) {
     return STATUS_OK;
 }
 
+// The library is never looked for on the disk, so no file can stand in for it by accident.
+static Status read_source(Pool *pool, const Manifest *manifest, const Item *item,
+                          KernelSpec *kernel) {
+    kernel->source_place = item->place;
+    TRY(manifest_path(pool, manifest, item, "source", &kernel->source));
+    if (strncmp(item->text, LIBRARY_PREFIX, strlen(LIBRARY_PREFIX)) != 0) return STATUS_OK;
+    Suggestion suggestion = {.wanted = item->text};
+    for (const EmbeddedSource *source = embedded_sources; source->name; source++) {
+        suggestion_offer(&suggestion, source->name);
+        if (strcmp(source->name, item->text) != 0) continue;
+        kernel->source = source->name;
+        kernel->text = source->text;
+        return STATUS_OK;
+    }
+    const Status status = MISTAKE(item->place,
+                                  "the kernel library has no %s (write ./%s for a file of your own)",
+                                  item->text, item->text);
+    suggestion_explain(&suggestion);
+    return status;
+}
+
 static Status read_kernel(Pool *pool, const Manifest *manifest, const Item *root, Member member,
                           KernelSpec *kernel) {
     static const char *const keys[] = {"source", "entry", "defines", "options", "include", NULL};
@@ -131,8 +155,7 @@ static Status read_kernel(Pool *pool, const Manifest *manifest, const Item *root
     TRY(manifest_check_name(member.name, "a kernel"));
     TRY(item_expect_members(item, "a kernel", keys));
     TRY(item_require(item, "a kernel", "source", &source));
-    kernel->source_place = source->place;
-    TRY(manifest_path(pool, manifest, source, "source", &kernel->source));
+    TRY(read_source(pool, manifest, source, kernel));
     TRY(read_include(pool, manifest, item_member(item, "include"), kernel));
     TRY(read_include(pool, manifest, item_member(root, "include"), kernel));
     if (entry) {
