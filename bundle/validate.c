@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "bundle/collective.h"
+#include "bundle/matmul.h"
 
 #define REQUIRE(condition, ...)                                                                    \
     do {                                                                                           \
@@ -206,6 +207,17 @@ static Status check_call(const Plan *plan, const Call *call) {
     return STATUS_OK;
 }
 
+static Status check_matmul(const Plan *plan, const Node *node) {
+    Pool pool = {0};
+    Matmul matmul;
+    Status status = matmul_from_node(&pool, node, &matmul);
+    pool_free(&pool);
+    for (MatmulPart part = 0; part < MATMUL_PART_COUNT && !status; part++)
+        if (matmul_has(&matmul, part))
+            status = check_address(plan, matmul.operands[part].address, matmul_bytes(&matmul, part));
+    return status;
+}
+
 static Status check_node(const Plan *plan, const CubinKernel *details, const Node *node) {
     switch (node->kind) {
     case NODE_KERNEL: return check_launch(plan, details, &node->launch);
@@ -213,7 +225,9 @@ static Status check_node(const Plan *plan, const CubinKernel *details, const Nod
     case NODE_COPY:
         TRY(check_copy_side(plan, &node->copy, &node->copy.to));
         return check_copy_side(plan, &node->copy, &node->copy.from);
-    case NODE_CALL: return check_call(plan, &node->call);
+    case NODE_CALL:
+        TRY(check_call(plan, &node->call));
+        return node_is_matmul(node) ? check_matmul(plan, node) : STATUS_OK;
     default: return STATUS_OK;
     }
 }

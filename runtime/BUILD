@@ -1,6 +1,10 @@
+# For the fakes of these libraries.
 cc_library(
-    name = "nccl_header",
-    hdrs = ["nccl.h"],
+    name = "library_headers",
+    hdrs = [
+        "cublaslt.h",
+        "nccl.h",
+    ],
     visibility = ["//tests/fake:__pkg__"],
     deps = [
         "//base",

@@ -1,6 +1,7 @@
 #include "runtime/collectives.h"
 
 #include "bundle/collective.h"
+#include "runtime/capture.h"
 #include "runtime/watchdog.h"
 
 static Status check_one(Pool *pool, const Device *device, const Communicators *communicators,
@@ -85,41 +86,29 @@ typedef struct {
 typedef struct {
     Pool *pool;
     const Linkage *linkage;
-    CUgraph built;
-    CUstream stream;
-    bool is_capturing;
+    CaptureStream capture;
     Tail *tails;
     size_t tail_count;
 } Session;
 
-static Status begin_capture(Session *session) {
-    const Driver *driver = &session->linkage->device->driver;
-    if (session->is_capturing) return STATUS_OK;
-    TRY(CUDA(driver, cuStreamCreate, &session->stream, CU_STREAM_NON_BLOCKING));
-    TRY(CUDA(driver, cuStreamBeginCaptureToGraph, session->stream, session->built, NULL, NULL, 0,
-             CU_STREAM_CAPTURE_MODE_RELAXED));
-    session->is_capturing = true;
-    return STATUS_OK;
-}
-
 static Status capture(Session *session, Communicator *communicator, const Collective *collective,
                       size_t index, CUgraphNode *entry) {
     const Driver *driver = &session->linkage->device->driver;
-    TRY(begin_capture(session));
-    TRY(CUDA(driver, cuGraphAddEmptyNode, entry, session->built, NULL, 0));
-    TRY(CUDA(driver, cuStreamUpdateCaptureDependencies, session->stream, entry, NULL, 1,
+    TRY(capture_stream_begin(&session->capture));
+    TRY(CUDA(driver, cuGraphAddEmptyNode, entry, session->capture.built, NULL, 0));
+    TRY(CUDA(driver, cuStreamUpdateCaptureDependencies, session->capture.stream, entry, NULL, 1,
              CU_STREAM_ADD_CAPTURE_DEPENDENCIES));
     double deadline;
     TRY(communicator_begin_call(communicator, &deadline));
     const int result =
-        call_nccl(communicator, session->linkage->memory, collective, session->stream);
+        call_nccl(communicator, session->linkage->memory, collective, session->capture.stream);
     TRY(communicator_end_call(communicator,
                               nccl_finish(&communicator->nccl, communicator->data.comm, result,
                                           "NCCL's capture", deadline)));
     CUstreamCaptureStatus state;
     const CUgraphEdgeData *unused; // an edge from a tail is made plain, which implies any other
     Tail tail = {.node = index};
-    TRY(CUDA(driver, cuStreamGetCaptureInfo, session->stream, &state, NULL, NULL, &tail.items,
+    TRY(CUDA(driver, cuStreamGetCaptureInfo, session->capture.stream, &state, NULL, NULL, &tail.items,
              &unused, &tail.count));
     NEED(tail.items =
              pool_copy(session->pool, (const void *)tail.items, tail.count * sizeof *tail.items));
@@ -150,13 +139,8 @@ static Status capture_all(Session *session, const Graph *graph, CUgraphNode *ent
 Status collectives_add(Pool *pool, const Linkage *linkage, const Graph *graph, CUgraph built,
                        CUgraphNode *entries, CUgraphNode *exits) {
     const Driver *driver = &linkage->device->driver;
-    Session session = {.pool = pool, .linkage = linkage, .built = built};
-    Status status = capture_all(&session, graph, entries);
-    CUgraph same;
-    const CUresult ended =
-        session.is_capturing ? driver->cuStreamEndCapture(session.stream, &same) : CUDA_SUCCESS;
-    if (!status) status = driver_status(driver, ended, "cuStreamEndCapture");
-    if (session.stream) driver->cuStreamDestroy(session.stream);
+    Session session = {.pool = pool, .linkage = linkage, .capture = {.driver = driver, .built = built}};
+    Status status = capture_stream_end(&session.capture, capture_all(&session, graph, entries));
     for (size_t i = 0; i < session.tail_count && !status; i++) {
         const Tail *tail = &session.tails[i];
         status =

@@ -23,7 +23,7 @@
     X(cuModuleLoadData) X(cuModuleUnload) X(cuPointerGetAttributes) X(cuStreamBeginCaptureToGraph) \
     X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo) \
     X(cuStreamQuery) X(cuStreamSynchronize) X(cuStreamUpdateCaptureDependencies) \
-    X(cuStreamWriteValue32)
+    X(cuStreamWriteValue32) X(cuTensorMapEncodeTiled)
 // clang-format on
 
 typedef struct {

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "bundle/describe.h"
+#include "runtime/capture.h"
 #include "runtime/collectives.h"
 
 const CUlaunchAttributeID launch_attribute_ids[LAUNCH_ATTRIBUTE_COUNT] = {
@@ -35,16 +36,41 @@ static Status set_attribute(const Driver *driver, CUgraphNode node,
     return status;
 }
 
+static Status encode_tensor_map(const Linkage *linkage, const TensorMap *map, uint8_t *to) {
+    cuuint64_t sizes[TENSOR_MAP_RANK_MAX], strides[TENSOR_MAP_RANK_MAX] = {0};
+    cuuint32_t boxes[TENSOR_MAP_RANK_MAX], steps[TENSOR_MAP_RANK_MAX];
+    for (size_t a = 0; a < map->rank; a++) {
+        sizes[a] = map->axes[a].size;
+        strides[a] = map->axes[a].stride;
+        boxes[a] = map->axes[a].box;
+        steps[a] = map->axes[a].step;
+    }
+    _Alignas(TENSOR_MAP_BYTES) CUtensorMap encoded;
+    // The driver knows the first stride from the type.
+    TRY(CUDA(&linkage->device->driver, cuTensorMapEncodeTiled, &encoded, map->type,
+             (cuuint32_t)map->rank, (void *)memory_address(linkage->memory, map->address), sizes,
+             strides + 1, boxes, steps, map->interleave, map->swizzle, map->promotion, map->fill));
+    memcpy(to, &encoded, TENSOR_MAP_BYTES);
+    return STATUS_OK;
+}
+
+static Status relocate(const Linkage *linkage, const Relocation *relocation, uint8_t *block) {
+    if (relocation->kind == RELOCATE_TENSOR_MAP)
+        return encode_tensor_map(linkage, &linkage->plan->tensor_maps[relocation->tensor_map],
+                                 block + relocation->at);
+    const CUdeviceptr address = memory_address(linkage->memory, relocation->address);
+    memcpy(block + relocation->at, &address, sizeof address);
+    return STATUS_OK;
+}
+
 // `block` has room for any kernel's arguments. The driver copies it.
 static Status add_kernel(Pool *pool, const Linkage *linkage, const Launch *launch, uint8_t *block,
                          CUgraph built, CUgraphNode *node) {
     const Driver *driver = &linkage->device->driver;
     size_t size = launch->arguments.size;
     if (size) memcpy(block, launch->arguments.data, size);
-    for (size_t i = 0; i < launch->relocation_count; i++) {
-        const CUdeviceptr address = memory_address(linkage->memory, launch->relocations[i].address);
-        memcpy(block + launch->relocations[i].at, &address, sizeof address);
-    }
+    for (size_t i = 0; i < launch->relocation_count; i++)
+        TRY(relocate(linkage, &launch->relocations[i], block));
     void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, block, CU_LAUNCH_PARAM_BUFFER_SIZE, &size,
                      CU_LAUNCH_PARAM_END};
     // The driver takes a cooperative launch's arguments only one by one.
@@ -120,6 +146,7 @@ static Status add_node(Pool *pool, const Linkage *linkage, const Node *node, uin
 }
 
 // One call for each kind, because some drivers give every edge of a call the first edge's data.
+// A matmul got its edges when it was captured.
 static Status add_edges(Pool *pool, const Driver *driver, const Graph *graph,
                         const CUgraphNode *entries, const CUgraphNode *exits, CUgraph built) {
     CUgraphNode *from, *to;
@@ -131,7 +158,7 @@ static Status add_edges(Pool *pool, const Driver *driver, const Graph *graph,
         size_t count = 0;
         for (const Edge *edge = graph->edges; edge && edge < graph->edges + graph->edge_count;
              edge++) {
-            if (edge->kind != kind) continue;
+            if (edge->kind != kind || node_is_matmul(&graph->nodes[edge->to])) continue;
             from[count] = exits[edge->from];
             to[count] = entries[edge->to];
             data[count++] = edge_data[kind];
@@ -141,22 +168,39 @@ static Status add_edges(Pool *pool, const Driver *driver, const Graph *graph,
     return STATUS_OK;
 }
 
-static Status build(Pool *pool, const Linkage *linkage, const Graph *graph, CUgraph built) {
-    CUgraphNode *entries, *exits;
-    NEW(pool, entries, graph->node_count);
-    NEW(pool, exits, graph->node_count);
-    TRY(collectives_add(pool, linkage, graph, built, entries, exits));
+static Status add_nodes(Pool *pool, const Linkage *linkage, const Graph *graph,
+                        CaptureStream *capture, CUgraphNode *entries, CUgraphNode *exits) {
     // A cubin gives the size of a kernel's arguments in 16 bits.
     uint8_t *block = pool_resize(pool, NULL, UINT16_MAX);
     NEED(block);
     for (size_t i = 0; i < graph->node_count; i++) {
+        const Node *node = &graph->nodes[i];
+        Status status;
         if (entries[i]) continue;
-        const Status status = add_node(pool, linkage, &graph->nodes[i], block, built, &entries[i]);
-        exits[i] = entries[i];
-        if (status)
-            failure_prefix("node %zu (%s): ", i, node_label(pool, linkage->plan, &graph->nodes[i]));
+        if (node_is_matmul(node)) {
+            TRY(capture_stream_begin(capture));
+            status = matmuls_capture(pool, capture->driver, linkage->matmuls, linkage->plan, graph,
+                                     i, capture->stream, exits);
+        } else {
+            status = add_node(pool, linkage, node, block, capture->built, &entries[i]);
+            exits[i] = entries[i];
+        }
+        if (status) failure_prefix("node %zu (%s): ", i, node_label(pool, linkage->plan, node));
         TRY(status);
     }
+    if (!capture->has_begun) return STATUS_OK;
+    // A capture must end with nothing left unjoined.
+    return CUDA(capture->driver, cuStreamUpdateCaptureDependencies, capture->stream, exits, NULL,
+                graph->node_count, CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+}
+
+static Status build(Pool *pool, const Linkage *linkage, const Graph *graph, CUgraph built) {
+    CaptureStream capture = {.driver = &linkage->device->driver, .built = built};
+    CUgraphNode *entries, *exits;
+    NEW(pool, entries, graph->node_count);
+    NEW(pool, exits, graph->node_count);
+    TRY(collectives_add(pool, linkage, graph, built, entries, exits));
+    TRY(capture_stream_end(&capture, add_nodes(pool, linkage, graph, &capture, entries, exits)));
     return add_edges(pool, &linkage->device->driver, graph, entries, exits, built);
 }
 

@@ -3,6 +3,7 @@
 #define RUNTIME_GRAPH_H
 
 #include "bundle/cubin.h"
+#include "runtime/matmuls.h"
 #include "runtime/membership.h"
 #include "runtime/memory.h"
 
@@ -18,6 +19,7 @@ typedef struct {
     const CubinKernel *details;  // likewise
     const Memory *memory;
     const Communicators *communicators;
+    const Matmuls *matmuls;
 } Linkage;
 
 // Adds the nodes and edges to `built`, which starts empty.

@@ -7,20 +7,14 @@
 #include "runtime/collectives.h"
 #include "runtime/watchdog.h"
 
-static Status unsupported(const char *what) {
-    return FAILURE(STATUS_ENVIRONMENT, "it uses %s, which this megaaot can't load; upgrade megaaot",
-                   what);
-}
-
 // The format can say more than this runtime can do.
 static Status check_supported(const Plan *plan) {
-    if (plan->tensor_map_count) return unsupported("tensor maps");
-    for (size_t g = 0; g < plan->graph_count; g++) {
-        const Graph *graph = &plan->graphs[g];
-        for (size_t i = 0; i < graph->node_count; i++)
-            if (graph->nodes[i].kind == NODE_CALL && !node_is_collective(&graph->nodes[i]))
-                return unsupported(graph->nodes[i].call.function);
-    }
+    for (const Graph *graph = plan->graphs; graph < plan->graphs + plan->graph_count; graph++)
+        for (const Node *node = graph->nodes; node < graph->nodes + graph->node_count; node++)
+            if (node->kind == NODE_CALL && !node_is_collective(node) && !node_is_matmul(node))
+                return FAILURE(STATUS_ENVIRONMENT,
+                               "it uses %s, which this megaaot can't load; upgrade megaaot",
+                               node->call.function);
     return STATUS_OK;
 }
 
@@ -87,7 +81,7 @@ static Status load_graph(Program *program, size_t index, double *mark) {
     TRY(CUDA(driver, cuGraphCreate, &built, 0));
     Status status =
         graph_build(&(Linkage){&program->device, program->plan, program->functions,
-                               program->details, &program->memory, &program->communicators},
+                               program->details, &program->memory, &program->communicators, &program->matmuls},
                     graph, built);
     lap(mark, &program->times.build);
     if (!status) status = CUDA(driver, cuGraphInstantiateWithFlags, &exec, built, 0);
@@ -133,6 +127,8 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
     lap(&mark, &program->times.modules);
     TRY(memory_allocate(device, plan, program->modules, &program->memory));
     lap(&mark, &program->times.memory);
+    TRY(matmuls_prepare(pool, device, plan, &program->memory, &program->matmuls));
+    lap(&mark, &program->times.modules);
     if (program->memory.arena) TRY(index_tensors(pool, program));
     NEW(pool, program->graphs, plan->graph_count);
     return STATUS_OK;
@@ -264,6 +260,7 @@ static void give_back(Program *program) {
     if (program->ready) driver->cuCtxSynchronize();
     for (size_t i = 0; program->graphs && i < program->plan->graph_count; i++)
         if (program->graphs[i]) driver->cuGraphExecDestroy(program->graphs[i]);
+    matmuls_free(&program->device, program->plan, &program->matmuls);
     memory_free(&program->device, program->plan, &program->memory);
     for (size_t i = 0; program->modules && i < program->plan->module_count; i++)
         if (program->modules[i]) driver->cuModuleUnload(program->modules[i]);

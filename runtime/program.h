@@ -3,10 +3,11 @@
 #define RUNTIME_PROGRAM_H
 
 #include "bundle/bundle.h"
+#include "runtime/matmuls.h"
 #include "runtime/membership.h"
 #include "runtime/memory.h"
 
-// In seconds.
+// In seconds. Opening cuBLASLt and choosing its algorithms count as modules.
 typedef struct {
     double modules, memory, build, instantiate;
 } LoadTimes;
@@ -20,6 +21,7 @@ typedef struct {
     CUfunction *functions;
     Memory memory;
     Communicators communicators;
+    Matmuls matmuls;
     CUgraphExec *graphs;
     bool *has_collectives; // for each graph
     LoadTimes times;

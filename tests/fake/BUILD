@@ -45,7 +45,7 @@ cc_binary(
     linkshared = True,
     deps = [
         ":driver",
-        "//runtime:nccl_header",
+        "//runtime:library_headers",
     ],
 )
 
@@ -53,6 +53,27 @@ cc_library(
     name = "nccl",
     srcs = [":libnccl.so.2"],
     hdrs = ["nccl.h"],
+    deps = [":driver"],
+)
+
+cc_binary(
+    name = "libcublasLt.so.13",
+    srcs = [
+        "cublaslt.cc",
+        "cublaslt.h",
+    ],
+    linkopts = ["-Wl,-soname,libcublasLt.so.13"],
+    linkshared = True,
+    deps = [
+        ":driver",
+        "//runtime:library_headers",
+    ],
+)
+
+cc_library(
+    name = "cublaslt",
+    srcs = [":libcublasLt.so.13"],
+    hdrs = ["cublaslt.h"],
     deps = [":driver"],
 )
 

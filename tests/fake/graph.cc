@@ -104,6 +104,25 @@ CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUlaunchAttributeID id,
     return CUDA_SUCCESS;
 }
 
+// The map is its arguments as 64-bit words: the address, the enumerations and the rank a byte each,
+// and then for each axis its size, and its stride, box and step in 32, 16 and 16 bits.
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                                void *address, const cuuint64_t *sizes, const cuuint64_t *strides,
+                                const cuuint32_t *boxes, const cuuint32_t *steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    FAKE_CALL();
+    fake_driver().misuses += reinterpret_cast<uintptr_t>(map) % 64 != 0;
+    *map = {{reinterpret_cast<cuuint64_t>(address)}};
+    for (cuuint64_t byte : std::vector<cuuint64_t>{type, interleave, swizzle, promotion, fill, rank})
+        map->opaque[1] = map->opaque[1] << 8 | byte;
+    for (cuuint32_t a = 0; a < rank; a++) {
+        map->opaque[2 + 2 * a] = sizes[a];
+        map->opaque[3 + 2 * a] = (a ? strides[a - 1] : 0) << 32 | boxes[a] << 16 | steps[a];
+    }
+    return CUDA_SUCCESS;
+}
+
 CUresult cuGraphAddMemsetNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *, size_t,
                               const CUDA_MEMSET_NODE_PARAMS *parameters, CUcontext) {
     FAKE_CALL();

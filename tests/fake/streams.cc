@@ -140,10 +140,11 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *state) {
 }
 
 CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *state, cuuint64_t *,
-                                CUgraph *, const CUgraphNode **dependencies,
+                                CUgraph *graph, const CUgraphNode **dependencies,
                                 const CUgraphEdgeData **, size_t *count) {
     FAKE_CALL();
     *state = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    if (graph) *graph = stream->graph;
     *dependencies = stream->dependencies.data();
     *count = stream->dependencies.size();
     return CUDA_SUCCESS;
