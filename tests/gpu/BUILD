@@ -24,6 +24,15 @@ python_test(
 )
 
 python_test(
+    name = "library_test",
+    data = [
+        "conftest.py",
+        "cuda_driver.py",
+        "//tests/kernels:cases",
+    ],
+)
+
+python_test(
     name = "manifest_ranks_test",
     data = PROGRAMS + ["ranks.py"],
 )
@@ -100,6 +109,7 @@ sh_test(
     data = glob(["*.py"]) + PROGRAMS[1:] + RANKS + RECORDING + [
         ":kernels_test",
         "//tests:conftest.py",
+        "//tests/kernels:cases",
         "//tools/command:megaaot",
     ],
     tags = ["manual"],

@@ -1,0 +1,86 @@
+// Token and position embeddings.
+#include "values.cuh"
+
+template <int Vocabulary, int Width, class T>
+__global__ void __launch_bounds__(256)
+    embedding(const int *ids, const f32 *tokens, const f32 *positions, T *x, int rows,
+              int sequence) {
+    static_assert(Width > 0 && Width % 8 == 0, "Width must be a multiple of 8");
+    require(blockDim.x == 256);
+    for (int row = blockIdx.x * 8 + threadIdx.x / 32; row < rows; row += gridDim.x * 8) {
+        const int id = ids[row];
+        const bool known = id >= 0 && id < Vocabulary;
+#pragma unroll 4
+        for (int column = threadIdx.x % 32 * 4; column < Width; column += 32 * 4) {
+            const Piece<4> piece = {column};
+            Values<4> values = piece.load(tokens + i64(known ? id : 0) * Width);
+            if (positions) values += piece.load(positions + i64(row % sequence) * Width);
+            if (!known) values *= not_a_number();
+            piece.store(x + i64(row) * Width, values);
+        }
+    }
+}
+
+// Lists in order the threads for which `chosen` holds, and returns how many they are.
+__device__ inline int list_threads(bool chosen, int (&list)[256]) {
+    __shared__ int of_warp[8];
+    const int count = __syncthreads_count(chosen);
+    if (!count) return 0;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const unsigned lanes = __ballot_sync(~0u, chosen);
+    if (lane == 0) of_warp[warp] = __popc(lanes);
+    __syncthreads();
+    int place = __popc(lanes & ((1u << lane) - 1));
+    for (int earlier = 0; earlier < warp; earlier++) place += of_warp[earlier];
+    if (chosen) list[place] = threadIdx.x;
+    __syncthreads();
+    return count;
+}
+
+// The block of a token's first row sums all of that token's rows. Searching the ids, which stay in
+// the cache, costs less than sorting them, and unlike atomics it fixes the order of the sum.
+template <int Width, class T>
+__device__ inline void add_token(const T *dx, const int *ids, f32 *dtoken, int row, int rows) {
+    const int id = ids[row];
+    bool seen = false;
+#pragma unroll 8
+    for (int earlier = threadIdx.x; earlier < row; earlier += 256) seen |= ids[earlier] == id;
+    if (__syncthreads_count(seen)) return;
+
+    __shared__ int list[256];
+    for (int first_column = 0; first_column < Width; first_column += 256 * 4) {
+        const Piece<4> piece = {first_column + threadIdx.x * 4};
+        const bool inside = piece.start < Width;
+        Values<4> sum = inside ? piece.load(dtoken) : Values<4>{};
+        for (int first = row; first < rows; first += 256) {
+            const int mine = first + threadIdx.x;
+            const int count = list_threads(mine < rows && ids[mine] == id, list);
+            if (!inside) continue;
+#pragma unroll 8
+            for (int i = 0; i < count; i++) sum += piece.load(dx + i64(first + list[i]) * Width);
+        }
+        if (inside) piece.store(dtoken, sum);
+    }
+}
+
+template <int Vocabulary, int Width, class T>
+__global__ void __launch_bounds__(256)
+    embedding_backward(const T *dx, const int *ids, f32 *dtokens, f32 *dpositions, int rows,
+                       int sequence, bool accumulate) {
+    static_assert(Width > 0 && Width % 8 == 0, "Width must be a multiple of 8");
+    require(blockDim.x == 256);
+    for (int row = blockIdx.x; row < rows; row += gridDim.x) {
+        const int id = ids[row];
+        if (id >= 0 && id < Vocabulary)
+            add_token<Width>(dx, ids, dtokens + i64(id) * Width, row, rows);
+        if (!dpositions || row >= sequence) continue;
+        for (int column = threadIdx.x * 4; column < Width; column += 256 * 4) {
+            const Piece<4> piece = {i64(row) * Width + column};
+            Values<4> sum = accumulate ? piece.load(dpositions) : Values<4>{};
+#pragma unroll 4
+            for (int later = 0; row + later < rows; later += sequence)
+                sum += piece.load(dx + i64(later) * Width);
+            piece.store(dpositions, sum);
+        }
+    }
+}

@@ -1,0 +1,19 @@
+// Adds a bf16 branch to the residual stream. The norms have this fused in.
+#include "values.cuh"
+
+template <class T>
+__global__ void __launch_bounds__(256)
+    residual_add(const T *x, const bf16 *branch, T *sum, i64 count) {
+    constexpr int size = 16 / sizeof(T);
+    for_each_piece<size>(count, [=](Piece<size> piece) {
+        auto values = piece.load(x);
+        values += piece.load(branch);
+        piece.store(sum, values);
+    });
+}
+
+template <class T>
+__global__ void __launch_bounds__(256)
+    residual_add_backward(const T *dsum, bf16 *dbranch, i64 count) {
+    for_each_piece<8>(count, [=](Piece<8> piece) { piece.store(dbranch, piece.load(dsum)); });
+}

@@ -1,0 +1,61 @@
+"""The library as the compiler has it embedded."""
+
+import re
+from pathlib import Path
+
+import pytest
+from cases import CASES
+from trial import Trial
+
+
+def one_launch_of_each(trial):
+    for case in CASES:
+        case(trial)
+    first = {}
+    for launch in trial.launches:
+        first.setdefault(launch.entry.split("<")[0], launch)
+    trial.launches = list(first.values())
+
+
+def test_every_kernel_has_a_case():
+    # The gradient hooks' tests cover compress.cu.
+    files = [file for file in Path("kernels").glob("*.cu") if file.name != "compress.cu"]
+    pattern = r"__global__ void __launch_bounds__\(.*?\)\s+(\w+)\("
+    declared = {name for file in files for name in re.findall(pattern, file.read_text(), re.S)}
+    assert len(declared) == sum(file.read_text().count("__global__") for file in files)
+    assert declared == {one.entry.split("<")[0] for one in Trial(one_launch_of_each).launches}
+
+
+def test_every_kernel_compiles_with_no_warning_and_no_variable(megaaot):
+    trial = Trial(one_launch_of_each)
+    # With no tensor in common, only a module's variables could order two launches.
+    for launch in trial.launches:
+        launch.arguments = [a if isinstance(a, str) else trial.scratch(1) for a in launch.arguments]
+    result = megaaot("build", trial.write_manifest(megaaot.directory), "--arch=sm_80,sm_90")
+    assert "warning" not in result.stderr
+    for arch in ("sm_80", "sm_90"):
+        picture = megaaot("inspect", f"{trial.name}.lock", f"--arch={arch}", "--dot").stdout
+        assert "attention_backward_kv" in picture
+        assert "->" not in picture
+
+
+@pytest.mark.parametrize(
+    ("source", "entry", "reason"),
+    [
+        ("attention", "attention<4, 80, 64>", "HeadSize must be 32, 64 or 128"),
+        ("attention", "attention<4, 128, 128>", "Rows must be 64, or 128 for"),
+        ("bias", "bias_backward<100>", "Width must be a multiple of 8"),
+        ("cross_entropy", "cross_entropy<50257, 50257>", "pad the logits"),
+        ("cross_entropy", "cross_entropy<17, 16>", "Vocabulary must be from 1 to Width"),
+        ("embedding", "embedding<10, 6, f32>", "Width must be a multiple of 8"),
+        ("layer_norm", "layer_norm<8200, f32>", "Width must be at most 8192"),
+        ("rotary", "rotary<2, 24>", "HeadSize must be a multiple of 16"),
+        ("swiglu", "swiglu<12>", "Width must be a multiple of 8"),
+    ],
+)
+def test_a_shape_that_a_kernel_cannot_take_is_refused(megaaot, source, entry, reason):
+    def refused(trial):
+        trial.launch(source, entry, trial.scratch(1), grid=1)
+
+    result = megaaot("build", Trial(refused).write_manifest(megaaot.directory), code=1)
+    assert reason in result.stderr

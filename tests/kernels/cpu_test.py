@@ -1,0 +1,61 @@
+"""The library's own source, run on the CPU, gives the reference's results.
+
+This checks indexing, barriers and arithmetic. Only tests/gpu checks the PTX and the machine code.
+"""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cases import CASES
+from trial import STORED, Tensor, Trial
+
+COMPILER = Path(os.environ["MEGAAOT_TOOLKIT"]) / "bin/g++"
+OPTIONS = ["-std=c++17", "-Og", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+CHECKS = ["-fsanitize=alignment,bounds,null", "-fsanitize-trap=all"]
+
+
+def program(trial):
+    def written(argument):
+        if isinstance(argument, Tensor):
+            return argument.name
+        return argument.split()[1] if argument else "nullptr"
+
+    lines = [f'#include "{source}"' for source in sorted({one.source for one in trial.launches})]
+    lines.append("int main() {")
+    lines += [f'cpu::Tensor {t.name}("{t.name}", {t.stored().nbytes});' for t in trial.tensors]
+    for one in trial.launches:
+        call = f"{one.entry}({', '.join(map(written, one.arguments))})"
+        lines.append(
+            f"cpu::launch({{{one.grid[0]}, {one.grid[1]}}}, {one.block}, [&] {{ {call}; }});"
+        )
+    return "\n".join([*lines, "}"])
+
+
+def run(trial, directory):
+    for file in (*Path("kernels").glob("*.cu*"), *Path("tests/kernels/cpu").iterdir()):
+        shutil.copyfile(file, directory / file.name)
+    (directory / "main.cc").write_text(program(trial))
+    for tensor in trial.tensors:
+        tensor.stored().tofile(directory / tensor.name)
+    subprocess.run([COMPILER, *OPTIONS, *CHECKS, "main.cc"], cwd=directory, check=True)
+    return subprocess.run("./a.out", cwd=directory, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_kernel_agrees_with_its_reference(case, tmp_path):
+    trial = Trial(case)
+    result = run(trial, tmp_path)
+    assert result.returncode == 0, result.stderr
+    trial.check(lambda tensor: np.fromfile(tmp_path / tensor.name, STORED[tensor.type]))
+
+
+def test_a_grid_that_misses_columns_traps(tmp_path):
+    def too_narrow(trial):
+        dy, partials = trial.random("bf16", 1, 264), trial.scratch(1, 264)
+        trial.launch("bias", "bias_backward<264>", dy, partials, "i32 1", grid=1)
+
+    assert "trap" in run(Trial(too_narrow), tmp_path).stderr
