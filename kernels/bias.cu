@@ -3,7 +3,7 @@
 
 template <int Width>
 __global__ void __launch_bounds__(256) bias_backward(const bf16 *dy, f32 *partials, int rows) {
-    sum_columns<Width, 8, 32>(rows, partials, false,
+    sum_columns<Width, 8, 32, 4>(rows, partials, false,
                               [=](Piece<8> piece) { return piece.load(dy); });
 }
 

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(256) gelu(const bf16 *x, bf16 *y, i64 count) {
 template <int Width>
 __global__ void __launch_bounds__(256)
     gelu_backward(const bf16 *dy, const bf16 *x, bf16 *dx, f32 *partials, int rows) {
-    sum_columns<Width, 8, 32>(rows, partials, false, [=](Piece<8> piece) {
+    sum_columns<Width, 8, 32, 1>(rows, partials, false, [=](Piece<8> piece) {
         const Values<8> inputs = piece.load(x);
         Values<8> gradient = piece.load(dy);
         for (int i = 0; i < 8; i++) {

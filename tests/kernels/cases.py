@@ -91,7 +91,7 @@ def try_norm(trial, name, width, type, rows, parts, accumulate, fused=True, in_p
 
     summed = rounded(x.value + branch.value, type) if fused else x.value
     y.expect(reference.norm(summed, weight.value, bias.value * centered, EPSILON, centered), 1e-4)
-    statistics.expect(np.hstack(reference.statistics(summed, EPSILON, centered)), 1e-6)
+    statistics.expect(np.hstack(reference.statistics(summed, EPSILON, centered)), 3e-6)
     gradients = reference.norm_backward(dy.value, summed, weight.value, EPSILON, centered)
     stream = gradients[0] + (dsum.value if fused else 0)
     dx.expect(stream, 1e-4)

@@ -34,9 +34,9 @@ def test_every_kernel_compiles_with_no_warning_and_no_variable(megaaot):
     result = megaaot("build", trial.write_manifest(megaaot.directory), "--arch=sm_80,sm_90")
     assert "warning" not in result.stderr
     for arch in ("sm_80", "sm_90"):
-        picture = megaaot("inspect", f"{trial.name}.lock", f"--arch={arch}", "--dot").stdout
-        assert "attention_backward_kv" in picture
-        assert "->" not in picture
+        (graph,) = megaaot.json("inspect", f"{trial.name}.lock", f"--arch={arch}")["graphs"]
+        assert len(graph["nodes"]) == len(trial.launches)
+        assert graph["edges"] == []
 
 
 @pytest.mark.parametrize(
