@@ -34,7 +34,7 @@ static const char *form_of(uint32_t kind) {
     return has_pieces(kind) ? "`in a, out b`" : "`inout a` or `in a, out b`";
 }
 
-Status collective_check(const Tensor *tensors, const Step *step) {
+Status collective_check_sides(const Tensor *tensors, const Step *step) {
     const char *name = collective_names[step->collective.kind];
     const Argument *sides = step->arguments;
     for (size_t i = 0; i < step->argument_count; i++)

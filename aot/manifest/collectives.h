@@ -10,7 +10,7 @@ Status communicator_read(const Manifest *manifest, const Item *mapping, const ch
 // Adds the step, which is a mapping with a collective's name among its keys.
 Status collective_read(const Scope *scope, const Item *item, GraphSpec *graph);
 // Of a step that has been unrolled.
-Status collective_check(const Tensor *tensors, const Step *step);
+Status collective_check_sides(const Tensor *tensors, const Step *step);
 
 // `from` and `to` are the step's tensors, or else the region or the wire of `bucket`.
 Status collective_lower(Pool *pool, const Manifest *manifest, const Field *fields, const Step *step,

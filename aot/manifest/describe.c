@@ -134,7 +134,7 @@ static void write_layer(Text *text, const Manifest *manifest, const Layer *layer
     text_add(text, ")\n");
     for (size_t i = 0; i < layer->tensor_count; i++) write_tensor(text, manifest, &layer->tensors[i]);
     for (size_t i = 0; i < layer->part_count; i++) {
-        const Part *part = &layer->parts[i];
+        const PartSpec *part = &layer->parts[i];
         text_format(text, "part %s ", part->name);
         write_list(text, part->layer->name, part->values, part->value_count);
         write_optional(text, " times ", part->count);

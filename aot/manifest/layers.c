@@ -86,7 +86,7 @@ static Status sort_tensors(Layer *layer) {
 }
 
 // layer, layer(values), layer[count] or layer(values)[count].
-static Status read_part(const Scope *scope, const Item *item, Part *part) {
+static Status read_part(const Scope *scope, const Item *item, PartSpec *part) {
     const Manifest *manifest = scope->manifest;
     Cursor cursor;
     const char *name;
@@ -127,7 +127,7 @@ static Status read_parts(const Scope *scope, const Item *parts, Layer *layer) {
     TRY(item_expect(parts, ITEM_MAPPING, "parts"));
     for (size_t i = 0; i < parts->count; i++) {
         const Item *name = parts->members[i].name;
-        Part part = {.name = name->text};
+        PartSpec part = {.name = name->text};
         TRY(manifest_check_name(name, "a part"));
         TRY(check_unused(layer, name->place, name->text));
         TRY(read_part(scope, parts->members[i].value, &part));

@@ -71,7 +71,7 @@ typedef struct {
     const Expression **values; // for the layer's parameters
     size_t value_count;
     const Expression *count; // NULL unless it is a row
-} Part;
+} PartSpec;
 
 // A value, or a tensor and the most that may be done to it.
 typedef struct {
@@ -98,7 +98,7 @@ struct Layer {
     size_t parameter_count;
     TensorSpec *tensors;
     size_t tensor_count;
-    Part *parts;
+    PartSpec *parts;
     size_t part_count;
     Routine *routines;
     size_t routine_count;

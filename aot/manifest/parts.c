@@ -62,7 +62,7 @@ Status instance_add_tensor(Pool *pool, const Instance *instance, const TensorSpe
 
 static Status fill(Maker *maker, Instance *instance, int depth);
 
-static Status make_row(Maker *maker, const Instance *owner, const Part *part, int depth, Row *row) {
+static Status make_row(Maker *maker, const Instance *owner, const PartSpec *part, int depth, Row *row) {
     const size_t shared = maker->manifest->field_count;
     int64_t count = 1;
     Field *fields;

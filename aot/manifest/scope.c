@@ -53,7 +53,7 @@ const TensorSpec *layer_tensor(const Layer *layer, const char *name) {
     return find(NAMED(layer->tensors, layer->tensor_count), name);
 }
 
-const Part *layer_part(const Layer *layer, const char *name) {
+const PartSpec *layer_part(const Layer *layer, const char *name) {
     return find(NAMED(layer->parts, layer->part_count), name);
 }
 
@@ -114,7 +114,7 @@ Status scope_read_path(const Scope *scope, Cursor *cursor, Path *path, const Lay
     for (*layer = scope->layer;;) {
         *place = cursor_place(cursor);
         TRY(cursor_name(cursor, "a name", name));
-        const Part *part = cursor_is_at(cursor, '(') ? NULL : layer_part(*layer, *name);
+        const PartSpec *part = cursor_is_at(cursor, '(') ? NULL : layer_part(*layer, *name);
         size_t index;
         if (!part && cursor_is_at(cursor, '.'))
             return at_place(*place, named_find(NAMED((*layer)->parts, (*layer)->part_count), "part", *name, &index));

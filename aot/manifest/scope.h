@@ -26,7 +26,7 @@ Status scope_add_value(Scope *scope, Place place, const char *name);
 
 // Each is NULL if the layer has none of that name.
 const TensorSpec *layer_tensor(const Layer *layer, const char *name);
-const Part *layer_part(const Layer *layer, const char *name);
+const PartSpec *layer_part(const Layer *layer, const char *name);
 const Routine *layer_routine(const Layer *layer, const char *name);
 
 // `what` names the item in messages.

@@ -93,7 +93,7 @@ static Status add_step(Unroller *unroller, const Frame *frame, Step step) {
     step.within = frame->within;
     step.block = frame->block;
     TRY(resolve_all(unroller, frame, &step));
-    if (step.kind == STEP_COLLECTIVE) TRY(collective_check(unroller->program->tensors, &step));
+    if (step.kind == STEP_COLLECTIVE) TRY(collective_check_sides(unroller->program->tensors, &step));
     if (graph->step_count == PLAN_NODES_MAX)
         return MISTAKE(graph->place, "a graph must have from 1 to %d steps", PLAN_NODES_MAX);
     APPEND(unroller->pool, graph->steps, graph->step_count, step);

@@ -1,0 +1,65 @@
+#include "examples/gpt2/checkpoint.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "examples/gpt2/support.h"
+
+enum { LINE_BYTES = 1024 };
+
+// Gradients are zeros between steps.
+static bool is_kept(const megaaot_tensor *tensor) {
+    return strcmp(tensor->role, "parameter") == 0 ||
+           (strcmp(tensor->role, "state") == 0 && !strstr(tensor->name, ".gradient"));
+}
+
+static void describe(const megaaot_tensor *tensor, char line[LINE_BYTES]) {
+    int length = snprintf(line, LINE_BYTES, "%.500s %s", tensor->name, tensor->type);
+    for (size_t a = 0; a < tensor->rank; a++)
+        length += snprintf(line + length, (size_t)(LINE_BYTES - length), " %lld", (long long)tensor->shape[a]);
+}
+
+void checkpoint_save(const megaaot_bundle *bundle, const char *path) {
+    char partial[PATH_MAX + sizeof ".partial"], line[LINE_BYTES];
+    snprintf(partial, sizeof partial, "%s.partial", path);
+    FILE *file = fopen(partial, "wb");
+    if (!file) fail("cannot write %s: %s", partial, strerror(errno));
+    const megaaot_tensor *tensor;
+    for (size_t i = 0; (tensor = megaaot_tensor_at(bundle, i)); i++) {
+        if (!is_kept(tensor)) continue;
+        void *bytes = allocate(tensor->bytes);
+        download(bundle, tensor->name, bytes, tensor->bytes);
+        describe(tensor, line);
+        if (fprintf(file, "%s\n", line) < 0 || !fwrite(bytes, tensor->bytes, 1, file))
+            fail("cannot write %s: %s", partial, strerror(errno));
+        free(bytes);
+    }
+    if (fflush(file) != 0 || fsync(fileno(file)) != 0 || fclose(file) != 0 || rename(partial, path) != 0)
+        fail("cannot write %s: %s", path, strerror(errno));
+}
+
+void checkpoint_restore(megaaot_bundle *bundle, const char *path) {
+    char wanted[LINE_BYTES], found[LINE_BYTES];
+    FILE *file = fopen(path, "rb");
+    if (!file) fail("cannot read %s: %s", path, strerror(errno));
+    const megaaot_tensor *tensor;
+    for (size_t i = 0; (tensor = megaaot_tensor_at(bundle, i)); i++) {
+        if (!is_kept(tensor)) continue;
+        describe(tensor, wanted);
+        if (!fgets(found, sizeof found, file)) fail("%s ends before '%s'", path, tensor->name);
+        found[strcspn(found, "\n")] = '\0';
+        if (strcmp(found, wanted) != 0)
+            fail("%s is not a checkpoint of this model: expected '%s', and found '%.100s'", path, wanted, found);
+        void *bytes = allocate(tensor->bytes);
+        if (!fread(bytes, tensor->bytes, 1, file)) fail("%s ends inside '%s'", path, tensor->name);
+        upload(bundle, tensor->name, bytes, tensor->bytes);
+        free(bytes);
+    }
+    if (fgetc(file) != EOF) fail("%s holds more tensors than this model has", path);
+    fclose(file);
+}
