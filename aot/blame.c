@@ -60,12 +60,19 @@ Status blame_unit(const Batch *batch, const KernelSpec *kernel, const Task *task
                        "NVRTC %d.%d refuses the options or the target of kernel '%s': %.*s",
                        batch->toolkit->major, batch->toolkit->minor, kernel->name, line_length(log),
                        log);
+    if (task->result.outcome == UNIT_IS_UNUSABLE)
+        return MISTAKE(kernel->source_place, "kernel '%s' can't come from %s: %s", kernel->name,
+                       kernel->source, log);
     if (batch->reporter.message) batch->reporter.message(batch->reporter.context, log);
-    failure_set(0, "%s does not compile; NVRTC's log is above", kernel->source);
+    failure_set(0, "%s does not compile; %s log is above", kernel->source,
+                task->unit.sources->kind == SOURCE_CUDA ? "NVRTC's" : "its compiler's");
     failure_place(kernel->source_place);
     if (strstr(log, "open source file"))
         failure_append(". List the header's directory under `include`. NVRTC has no host headers: "
-                       "use <cuda/std/cstdint> for <stdint.h>, and so on");
+                       "use <cuda/std/type_traits> for <type_traits>, and so on");
+    if (strstr(log, "-default-device"))
+        failure_append(". If those functions can run on the GPU, as CUTLASS's can, add the option "
+                       "-default-device. For a file with host code, name the output of nvcc -fatbin");
     if (task->unit.option_count && first_error_in(log, "__nv_nvrtc_builtin_header.h("))
         failure_append(". A define probably has a name that NVRTC's own header uses, such as T; "
                        "give it a longer one");

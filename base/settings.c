@@ -18,6 +18,7 @@ static const struct {
     [SETTING_EVENTS] = {"events", "MEGAAOT_EVENTS", NULL},
     [SETTING_EVENT_FILES] = {"event_files", "MEGAAOT_EVENT_FILES", NULL},
     [SETTING_TOOLKIT] = {"toolkit", "MEGAAOT_TOOLKIT", NULL},
+    [SETTING_PYTHON] = {"python", "MEGAAOT_PYTHON", "python3"},
     [SETTING_COMMAND] = {"command", "MEGAAOT_COMMAND", NULL},
     [SETTING_KEY_LOG] = {"key_log", "MEGAAOT_KEY_LOG", NULL},
     [SETTING_SIGNING_KEY] = {"signing_key", "MEGAAOT_SIGNING_KEY", NULL},

@@ -1,6 +1,24 @@
+genrule(
+    name = "triton_text",
+    srcs = ["triton_driver.py"],
+    outs = ["triton_text.c"],
+    cmd = "(echo 'const char triton_driver[] = {'; od -An -v -td1 $< | sed 's/[0-9]\\b/&,/g'; echo '0};') >$@",
+)
+
+# All that a manifest's reader needs of this folder.
+cc_library(
+    name = "source_kind",
+    srcs = ["source_kind.c"],
+    hdrs = ["source_kind.h"],
+    visibility = ["//aot/manifest:__pkg__"],
+)
+
 cc_library(
     name = "compile",
-    srcs = glob(["*.c"]),
+    srcs = glob(
+        ["*.c"],
+        exclude = ["source_kind.c"],
+    ) + ["triton_text.c"],
     hdrs = glob(["*.h"]),
     visibility = [
         "//aot:__subpackages__",
@@ -8,9 +26,11 @@ cc_library(
         "//tools:__subpackages__",
     ],
     deps = [
+        ":source_kind",
         "//base",
         "//bundle",
         "//cache",
         "@deps//:cuda_headers",
+        "@deps//:zstd",
     ],
 )

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "aot/compile/foreign.h"
+#include "aot/compile/host_headers.h"
 #include "base/file.h"
 
 enum { SOURCE_BYTES_MAX = 64 << 20 };
@@ -139,6 +141,25 @@ static Status reach(Closure *closure, const char *path, const char *wanted_name,
     return STATUS_OK;
 }
 
+// Adds a text that is in no directory.
+static Status reach_text(Closure *closure, const char *wanted_name, const char *text,
+                         bool in_toolkit, const char **name) {
+    Pool *pool = closure->pool;
+    SourceFile *file;
+    NEED(wanted_name);
+    if (is_reached(closure, wanted_name, name)) return STATUS_OK;
+    NEW(pool, file, 1);
+    file->text = text;
+    TRY(scan_source(pool, text, &file->mentions, &file->mention_count));
+    Reached reached = {.file = file, .directory = "/dev/null", .in_toolkit = in_toolkit};
+    NEW(pool, reached.targets, file->mention_count);
+    TRY(unique_name(closure, wanted_name, &reached.name));
+    TRY(digest_map_put(&closure->by_path, digest_text(wanted_name), closure->count));
+    APPEND(pool, closure->reached, closure->count, reached);
+    *name = reached.name;
+    return STATUS_OK;
+}
+
 static bool exists_in(const char *directory, const char *written, char path[PATH_MAX]) {
     return snprintf(path, PATH_MAX, "%s/%s", directory, written) < PATH_MAX &&
            file_is_regular(path);
@@ -167,6 +188,11 @@ static Status resolve(Closure *closure, Reached from, const char *written, bool 
     for (size_t i = 0; i < closure->include_count; i++)
         if (exists_in(closure->include[i], written, path))
             return reach(closure, path, pool_format(pool, "./%s", written), false, name);
+    // The toolkit's headers know NVRTC, and must find what they expect of it.
+    const char *stand_in = from.in_toolkit ? NULL : host_header_text(written);
+    if (stand_in)
+        return reach_text(closure, pool_format(pool, "megaaot/host/%s", written), stand_in, true,
+                          name);
     for (size_t i = 0; i < toolkit->include_count; i++)
         if (exists_in(toolkit->include[i], written, path))
             return reach(closure, path, written, true, name);
@@ -368,24 +394,29 @@ static Closure new_closure(SourceReader *reader) {
                      .by_macro.pool = pool};
 }
 
-static Status finish(Closure *closure, const Sources **sources) {
-    Sources *set;
-    NEW(closure->pool, set, 1);
-    *sources = set;
+static Status finish(Closure *closure, Sources *sources) {
     TRY(close_over(closure));
-    return gather(closure, set);
+    return gather(closure, sources);
 }
 
 Status sources_from_text(SourceReader *reader, const char *name, const char *text,
                          const Sources **sources) {
-    Pool *pool = reader->by_path.pool = reader->pool;
+    reader->by_path.pool = reader->pool;
     Closure closure = new_closure(reader);
-    SourceFile file = {.text = text};
-    Reached reached = {.file = &file, .directory = "/dev/null"};
-    TRY(scan_source(pool, text, &file.mentions, &file.mention_count));
-    NEW(pool, reached.targets, file.mention_count);
-    TRY(unique_name(&closure, name, &reached.name));
-    APPEND(pool, closure.reached, closure.count, reached);
+    Sources *set;
+    NEW(reader->pool, set, 1);
+    *sources = set;
+    TRY(reach_text(&closure, name, text, false, &name));
+    return finish(&closure, set);
+}
+
+static Status read_cuda(SourceReader *reader, const char *path, const char *const *include,
+                        size_t include_count, Sources *sources) {
+    Closure closure = new_closure(reader);
+    closure.include = include;
+    closure.include_count = include_count;
+    const char *name;
+    TRY(reach(&closure, path, path_name(path), false, &name));
     return finish(&closure, sources);
 }
 
@@ -404,12 +435,11 @@ Status sources_read(SourceReader *reader, const char *path, const char *const *i
         *sources = reader->sets[*known];
         return STATUS_OK;
     }
-    Closure closure = new_closure(reader);
-    closure.include = include;
-    closure.include_count = include_count;
-    const char *name;
-    TRY(reach(&closure, path, path_name(path), false, &name));
-    TRY(finish(&closure, sources));
+    Sources *set;
+    NEW(pool, set, 1);
+    *sources = set;
+    TRY((source_kind(path) == SOURCE_CUDA ? read_cuda : foreign_read)(reader, path, include,
+                                                                      include_count, set));
     TRY(digest_map_put(&reader->by_request, digest_of(bytes), reader->set_count));
     APPEND(pool, reader->sets, reader->set_count, *sources);
     return STATUS_OK;

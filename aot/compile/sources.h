@@ -8,6 +8,7 @@
 #define AOT_COMPILE_SOURCES_H
 
 #include "aot/compile/scan.h"
+#include "aot/compile/source_kind.h"
 #include "aot/compile/toolkit.h"
 #include "base/digest_map.h"
 
@@ -19,6 +20,10 @@ typedef struct {
     const char **kernels; // the names of the __global__ functions in the user's files
     size_t kernel_count;
     bool includes_by_macro; // in the user's files
+    // Any kind but CUDA has only a name, a digest and these.
+    SourceKind kind;
+    Bytes bytes;
+    const char *tool; // the program that compiles it, if it needs one
 } Sources;
 
 // Remembers the files that it has read. Start one with `{.pool = pool, .toolkit = toolkit}`.
@@ -30,10 +35,11 @@ typedef struct {
     size_t file_count;
     const Sources **sets;
     size_t set_count;
+    const char *ptxas_version;
 } SourceReader;
 
 // Headers are looked for beside the file that names them (with quotes), then in `include`, then in
-// the toolkit. One that isn't found is left for the compiler to miss, if it is really used.
+// host_headers.h and the toolkit. One that isn't found is left for the compiler to miss, if it is really used.
 Status sources_read(SourceReader *reader, const char *path, const char *const *include,
                     size_t include_count, const Sources **sources);
 // A source that is in no directory, and so can include only the toolkit's headers.

@@ -100,12 +100,19 @@ static Status find_neighbours(Pool *pool, const char *library, Toolkit *toolkit)
         NEED(path);
         APPEND(pool, toolkit->include, toolkit->include_count, path);
     }
+    static const char *const assemblers[] = {"../bin/ptxas", "../../../bin/ptxas"};
+    toolkit->ptxas = "ptxas";
+    for (size_t i = LENGTH(assemblers); i-- > 0;) {
+        const char *path = path_join(pool, folder, assemblers[i]);
+        NEED(path);
+        if (file_is_regular(path)) toolkit->ptxas = path;
+    }
     return STATUS_OK;
 }
 
 Status toolkit_open(Pool *pool, const Settings *settings, Toolkit *toolkit) {
     static const LibrarySymbol symbols[] = {NVRTC_FUNCTIONS(SYMBOL)};
-    *toolkit = (Toolkit){0};
+    *toolkit = (Toolkit){.python = settings_get(settings, SETTING_PYTHON)};
     void *handle;
     struct link_map *library;
     TRY(open_library(pool, settings, &handle));

@@ -33,6 +33,7 @@ typedef struct {
     const char *identity;
     const char **include;
     size_t include_count;
+    const char *ptxas, *python; // paths, or names on PATH. Either may not be there
 } Toolkit;
 
 Status toolkit_open(Pool *pool, const Settings *settings, Toolkit *toolkit);

@@ -3,10 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "aot/compile/foreign.h"
 #include "base/codec.h"
 
 // Raise this when a unit's result can change though nothing else in its key does.
-enum { UNIT_VERSION = 2 };
+enum { UNIT_VERSION = 3 };
 
 // Machine code gives the sizes of parameters, but not whether 4 bytes are an int or a float. So an
 // empty kernel is instantiated for each entry, with those kinds spelt out in its mangled name.
@@ -173,6 +174,7 @@ static bool drop_signatures(Run *run, const UnitResult *result) {
 }
 
 Status unit_compile(Pool *pool, const Toolkit *toolkit, const Unit *unit, UnitResult *result) {
+    if (unit->sources->kind != SOURCE_CUDA) return foreign_compile(pool, unit, result);
     Run run = {.pool = pool, .nvrtc = &toolkit->nvrtc, .unit = unit};
     Status status;
     do {
@@ -186,6 +188,7 @@ Status unit_compile(Pool *pool, const Toolkit *toolkit, const Unit *unit, UnitRe
 static void code_entry(Codec *codec, CompiledEntry *entry) {
     codec_string(codec, &entry->symbol);
     codec_string(codec, &entry->parameter_kinds);
+    codec_u32(codec, &entry->shared);
 }
 
 static void code_result(Codec *codec, UnitResult *result) {

@@ -1,4 +1,4 @@
-// A unit is one run of NVRTC: some sources, options and entries, giving one module.
+// A unit is one run of a compiler: some sources, options and entries, giving one module.
 #ifndef AOT_COMPILE_UNIT_H
 #define AOT_COMPILE_UNIT_H
 
@@ -17,11 +17,18 @@ typedef struct {
 typedef struct {
     const char *symbol;
     // For each parameter: p for a pointer, i an integer, f a float, ? anything else. "" if they
-    // aren't known, as for an entry that was given mangled.
+    // aren't known, as for an entry that was given mangled. Triton's may also be P or I, which
+    // must be a multiple of 16, and end with a 0 for each null pointer that a launch leaves unsaid.
     const char *parameter_kinds;
+    uint32_t shared; // the dynamic shared memory that the compiler chose, as Triton does
 } CompiledEntry;
 
-typedef enum { UNIT_COMPILED, UNIT_HAS_ERRORS, UNIT_HAS_BAD_OPTION } UnitOutcome;
+typedef enum {
+    UNIT_COMPILED,
+    UNIT_HAS_ERRORS,
+    UNIT_HAS_BAD_OPTION,
+    UNIT_IS_UNUSABLE, // as the manifest asks for it. The log is one sentence that says why
+} UnitOutcome;
 
 typedef struct {
     uint32_t outcome;

@@ -8,6 +8,7 @@ cc_library(
         "//tools:__subpackages__",
     ],
     deps = [
+        "//aot/compile:source_kind",
         "//aot/passes",
         "//base",
         "//bundle",

@@ -1,6 +1,7 @@
 // Reads a manifest's `kernels` and `include`.
 #include <string.h>
 
+#include "aot/compile/source_kind.h"
 #include "aot/manifest/manifest.h"
 #include "base/file.h"
 #include "kernels/embedded.h"
@@ -76,6 +77,9 @@ static const char *why_refused(const char *option) {
         {"include", "#include the header in the source"},
         {"pre-include", "#include the header in the source"},
         {"options-file", "list the options here"},
+        {"output-file", "the module goes into the bundle"},
+        {"o", "the module goes into the bundle"},
+        {"gpu-name", "list targets under `arch`"},
         {"optf", "list the options here"},
         {"arch", "list targets under `arch`"},
         {"gpu-architecture", "list targets under `arch`"},
@@ -147,15 +151,51 @@ static Status read_source(Pool *pool, const Manifest *manifest, const Item *item
     return status;
 }
 
+static Status check_keys_for(SourceKind kind, const Item *item) {
+    static const char *const keys[SOURCE_KIND_COUNT][7] = {
+        [SOURCE_CUDA] = {"source", "entry", "options", "defines", "include"},
+        [SOURCE_CUBIN] = {"source", "entry"},
+        [SOURCE_FATBIN] = {"source", "entry"},
+        [SOURCE_PTX] = {"source", "entry", "options"},
+        [SOURCE_TRITON] = {"source", "entry", "options", "defines", "include", "signature"},
+    };
+    for (size_t i = 0; i < item->count; i++) {
+        const Item *key = item->members[i].name;
+        if (name_index(keys[kind], key->text) < 0)
+            return MISTAKE(key->place, "'%s' means nothing for a %s source; remove it", key->text,
+                           source_suffixes[kind]);
+    }
+    return STATUS_OK;
+}
+
+// As options, these enter the revision and give each function a module of its own.
+static Status read_triton(Pool *pool, const Item *item, KernelSpec *kernel) {
+    const Item *signature;
+    if (kernel->entry_count > 1 || kernel->entry[0].expression)
+        return MISTAKE(kernel->entry_place,
+                       "a Triton entry is a function's name; give its constants under `defines`");
+    TRY(item_require(item, "a Triton kernel", "signature", &signature));
+    TRY(item_expect(signature, ITEM_SCALAR, "signature"));
+    const char *options[] = {pool_format(pool, "--function=%s", kernel->entry[0].text),
+                             pool_format(pool, "--signature=%s", signature->text)};
+    for (size_t i = 0; i < LENGTH(options); i++) {
+        NEED(options[i]);
+        APPEND(pool, kernel->options, kernel->option_count, options[i]);
+    }
+    return STATUS_OK;
+}
+
 static Status read_kernel(Pool *pool, const Manifest *manifest, const Item *root, Member member,
                           KernelSpec *kernel) {
-    static const char *const keys[] = {"source", "entry", "defines", "options", "include", NULL};
+    static const char *const keys[] = {"source", "entry", "defines", "options", "include", "signature", NULL};
     const Item *item = member.value, *source, *entry = item_member(item, "entry");
     kernel->name = member.name->text;
     TRY(manifest_check_name(member.name, "a kernel"));
     TRY(item_expect_members(item, "a kernel", keys));
     TRY(item_require(item, "a kernel", "source", &source));
     TRY(read_source(pool, manifest, source, kernel));
+    const SourceKind kind = source_kind(kernel->source);
+    TRY(check_keys_for(kind, item));
     TRY(read_include(pool, manifest, item_member(item, "include"), kernel));
     TRY(read_include(pool, manifest, item_member(root, "include"), kernel));
     if (entry) {
@@ -165,7 +205,8 @@ static Status read_kernel(Pool *pool, const Manifest *manifest, const Item *root
         APPEND(pool, kernel->entry, kernel->entry_count, (EntryPiece){kernel->name, NULL});
     }
     TRY(read_defines(pool, manifest, item_member(item, "defines"), kernel));
-    return read_options(pool, item_member(item, "options"), kernel);
+    TRY(read_options(pool, item_member(item, "options"), kernel));
+    return kind == SOURCE_TRITON ? read_triton(pool, item, kernel) : STATUS_OK;
 }
 
 Status manifest_read_kernels(Pool *pool, const Item *root, Manifest *manifest) {

@@ -37,6 +37,14 @@ python_test(
     ],
 )
 
+python_test(
+    name = "foreign_test",
+    data = [
+        "helpers.py",
+        "//tests/programs:foreign",
+    ],
+)
+
 c_test(
     name = "npy_test",
     deps = ["//tools/command:npy"],

@@ -71,7 +71,7 @@ def test_a_wrong_entry_is_the_manifests_mistake(megaaot, tmp_path, source, entry
     ("source", "parts", "message"),
     [
         ("__global__ void k(float *x) {", {}, 'expected a "}"'),
-        ("#include <stdio.h>\n" + KERNEL, {}, "NVRTC has no host headers"),
+        ("#include <vector>\n" + KERNEL, {}, "NVRTC has no host headers"),
         (KERNEL, {"kernel": "defines: {T: 1}"}, "give it a longer one"),
         ("#include H\n" + KERNEL, {"kernel": "options: -DH=<k.cu>"}, "cannot tell which file H"),
         (

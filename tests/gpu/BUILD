@@ -24,6 +24,19 @@ python_test(
 )
 
 python_test(
+    name = "foreign_test",
+    data = [
+        "conftest.py",
+        "//tests/programs:foreign",
+    ],
+)
+
+python_test(
+    name = "matmul_test",
+    data = ["conftest.py"],
+)
+
+python_test(
     name = "manifest_ranks_test",
     data = PROGRAMS + ["ranks.py"],
 )
@@ -100,6 +113,7 @@ sh_test(
     data = glob(["*.py"]) + PROGRAMS[1:] + RANKS + RECORDING + [
         ":kernels_test",
         "//tests:conftest.py",
+        "//tests/programs:foreign",
         "//tools/command:megaaot",
     ],
     tags = ["manual"],

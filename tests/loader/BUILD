@@ -5,7 +5,10 @@ package(default_testonly = True)
 cc_library(
     name = "fixture",
     srcs = ["fixture.cc"],
-    hdrs = ["fixture.h"],
+    hdrs = [
+        "fixture.h",
+        "matmul_fixture.h",
+    ],
     data = ["//tests/programs:bundles"],
     visibility = ["//tests:__subpackages__"],
     deps = [
@@ -27,7 +30,10 @@ cc_library(
 
 cc_library(
     name = "any_driver",
-    srcs = ["any_driver_test.cc"],
+    srcs = [
+        "any_driver_test.cc",
+        "any_matmul_test.cc",
+    ],
     visibility = ["//tests/gpu:__pkg__"],
     deps = [":fixture"],
     alwayslink = True,
@@ -38,11 +44,15 @@ c_test(
     srcs = [
         "fault_test.cc",
         "graph_test.cc",
+        "matmul_test.cc",
         "request_test.cc",
+        "tensor_map_test.cc",
     ],
+    data = ["//tests/bundle:golden/module.cubin"],
     deps = [
         ":any_driver",
         ":fake_fixture",
+        "//tests/fake:cublaslt",
     ],
 )
 

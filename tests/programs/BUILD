@@ -8,6 +8,11 @@ filegroup(
     srcs = glob(["collectives/*"]),
 )
 
+filegroup(
+    name = "foreign",
+    srcs = glob(["foreign/*"]),
+)
+
 # A directory with a lock file for each manifest and the shared cache `shared`, built with no GPU.
 built_bundles(
     name = "bundles",

@@ -1,0 +1,116 @@
+// NVIDIA doesn't document the format. This is what fatbinary writes in CUDA 12 and 13.
+#include "aot/compile/fatbin.h"
+
+#include <string.h>
+#include <zstd.h>
+
+#include "base/text.h"
+
+#define MAGIC 0xba55ed50U
+
+enum { KIND_CUBIN = 2, CUBIN_BYTES_MAX = 1 << 30 };
+enum { FLAG_LZ4 = 0x2000, FLAG_ZSTD = 0x8000, FLAG_SPECIFIC = 0x100000 };
+
+typedef struct {
+    uint32_t magic;
+    uint16_t version, header_size;
+    uint64_t size;
+} Header;
+
+typedef struct {
+    uint16_t kind, version;
+    uint32_t header_size;
+    uint64_t size; // with padding
+    uint32_t packed_size, unused[2], sm, name[2];
+    uint64_t flags, reserved, unpacked_size;
+} Member;
+
+static Status malformed(void) {
+    return FAILURE(STATUS_INVALID, "it is not a whole fatbin; make one with nvcc -fatbin");
+}
+
+static bool skip(Bytes *rest, uint64_t size) {
+    if (size > rest->size) return false;
+    *rest = (Bytes){rest->data + size, rest->size - size};
+    return true;
+}
+
+// A length of 15 goes on in the bytes that follow, up to the first that isn't 255.
+static size_t lz4_length(Bytes *rest, size_t length) {
+    for (bool goes_on = length == 15; goes_on && rest->size; skip(rest, 1)) {
+        length += rest->data[0];
+        goes_on = rest->data[0] == 255;
+    }
+    return length;
+}
+
+// An LZ4 block is runs of literal bytes, with a copy of earlier output between each two.
+static bool lz4_unpack(Bytes rest, uint8_t *to, size_t size) {
+    size_t done = 0;
+    while (rest.size) {
+        const uint8_t token = rest.data[0];
+        skip(&rest, 1);
+        const size_t literals = lz4_length(&rest, token >> 4);
+        if (literals > rest.size || literals > size - done) return false;
+        memcpy(to + done, rest.data, literals);
+        skip(&rest, literals);
+        done += literals;
+        if (rest.size < 2) break;
+        const size_t back = rest.data[0] | (size_t)rest.data[1] << 8;
+        skip(&rest, 2);
+        const size_t length = lz4_length(&rest, token & 15) + 4;
+        if (back == 0 || back > done || length > size - done) return false;
+        for (const size_t end = done + length; done < end; done++) to[done] = to[done - back];
+    }
+    return done == size;
+}
+
+static Status unpack(Pool *pool, const Member *member, Bytes *body) {
+    if (!(member->flags & (FLAG_LZ4 | FLAG_ZSTD))) return STATUS_OK;
+    const size_t size = member->unpacked_size;
+    if (member->packed_size > body->size || size > CUBIN_BYTES_MAX) return malformed();
+    const Bytes packed = {body->data, member->packed_size};
+    uint8_t *to;
+    NEW(pool, to, size);
+    *body = (Bytes){to, size};
+    const bool is_whole = member->flags & FLAG_LZ4
+                              ? lz4_unpack(packed, to, size)
+                              : ZSTD_decompress(to, size, packed.data, packed.size) == size;
+    return is_whole ? STATUS_OK : malformed();
+}
+
+// Higher is better, and 0 won't do: the bundle must run wherever its target does.
+static uint32_t merit(Target held, Target target) {
+    if (!target_runs_on(held, target.sm) || (held.specific && !target.specific)) return 0;
+    return 2 * held.sm + held.specific;
+}
+
+Status fatbin_extract(Pool *pool, Bytes fatbin, Target target, Bytes *cubin) {
+    Header header = {0};
+    if (fatbin.size >= sizeof header) memcpy(&header, fatbin.data, sizeof header);
+    if (header.magic != MAGIC || !skip(&fatbin, header.header_size) || header.size > fatbin.size)
+        return malformed();
+    Text held = {.pool = pool};
+    Member member, best = {0};
+    uint32_t best_merit = 0;
+    for (Bytes rest = {fatbin.data, header.size}; rest.size;) {
+        if (rest.size < sizeof member) return malformed();
+        memcpy(&member, rest.data, sizeof member);
+        if (member.header_size < sizeof member || !skip(&rest, member.header_size))
+            return malformed();
+        const Bytes body = {rest.data, member.size};
+        if (!skip(&rest, member.size)) return malformed();
+        if (member.kind != KIND_CUBIN) continue;
+        const Target its = {member.sm, member.flags & FLAG_SPECIFIC};
+        text_format(&held, "%s%s", held.size ? ", " : "only ", target_name(its).text);
+        if (merit(its, target) <= best_merit) continue;
+        best_merit = merit(its, target);
+        best = member;
+        *cubin = body;
+    }
+    if (best_merit) return unpack(pool, &best, cubin);
+    return FAILURE(STATUS_INVALID,
+                   "it has no machine code for %s (it has %s); change `arch`, or take its PTX out "
+                   "with cuobjdump -xptx and name that as the source",
+                   target_name(target).text, held.size ? text_string(&held) : "none");
+}

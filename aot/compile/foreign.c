@@ -1,0 +1,145 @@
+#include "aot/compile/foreign.h"
+
+#include <string.h>
+
+#include "aot/compile/fatbin.h"
+#include "aot/compile/tool.h"
+#include "base/codec.h"
+#include "base/file.h"
+#include "bundle/cubin.h"
+
+enum { FILE_BYTES_MAX = 1 << 30 };
+
+// The text of triton_driver.py, which documents what passes between it and this file.
+extern const char triton_driver[];
+
+static Status find_assembler(SourceReader *reader) {
+    ToolRun run;
+    if (reader->ptxas_version) return STATUS_OK;
+    if (tool_run(reader->pool, (const char *[]){reader->toolkit->ptxas, "--version", NULL},
+                 (Bytes){0}, &run))
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "PTX needs ptxas: %s; install it in the toolkit (conda's cuda-nvcc-tools "
+                       "has it), or put it on PATH",
+                       failure_message());
+    if (!run.succeeded || !run.log[0])
+        return FAILURE(STATUS_ENVIRONMENT, "%s doesn't give its version: %s",
+                       reader->toolkit->ptxas, run.log);
+    reader->ptxas_version = run.log;
+    return STATUS_OK;
+}
+
+// Only Python can tell which of the user's other files this one imports.
+static Status gather_triton(SourceReader *reader, const char *path, const char *const *include,
+                            size_t include_count, Sources *sources, const char **version) {
+    const char *start[] = {reader->toolkit->python, "-c", triton_driver, "gather", path}, **words;
+    NEW(reader->pool, words, LENGTH(start) + include_count + 1);
+    for (size_t i = 0; i < LENGTH(start) + include_count; i++)
+        words[i] = i < LENGTH(start) ? start[i] : include[i - LENGTH(start)];
+    ToolRun run;
+    Status status = tool_run(reader->pool, words, (Bytes){0}, &run);
+    if (!status && !run.output.size)
+        status = FAILURE(STATUS_ENVIRONMENT, "%s says: %s", words[0], run.log);
+    if (status)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "%s needs a Python that has Triton 3.6 or later; name one with "
+                       "MEGAAOT_PYTHON\n  %s",
+                       path, failure_message());
+    Codec codec = codec_reader(reader->pool, run.output);
+    codec_string(&codec, &sources->tool);
+    codec_string(&codec, version);
+    codec_bytes(&codec, &sources->bytes);
+    return codec_read_all(&codec);
+}
+
+Status foreign_read(SourceReader *reader, const char *path, const char *const *include,
+                    size_t include_count, Sources *sources) {
+    Pool *pool = reader->pool;
+    const char *text, *version = "";
+    sources->kind = source_kind(path);
+    APPEND(pool, sources->names, sources->count, path_name(path));
+    if (sources->kind == SOURCE_PTX || sources->kind == SOURCE_TRITON) {
+        TRY(file_read_text(pool, path, FILE_BYTES_MAX, &text));
+        sources->bytes = bytes_of_string(text);
+    } else if (file_read(pool, path, FILE_BYTES_MAX, &sources->bytes)) {
+        return STATUS_INVALID;
+    }
+    if (sources->kind == SOURCE_TRITON)
+        TRY(gather_triton(reader, path, include, include_count, sources, &version));
+    if (sources->kind == SOURCE_PTX) {
+        TRY(find_assembler(reader));
+        sources->tool = reader->toolkit->ptxas;
+        version = reader->ptxas_version;
+    }
+    NEED(text = pool_format(pool, "%s %s %s", source_suffixes[sources->kind],
+                            digest_hex(digest_of(sources->bytes)).text, version));
+    sources->digest = digest_of(bytes_of_string(text));
+    return STATUS_OK;
+}
+
+static Status run_tool(Pool *pool, const Unit *unit, const char *const start[4], ToolRun *run) {
+    const char **words;
+    NEW(pool, words, unit->option_count + 6);
+    words[0] = unit->sources->tool;
+    for (size_t i = 0; i < 4 + unit->option_count; i++)
+        words[i + 1] = i < 4 ? start[i] : unit->options[i - 4];
+    TRY(tool_run(pool, words, unit->sources->bytes, run));
+    // The exit code is lost if SIGCHLD is ignored.
+    run->succeeded &= run->output.size > 0;
+    return STATUS_OK;
+}
+
+static Status assemble(Pool *pool, const Unit *unit, UnitResult *result) {
+    const char *arch = pool_format(pool, "-arch=%s", target_name(unit->target).text);
+    ToolRun run;
+    NEED(arch);
+    TRY(run_tool(pool, unit, (const char *[]){arch, TOOL_INPUT, "-o", TOOL_OUTPUT}, &run));
+    Text log = {.pool = pool};
+    for (const char *at; (at = strstr(run.log, TOOL_INPUT)); run.log = at + strlen(TOOL_INPUT))
+        text_format(&log, "%.*s%s", (int)(at - run.log), run.log, unit->sources->names[0]);
+    text_add(&log, run.log);
+    result->outcome = run.succeeded ? UNIT_COMPILED : UNIT_HAS_ERRORS;
+    result->cubin = run.output;
+    return text_to_string(&log, &result->log);
+}
+
+static Status compile_triton(Pool *pool, const Unit *unit, UnitResult *result) {
+    const TargetName target = target_name(unit->target);
+    ToolRun run;
+    TRY(run_tool(pool, unit, (const char *[]){"-c", triton_driver, "compile", target.text}, &run));
+    *result = (UnitResult){.outcome = UNIT_HAS_ERRORS, .log = run.log};
+    if (run.succeeded) TRY(unit_result_decode(pool, run.output, result));
+    if (result->outcome == UNIT_COMPILED) result->log = run.log;
+    return STATUS_OK;
+}
+
+static Status check_cubin(Bytes image, Target target) {
+    Cubin cubin;
+    if (cubin_open(image, &cubin))
+        return FAILURE(STATUS_INVALID, "%s; make it with nvcc -cubin or -fatbin, without -rdc",
+                       failure_message());
+    if (!target_runs_on((Target){cubin.sm, false}, target.sm))
+        return FAILURE(STATUS_INVALID,
+                       "it is for sm_%u, not %s; change `arch`, or use a fatbin that has both",
+                       cubin.sm, target_name(target).text);
+    return STATUS_OK;
+}
+
+Status foreign_compile(Pool *pool, const Unit *unit, UnitResult *result) {
+    const Sources *sources = unit->sources;
+    if (sources->kind == SOURCE_TRITON) return compile_triton(pool, unit, result);
+    *result = (UnitResult){.log = "", .cubin = sources->bytes, .entry_count = unit->entry_count};
+    NEW(pool, result->entries, unit->entry_count);
+    for (size_t i = 0; i < unit->entry_count; i++)
+        result->entries[i] = (CompiledEntry){.symbol = unit->entries[i], .parameter_kinds = ""};
+    Status status = STATUS_OK;
+    if (sources->kind == SOURCE_PTX) TRY(assemble(pool, unit, result));
+    if (sources->kind == SOURCE_FATBIN)
+        status = fatbin_extract(pool, sources->bytes, unit->target, &result->cubin);
+    if (!status && result->outcome == UNIT_COMPILED)
+        status = check_cubin(result->cubin, unit->target);
+    if (status != STATUS_INVALID) return status;
+    *result = (UnitResult){.outcome = UNIT_IS_UNUSABLE, .log = pool_string(pool, failure_message())};
+    NEED(result->log);
+    return STATUS_OK;
+}

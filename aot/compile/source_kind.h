@@ -1,0 +1,18 @@
+// What a kernel's source is, by its name.
+#ifndef AOT_COMPILE_SOURCE_KIND_H
+#define AOT_COMPILE_SOURCE_KIND_H
+
+typedef enum {
+    SOURCE_CUDA, // also under any suffix but those of the others
+    SOURCE_CUBIN,
+    SOURCE_FATBIN,
+    SOURCE_PTX,
+    SOURCE_TRITON,
+    SOURCE_KIND_COUNT
+} SourceKind;
+
+extern const char *const source_suffixes[SOURCE_KIND_COUNT];
+
+SourceKind source_kind(const char *path);
+
+#endif
