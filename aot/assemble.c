@@ -46,8 +46,8 @@ static Status for_bundle(Pool *pool, const Assembly *assembly, Status status) {
     return status;
 }
 
-static Status announce(Pool *pool, Events *events, const char *name, const Recipe *recipe, const Unrolled *program,
- const Plan *plan) {
+static Status announce(Pool *pool, Events *events, const char *name, const Recipe *recipe,
+                       const Unrolled *program, const Plan *plan) {
     size_t node_count = 0;
     for (size_t i = 0; i < program->graph_count; i++)
         node_count += plan ? plan->graphs[i].node_count : program->graphs[i].step_count;
@@ -94,7 +94,9 @@ Status assembly_begin(const Recipe *recipe, Batch *batch, Assembly *assembly) {
     Unit *units;
     size_t *tasks;
     events_scope(batch->cache->events, assembly->identity->name, assembly->key.digest);
-    TRY(for_bundle(pool, assembly, manifest_unroll(pool, recipe->manifest, assembly->identity->fields, &assembly->program)));
+    TRY(for_bundle(
+        pool, assembly,
+        manifest_unroll(pool, recipe->manifest, assembly->identity->fields, &assembly->program)));
     TRY(announce(pool, batch->cache->events, "before_build", recipe, &assembly->program, NULL));
     NEW(pool, units, kernel_count);
     NEW(pool, tasks, kernel_count);
@@ -160,14 +162,16 @@ Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,
         const Placement placement = assembly->placements[i];
         const UnitResult *result = &batch->tasks[placement.task].result;
         kernels[i] = (CompiledKernel){placement.module, result->entries[placement.entry].symbol,
-                                      result->entries[placement.entry].parameter_kinds};
+                                      result->entries[placement.entry].parameter_kinds,
+                                      result->entries[placement.entry].shared};
         if (!plan.modules[placement.module].size)
             plan.modules[placement.module] =
                 (Module){digest_of(result->cubin), result->cubin.size, result->cubin};
     }
     Lowered lowered;
     TRY(for_bundle(pool, assembly,
-                   manifest_lower(pool, manifest, &assembly->program, assembly->identity, kernels, &plan, &lowered)));
+                   manifest_lower(pool, manifest, &assembly->program, assembly->identity, kernels,
+                                  &plan, &lowered)));
     TRY(announce(pool, events, "after_capture", recipe, &assembly->program, &plan));
     TRY(for_bundle(pool, assembly,
                    run_passes(pool, manifest, assembly->identity->fields, &lowered, &plan)));

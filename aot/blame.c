@@ -71,8 +71,9 @@ Status blame_unit(const Batch *batch, const KernelSpec *kernel, const Task *task
         failure_append(". List the header's directory under `include`. NVRTC has no host headers: "
                        "use <cuda/std/type_traits> for <type_traits>, and so on");
     if (strstr(log, "-default-device"))
-        failure_append(". If those functions can run on the GPU, as CUTLASS's can, add the option "
-                       "-default-device. For a file with host code, name the output of nvcc -fatbin");
+        failure_append(
+            ". If those functions can run on the GPU, as CUTLASS's can, add the option "
+            "-default-device. For a file with host code, name the output of nvcc -fatbin");
     if (task->unit.option_count && first_error_in(log, "__nv_nvrtc_builtin_header.h("))
         failure_append(". A define probably has a name that NVRTC's own header uses, such as T; "
                        "give it a longer one");

@@ -82,9 +82,8 @@ static Status check_operand(const Matmul *matmul, MatmulPart part) {
     if (operand->row_stride > INT32_MAX || matmul_bytes(matmul, part) > PLAN_BYTES_MAX)
         return FAILURE(STATUS_INVALID, "a matmul's %s is too large; split it", name);
     const uint64_t reach = (shape.rows - 1) * operand->row_stride + shape.columns;
-    if (operand->row_stride < shape.columns ||
-        (matmul_writes(matmul->activation, part) && matmul->batch > 1 &&
-         operand->batch_stride < reach))
+    if (operand->row_stride < shape.columns || (matmul_writes(matmul->activation, part) &&
+                                                matmul->batch > 1 && operand->batch_stride < reach))
         return FAILURE(STATUS_INVALID, "a matmul's %s overlaps itself", name);
     return STATUS_OK;
 }
@@ -257,6 +256,7 @@ const char *matmul_show(Pool *pool, const Matmul *matmul) {
         text_format(&text, "%s%s", before, matmul_part_names[part]);
         before = ", ";
     }
-    if (matmul->activation) text_format(&text, "%s%s", before, activation_names[matmul->activation]);
+    if (matmul->activation)
+        text_format(&text, "%s%s", before, activation_names[matmul->activation]);
     return text_string(&text);
 }

@@ -108,8 +108,8 @@ static Status capture(Session *session, Communicator *communicator, const Collec
     CUstreamCaptureStatus state;
     const CUgraphEdgeData *unused; // an edge from a tail is made plain, which implies any other
     Tail tail = {.node = index};
-    TRY(CUDA(driver, cuStreamGetCaptureInfo, session->capture.stream, &state, NULL, NULL, &tail.items,
-             &unused, &tail.count));
+    TRY(CUDA(driver, cuStreamGetCaptureInfo, session->capture.stream, &state, NULL, NULL,
+             &tail.items, &unused, &tail.count));
     NEED(tail.items =
              pool_copy(session->pool, (const void *)tail.items, tail.count * sizeof *tail.items));
     APPEND(session->pool, session->tails, session->tail_count, tail);
@@ -139,7 +139,8 @@ static Status capture_all(Session *session, const Graph *graph, CUgraphNode *ent
 Status collectives_add(Pool *pool, const Linkage *linkage, const Graph *graph, CUgraph built,
                        CUgraphNode *entries, CUgraphNode *exits) {
     const Driver *driver = &linkage->device->driver;
-    Session session = {.pool = pool, .linkage = linkage, .capture = {.driver = driver, .built = built}};
+    Session session = {
+        .pool = pool, .linkage = linkage, .capture = {.driver = driver, .built = built}};
     Status status = capture_stream_end(&session.capture, capture_all(&session, graph, entries));
     for (size_t i = 0; i < session.tail_count && !status; i++) {
         const Tail *tail = &session.tails[i];

@@ -11,7 +11,8 @@ typedef struct {
     Product product;
     LtChoice choice;
     uint32_t workspace; // which of its graph's, if the choice needs one
-    // One more than the node that it must wait for to have that workspace, if no edge makes it, or 0.
+    // One more than the node that it must wait for to have that workspace, if no edge makes it, or
+    // 0.
     uint32_t waits_for;
 } ReadyMatmul;
 

@@ -130,9 +130,9 @@ static Status choose(const CublasLt *lt, LtHandle handle, const Product *product
     }
     int count = 0;
     const LtLayout *layouts = made->layouts;
-    const int result =
-        lt->cublasLtMatmulAlgoGetHeuristic(handle, made->operation, layouts[A], layouts[B],
-                                           layouts[C], layouts[D], made->preference, 1, choice, &count);
+    const int result = lt->cublasLtMatmulAlgoGetHeuristic(handle, made->operation, layouts[A],
+                                                          layouts[B], layouts[C], layouts[D],
+                                                          made->preference, 1, choice, &count);
     if (result == LT_NOT_SUPPORTED || (result == LT_SUCCESS && count == 0))
         return FAILURE(STATUS_ENVIRONMENT,
                        "cuBLASLt has no algorithm for it on this GPU; make its rows and slices "
@@ -157,10 +157,10 @@ Status multiply(const CublasLt *lt, LtHandle handle, const Product *product, con
     Descriptors made = {0};
     Status status = describe(lt, product, &made);
     if (!status)
-        status = CUBLASLT(lt, cublasLtMatmul, handle, made.operation, &alpha, at[A],
-                          made.layouts[A], at[B], made.layouts[B], &beta, at[C], made.layouts[C],
-                          at[D], made.layouts[D], &choice->algorithm, (void *)workspace,
-                          choice->workspace_bytes, stream);
+        status =
+            CUBLASLT(lt, cublasLtMatmul, handle, made.operation, &alpha, at[A], made.layouts[A],
+                     at[B], made.layouts[B], &beta, at[C], made.layouts[C], at[D], made.layouts[D],
+                     &choice->algorithm, (void *)workspace, choice->workspace_bytes, stream);
     forget(lt, &made);
     return status;
 }

@@ -79,10 +79,10 @@ static Status load_graph(Program *program, size_t index, double *mark) {
     CUgraph built;
     CUgraphExec exec = NULL;
     TRY(CUDA(driver, cuGraphCreate, &built, 0));
-    Status status =
-        graph_build(&(Linkage){&program->device, program->plan, program->functions,
-                               program->details, &program->memory, &program->communicators, &program->matmuls},
-                    graph, built);
+    Status status = graph_build(&(Linkage){&program->device, program->plan, program->functions,
+                                           program->details, &program->memory,
+                                           &program->communicators, &program->matmuls},
+                                graph, built);
     lap(mark, &program->times.build);
     if (!status) status = CUDA(driver, cuGraphInstantiateWithFlags, &exec, built, 0);
     driver->cuGraphDestroy(built);

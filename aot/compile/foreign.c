@@ -139,7 +139,8 @@ Status foreign_compile(Pool *pool, const Unit *unit, UnitResult *result) {
     if (!status && result->outcome == UNIT_COMPILED)
         status = check_cubin(result->cubin, unit->target);
     if (status != STATUS_INVALID) return status;
-    *result = (UnitResult){.outcome = UNIT_IS_UNUSABLE, .log = pool_string(pool, failure_message())};
+    *result =
+        (UnitResult){.outcome = UNIT_IS_UNUSABLE, .log = pool_string(pool, failure_message())};
     NEED(result->log);
     return STATUS_OK;
 }

@@ -25,7 +25,7 @@ static const char floats[] = DEFAULT(FLT_MAX, 0x1.fffffep127f) DEFAULT(FLT_MIN, 
 // clang-format on
 
 static const char driver[] = "#pragma once\n"
-                             "typedef struct alignas(64) CUtensorMap_st {\n"
+                             "typedef struct alignas(128) CUtensorMap_st {\n"
                              "    unsigned long long opaque[16];\n"
                              "} CUtensorMap;\n";
 

@@ -7,6 +7,7 @@ compile TARGET OPTION...  takes that parcel as its input, and gives a UnitResult
 Results go to descriptor 3, in the encoding of base/codec.h.
 """
 
+# ruff: noqa: E402
 import sys
 
 # -c puts the current directory first, where any file could stand in for a library.
@@ -36,7 +37,9 @@ class UnusableError(Exception):
 def encode(*values: int | str | bytes) -> bytes:
     fields = [value.encode() if isinstance(value, str) else value for value in values]
     return b"".join(
-        struct.pack("<I", field) if isinstance(field, int) else struct.pack("<I", len(field)) + field
+        struct.pack("<I", field)
+        if isinstance(field, int)
+        else struct.pack("<I", len(field)) + field
         for field in fields
     )
 

@@ -1,5 +1,6 @@
 #include "aot/manifest/arguments.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <string.h>
 
@@ -127,10 +128,27 @@ static Status check_argument(const Lowering *lowering, const Step *step, const A
     if (given != taken)
         return MISTAKE(argument->place, "argument %zu of '%s' is %u byte%s, and this %s is %zu",
                        index + 1, kernel, taken, taken == 1 ? "" : "s", argument_name(argument), (size_t)given);
-    if (index < strlen(kinds) && kinds[index] != PARAMETER_OTHER && kinds[index] != kind_of(argument))
+    if (index < strlen(kinds) && kinds[index] != PARAMETER_OTHER && tolower(kinds[index]) != kind_of(argument))
         return MISTAKE(argument->place, "argument %zu of '%s' is %s, and this is %s", index + 1,
-                       kernel, kind_name(kinds[index]), kind_name(kind_of(argument)));
+                       kernel, kind_name((char)tolower(kinds[index])), kind_name(kind_of(argument)));
     return STATUS_OK;
+}
+
+// A capital letter is a promise in a Triton signature, which the machine code relies on.
+static Status check_promise(const Lowering *lowering, const Step *step, const Argument *argument,
+                            size_t index, const uint8_t *written) {
+    const char *kinds = lowering->kernels[step->kernel].parameter_kinds;
+    if (index >= strlen(kinds) || !isupper(kinds[index])) return STATUS_OK;
+    uint64_t bits = written[0];
+    if (argument->use != USE_VALUE && argument->use != USE_NULL) {
+        const Address address = lowering_address(lowering, argument);
+        bits = address.offset;
+        if (address.kind == ADDRESS_TENSOR) bits |= lowering->plan->tensors[address.index].alignment;
+    }
+    if (bits % 16 == 0) return STATUS_OK;
+    return MISTAKE(argument->place,
+                   "argument %zu may not be a multiple of 16; take :16 out of the kernel's signature",
+                   index + 1);
 }
 
 Status arguments_lower(const Lowering *lowering, const Step *step, Launch *launch) {
@@ -148,6 +166,7 @@ Status arguments_lower(const Lowering *lowering, const Step *step, Launch *launc
     for (size_t i = 0; i < count; i++, argument += layout_of(argument).length) {
         TRY(check_argument(lowering, step, argument, i));
         TRY(write_argument(lowering, argument, kernel->parameters[i].offset, block, launch));
+        TRY(check_promise(lowering, step, argument, i, block + kernel->parameters[i].offset));
     }
     return STATUS_OK;
 }

@@ -144,9 +144,9 @@ static Status read_source(Pool *pool, const Manifest *manifest, const Item *item
         kernel->text = source->text;
         return STATUS_OK;
     }
-    const Status status = MISTAKE(item->place,
-                                  "the kernel library has no %s (write ./%s for a file of your own)",
-                                  item->text, item->text);
+    const Status status =
+        MISTAKE(item->place, "the kernel library has no %s (write ./%s for a file of your own)",
+                item->text, item->text);
     suggestion_explain(&suggestion);
     return status;
 }
@@ -187,7 +187,8 @@ static Status read_triton(Pool *pool, const Item *item, KernelSpec *kernel) {
 
 static Status read_kernel(Pool *pool, const Manifest *manifest, const Item *root, Member member,
                           KernelSpec *kernel) {
-    static const char *const keys[] = {"source", "entry", "defines", "options", "include", "signature", NULL};
+    static const char *const keys[] = {"source",  "entry",     "defines", "options",
+                                       "include", "signature", NULL};
     const Item *item = member.value, *source, *entry = item_member(item, "entry");
     kernel->name = member.name->text;
     TRY(manifest_check_name(member.name, "a kernel"));

@@ -103,8 +103,8 @@ static Status lower_cluster(const Lowering *lowering, const Extents *extents, La
 
 static Status lower_shared(const Lowering *lowering, const Step *step, Launch *launch) {
     const Expression *given = step->launch->shared;
-    int64_t shared = 0;
-    if (given) TRY(expression_integer(given, lowering->fields, "shared", 0, UINT32_MAX, &shared));
+    int64_t shared = lowering->kernels[step->kernel].shared;
+    if (given) TRY(expression_integer(given, lowering->fields, "shared", shared, UINT32_MAX, &shared));
     launch->shared = (uint32_t)shared;
     TRY(at_place(given ? expression_place(given) : step->place,
                  kernel_check_shared(&lowering->details[step->kernel], lowering->target, launch->shared)));

@@ -66,6 +66,9 @@ static Status lower_kernels(Lowering *lowering) {
         TRY(at_place(spec->entry_place,
                      cubin_kernel(lowering->pool, &lowering->cubins[compiled->module],
                                   compiled->symbol, &lowering->details[i])));
+        // Triton's own last parameters stay null.
+        const char *unsaid = strchr(compiled->parameter_kinds, '0');
+        if (unsaid) lowering->details[i].parameter_count = (size_t)(unsaid - compiled->parameter_kinds);
     }
     return STATUS_OK;
 }

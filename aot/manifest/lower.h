@@ -13,6 +13,7 @@ typedef struct {
     uint32_t module;
     const char *symbol;
     const char *parameter_kinds; // a letter for each, or "" if they aren't known
+    uint32_t shared;             // the dynamic shared memory that its compiler chose
 } CompiledKernel;
 
 // A kernel's entry and its options, with the values filled in.

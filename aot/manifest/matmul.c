@@ -110,8 +110,8 @@ static Status place_operand(Pool *pool, const MatmulTensor *tensor, const Folded
     const MatmulShape shape = matmul_shape(matmul, part);
     const bool is_vector = part >= MATMUL_BIAS;
     const uint64_t batch = is_vector ? 1 : matmul->batch;
-    matmul->operands[part] = (MatmulOperand){tensor->address, is_vector ? 0 : folded->rows.stride,
-                                             folded->batch.stride};
+    matmul->operands[part] =
+        (MatmulOperand){tensor->address, is_vector ? 0 : folded->rows.stride, folded->batch.stride};
     if (tensor->type == matmul_type(matmul, part) && folded->batch.size == batch &&
         folded->rows.size == shape.rows && folded->columns.size == shape.columns)
         return STATUS_OK;

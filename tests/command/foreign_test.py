@@ -52,14 +52,18 @@ def test_a_file_for_nvcc_compiles_with_its_host_headers(megaaot, foreign):
 def test_a_header_of_the_users_comes_before_a_stand_in(megaaot, foreign):
     write(foreign / "mine/stdint.h", "#error mine was found")
     write(foreign / "k.cu", "#include <stdint.h>")
-    assert "mine was found" in megaaot("build", use(foreign, "k.cu\n    include: mine"), code=1).stderr
+    assert (
+        "mine was found" in megaaot("build", use(foreign, "k.cu\n    include: mine"), code=1).stderr
+    )
 
 
 def test_the_library_needs_no_file_and_no_file_replaces_it(megaaot, foreign):
     write(foreign / "megaaot/compress.cu", "#error mine was found")
     error = megaaot("build", use(foreign, "megaaot/compress.cu"), code=2).stderr
     assert "megaaot/compress.cu has no kernel 'scale'" in error
-    assert "mine was found" in megaaot("build", use(foreign, "./megaaot/compress.cu"), code=1).stderr
+    assert (
+        "mine was found" in megaaot("build", use(foreign, "./megaaot/compress.cu"), code=1).stderr
+    )
     error = megaaot("build", use(foreign, "megaaot/compres.cu"), code=2).stderr
     assert "did you mean 'megaaot/compress.cu'" in error
 
@@ -176,7 +180,7 @@ def test_triton_is_reproducible_cached_and_keyed_by_what_it_imports(megaaot, tri
         ("triton.yaml", "num-warps", "num-ctas", 2, "num_ctas is not an option"),
         ("triton.yaml", ', i32"', ', i32:16"', 2, "a multiple of 16"),
         ("triton.yaml", "i32 250", "f32 250", 2, "is an integer, and this is a float"),
-        ("triton.yaml", "grid: 16", "grid: 16\n      block: 128", 2, "256"),
+        ("triton.yaml", "block: 256", "block: 128", 2, "compiled for a block of 256, 1, 1"),
         ("stable.py", "tl.max(row)", "tl.max(rows)", 1, "rows is not defined"),
     ],
 )

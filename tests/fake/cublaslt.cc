@@ -149,10 +149,15 @@ int cublasLtMatmulPreferenceDestroy(LtPreference object) { return destroy(__func
 
 int cublasLtMatmulDescSetAttribute(LtOperation operation, int name, const void *value,
                                    size_t size) {
-    return set(
-        __func__, *operation,
-        {{TRANSA, 4}, {TRANSB, 4}, {EPILOGUE, 4}, {BIAS, 8}, {AUX, 8}, {AUX_LD, 8}, {AUX_STRIDE, 8}},
-        name, value, size);
+    return set(__func__, *operation,
+               {{TRANSA, 4},
+                {TRANSB, 4},
+                {EPILOGUE, 4},
+                {BIAS, 8},
+                {AUX, 8},
+                {AUX_LD, 8},
+                {AUX_STRIDE, 8}},
+               name, value, size);
 }
 
 int cublasLtMatrixLayoutSetAttribute(LtLayout layout, int name, const void *value, size_t size) {
@@ -189,12 +194,21 @@ int cublasLtMatmul(LtHandle, LtOperation operation, const void *alpha, const voi
     const FakeCall call(__func__);
     if (call.fails) return internal_error;
     const bool a_turned = (*operation)[TRANSA], b_turned = (*operation)[TRANSB];
-    const Work work = {*operation, {a, *a_layout}, {b, *b_layout}, {c, *c_layout}, {d, *d_layout},
-                       (*d_layout)[BATCH], (*d_layout)[ROWS], (*d_layout)[COLUMNS],
-                       (*a_layout)[a_turned ? ROWS : COLUMNS], *static_cast<const float *>(alpha),
+    const Work work = {*operation,
+                       {a, *a_layout},
+                       {b, *b_layout},
+                       {c, *c_layout},
+                       {d, *d_layout},
+                       (*d_layout)[BATCH],
+                       (*d_layout)[ROWS],
+                       (*d_layout)[COLUMNS],
+                       (*a_layout)[a_turned ? ROWS : COLUMNS],
+                       *static_cast<const float *>(alpha),
                        *static_cast<const float *>(beta)};
-    FakeMatmul seen = {stream->graph->nodes.size(), stream->graph->nodes.size() + 1,
-                       reinterpret_cast<CUdeviceptr>(workspace), {}};
+    FakeMatmul seen = {stream->graph->nodes.size(),
+                       stream->graph->nodes.size() + 1,
+                       reinterpret_cast<CUdeviceptr>(workspace),
+                       {}};
     bool is_sound = (*a_layout)[a_turned ? COLUMNS : ROWS] == work.m &&
                     (*b_layout)[b_turned ? ROWS : COLUMNS] == work.n &&
                     (*b_layout)[b_turned ? COLUMNS : ROWS] == work.k &&

@@ -114,7 +114,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
     FAKE_CALL();
     fake_driver().misuses += reinterpret_cast<uintptr_t>(map) % 64 != 0;
     *map = {{reinterpret_cast<cuuint64_t>(address)}};
-    for (cuuint64_t byte : std::vector<cuuint64_t>{type, interleave, swizzle, promotion, fill, rank})
+    for (cuuint64_t byte :
+         std::vector<cuuint64_t>{type, interleave, swizzle, promotion, fill, rank})
         map->opaque[1] = map->opaque[1] << 8 | byte;
     for (cuuint32_t a = 0; a < rank; a++) {
         map->opaque[2 + 2 * a] = sizes[a];

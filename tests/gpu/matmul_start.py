@@ -41,7 +41,12 @@ MATMULS = [
     "matmul: dw += h^T @ x",
     "matmul: dw += h^T @ x, bias_gradient: db",
 ]
-OPEN = "import ctypes as c, time; t = time.time(); c.CDLL('libcublasLt.so.13', 1); print(time.time() - t)"
+OPEN = """
+import ctypes, time
+start = time.perf_counter()
+ctypes.CDLL("libcublasLt.so.13")
+print(time.perf_counter() - start)
+"""
 
 
 def megaaot(*words, **env):

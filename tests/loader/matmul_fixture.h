@@ -40,8 +40,15 @@ inline void fill_with_matmuls(Pool *pool, Plan &plan, const std::vector<Matmul> 
     allocate(plan.tensors, plan.tensor_count, MATMUL_PART_COUNT);
     for (uint32_t i = 0; i < MATMUL_PART_COUNT; i++) {
         plan.regions[i] = {REGION_MOVABLE, 0, "", 0, matmul_tensor_bytes};
-        plan.tensors[i] = {pool_string(pool, tensor_for(static_cast<int>(i)).c_str()), ROLE_STATE,
-                           TYPE_U8, TENSOR_WRITTEN, 256, i, 0, &axis, 1};
+        plan.tensors[i] = {pool_string(pool, tensor_for(static_cast<int>(i)).c_str()),
+                           ROLE_STATE,
+                           TYPE_U8,
+                           TENSOR_WRITTEN,
+                           256,
+                           i,
+                           0,
+                           &axis,
+                           1};
     }
     allocate(plan.graphs, plan.graph_count, 1);
     Graph &graph = plan.graphs[0];

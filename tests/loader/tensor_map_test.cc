@@ -17,13 +17,21 @@ protected:
         ask_edited("regression", [&](Plan &plan) {
             plan.modules = in_pool<Module>({{digest_of(image), image.size, image}});
             plan.kernels = in_pool<Kernel>({{"mapped", "mapped", 0, 0, 0, 0}});
-            plan.tensor_maps = in_pool<TensorMap>({{tensor_address(plan, "w", 256), 7, 0, 3, 2, 1,
-                                                    in_pool<TensorMapAxis>({{64, 4, 32, 1}, {9, 256, 8, 2}}), 2}});
+            plan.tensor_maps =
+                in_pool<TensorMap>({{tensor_address(plan, "w", 256), 7, 0, 3, 2, 1,
+                                     in_pool<TensorMapAxis>({{64, 4, 32, 1}, {9, 256, 8, 2}}), 2}});
             Graph &graph = plan.graphs[0];
             graph.nodes[0].kind = NODE_KERNEL;
-            graph.nodes[0].launch = {0, {1, 1, 1}, {32, 1, 1}, 0,
+            graph.nodes[0].launch = {
+                0,
+                {1, 1, 1},
+                {32, 1, 1},
+                0,
                 {in_pool(std::vector<uint8_t>(kernel.argument_bytes)), kernel.argument_bytes},
-                in_pool<Relocation>({{RELOCATE_TENSOR_MAP, at, 0, {}}}), 1, nullptr, 0};
+                in_pool<Relocation>({{RELOCATE_TENSOR_MAP, at, 0, {}}}),
+                1,
+                nullptr,
+                0};
             plan.module_count = plan.kernel_count = plan.tensor_map_count = graph.node_count = 1;
             graph.edge_count = 0;
         });
@@ -40,9 +48,9 @@ TEST_F(TensorMaps, OneIsEncodedIntoTheArgumentsWithTheBoundAddress) {
     ASSERT_OK(load());
     std::vector<uint64_t> words(6);
     std::memcpy(words.data(), &fake.executables.front().graph.nodes.front().arguments[at], 48);
-    EXPECT_EQ(words, (std::vector<uint64_t>{reinterpret_cast<uint64_t>(weights) + 256,
-                                            0x07'00'03'02'01'02, 64, 0x0020'0001, 9,
-                                            0x100'0008'0002}));
+    EXPECT_EQ(words,
+              (std::vector<uint64_t>{reinterpret_cast<uint64_t>(weights) + 256, 0x07'00'03'02'01'02,
+                                     64, 0x0020'0001, 9, 0x100'0008'0002}));
 }
 
 } // namespace

@@ -20,5 +20,7 @@ graphs:
   step:
     - launch: softmax(in x, out chances, i32 250)
       grid: 16
+      block: 256
     - launch: square(in x, out squared, f32 0.5)
       grid: 1
+      block: 128
