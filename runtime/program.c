@@ -79,10 +79,10 @@ static Status load_graph(Program *program, size_t index, double *mark) {
     CUgraph built;
     CUgraphExec exec = NULL;
     TRY(CUDA(driver, cuGraphCreate, &built, 0));
-    Status status =
-        graph_build(&(Linkage){&program->device, program->plan, program->functions,
-                               program->details, &program->memory, &program->communicators, &program->matmuls},
-                    graph, built);
+    Status status = graph_build(&(Linkage){&program->device, program->plan, program->functions,
+                                           program->details, &program->memory,
+                                           &program->communicators, &program->matmuls},
+                                graph, built);
     lap(mark, &program->times.build);
     if (!status) status = CUDA(driver, cuGraphInstantiateWithFlags, &exec, built, 0);
     driver->cuGraphDestroy(built);
@@ -134,8 +134,19 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
     return STATUS_OK;
 }
 
+static bool has_peers(const Program *program) {
+    bool has_collectives = false, has_others = false;
+    for (size_t i = 0; i < program->plan->graph_count; i++)
+        has_collectives |= program->has_collectives[i];
+    for (size_t i = 0; i < program->communicators.count; i++)
+        has_others |= program->communicators.items[i].communicator->size > 1;
+    return has_collectives && has_others;
+}
+
 Status program_build(Program *program) {
     double mark = clock_now();
+    program->pins_arena = program->memory.arena && has_peers(program);
+    if (program->pins_arena) program->memory.arena->pins++;
     for (size_t i = 0; i < program->plan->graph_count; i++) TRY(load_graph(program, i, &mark));
     program->ready = true;
     return STATUS_OK;
@@ -274,6 +285,7 @@ void program_unload(Program *program) {
     failure_save(&saved, STATUS_INVALID);
     Arena *arena = program->memory.arena;
     if (arena && arena->scratch_user == program) arena->scratch_user = NULL;
+    if (arena && program->pins_arena) arena->pins--;
     bool pushed, can_wait = true;
     device_enter(&program->device, &pushed);
     for (size_t i = 0; i < program->communicators.count; i++)

@@ -29,7 +29,16 @@ python_test(
         "conftest.py",
         "cuda_driver.py",
         "//tests/kernels:cases",
+    name = "foreign_test",
+    data = [
+        "conftest.py",
+        "//tests/programs:foreign",
     ],
+)
+
+python_test(
+    name = "matmul_test",
+    data = ["conftest.py"],
 )
 
 python_test(
@@ -110,6 +119,7 @@ sh_test(
         ":kernels_test",
         "//tests:conftest.py",
         "//tests/kernels:cases",
+        "//tests/programs:foreign",
         "//tools/command:megaaot",
     ],
     tags = ["manual"],
