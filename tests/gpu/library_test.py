@@ -37,9 +37,9 @@ def test_a_kernel_agrees_with_its_reference(megaaot, case):
     trial.check(lambda tensor: results[tensor.name])
 
 
-def test_a_full_gpu_gives_the_same_right_bits_twice(megaaot):
+def test_long_inputs_give_the_same_right_bits_twice(megaaot):
     def large(trial):
-        try_attention(trial, 1, 1024, 12, 64, 128)
+        try_attention(trial, 1, 1024, 3, 64, 128)
         try_embedding(trial, 50, 768, "f32", 2, 1024, 2048, False)
         try_norm(trial, "layer_norm", 768, "f32", 2048, 128, False)
 

@@ -192,32 +192,25 @@ def rotary(trial):
 
 
 def try_attention(trial, batch, sequence, heads, size, rows, deviation=1):
-    shape = batch, sequence, heads, size
+    shape, per_query = (batch, sequence, heads, size), (batch, heads, sequence)
     qkv = trial.random("bf16", batch, sequence, 3, heads, size, deviation=deviation)
-    y, dy, dqkv = (
-        trial.blank("bf16", *shape),
-        trial.random("bf16", *shape),
-        trial.blank("bf16", *qkv.value.shape),
-    )
-    log_sums, deltas = (
-        trial.blank("f32", batch, heads, sequence),
-        trial.scratch(batch, heads, sequence),
-    )
+    outputs = reference.attention(qkv.value)
+    y, log_sums = trial.blank("bf16", *shape), trial.blank("f32", *per_query)
+    # The backward starts from the reference's results, so that its errors are its own.
+    kept_y, kept_sums = trial.given("bf16", outputs[0]), trial.given("f32", outputs[1])
+    dy, dqkv = trial.random("bf16", *shape), trial.blank("bf16", *qkv.value.shape)
+    deltas = trial.scratch(*per_query)
     for name, *tensors in (
         ("attention", qkv, y, log_sums),
-        ("attention_backward_q", dy, qkv, y, log_sums, deltas, dqkv),
-        ("attention_backward_kv", dy, qkv, log_sums, deltas, dqkv),
+        ("attention_backward_q", dy, qkv, kept_y, kept_sums, deltas, dqkv),
+        ("attention_backward_kv", dy, qkv, kept_sums, deltas, dqkv),
     ):
         entry, grid = f"{name}<{heads}, {size}, {rows}>", (batch * heads, ceil_div(sequence, rows))
         trial.launch("attention", entry, *tensors, *i32(sequence), grid=grid, block=128)
-    outputs, gradient = (
-        reference.attention(qkv.value),
-        reference.attention_backward(dy.value, qkv.value),
-    )
-    # Chances and their gradients are rounded to bf16, so errors go with the size of a position's row.
+    gradient = reference.attention_backward(dy.value, qkv.value, kept_y.value)
+    # Chances and their gradients are rounded to bf16, so errors go with the size of a whole row.
     for tensor, values in ((y, outputs[0]), (dqkv, gradient)):
-        largest = np.abs(values).max(-1, keepdims=True)
-        tensor.expect(values, 0.02 * deviation**2, floor=0.01 * largest)
+        tensor.expect(values, 1e-4, floor=0.01 * np.abs(values).max(-1, keepdims=True))
     log_sums.expect(outputs[1])
 
 

@@ -34,7 +34,8 @@ def test_every_kernel_compiles_with_no_warning_and_no_variable(megaaot):
     result = megaaot("build", trial.write_manifest(megaaot.directory), "--arch=sm_80,sm_90")
     assert "warning" not in result.stderr
     for arch in ("sm_80", "sm_90"):
-        (graph,) = megaaot.json("inspect", f"{trial.name}.lock", f"--arch={arch}")["graphs"]
+        (bundle,) = megaaot.json("inspect", f"{trial.name}.lock", f"--arch={arch}")["bundles"]
+        (graph,) = bundle["graphs"]
         assert len(graph["nodes"]) == len(trial.launches)
         assert graph["edges"] == []
 

@@ -86,12 +86,11 @@ def attention(qkv):
     return (chances @ v).swapaxes(1, 2), log_sums / np.log(2)
 
 
-def attention_backward(dy, qkv):
+def attention_backward(dy, qkv, y):
     q, k, v = qkv.transpose(2, 0, 3, 1, 4)
     chances, dy = causal_softmax(q, k)[0], dy.swapaxes(1, 2)
-    dchances = dy @ v.swapaxes(-1, -2)
-    dscores = chances * (dchances - (chances * dchances).sum(-1, keepdims=True))
-    dscores /= np.sqrt(q.shape[-1])
+    deltas = (dy * y.swapaxes(1, 2)).sum(-1, keepdims=True)
+    dscores = chances * (dy @ v.swapaxes(-1, -2) - deltas) / np.sqrt(q.shape[-1])
     parts = dscores @ k, dscores.swapaxes(-1, -2) @ q, chances.swapaxes(-1, -2) @ dy
     return np.stack(parts).transpose(1, 3, 0, 2, 4)
 

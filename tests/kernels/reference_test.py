@@ -72,7 +72,7 @@ def test_attention():
     qkv = leaf(2, 5, 3, 4, 8)
     y = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True).transpose(1, 2)
     same(reference.attention(array(qkv))[0], y)
-    same(reference.attention_backward(backward(y), array(qkv)), qkv.grad)
+    same(reference.attention_backward(backward(y), array(qkv), array(y)), qkv.grad)
 
 
 def test_cross_entropy():
