@@ -1,6 +1,7 @@
 #include "bundle/describe.h"
 
 #include "bundle/collective.h"
+#include "bundle/matmul.h"
 
 static const char *const node_kinds[NODE_KIND_COUNT] = {"kernel", "memset", "copy", "call",
                                                         "empty"};
@@ -26,14 +27,24 @@ const char *node_label(Pool *pool, const Plan *plan, const Node *node) {
     Collective collective;
     if (as_collective(pool, node, &collective)) return collective_label(pool, plan, &collective);
     if (node->kind == NODE_KERNEL) return plan->kernels[node->launch.kernel].name;
-    if (node->kind == NODE_CALL) return node->call.function;
+    const char *kind = node->kind == NODE_CALL ? node->call.function : node_kinds[node->kind];
     Address to = {ADDRESS_NULL, 0, 0};
+    Matmul matmul;
+    if (node_is_matmul(node) && matmul_from_node(pool, node, &matmul) == STATUS_OK)
+        to = matmul.operands[MATMUL_RESULT].address;
     if (node->kind == NODE_MEMSET) to = node->memset.to;
     if (node->kind == NODE_COPY) to = node->copy.to.address;
     const char *label = NULL;
     if (to.kind == ADDRESS_TENSOR)
-        label = pool_format(pool, "%s %s", node_kinds[node->kind], plan->tensors[to.index].name);
-    return label ? label : node_kinds[node->kind];
+        label = pool_format(pool, "%s %s", kind, plan->tensors[to.index].name);
+    return label ? label : kind;
+}
+
+const uint32_t *launch_attribute(const Launch *launch, LaunchAttributeKind kind) {
+    for (size_t i = 0; i < launch->attribute_count; i++)
+        if (launch->attributes[i].kind == kind && launch->attributes[i].values[0])
+            return launch->attributes[i].values;
+    return NULL;
 }
 
 static void write_triple(Json *json, const char *name, const uint32_t values[3]) {
@@ -87,6 +98,10 @@ static void write_node(Json *json, const Plan *plan, const Node *node) {
         write_triple(json, "grid", node->launch.grid);
         write_triple(json, "block", node->launch.block);
         json_count(json, "shared", node->launch.shared);
+        const uint32_t *cluster = launch_attribute(&node->launch, LAUNCH_CLUSTER);
+        if (cluster) write_triple(json, "cluster", cluster);
+        if (launch_attribute(&node->launch, LAUNCH_COOPERATIVE))
+            json_value(json, "cooperative", value_bool(true));
     }
     Collective collective;
     if (as_collective(json->text.pool, node, &collective)) write_collective(json, &collective);
@@ -105,6 +120,15 @@ static void write_graph(Json *json, const Plan *plan, const Graph *graph) {
         json_count(json, "from", graph->edges[i].from);
         json_count(json, "to", graph->edges[i].to);
         json_string(json, "kind", edge_kinds[graph->edges[i].kind]);
+        json_end_object(json);
+    }
+    json_end_array(json);
+    json_begin_array(json, "blocks");
+    for (size_t i = 0; i < graph->block_count; i++) {
+        json_begin_object(json, NULL);
+        json_string(json, "name", graph->blocks[i].name);
+        json_count(json, "first", graph->blocks[i].first);
+        json_count(json, "count", graph->blocks[i].count);
         json_end_object(json);
     }
     json_end_array(json);

@@ -214,7 +214,8 @@ static Status check_matmul(const Plan *plan, const Node *node) {
     pool_free(&pool);
     for (MatmulPart part = 0; part < MATMUL_PART_COUNT && !status; part++)
         if (matmul_has(&matmul, part))
-            status = check_address(plan, matmul.operands[part].address, matmul_bytes(&matmul, part));
+            status =
+                check_address(plan, matmul.operands[part].address, matmul_bytes(&matmul, part));
     return status;
 }
 

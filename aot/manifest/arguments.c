@@ -10,7 +10,8 @@
 // As CUDA 13 declares CUtensorMap.
 enum { TENSOR_MAP_ALIGNMENT = 128 };
 
-static Status write_float(const Lowering *lowering, Type type, const Expression *expression, uint8_t *to) {
+static Status write_float(const Lowering *lowering, Type type, const Expression *expression,
+                          uint8_t *to) {
     Value value;
     const Place place = expression_place(expression);
     TRY(expression_evaluate(expression, lowering->fields, true, &value));
@@ -29,7 +30,8 @@ static Status write_float(const Lowering *lowering, Type type, const Expression 
     return STATUS_OK;
 }
 
-static Status write_integer(const Lowering *lowering, Type type, const Expression *expression, uint8_t *to) {
+static Status write_integer(const Lowering *lowering, Type type, const Expression *expression,
+                            uint8_t *to) {
     const uint32_t size = type_size(type);
     const bool is_signed = type >= TYPE_I8 && type <= TYPE_I64;
     const int bits = type == TYPE_BOOL ? 1 : 8 * (int)size - (is_signed || size == 8);
@@ -39,8 +41,8 @@ static Status write_integer(const Lowering *lowering, Type type, const Expressio
     if (value.type != VALUE_BOOL) {
         const char *what = pool_format(lowering->pool, "this %s", type_names[type]);
         NEED(what);
-        TRY(expression_integer(expression, lowering->fields, what, is_signed ? -most - 1 : 0,
-                               most, &value.integer));
+        TRY(expression_integer(expression, lowering->fields, what, is_signed ? -most - 1 : 0, most,
+                               &value.integer));
     }
     for (uint32_t i = 0; i < size; i++) to[i] = (uint8_t)((uint64_t)value.integer >> 8 * i);
     return STATUS_OK;
@@ -48,7 +50,8 @@ static Status write_integer(const Lowering *lowering, Type type, const Expressio
 
 static bool is_float(Type type) { return type == TYPE_F32 || type == TYPE_F64; }
 
-Status value_encode(const Lowering *lowering, Type type, const Expression *expression, uint8_t *to) {
+Status value_encode(const Lowering *lowering, Type type, const Expression *expression,
+                    uint8_t *to) {
     return (is_float(type) ? write_float : write_integer)(lowering, type, expression, to);
 }
 
@@ -62,7 +65,8 @@ static uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit -
 
 static Layout layout_of(const Argument *argument) {
     if (argument->map) return (Layout){TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT, 1};
-    if (argument->use == USE_VALUE) return (Layout){type_size(argument->type), type_size(argument->type), 1};
+    if (argument->use == USE_VALUE)
+        return (Layout){type_size(argument->type), type_size(argument->type), 1};
     if (argument->use != USE_OPEN) return (Layout){sizeof(uint64_t), sizeof(uint64_t), 1};
     Layout whole = {0, 1, 1};
     while (argument[whole.length].use != USE_CLOSE) {
@@ -76,7 +80,8 @@ static Layout layout_of(const Argument *argument) {
 
 static Status write_argument(const Lowering *lowering, const Argument *argument, uint32_t at,
                              uint8_t *block, Launch *launch) {
-    if (argument->use == USE_VALUE) return value_encode(lowering, argument->type, argument->value, block + at);
+    if (argument->use == USE_VALUE)
+        return value_encode(lowering, argument->type, argument->value, block + at);
     if (argument->use == USE_NULL) return STATUS_OK;
     if (argument->use == USE_OPEN) {
         uint64_t offset = 0;
@@ -92,15 +97,18 @@ static Status write_argument(const Lowering *lowering, const Argument *argument,
     Relocation relocation = {.at = at, .address = lowering_address(lowering, argument)};
     if (argument->map) {
         TRY(launch_needs_hopper(lowering, argument->place, "a tensor map"));
-        TRY(tensor_map_lower(lowering->pool, argument, relocation.address, lowering->fields, lowering->plan));
-        relocation = (Relocation){RELOCATE_TENSOR_MAP, at, .tensor_map = (uint32_t)lowering->plan->tensor_map_count - 1};
+        TRY(tensor_map_lower(lowering->pool, argument, relocation.address, lowering->fields,
+                             lowering->plan));
+        relocation = (Relocation){RELOCATE_TENSOR_MAP, at,
+                                  .tensor_map = (uint32_t)lowering->plan->tensor_map_count - 1};
     }
     APPEND(lowering->pool, launch->relocations, launch->relocation_count, relocation);
     return STATUS_OK;
 }
 
 static char kind_of(const Argument *argument) {
-    if (argument->use == USE_VALUE) return is_float(argument->type) ? PARAMETER_FLOAT : PARAMETER_INTEGER;
+    if (argument->use == USE_VALUE)
+        return is_float(argument->type) ? PARAMETER_FLOAT : PARAMETER_INTEGER;
     return argument->map || argument->use == USE_OPEN ? PARAMETER_OTHER : PARAMETER_POINTER;
 }
 
@@ -120,17 +128,21 @@ static const char *argument_name(const Argument *argument) {
     return argument->use == USE_OPEN ? "struct" : "tensor's pointer";
 }
 
-static Status check_argument(const Lowering *lowering, const Step *step, const Argument *argument, size_t index) {
+static Status check_argument(const Lowering *lowering, const Step *step, const Argument *argument,
+                             size_t index) {
     const char *kernel = lowering->manifest->kernels[step->kernel].name,
                *kinds = lowering->kernels[step->kernel].parameter_kinds;
     const uint64_t given = layout_of(argument).size;
     const uint32_t taken = lowering->details[step->kernel].parameters[index].size;
     if (given != taken)
         return MISTAKE(argument->place, "argument %zu of '%s' is %u byte%s, and this %s is %zu",
-                       index + 1, kernel, taken, taken == 1 ? "" : "s", argument_name(argument), (size_t)given);
-    if (index < strlen(kinds) && kinds[index] != PARAMETER_OTHER && tolower(kinds[index]) != kind_of(argument))
+                       index + 1, kernel, taken, taken == 1 ? "" : "s", argument_name(argument),
+                       (size_t)given);
+    if (index < strlen(kinds) && kinds[index] != PARAMETER_OTHER &&
+        tolower(kinds[index]) != kind_of(argument))
         return MISTAKE(argument->place, "argument %zu of '%s' is %s, and this is %s", index + 1,
-                       kernel, kind_name((char)tolower(kinds[index])), kind_name(kind_of(argument)));
+                       kernel, kind_name((char)tolower(kinds[index])),
+                       kind_name(kind_of(argument)));
     return STATUS_OK;
 }
 
@@ -143,18 +155,21 @@ static Status check_promise(const Lowering *lowering, const Step *step, const Ar
     if (argument->use != USE_VALUE && argument->use != USE_NULL) {
         const Address address = lowering_address(lowering, argument);
         bits = address.offset;
-        if (address.kind == ADDRESS_TENSOR) bits |= lowering->plan->tensors[address.index].alignment;
+        if (address.kind == ADDRESS_TENSOR)
+            bits |= lowering->plan->tensors[address.index].alignment;
     }
     if (bits % 16 == 0) return STATUS_OK;
-    return MISTAKE(argument->place,
-                   "argument %zu may not be a multiple of 16; take :16 out of the kernel's signature",
-                   index + 1);
+    return MISTAKE(
+        argument->place,
+        "argument %zu may not be a multiple of 16; take :16 out of the kernel's signature",
+        index + 1);
 }
 
 Status arguments_lower(const Lowering *lowering, const Step *step, Launch *launch) {
     const CubinKernel *kernel = &lowering->details[step->kernel];
     size_t count = 0;
-    for (size_t i = 0; i < step->argument_count; i += layout_of(&step->arguments[i]).length) count++;
+    for (size_t i = 0; i < step->argument_count; i += layout_of(&step->arguments[i]).length)
+        count++;
     if (count != kernel->parameter_count)
         return MISTAKE(step->place, "'%s' takes %zu argument%s, and this gives %zu",
                        lowering->manifest->kernels[step->kernel].name, kernel->parameter_count,

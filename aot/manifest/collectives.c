@@ -59,7 +59,8 @@ Status collective_read(const Scope *scope, const Item *item, GraphSpec *graph) {
     const Item *sides, *root = item_member(item, "root");
     while (!(sides = item_member(item, collective_names[spec->kind]))) spec->kind++;
     step.place = sides->place;
-    TRY(scope_read_sides(scope, sides, collective_names[spec->kind], form_of(spec->kind), !has_pieces(spec->kind), &step));
+    TRY(scope_read_sides(scope, sides, collective_names[spec->kind], form_of(spec->kind),
+                         !has_pieces(spec->kind), &step));
     TRY(communicator_read(manifest, item, &spec->communicator));
     TRY(manifest_choice(item, "reduction", reduction_names, &spec->reduction));
     if (root) TRY(scope_expression(scope, root, "root", &spec->root));
@@ -74,15 +75,18 @@ Status collective_read(const Scope *scope, const Item *item, GraphSpec *graph) {
 
 static Status count_elements(Pool *pool, const Step *step, const Plan *plan,
                              Collective *collective) {
-    const Tensor from = view_as_tensor(step->arguments[0].view, &plan->tensors[collective->from.index]),
-                 to = view_as_tensor(step->arguments[step->argument_count - 1].view, &plan->tensors[collective->to.index]);
+    const Tensor from = view_as_tensor(step->arguments[0].view,
+                                       &plan->tensors[collective->from.index]),
+                 to = view_as_tensor(step->arguments[step->argument_count - 1].view,
+                                     &plan->tensors[collective->to.index]);
     const bool is_gather = collective->kind == COLLECTIVE_ALL_GATHER;
     const Tensor *piece = is_gather ? &from : &to, *whole = is_gather ? &to : &from;
     const uint64_t pieces = has_pieces(collective->kind) ? collective->ranks : 1;
     collective->type = from.type;
     collective->count = tensor_bytes(piece) / type_size(from.type);
     uint64_t total;
-    if (!__builtin_mul_overflow(collective->count, pieces, &total) && total == tensor_bytes(whole) / type_size(from.type))
+    if (!__builtin_mul_overflow(collective->count, pieces, &total) &&
+        total == tensor_bytes(whole) / type_size(from.type))
         return STATUS_OK;
     const Status status = MISTAKE(step->place, "'%s' is %s and '%s' is %s; ", whole->name,
                                   tensor_show(pool, whole), piece->name, tensor_show(pool, piece));
@@ -116,7 +120,8 @@ Status collective_lower(Pool *pool, const Manifest *manifest, const Field *field
                              .root = (uint32_t)root,
                              .ranks = (uint32_t)ranks};
     if (bucket) {
-        collective.type = from.kind == ADDRESS_REGION ? bucket->type : plan->tensors[from.index].type;
+        collective.type =
+            from.kind == ADDRESS_REGION ? bucket->type : plan->tensors[from.index].type;
         collective.count = bucket->length;
     } else {
         TRY(count_elements(pool, step, plan, &collective));

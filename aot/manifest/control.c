@@ -83,7 +83,8 @@ Status run_read(const Scope *scope, const Item *item, GraphSpec *graph) {
     NEW(scope->pool, control, 1);
     TRY(scope_cursor(scope, item_member(item, "run"), "run", &cursor));
     TRY(scope_read_path(scope, &cursor, &control->path, &layer, &place, &name));
-    TRY(at_place(place, named_find(NAMED(layer->routines, layer->routine_count), "routine", name, &index)));
+    TRY(at_place(
+        place, named_find(NAMED(layer->routines, layer->routine_count), "routine", name, &index)));
     control->routine = &layer->routines[index];
     return add_call(scope, &cursor, (Step){STEP_RUN, place, .control = control}, graph);
 }
@@ -110,7 +111,9 @@ static Status find_each(const Scope *scope, Place place, const char *name, const
             is_seen[layer - manifest->layers] = true;
             const Routine *routine = layer_routine(layer, name);
             if (routine && *found && !take_the_same(routine, *found))
-                return MISTAKE(place, "the routines '%s' on lines %u and %u take different arguments; make them alike, or rename one",
+                return MISTAKE(place,
+                               "the routines '%s' on lines %u and %u take different arguments; "
+                               "make them alike, or rename one",
                                name, (*found)->place.line, routine->place.line);
             if (routine)
                 *found = routine;

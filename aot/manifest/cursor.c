@@ -36,8 +36,9 @@ Status cursor_unexpected(Cursor *cursor, const char *expected) {
 }
 
 Status cursor_expect(Cursor *cursor, char symbol) {
-    return cursor_accept(cursor, symbol) ? STATUS_OK
-                                         : cursor_unexpected(cursor, (char[]){'\'', symbol, '\'', '\0'});
+    return cursor_accept(cursor, symbol)
+               ? STATUS_OK
+               : cursor_unexpected(cursor, (char[]){'\'', symbol, '\'', '\0'});
 }
 
 Status cursor_expect_end(Cursor *cursor) {
@@ -57,7 +58,8 @@ Status cursor_name(Cursor *cursor, const char *what, const char **name) {
 bool cursor_accept_word(Cursor *cursor, const char *word) {
     const size_t length = strlen(word);
     cursor_place(cursor);
-    if (strncmp(cursor->at, word, length) != 0 || (name_length(word) && name_length(cursor->at + length)))
+    if (strncmp(cursor->at, word, length) != 0 ||
+        (name_length(word) && name_length(cursor->at + length)))
         return false;
     cursor->at += length;
     return true;

@@ -32,7 +32,8 @@ static void write_kernel(Text *text, const KernelSpec *kernel) {
     text_add(text, "\n");
 }
 
-static void write_list(Text *text, const char *before, const Expression *const *expressions, size_t count) {
+static void write_list(Text *text, const char *before, const Expression *const *expressions,
+                       size_t count) {
     text_add(text, before);
     for (size_t i = 0; i < count; i++) write_expression(text, " ", expressions[i], "1");
 }
@@ -43,7 +44,8 @@ static void write_optional(Text *text, const char *before, const Expression *exp
 
 static void write_reference(Text *text, const Reference *reference) {
     // Only a bucket's all-reduce has none.
-    text_format(text, " %s%s", reference ? reference->path.text : "", reference ? reference->name : WIRE_NAME);
+    text_format(text, " %s%s", reference ? reference->path.text : "",
+                reference ? reference->name : WIRE_NAME);
     for (size_t i = 0; reference && i < reference->subscript_count; i++) {
         const Subscript subscript = reference->subscripts[i];
         write_expression(text, "[", subscript.first, "");
@@ -58,7 +60,8 @@ static void write_arguments(Text *text, const Step *step) {
     for (size_t i = 0; i < step->argument_count; i++) {
         const Argument *argument = &step->arguments[i];
         const bool is_typed = argument->use == USE_VALUE && step->kind == STEP_LAUNCH;
-        text_format(text, "%s%s", i ? ", " : "", is_typed ? type_names[argument->type] : uses[argument->use]);
+        text_format(text, "%s%s", i ? ", " : "",
+                    is_typed ? type_names[argument->type] : uses[argument->use]);
         write_optional(text, " ", argument->value);
         if (is_tensor(argument)) write_reference(text, argument->reference);
         if (argument->map) text_format(text, " as %s", argument->map->name);
@@ -79,7 +82,9 @@ static void write_launch(Text *text, const LaunchSpec *launch) {
 static void write_steps(Text *text, const Manifest *manifest, const GraphSpec *graph);
 
 static void write_control(Text *text, const Manifest *manifest, const Control *control) {
-    if (control->routine) text_format(text, " %s%s", control->path.count ? control->path.text : "", control->routine->name);
+    if (control->routine)
+        text_format(text, " %s%s", control->path.count ? control->path.text : "",
+                    control->routine->name);
     write_optional(text, " if ", control->condition);
     write_optional(text, " repeat ", control->count);
     write_optional(text, " backwards ", control->backwards);
@@ -91,15 +96,16 @@ static void write_control(Text *text, const Manifest *manifest, const Control *c
 }
 
 static void write_step(Text *text, const Manifest *manifest, const Step *step) {
-    static const char *const kinds[] = {"zero", "launch", "collective", "sync", "copy", "matmul", "group", "run", "each"};
+    static const char *const kinds[] = {"zero",   "launch", "collective", "sync", "copy",
+                                        "matmul", "group",  "run",        "each"};
     const CollectiveSpec *collective = &step->collective;
     text_format(text, "  %s", kinds[step->kind]);
     write_arguments(text, step);
     if (step->kind == STEP_SYNC) text_format(text, " %s", manifest->gradients[step->group].name);
     if (step->no_sync) text_format(text, " no_sync %s", step->no_sync->text);
     if (step->kind == STEP_COLLECTIVE) {
-        text_format(text, " %s on %s %s", collective_names[collective->kind], collective->communicator,
-                    reduction_names[collective->reduction]);
+        text_format(text, " %s on %s %s", collective_names[collective->kind],
+                    collective->communicator, reduction_names[collective->reduction]);
         write_expression(text, " root ", collective->root, "0");
     }
     if (step->launch) {
@@ -117,9 +123,11 @@ static void write_steps(Text *text, const Manifest *manifest, const GraphSpec *g
 
 static void write_tensor(Text *text, const Manifest *manifest, const TensorSpec *tensor) {
     const GlobalSpec *global = tensor->global;
-    text_format(text, "%s %s ", tensor->is_local ? "local" : role_names[tensor->role], tensor->name);
+    text_format(text, "%s %s ", tensor->is_local ? "local" : role_names[tensor->role],
+                tensor->name);
     write_list(text, type_names[tensor->type], tensor->shape, tensor->rank);
-    if (tensor->group) text_format(text, " in group %s", manifest->gradients[tensor->group - 1].name);
+    if (tensor->group)
+        text_format(text, " in group %s", manifest->gradients[tensor->group - 1].name);
     if (global) {
         text_format(text, " global of %s ", manifest->kernels[global->kernel].name);
         value_write(text, value_string(global->symbol));
@@ -130,9 +138,11 @@ static void write_tensor(Text *text, const Manifest *manifest, const TensorSpec 
 
 static void write_layer(Text *text, const Manifest *manifest, const Layer *layer) {
     text_format(text, "layer %s(", layer->name);
-    for (size_t i = 0; i < layer->parameter_count; i++) text_format(text, " %s", layer->parameters[i]);
+    for (size_t i = 0; i < layer->parameter_count; i++)
+        text_format(text, " %s", layer->parameters[i]);
     text_add(text, ")\n");
-    for (size_t i = 0; i < layer->tensor_count; i++) write_tensor(text, manifest, &layer->tensors[i]);
+    for (size_t i = 0; i < layer->tensor_count; i++)
+        write_tensor(text, manifest, &layer->tensors[i]);
     for (size_t i = 0; i < layer->part_count; i++) {
         const PartSpec *part = &layer->parts[i];
         text_format(text, "part %s ", part->name);
@@ -145,7 +155,8 @@ static void write_layer(Text *text, const Manifest *manifest, const Layer *layer
         text_format(text, "routine %s", routine->name);
         for (size_t i = 0; i < routine->formal_count; i++) {
             const Formal formal = routine->formals[i];
-            text_format(text, ", %s %s", formal.use == USE_VALUE ? "value" : use_names[formal.use], formal.name);
+            text_format(text, ", %s %s", formal.use == USE_VALUE ? "value" : use_names[formal.use],
+                        formal.name);
         }
         text_add(text, "\n");
         write_steps(text, manifest, &routine->body);
@@ -176,8 +187,10 @@ static void write_gradients(Text *text, const Manifest *manifest, const Gradient
 
 void manifest_describe(Text *text, const Manifest *manifest) {
     for (size_t i = 0; i < manifest->kernel_count; i++) write_kernel(text, &manifest->kernels[i]);
-    for (size_t i = 0; i < manifest->tensor_map_count; i++) write_tensor_map(text, &manifest->tensor_maps[i]);
-    for (size_t i = 0; i < manifest->layer_count; i++) write_layer(text, manifest, &manifest->layers[i]);
+    for (size_t i = 0; i < manifest->tensor_map_count; i++)
+        write_tensor_map(text, &manifest->tensor_maps[i]);
+    for (size_t i = 0; i < manifest->layer_count; i++)
+        write_layer(text, manifest, &manifest->layers[i]);
     write_layer(text, manifest, &manifest->root);
     for (size_t g = 0; g < manifest->graph_count; g++) {
         text_format(text, "graph %s\n", manifest->graphs[g].name);

@@ -57,7 +57,9 @@ static Status parse_string(Cursor *cursor, Place place, const Expression **out) 
     const char *text = pool_copy(cursor->pool, start, (size_t)(end - start));
     NEED(text);
     cursor->at = end + 1;
-    return make(cursor, (Expression){.operation = LITERAL, .place = place, .literal = value_string(text)}, out);
+    return make(cursor,
+                (Expression){.operation = LITERAL, .place = place, .literal = value_string(text)},
+                out);
 }
 
 static Status parse_number(Cursor *cursor, Place place, const Expression **out) {
@@ -168,7 +170,8 @@ static Status parse_sum(Cursor *cursor, const Expression **out) {
 
 static Status parse_negation(Cursor *cursor, const Expression **out) {
     const Place place = cursor_place(cursor);
-    if (!field_find(cursor->fields, cursor->field_count, "not") && cursor_accept_word(cursor, "not")) {
+    if (!field_find(cursor->fields, cursor->field_count, "not") &&
+        cursor_accept_word(cursor, "not")) {
         TRY(count_terms(cursor, 1));
         TRY(parse_negation(cursor, out));
         return make(cursor, (Expression){.operation = NOT, .place = place, .left = *out}, out);
@@ -237,4 +240,3 @@ void expression_write(Text *text, const Expression *expression) {
     }
     text_add(text, ")");
 }
-

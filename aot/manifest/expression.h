@@ -43,7 +43,7 @@ Status expression_evaluate(const Expression *expression, const Field *fields, bo
 Status expression_integer(const Expression *expression, const Field *fields, const char *what,
                           int64_t least, int64_t most, int64_t *integer);
 Status expression_truth(const Expression *expression, const Field *fields, const char *what,
- bool *truth);
+                        bool *truth);
 // An integer or a float.
 Status expression_real(const Expression *expression, const Field *fields, const char *what,
                        double least, double most, double *real);

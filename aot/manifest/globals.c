@@ -30,7 +30,8 @@ Status global_read(const Scope *scope, Member member, const GlobalSpec **global,
                                            "kernel", kernel->text, &made->kernel)));
     if (symbol) TRY(item_expect(symbol, ITEM_SCALAR, "symbol"));
     made->symbol = (symbol ? symbol : member.name)->text;
-    return value ? scope_read_list(scope, value, "value", "give numbers, or leave it out", read_value, made)
+    return value ? scope_read_list(scope, value, "value", "give numbers, or leave it out",
+                                   read_value, made)
                  : STATUS_OK;
 }
 
@@ -41,8 +42,9 @@ static Status find_variable(const Lowering *lowering, const TensorSpec *spec, ui
         if (strcmp(variable->symbol, suggestion.wanted) == 0) return STATUS_OK;
         suggestion_offer(&suggestion, variable->symbol);
     }
-    const Status status = MISTAKE(spec->place, "the module of kernel '%s' has no variable '%s'",
-                                  lowering->plan->kernels[spec->global->kernel].name, suggestion.wanted);
+    const Status status =
+        MISTAKE(spec->place, "the module of kernel '%s' has no variable '%s'",
+                lowering->plan->kernels[spec->global->kernel].name, suggestion.wanted);
     suggestion_explain(&suggestion);
     return status;
 }
@@ -54,14 +56,19 @@ static Status add_values(const Lowering *lowering, const TensorSpec *spec, const
     Plan *plan = lowering->plan;
     uint8_t *bytes;
     if (name_index(value_types, type_names[tensor->type]) < 0)
-        return MISTAKE(place, "a manifest has no %s values; declare it as integers of that size, and give their bits",
-                       type_names[tensor->type]);
+        return MISTAKE(
+            place,
+            "a manifest has no %s values; declare it as integers of that size, and give their bits",
+            type_names[tensor->type]);
     if (global->value_count != 1 && global->value_count != count)
-        return MISTAKE(place, "'%s' has %" PRIu64 " elements, and this gives %zu; give one for each, or one for all",
+        return MISTAKE(place,
+                       "'%s' has %" PRIu64
+                       " elements, and this gives %zu; give one for each, or one for all",
                        tensor->name, count, global->value_count);
     NEW(lowering->pool, bytes, count * size);
     for (size_t i = 0; i < count; i++)
-        TRY(value_encode(lowering, spec->type, global->values[i % global->value_count], bytes + i * size));
+        TRY(value_encode(lowering, spec->type, global->values[i % global->value_count],
+                         bytes + i * size));
     APPEND(lowering->pool, plan->constants, plan->constant_count,
            (Constant){{ADDRESS_REGION, tensor->region, 0}, {bytes, count * size}});
     return STATUS_OK;
@@ -76,10 +83,12 @@ static Status lower_global(Lowering *lowering, uint32_t index) {
     TRY(find_variable(lowering, spec, module, &variable));
     if (variable.size != tensor_bytes(tensor))
         return MISTAKE(spec->place, "the variable '%s' has %" PRIu64 " bytes, and %s has %" PRIu64,
-                       variable.symbol, variable.size, tensor_show(lowering->pool, tensor), tensor_bytes(tensor));
+                       variable.symbol, variable.size, tensor_show(lowering->pool, tensor),
+                       tensor_bytes(tensor));
     for (size_t i = 0; i < lowering->global_count; i++) {
         const Tensor *other = &plan->tensors[lowering->globals[i].tensor];
-        if (lowering->globals[i].module == module && strcmp(plan->regions[other->region].symbol, variable.symbol) == 0)
+        if (lowering->globals[i].module == module &&
+            strcmp(plan->regions[other->region].symbol, variable.symbol) == 0)
             return MISTAKE(spec->place, "'%s' already names this variable; keep one", other->name);
     }
     tensor->region = (uint32_t)plan->region_count;

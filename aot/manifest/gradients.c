@@ -26,8 +26,7 @@ static Status check_hook_argument(const Manifest *manifest, const Argument *argu
         return argument->map ? MISTAKE(argument->place, "'%s' can't go through a tensor map", name)
                              : STATUS_OK;
     }
-    if (reference->path.count)
-        return MISTAKE(argument->place, "a hook can't use a part's tensors");
+    if (reference->path.count) return MISTAKE(argument->place, "a hook can't use a part's tensors");
     if (!reference->tensor->group) return STATUS_OK;
     return MISTAKE(argument->place,
                    "'%s' is a gradient, and a hook sees those only as '" BUCKET_NAME "'",
@@ -106,11 +105,13 @@ static Status read_member(const Scope *scope, Cursor *cursor, void *context) {
     size_t index;
     TRY(cursor_name(cursor, "a name", &name));
     if (cursor_accept(cursor, '.')) {
-        TRY(at_place(place, named_find(NAMED(manifest->layers, manifest->layer_count), "layer", name, &index)));
+        TRY(at_place(place, named_find(NAMED(manifest->layers, manifest->layer_count), "layer",
+                                       name, &index)));
         layer = &manifest->layers[index];
         TRY(cursor_name(cursor, "a tensor of that layer", &name));
     }
-    TRY(at_place(place, named_find(NAMED(layer->tensors, layer->tensor_count), "tensor", name, &index)));
+    TRY(at_place(place,
+                 named_find(NAMED(layer->tensors, layer->tensor_count), "tensor", name, &index)));
     TensorSpec *tensor = &layer->tensors[index];
     if (tensor->group)
         return MISTAKE(place, "'%s' is already in the group '%s'", name,

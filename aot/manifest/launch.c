@@ -39,11 +39,13 @@ static Status read_size(const Scope *scope, Cursor *cursor, void *context) {
     return expression_parse(cursor, &sizes->extents->sizes[sizes->count++]);
 }
 
-static Status read_extents(const Scope *scope, const Item *step, const char *key, Extents *extents) {
+static Status read_extents(const Scope *scope, const Item *step, const char *key,
+                           Extents *extents) {
     const Item *item;
     TRY(item_require(step, "a launch", key, &item));
     extents->place = item->place;
-    return scope_read_list(scope, item, key, "give one to three sizes", read_size, &(Sizes){key, extents, 0});
+    return scope_read_list(scope, item, key, "give one to three sizes", read_size,
+                           &(Sizes){key, extents, 0});
 }
 
 Status launch_read(const Scope *scope, const Item *item, GraphSpec *graph) {
@@ -64,7 +66,8 @@ Status launch_read(const Scope *scope, const Item *item, GraphSpec *graph) {
 
 Status launch_needs_hopper(const Lowering *lowering, Place place, const char *what) {
     if (lowering->target.sm >= 90) return STATUS_OK;
-    return MISTAKE(place, "%s needs sm_90 or later; take %s out of `arch`", what, target_name(lowering->target).text);
+    return MISTAKE(place, "%s needs sm_90 or later; take %s out of `arch`", what,
+                   target_name(lowering->target).text);
 }
 
 static Status lower_extents(const Lowering *lowering, const Extents *extents, const char *what,
@@ -84,19 +87,23 @@ static Status lower_cluster(const Lowering *lowering, const Extents *extents, La
     uint32_t *sizes = cluster.values;
     TRY(lower_extents(lowering, extents, "a cluster's size", CLUSTER_MAX, sizes));
     if (declared[0] && extents->sizes[0] && memcmp(declared, sizes, sizeof cluster.values) != 0)
-        return MISTAKE(extents->place, "the kernel's __cluster_dims__ are %u, %u, %u; leave this out",
-                       declared[0], declared[1], declared[2]);
+        return MISTAKE(extents->place,
+                       "the kernel's __cluster_dims__ are %u, %u, %u; leave this out", declared[0],
+                       declared[1], declared[2]);
     if (declared[0]) memcpy(sizes, declared, sizeof cluster.values);
     const uint32_t blocks = sizes[0] * sizes[1] * sizes[2];
-    if (blocks > CLUSTER_PORTABLE) lowering->plan->kernels[launch->kernel].flags |= KERNEL_LARGE_CLUSTERS;
+    if (blocks > CLUSTER_PORTABLE)
+        lowering->plan->kernels[launch->kernel].flags |= KERNEL_LARGE_CLUSTERS;
     if (declared[0] || blocks == 1) return STATUS_OK;
     TRY(launch_needs_hopper(lowering, extents->place, "a cluster"));
     if (blocks > CLUSTER_MAX)
-        return MISTAKE(extents->place, "the cluster has %u blocks; the most is %d", blocks, CLUSTER_MAX);
+        return MISTAKE(extents->place, "the cluster has %u blocks; the most is %d", blocks,
+                       CLUSTER_MAX);
     for (int i = 0; i < 3; i++)
         if (launch->grid[i] % sizes[i])
-            return MISTAKE(extents->place, "the grid's %c size is %u; this cluster needs a multiple of %u",
-                           'x' + i, launch->grid[i], sizes[i]);
+            return MISTAKE(extents->place,
+                           "the grid's %c size is %u; this cluster needs a multiple of %u", 'x' + i,
+                           launch->grid[i], sizes[i]);
     APPEND(lowering->pool, launch->attributes, launch->attribute_count, cluster);
     return STATUS_OK;
 }
@@ -104,10 +111,12 @@ static Status lower_cluster(const Lowering *lowering, const Extents *extents, La
 static Status lower_shared(const Lowering *lowering, const Step *step, Launch *launch) {
     const Expression *given = step->launch->shared;
     int64_t shared = lowering->kernels[step->kernel].shared;
-    if (given) TRY(expression_integer(given, lowering->fields, "shared", shared, UINT32_MAX, &shared));
+    if (given)
+        TRY(expression_integer(given, lowering->fields, "shared", shared, UINT32_MAX, &shared));
     launch->shared = (uint32_t)shared;
-    TRY(at_place(given ? expression_place(given) : step->place,
-                 kernel_check_shared(&lowering->details[step->kernel], lowering->target, launch->shared)));
+    TRY(at_place(
+        given ? expression_place(given) : step->place,
+        kernel_check_shared(&lowering->details[step->kernel], lowering->target, launch->shared)));
     Kernel *kernel = &lowering->plan->kernels[step->kernel];
     if (launch->shared > kernel->shared_limit) kernel->shared_limit = launch->shared;
     return STATUS_OK;
@@ -127,12 +136,15 @@ Status launch_lower(const Lowering *lowering, const Step *step, Launch *launch, 
     TRY(at_place(spec->block.place, kernel_check_block(details, launch->block)));
     TRY(lower_shared(lowering, step, launch));
     TRY(lower_cluster(lowering, &spec->cluster, launch));
-    if (spec->cooperative) TRY(expression_truth(spec->cooperative, fields, "cooperative", &is_cooperative));
+    if (spec->cooperative)
+        TRY(expression_truth(spec->cooperative, fields, "cooperative", &is_cooperative));
     if (is_cooperative)
-        APPEND(lowering->pool, launch->attributes, launch->attribute_count, (LaunchAttribute){LAUNCH_COOPERATIVE, {1}});
+        APPEND(lowering->pool, launch->attributes, launch->attribute_count,
+               (LaunchAttribute){LAUNCH_COOPERATIVE, {1}});
     if (spec->programmatic)
         TRY(expression_truth(spec->programmatic, fields, "programmatic", &mark->is_programmatic));
     if (mark->is_programmatic)
-        TRY(launch_needs_hopper(lowering, expression_place(spec->programmatic), "a programmatic launch"));
+        TRY(launch_needs_hopper(lowering, expression_place(spec->programmatic),
+                                "a programmatic launch"));
     return spec->flops ? expression_real(spec->flops, fields, "flops", 0, 1e21, flops) : STATUS_OK;
 }

@@ -5,7 +5,8 @@
 #include "aot/manifest/lowering.h"
 #include "aot/manifest/scope.h"
 
-#define LAUNCH_KEYS "launch", "grid", "block", "shared", "flops", "cluster", "cooperative", "programmatic"
+#define LAUNCH_KEYS                                                                                \
+    "launch", "grid", "block", "shared", "flops", "cluster", "cooperative", "programmatic"
 
 Status launch_read(const Scope *scope, const Item *item, GraphSpec *graph);
 Status launch_lower(const Lowering *lowering, const Step *step, Launch *launch, double *flops,

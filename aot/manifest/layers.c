@@ -94,8 +94,8 @@ static Status read_part(const Scope *scope, const Item *item, PartSpec *part) {
     TRY(scope_cursor(scope, item, "a part", &cursor));
     part->place = cursor_place(&cursor);
     TRY(cursor_name(&cursor, "a layer, as in linear(64, 10)", &name));
-    TRY(at_place(part->place,
-                 named_find(NAMED(manifest->layers, manifest->layer_count), "layer", name, &index)));
+    TRY(at_place(part->place, named_find(NAMED(manifest->layers, manifest->layer_count), "layer",
+                                         name, &index)));
     part->layer = &manifest->layers[index];
     if (cursor_accept(&cursor, '(') && !cursor_accept(&cursor, ')')) {
         do {
@@ -146,7 +146,8 @@ static Status read_formal(const Scope *scope, Cursor *cursor, Routine *routine) 
         TRY(cursor_name(cursor, "a name for the tensor", &formal.name));
         TRY(check_unused(scope->layer, place, formal.name));
     } else if (name_length(cursor->at + strspn(cursor->at, " "))) {
-        return MISTAKE(place, "a routine takes `in x`, `out x` or `inout x`, or a value by its name alone");
+        return MISTAKE(
+            place, "a routine takes `in x`, `out x` or `inout x`, or a value by its name alone");
     }
     for (size_t i = 0; i < routine->formal_count; i++)
         if (strcmp(routine->formals[i].name, formal.name) == 0)

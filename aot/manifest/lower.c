@@ -68,7 +68,8 @@ static Status lower_kernels(Lowering *lowering) {
                                   compiled->symbol, &lowering->details[i])));
         // Triton's own last parameters stay null.
         const char *unsaid = strchr(compiled->parameter_kinds, '0');
-        if (unsaid) lowering->details[i].parameter_count = (size_t)(unsaid - compiled->parameter_kinds);
+        if (unsaid)
+            lowering->details[i].parameter_count = (size_t)(unsaid - compiled->parameter_kinds);
     }
     return STATUS_OK;
 }
@@ -108,13 +109,15 @@ static Status lower_step(const Lowering *lowering, const Step *step, Node *node,
 }
 
 // `hook_fields` end with the bucket's length.
-static Status lower_graph(Lowering *lowering, Field *hook_fields, const Lowered *lowered, size_t index) {
+static Status lower_graph(Lowering *lowering, Field *hook_fields, const Lowered *lowered,
+                          size_t index) {
     const GraphSpec *spec = &lowering->program->graphs[index];
     Graph *graph = &lowering->plan->graphs[index];
     BoundStep *steps;
     Uses uses = {0};
     *graph = (Graph){.name = spec->name};
-    TRY(sync_expand(lowering->pool, lowering->program, lowered->gradients, spec, &steps, &graph->node_count));
+    TRY(sync_expand(lowering->pool, lowering->program, lowered->gradients, spec, &steps,
+                    &graph->node_count));
     NEW(lowering->pool, graph->nodes, graph->node_count);
     NEW(lowering->pool, lowered->flops[index], graph->node_count);
     NEW(lowering->pool, lowered->marks[index], graph->node_count);
@@ -123,15 +126,18 @@ static Status lower_graph(Lowering *lowering, Field *hook_fields, const Lowered 
         lowering->bucket = steps[i].bucket;
         lowering->fields = step->fields ? step->fields : hook_fields;
         if (steps[i].bucket)
-            hook_fields[lowering->manifest->field_count].value = value_int((int64_t)steps[i].bucket->length);
-        TRY(step_explain(step, lower_step(lowering, step, &graph->nodes[i], &lowered->flops[index][i], &lowered->marks[index][i])));
+            hook_fields[lowering->manifest->field_count].value =
+                value_int((int64_t)steps[i].bucket->length);
+        TRY(step_explain(step, lower_step(lowering, step, &graph->nodes[i],
+                                          &lowered->flops[index][i], &lowered->marks[index][i])));
         TRY(step_explain(step, uses_add(lowering, step, i, &uses)));
     }
     return uses_finish(lowering, &uses, &lowered->accesses[index], &lowered->pieces[index]);
 }
 
-Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *program, const Identity *identity,
-                      const CompiledKernel *kernels, Plan *plan, Lowered *lowered) {
+Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *program,
+                      const Identity *identity, const CompiledKernel *kernels, Plan *plan,
+                      Lowered *lowered) {
     Field *hook_fields;
     TRY(gradients_hook_fields(pool, identity->fields, identity->field_count, &hook_fields));
     Lowering lowering = {.pool = pool,
@@ -152,6 +158,7 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
     NEW(pool, lowered->pieces, plan->graph_count);
     NEW(pool, lowered->flops, plan->graph_count);
     NEW(pool, lowered->marks, plan->graph_count);
-    for (size_t i = 0; i < plan->graph_count; i++) TRY(lower_graph(&lowering, hook_fields, lowered, i));
+    for (size_t i = 0; i < plan->graph_count; i++)
+        TRY(lower_graph(&lowering, hook_fields, lowered, i));
     return STATUS_OK;
 }

@@ -7,7 +7,12 @@
 #include "aot/passes/report.h"
 
 // What a kernel's source says of a parameter, which its machine code doesn't.
-enum { PARAMETER_POINTER = 'p', PARAMETER_INTEGER = 'i', PARAMETER_FLOAT = 'f', PARAMETER_OTHER = '?' };
+enum {
+    PARAMETER_POINTER = 'p',
+    PARAMETER_INTEGER = 'i',
+    PARAMETER_FLOAT = 'f',
+    PARAMETER_OTHER = '?'
+};
 
 typedef struct {
     uint32_t module;
@@ -24,15 +29,16 @@ Status kernel_options(Pool *pool, const KernelSpec *kernel, const Field *fields,
 // What the passes need to know, and a plan doesn't say.
 typedef struct {
     Accesses *accesses;         // for each graph
-    Accesses *pieces; // the same, as finely as its slices need
-    NodeMark **marks; // for each node of each graph
+    Accesses *pieces;           // the same, as finely as its slices need
+    NodeMark **marks;           // for each node of each graph
     double **flops;             // for each node of each graph
     PlacedGradients *gradients; // for each group
 } Lowered;
 
 // `plan` comes with its modules. It gets kernels, tensors and nodes, each launch checked against
 // its machine code, but no edges, and no regions other than buckets and globals.
-Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *program, const Identity *identity,
-                      const CompiledKernel *kernels, Plan *plan, Lowered *lowered);
+Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *program,
+                      const Identity *identity, const CompiledKernel *kernels, Plan *plan,
+                      Lowered *lowered);
 
 #endif

@@ -15,7 +15,8 @@ Status manifest_cursor(Pool *pool, const Manifest *manifest, const Item *item, c
                        .at = item->text,
                        .fields = manifest->fields,
                        .field_count = manifest->field_count,
-.derived = manifest->derived, .derived_count = manifest->derived_count};
+                       .derived = manifest->derived,
+                       .derived_count = manifest->derived_count};
     return STATUS_OK;
 }
 
@@ -66,9 +67,10 @@ static Status read_derived(Pool *pool, const Item *mapping, Manifest *manifest) 
 }
 
 Status manifest_read(Pool *pool, const char *path, Manifest *manifest) {
-    static const char *const keys[] = {"name",    "dims",     "config",  "arch",
-                                       "include", "kernels",  "buffers", "gradients",
-                                       "graphs",  "schedule", "derived", "layers", "parts", "routines", "globals", "tensor_maps", NULL};
+    static const char *const keys[] = {
+        "name",    "dims",      "config",  "arch",        "include", "kernels",
+        "buffers", "gradients", "graphs",  "schedule",    "derived", "layers",
+        "parts",   "routines",  "globals", "tensor_maps", NULL};
     *manifest = (Manifest){.path = path};
     const Item *root, *name;
     TRY(document_read(pool, path, &root));

@@ -37,10 +37,11 @@ static Status add_graph(Pool *pool, Unrolled *program, GraphSpec graph, size_t f
     const Item *name = graph.steps[first_sync].no_sync;
     for (size_t g = 0; g < program->graph_count; g++)
         if (strcmp(program->graphs[g].name, name->text) == 0)
-            return MISTAKE(name->place,
-                       "there is already a graph '%s'; no_sync makes a new one, and a graph that "
-                       "has no sync step doesn't need it",
-                       name->text);
+            return MISTAKE(
+                name->place,
+                "there is already a graph '%s'; no_sync makes a new one, and a graph that "
+                "has no sync step doesn't need it",
+                name->text);
     if (first_sync == 0)
         return MISTAKE(name->place, "no_sync makes a graph of the steps before it; there are none");
     for (size_t i = 0; i < first_sync; i++)

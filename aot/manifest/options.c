@@ -72,7 +72,8 @@ Status options_read(Pool *pool, const Item *mapping, Manifest *manifest) {
                        "only collectives are scheduled, and no graph has one; remove `schedule`");
     for (size_t i = 0; i < LENGTH(table); i++) {
         const ScheduleOption *option = &table[i];
-        TRY(with_unit(option, (option->type == VALUE_BOOL ? scope_flag : scope_optional)(&scope, mapping, option->name, &manifest->schedule[i])));
+        TRY(with_unit(option, (option->type == VALUE_BOOL ? scope_flag : scope_optional)(
+                                  &scope, mapping, option->name, &manifest->schedule[i])));
     }
     return read_profiles(pool, item_member(mapping, "profile"), manifest);
 }

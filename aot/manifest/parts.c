@@ -26,7 +26,8 @@ static Status make_shape(Pool *pool, const TensorSpec *spec, const Field *fields
     uint64_t elements = 1;
     for (size_t a = spec->rank; a-- > 0;) {
         int64_t size;
-        TRY(expression_integer(spec->shape[a], fields, "a tensor's size", 1, PLAN_BYTES_MAX, &size));
+        TRY(expression_integer(spec->shape[a], fields, "a tensor's size", 1, PLAN_BYTES_MAX,
+                               &size));
         tensor->axes[a] = (Axis){(uint64_t)size, elements};
         if (__builtin_mul_overflow(elements, size, &elements) ||
             elements > PLAN_BYTES_MAX / type_size(spec->type))
@@ -62,7 +63,8 @@ Status instance_add_tensor(Pool *pool, const Instance *instance, const TensorSpe
 
 static Status fill(Maker *maker, Instance *instance, int depth);
 
-static Status make_row(Maker *maker, const Instance *owner, const PartSpec *part, int depth, Row *row) {
+static Status make_row(Maker *maker, const Instance *owner, const PartSpec *part, int depth,
+                       Row *row) {
     const size_t shared = maker->manifest->field_count;
     int64_t count = 1;
     Field *fields;
@@ -83,7 +85,8 @@ static Status make_row(Maker *maker, const Instance *owner, const PartSpec *part
     NEW(maker->pool, row->instances, row->count);
     for (size_t i = 0; i < row->count; i++) {
         Instance *instance = &row->instances[i];
-        *instance = (Instance){part->layer, .fields = fields, .field_count = shared + part->value_count};
+        *instance =
+            (Instance){part->layer, .fields = fields, .field_count = shared + part->value_count};
         NEED(instance->prefix =
                  part->count ? pool_format(maker->pool, "%s%s.%zu.", owner->prefix, part->name, i)
                              : pool_format(maker->pool, "%s%s.", owner->prefix, part->name));
@@ -99,7 +102,8 @@ static Status fill(Maker *maker, Instance *instance, int depth) {
     for (size_t i = 0; i < layer->tensor_count; i++) {
         const TensorSpec *spec = &layer->tensors[i];
         if (depth == 0 || spec->role != ROLE_SCRATCH || spec->group)
-            TRY(in_part(instance, instance_add_tensor(maker->pool, instance, spec, 0, maker->program, &instance->tensors[i])));
+            TRY(in_part(instance, instance_add_tensor(maker->pool, instance, spec, 0,
+                                                      maker->program, &instance->tensors[i])));
     }
     for (size_t i = 0; i < layer->part_count; i++)
         TRY(make_row(maker, instance, &layer->parts[i], depth, &instance->rows[i]));
@@ -120,7 +124,8 @@ Status instance_follow(const Path *path, const Field *fields, Instance **instanc
         const Row row = (*instance)->rows[hop.part];
         int64_t index = 0;
         if (hop.index)
-            TRY(expression_integer(hop.index, fields, "the part's index", 0, (int64_t)row.count - 1, &index));
+            TRY(expression_integer(hop.index, fields, "the part's index", 0, (int64_t)row.count - 1,
+                                   &index));
         *instance = &row.instances[index];
     }
     return STATUS_OK;

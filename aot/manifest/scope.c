@@ -46,7 +46,9 @@ Status scope_add_value(Scope *scope, Place place, const char *name) {
 }
 
 static const void *find(NamedArray array, const char *name) {
-    return array.count ? bsearch((const void *)&name, array.items, array.count, array.size, compare_names) : NULL;
+    return array.count
+               ? bsearch((const void *)&name, array.items, array.count, array.size, compare_names)
+               : NULL;
 }
 
 const TensorSpec *layer_tensor(const Layer *layer, const char *name) {
@@ -117,13 +119,16 @@ Status scope_read_path(const Scope *scope, Cursor *cursor, Path *path, const Lay
         const PartSpec *part = cursor_is_at(cursor, '(') ? NULL : layer_part(*layer, *name);
         size_t index;
         if (!part && cursor_is_at(cursor, '.'))
-            return at_place(*place, named_find(NAMED((*layer)->parts, (*layer)->part_count), "part", *name, &index));
+            return at_place(*place, named_find(NAMED((*layer)->parts, (*layer)->part_count), "part",
+                                               *name, &index));
         if (!part) return text_to_string(&text, &path->text);
         Hop hop = {.part = (size_t)(part - (*layer)->parts)};
         text_add(&text, *name);
         if (cursor_accept(cursor, '[') != (part->count != NULL))
-            return MISTAKE(*place, part->count ? "'%s' is a row of parts; choose one with [ ]"
-                                               : "'%s' is one part, so it takes no index", *name);
+            return MISTAKE(*place,
+                           part->count ? "'%s' is a row of parts; choose one with [ ]"
+                                       : "'%s' is one part, so it takes no index",
+                           *name);
         if (part->count) {
             TRY(expression_parse(cursor, &hop.index));
             TRY(cursor_expect(cursor, ']'));
@@ -132,7 +137,8 @@ Status scope_read_path(const Scope *scope, Cursor *cursor, Path *path, const Lay
             text_add(&text, "]");
         }
         if (!cursor_accept(cursor, '.'))
-            return MISTAKE(*place, "'%s' is a part; follow it with '.' and a name from the layer '%s'",
+            return MISTAKE(*place,
+                           "'%s' is a part; follow it with '.' and a name from the layer '%s'",
                            *name, part->layer->name);
         text_add(&text, ".");
         APPEND(scope->pool, path->hops, path->count, hop);
@@ -143,7 +149,8 @@ Status scope_read_path(const Scope *scope, Cursor *cursor, Path *path, const Lay
 static void offer_tensors(Suggestion *suggestion, const Layer *layer) {
     for (size_t i = 0; i < layer->tensor_count; i++)
         suggestion_offer(suggestion, layer->tensors[i].name);
-    for (size_t i = 0; i < layer->part_count; i++) suggestion_offer(suggestion, layer->parts[i].name);
+    for (size_t i = 0; i < layer->part_count; i++)
+        suggestion_offer(suggestion, layer->parts[i].name);
 }
 
 // The nearest name wins: a hook's, the routine's, the layer's, and then the manifest's.
@@ -173,7 +180,8 @@ static Status resolve(const Scope *scope, const Layer *layer, Place place, Refer
         reference->tensor = layer_tensor(root, name);
     }
     if (reference->tensor && reference->tensor->is_local && !is_near)
-        return MISTAKE(place, "'%s' lasts for one run of its layer; move it from `scratch` to `saved`", name);
+        return MISTAKE(
+            place, "'%s' lasts for one run of its layer; move it from `scratch` to `saved`", name);
     if (reference->tensor) return STATUS_OK;
     offer_tensors(&suggestion, layer);
     if (is_near && layer != root) offer_tensors(&suggestion, root);
@@ -247,7 +255,8 @@ static Status read_argument(const Scope *scope, Cursor *cursor, int depth, Step 
         if (use >= 0) {
             TRY(scope_read_tensor(scope, cursor, argument.place, (Use)use, step));
             if (step->kind != STEP_LAUNCH || !cursor_accept_word(cursor, "as")) return STATUS_OK;
-            return tensor_map_find(scope->manifest, cursor, &step->arguments[step->argument_count - 1].map);
+            return tensor_map_find(scope->manifest, cursor,
+                                   &step->arguments[step->argument_count - 1].map);
         }
         if (name_index(value_types, word) < 0) return unknown_start(argument.place, word);
         argument.use = USE_VALUE;

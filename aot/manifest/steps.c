@@ -17,7 +17,8 @@ static Status read_zeroed(const Scope *scope, Cursor *cursor, void *context) {
 }
 
 static Status read_zero(const Scope *scope, const Item *item, GraphSpec *graph) {
-    return scope_read_list(scope, item_member(item, "zero"), "zero", "name a tensor", read_zeroed, graph);
+    return scope_read_list(scope, item_member(item, "zero"), "zero", "name a tensor", read_zeroed,
+                           graph);
 }
 
 static Status read_copy(const Scope *scope, const Item *item, GraphSpec *graph) {

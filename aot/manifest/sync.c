@@ -69,8 +69,7 @@ static Status check_not_update(const Unrolled *program, const Step *step, const 
     return MISTAKE(gradient->place,
                    "this updates '%s' from '%s' before its sync, so the ranks would drift apart; "
                    "move the sync above it",
-                   program->tensors[weight->tensor].name,
-                   program->tensors[gradient->tensor].name);
+                   program->tensors[weight->tensor].name, program->tensors[gradient->tensor].name);
 }
 
 static Status survey_graph(Pool *pool, const Unrolled *program, const GraphSpec *graph,

@@ -70,8 +70,8 @@ static Status read_step(const Expression *expression, const Field *fields, const
     for (*number = 0; *number < 4; ++*number)
         if (bytes == (*number ? least << (*number - 1) : 0)) return STATUS_OK;
     return MISTAKE(expression_place(expression),
-                   "%s is %" PRId64 " bytes; it must be 0, %" PRId64 ", %" PRId64 " or %" PRId64, what,
-                   bytes, least, 2 * least, 4 * least);
+                   "%s is %" PRId64 " bytes; it must be 0, %" PRId64 ", %" PRId64 " or %" PRId64,
+                   what, bytes, least, 2 * least, 4 * least);
 }
 
 static Status check_map(const TensorMap *map, const Tensor *tensor) {
@@ -83,19 +83,27 @@ static Status check_map(const TensorMap *map, const Tensor *tensor) {
     if (map->axes[0].stride != size)
         return FAILURE(STATUS_INVALID, "the elements of its last axis must be side by side");
     if (map->address.offset % TMA_ALIGNMENT || tensor->alignment < TMA_ALIGNMENT)
-        return FAILURE(STATUS_INVALID, "it must start at a multiple of %d bytes, and have as many", TMA_ALIGNMENT);
+        return FAILURE(STATUS_INVALID, "it must start at a multiple of %d bytes, and have as many",
+                       TMA_ALIGNMENT);
     for (size_t a = 0; a < map->rank; a++) {
         const TensorMapAxis axis = map->axes[a];
         if (axis.size > UINT64_C(1) << 32 || axis.stride >= UINT64_C(1) << 40)
-            return FAILURE(STATUS_INVALID, "an axis can have 2^32 elements, under 2^40 bytes apart");
+            return FAILURE(STATUS_INVALID,
+                           "an axis can have 2^32 elements, under 2^40 bytes apart");
         if (a && axis.stride % TMA_ALIGNMENT)
-            return FAILURE(STATUS_INVALID, "its rows are %" PRIu64 " bytes apart; pad them to a multiple of %d",
+            return FAILURE(STATUS_INVALID,
+                           "its rows are %" PRIu64 " bytes apart; pad them to a multiple of %d",
                            axis.stride, TMA_ALIGNMENT);
     }
     if (row % TMA_ALIGNMENT)
-        return FAILURE(STATUS_INVALID, "a row of the box has %" PRIu64 " bytes; it needs a multiple of %d", row, TMA_ALIGNMENT);
+        return FAILURE(STATUS_INVALID,
+                       "a row of the box has %" PRIu64 " bytes; it needs a multiple of %d", row,
+                       TMA_ALIGNMENT);
     if (map->swizzle && row > 16U << map->swizzle)
-        return FAILURE(STATUS_INVALID, "a row of the box has %" PRIu64 " bytes, which is more than the swizzle's %u", row, 16U << map->swizzle);
+        return FAILURE(STATUS_INVALID,
+                       "a row of the box has %" PRIu64
+                       " bytes, which is more than the swizzle's %u",
+                       row, 16U << map->swizzle);
     return STATUS_OK;
 }
 
@@ -105,8 +113,10 @@ Status tensor_map_lower(Pool *pool, const Argument *argument, Address address, c
     const Tensor tensor = view_as_tensor(argument->view, &plan->tensors[argument->tensor]);
     TensorMap map = {address, driver_type(tensor.type), .fill = spec->fill, .rank = spec->rank};
     if (tensor.rank != spec->rank)
-        return MISTAKE(argument->place, "this is %s, and the box of '%s' has %zu size%s; give one for each axis",
-                       tensor_show(pool, &tensor), spec->name, spec->rank, spec->rank == 1 ? "" : "s");
+        return MISTAKE(argument->place,
+                       "this is %s, and the box of '%s' has %zu size%s; give one for each axis",
+                       tensor_show(pool, &tensor), spec->name, spec->rank,
+                       spec->rank == 1 ? "" : "s");
     TRY(read_step(spec->swizzle, fields, "swizzle", 32, &map.swizzle));
     TRY(read_step(spec->promotion, fields, "promotion", 64, &map.promotion));
     NEW(pool, map.axes, map.rank);
@@ -118,7 +128,8 @@ Status tensor_map_lower(Pool *pool, const Argument *argument, Address address, c
             tensor.axes[a].size, tensor.axes[a].stride * type_size(tensor.type), (uint32_t)box, 1};
     }
     if (check_map(&map, &tensor))
-        return MISTAKE(argument->place, "'%s' can't go through the tensor map '%s': %s", tensor.name, spec->name, failure_message());
+        return MISTAKE(argument->place, "'%s' can't go through the tensor map '%s': %s",
+                       tensor.name, spec->name, failure_message());
     APPEND(pool, plan->tensor_maps, plan->tensor_map_count, map);
     return STATUS_OK;
 }

@@ -4,11 +4,13 @@
 static Status find_rows(const Lowering *lowering, const Argument *argument, Rows *rows) {
     const uint32_t size = type_size(lowering->plan->tensors[argument->tensor].type);
     if (!view_as_rows(argument->view, rows))
-        return MISTAKE(argument->place, "this slice isn't evenly spaced rows; use a repeat over its first axis");
+        return MISTAKE(argument->place,
+                       "this slice isn't evenly spaced rows; use a repeat over its first axis");
     rows->width *= size;
     rows->pitch *= size;
     if (rows->height > 1 && rows->pitch > INT32_MAX)
-        return MISTAKE(argument->place, "this slice's rows are 2 GiB or more apart; use a repeat over them");
+        return MISTAKE(argument->place,
+                       "this slice's rows are 2 GiB or more apart; use a repeat over them");
     return STATUS_OK;
 }
 
@@ -35,18 +37,24 @@ Status copy_lower(const Lowering *lowering, const Step *step, Node *node) {
         return MISTAKE(step->place, "this copies %s to %s; both need one type and as many elements",
                        tensor_show(lowering->pool, &source), tensor_show(lowering->pool, &target));
     if (sides[0].tensor == sides[1].tensor && views_overlap(sides[0].view, sides[1].view))
-        return MISTAKE(step->place, "both sides are in one stretch of '%s'; copy through another tensor", source.name);
+        return MISTAKE(step->place,
+                       "both sides are in one stretch of '%s'; copy through another tensor",
+                       source.name);
     TRY(find_rows(lowering, &sides[0], &from));
     TRY(find_rows(lowering, &sides[1], &to));
     // A dense side can be cut as the other is.
     if (from.height == 1) from = (Rows){to.width, to.height, to.width};
     if (to.height == 1) to = (Rows){from.width, from.height, from.width};
     if (from.width != to.width)
-        return MISTAKE(step->place, "both slices have gaps, and their rows differ in length; give them one shape");
-    *node = (Node){NODE_COPY, .copy = {.to = {lowering_address(lowering, &sides[1]), to.pitch, to.height},
-                                       .from = {lowering_address(lowering, &sides[0]), from.pitch, from.height},
-                                       .width = to.width,
-                                       .height = to.height,
-                                       .depth = 1}};
+        return MISTAKE(
+            step->place,
+            "both slices have gaps, and their rows differ in length; give them one shape");
+    *node =
+        (Node){NODE_COPY,
+               .copy = {.to = {lowering_address(lowering, &sides[1]), to.pitch, to.height},
+                        .from = {lowering_address(lowering, &sides[0]), from.pitch, from.height},
+                        .width = to.width,
+                        .height = to.height,
+                        .depth = 1}};
     return STATUS_OK;
 }

@@ -42,14 +42,16 @@ static Status find_tensor(Unroller *unroller, const Frame *frame, const Referenc
     Instance *instance = reference->origin == ORIGIN_MANIFEST ? &unroller->root : frame->instance;
     TRY(instance_follow(&reference->path, frame->fields, &instance));
     const TensorSpec *spec = reference->tensor;
-    size_t *slot = &(spec->is_local ? frame->locals : instance->tensors)[spec - instance->layer->tensors];
+    size_t *slot =
+        &(spec->is_local ? frame->locals : instance->tensors)[spec - instance->layer->tensors];
     size_t run = 0;
     if (spec->is_local) {
         size_t *number = &frame->locals[instance->layer->tensor_count];
         if (!*number) *number = ++instance->runs;
         run = *number;
     }
-    if (!*slot) TRY(instance_add_tensor(unroller->pool, instance, spec, run, unroller->program, slot));
+    if (!*slot)
+        TRY(instance_add_tensor(unroller->pool, instance, spec, run, unroller->program, slot));
     *tensor = *slot - 1;
     return STATUS_OK;
 }
@@ -81,8 +83,10 @@ static Status resolve_all(Unroller *unroller, const Frame *frame, Step *step) {
     for (size_t i = 0; i < step->argument_count; i++) {
         Argument *argument = &step->arguments[i];
         TRY(resolve(unroller, frame, argument));
-        if (argument->use == USE_NULL && step->kind < STEP_GROUP && (step->kind != STEP_LAUNCH || argument->map))
-            return MISTAKE(argument->place, "'%s' is null here, and this needs a tensor", argument->reference->name);
+        if (argument->use == USE_NULL && step->kind < STEP_GROUP &&
+            (step->kind != STEP_LAUNCH || argument->map))
+            return MISTAKE(argument->place, "'%s' is null here, and this needs a tensor",
+                           argument->reference->name);
     }
     return STATUS_OK;
 }
@@ -93,7 +97,8 @@ static Status add_step(Unroller *unroller, const Frame *frame, Step step) {
     step.within = frame->within;
     step.block = frame->block;
     TRY(resolve_all(unroller, frame, &step));
-    if (step.kind == STEP_COLLECTIVE) TRY(collective_check_sides(unroller->program->tensors, &step));
+    if (step.kind == STEP_COLLECTIVE)
+        TRY(collective_check_sides(unroller->program->tensors, &step));
     if (graph->step_count == PLAN_NODES_MAX)
         return MISTAKE(graph->place, "a graph must have from 1 to %d steps", PLAN_NODES_MAX);
     APPEND(unroller->pool, graph->steps, graph->step_count, step);
@@ -102,7 +107,8 @@ static Status add_step(Unroller *unroller, const Frame *frame, Step step) {
 
 static Status take_turn(Unroller *unroller, Place place) {
     if (++unroller->turns <= TURNS_MAX) return STATUS_OK;
-    return MISTAKE(place, "a graph can go through its repeats and routines at most %d times", TURNS_MAX);
+    return MISTAKE(place, "a graph can go through its repeats and routines at most %d times",
+                   TURNS_MAX);
 }
 
 // The frame, with the step's counter if it has one.
@@ -118,12 +124,16 @@ static Status count(Unroller *unroller, const Frame *frame, const Step *step, in
 
 static Status unroll_steps(Unroller *unroller, const Frame *frame, const GraphSpec *steps);
 
-static Status read_control(const Control *control, const Field *fields, int64_t *times, bool *is_backwards) {
+static Status read_control(const Control *control, const Field *fields, int64_t *times,
+                           bool *is_backwards) {
     bool holds = true;
     if (control->condition) TRY(expression_truth(control->condition, fields, "if", &holds));
     *times = holds;
-    if (control->count) TRY(expression_integer(control->count, fields, "repeat", 0, PLAN_NODES_MAX, times));
-    return control->backwards ? expression_truth(control->backwards, fields, "backwards", is_backwards) : STATUS_OK;
+    if (control->count)
+        TRY(expression_integer(control->count, fields, "repeat", 0, PLAN_NODES_MAX, times));
+    return control->backwards
+               ? expression_truth(control->backwards, fields, "backwards", is_backwards)
+               : STATUS_OK;
 }
 
 static Status unroll_group(Unroller *unroller, const Frame *frame, const Step *step) {
@@ -138,7 +148,8 @@ static Status unroll_group(Unroller *unroller, const Frame *frame, const Step *s
     return STATUS_OK;
 }
 
-static Status enter(Unroller *unroller, const Frame *caller, Step step, const Routine *routine, Frame *frame) {
+static Status enter(Unroller *unroller, const Frame *caller, Step step, const Routine *routine,
+                    Frame *frame) {
     const Instance *instance = frame->instance;
     TRY(take_turn(unroller, step.place));
     if (caller->depth == NESTING_MAX)
@@ -148,7 +159,8 @@ static Status enter(Unroller *unroller, const Frame *caller, Step step, const Ro
     frame->actuals = step.arguments;
     frame->depth = caller->depth + 1;
     frame->field_count = instance->field_count;
-    TRY(fields_extend(unroller->pool, instance->fields, instance->field_count, step.argument_count, &frame->fields));
+    TRY(fields_extend(unroller->pool, instance->fields, instance->field_count, step.argument_count,
+                      &frame->fields));
     for (size_t i = 0; i < step.argument_count; i++)
         if (step.arguments[i].use == USE_VALUE)
             TRY(expression_evaluate(step.arguments[i].value, caller->fields, true,
@@ -169,7 +181,8 @@ static Status run(Unroller *unroller, const Frame *caller, const Step *step, Ins
 static Status run_each(Unroller *unroller, const Frame *frame, const Step *step,
                        const Instance *owner, int64_t *number) {
     for (size_t p = 0; p < owner->layer->part_count; p++) {
-        const Routine *routine = layer_routine(owner->layer->parts[p].layer, step->control->routine->name);
+        const Routine *routine =
+            layer_routine(owner->layer->parts[p].layer, step->control->routine->name);
         for (size_t i = 0; i < owner->rows[p].count; i++) {
             Instance *instance = &owner->rows[p].instances[i];
             Frame counted;
@@ -188,7 +201,8 @@ static Status unroll_step(Unroller *unroller, const Frame *frame, const Step *st
     const Routine *routine = step->control->routine;
     if (step->kind == STEP_RUN) {
         Instance *instance = frame->instance;
-        TRY(explain(frame->within, instance_follow(&step->control->path, frame->fields, &instance)));
+        TRY(explain(frame->within,
+                    instance_follow(&step->control->path, frame->fields, &instance)));
         return run(unroller, frame, step, instance, routine);
     }
     Frame whole = *frame;
@@ -198,14 +212,16 @@ static Status unroll_step(Unroller *unroller, const Frame *frame, const Step *st
 }
 
 static Status unroll_steps(Unroller *unroller, const Frame *frame, const GraphSpec *steps) {
-    for (size_t i = 0; i < steps->step_count; i++) TRY(unroll_step(unroller, frame, &steps->steps[i]));
+    for (size_t i = 0; i < steps->step_count; i++)
+        TRY(unroll_step(unroller, frame, &steps->steps[i]));
     return STATUS_OK;
 }
 
 static Status unroll_hook(Unroller *unroller, const Frame *frame, GraphSpec *hook) {
     if (hook->step_count == 0) return STATUS_OK;
     NEED(hook->steps = pool_copy(unroller->pool, hook->steps, hook->step_count * sizeof(Step)));
-    for (size_t i = 0; i < hook->step_count; i++) TRY(resolve_all(unroller, frame, &hook->steps[i]));
+    for (size_t i = 0; i < hook->step_count; i++)
+        TRY(resolve_all(unroller, frame, &hook->steps[i]));
     return STATUS_OK;
 }
 
@@ -257,14 +273,16 @@ Status manifest_unroll(Pool *pool, const Manifest *manifest, const Field *fields
     for (size_t i = 0; i < manifest->gradient_count; i++)
         APPEND(pool, program->gradients, program->gradient_count, manifest->gradients[i]);
     TRY(parts_make(pool, manifest, fields, program, &unroller.root));
-    const Frame frame = {&unroller.root, .fields = unroller.root.fields, .field_count = manifest->field_count};
+    const Frame frame = {&unroller.root, .fields = unroller.root.fields,
+                         .field_count = manifest->field_count};
     for (size_t i = 0; i < program->gradient_count; i++) {
         TRY(unroll_hook(&unroller, &frame, &program->gradients[i].before));
         TRY(unroll_hook(&unroller, &frame, &program->gradients[i].after));
     }
     for (size_t g = 0; g < manifest->graph_count; g++) {
         const GraphSpec *written = &manifest->graphs[g];
-        APPEND(pool, program->graphs, program->graph_count, (GraphSpec){written->name, .place = written->place});
+        APPEND(pool, program->graphs, program->graph_count,
+               (GraphSpec){written->name, .place = written->place});
         unroller.graph = &program->graphs[g];
         unroller.turns = 0;
         TRY(unroll_steps(&unroller, &frame, written));

@@ -36,7 +36,8 @@ static Status add_argument(const Lowering *lowering, UseSource source, Uses *use
     for (size_t i = 0; i < lowering->global_count; i++)
         if (lowering->globals[i].tensor == argument->tensor && lowering->globals[i].is_constant &&
             source.access.writes && source.step->kind != STEP_COPY)
-            return MISTAKE(argument->place, "'%s' is __constant__, so only a copy can write it", argument->reference->name);
+            return MISTAKE(argument->place, "'%s' is __constant__, so only a copy can write it",
+                           argument->reference->name);
     if (argument->tensor < TENSOR_WIRE) return add_view(lowering, source, argument->view, uses);
     if (address.kind == ADDRESS_TENSOR) return add_whole(lowering, source, address.index, uses);
     for (size_t i = 0; i < lowering->bucket->tensor_count; i++)
@@ -55,7 +56,8 @@ static Status add_module(const Lowering *lowering, UseSource source, Uses *uses)
     }
     source.access.resource = (uint32_t)lowering->plan->tensor_count + module;
     source.access.writes = true;
-    return lowering->cubins[module].has_variables ? add(lowering->pool, source, 0, 1, uses) : STATUS_OK;
+    return lowering->cubins[module].has_variables ? add(lowering->pool, source, 0, 1, uses)
+                                                  : STATUS_OK;
 }
 
 Status uses_add(const Lowering *lowering, const Step *step, uint32_t node, Uses *uses) {
@@ -63,7 +65,8 @@ Status uses_add(const Lowering *lowering, const Step *step, uint32_t node, Uses 
     UseSource source = {step, .access = {node, .writes = true}};
     for (size_t i = 0; i < step->argument_count; i++)
         if (is_tensor(&step->arguments[i]))
-            TRY(add_argument(lowering, (UseSource){step, &step->arguments[i], source.access}, uses));
+            TRY(add_argument(lowering, (UseSource){step, &step->arguments[i], source.access},
+                             uses));
     if (step->kind == STEP_LAUNCH) return add_module(lowering, source, uses);
     if (step->kind != STEP_COLLECTIVE || !lowering->bucket) return STATUS_OK;
     // A group's buckets keep their order, whatever else the schedule may reorder.
@@ -71,7 +74,8 @@ Status uses_add(const Lowering *lowering, const Step *step, uint32_t node, Uses 
     return add(lowering->pool, source, 0, 1, uses);
 }
 
-static Status check_written(const Plan *plan, const UseSource *source, Range pieces, const bool *is_written) {
+static Status check_written(const Plan *plan, const UseSource *source, Range pieces,
+                            const bool *is_written) {
     const Argument *argument = source->argument;
     if (!argument || argument->use == USE_OUT) return STATUS_OK;
     const Tensor *tensor = &plan->tensors[pieces.resource];
@@ -79,20 +83,23 @@ static Status check_written(const Plan *plan, const UseSource *source, Range pie
     for (uint64_t p = pieces.first; p < pieces.end; p++) written += is_written[p];
     // The gaps of a slice needn't have been.
     const bool has_gaps = argument->tensor < TENSOR_WIRE && !view_is_dense(argument->view);
-    if (tensor->role != ROLE_SCRATCH || written == pieces.end - pieces.first || (written && has_gaps))
+    if (tensor->role != ROLE_SCRATCH || written == pieces.end - pieces.first ||
+        (written && has_gaps))
         return STATUS_OK;
-    return step_explain(source->step,
-                        MISTAKE(argument->place,
-                                "%s'%s' is read before this graph writes it, and scratch doesn't last "
-                                "between launches; add a zero step, or make it state",
-                                written ? "part of " : "", tensor->name));
+    return step_explain(
+        source->step,
+        MISTAKE(argument->place,
+                "%s'%s' is read before this graph writes it, and scratch doesn't last "
+                "between launches; add a zero step, or make it state",
+                written ? "part of " : "", tensor->name));
 }
 
 Status uses_finish(const Lowering *lowering, const Uses *uses, Accesses *whole, Accesses *pieces) {
     Pool *pool = lowering->pool;
     const Plan *plan = lowering->plan;
     bool *is_written;
-    whole->resource_count = plan->tensor_count + plan->module_count + lowering->program->gradient_count;
+    whole->resource_count =
+        plan->tensor_count + plan->module_count + lowering->program->gradient_count;
     TRY(ranges_cut(pool, uses->ranges, uses->count, &pieces->resource_count));
     NEW(pool, is_written, pieces->resource_count);
     for (size_t i = 0, noted = 0; i < uses->count; i++) {
@@ -104,9 +111,11 @@ Status uses_finish(const Lowering *lowering, const Uses *uses, Accesses *whole, 
         TRY(check_written(plan, source, range, is_written));
         APPEND(pool, whole->items, whole->count, source->access);
         if (pieces->count + (range.end - range.first) > PIECE_USES_MAX)
-            return MISTAKE(source->step->place, "this graph uses a tensor in too many slices, and too often whole; split the tensor");
+            return MISTAKE(source->step->place, "this graph uses a tensor in too many slices, and "
+                                                "too often whole; split the tensor");
         for (uint64_t p = range.first; p < range.end; p++)
-            APPEND(pool, pieces->items, pieces->count, (Access){source->access.node, (uint32_t)p, .writes = source->access.writes});
+            APPEND(pool, pieces->items, pieces->count,
+                   (Access){source->access.node, (uint32_t)p, .writes = source->access.writes});
     }
     return STATUS_OK;
 }

@@ -24,7 +24,8 @@ Status marks_apply(Pool *pool, const NodeMark *marks, size_t count, const uint32
     for (size_t i = 0; i < count; i++) moved[numbers ? numbers[i] : i] = marks[i];
     for (size_t e = graph->edge_count; e-- > 0;) {
         Edge *edge = &graph->edges[e];
-        if (!moved[edge->to].is_programmatic || graph->nodes[edge->from].kind != NODE_KERNEL) continue;
+        if (!moved[edge->to].is_programmatic || graph->nodes[edge->from].kind != NODE_KERNEL)
+            continue;
         edge->kind = EDGE_PROGRAMMATIC;
         moved[edge->to].is_programmatic = false;
     }

@@ -23,7 +23,8 @@ Status ranges_cut(Pool *pool, Range *ranges, size_t count, size_t *piece_count) 
     qsort(cuts, 2 * count, sizeof *cuts, in_order);
     *piece_count = 0;
     for (size_t i = 0; i < 2 * count; i++) {
-        *piece_count += i && cuts[i - 1].resource == cuts[i].resource && cuts[i - 1].at != cuts[i].at;
+        *piece_count +=
+            i && cuts[i - 1].resource == cuts[i].resource && cuts[i - 1].at != cuts[i].at;
         *cuts[i].source = *piece_count;
     }
     return STATUS_OK;

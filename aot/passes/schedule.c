@@ -120,7 +120,8 @@ Status schedule_plan(Pool *pool, const ScheduleOptions *options, const Accesses 
     }
     plan->graphs = attempt.graphs;
     NEW(pool, schedule->numbers, plan->graph_count);
-    for (size_t g = 0; g < plan->graph_count; g++) schedule->numbers[g] = attempt.schedules[g].numbers;
+    for (size_t g = 0; g < plan->graph_count; g++)
+        schedule->numbers[g] = attempt.schedules[g].numbers;
     return place_scratch(&problem, &attempt.packing, plan);
 }
 
@@ -128,6 +129,7 @@ Status schedule_only_pack(Pool *pool, const Accesses *accesses, Plan *plan) {
     Problem problem = {.pool = pool, .plan = plan, .accesses = accesses};
     Packing packing;
     TRY(measure_memory(&problem));
-    TRY(scratch_pack(pool, plan->graphs, accesses, plan->graph_count, problem.bytes, plan->tensor_count, &packing));
+    TRY(scratch_pack(pool, plan->graphs, accesses, plan->graph_count, problem.bytes,
+                     plan->tensor_count, &packing));
     return place_scratch(&problem, &packing, plan);
 }

@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     GraphSchedule *graphs;  // NULL unless it was enabled
-    uint32_t **numbers; // for each graph, the new one of each node
+    uint32_t **numbers;     // for each graph, the new one of each node
     uint64_t memory_before; // what the plan would take had nothing moved
 } Schedule;
 

@@ -21,7 +21,8 @@ static bool is_kept(const megaaot_tensor *tensor) {
 static void describe(const megaaot_tensor *tensor, char line[LINE_BYTES]) {
     int length = snprintf(line, LINE_BYTES, "%.500s %s", tensor->name, tensor->type);
     for (size_t a = 0; a < tensor->rank; a++)
-        length += snprintf(line + length, (size_t)(LINE_BYTES - length), " %lld", (long long)tensor->shape[a]);
+        length += snprintf(line + length, (size_t)(LINE_BYTES - length), " %lld",
+                           (long long)tensor->shape[a]);
 }
 
 void checkpoint_save(const megaaot_bundle *bundle, const char *path) {
@@ -39,7 +40,8 @@ void checkpoint_save(const megaaot_bundle *bundle, const char *path) {
             fail("cannot write %s: %s", partial, strerror(errno));
         free(bytes);
     }
-    if (fflush(file) != 0 || fsync(fileno(file)) != 0 || fclose(file) != 0 || rename(partial, path) != 0)
+    if (fflush(file) != 0 || fsync(fileno(file)) != 0 || fclose(file) != 0 ||
+        rename(partial, path) != 0)
         fail("cannot write %s: %s", path, strerror(errno));
 }
 
@@ -54,7 +56,8 @@ void checkpoint_restore(megaaot_bundle *bundle, const char *path) {
         if (!fgets(found, sizeof found, file)) fail("%s ends before '%s'", path, tensor->name);
         found[strcspn(found, "\n")] = '\0';
         if (strcmp(found, wanted) != 0)
-            fail("%s is not a checkpoint of this model: expected '%s', and found '%.100s'", path, wanted, found);
+            fail("%s is not a checkpoint of this model: expected '%s', and found '%.100s'", path,
+                 wanted, found);
         void *bytes = allocate(tensor->bytes);
         if (!fread(bytes, tensor->bytes, 1, file)) fail("%s ends inside '%s'", path, tensor->name);
         upload(bundle, tensor->name, bytes, tensor->bytes);

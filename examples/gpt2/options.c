@@ -33,7 +33,8 @@ static long integer(const char *name, long least) {
 static double rate(void) {
     char *end;
     const double value = strtod(optarg, &end);
-    if (*end || !(value > 0 && value <= 1)) fail("--rate takes a number above 0 and up to 1, not '%s'", optarg);
+    if (*end || !(value > 0 && value <= 1))
+        fail("--rate takes a number above 0 and up to 1, not '%s'", optarg);
     return value;
 }
 
@@ -54,7 +55,8 @@ Options options_read(int argc, char **argv) {
         {"help", no_argument, NULL, 'h'},
         {0},
     };
-    Options options = {.steps = 1000, .warmup = -1, .micro_batches = 1, .report = 10, .save = 1000, .rate = 6e-4};
+    Options options = {
+        .steps = 1000, .warmup = -1, .micro_batches = 1, .report = 10, .save = 1000, .rate = 6e-4};
     for (int letter, index = 0; (letter = getopt_long(argc, argv, "h", known, &index)) != -1;) {
         const char *name = known[index].name;
         switch (letter) {

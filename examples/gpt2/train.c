@@ -57,14 +57,16 @@ static void load(Trainer *trainer) {
     CUcontext context;
     MEGAAOT(megaaot_launcher(&trainer->rank, &trainer->size, &local_rank));
     if (trainer->size > 1 && !options->id_file) fail("several ranks need --id-file");
-    if (trainer->rank == 0 && options->checkpoint && !options->resume && access(options->checkpoint, F_OK) == 0)
+    if (trainer->rank == 0 && options->checkpoint && !options->resume &&
+        access(options->checkpoint, F_OK) == 0)
         fail("%s exists; add --resume, or remove it", options->checkpoint);
     CUDA(cuInit(0));
     CUDA(cuDeviceGetCount(&gpus));
     CUDA(cuDevicePrimaryCtxRetain(&context, local_rank % gpus));
     CUDA(cuCtxSetCurrent(context));
     if (trainer->size > 1)
-        MEGAAOT(megaaot_communicator_from_file(options->id_file, trainer->rank, trainer->size, 0, &trainer->world));
+        MEGAAOT(megaaot_communicator_from_file(options->id_file, trainer->rank, trainer->size, 0,
+                                               &trainer->world));
     else
         MEGAAOT(megaaot_communicator_from_id(NULL, 0, 1, 0, &trainer->world));
     megaaot_request *request;
@@ -80,7 +82,8 @@ static void split_text(Trainer *trainer, Text text) {
     const megaaot_tensor *ids, *tokens;
     MEGAAOT(megaaot_find_tensor(trainer->bundle, "ids", &ids));
     MEGAAOT(megaaot_find_tensor(trainer->bundle, "tokens.value", &tokens));
-    if (tokens->shape[0] < BYTE_VALUES) fail("each byte is a token; build with a vocabulary of %d or more", BYTE_VALUES);
+    if (tokens->shape[0] < BYTE_VALUES)
+        fail("each byte is a token; build with a vocabulary of %d or more", BYTE_VALUES);
     trainer->batch = (size_t)ids->shape[0];
     trainer->sequence = (size_t)ids->shape[1];
     trainer->ids = allocate(ids->bytes);
@@ -88,7 +91,8 @@ static void split_text(Trainer *trainer, Text text) {
     const size_t window = trainer->sequence + 1, share = text.size / HELD_OUT_SHARE,
                  held = share > window ? share : window;
     if (text.size < 2 * window)
-        fail("%s has %zu bytes, and this sequence length needs %zu", trainer->options.text, text.size, 2 * window);
+        fail("%s has %zu bytes, and this sequence length needs %zu", trainer->options.text,
+             text.size, 2 * window);
     trainer->training = (Text){text.bytes, text.size - held};
     trainer->held_out = (Text){text.bytes + text.size - held, held};
 }
@@ -113,7 +117,8 @@ static void launch_on(const Trainer *trainer, const char *graph, Text text, long
     const size_t sequence = trainer->sequence, bytes = trainer->batch * sequence * sizeof(int32_t);
     const uint64_t first = (uint64_t)(number * trainer->size + trainer->rank) * trainer->batch;
     for (size_t row = 0; row < trainer->batch; row++) {
-        const unsigned char *window = text.bytes + mix(mix(trainer->seed) + first + row) % (text.size - sequence);
+        const unsigned char *window =
+            text.bytes + mix(mix(trainer->seed) + first + row) % (text.size - sequence);
         for (size_t i = 0; i < sequence; i++) {
             trainer->ids[row * sequence + i] = window[i];
             trainer->targets[row * sequence + i] = window[i + 1];
@@ -142,8 +147,10 @@ static long start(Trainer *trainer) {
 
 // Steps count from 1.
 static float rate_at(const Options *options, long step) {
-    if (step <= options->warmup) return (float)(options->rate * (double)step / (double)options->warmup);
-    const double done = (double)(step - options->warmup) / (double)(options->steps - options->warmup);
+    if (step <= options->warmup)
+        return (float)(options->rate * (double)step / (double)options->warmup);
+    const double done =
+        (double)(step - options->warmup) / (double)(options->steps - options->warmup);
     return (float)(options->rate * (0.55 + 0.45 * cos(M_PI * done)));
 }
 
@@ -174,13 +181,14 @@ static void train(const Trainer *trainer, long done) {
         const float rate = rate_at(options, step);
         upload(trainer->bundle, "rate", &rate, sizeof rate);
         for (long i = 1; i <= options->micro_batches; i++)
-            launch_on(trainer, i < options->micro_batches ? "accumulate" : "train", trainer->training,
-                      (step - 1) * options->micro_batches + i - 1);
+            launch_on(trainer, i < options->micro_batches ? "accumulate" : "train",
+                      trainer->training, (step - 1) * options->micro_batches + i - 1);
         const bool saves = step % options->save == 0 || step == options->stop;
         if (!saves && step != done + 1 && step % options->report) continue;
         const float loss = read_loss(trainer);
         if (trainer->rank == 0)
-            printf("step %ld loss %.6f rate %.3g ms %.3f\n", step, loss, rate, 1e3 * (seconds() - since) / (double)(step - reported));
+            printf("step %ld loss %.6f rate %.3g ms %.3f\n", step, loss, rate,
+                   1e3 * (seconds() - since) / (double)(step - reported));
         if (saves) evaluate_and_save(trainer, step);
         since = seconds();
         reported = step;

@@ -1,4 +1,4 @@
-load("//tests:rules.bzl", "c_test")
+load("//tests:rules.bzl", "c_test", "python_test")
 
 c_test(
     name = "aot_test",
@@ -6,6 +6,7 @@ c_test(
         "buckets_test.cc",
         "edges_test.cc",
         "gradients_test.cc",
+        "layers_test.cc",
         "manifest_test.cc",
         "profile_test.cc",
         "sources_test.cc",
@@ -33,4 +34,12 @@ c_test(
         "schedule_test.cc",
     ],
     deps = ["//aot/passes"],
+)
+
+python_test(
+    name = "language_test",
+    data = [
+        "//examples/gpt2:gpt2.yaml",
+        "//tests/programs:launches",
+    ],
 )

@@ -17,7 +17,8 @@ protected:
         std::vector<Access> items;
         for (uint32_t node = 0; node < steps.size(); node++)
             for (char letter : steps[node])
-                items.push_back({node, static_cast<uint32_t>(tolower(letter) - 'a'), letter < 'a'});
+                items.push_back(
+                    {node, static_cast<uint32_t>(tolower(letter) - 'a'), letter < 'a', 0});
         const Accesses accesses = {items.data(), items.size(), 26};
         Graph graph = {};
         graph.node_count = steps.size();

@@ -1,8 +1,9 @@
-// Mistakes in a manifest's collectives, gradients and schedule that show without its values.
+// Mistakes in a manifest's collectives, gradients and schedule that show before it is compiled.
 #include "tests/support/support.h"
 
 extern "C" {
 #include "aot/manifest/options.h"
+#include "aot/manifest/unroll.h"
 }
 
 static const char valid[] = R"yaml(name: demo
@@ -34,7 +35,9 @@ protected:
     Status read(const std::string &from = "", const std::string &to = "") {
         std::string text = valid;
         file = write("m.yaml", text.replace(text.find(from), from.size(), to));
-        return manifest_read(&pool, file.c_str(), &manifest);
+        Unrolled program;
+        TRY(manifest_read(&pool, file.c_str(), &manifest));
+        return manifest_unroll(&pool, &manifest, manifest.fields, &program);
     }
     std::string file;
     Manifest manifest = {};

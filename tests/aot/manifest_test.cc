@@ -43,6 +43,27 @@ TEST_F(Expressions, FollowCsRules) {
     for (auto [text, value] : cases) EXPECT_EQ(evaluate(text), value) << text;
 }
 
+TEST_F(Expressions, CompareAndDecide) {
+    for (const char *text :
+         {"n == 10", "n != 9", "n <= 10", "n >= 10", "rate < 1", "n > rate", "type == 'float'",
+          "type != \"half\"", "not n < 10", "true or false and false", "(n > 1) == true",
+          "n == 10 or 1 / 0 == 0", "9007199254740993 > 9007199254740992"})
+        EXPECT_EQ(evaluate(text), "true") << text;
+    for (const char *text : {"n == 9", "n != 10", "n <= 9", "n >= 11", "n < 10", "n > 10",
+                             "not true and false", "false and 1 / 0 == 0"})
+        EXPECT_EQ(evaluate(text), "false") << text;
+    const char *cases[][2] = {
+        {"n = 10", "1:3: expected ==, `and` or `or`, and found '= 10'"},
+        {"n > 1 && n < 5", "1:7: expected nothing more, and found '&& n < 5'"},
+        {"1 < n < 20", "1:7: expected nothing more, and found '< 20'"},
+        {"type == 1", "1:6: this compares a string with an integer; give both one type"},
+        {"type < 'z'", "1:6: this compares a string with a string; only numbers have an order"},
+        {"not n", "1:5: a condition must be true or false, and this is an integer"},
+        {"type == 'float", "1:9: this string has no closing quote"},
+    };
+    for (auto [text, message] : cases) EXPECT_EQ(evaluate(text), message) << text;
+}
+
 TEST_F(Expressions, RefuseWhatHasNoValue) {
     const char *cases[][2] = {
         {"9223372036854775807 + 1", "1:21: this overflows a 64-bit integer"},

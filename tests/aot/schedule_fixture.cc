@@ -43,8 +43,8 @@ static Status make_graph(Pool *pool, const std::vector<SketchStep> &steps, Graph
         TRY(make_node(pool, steps[i], i, &graph->nodes[i]));
         // The model adds 2 us to each node.
         flops[i] = steps[i].microseconds - 2;
-        for (uint32_t tensor : steps[i].reads) items.push_back({i, tensor, false});
-        for (uint32_t tensor : steps[i].writes) items.push_back({i, tensor, true});
+        for (uint32_t tensor : steps[i].reads) items.push_back({i, tensor, false, 0});
+        for (uint32_t tensor : steps[i].writes) items.push_back({i, tensor, true, 0});
     }
     accesses->count = items.size();
     accesses->items =

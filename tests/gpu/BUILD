@@ -41,6 +41,28 @@ python_test(
     data = ["conftest.py"],
 )
 
+GPT2 = [
+    "//examples/gpt2:train",
+    "//tests/programs:gpt2_small",
+]
+
+python_test(
+    name = "gpt2_test",
+    data = GPT2 + [
+        "conftest.py",
+        "ranks.py",
+        "//examples/pytorch:scripts",
+    ],
+)
+
+python_test(
+    name = "launches_test",
+    data = [
+        "conftest.py",
+        "//tests/programs:launch_bundles",
+    ],
+)
+
 python_test(
     name = "manifest_ranks_test",
     data = PROGRAMS + ["ranks.py"],
@@ -115,11 +137,13 @@ python_test(
 sh_test(
     name = "pack",
     srcs = ["run.sh"],
-    data = glob(["*.py"]) + PROGRAMS[1:] + RANKS + RECORDING + [
+    data = glob(["*.py"]) + PROGRAMS[1:] + GPT2 + RANKS + RECORDING + [
         ":kernels_test",
         "//tests:conftest.py",
         "//tests/kernels:cases",
         "//tests/programs:foreign",
+        "//tests/programs:gpt2_124m",
+        "//tests/programs:launch_bundles",
         "//tools/command:megaaot",
     ],
     tags = ["manual"],

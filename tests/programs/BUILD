@@ -22,3 +22,39 @@ built_bundles(
     ],
     toolkit = PREFIX,
 )
+
+filegroup(
+    name = "launches",
+    srcs = glob(["launches/*"]),
+)
+
+built_bundles(
+    name = "launch_bundles",
+    srcs = [":launches"],
+    toolkit = PREFIX,
+)
+
+SMALL = "depth=6 heads=4 width=256 batch=4 sequence=128"
+
+built_bundles(
+    name = "gpt2_small",
+    srcs = ["//examples/gpt2:gpt2.yaml"],
+    locks = {
+        "other": SMALL + " max_norm=0 fuse_gelu=false",
+        "plain": SMALL,
+        "twice": SMALL + " micro_batches=2",
+    },
+    toolkit = PREFIX,
+)
+
+built_bundles(
+    name = "gpt2_124m",
+    srcs = ["//examples/gpt2:gpt2.yaml"],
+    locks = {
+        "clipped": "",
+        "unclipped": "max_norm=0",
+        "unfused": "max_norm=0 fuse_gelu=false",
+    },
+    tags = ["manual"],
+    toolkit = PREFIX,
+)

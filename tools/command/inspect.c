@@ -4,6 +4,7 @@
 
 #include "bundle/collective.h"
 #include "bundle/describe.h"
+#include "bundle/matmul.h"
 #include "tools/command/inspect_schedule.h"
 #include "tools/command/output.h"
 #include "tools/command/selection.h"
@@ -29,25 +30,41 @@ static void write_json(Json *json, const Found *found, const Item *report) {
     json_end_object(json);
 }
 
+static void print_launch(const Launch *launch) {
+    const uint32_t *cluster = launch_attribute(launch, LAUNCH_CLUSTER);
+    printf("  grid %u,%u,%u  block %u,%u,%u", launch->grid[0], launch->grid[1], launch->grid[2],
+           launch->block[0], launch->block[1], launch->block[2]);
+    if (launch->shared) printf("  shared %u", launch->shared);
+    if (cluster) printf("  cluster %u,%u,%u", cluster[0], cluster[1], cluster[2]);
+    if (launch_attribute(launch, LAUNCH_COOPERATIVE)) printf("  cooperative");
+}
+
+static void print_node(Pool *pool, const Plan *plan, const Node *node) {
+    Collective collective;
+    Matmul matmul;
+    printf("%s", node_label(pool, plan, node));
+    if (node->kind == NODE_KERNEL) print_launch(&node->launch);
+    if (node_is_collective(node) && collective_from_node(pool, node, &collective) == STATUS_OK)
+        printf("  %s",
+               collective_show(pool, &collective) + strlen(collective_names[collective.kind]) + 1);
+    if (node_is_matmul(node) && matmul_from_node(pool, node, &matmul) == STATUS_OK)
+        printf("  %s", matmul_show(pool, &matmul));
+}
+
 static void print_graph(Pool *pool, const Plan *plan, const Graph *graph) {
     printf("\ngraph %s: %zu node%s, %zu edge%s\n", graph->name, graph->node_count,
            plural(graph->node_count), graph->edge_count, plural(graph->edge_count));
-    for (size_t i = 0, edge = 0; i < graph->node_count; i++) {
-        const Launch *launch = &graph->nodes[i].launch;
-        printf("  %3zu  %s", i, node_label(pool, plan, &graph->nodes[i]));
-        if (graph->nodes[i].kind == NODE_KERNEL) {
-            printf("  grid %u,%u,%u  block %u,%u,%u", launch->grid[0], launch->grid[1],
-                   launch->grid[2], launch->block[0], launch->block[1], launch->block[2]);
-            if (launch->shared) printf("  shared %u", launch->shared);
+    for (size_t i = 0, edge = 0, next = 0; i < graph->node_count; i++) {
+        if (next < graph->block_count && graph->blocks[next].first == i) {
+            const Block *block = &graph->blocks[next++];
+            printf("  %s, to node %u:\n", block->name, block->first + block->count - 1);
         }
-        Collective collective;
-        if (node_is_collective(&graph->nodes[i]) &&
-            collective_from_node(pool, &graph->nodes[i], &collective) == STATUS_OK)
-            printf("  %s", collective_show(pool, &collective) +
-                               strlen(collective_names[collective.kind]) + 1);
+        printf("  %3zu  ", i);
+        print_node(pool, plan, &graph->nodes[i]);
         for (const char *before = "  after ";
              edge < graph->edge_count && graph->edges[edge].to == i; edge++, before = ",")
-            printf("%s%u", before, graph->edges[edge].from);
+            printf("%s%u%s", before, graph->edges[edge].from,
+                   graph->edges[edge].kind == EDGE_PLAIN ? "" : " (early)");
         printf("\n");
     }
 }
