@@ -100,6 +100,7 @@ static void write_step(Text *text, const Manifest *manifest, const Step *step) {
                                         "matmul", "group",  "run",        "each"};
     const CollectiveSpec *collective = &step->collective;
     text_format(text, "  %s", kinds[step->kind]);
+    if (step->launch) text_format(text, " %s", manifest->kernels[step->kernel].name);
     write_arguments(text, step);
     if (step->kind == STEP_SYNC) text_format(text, " %s", manifest->gradients[step->group].name);
     if (step->no_sync) text_format(text, " no_sync %s", step->no_sync->text);
@@ -108,10 +109,7 @@ static void write_step(Text *text, const Manifest *manifest, const Step *step) {
                     collective->communicator, reduction_names[collective->reduction]);
         write_expression(text, " root ", collective->root, "0");
     }
-    if (step->launch) {
-        text_format(text, " %s", manifest->kernels[step->kernel].name);
-        write_launch(text, step->launch);
-    }
+    if (step->launch) write_launch(text, step->launch);
     if (step->matmul) matmul_describe(text, step->matmul);
     if (step->control) write_control(text, manifest, step->control);
     text_add(text, "\n");

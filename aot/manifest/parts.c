@@ -70,7 +70,7 @@ static Status make_row(Maker *maker, const Instance *owner, const PartSpec *part
     Field *fields;
     if (depth == NESTING_MAX)
         return MISTAKE(part->place, "parts are nested more than %d deep; is '%s' a part of itself?",
-                       NESTING_MAX, part->layer->name);
+                       NESTING_MAX, owner->layer->name);
     if (part->count)
         TRY(in_part(owner, expression_integer(part->count, owner->fields, "the number of parts", 0,
                                               PARTS_MAX, &count)));

@@ -29,6 +29,10 @@ python_test(
         "conftest.py",
         "cuda_driver.py",
         "//tests/kernels:cases",
+    ],
+)
+
+python_test(
     name = "foreign_test",
     data = [
         "conftest.py",
