@@ -41,7 +41,7 @@ def use(folder, source):
 
 def inspect(megaaot, manifest, *options):
     (built,) = megaaot.json("build", manifest, *options)["bundles"]
-    return megaaot.json("inspect", built["key"])
+    return megaaot.json("inspect", built["key"])["bundles"][0]
 
 
 def test_a_file_for_nvcc_compiles_with_its_host_headers(megaaot, foreign):
@@ -127,7 +127,7 @@ def test_a_damaged_fatbin_never_crashes_a_worker(megaaot, foreign):
         ("sm_90a.cubin", "without -rdc"),
         ("text.cubin", "not a linked cubin"),
         ("text.fatbin", "not a whole fatbin"),
-        ("absent.cubin", "cannot open absent.cubin"),
+        ("absent.cubin", "absent.cubin: No such file"),
         ("sm_90.cubin\n    entry: scales", "did you mean 'scale'"),
         ("sm_90.cubin\n    defines: {A: 1}", "'defines' means nothing for a .cubin source"),
         ("scale.ptx\n    options: [--output-file=x]", "the module goes into the bundle"),

@@ -79,6 +79,7 @@ struct Work {
     Matrix a, b, c, d;
     size_t batch, m, n, k;
     float alpha, beta;
+    std::map<size_t, double> sums = {};
 
     float b_at(size_t z, size_t l, size_t j) {
         return operation[TRANSB] ? b.get(z, j, l) : b.get(z, l, j);
@@ -96,7 +97,7 @@ struct Work {
         if (epilogue & 32) x = gelu(x);
         if (epilogue & 64)
             x *= (gelu(aux.get(z, i, j) + 1e-5) - gelu(aux.get(z, i, j) - 1e-5)) / 2e-5;
-        if (epilogue & 16) bias.put(0, i, 0, static_cast<float>(x + (j ? bias.get(0, i, 0) : 0)));
+        if (epilogue & 16) bias.put(0, i, 0, static_cast<float>(sums[i] = x + (j ? sums[i] : 0)));
         d.put(z, i, j, static_cast<float>(x));
     }
 
