@@ -45,6 +45,15 @@ python_test(
     ],
 )
 
+python_test(
+    name = "matmul_test",
+    data = [
+        "helpers.py",
+        "//tests/fake:libcublasLt.so.13",
+        "//tests/fake:libcuda.so.1",
+    ],
+)
+
 c_test(
     name = "npy_test",
     deps = ["//tools/command:npy"],

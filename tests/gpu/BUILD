@@ -33,7 +33,10 @@ python_test(
 
 python_test(
     name = "matmul_test",
-    data = ["conftest.py"],
+    data = [
+        "conftest.py",
+        "matmul_start.py",
+    ],
 )
 
 python_test(

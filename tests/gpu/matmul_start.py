@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-RUNS, STEPS = 5, 50
+RUNS, STEPS = int(sys.argv[1]) if sys.argv[1:] else 11, 50
 COMMAND = os.path.abspath("tools/command/megaaot")
 HEAD = """
 name: program

@@ -1,5 +1,8 @@
 """A manifest's matmuls, at sizes that use the tensor cores, agree with NumPy."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -101,3 +104,12 @@ def test_an_mlp_forward_and_backward(megaaot, kind, tolerance):
     }
     print(f"largest errors in {kind}, relative to the largest element:", errors)
     assert all(error < tolerance for error in errors.values())
+
+
+def test_cublaslt_compiles_nothing(megaaot):
+    words = [sys.executable, "tests/gpu/matmul_start.py", "3"]
+    result = subprocess.run(words, cwd=megaaot.top, text=True, capture_output=True)
+    print(result.stdout, result.stderr)
+    assert result.returncode == 0
+    assert "libcublasLt" in result.stdout and "libnvrtc" not in result.stdout
+    assert "cache of compiled code: []" in result.stdout
