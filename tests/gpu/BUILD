@@ -24,6 +24,11 @@ python_test(
 )
 
 python_test(
+    name = "library_test",
+    data = [
+        "conftest.py",
+        "cuda_driver.py",
+        "//tests/kernels:cases",
     name = "foreign_test",
     data = [
         "conftest.py",
@@ -116,6 +121,7 @@ sh_test(
     data = glob(["*.py"]) + PROGRAMS[1:] + RANKS + RECORDING + [
         ":kernels_test",
         "//tests:conftest.py",
+        "//tests/kernels:cases",
         "//tests/programs:foreign",
         "//tools/command:megaaot",
     ],
