@@ -42,7 +42,10 @@ python_test(
 
 python_test(
     name = "matmul_test",
-    data = ["conftest.py"],
+    data = [
+        "conftest.py",
+        "matmul_start.py",
+    ],
 )
 
 GPT2 = [
