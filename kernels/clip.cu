@@ -5,7 +5,7 @@ template <class G>
 __global__ void __launch_bounds__(256) sum_squares(const G *gradient, f32 *partials, i64 count) {
     require(blockDim.x == 256);
     float sum = 0;
-    for_each_piece<8>(count, [&](Piece<8> piece) {
+    for_each_piece<8, 4>(count, [&](Piece<8> piece) {
         const auto values = piece.load(gradient);
         for (int i = 0; i < 8; i++) sum += values[i] * values[i];
     });

@@ -102,10 +102,15 @@ template <int N> struct Piece {
     }
 };
 
-// Shares `count` elements out over the grid.
-template <int N, class Visit> __device__ inline void for_each_piece(i64 count, Visit visit) {
+// Shares `count` elements out over the grid. If `visit` stores nothing, `Unroll` pieces can load
+// together, which a small grid needs to keep the memory busy.
+template <int N, int Unroll = 1, class Visit>
+__device__ inline void for_each_piece(i64 count, Visit visit) {
     const i64 stride = i64(gridDim.x) * blockDim.x * N;
     i64 start = (i64(blockIdx.x) * blockDim.x + threadIdx.x) * N;
+#pragma unroll 1
+    for (; Unroll > 1 && start + (Unroll - 1) * stride + N <= count; start += Unroll * stride)
+        for (int i = 0; i < Unroll; i++) visit(Piece<N>{start + i * stride});
 #pragma unroll 1
     for (; start + N <= count; start += stride) visit(Piece<N>{start});
     if (start < count) visit(Piece<N>{start, int(count % N)});

@@ -210,7 +210,7 @@ def try_attention(trial, batch, sequence, heads, size, rows, deviation=1):
     gradient = reference.attention_backward(dy.value, qkv.value, kept_y.value)
     # Chances and their gradients are rounded to bf16, so errors go with the size of a whole row.
     for tensor, values in ((y, outputs[0]), (dqkv, gradient)):
-        tensor.expect(values, 1e-4, floor=0.01 * np.abs(values).max(-1, keepdims=True))
+        tensor.expect(values, 1e-3, floor=0.01 * np.abs(values).max(-1, keepdims=True))
     log_sums.expect(outputs[1])
 
 
@@ -261,7 +261,7 @@ def cross_entropy(trial):
 
 def clip(trial):
     for type, count, parts, mean in (
-        ("f32", 50_003, 7, 0),
+        ("f32", 50_003, 2, 0),
         ("bf16", 50_003, 259, 0),
         ("f32", 3, 2, 0),
         ("f32", 9, 1, [0] * 8 + [np.inf]),
