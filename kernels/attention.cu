@@ -24,13 +24,13 @@ template <int Heads, int Size, int Rows> struct Head {
 
     // Keys and their values, or queries and their gradients. One stage loads while the other is
     // used.
-    struct __align__(16) Stage {
+    struct __align__(1024) Stage {
         bf16 rows[2 * span * Math::pitch];
         float log_sums[span], deltas[span];
 
-        __device__ bf16 *first(int row = 0) { return rows + row * Math::pitch; }
+        __device__ bf16 *first(int row = 0) { return rows + row * Math::stream_pitch; }
         __device__ bf16 *second(int row = 0) { return first(span + row); }
-        __device__ bf16 *staging() { return first(threadIdx.x / 32 * warp_rows); }
+        __device__ bf16 *staging() { return rows + threadIdx.x / 32 * warp_rows * Math::pitch; }
 
         template <class A, class B> __device__ void start(A a, B b, int position) {
             Math::template start_rows<span>(first(), a, position);
@@ -58,6 +58,10 @@ template <int Heads, int Size, int Rows> struct Head {
     // For a tensor of [batch, Heads, sequence].
     __device__ i64 index(int position) const { return i64(blockIdx.x) * sequence + position; }
 
+    // The positions of the warps that multiply as one. Only what none of them meets can be skipped.
+    __device__ int group_first() const { return Math::together ? block_first : first; }
+    __device__ int group_end() const { return group_first() + (Math::together ? Rows : warp_rows); }
+
     // The position of a lane's row r.
     __device__ int position(int r) const { return first + Result::row_of(r / 2, r % 2); }
 
@@ -81,8 +85,7 @@ template <int Heads, int Size, int Rows> struct Head {
         int current = 0;
 #pragma unroll 1
         for (int position = begin; position < end; position += span, current ^= 1) {
-            finish_copies();
-            __syncthreads();
+            Math::finish_rows();
             if (position + span < end) start(stages[current ^ 1], position + span);
             use(stages[current], position);
         }
@@ -100,9 +103,10 @@ template <int Heads, int Size, int Rows> struct Head {
         for (float &value : top) value = minus_infinity();
         Result mixed = {};
         const auto use = [&](Stage &stage, int key) {
-            if (key >= first + warp_rows) return;
+            if (key >= group_end()) return;
             Sums<tiles, span> scores = {};
             Math::add_dots(scores, queries, stage.first());
+            Math::finish(scores);
             hide_later_keys(scores, key);
             float largest[2 * tiles] = {}, shrink[2 * tiles];
             scores.each([&](float score, int r, int n, int odd) {
@@ -122,6 +126,7 @@ template <int Heads, int Size, int Rows> struct Head {
                 sum[r] += score;
             });
             Math::add_rows(mixed, scores, stage.second());
+            Math::finish(mixed);
         };
         Stage &spare = stream(stages, 0, min(block_first + Rows, sequence), start, use);
 
@@ -175,16 +180,21 @@ template <int Heads, int Size, int Rows> struct Head {
         const auto use = [&](Stage &stage, int key) {
 #pragma unroll
             for (int row = 0; row < span; row += count) {
-                if (key + row >= first + warp_rows) return;
+                if (key + row >= group_end()) return;
                 Sums<tiles, count> scores = {}, dscores = {};
                 Math::add_dots(scores, queries, stage.first(row));
+                Math::finish(scores);
                 hide_later_keys(scores, key + row);
                 Math::add_dots(dscores, gradients, stage.second(row));
+                scores.each([&](float &value, int r, int, int) {
+                    value = fast_exp2(value * scale2() - log_sum[r]);
+                });
+                Math::finish(dscores);
                 dscores.each([&](float &value, int r, int n, int odd) {
-                    const float chance = fast_exp2(scores.get(r, n, odd) * scale2() - log_sum[r]);
-                    value = chance * (value - delta[r]);
+                    value = scores.get(r, n, odd) * (value - delta[r]);
                 });
                 Math::add_rows(dq, dscores, stage.first(row));
+                Math::finish(dq);
             }
         };
         Stage &spare = stream(stages, 0, min(block_first + Rows, sequence), start, use);
@@ -216,7 +226,7 @@ template <int Heads, int Size, int Rows> struct Head {
         const auto use = [&](Stage &stage, int query) {
 #pragma unroll
             for (int row = 0; row < span; row += count) {
-                if (query + row + count <= first) continue;
+                if (query + row + count <= group_first()) continue;
                 Sums<tiles, count> chances = {}, dscores = {};
                 const auto of_query = [&](const float *statistic, int n, int odd) {
                     const float *pair = statistic + row + chances.column_of(n, 0);
@@ -224,6 +234,7 @@ template <int Heads, int Size, int Rows> struct Head {
                     return odd ? both.y : both.x;
                 };
                 Math::add_dots(chances, keys, stage.first(row));
+                Math::finish(chances);
                 if (query + row < first + warp_rows - 1)
                     chances.each([&](float &score, int r, int n, int odd) {
                         if (query + row + chances.column_of(n, odd) < position(r))
@@ -234,10 +245,13 @@ template <int Heads, int Size, int Rows> struct Head {
                     value = fast_exp2(value * scale2() - of_query(stage.log_sums, n, odd));
                 });
                 Math::add_rows(dv, chances, stage.second(row));
+                Math::template finish<1>(dscores);
                 dscores.each([&](float &value, int r, int n, int odd) {
                     value = chances.get(r, n, odd) * (value - of_query(stage.deltas, n, odd));
                 });
                 Math::add_rows(dk, dscores, stage.first(row));
+                Math::finish(dv);
+                Math::finish(dk);
             }
         };
         Stage &spare = stream(stages, block_first, sequence, start, use);

@@ -4,6 +4,7 @@
 // rows that stream through shared memory. All these rows have `Size` elements.
 #pragma once
 #include "values.cuh"
+#include "wgmma.cuh"
 
 // Rows in global memory, `Stride` elements apart. Those from `count` on read as zeros.
 template <class T, int Stride> struct Strided {
@@ -41,6 +42,15 @@ template <int Tiles, int Size> struct Warp {
     enum : int { pitch = Size + 8, row_lanes = Size / 8 };
     enum : int { rows_at_once = 32 / row_lanes, pieces = 16 * Tiles / rows_at_once };
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    // The block's warps multiply together, in the background: all must make the same calls.
+    enum : bool { together = Size == 64 };
+#else
+    enum : bool { together = false };
+#endif
+    // Rows that stream past are then laid out as start_mma needs.
+    enum : int { stream_pitch = together ? Size : pitch };
+
     // The warp's rows as they come from memory, 16 bytes to a lane at a time.
     struct Loaded {
         uint4 at[pieces];
@@ -61,12 +71,19 @@ template <int Tiles, int Size> struct Warp {
         constexpr int at_once = 128 / row_lanes;
         const int row = threadIdx.x / row_lanes;
         const bf16 *source = from.row(first + row) + piece_column();
-        to += row * pitch + piece_column();
+        to += row * stream_pitch + (together ? piece_column() ^ row % 8 * 8 : piece_column());
 #pragma unroll
         for (int i = 0; i < Count; i += at_once) {
             const bool exists = first + row + i < from.count;
-            start_copy<16>(to + i * pitch, exists ? From{source}.row(i) : from.first, exists);
+            start_copy<16>(to + i * stream_pitch, exists ? From{source}.row(i) : from.first,
+                           exists);
         }
+    }
+
+    __device__ static void finish_rows() {
+        finish_copies();
+        if constexpr (together) publish_shared();
+        __syncthreads();
     }
 
     template <class From> __device__ static Loaded load(From from, int first) {
@@ -112,50 +129,73 @@ template <int Tiles, int Size> struct Warp {
                 *reinterpret_cast<uint4 *>(to.row(row) + piece_column()) = piece_in(staging, i);
     }
 
-    // sums += a times the transpose of `Count` rows in shared memory.
-    template <int Count>
-    __device__ static void add_dots(Sums<Tiles, Count> &sums, const Operand &a, const bf16 *rows) {
-        const bf16 *mine = rows + (lane() % 8 + lane() / 16 * 8) * pitch + lane() / 8 % 2 * 8;
-#pragma unroll
-        for (int k = 0; k < Size / 16; k++)
-#pragma unroll
-            for (int n = 0; n < Count / 16; n++) {
-                unsigned b[4];
-                load_matrices<false>(b, mine + n * 16 * pitch + k * 16);
-#pragma unroll
-                for (int t = 0; t < Tiles; t++) {
-                    mma(sums.at[t][2 * n], a.at[t][k], b[0], b[1]);
-                    mma(sums.at[t][2 * n + 1], a.at[t][k], b[2], b[3]);
-                }
-            }
+    template <int Columns> __device__ static void pin_all(Sums<Tiles, Columns> &sums) {
+        sums.each([](float &value, int, int, int) { pin(value); });
     }
 
-    // sums += weights, rounded to bf16, times `Count` rows in shared memory. Two tiles of sums side
-    // by side are laid out as one operand, so the weights never leave their registers.
+    // Waits until `sums` can be used, when `Later` products have been started since theirs.
+    template <int Later = 0, int Columns>
+    __device__ static void finish(Sums<Tiles, Columns> &sums) {
+        if constexpr (together) {
+            finish_batches<Later>();
+            pin_all(sums);
+        }
+    }
+
+    // Starts sums += a times b. That has a row in shared memory for each column of the sums, or if
+    // it is `Transposed`, for each column of a.
+    template <bool Transposed, int Columns, int Steps>
+    __device__ static void start_product(Sums<Tiles, Columns> &sums,
+                                         const unsigned (&a)[Tiles][Steps][4], const bf16 *b) {
+        constexpr int k_stride = Transposed ? 16 * stream_pitch : 16;
+        if constexpr (together) {
+            pin_all(sums);
+            begin_batch();
+#pragma unroll
+            for (int k = 0; k < Steps; k++)
+#pragma unroll
+                for (int t = 0; t < Tiles; t++)
+                    start_mma<Transposed>(sums.at[t], a[t][k], b + k * k_stride);
+            end_batch();
+        } else {
+            b += Transposed ? lane() % 16 * pitch + lane() / 16 * 8
+                            : (lane() % 8 + lane() / 16 * 8) * pitch + lane() / 8 % 2 * 8;
+#pragma unroll
+            for (int k = 0; k < Steps; k++)
+#pragma unroll
+                for (int n = 0; n < Columns / 16; n++) {
+                    unsigned pair[4];
+                    load_matrices<Transposed>(pair, b + k * k_stride +
+                                                        n * (Transposed ? 16 : 16 * pitch));
+#pragma unroll
+                    for (int t = 0; t < Tiles; t++) {
+                        mma(sums.at[t][2 * n], a[t][k], pair[0], pair[1]);
+                        mma(sums.at[t][2 * n + 1], a[t][k], pair[2], pair[3]);
+                    }
+                }
+        }
+    }
+
+    // Starts to add the dot products of a's rows with `Count` rows in shared memory.
+    template <int Count>
+    __device__ static void add_dots(Sums<Tiles, Count> &sums, const Operand &a, const bf16 *rows) {
+        start_product<false>(sums, a.at, rows);
+    }
+
+    // Starts to add `Count` rows in shared memory, by weights that it rounds to bf16. Two tiles of
+    // sums side by side are laid out as one operand, so the weights never leave their lanes.
     template <int Count>
     __device__ static void add_rows(Sums<Tiles, Size> &sums, const Sums<Tiles, Count> &weights,
                                     const bf16 *rows) {
-        const bf16 *mine = rows + lane() % 16 * pitch + lane() / 16 * 8;
+        unsigned a[Tiles][Count / 16][4];
 #pragma unroll
-        for (int k = 0; k < Count / 16; k++) {
-            unsigned a[Tiles][4];
+        for (int t = 0; t < Tiles; t++)
 #pragma unroll
-            for (int t = 0; t < Tiles; t++)
-#pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    const float *pair = weights.at[t][2 * k + i / 2] + i % 2 * 2;
-                    a[t][i] = pack(pair[0], pair[1]);
-                }
-#pragma unroll
-            for (int n = 0; n < Size / 16; n++) {
-                unsigned b[4];
-                load_matrices<true>(b, mine + k * 16 * pitch + n * 16);
-#pragma unroll
-                for (int t = 0; t < Tiles; t++) {
-                    mma(sums.at[t][2 * n], a[t], b[0], b[1]);
-                    mma(sums.at[t][2 * n + 1], a[t], b[2], b[3]);
-                }
+            for (int i = 0; i < Count / 4; i++) {
+                const float *pair = weights.at[t][i / 2] + i % 2 * 2;
+                a[t][i / 4][i % 4] = pack(pair[0], pair[1]);
+                if constexpr (together) pin(a[t][i / 4][i % 4]);
             }
-        }
+        start_product<true>(sums, a, rows);
     }
 };

@@ -12,21 +12,23 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import cuda_driver as cuda
 import numpy as np
 
 BATCH, SEQUENCE, HEADS, SIZE, VOCABULARY, WEIGHTS = 8, 1024, 12, 64, 50304, 124_475_904
 ROWS, WIDTH, PARTS, COPIES = BATCH * SEQUENCE, HEADS * SIZE, 128, 4
+STREAM = ROWS * WIDTH
 
 # Dense bf16 operations for each multiprocessor and cycle.
 TENSOR_CORES = {"sm_80": 2048, "sm_90": 4096}
 
 COPIED = {
-    **{name: ("f32", ROWS * WIDTH) for name in ("x", "sum", "dsum")},
-    **{name: ("bf16", ROWS * WIDTH) for name in ("branch", "y", "dy", "mixed")},
-    **{name: ("bf16", ROWS * 3 * WIDTH) for name in ("qkv", "dqkv")},
-    **{name: ("bf16", ROWS * 4 * WIDTH) for name in ("up", "dup", "active")},
+    **{name: ("f32", STREAM) for name in ("x", "sum", "dsum")},
+    **{name: ("bf16", STREAM) for name in ("branch", "y", "dy", "mixed")},
+    **{name: ("bf16", 3 * STREAM) for name in ("qkv", "dqkv")},
+    **{name: ("bf16", 4 * STREAM) for name in ("up", "dup", "active")},
     **{name: ("f32", ROWS * HEADS) for name in ("log_sums", "deltas")},
     "statistics": ("f32", ROWS * 2),
 }
@@ -45,128 +47,85 @@ SINGLE = {
 }
 
 
-def kernels():
-    """Yields source, entry, arguments, grid, block, the least bytes moved, and operations."""
-    stream, rows, table = ROWS * WIDTH, f"i32 {ROWS}", f"<{VOCABULARY}, {WIDTH}, f32>"
-    yield "adamw", "count_step", "step", 1, 1, 0, 0
-    sizes = f"{rows}, i32 {SEQUENCE}"
-    yield (
-        "embedding",
-        f"embedding{table}",
-        f"ids, weights, mean, x, {sizes}",
-        ROWS // 8,
-        256,
-        8 * stream,
-        0,
-    )
-    for ids, moved in (("ids", 12), ("letters", 4)):
-        arguments = f"dsum, {ids}, gradient, mean, {sizes}, bool false"
-        yield "embedding", f"embedding_backward{table}", arguments, ROWS, 256, moved * stream, 0
+class Kernel(NamedTuple):
+    source: str
+    call: str
+    grid: int | list[int]
+    # The least bytes that it could move, or the least operations that it could do.
+    moved: int = 0
+    operations: int = 0
+    block: int = 256
+
+
+def norms():
     for norm, bias, dbias in (("layer_norm", "bias, ", "dbias, "), ("rms_norm", "", "")):
-        arguments = f"x, branch, sum, weight, {bias}y, statistics, {rows}, f32 1e-5"
-        yield norm, f"{norm}<{WIDTH}, f32>", arguments, ROWS // 8, 256, 12 * stream, 0
-        arguments = f"dy, sum, weight, statistics, dsum, x, y, partials, {rows}"
-        yield norm, f"{norm}_backward<{WIDTH}, f32>", arguments, PARTS, 256, 16 * stream, 0
+        arguments = f"x, branch, sum, weight, {bias}y, statistics, i32 {ROWS}, f32 1e-5"
+        yield Kernel(norm, f"{norm}<{WIDTH}, f32>({arguments})", ROWS // 8, 12 * STREAM)
+        arguments = f"dy, sum, weight, statistics, dsum, x, y, partials, i32 {ROWS}"
+        yield Kernel(norm, f"{norm}_backward<{WIDTH}, f32>({arguments})", PARTS, 16 * STREAM)
         arguments = f"partials, dweight, {dbias}dother, i32 {PARTS}, bool false"
-        yield norm, f"{norm}_gradients<{WIDTH}>", arguments, WIDTH // 32, 256, 0, 0
-    yield (
-        "residual",
-        "residual_add<f32>",
-        f"x, branch, sum, i64 {stream}",
-        stream // 2048,
-        256,
-        10 * stream,
-        0,
-    )
-    yield (
-        "residual",
-        "residual_add_backward<f32>",
-        f"dsum, y, i64 {stream}",
-        stream // 2048,
-        256,
-        6 * stream,
-        0,
-    )
-    yield "gelu", "gelu", f"up, active, i64 {4 * stream}", stream // 1024, 256, 16 * stream, 0
-    arguments = f"dup, up, active, partials, {rows}"
-    yield (
-        "gelu",
-        f"gelu_backward<{4 * WIDTH}>",
-        arguments,
-        [WIDTH // 64, PARTS],
-        256,
-        24 * stream,
-        0,
-    )
-    yield (
-        "swiglu",
-        f"swiglu<{2 * WIDTH}>",
-        f"up, active, {rows}",
-        stream // 1024,
-        256,
-        12 * stream,
-        0,
-    )
-    yield (
-        "swiglu",
-        f"swiglu_backward<{2 * WIDTH}>",
-        f"dup, up, active, {rows}",
-        stream // 1024,
-        256,
-        20 * stream,
-        0,
-    )
-    yield (
-        "bias",
-        f"bias_backward<{3 * WIDTH}>",
-        f"qkv, partials, {rows}",
-        [9, PARTS],
-        256,
-        6 * stream,
-        0,
-    )
-    yield (
-        "bias",
-        f"sum_partials<{3 * WIDTH}>",
-        f"partials, dbias, i32 {PARTS}, bool false",
-        72,
-        256,
-        0,
-        0,
-    )
-    yield "rotary", f"rotary<{HEADS}, {SIZE}>", f"qkv, {sizes}, f32 1e4", ROWS, 128, 8 * stream, 0
-    # Only the matmuls that attention can't do without count: two forward, and five backward.
+        yield Kernel(norm, f"{norm}_gradients<{WIDTH}>({arguments})", WIDTH // 32)
+
+
+def pointwise():
+    rows, grid = f"i32 {ROWS}", STREAM // 1024
+    call = f"residual_add<f32>(x, branch, sum, i64 {STREAM})"
+    yield Kernel("residual", call, grid // 2, 10 * STREAM)
+    call = f"residual_add_backward<f32>(dsum, y, i64 {STREAM})"
+    yield Kernel("residual", call, grid // 2, 6 * STREAM)
+    yield Kernel("gelu", f"gelu(up, active, i64 {4 * STREAM})", grid, 16 * STREAM)
+    call = f"gelu_backward<{4 * WIDTH}>(dup, up, active, partials, {rows})"
+    yield Kernel("gelu", call, [4 * WIDTH // 256, PARTS], 24 * STREAM)
+    yield Kernel("swiglu", f"swiglu<{2 * WIDTH}>(up, active, {rows})", grid, 12 * STREAM)
+    call = f"swiglu_backward<{2 * WIDTH}>(dup, up, active, {rows})"
+    yield Kernel("swiglu", call, grid, 20 * STREAM)
+    call = f"bias_backward<{3 * WIDTH}>(qkv, partials, {rows})"
+    yield Kernel("bias", call, [3 * WIDTH // 256, PARTS], 6 * STREAM)
+    call = f"sum_partials<{3 * WIDTH}>(partials, dbias, i32 {PARTS}, bool false)"
+    yield Kernel("bias", call, 3 * WIDTH // 32)
+    call = f"rotary<{HEADS}, {SIZE}>(qkv, {rows}, i32 {SEQUENCE}, f32 1e4)"
+    yield Kernel("rotary", call, ROWS, 8 * STREAM, block=128)
+
+
+def attention():
+    # Of the backward's seven matmuls only five count, because it does two of them twice.
     matmul = BATCH * HEADS * SEQUENCE * SEQUENCE * SIZE
     for name, tensors, matmuls in (
         ("attention", "qkv, mixed, log_sums", 2),
         ("attention_backward_q", "dy, qkv, mixed, log_sums, deltas, dqkv", 1),
         ("attention_backward_kv", "dy, qkv, log_sums, deltas, dqkv", 4),
     ):
-        for tile in (64, 128):
-            entry, grid = f"{name}<{HEADS}, {SIZE}, {tile}>", [BATCH * HEADS, SEQUENCE // tile]
-            yield "attention", entry, f"{tensors}, i32 {SEQUENCE}", grid, 128, 0, matmuls * matmul
-    logits, shape = ROWS * VOCABULARY, f"<{VOCABULARY}, {VOCABULARY}>"
-    yield "cross_entropy", f"cross_entropy{shape}", "logits, ids, losses", ROWS, 512, 2 * logits, 0
-    yield (
-        "cross_entropy",
-        f"cross_entropy_backward{shape}",
-        "logits, ids, losses, f32 1",
-        ROWS,
-        512,
-        4 * logits,
-        0,
-    )
+        for rows in (64, 128):
+            call = f"{name}<{HEADS}, {SIZE}, {rows}>({tensors}, i32 {SEQUENCE})"
+            grid = [BATCH * HEADS, SEQUENCE // rows]
+            yield Kernel("attention", call, grid, operations=matmuls * matmul, block=128)
+
+
+def vocabulary():
+    table, sizes = f"<{VOCABULARY}, {WIDTH}, f32>", f"i32 {ROWS}, i32 {SEQUENCE}"
+    call = f"embedding{table}(ids, weights, mean, x, {sizes})"
+    yield Kernel("embedding", call, ROWS // 8, 8 * STREAM)
+    for ids, moved in (("ids", 12), ("letters", 4)):
+        call = f"embedding_backward{table}(dsum, {ids}, gradient, mean, {sizes}, bool false)"
+        yield Kernel("embedding", call, ROWS, moved * STREAM)
+    for name, scale, moved in (("cross_entropy", "", 2), ("cross_entropy_backward", ", f32 1", 4)):
+        call = f"{name}<{VOCABULARY}, {VOCABULARY}>(logits, ids, losses{scale})"
+        yield Kernel("cross_entropy", call, ROWS, moved * ROWS * VOCABULARY, block=512)
+
+
+def optimizer():
     count, grid = f"i64 {WEIGHTS}", math.ceil(WEIGHTS / 1024)
-    arguments = f"variance, copy, seed, u32 0, {count}, f32 1, f32 0.1"
-    yield "random", "fill_normal", arguments, grid, 256, 6 * WEIGHTS, 0
-    yield "clip", "sum_squares<f32>", f"gradient, partials, {count}", 1024, 256, 4 * WEIGHTS, 0
-    yield "clip", "clip<f32>", f"gradient, factor, {count}", grid, 256, 8 * WEIGHTS, 0
-    arguments = f"weights, copy, gradient, mean, variance, step, rate, factor, {count}"
-    arguments += ", f32 0.9, f32 0.999, f32 1e-8, f32 0.01"
-    yield "adamw", "adamw<f32>", arguments, grid // 2, 256, 30 * WEIGHTS, 0
+    call = f"fill_normal(variance, copy, seed, u32 0, {count}, f32 1, f32 0.1)"
+    yield Kernel("random", call, grid, 6 * WEIGHTS)
+    yield Kernel("clip", f"sum_squares<f32>(gradient, partials, {count})", 1024, 4 * WEIGHTS)
+    yield Kernel("clip", f"clip<f32>(gradient, factor, {count})", grid, 8 * WEIGHTS)
+    yield Kernel("adamw", "count_step(step)", 1, block=1)
+    tensors = "weights, copy, gradient, mean, variance, step, rate, factor"
+    call = f"adamw<f32>({tensors}, {count}, f32 0.9, f32 0.999, f32 1e-8, f32 0.01)"
+    yield Kernel("adamw", call, grid // 2, 30 * WEIGHTS)
 
 
-def manifest():
+def manifest(kernels):
     tensors = {f"{name}{copy}": kind for name, kind in COPIED.items() for copy in range(COPIES)}
     tensors |= SINGLE
     entries, graphs = (
@@ -178,7 +137,8 @@ def manifest():
             pair = f"out {name}, out copy" if type == "f32" else f"out noise, out {name}"
             call = f"fill({pair}, in seed, u32 {stream}, i64 {count}, f32 0, f32 1)"
             graphs["fill"].append({"launch": call, "grid": 1024, "block": 256})
-    for i, (source, entry, arguments, grid, block, *_) in enumerate(kernels()):
+    for i, (source, launch, grid, _, _, block) in enumerate(kernels):
+        entry, arguments = launch.rstrip(")").split("(")
         entries[f"k{i}"] = {"source": f"megaaot/{source}.cu", "entry": entry}
         for copy in range(COPIES):
             words = [f"{word}{copy}" if word in COPIED else word for word in arguments.split(", ")]
@@ -220,32 +180,32 @@ class Bundle:
         return (time.perf_counter() - start) / rounds / len(graphs)
 
 
-def report(bundle):
+def report(bundle, kernels):
     bandwidth = 2e3 * cuda.attribute(cuda.MEMORY_CLOCK_KHZ) * cuda.attribute(cuda.BUS_BITS) / 8
     cycles = 1e3 * cuda.attribute(cuda.CLOCK_KHZ) * cuda.attribute(cuda.MULTIPROCESSORS)
     peak = cycles * TENSOR_CORES.get(cuda.target(), math.nan)
     print(f"limits at the highest clocks: {bandwidth / 1e9:.0f} GB/s, {peak / 1e12:.0f} TFLOP/s")
-    for i, (_, entry, arguments, _, _, moved, operations) in enumerate(kernels()):
+    for i, (_, call, _, moved, operations, _) in enumerate(kernels):
         names = [f"k{i}_{copy}" for copy in range(COPIES)]
         bundle.seconds(names, 1)
         rounds = math.ceil(0.01 / COPIES / bundle.seconds(names, 1))
         seconds = statistics.median(bundle.seconds(names, rounds) for _ in range(5))
-        line = f"{entry + ' on text' * ('letters' in arguments):44} {seconds * 1e6:7.1f} us"
+        line = f"{call.split('(')[0] + ' on text' * ('letters' in call):44} {seconds * 1e6:7.1f} us"
         if moved:
             line += f" {moved / seconds / 1e9:6.0f} GB/s    {moved / seconds / bandwidth:4.0%}"
         if operations:
             line += (
                 f" {operations / seconds / 1e12:6.0f} TFLOP/s {operations / seconds / peak:4.0%}"
             )
-        print(line)
+        print(line, flush=True)
 
 
-def main():
+def measure(arch, kernels):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "speed.json").write_text(json.dumps(manifest()))
+        (folder / "speed.json").write_text(json.dumps(manifest(kernels)))
         command = [Path("tools/command/megaaot").absolute(), "build", "speed.json", "--cache=cache"]
-        subprocess.run([*command, f"--arch={cuda.target()}"], cwd=folder, check=True)
+        subprocess.run([*command, f"--arch={arch}"], cwd=folder, check=True)
         bundle = Bundle(folder)
     bundle.seconds(["fill"], 1)
     generator = np.random.default_rng(0)
@@ -254,7 +214,14 @@ def main():
     bundle.write("letters", generator.geometric(1 / 6, ROWS).astype(np.int32))
     bundle.write("rate", np.float32([3e-4]))
     bundle.write("factor", np.float32([1]))
-    report(bundle)
+    report(bundle, kernels)
+    bundle.library.megaaot_unload(bundle.bundle)
+
+
+def main():
+    measure(cuda.target(), [*norms(), *pointwise(), *attention(), *vocabulary(), *optimizer()])
+    if cuda.target() == "sm_90":
+        measure("sm_90a", list(attention()))
 
 
 if __name__ == "__main__":

@@ -8,12 +8,12 @@ from cuda_driver import target
 
 sys.path.append("tests/kernels")
 
-from cases import CASES, try_attention, try_embedding, try_norm
+from cases import CASES, attention_of_64, try_attention, try_embedding, try_norm
 from trial import Trial
 
 
-def build(megaaot, trial):
-    megaaot("build", trial.write_manifest(megaaot.directory), f"--arch={target()}")
+def build(megaaot, trial, suffix=""):
+    megaaot("build", trial.write_manifest(megaaot.directory), f"--arch={target()}{suffix}")
     for tensor in trial.tensors:
         np.save(megaaot.directory / f"{tensor.name}.npy", tensor.stored())
 
@@ -33,6 +33,21 @@ def run(megaaot, trial):
 def test_a_kernel_agrees_with_its_reference(megaaot, case):
     trial = Trial(case)
     build(megaaot, trial)
+    results = run(megaaot, trial)
+    trial.check(lambda tensor: results[tensor.name])
+
+
+def test_attention_on_sm_90a(megaaot):
+    if target() != "sm_90":
+        pytest.skip("it needs a Hopper GPU")
+
+    def with_long_inputs(trial):
+        attention_of_64(trial)
+        for rows in (64, 128):
+            try_attention(trial, 1, 1024, 2, 64, rows)
+
+    trial = Trial(with_long_inputs)
+    build(megaaot, trial, "a")
     results = run(megaaot, trial)
     trial.check(lambda tensor: results[tensor.name])
 

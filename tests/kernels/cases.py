@@ -214,11 +214,14 @@ def try_attention(trial, batch, sequence, heads, size, rows, deviation=1):
     log_sums.expect(outputs[1])
 
 
-def attention(trial):
+def attention_of_64(trial):
     for rows in (64, 128):
         try_attention(trial, 2, 1, 2, 64, rows)
         try_attention(trial, 1, 128, 2, 64, rows, deviation=2)
         try_attention(trial, 1, 273, 2, 64, rows)
+
+
+def attention_of_other_sizes(trial):
     try_attention(trial, 2, 131, 3, 32, 128)
     try_attention(trial, 2, 97, 1, 128, 64)
 
@@ -335,7 +338,8 @@ def null_arguments(trial):
 
 CASES = [
     adamw,
-    attention,
+    attention_of_64,
+    attention_of_other_sizes,
     bias,
     clip,
     cross_entropy,

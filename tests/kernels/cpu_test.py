@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import CASES
+from cases import CASES, attention_of_64
 from trial import STORED, Tensor, Trial
 
 COMPILER = Path(os.environ["MEGAAOT_TOOLKIT"]) / "bin/g++"
@@ -35,22 +35,29 @@ def program(trial):
     return "\n".join([*lines, "}"])
 
 
-def run(trial, directory):
+def run(trial, directory, *options):
     for file in (*Path("kernels").glob("*.cu*"), *Path("tests/kernels/cpu").iterdir()):
         shutil.copyfile(file, directory / file.name)
     (directory / "main.cc").write_text(program(trial))
     for tensor in trial.tensors:
         tensor.stored().tofile(directory / tensor.name)
-    subprocess.run([COMPILER, *OPTIONS, *CHECKS, "main.cc"], cwd=directory, check=True)
+    subprocess.run([COMPILER, *OPTIONS, *CHECKS, *options, "main.cc"], cwd=directory, check=True)
     return subprocess.run("./a.out", cwd=directory, stderr=subprocess.PIPE, text=True)
+
+
+def check(trial, directory, *options):
+    result = run(trial, directory, *options)
+    assert result.returncode == 0, result.stderr
+    trial.check(lambda tensor: np.fromfile(directory / tensor.name, STORED[tensor.type]))
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_kernel_agrees_with_its_reference(case, tmp_path):
-    trial = Trial(case)
-    result = run(trial, tmp_path)
-    assert result.returncode == 0, result.stderr
-    trial.check(lambda tensor: np.fromfile(tmp_path / tensor.name, STORED[tensor.type]))
+    check(Trial(case), tmp_path)
+
+
+def test_attention_as_it_is_for_sm_90a(tmp_path):
+    check(Trial(attention_of_64), tmp_path, "-D__CUDA_ARCH_FEAT_SM90_ALL")
 
 
 def test_a_grid_that_misses_columns_traps(tmp_path):
