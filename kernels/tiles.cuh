@@ -142,8 +142,8 @@ template <int Tiles, int Size> struct Warp {
         }
     }
 
-    // Starts sums += a times b. That has a row in shared memory for each column of the sums, or if
-    // it is `Transposed`, for each column of a.
+    // Starts sums += a times b. That has a row in shared memory for each column of a, if it is
+    // `Transposed`. If not, it has one for each column of the sums, which must be zeros.
     template <bool Transposed, int Columns, int Steps>
     __device__ static void start_product(Sums<Tiles, Columns> &sums,
                                          const unsigned (&a)[Tiles][Steps][4], const bf16 *b) {
@@ -155,7 +155,8 @@ template <int Tiles, int Size> struct Warp {
             for (int k = 0; k < Steps; k++)
 #pragma unroll
                 for (int t = 0; t < Tiles; t++)
-                    start_mma<Transposed>(sums.at[t], a[t][k], b + k * k_stride);
+                    start_mma<Transposed>(sums.at[t], a[t][k], b, k * k_stride * sizeof(bf16),
+                                          Transposed || k);
             end_batch();
         } else {
             b += Transposed ? lane() % 16 * pitch + lane() / 16 * 8
@@ -176,7 +177,7 @@ template <int Tiles, int Size> struct Warp {
         }
     }
 
-    // Starts to add the dot products of a's rows with `Count` rows in shared memory.
+    // Starts to add to zeros the dot products of a's rows with `Count` rows in shared memory.
     template <int Count>
     __device__ static void add_dots(Sums<Tiles, Count> &sums, const Operand &a, const bf16 *rows) {
         start_product<false>(sums, a.at, rows);

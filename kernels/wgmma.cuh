@@ -22,35 +22,42 @@ template <int Pending> __device__ inline void finish_batches() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Starts c += a times b, with c and a spread over each warp as for mma. `b` points into rows of 64
-// elements, whose 16-byte pieces have their place XORed with their row's, in groups of 8 rows that
-// are aligned to 1024 bytes. Its rows are the columns of c, unless it is `Transposed`.
+// Starts to put a times b in c, or if `adds`, to add it. c and a lie in each warp as for mma.
+//
+// b is `offset` bytes into rows of 64 elements, whose 16-byte pieces have their place XORed with
+// their row's, in groups of 8 rows that are aligned to 1024 bytes. Its rows are the columns of c,
+// unless it is `Transposed`.
 template <bool Transposed, int Tiles>
-__device__ inline void start_mma(float (&c)[Tiles][4], const unsigned (&a)[4], const void *b) {
-    // In units of 16 bytes: the address, and twice the distance between groups. Then the XOR's
-    // span.
+__device__ inline void start_mma(float (&c)[Tiles][4], const unsigned (&a)[4], const void *b,
+                                 int offset, bool adds) {
+    // The address and two strides, here both a group's size, in units of 16 bytes; and the swizzle.
     const unsigned long long descriptor =
-        (shared_address(b) >> 4 | 64u << 16) | 64ull << 32 | 1ull << 62;
+        (shared_address(b) / 16 + offset / 16 + (64u << 16)) | 64ull << 32 | 1ull << 62;
 #define TILE(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(Transposed))
+#define OPERANDS                                                                                   \
+    "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(Transposed)),             \
+        "r"(int(adds))
     static_assert(Tiles == 2 || Tiles == 4 || Tiles == 8);
     if constexpr (Tiles == 2)
-        asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
-                     "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, "
-                     "%13;"
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %14, 0;"
+                     "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
+                     "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, adds, 1, 1, "
+                     "%13; }"
                      : TILE(0), TILE(1)
                      : OPERANDS);
     else if constexpr (Tiles == 4)
-        asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %22, 0;"
+                     "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
                      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, "
-                     "%15}, {%16, %17, %18, %19}, %20, 1, 1, 1, %21;"
+                     "%15}, {%16, %17, %18, %19}, %20, adds, 1, 1, %21; }"
                      : TILE(0), TILE(1), TILE(2), TILE(3)
                      : OPERANDS);
     else
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %38, 0;"
+                     "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
                      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
                      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "
-                     "%30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
+                     "%30, %31}, {%32, %33, %34, %35}, %36, adds, 1, 1, %37; }"
                      : TILE(0), TILE(1), TILE(2), TILE(3), TILE(4), TILE(5), TILE(6), TILE(7)
                      : OPERANDS);
 #undef TILE

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from cases import CASES
+from cases import CASES, try_attention
 from trial import Trial
 
 
@@ -38,6 +38,16 @@ def test_every_kernel_compiles_with_no_warning_and_no_variable(megaaot):
         (graph,) = bundle["graphs"]
         assert len(graph["nodes"]) == len(trial.launches)
         assert graph["edges"] == []
+
+
+def test_attention_compiles_for_sm_90a_with_no_warning(megaaot):
+    def hopper(trial):
+        try_attention(trial, 1, 1, 12, 64, 64)
+
+    result = megaaot("build", Trial(hopper).write_manifest(megaaot.directory), "--arch=sm_90a")
+    # The assembler says so if it has to make the multiplies wait for each other.
+    assert "wgmma" not in result.stderr
+    assert "warning" not in result.stderr
 
 
 @pytest.mark.parametrize(

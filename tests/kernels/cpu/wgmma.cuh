@@ -27,7 +27,7 @@ template <int Pending> void finish_batches() {
 }
 
 template <bool Transposed, int Tiles>
-void start_mma(float (&c)[Tiles][4], const unsigned (&a)[4], const void *b) {
+void start_mma(float (&c)[Tiles][4], const unsigned (&a)[4], const void *b, int offset, bool adds) {
     struct Fragment {
         unsigned short at[4][2];
     };
@@ -37,9 +37,10 @@ void start_mma(float (&c)[Tiles][4], const unsigned (&a)[4], const void *b) {
     for (int i = 0; i < 4 * Tiles; i++) {
         const int row = threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
         const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        if (!adds) c[i / 4][i % 4] = 0;
         float sum = 0;
         for (int k = 0; k < 16; k++) {
-            std::size_t address = reinterpret_cast<std::size_t>(b);
+            std::size_t address = reinterpret_cast<std::size_t>(b) + offset;
             address += Transposed ? 128 * k + 2 * column : 128 * column + 2 * k;
             address ^= (address >> 7 & 7) << 4;
             const unsigned u = lanes[row % 8 * 4 + k % 8 / 2].at[row / 8 + k / 8 * 2][k % 2];
