@@ -11,12 +11,12 @@ from helpers import KERNEL, digests, edit, keys, small, use_scripted_nvrtc, writ
 GOLDEN_COMPILER = "nvrtc 13.0 4b2ee653c9eaa4d1ca9a2c1630448577"
 GOLDEN = {
     "regression": {
-        "revision": "c18c05e0953f8edb59dd1f5ef0ec6ada",
-        "digests": ["dc292b2656c4322147910bafdf6cdac8", "0cbae4f855e9eb76b1d0f2b70e9ae2b3"],
+        "revision": "1ea9aadea611eca669a83a7c5a83dd21",
+        "digests": ["2b4d2d14b444dbc45a6e7c97f54545f1", "b5200c8601d1f90c98b94a836a8f38d6"],
     },
     "collectives": {
-        "revision": "0a5969c68f1aaef1bb08e7a5f8db228f",
-        "digests": ["c043d3801e20ed7d4121d7d75b03cc73", "4606c3efdb14326e65a1c8fde9e5f731"],
+        "revision": "3ccaddc6ce7e5be2935c66f1dfbd4252",
+        "digests": ["0eb5735dc52b3d73825562873390bf0f", "b9b6efd77f92f0d566cfc899f39bd2af"],
     },
 }
 

@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 TOP = os.getcwd()
 BUNDLES = f"{TOP}/tests/programs/gpt2_124m"
 # gpt.py doesn't clip, so `unclipped` is the one to compare.
-LOCKS = ["unclipped", "unfused", "clipped"]
+LOCKS = ["unclipped", "unfused", "portable", "clipped"]
 
 
 def used_gib():

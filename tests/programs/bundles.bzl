@@ -5,7 +5,7 @@ def _built_bundles(ctx):
     builds = []
     for file in [file for file in ctx.files.srcs if file.extension == "yaml"]:
         for lock, values in (ctx.attr.locks or {file.basename.removesuffix(".yaml"): ""}).items():
-            builds += [lock, " ".join([file.path] + ["--set=" + v for v in values.split(" ") if v])]
+            builds += [lock, " ".join([file.path] + [v if v.startswith("--") else "--set=" + v for v in values.split(" ") if v])]
     ctx.actions.run_shell(
         inputs = ctx.files.srcs,
         tools = [ctx.executable._megaaot],
@@ -28,7 +28,7 @@ def _built_bundles(ctx):
     return [DefaultInfo(files = depset([out]), runfiles = ctx.runfiles([out]))]
 
 built_bundles = rule(_built_bundles, attrs = {
-    "locks": attr.string_dict(doc = "For one manifest: each lock file's name, and its NAME=VALUE words."),
+    "locks": attr.string_dict(doc = "For one manifest: each lock file's name, and its options and NAME=VALUE words."),
     "srcs": attr.label_list(allow_files = True),
     "toolkit": attr.string(),
     "_megaaot": attr.label(default = "//tools/command:megaaot", executable = True, cfg = "target"),
