@@ -6,7 +6,7 @@ arch: sm_90a          # an H100 or H200; choose others with --arch
 dims:
   depth: 12
   heads: 12
-  width: 768
+  head_size: 64
   vocabulary: 50304
   sequence: 1024
   batch: 8            # on each rank, in each micro-batch
@@ -19,7 +19,7 @@ config:
 
 derived:
   rows: batch * sequence
-  head_size: width / heads
+  width: heads * head_size
   tensors: 12 * depth + 4     # of weights
   shares: 128                 # that a sum over rows or elements is split into
   loss_scale: 1.0 / (rows * micro_batches)

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-SMALL = [f"--set={v}" for v in ("depth=2", "heads=1", "width=64", "vocabulary=256", "sequence=64")]
+SMALL = [f"--set={v}" for v in ("depth=2", "heads=1", "vocabulary=256", "sequence=64")]
 
 
 def build(megaaot, steps, buffers, **rest):

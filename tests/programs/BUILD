@@ -34,7 +34,7 @@ built_bundles(
     toolkit = PREFIX,
 )
 
-SMALL = "depth=6 heads=4 width=256 batch=4 sequence=128"
+SMALL = "depth=6 heads=4 batch=4 sequence=128"
 
 built_bundles(
     name = "gpt2_small",
