@@ -37,6 +37,23 @@ python_test(
     ],
 )
 
+python_test(
+    name = "foreign_test",
+    data = [
+        "helpers.py",
+        "//tests/programs:foreign",
+    ],
+)
+
+python_test(
+    name = "matmul_test",
+    data = [
+        "helpers.py",
+        "//tests/fake:libcublasLt.so.13",
+        "//tests/fake:libcuda.so.1",
+    ],
+)
+
 c_test(
     name = "npy_test",
     deps = ["//tools/command:npy"],
