@@ -73,24 +73,40 @@ static void lap(double *mark, double *total) {
     *mark = now;
 }
 
-static Status load_graph(Program *program, size_t index, double *mark) {
-    const Driver *driver = &program->device.driver;
-    const Graph *graph = &program->plan->graphs[index];
-    CUgraph built;
-    CUgraphExec exec = NULL;
-    TRY(CUDA(driver, cuGraphCreate, &built, 0));
-    Status status = graph_build(&(Linkage){&program->device, program->plan, program->functions,
-                                           program->details, &program->memory,
-                                           &program->communicators, &program->matmuls},
-                                graph, built);
-    lap(mark, &program->times.build);
-    if (!status) status = CUDA(driver, cuGraphInstantiateWithFlags, &exec, built, 0);
-    driver->cuGraphDestroy(built);
-    lap(mark, &program->times.instantiate);
-    if (status)
-        failure_prefix("graph '%s': ", graph->name);
-    else
-        program->graphs[index] = exec;
+static Status build_graph(Program *program, size_t index, CUgraph *built) {
+    CUgraph made;
+    TRY(CUDA(&program->device.driver, cuGraphCreate, &made, 0));
+    *built = made;
+    return graph_build(&(Linkage){&program->device, program->plan, program->functions,
+                                  program->details, &program->memory, &program->communicators,
+                                  &program->matmuls},
+                       &program->plan->graphs[index], made);
+}
+
+static Status instantiate(Program *program, size_t index, CUgraph built) {
+    CUgraphExec exec;
+    TRY(CUDA(&program->device.driver, cuGraphInstantiateWithFlags, &exec, built, 0));
+    program->graphs[index] = exec;
+    return STATUS_OK;
+}
+
+// All are built first. A rank that ran out of memory between two would leave its peers waiting in
+// the capture of the second.
+static Status load_graphs(Program *program) {
+    const Plan *plan = program->plan;
+    double mark = clock_now();
+    Status status = STATUS_OK;
+    size_t at = 0;
+    for (; at < plan->graph_count && !status; at++)
+        status = build_graph(program, at, &program->built[at]);
+    lap(&mark, &program->times.build);
+    if (!status)
+        for (at = 0; at < plan->graph_count && !status; at++)
+            status = instantiate(program, at, program->built[at]);
+    if (status) failure_prefix("graph '%s': ", plan->graphs[at - 1].name);
+    for (size_t i = 0; i < plan->graph_count; i++)
+        if (program->built[i]) program->device.driver.cuGraphDestroy(program->built[i]);
+    lap(&mark, &program->times.instantiate);
     return status;
 }
 
@@ -130,6 +146,7 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
     TRY(matmuls_prepare(pool, device, plan, &program->memory, &program->matmuls));
     lap(&mark, &program->times.modules);
     if (program->memory.arena) TRY(index_tensors(pool, program));
+    NEW(pool, program->built, plan->graph_count);
     NEW(pool, program->graphs, plan->graph_count);
     return STATUS_OK;
 }
@@ -144,10 +161,9 @@ static bool has_peers(const Program *program) {
 }
 
 Status program_build(Program *program) {
-    double mark = clock_now();
     program->pins_arena = program->memory.arena && has_peers(program);
     if (program->pins_arena) program->memory.arena->pins++;
-    for (size_t i = 0; i < program->plan->graph_count; i++) TRY(load_graph(program, i, &mark));
+    TRY(load_graphs(program));
     program->ready = true;
     return STATUS_OK;
 }

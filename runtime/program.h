@@ -22,6 +22,7 @@ typedef struct {
     Memory memory;
     Communicators communicators;
     Matmuls matmuls;
+    CUgraph *built; // only while loading
     CUgraphExec *graphs;
     bool *has_collectives; // for each graph
     LoadTimes times;
