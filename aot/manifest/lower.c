@@ -7,6 +7,7 @@
 #include "aot/manifest/gradients.h"
 #include "aot/manifest/launch.h"
 #include "aot/manifest/sync.h"
+#include "aot/manifest/sync_checks.h"
 #include "aot/manifest/transfers.h"
 #include "aot/manifest/uses.h"
 
@@ -151,6 +152,7 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
     for (size_t i = 0; i < program->tensor_count; i++)
         APPEND(pool, plan->tensors, plan->tensor_count, program->tensors[i]);
     TRY(sync_place(pool, program, identity->fields, plan, &lowered->gradients));
+    TRY(sync_check(&lowering, lowered->gradients));
     TRY(globals_lower(&lowering));
     plan->graph_count = program->graph_count;
     NEW(pool, plan->graphs, plan->graph_count);

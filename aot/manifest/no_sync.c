@@ -44,12 +44,13 @@ static Status add_graph(Pool *pool, Unrolled *program, GraphSpec graph, size_t f
                 name->text);
     if (first_sync == 0)
         return MISTAKE(name->place, "no_sync makes a graph of the steps before it; there are none");
-    for (size_t i = 0; i < first_sync; i++)
-        if (graph.steps[i].kind == STEP_SYNC)
-            return MISTAKE(name->place, "no_sync goes on a graph's first sync step; name all the "
-                                        "groups there, as in `sync: a, b`");
     size_t end = first_sync + 1;
     while (end < graph.step_count && graph.steps[end].kind == STEP_SYNC) end++;
+    // A later sync would have a backward of its own, which the new graph would lack.
+    for (size_t i = 0; i < graph.step_count; i++)
+        if (graph.steps[i].kind == STEP_SYNC && (i < first_sync || i >= end))
+            return MISTAKE(name->place, "no_sync goes on a graph's only sync step; name all the "
+                                        "groups there, as in `sync: a, b`");
     graph.step_count = end;
     TRY(check_accumulates(pool, program, &graph, first_sync, name->text));
     APPEND(pool, program->graphs, program->graph_count,

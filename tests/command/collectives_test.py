@@ -327,3 +327,47 @@ def test_the_example_loads_on_ranks_and_starts_them_alike(megaaot, tmp_path):
     options = [f"--shared={BUNDLES}/shared", "--set=batch=448", "--graph=start", "--id-file=id"]
     run_ranks(megaaot, 3, "run", f"{BUNDLES}/parallel.lock", *options, *files)
     assert all((np.load(tmp_path / f"w{rank}.npy") == weights[0]).all() for rank in range(3))
+
+
+END = {"sync": "g"}
+MAKE_BOTH = [launch("out a"), launch("out b")]
+HANDOVER = {"before": [launch("in bucket, out p")], "after": [launch("in p, inout bucket")]}
+
+
+@pytest.mark.parametrize(
+    ("graphs", "options", "cause"),
+    [
+        ([{"zero": "a, b"}, launch("inout a"), END, launch("out b")], {}, "nothing makes 'b'"),
+        ([END, launch("inout a")], {"role": "state"}, "nothing makes 'a' before its sync"),
+        (
+            {"step": [*MAKE_BOTH, END], "other": [launch("out a"), launch("in a, inout w")]},
+            {},
+            "which this graph makes and never shares",
+        ),
+        (
+            {"first": [launch("out a")], "step": [launch("out b"), END, launch("in a, inout w")]},
+            {},
+            "another graph syncs and reads 'a'",
+        ),
+        ([*MAKE_BOTH, END, {"all_reduce": "inout a"}], {}, "`sync: g` already reduces 'a'"),
+        ([*MAKE_BOTH, END], {"group": HANDOVER | {"bucket_bytes": 32}}, "the last one's 'p'"),
+        (
+            [launch("inout a"), END | {"no_sync": "add"}, launch("inout b"), {"sync": "h"}],
+            {"role": "state", "gradients": {"g": {"tensors": "a"}, "h": {"tensors": "b"}}},
+            "no_sync goes on a graph's only sync step",
+        ),
+    ],
+)
+def test_what_would_leave_the_ranks_unlike_is_refused(megaaot, graphs, options, cause):
+    path = manifest(megaaot.directory, {"a": 8, "b": 8}, graphs, **options)
+    program = json.loads(path.read_text())
+    program["buffers"]["parameter"] = {"w": "f32[8]"}
+    assert cause in megaaot("build", write(path, json.dumps(program)), code=2).stderr
+
+
+def test_a_hook_may_hand_a_value_over_in_one_bucket_but_not_through_a_variable(megaaot):
+    path = manifest(megaaot.directory, {"a": 8, "b": 8}, [*MAKE_BOTH, END], HANDOVER)
+    megaaot("build", path)
+    variable = "__device__ float scale;\n" + SOURCE.replace("{}", "{ scale += 1; }")
+    write(megaaot.directory / "k.cu", variable)
+    assert "could run before 'one' has set" in megaaot("build", path, code=2).stderr

@@ -64,11 +64,16 @@ gradients:
     tensors: total
 
 graphs:
-  step:
-    - launch: add(in x, inout total, f32 1, i32 length)
+  adding:
+    - &adding
+      launch: add(in x, inout total, f32 1, i32 length)
       <<: &row {grid: "ceil_div(length, 256)", block: 256}
     - sync: accumulated
       no_sync: accumulate
+
+  step:
+    - *adding
+    - sync: accumulated
     - {launch: "scale(in total, out update, f32 1, i32 length)", <<: *row}
     - zero: total
 
