@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 # Loading varies far more than a step does, so it is measured more often.
-WAYS = ["megaaot", "whole-graph", "megaaot", "megaaot", "whole-graph", "megaaot", "megaaot"]
+WAYS = ["megaaot", "whole-graph", "megaaot", "megaaot"]
 
 
 def measure(way):
