@@ -273,8 +273,10 @@ Status manifest_unroll(Pool *pool, const Manifest *manifest, const Field *fields
     for (size_t i = 0; i < manifest->gradient_count; i++)
         APPEND(pool, program->gradients, program->gradient_count, manifest->gradients[i]);
     TRY(parts_make(pool, manifest, fields, program, &unroller.root));
-    const Frame frame = {&unroller.root, .fields = unroller.root.fields,
-                         .field_count = manifest->field_count};
+    Frame frame = {&unroller.root, .fields = unroller.root.fields,
+                   .field_count = manifest->field_count};
+    NEW(pool, frame.actuals, 0);
+    NEW(pool, frame.locals, 0);
     for (size_t i = 0; i < program->gradient_count; i++) {
         TRY(unroll_hook(&unroller, &frame, &program->gradients[i].before));
         TRY(unroll_hook(&unroller, &frame, &program->gradients[i].after));

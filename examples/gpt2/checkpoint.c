@@ -25,11 +25,23 @@ static void describe(const megaaot_tensor *tensor, char line[LINE_BYTES]) {
                            (long long)tensor->shape[a]);
 }
 
-void checkpoint_save(const megaaot_bundle *bundle, const char *path) {
-    char partial[PATH_MAX + sizeof ".partial"], line[LINE_BYTES];
-    snprintf(partial, sizeof partial, "%s.partial", path);
+static FILE *open_partial(const char *path, char partial[PATH_MAX]) {
+    if (snprintf(partial, PATH_MAX, "%s.partial", path) >= PATH_MAX)
+        fail("%s is too long a path", path);
     FILE *file = fopen(partial, "wb");
     if (!file) fail("cannot write %s: %s", partial, strerror(errno));
+    return file;
+}
+
+void checkpoint_check_writable(const char *path) {
+    char partial[PATH_MAX];
+    fclose(open_partial(path, partial));
+    unlink(partial);
+}
+
+void checkpoint_save(const megaaot_bundle *bundle, const char *path) {
+    char partial[PATH_MAX], line[LINE_BYTES];
+    FILE *file = open_partial(path, partial);
     const megaaot_tensor *tensor;
     for (size_t i = 0; (tensor = megaaot_tensor_at(bundle, i)); i++) {
         if (!is_kept(tensor)) continue;
@@ -54,7 +66,8 @@ void checkpoint_restore(megaaot_bundle *bundle, const char *path) {
         if (!is_kept(tensor)) continue;
         describe(tensor, wanted);
         if (!fgets(found, sizeof found, file)) fail("%s ends before '%s'", path, tensor->name);
-        found[strcspn(found, "\n")] = '\0';
+        char *end = strchr(found, '\n');
+        if (end) *end = '\0';
         if (strcmp(found, wanted) != 0)
             fail("%s is not a checkpoint of this model: expected '%s', and found '%.100s'", path,
                  wanted, found);

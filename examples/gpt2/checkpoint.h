@@ -5,6 +5,8 @@
 
 #include <megaaot.h>
 
+// So that a wrong path shows before the training, not after it.
+void checkpoint_check_writable(const char *path);
 // Replaces the file at once, so a crash leaves the last one whole.
 void checkpoint_save(const megaaot_bundle *bundle, const char *path);
 void checkpoint_restore(megaaot_bundle *bundle, const char *path);

@@ -60,6 +60,7 @@ static void load(Trainer *trainer) {
     if (trainer->rank == 0 && options->checkpoint && !options->resume &&
         access(options->checkpoint, F_OK) == 0)
         fail("%s exists; add --resume, or remove it", options->checkpoint);
+    if (trainer->rank == 0 && options->checkpoint) checkpoint_check_writable(options->checkpoint);
     CUDA(cuInit(0));
     CUDA(cuDeviceGetCount(&gpus));
     CUDA(cuDevicePrimaryCtxRetain(&context, local_rank % gpus));

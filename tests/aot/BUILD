@@ -40,6 +40,10 @@ python_test(
     name = "language_test",
     data = [
         "//examples/gpt2:gpt2.yaml",
+        "//examples/gpt2:train",
+        "//tests/fake:libcublasLt.so.13",
+        "//tests/fake:libcuda.so.1",
+        "//tests/programs:gpt2_small",
         "//tests/programs:launches",
     ],
 )

@@ -13,7 +13,9 @@ def build(megaaot, steps, buffers, **rest):
     """The bundle of a manifest with one graph."""
     (megaaot.directory / "k.cu").write_text("__global__ void k(const float *, float *) {}")
     manifest = {"name": "m", "kernels": {"k": {"source": "k.cu"}}, "buffers": buffers}
-    (megaaot.directory / "m.json").write_text(json.dumps(manifest | rest | {"graphs": {"g": steps}}))
+    (megaaot.directory / "m.json").write_text(
+        json.dumps(manifest | rest | {"graphs": {"g": steps}})
+    )
     megaaot("build", "m.json")
     return megaaot.json("inspect", "m.lock")["bundles"][0]
 
@@ -80,7 +82,12 @@ def test_collectives_take_slices_and_marks_follow_the_schedule(megaaot):
 
 @pytest.fixture
 def launches(megaaot):
-    shutil.copytree(megaaot.top / "tests/programs/launches", megaaot.directory, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    shutil.copytree(
+        megaaot.top / "tests/programs/launches",
+        megaaot.directory,
+        dirs_exist_ok=True,
+        copy_function=shutil.copyfile,
+    )
     return megaaot.directory / "launches.yaml"
 
 
@@ -150,7 +157,38 @@ def test_gpt2_compiles_nothing_again_for_other_batch_sizes(megaaot):
     # With one kernel that does depend on the batch, that one is compiled for each.
     edited = megaaot.directory / "edited.yaml"
     old = "count_step: {source: megaaot/adamw.cu"
-    edited.write_text(manifest.read_text().replace(old, "count_step: {source: count.cu, defines: {N: rows}"))
+    edited.write_text(
+        manifest.read_text().replace(old, "count_step: {source: count.cu, defines: {N: rows}")
+    )
     (megaaot.directory / "count.cu").write_text("__global__ void count_step(int *n) { *n += N; }")
     # What is left of its old module is compiled once.
     assert megaaot.json("build", edited, *SMALL, batches)["compiled"] == 16 + 1
+
+
+def test_the_trainer_refuses_what_it_cannot_train_on(megaaot):
+    """On the fake driver, since each is found before the first launch."""
+    bundles = megaaot.top / "tests/programs/gpt2_small"
+    megaaot.program = megaaot.top / "examples/gpt2/train"
+    megaaot.env |= {
+        "LD_LIBRARY_PATH": megaaot.top / "tests/fake",
+        "MEGAAOT_SHARED": bundles / "shared",
+    }
+    first = "blocks.0.attention.proj.bias.half"
+    files = {"text": 258 * "a", "short": 257 * "a", "empty": ""}
+    files |= {"wider": f"{first} bf16 1 768\n", "cut": f"{first} bf16 1 256\nab"}
+    for name, text in files.items():
+        (megaaot.directory / name).write_text(text)
+    for words, message in [
+        ("absent", "cannot read absent"),
+        ("empty", "empty is empty"),
+        ("short", "short has 257 bytes, and this sequence length needs 258"),
+        ("text --steps=1e3", "--steps takes an integer"),
+        ("text --rate=0,1", "--rate takes a number"),
+        ("text --micro-batches=3", "micro_batches"),
+        ("text --resume", "--resume needs --checkpoint"),
+        ("text --checkpoint=cut", "cut exists; add --resume"),
+        ("text --checkpoint=nowhere/saved", "cannot write nowhere/saved.partial"),
+        ("text --checkpoint=cut --resume", f"cut ends inside '{first}'"),
+        ("text --checkpoint=wider --resume", "wider is not a checkpoint of this model"),
+    ]:
+        assert message in megaaot(bundles / "plain.lock", *words.split(), code=1).stderr

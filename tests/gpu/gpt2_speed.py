@@ -38,7 +38,9 @@ def ours(lock, folder):
     command = [f"{TOP}/examples/gpt2/train", f"{BUNDLES}/{lock}.lock", f"{folder}/text"]
     command += ["--steps=120", "--report=60"]
     start = time.perf_counter()
-    with subprocess.Popen(command, env=os.environ | env, stdout=subprocess.PIPE, text=True) as train:
+    with subprocess.Popen(
+        command, env=os.environ | env, stdout=subprocess.PIPE, text=True
+    ) as train:
         train.stdout.readline()
         figures = {"start_to_first_step_s": time.perf_counter() - start, "device_gib": used_gib()}
         lines = train.stdout.readlines()

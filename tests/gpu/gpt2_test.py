@@ -19,7 +19,9 @@ DEPTH = 6
 def our_name(name):
     """For one of gpt.py's parameters. The manifest's blocks end with the next one's first norm."""
     name = re.sub(r"^(tokens|positions)\.weight", r"\1", name)
-    name = re.sub(r"^norm\.", f"blocks.{DEPTH}.norm1.", name).replace("blocks.0.norm1", "first_norm")
+    name = re.sub(r"^norm\.", f"blocks.{DEPTH}.norm1.", name).replace(
+        "blocks.0.norm1", "first_norm"
+    )
     name = re.sub(r"(\d+)\.norm1", lambda found: f"{int(found[1]) - 1}.end_norm", name)
     name = re.sub(r"\.(qkv|proj)\.", r".attention.\1.", name)
     return re.sub(r"\.(up|down)\.", r".mlp.\1.", name).replace("norm2", "middle_norm")
@@ -84,7 +86,9 @@ def test_the_loss_and_every_gradient_agree_with_pytorch(megaaot, reference, lock
     for name, exact in reference.exact.items():
         value = np.load(megaaot.directory / f"{name}.gradient.npy")
         ours, theirs = error(value, exact), error(reference.autocast[name], exact)
-        print(f"{name:36} {ours:11.2e} {theirs:16.2e} {error(value, reference.autocast[name]):17.2e}")
+        print(
+            f"{name:36} {ours:11.2e} {theirs:16.2e} {error(value, reference.autocast[name]):17.2e}"
+        )
         if not ours < max(2 * theirs, 2**-8):
             wrong.append(name)
     assert not wrong
@@ -133,14 +137,18 @@ def test_the_loss_falls_on_real_text_and_resuming_continues_the_curve(trainer):
 def test_two_ranks_train_as_one_does_with_two_micro_batches(trainer):
     options = ["text", "--steps=10", "--report=1"]
     alone = trainer(f"{BUNDLES}/twice.lock", *options, "--micro-batches=2")
-    together, _ = run_ranks(trainer, 2, f"{BUNDLES}/plain.lock", *options, "--id-file=id", timeout=60)
+    together, _ = run_ranks(
+        trainer, 2, f"{BUNDLES}/plain.lock", *options, "--id-file=id", timeout=60
+    )
     print(alone.stdout, together.stdout, sep="")
     assert curve(alone)[10] < curve(alone)[1] - 1
     assert curve(together) == pytest.approx(curve(alone), abs=5e-3)
 
 
 def test_compute_sanitizer_finds_nothing(trainer):
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which(
+        "compute-sanitizer", path="/usr/local/cuda/bin"
+    )
     if not sanitizer:
         pytest.skip("there is no compute-sanitizer")
     prefix = [sanitizer, "--error-exitcode=9", "--print-limit=5"]
