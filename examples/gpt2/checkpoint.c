@@ -21,14 +21,27 @@ static bool is_kept(const megaaot_tensor *tensor) {
 static void describe(const megaaot_tensor *tensor, char line[LINE_BYTES]) {
     int length = snprintf(line, LINE_BYTES, "%.500s %s", tensor->name, tensor->type);
     for (size_t a = 0; a < tensor->rank; a++)
-        length += snprintf(line + length, (size_t)(LINE_BYTES - length), " %lld", (long long)tensor->shape[a]);
+        length += snprintf(line + length, (size_t)(LINE_BYTES - length), " %lld",
+                           (long long)tensor->shape[a]);
+}
+
+static FILE *open_partial(const char *path, char partial[PATH_MAX]) {
+    if (snprintf(partial, PATH_MAX, "%s.partial", path) >= PATH_MAX)
+        fail("%s is too long a path", path);
+    FILE *file = fopen(partial, "wb");
+    if (!file) fail("cannot write %s: %s", partial, strerror(errno));
+    return file;
+}
+
+void checkpoint_check_writable(const char *path) {
+    char partial[PATH_MAX];
+    fclose(open_partial(path, partial));
+    unlink(partial);
 }
 
 void checkpoint_save(const megaaot_bundle *bundle, const char *path) {
-    char partial[PATH_MAX + sizeof ".partial"], line[LINE_BYTES];
-    snprintf(partial, sizeof partial, "%s.partial", path);
-    FILE *file = fopen(partial, "wb");
-    if (!file) fail("cannot write %s: %s", partial, strerror(errno));
+    char partial[PATH_MAX], line[LINE_BYTES];
+    FILE *file = open_partial(path, partial);
     const megaaot_tensor *tensor;
     for (size_t i = 0; (tensor = megaaot_tensor_at(bundle, i)); i++) {
         if (!is_kept(tensor)) continue;
@@ -39,7 +52,8 @@ void checkpoint_save(const megaaot_bundle *bundle, const char *path) {
             fail("cannot write %s: %s", partial, strerror(errno));
         free(bytes);
     }
-    if (fflush(file) != 0 || fsync(fileno(file)) != 0 || fclose(file) != 0 || rename(partial, path) != 0)
+    if (fflush(file) != 0 || fsync(fileno(file)) != 0 || fclose(file) != 0 ||
+        rename(partial, path) != 0)
         fail("cannot write %s: %s", path, strerror(errno));
 }
 
@@ -52,9 +66,11 @@ void checkpoint_restore(megaaot_bundle *bundle, const char *path) {
         if (!is_kept(tensor)) continue;
         describe(tensor, wanted);
         if (!fgets(found, sizeof found, file)) fail("%s ends before '%s'", path, tensor->name);
-        found[strcspn(found, "\n")] = '\0';
+        char *end = strchr(found, '\n');
+        if (end) *end = '\0';
         if (strcmp(found, wanted) != 0)
-            fail("%s is not a checkpoint of this model: expected '%s', and found '%.100s'", path, wanted, found);
+            fail("%s is not a checkpoint of this model: expected '%s', and found '%.100s'", path,
+                 wanted, found);
         void *bytes = allocate(tensor->bytes);
         if (!fread(bytes, tensor->bytes, 1, file)) fail("%s ends inside '%s'", path, tensor->name);
         upload(bundle, tensor->name, bytes, tensor->bytes);

@@ -1,11 +1,12 @@
 # GPT-2, trained with AdamW in bf16 over f32 master weights, on any number of ranks. The dims are
 # those of the 124M model; change them with `megaaot build --set`. docs/gpt2.md says how to run it.
 name: gpt2
+arch: sm_90a          # an H100 or H200; choose others with --arch
 
 dims:
   depth: 12
   heads: 12
-  width: 768
+  head_size: 64
   vocabulary: 50304
   sequence: 1024
   batch: 8            # on each rank, in each micro-batch
@@ -18,7 +19,7 @@ config:
 
 derived:
   rows: batch * sequence
-  head_size: width / heads
+  width: heads * head_size
   tensors: 12 * depth + 4     # of weights
   shares: 128                 # that a sum over rows or elements is split into
   loss_scale: 1.0 / (rows * micro_batches)

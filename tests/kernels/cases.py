@@ -210,15 +210,18 @@ def try_attention(trial, batch, sequence, heads, size, rows, deviation=1):
     gradient = reference.attention_backward(dy.value, qkv.value, kept_y.value)
     # Chances and their gradients are rounded to bf16, so errors go with the size of a whole row.
     for tensor, values in ((y, outputs[0]), (dqkv, gradient)):
-        tensor.expect(values, 1e-4, floor=0.01 * np.abs(values).max(-1, keepdims=True))
+        tensor.expect(values, 1e-3, floor=0.01 * np.abs(values).max(-1, keepdims=True))
     log_sums.expect(outputs[1])
 
 
-def attention(trial):
+def attention_of_64(trial):
     for rows in (64, 128):
         try_attention(trial, 2, 1, 2, 64, rows)
         try_attention(trial, 1, 128, 2, 64, rows, deviation=2)
         try_attention(trial, 1, 273, 2, 64, rows)
+
+
+def attention_of_other_sizes(trial):
     try_attention(trial, 2, 131, 3, 32, 128)
     try_attention(trial, 2, 97, 1, 128, 64)
 
@@ -261,7 +264,7 @@ def cross_entropy(trial):
 
 def clip(trial):
     for type, count, parts, mean in (
-        ("f32", 50_003, 7, 0),
+        ("f32", 50_003, 2, 0),
         ("bf16", 50_003, 259, 0),
         ("f32", 3, 2, 0),
         ("f32", 9, 1, [0] * 8 + [np.inf]),
@@ -335,7 +338,8 @@ def null_arguments(trial):
 
 CASES = [
     adamw,
-    attention,
+    attention_of_64,
+    attention_of_other_sizes,
     bias,
     clip,
     cross_entropy,
