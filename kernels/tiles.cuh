@@ -44,7 +44,7 @@ template <int Tiles, int Size> struct Warp {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     // The block's warps multiply together, in the background: all must make the same calls.
-    enum : bool { together = Size == 64 };
+    enum : bool { together = Size == 64 && Tiles == 1 };
 #else
     enum : bool { together = false };
 #endif
@@ -153,10 +153,8 @@ template <int Tiles, int Size> struct Warp {
             begin_batch();
 #pragma unroll
             for (int k = 0; k < Steps; k++)
-#pragma unroll
-                for (int t = 0; t < Tiles; t++)
-                    start_mma<Transposed>(sums.at[t], a[t][k], b, k * k_stride * sizeof(bf16),
-                                          Transposed || k);
+                start_mma<Transposed>(sums.at[0], a[0][k], b, k * k_stride * sizeof(bf16),
+                                      Transposed || k);
             end_batch();
         } else {
             b += Transposed ? lane() % 16 * pitch + lane() / 16 * 8
@@ -180,7 +178,15 @@ template <int Tiles, int Size> struct Warp {
     // Starts to add to zeros the dot products of a's rows with `Count` rows in shared memory.
     template <int Count>
     __device__ static void add_dots(Sums<Tiles, Count> &sums, const Operand &a, const bf16 *rows) {
-        start_product<false>(sums, a.at, rows);
+        Operand copy = a;
+        // CUDA 13.0's assembler reuses the registers of a wgmma's operand, though the next turn of
+        // the loop needs it again. So the wgmma gets a copy that can't be optimised away.
+        if constexpr (together) {
+            const unsigned zero = unknown_zero();
+#pragma unroll
+            for (int i = 0; i < Size / 4; i++) pin(copy.at[0][i / 4][i % 4] ^= zero);
+        }
+        start_product<false>(sums, copy.at, rows);
     }
 
     // Starts to add `Count` rows in shared memory, by weights that it rounds to bf16. Two tiles of

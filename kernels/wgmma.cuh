@@ -12,6 +12,14 @@ __device__ inline void publish_shared() {
 __device__ inline void pin(float &value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(unsigned &value) { asm volatile("" : "+r"(value)::"memory"); }
 
+// A zero that the assembler can neither know nor hoist out of a loop: the multiprocessor's number
+// may change at any time.
+__device__ inline unsigned unknown_zero() {
+    unsigned number;
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(number));
+    return number >> 31;
+}
+
 __device__ inline void begin_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void end_batch() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -37,15 +45,8 @@ __device__ inline void start_mma(float (&c)[Tiles][4], const unsigned (&a)[4], c
 #define OPERANDS                                                                                   \
     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(Transposed)),             \
         "r"(int(adds))
-    static_assert(Tiles == 2 || Tiles == 4 || Tiles == 8);
-    if constexpr (Tiles == 2)
-        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %14, 0;"
-                     "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
-                     "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, adds, 1, 1, "
-                     "%13; }"
-                     : TILE(0), TILE(1)
-                     : OPERANDS);
-    else if constexpr (Tiles == 4)
+    static_assert(Tiles == 4 || Tiles == 8);
+    if constexpr (Tiles == 4)
         asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %22, 0;"
                      "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
                      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, "

@@ -95,10 +95,9 @@ def attention():
         ("attention_backward_q", "dy, qkv, mixed, log_sums, deltas, dqkv", 1),
         ("attention_backward_kv", "dy, qkv, log_sums, deltas, dqkv", 4),
     ):
-        for rows in (64, 128):
-            call = f"{name}<{HEADS}, {SIZE}, {rows}>({tensors}, i32 {SEQUENCE})"
-            grid = [BATCH * HEADS, SEQUENCE // rows]
-            yield Kernel("attention", call, grid, operations=matmuls * matmul, block=128)
+        call = f"{name}<{HEADS}, {SIZE}, 64>({tensors}, i32 {SEQUENCE})"
+        grid = [BATCH * HEADS, SEQUENCE // 64]
+        yield Kernel("attention", call, grid, operations=matmuls * matmul, block=128)
 
 
 def vocabulary():

@@ -43,8 +43,7 @@ def test_attention_on_sm_90a(megaaot):
 
     def with_long_inputs(trial):
         attention_of_64(trial)
-        for rows in (64, 128):
-            try_attention(trial, 1, 1024, 2, 64, rows)
+        try_attention(trial, 1, 1024, 2, 64, 64)
 
     trial = Trial(with_long_inputs)
     build(megaaot, trial, "a")

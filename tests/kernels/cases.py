@@ -215,13 +215,13 @@ def try_attention(trial, batch, sequence, heads, size, rows, deviation=1):
 
 
 def attention_of_64(trial):
-    for rows in (64, 128):
-        try_attention(trial, 2, 1, 2, 64, rows)
-        try_attention(trial, 1, 128, 2, 64, rows, deviation=2)
-        try_attention(trial, 1, 273, 2, 64, rows)
+    try_attention(trial, 2, 1, 2, 64, 64)
+    try_attention(trial, 1, 128, 2, 64, 64, deviation=2)
+    try_attention(trial, 1, 273, 2, 64, 64)
 
 
 def attention_of_other_sizes(trial):
+    try_attention(trial, 1, 273, 2, 64, 128)
     try_attention(trial, 2, 131, 3, 32, 128)
     try_attention(trial, 2, 97, 1, 128, 64)
 

@@ -15,6 +15,7 @@ inline int batches[1024];
 
 inline void publish_shared() {}
 template <class T> void pin(T &) {}
+inline unsigned unknown_zero() { return 0; }
 inline void begin_batch() {}
 inline void end_batch() { cpu::batches[threadIdx.x]++; }
 
