@@ -1,7 +1,6 @@
 # GPT-2, trained with AdamW in bf16 over f32 master weights, on any number of ranks. The dims are
 # those of the 124M model; change them with `megaaot build --set`. docs/gpt2.md says how to run it.
 name: gpt2
-arch: sm_90a          # an H100 or H200; choose others with --arch
 
 dims:
   depth: 12
@@ -30,8 +29,8 @@ kernels:
   norm: {source: megaaot/layer_norm.cu, entry: "layer_norm<{width}, f32>"}
   norm_backward: {source: megaaot/layer_norm.cu, entry: "layer_norm_backward<{width}, f32>"}
   norm_gradients: {source: megaaot/layer_norm.cu, entry: "layer_norm_gradients<{width}>"}
-  attend: {source: megaaot/attention.cu, entry: "attention<{heads}, {head_size}, 128>"}
-  attend_backward_q: {source: megaaot/attention.cu, entry: "attention_backward_q<{heads}, {head_size}, 128>"}
+  attend: {source: megaaot/attention.cu, entry: "attention<{heads}, {head_size}, 64>"}
+  attend_backward_q: {source: megaaot/attention.cu, entry: "attention_backward_q<{heads}, {head_size}, 64>"}
   attend_backward_kv: {source: megaaot/attention.cu, entry: "attention_backward_kv<{heads}, {head_size}, 64>"}
   gelu: {source: megaaot/gelu.cu}
   gelu_backward: {source: megaaot/gelu.cu, entry: "gelu_backward<{4 * width}>"}
@@ -132,13 +131,13 @@ layers:
       forward(in x, out y):
         - run: qkv.forward(in x, out packed)
         - launch: attend(in packed, out mixed, out log_sums, i32 sequence)
-          grid: batch * heads, ceil_div(sequence, 128)
+          grid: batch * heads, ceil_div(sequence, 64)
           block: 128
         - run: proj.forward(in mixed, out y)
       backward(in x, in dy, out dx):
         - run: proj.backward(in mixed, in dy, out dmixed)
         - launch: attend_backward_q(in dmixed, in packed, in mixed, in log_sums, out deltas, out dpacked, i32 sequence)
-          grid: batch * heads, ceil_div(sequence, 128)
+          grid: batch * heads, ceil_div(sequence, 64)
           block: 128
         - launch: attend_backward_kv(in dmixed, in packed, in log_sums, in deltas, inout dpacked, i32 sequence)
           grid: batch * heads, ceil_div(sequence, 64)

@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 TOP = os.getcwd()
 BUNDLES = f"{TOP}/tests/programs/gpt2_124m"
 # gpt.py doesn't clip, so `unclipped` is the one to compare.
-LOCKS = ["unclipped", "unfused", "portable", "clipped"]
+LOCKS = ["unclipped", "unfused", "clipped", "sm_90a"]
 
 
 def used_gib():
@@ -45,7 +45,7 @@ def ours(lock, folder):
         figures = {"start_to_first_step_s": time.perf_counter() - start, "device_gib": used_gib()}
         lines = train.stdout.readlines()
     if train.returncode:
-        sys.exit(f"the trainer failed on {lock}")
+        return None
     with open(events) as file:
         load = json.loads(file.readlines()[-1])["attributes"]
     figures["step_ms"] = float(lines[1].split()[-1])
@@ -65,11 +65,15 @@ def main():
         for lock in [LOCKS[0], *LOCKS]:
             label = lock if results else f"{lock}, with a cold local cache"
             results[lock] = ours(lock, folder)
-            show(label, results[lock])
+            show(label if results[lock] else f"{label} FAILED", results[lock] or {})
     theirs = json.loads(subprocess.check_output([sys.executable, __file__, "pytorch"]))
     show("gpt.py compile", theirs)
     for lock, figures in results.items():
-        show(f"{lock} / PyTorch", {k: figures[k] / theirs[k] for k in ("step_ms", "device_gib")})
+        if figures:
+            show(
+                f"{lock} / PyTorch", {k: figures[k] / theirs[k] for k in ("step_ms", "device_gib")}
+            )
+    sys.exit(None if all(results.values()) else "the trainer failed")
 
 
 if __name__ == "__main__":

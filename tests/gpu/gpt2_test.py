@@ -116,7 +116,7 @@ def curve(result, what="loss"):
 
 
 def test_the_loss_falls_on_real_text_and_resuming_continues_the_curve(trainer):
-    arguments = [f"{BUNDLES}/plain.lock", "text", "--steps=600", "--report=50", "--rate=0.001"]
+    arguments = [f"{BUNDLES}/plain.lock", "text", "--steps=600", "--report=50"]
     whole = trainer(*arguments, "--seed=7")
     print(whole.stdout)
     counts = np.unique(np.fromfile(trainer.directory / "text", np.uint8), return_counts=True)[1]

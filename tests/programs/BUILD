@@ -40,7 +40,7 @@ built_bundles(
     name = "gpt2_small",
     srcs = ["//examples/gpt2:gpt2.yaml"],
     locks = {
-        "other": SMALL + " max_norm=0 fuse_gelu=false --arch=sm_90",
+        "other": SMALL + " max_norm=0 fuse_gelu=false",
         "plain": SMALL,
         "twice": SMALL + " micro_batches=2",
     },
@@ -52,7 +52,7 @@ built_bundles(
     srcs = ["//examples/gpt2:gpt2.yaml"],
     locks = {
         "clipped": "",
-        "portable": "max_norm=0 --arch=sm_90",
+        "sm_90a": "max_norm=0 --arch=sm_90a",
         "unclipped": "max_norm=0",
         "unfused": "max_norm=0 fuse_gelu=false",
     },
