@@ -261,8 +261,11 @@ routines:
     - launch: sum_losses(in losses, inout loss_so_far, i32 rows, f32 loss_scale, bool true)
       grid: 1
       block: 256
-    - matmul: dnormed = logits @ tokens.half
     - matmul: tokens.gradient += logits^T @ normed[depth]
+    # Overwriting its operand makes this wait for the product above, so that the rest of the
+    # backward can have the logits' memory.
+    - matmul: normed[depth] = logits @ tokens.half
+    - copy: in normed[depth], out dnormed
     - zero: dstream
     - repeat: depth
       as: i
