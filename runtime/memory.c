@@ -69,9 +69,10 @@ static Status check_on_device(const Device *device, const Binding *binding) {
 static Status check_binding(Pool *pool, const Device *device, const Plan *plan,
                             const bool *is_whole, const Tensor *tensor, const Binding *binding) {
     if (plan->regions[tensor->region].kind != REGION_MOVABLE)
-        return FAILURE(
-            STATUS_INVALID,
-            "the address of a recorded tensor is fixed; fill it with megaaot_write_tensor");
+        return FAILURE(STATUS_INVALID,
+                       "the address of a %s is fixed; fill it with megaaot_write_tensor",
+                       plan->regions[tensor->region].kind == REGION_GLOBAL ? "module's variable"
+                                                                           : "recorded tensor");
     if (is_whole[tensor->region])
         return FAILURE(
             STATUS_INVALID,

@@ -15,8 +15,8 @@ GOLDEN = {
         "digests": ["2b4d2d14b444dbc45a6e7c97f54545f1", "b5200c8601d1f90c98b94a836a8f38d6"],
     },
     "collectives": {
-        "revision": "3ccaddc6ce7e5be2935c66f1dfbd4252",
-        "digests": ["0eb5735dc52b3d73825562873390bf0f", "b9b6efd77f92f0d566cfc899f39bd2af"],
+        "revision": "46cf08103509268b77a23c01829f8699",
+        "digests": ["1760780eaad3d330912cc3e79a6799f4", "dda4c5751525710813c41401cf8a5625"],
     },
 }
 
