@@ -101,8 +101,36 @@ static Status lower_global(Lowering *lowering, uint32_t index) {
     return spec->global->value_count ? add_values(lowering, spec, tensor) : STATUS_OK;
 }
 
+static bool is_named(const Lowering *lowering, uint32_t module, const char *symbol) {
+    for (size_t i = 0; i < lowering->global_count; i++)
+        if (lowering->globals[i].module == module &&
+            strcmp(lowering->program->specs[lowering->globals[i].tensor]->global->symbol, symbol) ==
+                0)
+            return true;
+    return false;
+}
+
+// A file that is compiled twice has each of its variables twice.
+static Status check_twins(const Lowering *lowering, const TensorSpec *spec) {
+    const KernelSpec *kernels = lowering->manifest->kernels, *own = &kernels[spec->global->kernel];
+    for (size_t k = 0; k < lowering->plan->kernel_count; k++) {
+        const uint32_t module = lowering->plan->kernels[k].module;
+        CubinVariable variable;
+        if (strcmp(kernels[k].source, own->source) == 0 &&
+            !is_named(lowering, module, spec->global->symbol) &&
+            find_variable(lowering, spec, module, &variable) == STATUS_OK)
+            return MISTAKE(spec->place,
+                           "'%s' has other defines or options than '%s', and so a '%s' of its own; "
+                           "make them alike, or add a global for that one too",
+                           kernels[k].name, own->name, spec->global->symbol);
+    }
+    return STATUS_OK;
+}
+
 Status globals_lower(Lowering *lowering) {
     for (uint32_t i = 0; i < lowering->program->tensor_count; i++)
         if (lowering->program->specs[i]->global) TRY(lower_global(lowering, i));
+    for (size_t i = 0; i < lowering->global_count; i++)
+        TRY(check_twins(lowering, lowering->program->specs[lowering->globals[i].tensor]));
     return STATUS_OK;
 }

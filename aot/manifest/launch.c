@@ -143,6 +143,10 @@ Status launch_lower(const Lowering *lowering, const Step *step, Launch *launch, 
                (LaunchAttribute){LAUNCH_COOPERATIVE, {1}});
     if (spec->programmatic)
         TRY(expression_truth(spec->programmatic, fields, "programmatic", &mark->is_programmatic));
+    if (mark->is_programmatic && lowering->manifest->kernels[step->kernel].text)
+        return MISTAKE(expression_place(spec->programmatic),
+                       "the library's kernels don't wait for the one before, so they can't start "
+                       "early; remove `programmatic`");
     if (mark->is_programmatic)
         TRY(launch_needs_hopper(lowering, expression_place(spec->programmatic),
                                 "a programmatic launch"));

@@ -125,6 +125,18 @@ static Status place_operand(Pool *pool, const MatmulTensor *tensor, const Folded
     return STATUS_INVALID;
 }
 
+// Folding keeps only the product of the leading axes, which swapped ones share.
+static Status check_leading_axes(Pool *pool, const MatmulTensor *tensor,
+                                 const MatmulTensor *result) {
+    for (size_t a = 0; tensor->rank == result->rank && a + 2 < result->rank; a++)
+        if (tensor->axes[a].size != result->axes[a].size)
+            return FAILURE(STATUS_INVALID,
+                           "'%s' is %s and '%s' is %s; a matmul's tensors of one rank must have "
+                           "the same leading axes",
+                           tensor->name, show(pool, tensor), result->name, show(pool, result));
+    return STATUS_OK;
+}
+
 // The result, a and b come first. a and b give the sizes, which all the others must then fit.
 static Status place_operands(Pool *pool, const MatmulSpec *spec, const MatmulTensor *tensors,
                              Matmul *matmul) {
@@ -147,6 +159,8 @@ static Status place_operands(Pool *pool, const MatmulSpec *spec, const MatmulTen
     matmul->n = spec->is_transposed[MATMUL_B] ? b->rows.size : b->columns.size;
     for (MatmulPart part = 0; part < MATMUL_PART_COUNT; part++)
         if (given[part]) TRY(place_operand(pool, given[part], &folded[part], part, matmul));
+    for (size_t i = 1; i < spec->part_count; i++)
+        TRY(check_leading_axes(pool, &tensors[i], &tensors[0]));
     if (spec->accumulates) matmul->operands[MATMUL_ADDEND] = matmul->operands[MATMUL_RESULT];
     return STATUS_OK;
 }

@@ -2,28 +2,37 @@
 
 #include <string.h>
 
+// Whether a step up to `last` reads all that the argument covers.
+static bool was_read(const GraphSpec *graph, const Step *last, const Argument *argument) {
+    for (const Step *step = graph->steps; step <= last; step++)
+        for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
+             one++)
+            if (is_tensor(one) && one->use != USE_OUT && one->tensor == argument->tensor &&
+                one->view.offset <= argument->view.offset &&
+                view_end(one->view) >= view_end(argument->view))
+                return true;
+    return false;
+}
+
 // Each launch of the no-sync graph must add to what the last one left.
 static Status check_accumulates(Pool *pool, const Unrolled *program, const GraphSpec *graph,
                                 size_t first_sync, const char *name) {
-    bool *is_synced, *is_used;
+    bool *is_synced;
     NEW(pool, is_synced, program->gradient_count + 1);
-    NEW(pool, is_used, program->tensor_count);
     for (size_t i = first_sync; i < graph->step_count; i++)
         is_synced[graph->steps[i].group + 1] = true;
     for (const Step *step = graph->steps; step < graph->steps + first_sync; step++) {
         for (size_t a = 0; a < step->argument_count; a++) {
             const Argument *argument = &step->arguments[a];
-            if (!is_tensor(argument) || !is_synced[program->specs[argument->tensor]->group] ||
-                is_used[argument->tensor])
+            if (!is_tensor(argument) || !is_synced[program->specs[argument->tensor]->group])
                 continue;
             const Tensor *tensor = &program->tensors[argument->tensor];
-            is_used[argument->tensor] = true;
             if (tensor->role == ROLE_SCRATCH)
                 return MISTAKE(program->specs[argument->tensor]->place,
                                "graph '%s' accumulates '%s', and scratch doesn't last between "
                                "launches; make it state",
                                name, tensor->name);
-            if (argument->use == USE_OUT)
+            if (argument->use == USE_OUT && !was_read(graph, step, argument))
                 return MISTAKE(argument->place,
                                "this overwrites what graph '%s' has accumulated in '%s'; add to it "
                                "with inout, and zero it after the update",

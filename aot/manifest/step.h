@@ -125,4 +125,8 @@ struct Step {
     const char *block;  // the outermost run of a part that it is in, with a pointer of its own
 };
 
+static inline bool step_computes(const Step *step) {
+    return step->kind == STEP_LAUNCH || step->kind == STEP_MATMUL;
+}
+
 #endif

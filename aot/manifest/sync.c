@@ -65,7 +65,7 @@ static Status check_not_update(const Unrolled *program, const Step *step, const 
         if (program->tensors[argument->tensor].role == ROLE_PARAMETER && argument->use != USE_IN)
             weight = argument;
     }
-    if (!gradient || !weight || step->kind != STEP_LAUNCH) return STATUS_OK;
+    if (!gradient || !weight || !step_computes(step)) return STATUS_OK;
     return MISTAKE(gradient->place,
                    "this updates '%s' from '%s' before its sync, so the ranks would drift apart; "
                    "move the sync above it",

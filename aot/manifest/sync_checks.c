@@ -22,7 +22,7 @@ typedef struct {
 
 static const Argument *updated_weight(const Unrolled *program, const Step *step) {
     for (const Argument *one = step->arguments; one < step->arguments + step->argument_count; one++)
-        if (is_tensor(one) && one->use != USE_IN && step->kind == STEP_LAUNCH &&
+        if (is_tensor(one) && one->use != USE_IN && step_computes(step) &&
             program->tensors[one->tensor].role == ROLE_PARAMETER)
             return one;
     return NULL;
@@ -121,20 +121,35 @@ static Status check_handover(const Unrolled *program, const Step *before, const 
     return STATUS_OK;
 }
 
+static bool may_set_variable(const Lowering *lowering, const Step *step, uint32_t module) {
+    const Kernel *kernels = lowering->plan->kernels;
+    for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
+         one++) {
+        const GlobalSpec *global = is_tensor(one) && one->use != USE_IN
+                                       ? lowering->program->specs[one->tensor]->global
+                                       : NULL;
+        if (global && kernels[global->kernel].module == module) return true;
+    }
+    return step->kind == STEP_LAUNCH && kernels[step->kernel].module == module &&
+           lowering->cubins[module].has_variables;
+}
+
 // A `before` hook moves up to where its bucket fills, past whatever shares no tensor with it.
 static Status check_variables(const Lowering *lowering, const Step *before) {
     const Unrolled *program = lowering->program;
-    const KernelSpec *kernels = lowering->manifest->kernels, *own = &kernels[before->kernel];
-    if (!lowering->cubins[lowering->plan->kernels[before->kernel].module].has_variables)
-        return STATUS_OK;
+    const uint32_t module = lowering->plan->kernels[before->kernel].module;
     for (size_t g = 0; g < program->graph_count; g++) {
         const GraphSpec *graph = &program->graphs[g];
-        for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++)
-            if (step->kind == STEP_LAUNCH && strcmp(kernels[step->kernel].source, own->source) == 0)
-                return MISTAKE(before->place,
-                               "this hook could run before '%s' has set a __device__ variable of "
-                               "their file; give the hook a file of its own, and pass it a tensor",
-                               kernels[step->kernel].name);
+        const Step *setter = NULL;
+        for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++) {
+            if (may_set_variable(lowering, step, module)) setter = step;
+            if (setter && step->kind == STEP_SYNC)
+                return MISTAKE(
+                    before->place,
+                    "this hook could run before the step on line %u has set a variable "
+                    "of its module; give the hook a file of its own, and pass it a tensor",
+                    setter->place.line);
+        }
     }
     return STATUS_OK;
 }

@@ -25,6 +25,24 @@ static void describe(const megaaot_tensor *tensor, char line[LINE_BYTES]) {
                            (long long)tensor->shape[a]);
 }
 
+// No weight's shape shows how the width is split, so an activation's has to.
+static void describe_model(const megaaot_bundle *bundle, char line[LINE_BYTES]) {
+    const megaaot_tensor *sums;
+    if (megaaot_find_tensor(bundle, "blocks.0.attention.log_sums", &sums))
+        fail("%s", megaaot_last_error());
+    snprintf(line, LINE_BYTES, "gpt2 with %lld heads", (long long)sums->shape[1]);
+}
+
+static void expect_line(FILE *file, const char *path, const char *wanted) {
+    char found[LINE_BYTES];
+    if (!fgets(found, sizeof found, file)) fail("%s ends before '%s'", path, wanted);
+    char *end = strchr(found, '\n');
+    if (end) *end = '\0';
+    if (strcmp(found, wanted) != 0)
+        fail("%s is not a checkpoint of this model: expected '%s', and found '%.100s'", path,
+             wanted, found);
+}
+
 static FILE *open_partial(const char *path, char partial[PATH_MAX]) {
     if (snprintf(partial, PATH_MAX, "%s.partial", path) >= PATH_MAX)
         fail("%s is too long a path", path);
@@ -42,6 +60,8 @@ void checkpoint_check_writable(const char *path) {
 void checkpoint_save(const megaaot_bundle *bundle, const char *path) {
     char partial[PATH_MAX], line[LINE_BYTES];
     FILE *file = open_partial(path, partial);
+    describe_model(bundle, line);
+    if (fprintf(file, "%s\n", line) < 0) fail("cannot write %s: %s", partial, strerror(errno));
     const megaaot_tensor *tensor;
     for (size_t i = 0; (tensor = megaaot_tensor_at(bundle, i)); i++) {
         if (!is_kept(tensor)) continue;
@@ -58,19 +78,16 @@ void checkpoint_save(const megaaot_bundle *bundle, const char *path) {
 }
 
 void checkpoint_restore(megaaot_bundle *bundle, const char *path) {
-    char wanted[LINE_BYTES], found[LINE_BYTES];
+    char wanted[LINE_BYTES];
     FILE *file = fopen(path, "rb");
     if (!file) fail("cannot read %s: %s", path, strerror(errno));
+    describe_model(bundle, wanted);
+    expect_line(file, path, wanted);
     const megaaot_tensor *tensor;
     for (size_t i = 0; (tensor = megaaot_tensor_at(bundle, i)); i++) {
         if (!is_kept(tensor)) continue;
         describe(tensor, wanted);
-        if (!fgets(found, sizeof found, file)) fail("%s ends before '%s'", path, tensor->name);
-        char *end = strchr(found, '\n');
-        if (end) *end = '\0';
-        if (strcmp(found, wanted) != 0)
-            fail("%s is not a checkpoint of this model: expected '%s', and found '%.100s'", path,
-                 wanted, found);
+        expect_line(file, path, wanted);
         void *bytes = allocate(tensor->bytes);
         if (!fread(bytes, tensor->bytes, 1, file)) fail("%s ends inside '%s'", path, tensor->name);
         upload(bundle, tensor->name, bytes, tensor->bytes);

@@ -1,5 +1,5 @@
-// A checkpoint holds a bundle's parameters and state, which include the step and the seed. Each
-// tensor is a line with its name, type and shape, and then its bytes.
+// A checkpoint holds a bundle's parameters and state, which include the step and the seed. After a
+// line for the model, each tensor is a line with its name, type and shape, and then its bytes.
 #ifndef EXAMPLES_GPT2_CHECKPOINT_H
 #define EXAMPLES_GPT2_CHECKPOINT_H
 

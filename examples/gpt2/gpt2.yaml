@@ -293,9 +293,9 @@ graphs:
     - launch: count_step(inout step)
       grid: 1
       block: 1
-    - if: max_norm == 0
+    - if: max_norm <= 0
       each: update(null)
-    - if: max_norm != 0
+    - if: max_norm > 0
       steps:
         - each: measure(out squares[n])
           as: n

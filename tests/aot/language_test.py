@@ -9,9 +9,9 @@ import pytest
 SMALL = [f"--set={v}" for v in ("depth=2", "heads=1", "vocabulary=256", "sequence=64")]
 
 
-def build(megaaot, steps, buffers, **rest):
+def build(megaaot, steps, buffers, source="__global__ void k(const float *, float *) {}", **rest):
     """The bundle of a manifest with one graph."""
-    (megaaot.directory / "k.cu").write_text("__global__ void k(const float *, float *) {}")
+    (megaaot.directory / "k.cu").write_text(source)
     manifest = {"name": "m", "kernels": {"k": {"source": "k.cu"}}, "buffers": buffers}
     (megaaot.directory / "m.json").write_text(
         json.dumps(manifest | rest | {"graphs": {"g": steps}})
@@ -175,7 +175,8 @@ def test_the_trainer_refuses_what_it_cannot_train_on(megaaot):
     }
     first = "blocks.0.attention.proj.bias.half"
     files = {"text": 258 * "a", "short": 257 * "a", "empty": ""}
-    files |= {"wider": f"{first} bf16 1 768\n", "cut": f"{first} bf16 1 256\nab"}
+    start = f"gpt2 with 4 heads\n{first} bf16 1"
+    files |= {"wider": f"{start} 768\n", "cut": f"{start} 256\nab", "split": "gpt2 with 2 heads\n"}
     for name, text in files.items():
         (megaaot.directory / name).write_text(text)
     for words, message in [
@@ -192,3 +193,47 @@ def test_the_trainer_refuses_what_it_cannot_train_on(megaaot):
         ("text --checkpoint=wider --resume", "wider is not a checkpoint of this model"),
     ]:
         assert message in megaaot(bundles / "plain.lock", *words.split(), code=1).stderr
+
+
+SQUARES = {"a": "f32[2, 3, 8, 8]", "b": "f32[3, 2, 8, 8]", "c": "f32[2, 3, 8, 8]", "d": "f32[8, 8]"}
+HOOKED = {"launch": "k(in bucket, out bucket)", "grid": 1, "block": 1}
+SCALE = {"scale": {"kernel": "k", "type": "f32[]"}}
+
+
+@pytest.mark.parametrize(
+    ("steps", "rest", "cause"),
+    [
+        ([{"matmul": "c = a @ b"}], {}, "must have the same leading axes"),
+        (
+            [{"matmul": "d = w @ w"}, {"matmul": "w += d @ d"}, {"sync": "g"}],
+            {"gradients": {"g": {"tensors": "d"}}},
+            "this updates 'w' from 'd' before its sync",
+        ),
+        (
+            [{"matmul": "d = w @ w"}, {"copy": "in w[0, 0], out scale"}, {"sync": "g"}],
+            {"gradients": {"g": {"tensors": "d", "before": HOOKED}}, "globals": SCALE},
+            "has set a variable of its module",
+        ),
+        (
+            [k("w", "d")],
+            {
+                "kernels": {
+                    "k": {"source": "k.cu"},
+                    "twin": {"source": "k.cu", "entry": "k", "defines": {"A": 1}},
+                },
+                "globals": SCALE,
+            },
+            "'twin' has other defines or options than 'k'",
+        ),
+        (
+            [{"launch": "count_step(inout n)", "grid": 1, "block": 1, "programmatic": True}],
+            {"kernels": {"count_step": {"source": "megaaot/adamw.cu"}}},
+            "the library's kernels don't wait",
+        ),
+    ],
+)
+def test_what_would_run_and_be_wrong_is_refused(megaaot, steps, rest, cause):
+    source = "__constant__ float scale;\n__global__ void k(const float *, float *y) { *y = scale; }"
+    buffers = {"state": SQUARES | {"n": "i32[]"}, "parameter": {"w": "f32[8, 8]"}}
+    with pytest.raises(AssertionError, match=cause):
+        build(megaaot, steps, buffers, source, **rest)

@@ -349,6 +349,11 @@ HANDOVER = {"before": [launch("in bucket, out p")], "after": [launch("in p, inou
             {},
             "another graph syncs and reads 'a'",
         ),
+        (
+            [launch("inout a[:4]"), launch("out a[4:]"), END | {"no_sync": "add"}],
+            {"role": "state"},
+            "this overwrites what graph 'add' has accumulated",
+        ),
         ([*MAKE_BOTH, END, {"all_reduce": "inout a"}], {}, "`sync: g` already reduces 'a'"),
         ([*MAKE_BOTH, END], {"group": HANDOVER | {"bucket_bytes": 32}}, "the last one's 'p'"),
         (
@@ -370,4 +375,4 @@ def test_a_hook_may_hand_a_value_over_in_one_bucket_but_not_through_a_variable(m
     megaaot("build", path)
     variable = "__device__ float scale;\n" + SOURCE.replace("{}", "{ scale += 1; }")
     write(megaaot.directory / "k.cu", variable)
-    assert "could run before 'one' has set" in megaaot("build", path, code=2).stderr
+    assert "could run before the step on line 1 has set" in megaaot("build", path, code=2).stderr

@@ -1,5 +1,6 @@
 // A kernel for each way to launch one. Each gives a wrong answer, or traps, if it is launched plainly.
 #include <cooperative_groups.h>
+#include <cuda_device_runtime_api.h>
 
 namespace cg = cooperative_groups;
 
@@ -44,7 +45,7 @@ __global__ void reverse(const float *x, float *doubled, float *y) {
 
 // It waits a while for a sign that `follow` has started, which a plain edge would never give.
 __global__ void lead(const float *x, float *late, volatile int *flags) {
-    asm volatile("griddepcontrol.launch_dependents;");
+    cudaTriggerProgrammaticLaunchCompletion();
     for (int i = 0; i < 20000 && !flags[0]; i++) __nanosleep(10000);
     flags[1] = flags[0];
     late[threadIdx.x] = x[threadIdx.x] + 1;
@@ -52,7 +53,7 @@ __global__ void lead(const float *x, float *late, volatile int *flags) {
 
 __global__ void follow(const float *late, float *y, volatile int *flags) {
     flags[0] = 1;
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    cudaGridDependencySynchronize();
     y[threadIdx.x] = 2 * late[threadIdx.x];
 }
 
