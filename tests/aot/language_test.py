@@ -190,6 +190,7 @@ def test_the_trainer_refuses_what_it_cannot_train_on(megaaot):
         ("text --checkpoint=cut", "cut exists; add --resume"),
         ("text --checkpoint=nowhere/saved", "cannot write nowhere/saved.partial"),
         ("text --checkpoint=cut --resume", f"cut ends inside '{first}'"),
+        ("text --checkpoint=split --resume", "expected 'gpt2 with 4 heads'"),
         ("text --checkpoint=wider --resume", "wider is not a checkpoint of this model"),
     ]:
         assert message in megaaot(bundles / "plain.lock", *words.split(), code=1).stderr
