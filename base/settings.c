@@ -20,6 +20,7 @@ static const struct {
     [SETTING_TOOLKIT] = {"toolkit", "MEGAAOT_TOOLKIT", NULL},
     [SETTING_PYTHON] = {"python", "MEGAAOT_PYTHON", "python3"},
     [SETTING_COMMAND] = {"command", "MEGAAOT_COMMAND", NULL},
+    [SETTING_NO_ENV_DEFAULTS] = {"no_env_defaults", "MEGAAOT_NO_ENV_DEFAULTS", "0"},
     [SETTING_KEY_LOG] = {"key_log", "MEGAAOT_KEY_LOG", NULL},
     [SETTING_SIGNING_KEY] = {"signing_key", "MEGAAOT_SIGNING_KEY", NULL},
 };
@@ -43,6 +44,13 @@ const char *settings_get(const Settings *settings, Setting setting) {
     if (!value) value = getenv(table[setting].variable);
     return value && value[0] ? value : table[setting].fallback;
 }
+
+const char *settings_source(const Settings *settings, Setting setting) {
+    if (settings_get(settings, setting) == table[setting].fallback) return "default";
+    return settings->given[setting] ? "option" : "environment";
+}
+
+const char *setting_variable(Setting setting) { return table[setting].variable; }
 
 static Status name_setting(const Settings *settings, Setting setting, Status status) {
     if (status)

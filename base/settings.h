@@ -17,6 +17,7 @@ typedef enum {
     SETTING_TOOLKIT,
     SETTING_PYTHON,
     SETTING_COMMAND,
+    SETTING_NO_ENV_DEFAULTS,
     SETTING_KEY_LOG,
     SETTING_SIGNING_KEY,
     SETTING_COUNT,
@@ -31,6 +32,9 @@ typedef struct {
 Status settings_set(Settings *settings, const char *name, const char *value);
 // NULL for a setting that has no value.
 const char *settings_get(const Settings *settings, Setting setting);
+// "option", "environment" or "default".
+const char *settings_source(const Settings *settings, Setting setting);
+const char *setting_variable(Setting setting);
 
 // A bad value is an error that names the setting.
 Status settings_seconds(const Settings *settings, Setting setting, double *seconds);

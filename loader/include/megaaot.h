@@ -38,8 +38,9 @@
  *   tensors, so launch them from one thread at a time, in order on the GPU.
  * - The cache can be used before and after fork. A loaded bundle, like all CUDA state, can't be
  *   used in the child.
- * - The library never prints, exits, aborts, installs a signal handler or changes the environment.
- *   It may start threads, with all signals blocked, to put a time limit on filesystems and ranks.
+ * - The library never prints, exits, aborts, installs a signal handler or, unasked, changes the
+ *   environment. It may start threads, with all signals blocked, to put a time limit on filesystems
+ * and ranks.
  */
 #ifndef MEGAAOT_H
 #define MEGAAOT_H
@@ -70,6 +71,17 @@ typedef enum megaaot_status {
 
 /* Why this thread's last call failed, and what to do. It holds until the thread's next call. */
 const char *megaaot_last_error(void);
+
+/* THE ENVIRONMENT -------------------------------------------------------------------------------
+ */
+
+/* Sets the variables that suit training with graphs (`megaaot env` lists them), except those that
+ * are set already, and none if MEGAAOT_NO_ENV_DEFAULTS is 1. Call it before CUDA or any other
+ * thread starts. `report` may be NULL. It gets each variable, with the source "set_by_megaaot" or
+ * "user_provided", or "off" and a NULL value. */
+typedef void megaaot_env_callback(const char *name, const char *value, const char *source,
+                                  void *user);
+megaaot_status megaaot_apply_env_defaults(megaaot_env_callback *report, void *user);
 
 /* REQUESTS --------------------------------------------------------------------------------------
  */

@@ -72,11 +72,13 @@ class CCollective(ctypes.Structure):
 
 
 CallFunction = ctypes.CFUNCTYPE(c_int, POINTER(Call), c_void_p)
+EnvCallback = ctypes.CFUNCTYPE(None, c_char_p, c_char_p, c_char_p, c_void_p)
 
 _HANDLE, _OUT, _TEXT = c_void_p, POINTER(c_void_p), c_char_p
 
 # These return a status, which is raised.
 _CHECKED: dict[str, tuple[Any, ...]] = {
+    "apply_env_defaults": (EnvCallback, c_void_p),
     "arena_move": (_HANDLE, c_size_t, _OUT),
     "arena_release_scratch": (_HANDLE,),
     "arena_reserve": (c_int, POINTER(CTensor), c_size_t, c_size_t, _OUT),

@@ -60,3 +60,11 @@ c_test(
 )
 
 python_test(name = "safety_test")
+
+python_test(
+    name = "env_test",
+    data = [
+        "//aot/record:libmegaaot_aot.so",
+        "//python",
+    ],
+)

@@ -1,0 +1,20 @@
+"""Environment defaults for training with graphs."""
+
+import os
+
+from megaaot._library import EnvCallback, library
+
+
+def apply_env_defaults() -> dict[str, str]:
+    """Sets the variables that `megaaot env` lists, unless the user has. Call it before importing
+    PyTorch. Returns "set_by_megaaot", "user_provided" or "off" for each."""
+    sources: dict[str, str] = {}
+
+    def report(name: bytes, value: bytes | None, source: bytes, _: object) -> None:
+        sources[name.decode()] = source.decode()
+        # Python has a copy of the environment, which is the one that PyTorch reads.
+        if value is not None:
+            os.environb[name] = value
+
+    library().megaaot_apply_env_defaults(EnvCallback(report), None)
+    return sources
