@@ -28,7 +28,7 @@ typedef struct Heartbeat {
     char path[PATH_MAX];
     Holder holder;
     double interval;
-    Flag stop;
+    Flag started, stop;
     _Atomic int holders;
 } Heartbeat;
 
@@ -72,12 +72,14 @@ static bool is_known_dead(Pool *pool, Bytes contents) {
 
 static void let_go(Heartbeat *heartbeat) {
     if (--heartbeat->holders > 0) return;
+    flag_destroy(&heartbeat->started);
     flag_destroy(&heartbeat->stop);
     free(heartbeat);
 }
 
 static void *beat(void *argument) {
     Heartbeat *heartbeat = argument;
+    flag_raise(&heartbeat->started);
     for (uint64_t count = 1; !flag_wait(&heartbeat->stop, clock_now() + heartbeat->interval);) {
         // Closing is what sends the write to the server.
         const int descriptor = open(heartbeat->path, O_WRONLY | O_CLOEXEC);
@@ -97,15 +99,19 @@ static Status start_heartbeat(Lease *lease, const char *path, Holder holder) {
     heartbeat->holder = holder;
     heartbeat->interval = lease->patience / BEATS_PER_PATIENCE;
     heartbeat->holders = 2;
+    flag_init(&heartbeat->started);
     flag_init(&heartbeat->stop);
     pthread_t thread;
     const Status status = thread_start(&thread, beat, heartbeat);
     if (status) {
-        flag_destroy(&heartbeat->stop);
-        free(heartbeat);
+        heartbeat->holders = 1;
+        let_go(heartbeat);
         return status;
     }
     pthread_detach(thread);
+    // A builder forks next. A starting thread may hold a lock of the allocator, and not every
+    // allocator (AddressSanitizer's, for one) frees its locks in the child.
+    flag_wait(&heartbeat->started, clock_now() + lease->patience);
     lease->heartbeat = heartbeat;
     return STATUS_OK;
 }
