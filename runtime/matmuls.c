@@ -16,7 +16,7 @@ static Status choose(Chooser *chooser, ReadyMatmul *ready) {
     Matmuls *matmuls = chooser->matmuls;
     const Digest digest = product_digest(&ready->product);
     const size_t *known = digest_map_find(&chooser->by_digest, digest);
-    if (known) {
+    if (known && *known < chooser->choice_count) {
         ready->choice = chooser->choices[*known];
         return STATUS_OK;
     }
