@@ -20,7 +20,7 @@ bool collective_reduces(uint32_t kind) {
     return kind == COLLECTIVE_ALL_REDUCE || kind == COLLECTIVE_REDUCE_SCATTER;
 }
 
-static bool has_pieces(uint32_t kind) {
+bool collective_has_pieces(uint32_t kind) {
     return kind == COLLECTIVE_REDUCE_SCATTER || kind == COLLECTIVE_ALL_GATHER;
 }
 
@@ -90,7 +90,7 @@ Status collective_check(const Collective *collective) {
     TRY(communicator_name_check(collective->communicator));
     if (collective->ranks > RANKS_MAX)
         return FAILURE(STATUS_INVALID, "%s can't span %u ranks", name, collective->ranks);
-    if (has_pieces(collective->kind) && !collective->ranks)
+    if (collective_has_pieces(collective->kind) && !collective->ranks)
         return FAILURE(STATUS_INVALID,
                        "the shapes of %s depend on the number of ranks; add the dim "
                        "%s" SIZE_DIM_SUFFIX,

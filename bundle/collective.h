@@ -48,6 +48,8 @@ extern const char *const collective_names[COLLECTIVE_KIND_COUNT + 1];
 extern const char *const reduction_names[REDUCTION_COUNT + 1];
 
 bool collective_reduces(uint32_t kind);
+// Whether one side is a piece for each rank, as in a gather or a scatter.
+bool collective_has_pieces(uint32_t kind);
 // The bytes that it reads at `from` and writes at `to`, or UINT64_MAX on overflow.
 uint64_t collective_from_bytes(const Collective *collective);
 uint64_t collective_to_bytes(const Collective *collective);

@@ -3,10 +3,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-static bool has_pieces(uint32_t kind) {
-    return kind == COLLECTIVE_REDUCE_SCATTER || kind == COLLECTIVE_ALL_GATHER;
-}
-
 // The field NAME_size, or NULL.
 static const Field *size_field(const Manifest *manifest, const Field *fields, const char *name) {
     char dim[NAME_LENGTH_MAX + 1];
@@ -31,7 +27,7 @@ Status communicator_read(const Manifest *manifest, const Item *mapping, const ch
 }
 
 static const char *form_of(uint32_t kind) {
-    return has_pieces(kind) ? "`in a, out b`" : "`inout a` or `in a, out b`";
+    return collective_has_pieces(kind) ? "`in a, out b`" : "`inout a` or `in a, out b`";
 }
 
 Status collective_check_sides(const Tensor *tensors, const Step *step) {
@@ -60,11 +56,12 @@ Status collective_read(const Scope *scope, const Item *item, GraphSpec *graph) {
     while (!(sides = item_member(item, collective_names[spec->kind]))) spec->kind++;
     step.place = sides->place;
     TRY(scope_read_sides(scope, sides, collective_names[spec->kind], form_of(spec->kind),
-                         !has_pieces(spec->kind), &step));
+                         !collective_has_pieces(spec->kind), &step));
     TRY(communicator_read(manifest, item, &spec->communicator));
     TRY(manifest_choice(item, "reduction", reduction_names, &spec->reduction));
     if (root) TRY(scope_expression(scope, root, "root", &spec->root));
-    if (has_pieces(spec->kind) && !size_field(manifest, manifest->fields, spec->communicator))
+    if (collective_has_pieces(spec->kind) &&
+        !size_field(manifest, manifest->fields, spec->communicator))
         return MISTAKE(step.place,
                        "the shapes of %s depend on the number of ranks; add the dim "
                        "%s" SIZE_DIM_SUFFIX ", as in [2, 4, 8], and use it in them",
@@ -81,7 +78,7 @@ static Status count_elements(Pool *pool, const Step *step, const Plan *plan,
                                      &plan->tensors[collective->to.index]);
     const bool is_gather = collective->kind == COLLECTIVE_ALL_GATHER;
     const Tensor *piece = is_gather ? &from : &to, *whole = is_gather ? &to : &from;
-    const uint64_t pieces = has_pieces(collective->kind) ? collective->ranks : 1;
+    const uint64_t pieces = collective_has_pieces(collective->kind) ? collective->ranks : 1;
     collective->type = from.type;
     collective->count = tensor_bytes(piece) / type_size(from.type);
     uint64_t total;
@@ -90,7 +87,7 @@ static Status count_elements(Pool *pool, const Step *step, const Plan *plan,
         return STATUS_OK;
     const Status status = MISTAKE(step->place, "'%s' is %s and '%s' is %s; ", whole->name,
                                   tensor_show(pool, whole), piece->name, tensor_show(pool, piece));
-    if (has_pieces(collective->kind))
+    if (collective_has_pieces(collective->kind))
         failure_append("with %u ranks, the first must have exactly %u times the elements of the "
                        "second, so pad it if need be",
                        collective->ranks, collective->ranks);
