@@ -35,7 +35,7 @@ typedef struct {
 } Command;
 
 extern const Command build_command, fetch_command, inspect_command, run_command, keygen_command,
-    record_command, replay_command, env_command;
+    record_command, replay_command, env_command, bench_command, compare_command;
 extern const Command list_command, stats_command, verify_command, push_command, gc_command,
     pin_command, unpin_command;
 

@@ -7,9 +7,10 @@
 #include "tools/command/output.h"
 
 static const Command *const commands[] = {
-    &build_command, &record_command, &replay_command, &fetch_command,  &inspect_command,
-    &run_command,   &list_command,   &stats_command,  &verify_command, &push_command,
-    &gc_command,    &pin_command,    &unpin_command,  &keygen_command, &env_command,
+    &build_command, &record_command,  &replay_command, &fetch_command,  &inspect_command,
+    &run_command,   &list_command,    &stats_command,  &verify_command, &push_command,
+    &gc_command,    &pin_command,     &unpin_command,  &keygen_command, &env_command,
+    &bench_command, &compare_command,
 };
 
 static void overview(FILE *to) {
