@@ -16,15 +16,21 @@ enum {
 };
 
 // Recorded plans live between these addresses, which processes don't otherwise use. The first half
-// is slots, each a state and then its scratch. The second half is for constants.
+// is slots, each a state and then its scratch. Then come constants, and then saved areas.
 #define ARENA_FIRST UINT64_C(0x400000000000)
 #define ARENA_CONSTANTS UINT64_C(0x480000000000)
+#define ARENA_CONSTANTS_END UINT64_C(0x4c0000000000)
 #define ARENA_END UINT64_C(0x500000000000)
 #define ARENA_AREA_BYTES (UINT64_C(1) << 39)
 #define ARENA_PAGE_BYTES (UINT64_C(2) << 20)
 #define ARENA_STATE(slot) (ARENA_FIRST + 2 * ARENA_AREA_BYTES * (slot))
 #define ARENA_SCRATCH(slot) (ARENA_STATE(slot) + ARENA_AREA_BYTES)
-enum { ARENA_SLOTS = 8 };
+#define ARENA_SAVED_BYTES (UINT64_C(1) << 34)
+#define ARENA_SAVED(area) (ARENA_CONSTANTS_END + ARENA_SAVED_BYTES * (area))
+enum { ARENA_SLOTS = 8, ARENA_SAVED_AREAS = 256 };
+// The two graphs of a plan that has a saved area.
+#define FORWARD_GRAPH "forward"
+#define BACKWARD_GRAPH "backward"
 #define PLAN_BYTES_MAX (UINT64_C(1) << 44)
 
 typedef enum {
@@ -78,6 +84,7 @@ typedef enum {
     REGION_SCRATCH,  // in the arena, shared likewise, and dead between launches
     REGION_CONSTANT, // in the arena, this bundle's own
     REGION_GLOBAL,   // a variable of a module
+    REGION_SAVED,    // in the arena, and alive from the forward graph to the backward one
     REGION_KIND_COUNT,
 } RegionKind;
 

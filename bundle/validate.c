@@ -68,6 +68,10 @@ static bool is_in_its_place(const Plan *plan, const Region *region) {
     if (!state || !scratch || region->address % ARENA_PAGE_BYTES || region->size % ARENA_PAGE_BYTES)
         return false;
     if (region->kind == REGION_CONSTANT) return region->address >= ARENA_CONSTANTS && region->size;
+    if (region->kind == REGION_SAVED)
+        return region == plan_region(plan, REGION_SAVED) && region->address >= ARENA_SAVED(0) &&
+               region->address < ARENA_END && region->address % ARENA_SAVED_BYTES == 0 &&
+               region->size <= ARENA_SAVED_BYTES;
     const uint32_t slot = arena_slot_of(state->address);
     Digest layout;
     return (region == state || region == scratch) && slot < ARENA_SLOTS &&
@@ -87,9 +91,16 @@ static Status check_regions(const Plan *plan) {
                     "region %zu names no variable", i);
         } else if (region->kind == REGION_MOVABLE) {
             REQUIRE(!region->address, "region %zu is movable, but has an address", i);
+        } else if (region->kind == REGION_SAVED) {
+            REQUIRE(is_in_its_place(plan, region), "region %zu is out of its place in the arena",
+                    i);
+            REQUIRE(plan->graph_count == 2 && strcmp(plan->graphs[0].name, BACKWARD_GRAPH) == 0 &&
+                        strcmp(plan->graphs[1].name, FORWARD_GRAPH) == 0,
+                    "a saved area needs just the graphs '" FORWARD_GRAPH "' and '" BACKWARD_GRAPH
+                    "'");
         } else {
             REQUIRE(region->address >= arena_used &&
-                        within(region->address, region->size, ARENA_END) &&
+                        within(region->address, region->size, ARENA_CONSTANTS_END) &&
                         is_in_its_place(plan, region),
                     "region %zu is out of its place in the arena", i);
             arena_used = region->address + region->size;
@@ -127,7 +138,7 @@ static Status check_constants(const Plan *plan) {
         // A constant must never overwrite what the trainer owns, or lie where others write.
         const uint32_t kind =
             address.kind == ADDRESS_REGION ? plan->regions[address.index].kind : REGION_STATE;
-        REQUIRE(kind != REGION_STATE && kind != REGION_SCRATCH,
+        REQUIRE(kind != REGION_STATE && kind != REGION_SCRATCH && kind != REGION_SAVED,
                 "constant %zu is not in the bundle's own memory", i);
     }
     for (size_t i = 0; i < plan->tensor_map_count; i++) {

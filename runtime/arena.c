@@ -18,7 +18,7 @@ static Arena *slots[ARENA_SLOTS];
 static struct {
     Device device;
     Pool pool;
-    Page *pages; // the half is reserved while there are any
+    Page *pages; // their addresses are all reserved while there are any
     size_t count;
 } constants;
 
@@ -27,7 +27,7 @@ uint64_t arena_whole_pages(uint64_t bytes) {
 }
 
 // The driver takes the address as a hint, and gives another without an error.
-static Status reserve(const Driver *driver, uint64_t address, uint64_t bytes) {
+Status arena_reserve_addresses(const Driver *driver, uint64_t address, uint64_t bytes) {
     CUdeviceptr given = 0;
     TRY(CUDA(driver, cuMemAddressReserve, &given, bytes, ARENA_PAGE_BYTES, address, 0));
     if (given == address) return STATUS_OK;
@@ -52,6 +52,10 @@ static Status map(const Device *device, ArenaPiece piece, bool zeroed) {
     if (!status && zeroed) status = device_fill(device, piece.address, 0, piece.bytes);
     if (status) driver->cuMemUnmap(piece.address, piece.bytes);
     return status;
+}
+
+Status arena_map_memory(const Device *device, uint64_t address, uint64_t bytes) {
+    return map(device, (ArenaPiece){address, bytes}, false);
 }
 
 static Status grow(Arena *arena, uint64_t area, uint64_t *held, uint64_t bytes, bool zeroed) {
@@ -105,7 +109,7 @@ static Status other_slot(int slot, Status status) {
 }
 
 static Status create(const Device *device, StateShape shape, Arena **out) {
-    if (reserve(&device->driver, ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES))
+    if (arena_reserve_addresses(&device->driver, ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES))
         return other_slot(shape.slot, STATUS_ENVIRONMENT);
     Arena *arena = calloc(1, sizeof *arena);
     if (!arena) {
@@ -213,9 +217,10 @@ static Page *find_page(uint64_t address) {
     return NULL;
 }
 
-static void release_half_if_empty(void) {
+static void release_addresses_if_empty(void) {
     if (constants.count) return;
-    constants.device.driver.cuMemAddressFree(ARENA_CONSTANTS, ARENA_END - ARENA_CONSTANTS);
+    constants.device.driver.cuMemAddressFree(ARENA_CONSTANTS,
+                                             ARENA_CONSTANTS_END - ARENA_CONSTANTS);
     pool_free(&constants.pool);
     constants.pages = NULL;
 }
@@ -229,7 +234,8 @@ static Status add_page(uint64_t address) {
 
 static Status join_page(const Device *device, uint64_t address) {
     if (constants.count == 0) {
-        TRY(reserve(&device->driver, ARENA_CONSTANTS, ARENA_END - ARENA_CONSTANTS));
+        TRY(arena_reserve_addresses(&device->driver, ARENA_CONSTANTS,
+                                    ARENA_CONSTANTS_END - ARENA_CONSTANTS));
         constants.device = *device;
     }
     if (constants.device.context != device->context)
@@ -239,7 +245,7 @@ static Status join_page(const Device *device, uint64_t address) {
     Page *page = find_page(address);
     if (page) page->users++;
     const Status status = page ? STATUS_OK : add_page(address);
-    release_half_if_empty();
+    release_addresses_if_empty();
     return status;
 }
 
@@ -249,7 +255,7 @@ static void leave_pages(uint64_t address, uint64_t bytes) {
         if (!page || --page->users) continue;
         constants.device.driver.cuMemUnmap(at, ARENA_PAGE_BYTES);
         *page = constants.pages[--constants.count];
-        release_half_if_empty();
+        release_addresses_if_empty();
     }
 }
 

@@ -1,5 +1,5 @@
 // Device memory at fixed addresses, for recorded plans (bundle/plan.h has the map). Addresses are
-// the process's, so these are the loader's only global state. All of it is thread-safe.
+// the process's, so this state is global. All of it is thread-safe.
 #ifndef RUNTIME_ARENA_H
 #define RUNTIME_ARENA_H
 
@@ -49,10 +49,13 @@ Status arena_release_scratch(Arena *arena);
 // How much of a state or scratch region has no memory behind it yet.
 uint64_t arena_lacks(const Region *region);
 
-// Pages of the constants' half. Each is counted, and starts as zeros.
+// Pages of constants. Each is counted, and starts as zeros.
 Status arena_join_pages(const Device *device, uint64_t address, uint64_t bytes);
 void arena_leave_pages(uint64_t address, uint64_t bytes);
 
 uint64_t arena_whole_pages(uint64_t bytes);
+// For a caller that keeps its own count of what it holds, and gives that back.
+Status arena_reserve_addresses(const Driver *driver, uint64_t address, uint64_t bytes);
+Status arena_map_memory(const Device *device, uint64_t address, uint64_t bytes);
 
 #endif

@@ -128,6 +128,8 @@ static Status check_room(Pool *pool, const Device *device, const Plan *plan, Mem
         const Region *region = &plan->regions[i];
         if (region->kind == REGION_STATE || region->kind == REGION_SCRATCH)
             needed += arena_lacks(region);
+        else if (region->kind == REGION_SAVED)
+            needed += saved_lacks(region);
         else if (region->kind != REGION_GLOBAL && memory->holds[i] != HAS_BOUND)
             needed += region->size;
     }
@@ -180,6 +182,10 @@ static Status join_arena(const Device *device, const Plan *plan, const Region *r
     if (region->kind == REGION_CONSTANT)
         return arena_join_pages(device, region->address, region->size);
     if (region->kind == REGION_SCRATCH) return arena_need_scratch(memory->arena, region->size);
+    if (region->kind == REGION_SAVED) {
+        TRY(saved_join(device, region->address, &memory->saved));
+        return saved_need(memory->saved, region->size);
+    }
     StateShape shape = {.slot = (int)arena_slot_of(region->address), .bytes = region->size};
     digest_parse(region->symbol, &shape.layout);
     for (size_t i = 0; i < plan->tensor_count; i++)
@@ -262,6 +268,7 @@ void memory_free(const Device *device, const Plan *plan, Memory *memory) {
     for (size_t i = 0; memory->regions && i < plan->region_count; i++)
         if (plan->regions[i].kind == REGION_CONSTANT && memory->regions[i])
             arena_leave_pages(plan->regions[i].address, plan->regions[i].size);
+    saved_leave(memory->saved);
     arena_leave(memory->arena);
     *memory = (Memory){0};
 }

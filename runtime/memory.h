@@ -3,6 +3,7 @@
 #define RUNTIME_MEMORY_H
 
 #include "runtime/arena.h"
+#include "runtime/saved.h"
 
 typedef struct {
     const char *name;
@@ -13,7 +14,8 @@ typedef struct {
 // A zeroed one can be freed.
 typedef struct {
     CUdeviceptr allocation;
-    Arena *arena;   // of a recorded plan
+    Arena *arena;     // of a recorded plan
+    SavedArea *saved; // if that has one
     uint8_t *holds; // for each region, whether it has tensors that are bound, and ones that aren't
     CUdeviceptr *regions, *tensors;
 } Memory;

@@ -265,6 +265,8 @@ static Status launch(Program *program, size_t graph, CUstream stream) {
         TRY(is_watched ? communicator_make_room(members[i].communicator)
                        : communicator_check(members[i].communicator));
     TRY(check_given(program));
+    if (program->memory.saved)
+        TRY(saved_take_turn(program->memory.saved, program, &program->plan->graphs[graph]));
     TRY(advance_counters(program, &program->plan->graphs[graph], stream));
     TRY(CUDA(&program->device.driver, cuGraphLaunch, program->graphs[graph], stream));
     for (size_t i = 0; is_watched && i < count; i++)
@@ -302,6 +304,8 @@ void program_unload(Program *program) {
     Arena *arena = program->memory.arena;
     if (arena && arena->scratch_user == program) arena->scratch_user = NULL;
     if (arena && program->pins_arena) arena->pins--;
+    SavedArea *area = program->memory.saved;
+    if (area && area->writer == program) area->writer = NULL;
     bool pushed, can_wait = true;
     device_enter(&program->device, &pushed);
     for (size_t i = 0; i < program->communicators.count; i++)

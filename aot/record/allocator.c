@@ -10,8 +10,9 @@ enum { CONSTANT_ALLOCATION_MAX = 20 << 20, SCRATCH_ALIGNMENT = 512 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Arena *recording_arena;
+static SavedArea *saved_area;
 static Driver driver; // outlives the recording, as memory for constants does
-static uint64_t scratch_used, next_constant;
+static uint64_t scratch_used, saved_used, next_constant;
 
 Status allocator_begin(Arena *arena) {
     pthread_mutex_lock(&mutex);
@@ -19,22 +20,33 @@ Status allocator_begin(Arena *arena) {
     if (!is_busy) {
         recording_arena = arena;
         driver = arena->device.driver;
-        scratch_used = 0;
+        scratch_used = saved_used = 0;
     }
     // Bundles from many processes can be loaded into one, so each process starts at a page of its
-    // own choosing, among two million.
+    // own choosing, among a million.
     if (!next_constant)
-        next_constant = ARENA_CONSTANTS +
-                        random_bits() % ((ARENA_END - ARENA_CONSTANTS) / ARENA_PAGE_BYTES / 2) *
-                            ARENA_PAGE_BYTES;
+        next_constant =
+            ARENA_CONSTANTS + random_bits() %
+                                  ((ARENA_CONSTANTS_END - ARENA_CONSTANTS) / ARENA_PAGE_BYTES / 2) *
+                                  ARENA_PAGE_BYTES;
     pthread_mutex_unlock(&mutex);
     return is_busy ? FAILURE(STATUS_INVALID,
                              "this process is already making a recording; finish that one first")
                    : STATUS_OK;
 }
 
+Status allocator_use_saved(uint64_t address) {
+    pthread_mutex_lock(&mutex);
+    const Status status = saved_join(&recording_arena->device, address, &saved_area);
+    if (!status) saved_area->writer = NULL;
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
 void allocator_end(void) {
     pthread_mutex_lock(&mutex);
+    saved_leave(saved_area);
+    saved_area = NULL;
     recording_arena = NULL;
     pthread_mutex_unlock(&mutex);
 }
@@ -46,20 +58,43 @@ uint64_t allocator_scratch_used(void) {
     return used;
 }
 
+Region allocator_saved_region(void) {
+    pthread_mutex_lock(&mutex);
+    const Region region = {REGION_SAVED, 0, "", saved_area ? saved_area->address : 0,
+                           arena_whole_pages(saved_used)};
+    pthread_mutex_unlock(&mutex);
+    return region;
+}
+
+// A size that no area could hold stays so, and can't overflow.
+static uint64_t aligned(uint64_t bytes) {
+    if (bytes > ARENA_AREA_BYTES) return 2 * ARENA_AREA_BYTES;
+    return (bytes + SCRATCH_ALIGNMENT - 1) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
+}
+
 static Status take_scratch(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
-    const uint64_t rounded = bytes > ARENA_AREA_BYTES ? 2 * ARENA_AREA_BYTES
-                                                      : (bytes + SCRATCH_ALIGNMENT - 1) /
-                                                            SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
+    const uint64_t rounded = aligned(bytes);
     TRY(arena_need_scratch(arena, scratch_used + rounded));
     *address = ARENA_SCRATCH(arena->slot) + scratch_used;
     scratch_used += rounded;
     return STATUS_OK;
 }
 
+static Status take_saved(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
+    (void)arena;
+    if (!saved_area)
+        return FAILURE(STATUS_INVALID, "the recording has no saved area; give its request one with "
+                                       "megaaot_request_saved_area");
+    TRY(saved_need(saved_area, saved_used + aligned(bytes)));
+    *address = saved_area->address + saved_used;
+    saved_used += aligned(bytes);
+    return STATUS_OK;
+}
+
 static Status take_constant(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
     if (bytes > CONSTANT_ALLOCATION_MAX) return CUDA(&driver, cuMemAlloc, address, bytes);
     bytes = arena_whole_pages(bytes);
-    if (next_constant + bytes > ARENA_END)
+    if (next_constant + bytes > ARENA_CONSTANTS_END)
         return FAILURE(STATUS_ENVIRONMENT,
                        "this process has used up the addresses for constants; start another");
     TRY(arena_join_pages(&arena->device, next_constant, bytes));
@@ -90,6 +125,11 @@ void *megaaot_scratch_alloc(size_t bytes, int device, struct CUstream_st *stream
     return allocate(take_scratch, bytes);
 }
 
+void *megaaot_saved_alloc(size_t bytes, int device, struct CUstream_st *stream) {
+    (void)device, (void)stream;
+    return allocate(take_saved, bytes);
+}
+
 void *megaaot_constant_alloc(size_t bytes, int device, struct CUstream_st *stream) {
     (void)device, (void)stream;
     return allocate(take_constant, bytes);
@@ -98,12 +138,9 @@ void *megaaot_constant_alloc(size_t bytes, int device, struct CUstream_st *strea
 void megaaot_alloc_free(void *pointer, size_t bytes, int device, struct CUstream_st *stream) {
     (void)device, (void)stream;
     const CUdeviceptr address = (CUdeviceptr)pointer;
-    if (!address || !driver.cuMemFree || (address >= ARENA_FIRST && address < ARENA_CONSTANTS))
-        return;
-    if (address < ARENA_FIRST || address >= ARENA_END) {
-        driver.cuMemFree(address);
-        return;
-    }
+    if (!address || !driver.cuMemFree) return;
+    if (address < ARENA_FIRST || address >= ARENA_END) driver.cuMemFree(address);
+    if (address < ARENA_CONSTANTS || address >= ARENA_CONSTANTS_END) return;
     // Unlike cuMemFree, unmapping doesn't wait for the kernels that use the memory.
     driver.cuCtxSynchronize();
     arena_leave_pages(address, arena_whole_pages(bytes));

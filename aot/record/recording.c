@@ -70,6 +70,16 @@ static Status save_state_from(megaaot_recording *recording, uint64_t offset) {
     return STATUS_OK;
 }
 
+static Status use_saved_area(const Identity *identity) {
+    const Field *field = field_find(identity->fields, identity->field_count, SAVED_FIELD);
+    if (!field) return STATUS_OK;
+    for (int area = 0; area < ARENA_SAVED_AREAS; area++)
+        if (value_equal(field->value, value_int(area)))
+            return allocator_use_saved(ARENA_SAVED(area));
+    return FAILURE(STATUS_INVALID, "saved areas go from 0 to %d; ask for one of those",
+                   ARENA_SAVED_AREAS - 1);
+}
+
 static Status begin(megaaot_recording *recording, bool *is_there) {
     Pool *pool = &recording->pool;
     Arena *live = recording->arena->live;
@@ -95,6 +105,7 @@ static Status begin(megaaot_recording *recording, bool *is_there) {
     TRY(watch_require());
     TRY(allocator_begin(live));
     recording->has_allocator = true;
+    TRY(use_saved_area(&wanted.identity));
     live->scratch_user = NULL;
     TRY(sheet_create(recording->arena->bytes_with_gradients, &recording->initial_state));
     TRY(save_state_from(recording, 0));
@@ -177,13 +188,17 @@ static Status add_tensor(megaaot_recording *recording, megaaot_tensor *given, si
                        tensor.name);
     if (!given->data) given->data = megaaot_scratch_alloc(given->bytes, 0, NULL);
     if (!given->data) return STATUS_ENVIRONMENT;
-    if (!is_in_scratch(recording, given->data, given->bytes))
+    const Region saved = allocator_saved_region();
+    const bool is_saved =
+        tensor.role == ROLE_OUTPUT && (uintptr_t)given->data - saved.address < saved.size;
+    if (!is_saved && !is_in_scratch(recording, given->data, given->bytes))
         return FAILURE(STATUS_INVALID,
                        "tensor '%s' is not in this recording's scratch; leave its data NULL, or "
                        "use megaaot_scratch_alloc",
                        tensor.name);
-    tensor.region = SCRATCH_REGION;
-    tensor.offset = (uintptr_t)given->data - ARENA_SCRATCH(recording->arena->live->slot);
+    tensor.region = is_saved ? SAVED_REGION : SCRATCH_REGION;
+    tensor.offset = (uintptr_t)given->data -
+                    (is_saved ? saved.address : ARENA_SCRATCH(recording->arena->live->slot));
     APPEND(&recording->pool, recording->plan.tensors, recording->plan.tensor_count, tensor);
     return STATUS_OK;
 }
@@ -212,7 +227,8 @@ megaaot_status megaaot_record_gradients(megaaot_recording *recording) {
 
 static Status add_constant(megaaot_recording *recording, uint64_t address, size_t bytes) {
     TRY(usable(recording, address && bytes));
-    if (address < ARENA_CONSTANTS || address >= ARENA_END || bytes > ARENA_END - address)
+    if (address < ARENA_CONSTANTS || address >= ARENA_CONSTANTS_END ||
+        bytes > ARENA_CONSTANTS_END - address)
         return FAILURE(STATUS_INVALID,
                        "a constant must lie in up to 20 MiB from megaaot_constant_alloc; make a "
                        "larger one part of the state");
@@ -353,7 +369,8 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
     const megaaot_arena *arena = recording->arena;
     TRY(regions_resolve(&recording->capture, arena->live,
                         recording->has_gradients ? arena->bytes_with_gradients : arena->bytes,
-                        allocator_scratch_used(), recording->offered, recording->offered_count));
+                        allocator_scratch_used(), allocator_saved_region(), recording->offered,
+                        recording->offered_count));
     TRY(announce(recording, "after_schedule"));
     TRY(bundle_parts(pool, plan, &job->parts, &job->part_count));
     const Status status = bundle_open(pool, job->key, job->parts, job->part_count, &found->bundle);

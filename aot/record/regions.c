@@ -153,7 +153,8 @@ static int by_address(const void *left, const void *right) {
 }
 
 Status regions_resolve(const Capture *capture, const Arena *arena, uint64_t state_bytes,
-                       uint64_t scratch_bytes, Offered *offered, size_t offered_count) {
+                       uint64_t scratch_bytes, Region saved, Offered *offered,
+                       size_t offered_count) {
     const Plan *plan = capture->plan;
     Resolver resolver = {.capture = capture, .offered = offered, .offered_count = offered_count};
     const uint64_t state = ARENA_STATE(arena->slot), scratch = ARENA_SCRATCH(arena->slot);
@@ -163,6 +164,7 @@ Status regions_resolve(const Capture *capture, const Arena *arena, uint64_t stat
     TRY(add_region(&resolver,
                    (Region){REGION_SCRATCH, 0, "", scratch, arena_whole_pages(scratch_bytes)},
                    scratch));
+    if (saved.address) TRY(add_region(&resolver, saved, saved.address));
     if (offered_count) qsort(offered, offered_count, sizeof *offered, by_address);
     for (uint32_t module = 0; module < plan->module_count; module++) {
         CubinVariable variable;

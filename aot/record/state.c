@@ -268,6 +268,10 @@ void megaaot_arena_free(megaaot_arena *arena) {
     free(arena);
 }
 
+megaaot_status megaaot_request_saved_area(megaaot_request *request, int area) {
+    return megaaot_request_int(request, SAVED_FIELD, area);
+}
+
 megaaot_status megaaot_request_from_arena(const char *name, const void *source, size_t source_bytes,
                                           const megaaot_arena *arena, megaaot_request **request) {
     if (request) *request = NULL;

@@ -5,8 +5,9 @@
 #include "megaaot_aot.h"
 #include "runtime/arena.h"
 
-// A recorded plan's first two regions.
-enum { STATE_REGION, SCRATCH_REGION };
+// A recorded plan's first two regions, and its third if it has a saved area.
+enum { STATE_REGION, SCRATCH_REGION, SAVED_REGION };
+#define SAVED_FIELD "arena.saved"
 
 struct megaaot_arena {
     Pool pool;

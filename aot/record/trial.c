@@ -124,9 +124,12 @@ static Status summarise(const Trial *trial, bool outputs, Summary **result) {
 Status trial_run(const Trial *trial, TrialCall *make_call, void *context, Summary *result) {
     const Region *state = &trial->plan->regions[STATE_REGION],
                  *scratch = &trial->plan->regions[SCRATCH_REGION];
+    const Region *saved = plan_region(trial->plan, REGION_SAVED);
     TRY(transfer_to_device(trial->device, state->address, trial->initial_state, state->size));
     for (size_t call = 0; call < trial_calls(trial->plan); call++) {
         TRY(device_fill(trial->device, scratch->address, POISON, trial->scratch_bytes));
+        if (saved && call % trial->plan->graph_count == 0)
+            TRY(device_fill(trial->device, saved->address, POISON, saved->size));
         TRY(make_call(context, trial, call));
         TRY(summarise(trial, true, &result));
     }

@@ -24,6 +24,19 @@ c_test(
 )
 
 c_test(
+    name = "saved_test",
+    data = [
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libcupti.so.13",
+        "//tools/command:megaaot",
+    ],
+    deps = [
+        "//aot/record",
+        "//tests/loader:fake_fixture",
+    ],
+)
+
+c_test(
     name = "summary_test",
     deps = ["//aot/record"],
 )

@@ -184,6 +184,23 @@ megaaot_status megaaot_record_finish(megaaot_recording *recording,
 /* Adds a loaded bundle to a lock file. One of another program or revision is started afresh. */
 megaaot_status megaaot_write_lock(const megaaot_bundle *bundle, const char *path);
 
+/* FORWARD AND BACKWARD --------------------------------------------------------------------------
+ *
+ * A layer can be recorded as two graphs, given in the order "forward", "backward", with other work
+ * between their launches. What the first leaves for the second can't lie in scratch, so it has a
+ * *saved area* of up to 16 GiB. A process has 256. Layers whose saved values are alive at the same
+ * time each need their own, and so a recording of their own.
+ *
+ * "backward" refuses to launch unless the same bundle's "forward" was the last to use the area.
+ * Verification poisons the area before each "forward".
+ */
+
+/* Gives a request from megaaot_request_from_arena a saved area, which is part of the key. */
+megaaot_status megaaot_request_saved_area(megaaot_request *request, int area);
+
+/* As megaaot_scratch_alloc, in the recording's saved area. An output may lie there too. */
+void *megaaot_saved_alloc(size_t bytes, int device, struct CUstream_st *stream);
+
 /* DATA PARALLELISM ------------------------------------------------------------------------------
  *
  * A step for many ranks is recorded on one GPU, and never calls NCCL. While it is captured it only

@@ -1,0 +1,94 @@
+#include "runtime/saved.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#include "runtime/arena.h"
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static SavedArea areas[ARENA_SAVED_AREAS];
+
+static SavedArea *area_at(uint64_t address) {
+    return &areas[(address - ARENA_SAVED(0)) / ARENA_SAVED_BYTES];
+}
+
+static Status join(const Device *device, uint64_t address, SavedArea *area) {
+    if (!area->users) {
+        TRY(arena_reserve_addresses(&device->driver, address, ARENA_SAVED_BYTES));
+        *area = (SavedArea){.device = *device, .address = address};
+    }
+    if (area->device.context != device->context)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "saved area %td is in use on another GPU; use a process for each GPU",
+                       area - areas);
+    area->users++;
+    return STATUS_OK;
+}
+
+Status saved_join(const Device *device, uint64_t address, SavedArea **area) {
+    pthread_mutex_lock(&mutex);
+    const Status status = join(device, address, area_at(address));
+    pthread_mutex_unlock(&mutex);
+    if (!status) *area = area_at(address);
+    return status;
+}
+
+static Status grow(SavedArea *area, uint64_t bytes) {
+    if (bytes > ARENA_SAVED_BYTES)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "a forward graph can save at most 16 GiB; record smaller parts");
+    bytes = arena_whole_pages(bytes);
+    if (bytes <= area->bytes) return STATUS_OK;
+    APPEND(&area->pool, area->piece_ends, area->piece_count, bytes);
+    const Status status =
+        arena_map_memory(&area->device, area->address + area->bytes, bytes - area->bytes);
+    if (status)
+        area->piece_count--;
+    else
+        area->bytes = bytes;
+    return status;
+}
+
+Status saved_need(SavedArea *area, uint64_t bytes) {
+    pthread_mutex_lock(&mutex);
+    const Status status = grow(area, bytes);
+    pthread_mutex_unlock(&mutex);
+    return status;
+}
+
+static void destroy(SavedArea *area) {
+    const Driver *driver = &area->device.driver;
+    bool pushed;
+    device_enter(&area->device, &pushed);
+    driver->cuCtxSynchronize();
+    for (uint64_t i = 0, start = 0; i < area->piece_count; start = area->piece_ends[i++])
+        driver->cuMemUnmap(area->address + start, area->piece_ends[i] - start);
+    driver->cuMemAddressFree(area->address, ARENA_SAVED_BYTES);
+    device_leave(&area->device, pushed);
+    pool_free(&area->pool);
+    *area = (SavedArea){0};
+}
+
+void saved_leave(SavedArea *area) {
+    if (!area) return;
+    pthread_mutex_lock(&mutex);
+    if (--area->users == 0) destroy(area);
+    pthread_mutex_unlock(&mutex);
+}
+
+uint64_t saved_lacks(const Region *region) {
+    pthread_mutex_lock(&mutex);
+    const uint64_t held = area_at(region->address)->bytes;
+    pthread_mutex_unlock(&mutex);
+    return region->size > held ? region->size - held : 0;
+}
+
+Status saved_take_turn(SavedArea *area, const void *user, const Graph *graph) {
+    const bool is_forward = strcmp(graph->name, FORWARD_GRAPH) == 0;
+    if (!is_forward && area->writer != user)
+        return FAILURE(STATUS_INVALID,
+                       "it reads what '" FORWARD_GRAPH "' saves, and that has not run since the "
+                       "saved area was last used; launch it first");
+    area->writer = is_forward ? user : NULL;
+    return STATUS_OK;
+}
