@@ -98,6 +98,12 @@ class Request(Handle):
     def give(self, communicator: Communicator) -> None:
         library().megaaot_request_communicator(self.pointer, None, communicator.pointer)
 
+    def share_modules(self) -> None:
+        library().megaaot_request_option(self.pointer, b"share_modules", b"1")
+
+    def use_saved_area(self, area: int) -> None:
+        library().megaaot_request_saved_area(self.pointer, area)
+
     def _set(self, field: bytes, value: Scalar) -> None:
         if isinstance(value, bool):
             library().megaaot_request_bool(self.pointer, field, value)

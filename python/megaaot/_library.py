@@ -108,6 +108,8 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "request_float": (_HANDLE, _TEXT, c_double),
     "request_from_arena": (_TEXT, _TEXT, c_size_t, _HANDLE, _OUT),
     "request_int": (_HANDLE, _TEXT, c_int64),
+    "request_option": (_HANDLE, _TEXT, _TEXT),
+    "request_saved_area": (_HANDLE, c_int),
     "request_string": (_HANDLE, _TEXT, _TEXT),
     "watch_modules": (),
     "write_tensor": (_HANDLE, _TEXT, c_void_p, c_size_t, c_void_p),

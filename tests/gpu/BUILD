@@ -23,6 +23,17 @@ python_test(
     data = RECORDING + ["conftest.py"],
 )
 
+BLOCKS = ["//tests/python:block_cases"]
+
+python_test(
+    name = "blocks_test",
+    size = "large",
+    data = RECORDING + BLOCKS + [
+        "conftest.py",
+        "ranks.py",
+    ],
+)
+
 python_test(
     name = "library_test",
     data = [
@@ -144,7 +155,7 @@ python_test(
 sh_test(
     name = "pack",
     srcs = ["run.sh"],
-    data = glob(["*.py"]) + PROGRAMS[1:] + GPT2 + RANKS + RECORDING + [
+    data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GPT2 + RANKS + RECORDING + [
         ":kernels_test",
         "//tests:conftest.py",
         "//tests/kernels:cases",

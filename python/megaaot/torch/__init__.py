@@ -5,13 +5,16 @@
     for ids, targets in batches:
         loss = step(ids, targets)
 
+`block` does the same for one module at a time, where hooks must run in between, as FSDP's do.
+
 Import this before any GPU work: a kernel can be recorded only if its module was seen to load.
-docs/pytorch.md is the manual.
+docs/pytorch.md and docs/blocks.md are the manual.
 """
 
+from megaaot.torch._block.forward import block
 from megaaot.torch._settings import start_watching, stop_watching
 from megaaot.torch._step import Step, step
 
-__all__ = ["Step", "step", "stop_watching"]
+__all__ = ["Step", "block", "step", "stop_watching"]
 
 start_watching()

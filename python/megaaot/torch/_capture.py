@@ -3,6 +3,9 @@
 import contextlib
 import ctypes
 import gc
+import importlib
+import os
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -50,6 +53,11 @@ def live_blocks(pool: Any) -> list[tuple[int, int]]:
         for block in segment["blocks"]
         if block["state"] == "active_allocated"
     ]
+
+
+def is_from(pool: Any, tensor: torch.Tensor) -> bool:
+    address = tensor.data_ptr()
+    return any(0 <= address - one["address"] < one["total_size"] for one in pool.snapshot())
 
 
 def drop_caches() -> None:
@@ -104,17 +112,35 @@ def own_generator(generator: torch.Generator) -> Iterator[None]:
         generator.graphsafe_set_state(before)
 
 
-def capture(run: Callable[[], Any], pool: Any, generator: torch.Generator) -> Any:
+@contextlib.contextmanager
+def without_inductor_graphs() -> Iterator[None]:
+    """With TORCHINDUCTOR_CUDAGRAPHS=1, compiled code would launch graphs of its own inside ours."""
+    name = "torch._inductor.config"
+    may_be_on = name in sys.modules or os.environ.get("TORCHINDUCTOR_CUDAGRAPHS") == "1"
+    config = importlib.import_module(name) if may_be_on else None
+    with contextlib.ExitStack() as stack:
+        if config is not None and config.triton.cudagraphs:
+            stack.enter_context(config.patch({"triton.cudagraphs": False}))
+        yield
+
+
+def make_workspaces(pool: Any, device: torch.device) -> None:
+    """Has cuBLAS take this stream's workspace from `pool`, and not from a capture's own."""
+    with allocating_from(pool, device):
+        torch.cuda.current_blas_handle()
+
+
+def capture(run: Callable[[], Any], pool: Any, scratch: Any, generator: torch.Generator) -> Any:
     """Captures on the current stream."""
     graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with allocating_from(pool, generator.device):
+    with allocating_from(scratch, generator.device):
         graph.register_generator_state(generator)
     graph.capture_begin(pool=pool.id, capture_error_mode="thread_local")
     try:
         run()
         graph.capture_end()
     except BaseException as error:
-        keep_forever((graph, pool))
+        keep_forever((graph, pool, scratch))
         with contextlib.suppress(RuntimeError):
             graph.capture_end()
         with contextlib.suppress(RuntimeError):

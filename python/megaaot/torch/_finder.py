@@ -1,13 +1,15 @@
 """Finds the bundle for a call: among those that are loaded, in the caches, or by recording it."""
 
 import collections
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from megaaot._errors import Error, MissError, UsageError
-from megaaot._handles import Bundle, Request, Scalar
+from megaaot._handles import Bundle, Communicator, Request, Scalar
 from megaaot.torch import _code, _record, _settings
 from megaaot.torch._launch import Loaded
 from megaaot.torch._record import Subject
@@ -18,15 +20,68 @@ CHANGES_MAX, CHANGES_WINDOW = 3, 100
 _TRAINER = 6
 
 
+class Changes:
+    """Counts the calls, and notices a value of the key that keeps changing."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self._values: dict[str, dict[str, int]] = collections.defaultdict(dict)
+
+    def check_settled(self, fields: dict[str, Scalar]) -> None:
+        """Each new value costs a recording, so one that never settles would stall the run."""
+        for name, value in fields.items():
+            # When each value was first seen; the first is no change.
+            firsts = self._values[name]
+            if repr(value) in firsts:
+                continue
+            recent = [call for call in [*firsts.values()][1:] if call > self.calls - CHANGES_WINDOW]
+            if len(recent) + 1 >= CHANGES_MAX:
+                raise UsageError(
+                    f"{name} keeps changing (it is now {value}), and each value needs a recording "
+                    "of its own; make it a tensor on the GPU, and change that in place"
+                )
+            firsts[repr(value)] = self.calls
+
+
+def obtain(
+    request: Request, on_miss: str, record: Callable[[], None], communicator: Communicator | None
+) -> Bundle | None:
+    """None stands for a miss that is to be run plainly."""
+    has_peers = communicator is not None and communicator.size > 1
+    try:
+        return Bundle(request)
+    except Error as error:
+        # A cache that is damaged or out of reach costs time, as a miss does. With ranks, the
+        # loader has called that a miss already, and any other failure is theirs.
+        is_final = str(error).startswith("cannot load") or isinstance(error, UsageError)
+        if has_peers:
+            is_final = not isinstance(error, MissError)
+        if is_final or on_miss == "error":
+            raise
+        if on_miss == "eager" or not isinstance(error, MissError):
+            warnings.warn(f"megaaot: {error}", stacklevel=_TRAINER)
+    if on_miss == "eager":
+        return None
+
+    def watch_and_record() -> None:
+        _settings.check_watching()
+        record()
+
+    if communicator and has_peers:
+        communicator.on_recorders(watch_and_record)
+    else:
+        watch_and_record()
+    return Bundle(request)
+
+
 class Finder:
     """None stands for a miss that is run plainly."""
 
     def __init__(self, name: str, on_miss: str) -> None:
         self.name, self.on_miss = name, _settings.miss_policy(on_miss)
-        self.calls = 0
+        self.changes = Changes()
         self.by_call: dict[tuple[Any, ...], Loaded | None] = {}
         self.by_fields: dict[str, Loaded | None] = {}
-        self._values: dict[str, dict[str, int]] = collections.defaultdict(dict)
         self._collectives: dict[tuple[str, bool], str] = {}
 
     def forget(self) -> None:
@@ -44,16 +99,18 @@ class Finder:
         identity = repr((survey.identity, own, call.dims()))
         if identity in self.by_fields:
             return self.by_fields[identity]
-        self._check_settled(survey.fields | call.fields())
+        self.changes.check_settled(survey.fields | call.fields())
         with torch.cuda.device(residence.device):
             # This makes the context current on this thread.
             torch.cuda.current_stream().query()
             torch.cuda.empty_cache()
             fields = survey.fields | own
             request = Request(self.name, survey.source, residence.arena, call.dims(), fields)
-            if parallel and parallel.communicator:
-                request.give(parallel.communicator)
-            bundle = self._obtain(request, subject)
+            communicator = parallel.communicator if parallel else None
+            if communicator:
+                request.give(communicator)
+            record = functools.partial(_record.record, request, subject)
+            bundle = obtain(request, self.on_miss, record, communicator)
             loaded = Loaded(bundle, subject) if bundle else None
         if loaded and parallel:
             self._check_collectives(loaded, (survey.identity, parallel.is_syncing))
@@ -63,21 +120,6 @@ class Finder:
             with parallel.syncing(not parallel.is_syncing):
                 self.find(subject)
         return loaded
-
-    def _check_settled(self, fields: dict[str, Scalar]) -> None:
-        """Each new value costs a recording, so one that never settles would stall the run."""
-        for name, value in fields.items():
-            # When each value was first seen; the first is no change.
-            firsts = self._values[name]
-            if repr(value) in firsts:
-                continue
-            recent = [call for call in [*firsts.values()][1:] if call > self.calls - CHANGES_WINDOW]
-            if len(recent) + 1 >= CHANGES_MAX:
-                raise UsageError(
-                    f"{name} keeps changing (it is now {value}), and each value needs a recording "
-                    "of its own; make it a tensor on the GPU, and change that in place"
-                )
-            firsts[repr(value)] = self.calls
 
     def _check_collectives(self, loaded: Loaded, kind: tuple[str, bool]) -> None:
         """Ranks compare what they load together, and may later launch two different shapes."""
@@ -95,30 +137,3 @@ class Finder:
                 "compile each block instead",
                 stacklevel=_TRAINER,
             )
-
-    def _obtain(self, request: Request, subject: Subject) -> Bundle | None:
-        communicator = subject.parallel.communicator if subject.parallel else None
-        try:
-            return Bundle(request)
-        except Error as error:
-            # A cache that is damaged or out of reach costs time, as a miss does. With ranks, the
-            # loader has called that a miss already, and any other failure is theirs.
-            is_final = str(error).startswith("cannot load") or isinstance(error, UsageError)
-            if communicator and communicator.size > 1:
-                is_final = not isinstance(error, MissError)
-            if is_final or self.on_miss == "error":
-                raise
-            if self.on_miss == "eager" or not isinstance(error, MissError):
-                warnings.warn(f"megaaot: {error}", stacklevel=_TRAINER)
-        if self.on_miss == "eager":
-            return None
-
-        def record() -> None:
-            _settings.check_watching()
-            _record.record(request, subject)
-
-        if communicator and communicator.size > 1:
-            communicator.on_recorders(record)
-        else:
-            record()
-        return Bundle(request)

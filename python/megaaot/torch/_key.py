@@ -87,6 +87,10 @@ def survey(
         reach.watch.dicts.append(hooks)
         if hooks:
             reach.add(f"torch.{kind}_hooks", tuple(hooks.values()))
+    return conclude(reach)
+
+
+def conclude(reach: Reach) -> Survey:
     reach.watch.probes.append(_read_modes)
     try:
         reach.finish()

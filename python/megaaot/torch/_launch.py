@@ -9,7 +9,7 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._handles import Bundle
 from megaaot._library import library
-from megaaot.torch import _gradients, _record, _tensors, _trees
+from megaaot.torch import _gradients, _record, _session, _tensors, _trees
 from megaaot.torch._parallel import Parallel
 from megaaot.torch._rates import Rate
 from megaaot.torch._state import Inventory
@@ -22,7 +22,7 @@ class Loaded:
         def view(name: str) -> torch.Tensor:
             return _tensors.view_of(bundle.tensor(name), residence.device, bundle)
 
-        note = json.loads(bundle.note(_record.NOTE))
+        note = json.loads(bundle.note(_session.NOTE))
         self.bundle, self.residence = bundle, residence
         self.graph = bundle.graph(_record.GRAPH)
         self.use = _gradients.Use.from_json(note["gradients"])

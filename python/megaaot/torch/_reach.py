@@ -45,7 +45,7 @@ _BY_REPR += (torch.memory_format, torch.Size, type(...), itertools.count)  # typ
 _REFLECTION = frozenset(
     ["getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "fields"]
 )
-_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # The rest of Inductor's options change only speed, and some differ from machine to machine.
 _COMPILE_OPTIONS = (
     "fallback_random",
@@ -229,6 +229,9 @@ class Reach:
                 found.append((name, tuple(hooks.values())))
         return found
 
+    def _is_internal(self, attribute: str) -> bool:
+        return attribute in MODULE_INTERNALS
+
     def _module(self, path: str, module: torch.nn.Module, whole: bool) -> str:
         attributes = vars(module)
         refuse_ddp(path, module)
@@ -236,7 +239,7 @@ class Reach:
             context = attributes.get("dynamo_ctx")
             options = getattr(context, "compiler_config", None) or {}
             compiled = [name for name in _COMPILE_OPTIONS if options.get(name)]
-            hooks = self._items(path, "", self._hooks(module, _MODULE_HOOKS), True)
+            hooks = self._items(path, "", self._hooks(module, MODULE_HOOKS), True)
             return (
                 f"{self._text(path, module._modules['_orig_mod'], True)} compiled{compiled}{hooks}"
             )
@@ -246,14 +249,14 @@ class Reach:
                 raise UsageError(
                     f"the step reaches the parameter {path}.{key}; add its module to `state`"
                 )
-        items = [item for item in attributes.items() if item[0] not in MODULE_INTERNALS]
+        items = [item for item in attributes.items() if not self._is_internal(item[0])]
         items += [*module._parameters.items(), *module._buffers.items()]
         if isinstance(module, AveragedModel) and not _tensors.on_gpu(module.n_averaged):
             # It counts its updates on the host, which matters only to a step that makes them.
             items = [item for item in items if item[0] != "n_averaged"]
             count = dict.fromkeys(["n_averaged", "update_parameters"], module.n_averaged)
             self._by_name.append((path, count, set(), True))
-        items += self._hooks(module, _MODULE_HOOKS)
+        items += self._hooks(module, MODULE_HOOKS)
         for key, child in list(module._modules.items()):
             inner = f"{path}.{field_name(key)}"
             if child is not None and child.training != module.training:

@@ -11,13 +11,14 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot._handles import Request
-from megaaot._library import CallFunction, CTensor, c_tensors, library
+from megaaot._library import library
 from megaaot.torch import (
     _buckets,
     _capture,
     _code,
     _gradients,
     _parallel,
+    _session,
     _tensors,
     _traces,
     _trees,
@@ -28,9 +29,8 @@ from megaaot.torch._key import Survey
 from megaaot.torch._residence import Residence
 from megaaot.torch._state import Inventory
 
-GRAPH, BUFFERS, OUTPUT, NOTE = "step", "buffers", "output", "torch"
+GRAPH, BUFFERS, OUTPUT = "step", "buffers", "output"
 _LAST_ROUND = 2
-_CONSTANTS = range(0x4800_0000_0000, 0x5000_0000_0000)
 
 
 @dataclass
@@ -45,13 +45,12 @@ class Subject:
     survey_again: Callable[[], Survey]
 
 
-class _Recorder:
+class _Recorder(_session.Session):
     def __init__(
         self, subject: Subject, recording: ctypes.c_void_p, displaced: dict[str, torch.Tensor]
     ) -> None:
-        self.subject, self.recording = subject, recording
-        self.device = subject.residence.device
-        self.generator = torch.cuda.default_generators[self.device.index]
+        super().__init__(recording, subject.residence.device)
+        self.subject = subject
         self.parameters = subject.inventory.trainable()
         self.extras = subject.survey.extras
         self.extra_values = {name: tensor.clone() for name, tensor in self.extras.items()}
@@ -69,17 +68,12 @@ class _Recorder:
         self.surveyor = _buckets.Surveyor(self.parameters, self.is_syncing)
         self.ranks: dict[str, Any] = {}  # what a data-parallel launch has to know
         self.note: dict[str, Any] = {"ranks": self.ranks}
-        self.failure: BaseException | None = None
 
     def is_syncing(self) -> bool:
         return self.subject.parallel is not None and self.subject.parallel.is_syncing
 
     def declare(self, name: str, role: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The library places a tensor that is on the meta device."""
-        layout = _tensors.layout_of(name, role, tensor)
-        described = c_tensors([layout._replace(address=layout.address if tensor.numel() else 0)])
-        library().megaaot_record_tensor(self.recording, described, ctypes.sizeof(CTensor))
-        return _tensors.view_of(described[0].layout(), self.device, self.subject.residence)
+        return _tensors.view_of(self.place(name, role, tensor), self.device, self.subject.residence)
 
     def keep_gradients(self) -> None:
         """Verification starts from what they hold, so zeros and overflows give way to noise."""
@@ -205,27 +199,16 @@ class _Recorder:
 
     def rehearse(self) -> None:
         """Shows what every later call does."""
-        before, host_random = self.subject.survey_again(), _traces.host_random_text()
-        self.give_gradients()
-        with _capture.refusing_waits():
-            outputs = self.run_reducing()
-        self.drop_gradients()
-        self.outputs = {
-            name: self.declare(name, "output", dense_like(tensor, "meta"))
-            for name, tensor in outputs.items()
-        }
-        for name, state in _traces.host_random_text().items():
-            if state != host_random.get(name, state):
-                raise UsageError(
-                    f"the step draws from {name}, and a graph would keep one draw for ever; "
-                    "draw on the GPU, or outside the step and pass the result as a tensor"
-                )
-        changed = before.differences(self.subject.survey_again())
-        if changed:
-            raise UsageError(
-                f"the step changes {', '.join(changed[:4])} at every call, which a graph can't "
-                "do; keep that outside the step, or in a tensor in `state`"
-            )
+        survey, cure = self.subject.survey_again, "a tensor in `state`"
+        with _session.refusing_host_effects("the step", survey, cure):
+            self.give_gradients()
+            with _capture.refusing_waits():
+                outputs = self.run_reducing()
+            self.drop_gradients()
+            self.outputs = {
+                name: self.declare(name, "output", dense_like(tensor, "meta"))
+                for name, tensor in outputs.items()
+            }
 
     def run_whole(self) -> dict[str, torch.Tensor]:
         """All that the graph does. An output may be part of the state or of an input, so each is
@@ -261,19 +244,10 @@ class _Recorder:
     def capture(self, name: str, run: Callable[[], object]) -> Any:
         """Returns the pool that the graph's memory came from, which serves for one capture."""
         pool = _capture.new_pool("megaaot_scratch_alloc")
-        with _capture.own_generator(self.generator):
-            graph = _capture.capture(run, pool, self.generator)
-            try:
-                library().megaaot_record_graph(
-                    self.recording, name.encode(), graph.raw_cuda_graph()
-                )
-                counter = _capture.find_random(graph, self.generator)
-                if counter:
-                    library().megaaot_record_random(self.recording, *counter)
-            finally:
-                self.drop_gradients()
-                torch.cuda.synchronize()
-                graph.reset()
+        try:
+            self.add_graph(name, run, pool, pool)
+        finally:
+            self.drop_gradients()
         return pool
 
     def make_inputs(self, call: Any) -> None:
@@ -301,28 +275,12 @@ class _Recorder:
                 "between calls; return a tensor"
             )
 
-    def callback(self, method: Callable[[Any], None]) -> Any:
-        def guarded(call: Any, _: object) -> int:
-            try:
-                method(call.contents)
-            except BaseException as error:
-                self.failure = error
-            return int(self.failure is not None)
-
-        return CallFunction(guarded)
-
     def prepare(self) -> None:
-        """What the warm-up makes and keeps, such as a table that is cached, becomes a constant."""
-        pool = _capture.new_pool("megaaot_constant_alloc")
-        with _capture.allocating_from(pool, self.device):
+        with self.keeping_constants():
             self.warm_up()
             self.rehearse()
             if self.ranks.get("has_buffers"):
                 self.broadcast_buffers()
-        _capture.drop_caches()
-        for address, size in _capture.live_blocks(pool):
-            if address in _CONSTANTS and size:
-                library().megaaot_record_constant(self.recording, address, size)
 
     def record(self) -> None:
         for name, tensor in (self.subject.call.tensors | self.extras).items():
@@ -339,32 +297,16 @@ class _Recorder:
             # The plain step has memory of its own, unless it has kept something from the capture.
             if not _capture.live_blocks(pool):
                 self.subject.residence.release_scratch()
-            note = self.note | {"outputs": self.shape}
-            library().megaaot_record_note(self.recording, NOTE.encode(), json.dumps(note).encode())
-            callbacks = self.callback(self.make_inputs), self.callback(self.run_plain)
-            try:
-                library().megaaot_record_finish(self.recording, *callbacks, None)
-            finally:
-                if self.failure is not None:
-                    raise self.failure from self.failure.__cause__
+            self.finish(self.note | {"outputs": self.shape}, self.make_inputs, self.run_plain)
 
 
 def _record(request: Request, subject: Subject, displaced: dict[str, torch.Tensor]) -> None:
-    recording = ctypes.c_void_p()
-    library().megaaot_record_begin(request.pointer, request.arena.pointer, recording)
-    if not recording:
-        return
-    try:
-        recorder = _Recorder(subject, recording, displaced)
-        torch.cuda.synchronize()
-        with (
-            _traces.leaving_none(subject.inventory, subject.survey.watch),
-            _capture.own_generator(recorder.generator),
-            torch.cuda.stream(torch.cuda.Stream()),
-        ):
-            recorder.record()
-    finally:
-        library().megaaot_record_free(recording)
+    with _session.recording_of(request) as recording:
+        if recording:
+            recorder = _Recorder(subject, recording, displaced)
+            parameters = [slot.tensor for slot in subject.inventory.parameters()]
+            with _traces.leaving_none(parameters, subject.survey.watch), recorder.aside():
+                recorder.record()
 
 
 def record(request: Request, subject: Subject) -> None:

@@ -74,7 +74,7 @@ class Step(Generic[P, R]):
             return self._run_plainly(args, kwargs)
         survey = self._refresh()
         call = Call(self._names, args, kwargs)
-        self._finder.calls += 1
+        self._finder.changes.calls += 1
         loaded = self._select(survey, call, None)
         if loaded is not None and loaded.use.needs is not None:
             held = _gradients.held(self._trainable)

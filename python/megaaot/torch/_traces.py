@@ -35,10 +35,9 @@ def host_random_text() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def leaving_none(inventory: Inventory, watch: Watch) -> Iterator[None]:
+def leaving_none(parameters: list[torch.Tensor], watch: Watch) -> Iterator[None]:
     """The library puts the state's values back. This does the same for all that is on the host."""
     python, pytorch, *numpy = _host_random().values()
-    parameters = [slot.tensor for slot in inventory.parameters()]
     gradients = [parameter.grad for parameter in parameters]
     flags = [parameter.requires_grad for parameter in parameters]
     watch.save()

@@ -99,14 +99,29 @@ def encode(value: Any, name: str) -> Tree:
     return {"class": [kind.__module__, kind.__qualname__], "members": inner}
 
 
+def _class_of(tree: Tree) -> type:
+    kind = _find_class(*tree["class"])
+    if not isinstance(kind, type):
+        raise UsageError(f"the step returns a {'.'.join(tree['class'])}; import that module first")
+    return kind
+
+
 def builder(tree: Tree, find: Callable[[str], torch.Tensor]) -> Callable[[], Any]:
     """A function that makes the outputs anew, from copies of the tensors that `find` gives."""
     if "tensor" in tree:
         return find(tree["tensor"]).clone
     if "constant" in tree:
         return lambda: tree["constant"]
-    kind = _find_class(*tree["class"])
-    if not isinstance(kind, type):
-        raise UsageError(f"the step returns a {'.'.join(tree['class'])}; import that module first")
+    kind = _class_of(tree)
     parts = [(key, builder(item, find)) for key, item in tree["members"]]
     return lambda: _assemble(kind, [(key, make()) for key, make in parts])
+
+
+def rebuild(tree: Tree, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """The outputs, with these very tensors in them."""
+    if "tensor" in tree:
+        return tensors[tree["tensor"]]
+    if "constant" in tree:
+        return tree["constant"]
+    members = [(key, rebuild(item, tensors)) for key, item in tree["members"]]
+    return _assemble(_class_of(tree), members)

@@ -31,6 +31,7 @@ class Watch:
         self.keys: list[str] = []
         self.cells: list[CellType] = []
         self.tensors: list[torch.Tensor] = []
+        self.follows_addresses = True
         self.probes: list[Callable[[], object]] = []
         self._values: list[Any] = []
         self._facts: list[Any] = []
@@ -57,7 +58,7 @@ class Watch:
             list(map(len, self.dicts)),
             list(chain.from_iterable(self.dicts)),
             list(map(len, self.lists)),
-            list(map(torch.Tensor.data_ptr, self.tensors)),
+            self.follows_addresses and list(map(torch.Tensor.data_ptr, self.tensors)),
             list(map(_REQUIRES_GRAD, self.tensors)),
             [probe() for probe in self.probes],
         ]

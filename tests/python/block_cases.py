@@ -1,0 +1,386 @@
+"""Tests of `megaaot.torch.block` that run both on a GPU and on the simulated one.
+
+Each needs the fixture `gpu`, with the package, a device and that device's generator.
+"""
+
+import collections
+import copy
+import gc
+import itertools
+import pickle
+import random
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+WIDTH = 16
+_names = itertools.count()
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(self.norm(x))))
+
+
+class Dropping(Layer):
+    def forward(self, x):
+        draws = torch.rand_like(x) if x.is_cuda else torch.ops.simulated.rand_like(x.detach())
+        return super().forward(x * (draws > 0.5))
+
+
+class Normalising(Layer):
+    """One buffer is changed without a trace, and another is read after it is changed."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(WIDTH)
+        self.register_buffer("gain", torch.ones(WIDTH))
+
+    def forward(self, x):
+        return super().forward(x) * self.gain.mul_(1.1).clone()
+
+
+class Keeper(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.kept = x, weight
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.kept
+        return gradient * weight, (gradient * x).sum(0)
+
+
+class Keeping(Layer):
+    def forward(self, x):
+        return Keeper.apply(x.tanh(), self.up.bias[:WIDTH])
+
+
+class Checkpointing(Layer):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False, preserve_rng_state=False)
+
+
+class Branching(Layer):
+    def __init__(self):
+        super().__init__()
+        self.unused, self.side = nn.Linear(2, 2), nn.Linear(WIDTH, 1)
+        self.norm.bias.requires_grad_(False)
+
+    def forward(self, x, extra, *, scale=1.0):
+        main = super().forward(x) * scale + extra["shift"]
+        return {"main": main, "side": self.side(x).expand(-1, 3), "same": [x, main]}, x.argmax(1), 3
+
+
+@pytest.fixture
+def bench(gpu, monkeypatch):
+    """Makes twins, and counts what the wrapped one records and launches."""
+    inner, counts = gpu.megaaot.torch._block, collections.Counter()
+    record, launch = inner.record.record, inner.launch.Loaded.launch
+    monkeypatch.setattr(inner.forward, "_own_areas", itertools.count(1))
+    monkeypatch.setattr(inner.record, "record", lambda *a: (counts.update(["record"]), record(*a)))
+    monkeypatch.setattr(
+        inner.launch.Loaded, "launch", lambda *a: (counts.update([a[1]]), launch(*a))
+    )
+    name = f"case{next(_names)}"
+
+    def wrap(module, **options):
+        return gpu.megaaot.torch.block(module.to(gpu.device), name=name, **options)
+
+    def twins(kind=Layer, count=2, **options):
+        torch.manual_seed(0)
+        plain = nn.Sequential(*(kind() for _ in range(count))).to(gpu.device)
+        return plain, nn.Sequential(*(wrap(one, **options) for one in copy.deepcopy(plain)))
+
+    def batch(rows=4):
+        return torch.randn(rows, WIDTH).to(gpu.device).requires_grad_()
+
+    def check(models, run, steps=2):
+        """`run` returns tensors. They, the gradients and the state must be the twin's."""
+        traces = []
+        for model in models:
+            torch.manual_seed(1)
+            gpu.generator.manual_seed(1)
+            optimizer, trace = torch.optim.SGD(model.parameters(), 0.01, weight_decay=0.1), []
+            for _ in range(steps):
+                optimizer.zero_grad()
+                trace += [run(model), [one.grad for one in model.parameters()]]
+                optimizer.step()
+            traces.append([trace, dict(model.state_dict()), gpu.generator.get_offset()])
+        torch.testing.assert_close(traces[1], traces[0])
+
+    def train(model, rows=4):
+        x = batch(rows)
+        y = model(x)
+        y.square().mean().backward()
+        return y, x.grad
+
+    yield types.SimpleNamespace(**locals(), refusal=gpu.megaaot.UsageError)
+    gc.collect()
+
+
+@pytest.mark.parametrize("kind", [Layer, Dropping, Normalising, Keeping, Checkpointing])
+def test_blocks_train_as_their_plain_twins_do(bench, kind):
+    bench.check(bench.twins(kind), bench.train, steps=3)
+    assert bench.counts == {"record": 2, "forward": 6, "backward": 6}
+
+
+def test_a_hit_never_calls_the_module(bench, monkeypatch):
+    bench.train(bench.twins()[1])
+    gc.collect()
+    monkeypatch.setattr(bench.inner.forward, "_own_areas", itertools.count(1))
+    plain, wrapped = bench.twins(on_miss="error")
+    monkeypatch.setattr(bench.inner.passes.Pass, "__init__", None)
+    bench.check([plain, wrapped], bench.train)
+    with pytest.raises(bench.gpu.megaaot.MissError):
+        bench.train(wrapped, rows=5)
+
+
+def test_a_miss_can_run_the_module_plainly(bench):
+    with pytest.warns(UserWarning, match="megaaot: "):
+        bench.check(bench.twins(on_miss="eager"), bench.train)
+    assert not bench.counts
+
+
+@pytest.mark.parametrize("kind", [Layer, Dropping, Normalising])
+def test_several_forward_passes_before_a_backward_one_each_get_their_gradients(bench, kind):
+    def run(model):
+        inputs = [bench.batch(rows) for rows in (4, 6, 4)]
+        losses = [model(x).square().mean() for x in inputs]
+        with torch.no_grad():
+            model(bench.batch())
+        for index in (0, 2, 1):
+            losses[index].backward()
+        return losses, [x.grad for x in inputs]
+
+    bench.check(bench.twins(kind, 1), run)
+
+
+def test_a_layer_used_twice_and_a_graph_that_is_retained(bench):
+    def run(model):
+        y = model(model(bench.batch()))
+        y.sum().backward(retain_graph=True)
+        y.square().sum().backward()
+        return y
+
+    bench.check(bench.twins(count=1), run)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_share_one_saved_area_and_recompute_once(bench, reentrant):
+    def run(model):
+        x = y = bench.batch()
+        for layer in model:
+            y = checkpoint(layer, y, use_reentrant=reentrant)
+        y.square().mean().backward()
+        return y, x.grad
+
+    bench.check(bench.twins(count=3), run, steps=2)
+    assert bench.counts == {"record": 1 + reentrant, "forward": 12, "backward": 6}
+
+
+def test_a_checkpoint_around_several_calls(bench):
+    def run(model):
+        y = checkpoint(lambda x: model(model(x)), bench.batch(), use_reentrant=False)
+        y.square().mean().backward()
+        return y
+
+    bench.check(bench.twins(), run)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_identical_layers_share_one_recording_for_evaluation(bench, mode):
+    def run(model):
+        with mode():
+            return [model.eval()(bench.batch().detach()) for _ in range(2)]
+
+    bench.check(bench.twins(Normalising, 3), run)
+    assert bench.counts == {"record": 1, "forward": 12}
+
+
+def test_under_autocast_the_weights_are_not_copied_in_again(bench):
+    def run(model):
+        with torch.autocast(bench.gpu.device, torch.bfloat16):
+            y = model(bench.batch())
+        y.square().mean().backward()
+        return y
+
+    plain, wrapped = bench.twins(count=1)
+    bench.check([plain, wrapped], run)
+    (loaded,) = wrapped[0].forward._by_call.values()
+    assert "block.norm.weight" in loaded.note.restaged
+    assert "block.up.weight" not in loaded.note.restaged
+
+
+@pytest.mark.parametrize("used", ["main", "side"])
+def test_nested_values_and_what_gets_no_gradient(bench, used):
+    def run(model):
+        x, shift = bench.batch(), bench.batch(1).detach().expand(4, -1)
+        outputs, index, number = model[0](x, {"shift": shift}, scale=0.5)
+        assert number == 3 and not index.requires_grad
+        (outputs[used].square().sum() + outputs["same"][0].sum()).backward()
+        return outputs, index, x.grad
+
+    bench.check(bench.twins(Branching, 1), run)
+
+
+def test_hooks_of_the_block_and_its_parameters_run_in_pytorch(bench):
+    logs = []
+    plain, wrapped = bench.twins()
+    for model in (plain, wrapped):
+        logs.append(log := [])
+        for index, layer in enumerate(model):
+            layer.register_forward_pre_hook(lambda m, a, i=index, log=log: log.append(f"pre {i}"))
+            layer.register_forward_hook(lambda module, args, y: y * 2)
+            layer.register_full_backward_hook(lambda *_, i=index, log=log: log.append(f"back {i}"))
+            layer.up.weight.register_hook(lambda g, i=index, log=log: log.append(i) or g * 3)
+    bench.check([plain, wrapped], bench.train)
+    assert logs[0] == logs[1] and len(logs[0]) == 12
+
+
+def test_what_changes_between_calls_is_never_stale(bench):
+    models = bench.twins(count=1)
+    changes = [
+        lambda layer: None,
+        lambda layer: setattr(layer.up, "weight", nn.Parameter(layer.up.weight.detach() * 2)),
+        lambda layer: setattr(layer.up.weight, "data", layer.up.weight.detach() + 0.1),
+        lambda layer: setattr(layer.norm, "eps", 0.5),
+        lambda layer: layer.down.weight.requires_grad_(False),
+        lambda layer: layer.down.weight.requires_grad_(True),
+    ]
+    recordings = []
+    for change in changes:
+        for model in models:
+            change(model[0])
+        bench.check(models, bench.train)
+        recordings.append(bench.counts["record"])
+    assert recordings == [1, 1, 1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
+def test_a_copy_runs_on_its_own_weights(bench, duplicate):
+    originals = bench.twins(count=1)
+    bench.check(originals, bench.train)
+    copies = [duplicate(model) for model in originals]
+    nn.init.zeros_(originals[1][0].up.weight)
+    bench.check(copies, bench.train)
+    assert bench.counts["backward"] == 4
+
+
+def test_identical_compiled_layers_compile_once_and_without_inductors_graphs(bench):
+    from torch._inductor import config
+
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(config.triton.cudagraphs)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    plain, _ = bench.twins(count=3)
+    layers = [bench.wrap(torch.compile(one, backend=backend)) for one in copy.deepcopy(plain)]
+    wrapped = nn.Sequential(*layers)
+    wrapped.state_dict = nn.Sequential(*(one._orig_mod for one in layers)).state_dict
+    with config.patch({"triton.cudagraphs": True}):
+        bench.check([plain, wrapped], bench.train)
+    assert seen == [False] and bench.counts["record"] == 3
+
+
+def test_compiling_the_model_around_its_blocks_leaves_them_alone(bench):
+    plain, wrapped = bench.twins()
+    wrapped.compile(backend="eager")
+    bench.check([plain, wrapped], bench.train)
+    assert bench.counts == {"record": 2, "forward": 4, "backward": 4}
+
+
+class Counting(Layer):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.up.bias[0] * self.calls
+
+
+class InPlace(Layer):
+    def forward(self, x):
+        return self.up(x.relu_())
+
+
+class Spoiling(Layer):
+    def forward(self, x):
+        return self.up(x).exp().add_(1)
+
+
+class Hiding(Layer):
+    def __init__(self):
+        super().__init__()
+        self.hidden = [torch.ones(1)]
+
+    def _apply(self, *args, **kwargs):
+        self.hidden = [args[0](self.hidden[0]).requires_grad_()]
+        return super()._apply(*args, **kwargs)
+
+
+class OnHost(Layer):
+    def forward(self, x):
+        return self.up(x) * random.random()
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        (Counting, "the block changes block at every call"),
+        (InPlace, "changes one of its arguments or parameters in place"),
+        (Spoiling, "changes a tensor in place that its backward pass needs"),
+        (Hiding, "block.hidden.0, which requires a gradient"),
+        (OnHost, "draws from Python's random"),
+        (nn.ReLU, "has no parameter or buffer on the GPU"),
+    ],
+)
+def test_what_a_graph_cannot_do_is_refused_and_leaves_the_module_as_it_was(bench, kind, cause):
+    layer = bench.wrap(kind())
+    before = list(map(id, layer.parameters())), copy.deepcopy(layer.state_dict())
+    with pytest.raises(bench.refusal, match=cause):
+        layer(bench.batch())
+    assert list(map(id, layer.parameters())) == before[0] and "calls" not in vars(layer)
+    torch.testing.assert_close(layer.state_dict(), before[1])
+
+
+def test_calls_that_cannot_be_served_are_refused(bench):
+    layer, x = bench.wrap(Layer()), bench.batch()
+    with pytest.raises(bench.refusal, match="create_graph"):
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    y = layer(x)
+    nn.init.zeros_(layer.up.weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+    with (
+        torch.utils.flop_counter.FlopCounterMode(display=False),
+        pytest.raises(bench.refusal, match="TorchDispatchMode"),
+    ):
+        layer(x)
+    with layer.up.register_forward_hook(print), pytest.raises(bench.refusal, match="up has hooks"):
+        layer(x)
+    with pytest.raises(bench.refusal, match=r"block\.0 is a block inside a block"):
+        bench.wrap(nn.Sequential(layer))(x)
+    with pytest.raises(bench.refusal, match="is a block already"):
+        bench.wrap(layer)
+    with pytest.raises(bench.refusal, match="changes x in place"):
+        bench.wrap(InPlace())(x.detach().clone())
+    (compiled := Layer()).compile()
+    with pytest.raises(bench.refusal, match=r"use block\(torch.compile\(module\)\)"):
+        bench.wrap(compiled)
+
+
+def test_disabled_it_leaves_the_module_alone(bench, monkeypatch):
+    monkeypatch.setenv("MEGAAOT_DISABLE", "1")
+    assert "forward" not in vars(bench.wrap(Layer()))
