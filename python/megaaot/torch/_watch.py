@@ -33,6 +33,9 @@ class Watch:
         self.tensors: list[torch.Tensor] = []
         self.follows_addresses = True
         self.probes: list[Callable[[], object]] = []
+        # Most dicts are tables of hooks with nothing in them, which are quicker to check apart.
+        self._empty: list[dict[Any, Any]] = []
+        self._filled: list[dict[Any, Any]] = []
         self._values: list[Any] = []
         self._facts: list[Any] = []
         self._copies: list[Any] = []
@@ -47,7 +50,7 @@ class Watch:
 
     def _current_values(self) -> list[Any]:
         return [
-            *chain.from_iterable(map(dict.values, self.dicts)),
+            *chain.from_iterable(map(dict.values, self._filled)),
             *chain.from_iterable(self.lists),
             *self._entries(),
             *map(cell_value, self.cells),
@@ -55,8 +58,9 @@ class Watch:
 
     def _current_facts(self) -> list[Any]:
         return [
-            list(map(len, self.dicts)),
-            list(chain.from_iterable(self.dicts)),
+            any(map(len, self._empty)),
+            list(map(len, self._filled)),
+            list(chain.from_iterable(self._filled)),
             list(map(len, self.lists)),
             self.follows_addresses and list(map(torch.Tensor.data_ptr, self.tensors)),
             list(map(_REQUIRES_GRAD, self.tensors)),
@@ -64,6 +68,8 @@ class Watch:
         ]
 
     def seal(self) -> None:
+        self._empty = [one for one in self.dicts if len(one) == 0]
+        self._filled = [one for one in self.dicts if len(one) > 0]
         self._values, self._facts = self._current_values(), self._current_facts()
 
     def holds(self) -> bool:
