@@ -1,5 +1,6 @@
 """Blocks on a GPU: the cases of tests/python, and what only CUDA can show."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from ranks import rank_env
 sys.path.insert(0, str(Path("tests/python").absolute()))
 pytest.register_assert_rewrite("block_cases")
 from block_cases import *  # noqa: E402, F403
-from block_cases import Layer  # noqa: E402
+from block_cases import WIDTH, Layer  # noqa: E402
 from block_ranks import RANKS, start_ranks  # noqa: E402
 
 WITH_INDUCTORS_GRAPHS = """
@@ -81,6 +82,23 @@ def test_steps_and_blocks_record_with_the_environment_defaults_on(recorder):
     for way in ("block", "step"):
         assert losses[way] == pytest.approx(losses["plain"], rel=1e-4)
     assert len(recorder.events("after_backend_done")) >= 3
+
+
+@functools.cache
+def table():
+    return torch.arange(WIDTH, device="cuda").cos()
+
+
+class Tabled(Layer):
+    def forward(self, x):
+        return super().forward(x * table())
+
+
+def test_a_table_that_the_first_layer_caches_is_stored_with_every_layer(bench):
+    plain, wrapped = bench.twins(Tabled)
+    bench.train(wrapped)
+    bench.check([plain, wrapped], bench.train)
+    assert bench.counts["record"] == 2
 
 
 class Waiting(Layer):

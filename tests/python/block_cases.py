@@ -87,6 +87,7 @@ def bench(gpu, monkeypatch):
     """Makes twins, and counts what the wrapped one records and launches."""
     inner, counts = gpu.megaaot.torch._block, collections.Counter()
     record, launch = inner.record.record, inner.launch.Loaded.launch
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(inner.forward, "_own_areas", itertools.count(1))
     monkeypatch.setattr(inner.record, "record", lambda *a: (counts.update(["record"]), record(*a)))
     monkeypatch.setattr(
@@ -335,9 +336,45 @@ class OnHost(Layer):
         return self.up(x) * random.random()
 
 
+class Doing(Layer):
+    def __init__(self, effect):
+        super().__init__()
+        self.effect, self.loss = effect, torch.zeros(())
+        self.register_buffer("peak", torch.full((), 100.0))
+
+    def forward(self, x, *more):
+        y = super().forward(x)
+        self.effect(self, y, *more)
+        return y
+
+
+def doing(effect):
+    return lambda: Doing(effect)
+
+
+def test_a_buffer_is_copied_back_though_recording_did_not_see_it_change(bench):
+    def raise_peak(layer, y):
+        layer.peak.data.copy_(torch.maximum(layer.peak, y.detach().max()))
+
+    def run(model):
+        return model(bench.batch()), model(bench.batch() * 1000)
+
+    models = bench.twins(doing(raise_peak), 1)
+    bench.check(models, run, steps=1)
+    assert models[1][0].peak > 100
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
+        (doing(lambda m, y: setattr(m, "loss", y.sum())), "assigns block.loss at every call"),
+        (doing(lambda m, y: setattr(m, "peak", y.detach().max())), "assigns block.peak at every"),
+        (doing(lambda m, y: setattr(m.up.bias, "data", m.up.bias.sign())), "block.up.bias.data"),
+        (doing(lambda m, y: m.up.bias.data.clamp_(-9, 9)), "changes block.up.bias in place"),
+        (
+            doing(lambda m, y: y.register_hook(lambda g: (m.peak.copy_(g.max()), g)[1])),
+            "backward pass changes block.peak",
+        ),
         (Counting, "the block changes block at every call"),
         (InPlace, "changes one of its arguments or parameters in place"),
         (Spoiling, "changes a tensor in place that its backward pass needs"),
@@ -376,9 +413,35 @@ def test_calls_that_cannot_be_served_are_refused(bench):
         bench.wrap(layer)
     with pytest.raises(bench.refusal, match="changes x in place"):
         bench.wrap(InPlace())(x.detach().clone())
+    with pytest.raises(bench.refusal, match="changes a list or a dict"):
+        bench.wrap(Doing(lambda layer, y, losses: losses.append(y.sum())))(x, [])
+    with pytest.raises(bench.refusal, match="compiled with graphs of its own"):
+        bench.wrap(torch.compile(Layer(), mode="reduce-overhead"))
     (compiled := Layer()).compile()
     with pytest.raises(bench.refusal, match=r"use block\(torch.compile\(module\)\)"):
         bench.wrap(compiled)
+
+
+def test_a_collective_inside_a_block_is_refused_before_it_starts(bench):
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(bench.refusal, match=r"the block calls torch\.distributed"):
+            bench.wrap(Doing(lambda layer, y: torch.distributed.all_reduce(y.detach())))(
+                bench.batch()
+            )
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_shared_bundle_keeps_its_arena_when_the_first_layer_goes(bench):
+    with torch.no_grad():
+        first, second = bench.twins()[1]
+        second(first(bench.batch()))
+    del first
+    gc.collect()
+    (loaded,) = second.forward._by_call.values()
+    assert list(bench.inner.forward._arenas.values()) == [loaded.arena]
 
 
 def test_disabled_it_leaves_the_module_alone(bench, monkeypatch):

@@ -290,6 +290,7 @@ def install(megaaot):
     cuda = types.SimpleNamespace(
         default_generators={None: library.generator},
         current_stream=lambda device=None: stream,
+        memory_snapshot=list,
         mem_get_info=lambda: (1, 1),
         device=nothing,
         stream=nothing,

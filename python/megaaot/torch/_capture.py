@@ -46,10 +46,10 @@ def allocating_from(pool: Any, device: torch.device) -> Iterator[None]:
         _C._cuda_releasePool(device.index, pool.id)
 
 
-def live_blocks(pool: Any) -> list[tuple[int, int]]:
+def live_blocks(pool: Any = None) -> list[tuple[int, int]]:
     return [
         (block["address"], block["requested_size"])
-        for segment in pool.snapshot()
+        for segment in (torch.cuda.memory_snapshot() if pool is None else pool.snapshot())
         for block in segment["blocks"]
         if block["state"] == "active_allocated"
     ]

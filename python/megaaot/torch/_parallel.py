@@ -220,7 +220,7 @@ def _sequence_numbers() -> list[int]:
 
 
 @contextlib.contextmanager
-def refusing_collectives() -> Iterator[None]:
+def refusing_collectives(cure: str = _COLLECTIVE_CURE) -> Iterator[None]:
     """On one rank they would vanish from the graph, and on several the others may not be there.
 
     Those made from Python are stopped before they start, and the rest are noticed afterwards.
@@ -230,7 +230,7 @@ def refusing_collectives() -> Iterator[None]:
         return
 
     def refuse(*_: Any, **__: Any) -> None:
-        raise UsageError(_COLLECTIVE_CURE)
+        raise UsageError(cure)
 
     before = _sequence_numbers()
     with contextlib.ExitStack() as undo:

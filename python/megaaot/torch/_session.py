@@ -80,7 +80,8 @@ class Session:
         with _capture.allocating_from(pool, self.device):
             yield
         _capture.drop_caches()
-        for address, size in _capture.live_blocks(pool):
+        # That may have been an earlier recording's warm-up, such as the layer before's.
+        for address, size in _capture.live_blocks():
             if address in _CONSTANTS and size:
                 library().megaaot_record_constant(self.recording, address, size)
 

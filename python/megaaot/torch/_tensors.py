@@ -110,10 +110,6 @@ def apart(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return dlpack.from_dlpack(torch._C._to_dlpack(memory)).as_strided(like.shape, like.stride())
 
 
-def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-
-
 def span(tensor: torch.Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)

@@ -59,7 +59,6 @@ class Forward:
         self._on_miss = _settings.miss_policy(on_miss)
         self._names = parameter_names(self.__wrapped__)
         self._area = next(_own_areas)
-        self._arena: Arena | None = None
         self._recent: collections.deque[key.Contents] = collections.deque(maxlen=_KEYS_KEPT)
         self._changes = _finder.Changes()
         self._by_call: dict[object, launch.Loaded | None] = {}
@@ -149,15 +148,14 @@ class Forward:
             free, total = torch.cuda.mem_get_info()
             if free < total // 4:
                 torch.cuda.empty_cache()
-            self._arena = _arena_for(device, self._slot)
-            request = Request(self._name, source, self._arena, dims, fields)
+            request = Request(self._name, source, _arena_for(device, self._slot), dims, fields)
             request.share_modules()
             if subject.area is not None:
                 request.use_saved_area(subject.area)
             bundle = _finder.obtain(request, self._on_miss, record_it, None)
             if bundle is None:
                 return None
-            loaded = _loaded[identity] = launch.Loaded(bundle, device, subject.area)
+            loaded = _loaded[identity] = launch.Loaded(bundle, request.arena, device, subject.area)
         return loaded
 
 
@@ -188,6 +186,14 @@ def block(
         raise UsageError(
             "module.compile() compiles the hooks together with the forward pass, and a block "
             "leaves those out; use block(torch.compile(module))"
+        )
+    backend = getattr(vars(module).get("dynamo_ctx"), "callback", None)
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
+    if getattr(backend, "config", {}).get("triton.cudagraphs"):
+        raise UsageError(
+            "the module is compiled with graphs of its own, which can't lie inside a block's; use "
+            'the default mode, or "max-autotune-no-cudagraphs"'
         )
     if not _settings.is_disabled():
         vars(module)["forward"] = Forward(

@@ -24,10 +24,14 @@ class Contents:
     parameters: dict[str, torch.Tensor]
     others: dict[str, torch.Tensor]  # buffers, and whatever else it reaches on the GPU
     overlapping: set[str]  # among the others
+    names_data: bool  # whether its code may write through `.data`
 
 
 class _BlockReach(Reach):
     """The block's own hooks, and its parameters', stay with PyTorch, so they are not in the key."""
+
+    def names(self, word: str) -> bool:
+        return word in self._words
 
     def _hooks(self, holder: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
         return []
@@ -97,4 +101,5 @@ def take(
             )
     runs = _tensors.overlapping(_layouts_of(others))
     overlapping = {layout.name for run in runs if len(run) > 1 for layout in run}
-    return Contents(survey, inventory.slots[0].tensor.device, parameters, others, overlapping)
+    device = inventory.slots[0].tensor.device
+    return Contents(survey, device, parameters, others, overlapping, reach.names("data"))

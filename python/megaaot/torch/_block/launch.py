@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot._handles import Bundle
+from megaaot._handles import Arena, Bundle
 from megaaot._library import Layout, library
 from megaaot.torch import _session, _tensors, _trees
 from megaaot.torch._block import record
@@ -62,8 +62,11 @@ class _Views:
 class Loaded:
     """It holds nothing of one module, so identical layers can share it."""
 
-    def __init__(self, bundle: Bundle, device: torch.device, area: int | None) -> None:
-        self.bundle, self.device, self.area = bundle, device, area
+    def __init__(
+        self, bundle: Bundle, arena: Arena, device: torch.device, area: int | None
+    ) -> None:
+        # The bundle holds the arena's slot, so later blocks must find that arena.
+        self.bundle, self.arena, self.device, self.area = bundle, arena, device, area
         self.note = note = record.Note.from_json(bundle.note(_session.NOTE))
         self.generator = torch.cuda.default_generators[device.index]
         staged = _Views(note.staged, device, bundle)

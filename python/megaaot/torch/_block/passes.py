@@ -11,12 +11,18 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _traces, _trees
+from megaaot.torch import _parallel, _traces, _trees
+from megaaot.torch._block import effects
 from megaaot.torch._block.key import Contents
 from megaaot.torch._call import Call
 
 OUTPUT = "output"
 Tensors = dict[str, torch.Tensor]
+
+_COLLECTIVE_CURE = (
+    "the block calls torch.distributed, which can't be recorded; wrap the modules on either side "
+    "of that call"
+)
 
 
 @dataclass
@@ -32,14 +38,6 @@ class Subject:
         return self.contents.parameters | self.contents.others | self.call.tensors
 
 
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
-def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool(((a == b) | ((a != a) & (b != b))).all())
-
-
 def _leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(tensor).node]
     seen, leaves = set(), []
@@ -50,6 +48,11 @@ def _leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
             nodes += [following for following, _ in node.next_functions]
             leaves += [node.variable] if type(node).__name__ == "AccumulateGrad" else []
     return leaves
+
+
+def _identities(args: list[Any], kwargs: dict[str, Any]) -> object:
+    tensors: Tensors = {}
+    return _trees.flatten((args, kwargs), "arguments", tensors), [*map(id, tensors.values())]
 
 
 class Pass:
@@ -67,11 +70,17 @@ class Pass:
                 given = torch.nn.Parameter(given, real.requires_grad)
                 vars(given).update(vars(real))
             self.given[name] = given.requires_grad_(real.requires_grad)
-        self.saved_addresses: set[int] = set()
+        self.saved_addresses: set[int | None] = set()
         self.outputs: Tensors = {}
         args, kwargs = subject.call.with_tensors(self.given)
+        before = _identities(args, kwargs)
         with self._standing_in():
             result = self._run(args, kwargs)
+        if _identities(args, kwargs) != before:
+            raise UsageError(
+                "the block changes a list or a dict that it is given, of which it gets only a "
+                "copy; return what it would put there"
+            )
         _trees.flatten(result, OUTPUT, self.outputs)
         self.shape = _trees.encode(result, OUTPUT)
 
@@ -96,9 +105,8 @@ class Pass:
         ]
 
         def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_sparse:
-                addresses.add(tensor.untyped_storage().data_ptr())
-            return tensor.detach(), _version(tensor)
+            addresses.add(effects.storage_of(tensor))
+            return tensor.detach(), effects.version(tensor)
 
         try:
             for home, key, real in homes:
@@ -106,8 +114,16 @@ class Pass:
             with (
                 _traces.pointing(contents.others, self.given),
                 torch.autograd.graph.saved_tensors_hooks(pack, _unpack),
+                _parallel.refusing_collectives(_COLLECTIVE_CURE),
             ):
+                shown = self.given | contents.others
+                places = {name: tensor.data_ptr() for name, tensor in shown.items()}
                 yield
+                for name in (name for name in shown if shown[name].data_ptr() != places[name]):
+                    raise UsageError(
+                        f"the block assigns {name}.data, which a graph can't do; use another "
+                        "tensor for the new values, or copy them into a buffer"
+                    )
         finally:
             for home, key, real in homes:
                 home[key] = real
@@ -142,7 +158,7 @@ class Pass:
 def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
     """With hooks, PyTorch leaves this check out."""
     tensor, version = packed
-    if _version(tensor) != version:
+    if effects.version(tensor) != version:
         raise UsageError(
             "the block changes a tensor in place that its backward pass needs; change a copy"
         )
@@ -155,19 +171,13 @@ def _changes(name: str) -> UsageError:
     )
 
 
-def run_on_copies(subject: Subject, values: Tensors) -> tuple[Pass, list[str]]:
+def run_on_copies(
+    subject: Subject, values: Tensors, closely: bool = False
+) -> tuple[Pass, list[str]]:
     """Also returns which of the buffers the pass changed. Nothing else may be."""
     copies = {name: value.clone() for name, value in values.items()}
-    # A buffer stays the same object, with its own count of changes.
-    counted = copies | subject.contents.others
-    versions = {name: _version(tensor) for name, tensor in counted.items()}
-    made = Pass(subject, copies, [])
-    # Some kernels, such as BatchNorm's, change a tensor and not its count.
-    changed = [
-        name
-        for name, tensor in counted.items()
-        if _version(tensor) != versions[name] or not _equal(copies[name], values[name])
-    ]
+    with effects.noticing_writes(copies, subject.contents, closely) as changed:
+        made = Pass(subject, copies, [])
     for name in changed:
         if name not in subject.contents.others:
             raise _changes(name)

@@ -11,6 +11,7 @@ from megaaot._errors import UsageError
 from megaaot._handles import Request
 from megaaot._library import Layout
 from megaaot.torch import _capture, _session, _tensors, _traces
+from megaaot.torch._block import effects
 from megaaot.torch._block.passes import Pass, Subject, Tensors, run_on_copies
 from megaaot.torch._call import dense_like, vary
 
@@ -90,25 +91,38 @@ class _Recorder(_session.Session):
 
     def warm_up(self) -> None:
         """It compiles and initialises, and shows what the passes change and read."""
-        for round_ in (0, 1):
+        for round_, closely in enumerate([self.subject.contents.names_data, False]):
             self.fill(FORWARD, round_)
-            made, changed = run_on_copies(self.subject, self.staged)
+            made, changed = run_on_copies(self.subject, self.staged, closely)
             self.changed = sorted({*self.changed, *changed})
-        for name, tensor in made.outputs.items():
-            if tensor.device != self.device:
-                raise UsageError(
-                    f"the block returns {name} on {tensor.device}; leave it on the GPU"
-                )
-        if self.subject.area is None:
-            return
-        self.note.sources = made.sources()
-        if not self.note.sources:
+            for name, tensor in made.outputs.items():
+                if tensor.device != self.device:
+                    raise UsageError(
+                        f"the block returns {name} on {tensor.device}; leave it on the GPU"
+                    )
+            if self.subject.area is None:
+                continue
+            if round_ == 0:
+                self.check_backward(made, closely)
+            else:
+                self.note.sources = made.sources()
+                self.note.restaged = self.find_restaged(made)
+
+    def check_backward(self, made: Pass, closely: bool) -> None:
+        sources = made.sources()
+        if not sources:
             raise UsageError("none of the block's outputs has a gradient; call it under no_grad")
-        self.trained = sorted({name for names in self.note.sources.values() for name in names})
-        differentiable = {name: made.outputs[name] for name in self.note.sources}
+        self.trained = sorted({name for names in sources.values() for name in names})
+        differentiable = {name: made.outputs[name] for name in sources}
         self.note.incoming, self.incoming = self.stage(INCOMING, differentiable)
         self.fill(BACKWARD, 0)
-        self.note.restaged = self.find_restaged(made)
+        with effects.noticing_writes(made.given, self.subject.contents, closely) as written:
+            made.backward(self.incoming, self.trained)
+        for name in written:
+            raise UsageError(
+                f"the block's backward pass changes {name}, of which it gets only a copy; leave "
+                "this module unwrapped"
+            )
 
     def find_restaged(self, made: Pass) -> list[str]:
         """Under autocast that is few of the weights. A function may keep a tensor without saving
@@ -118,7 +132,7 @@ class _Recorder(_session.Session):
             for name, given in made.given.items()
             if _is_wide_float(given)
             and name not in self.changed
-            and given.untyped_storage().data_ptr() not in made.saved_addresses
+            and effects.storage_of(given) not in made.saved_addresses
         ]
         for name in needless:
             made.given[name].data.fill_(torch.nan)
@@ -127,10 +141,10 @@ class _Recorder(_session.Session):
         return [name for name in self.staged if name not in needless + self.changed]
 
     def rehearse(self) -> None:
+        take = self.subject.take_again
         with (
-            _session.refusing_host_effects(
-                "the block", lambda: self.subject.take_again().survey, "a buffer"
-            ),
+            effects.refusing_assignments(self.subject.module, take()),
+            _session.refusing_host_effects("the block", lambda: take().survey, "a buffer"),
             _capture.refusing_waits(),
         ):
             made = Pass(self.subject, self.staged, self.changed)
@@ -148,7 +162,7 @@ class _Recorder(_session.Session):
             for key, tensor in run().items():
                 _tensors.check_plain(key, tensor)
                 is_own = _capture.is_from(pool, tensor) and not any(
-                    _tensors.share_storage(tensor, other) for other in taken
+                    effects.storage_of(tensor) == effects.storage_of(other) for other in taken
                 )
                 is_dense = tensor.stride() == dense_like(tensor, "meta").stride()
                 results[key] = tensor.detach() if is_own and is_dense else tensor.detach().clone()
@@ -157,8 +171,8 @@ class _Recorder(_session.Session):
         _capture.drop_caches()
         _capture.make_workspaces(scratch, self.device)
         self.add_graph(name, run_and_keep, pool, scratch)
-        self.pools.append(results)
-        return {key: self.place(f"{name}:{key}", "output", one) for key, one in results.items()}
+        # The next recording is given the same addresses, so no error may keep these alive.
+        return {key: self.place(f"{name}:{key}", "output", results.pop(key)) for key in [*results]}
 
     def forward_results(self, made: Pass) -> Tensors:
         self.last = made
@@ -185,8 +199,6 @@ class _Recorder(_session.Session):
                 BACKWARD, "megaaot_scratch_alloc", lambda: self.backward_results(self.incoming)
             )
             self.note.gradients = [one._replace(name=name) for name, one in placed.items()]
-        self.last = None
-        _capture.drop_caches()
 
     def make_inputs(self, call: Any) -> None:
         if call.is_first:
@@ -221,7 +233,12 @@ class _Recorder(_session.Session):
         with self.keeping_constants():
             self.warm_up()
             self.rehearse()
-        self.capture_both()
+        try:
+            self.capture_both()
+        finally:
+            self.last = None
+        _capture.drop_caches()
+        self.pools.clear()
         self.finish(asdict(self.note), self.make_inputs, self.run_plain)
 
 
