@@ -1,0 +1,19 @@
+// Which sections of a cubin some of its kernels can reach.
+#ifndef AOT_RECORD_REACH_H
+#define AOT_RECORD_REACH_H
+
+#include "aot/record/elf_records.h"
+
+// In the sh_info of code. The rest is its count of registers.
+enum { CODE_SYMBOL_MASK = 0xffffff };
+
+// Sets `is_dropped` on the sections of every kernel that isn't named and that nothing kept refers
+// to, and on debugging information. `dropped` counts those kernels. After it has succeeded, every
+// number of a section, symbol or string in the file is known to be in range.
+Status reach_mark(Pool *pool, ElfFile *file, const char *const *kernels, size_t kernel_count,
+                  Content **contents, size_t *dropped);
+
+size_t symbol_count(const ElfSection *table);
+Elf64_Sym symbol_at(const ElfSection *table, size_t index);
+
+#endif
