@@ -23,7 +23,7 @@ struct megaaot_recording {
     Cache cache;
     Lease lease;
     Key key;
-    bool has_allocator, has_gradients, is_finished;
+    bool prunes, has_allocator, has_gradients, is_finished;
     Sheet initial_state;
     uint64_t saved_bytes; // how much of that sheet holds the state
     Plan plan;
@@ -84,6 +84,7 @@ static Status begin(megaaot_recording *recording, bool *is_there) {
     if (recording->arena->groups_moved < recording->arena->group_count)
         return FAILURE(STATUS_INVALID,
                        "the state is not all in its arena; call megaaot_arena_move to the end");
+    TRY(prune_is_wanted(&recording->request->settings, &recording->prunes));
     TRY(key_make(pool, &wanted.identity, &recording->key));
     TRY(request_open_cache(recording->request, pool, &recording->events, &recording->cache));
     TRY(wait_for_turn(recording, wanted, is_there));
@@ -382,19 +383,27 @@ static Status finish(megaaot_recording *recording, megaaot_call_function *make_i
     recording->is_finished = true;
     Pool *pool = &recording->pool;
     Found found = {0};
+    Pruning pruning = {0};
     Verification verification = {.settings = &recording->request->settings,
                                  .arena = recording->arena->live,
                                  .plan = &found.bundle.plan,
+                                 .pruning = &pruning,
                                  .initial_state = &recording->initial_state,
                                  .make_inputs = make_inputs,
                                  .run_plain = run_plain,
                                  .user = user};
     TRY(make_bundle(recording, &verification.job, &found));
+    if (recording->prunes) prune_plan(pool, &recording->plan, &pruning);
     const Status status = verify(pool, &verification);
     if (verification.disagreed) regions_hint(&recording->capture);
     TRY(status);
-    TRY(announce(recording, "after_backend_done"));
+    if (recording->prunes) prune_announce(&recording->events, &recording->plan, &pruning);
     found.hit.parts = verification.job.parts;
+    if (prune_is_usable(&pruning)) {
+        recording->plan.modules = pruning.modules;
+        found.hit.parts = pruning.parts;
+    }
+    TRY(announce(recording, "after_backend_done"));
     TRY(entry_pack(pool, recording->key, found.hit.parts, verification.job.part_count,
                    &found.hit.entry));
     TRY(stage_store(&recording->cache, &found.hit));

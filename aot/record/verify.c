@@ -19,6 +19,10 @@ typedef struct {
     Sheet inputs, reference, first_replay, other;
     double time_limit;
     bool has_inputs;
+    Comparison plain;
+    int attempts;
+    ReplayJob job;
+    bool replay_failed; // the last failure was a replay's, and another could be tried
 } Run;
 
 static Status call_plain(void *context, const Trial *trial, size_t index) {
@@ -66,7 +70,7 @@ static Status take_memory_back(Arena *arena, uint64_t state_bytes, uint64_t scra
     return arena_need_scratch(arena, scratch_bytes);
 }
 
-static Status replay(Pool *pool, const Run *run, const Sheet *result) {
+static Status replay(Pool *pool, Run *run, const Sheet *result) {
     Verification *given = run->given;
     Arena *arena = given->arena;
     const uint64_t state_bytes = arena->state_bytes, scratch_bytes = arena->scratch_bytes;
@@ -77,11 +81,12 @@ static Status replay(Pool *pool, const Run *run, const Sheet *result) {
     if (is_full) TRY(arena_release_scratch(arena));
     if (is_full) TRY(arena_release_state(arena));
     SavedFailure saved;
-    failure_save(&saved, replay_in_child(pool, given->settings, given->job,
+    failure_save(&saved, replay_in_child(pool, given->settings, run->job,
                                          (ReplaySheets){given->initial_state, &run->inputs, result},
                                          run->time_limit));
     if (is_full) TRY(take_memory_back(arena, state_bytes, scratch_bytes));
     const Status status = failure_restore(&saved);
+    run->replay_failed = status != STATUS_OK;
     if (status == STATUS_INVALID)
         return disagreement(given, "the recording fails in a fresh process: ", "");
     if (status) failure_prefix("cannot verify the recording in a second process: ");
@@ -100,6 +105,40 @@ static uint64_t named_scratch_bytes(const Plan *plan) {
 
 static Summary *summaries(const Sheet *sheet) { return (Summary *)sheet->data; }
 
+static Status add_plain_trials(Run *run) {
+    for (int i = 0; i < (run->attempts ? EXTRA_TRIALS : 1); i++) {
+        TRY(trial_run(&run->trial, call_plain, run, summaries(&run->other)));
+        comparison_add(&run->plain, summaries(&run->other));
+    }
+    run->attempts++;
+    return STATUS_OK;
+}
+
+// The plain trials and the count of attempts carry over from the pruned modules to the whole ones,
+// so a step that is simply wrong costs one attempt's replays more, and no more plain trials.
+static Status try_replays(Pool *pool, Run *run, const char *advice) {
+    const Plan *plan = run->given->plan;
+    Comparison replays = {0};
+    for (;;) {
+        const bool has_gap = !comparison_is_exact(&run->plain);
+        if (has_gap && !replays.reference) {
+            sheet_free(&run->first_replay);
+            TRY(sheet_create(trial_result_bytes(plan), &run->first_replay));
+            TRY(replay(pool, run, &run->first_replay));
+            TRY(comparison_list(pool, plan, summaries(&run->first_replay), &replays));
+        }
+        TRY(replay(pool, run, &run->other));
+        if (has_gap) comparison_add(&replays, summaries(&run->other));
+        Status status = comparison_judge(&run->plain, summaries(&run->other));
+        if (!status && has_gap) status = comparison_check_gap(&run->plain, &replays);
+        if (status != STATUS_INVALID) return status;
+        if (run->attempts == ATTEMPTS) break;
+        TRY(add_plain_trials(run));
+    }
+    run->replay_failed = true;
+    return disagreement(run->given, "the recording doesn't do what the plain step does: ", advice);
+}
+
 static Status try_all(Pool *pool, Run *run) {
     Verification *given = run->given;
     const Plan *plan = given->plan;
@@ -115,30 +154,21 @@ static Status try_all(Pool *pool, Run *run) {
     run->time_limit = 120 + 20 * (clock_now() - start);
     run->has_inputs = true;
     TRY(check_inputs_differ(run));
-    Comparison comparison, replays = {0};
-    TRY(comparison_list(pool, plan, summaries(&run->reference), &comparison));
-    TRY(comparison_check_numbers(&comparison));
-    Status status = STATUS_INVALID;
-    for (int attempt = 0; attempt < ATTEMPTS && status == STATUS_INVALID; attempt++) {
-        for (int i = 0; i < (attempt ? EXTRA_TRIALS : 1); i++) {
-            TRY(trial_run(&run->trial, call_plain, run, summaries(&run->other)));
-            comparison_add(&comparison, summaries(&run->other));
-        }
-        const bool has_gap = !comparison_is_exact(&comparison);
-        if (has_gap && !run->first_replay.data) {
-            TRY(sheet_create(trial_result_bytes(plan), &run->first_replay));
-            TRY(replay(pool, run, &run->first_replay));
-            TRY(comparison_list(pool, plan, summaries(&run->first_replay), &replays));
-        }
-        TRY(replay(pool, run, &run->other));
-        if (has_gap) comparison_add(&replays, summaries(&run->other));
-        status = comparison_judge(&comparison, summaries(&run->other));
-        if (!status && has_gap) status = comparison_check_gap(&comparison, &replays);
+    TRY(comparison_list(pool, plan, summaries(&run->reference), &run->plain));
+    TRY(comparison_check_numbers(&run->plain));
+    TRY(add_plain_trials(run));
+    run->job = given->job;
+    if (prune_is_usable(given->pruning)) {
+        run->job.parts = given->pruning->parts;
+        const Status status = try_replays(pool, run, "");
+        if (!run->replay_failed) return status;
+        failure_save(&given->pruning->fault, status);
+        run->job = given->job;
+        given->disagreed = run->replay_failed = false;
     }
-    if (status != STATUS_INVALID) return status;
-    return disagreement(given, "the recording doesn't do what the plain step does: ",
-                        ". Capture freezes all that the host works out, such as a counter or a "
-                        "random number; keep those in state tensors, or pass them as inputs");
+    return try_replays(pool, run,
+                       ". Capture freezes all that the host works out, such as a counter or a "
+                       "random number; keep those in state tensors, or pass them as inputs");
 }
 
 Status verify(Pool *pool, Verification *verification) {

@@ -2,6 +2,7 @@
 #ifndef AOT_RECORD_VERIFY_H
 #define AOT_RECORD_VERIFY_H
 
+#include "aot/record/prune.h"
 #include "aot/record/replay.h"
 #include "megaaot_aot.h"
 #include "runtime/arena.h"
@@ -10,7 +11,8 @@ typedef struct {
     const Settings *settings;
     Arena *arena;
     const Plan *plan;
-    ReplayJob job;
+    ReplayJob job;    // with the whole modules
+    Pruning *pruning; // tried first, if it is usable. Gets a fault if it fails
     const Sheet *initial_state;
     megaaot_call_function *make_inputs, *run_plain;
     void *user;

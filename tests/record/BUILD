@@ -10,7 +10,21 @@ c_test(
 )
 
 c_test(
+    name = "prune_cubin_test",
+    deps = [
+        "//aot/compile",
+        "//aot/record",
+        "//tests/fake:allocations",
+    ],
+)
+
+c_test(
     name = "recorder_test",
+    srcs = [
+        "prune_test.cc",
+        "recorder_fixture.h",
+        "recorder_test.cc",
+    ],
     data = [
         "//tests/bundle:golden/module.cubin",
         "//tests/fake:libcuda.so.1",

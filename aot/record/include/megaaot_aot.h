@@ -176,7 +176,10 @@ typedef int megaaot_call_function(const megaaot_call *call, void *user);
  * way in every trial) and `run_plain` does the step without the graph, leaving its outputs. After
  * two trials a fresh process replays the recording on those inputs, with scratch poisoned. All the
  * state and every output must agree: bit for bit if the trials did, and otherwise within three
- * times the gap between them. Disagreement is MEGAAOT_INVALID. */
+ * times the gap between them. Disagreement is MEGAAOT_INVALID.
+ *
+ * Kernels that no graph uses are left out of the modules, unless the request's option `prune`, or
+ * MEGAAOT_PRUNE, is 0. If that recording fails, the whole modules are verified and stored. */
 megaaot_status megaaot_record_finish(megaaot_recording *recording,
                                      megaaot_call_function *make_inputs,
                                      megaaot_call_function *run_plain, void *user);
