@@ -136,10 +136,13 @@ TEST_F(PrunedRecorder, ItFallsBackIfTheResultsDiffer) {
     expect_fallback("PPPW", "doesn't do what the plain step does: output 'out' of call 1");
 }
 
-// The second replay of each pair measures the replays' own gap.
+// The first two plain trials agree by luck, so the first replay is judged too strictly.
 TEST_F(PrunedRecorder, AGapThatShowsLateCostsNoPruning) {
     int calls = 0;
-    after_plain = [&] { floats(w.data)[3] += calls++ < 6 || calls % 6 < 3 ? 4e-6F : -4e-6F; };
+    after_plain = [&] {
+        const int trial = calls++ / 3;
+        floats(w.data)[3] += trial < 2 || trial % 2 ? 4e-6F : -4e-6F;
+    };
     ASSERT_OK(record({cubin}));
     EXPECT_EQ(replays(), "PPP");
     EXPECT_TRUE(stored() == std::vector{pruned(cubin)});
