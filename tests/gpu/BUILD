@@ -96,6 +96,15 @@ python_test(
 )
 
 python_test(
+    name = "pruning_test",
+    size = "large",
+    data = RECORDING + [
+        "conftest.py",
+        "trainers.py",
+    ],
+)
+
+python_test(
     name = "loops_test",
     data = RECORDING + ["conftest.py"],
 )
