@@ -15,6 +15,7 @@ static const struct {
     [SETTING_TRUSTED_KEYS] = {"trusted_keys", "MEGAAOT_TRUSTED_KEYS", NULL},
     [SETTING_TIMEOUT] = {"timeout", "MEGAAOT_TIMEOUT", "30s"},
     [SETTING_RANK_TIMEOUT] = {"rank_timeout", "MEGAAOT_RANK_TIMEOUT", "10m"},
+    [SETTING_GRAPHS] = {"graphs", "MEGAAOT_GRAPHS", "whole"},
     [SETTING_EVENTS] = {"events", "MEGAAOT_EVENTS", NULL},
     [SETTING_EVENT_FILES] = {"event_files", "MEGAAOT_EVENT_FILES", NULL},
     [SETTING_TOOLKIT] = {"toolkit", "MEGAAOT_TOOLKIT", NULL},
@@ -67,6 +68,17 @@ Status settings_seconds(const Settings *settings, Setting setting, double *secon
 
 Status settings_bytes(const Settings *settings, Setting setting, uint64_t *bytes) {
     return name_setting(settings, setting, parse_size(settings_get(settings, setting), bytes));
+}
+
+Status settings_choice(const Settings *settings, Setting setting, const char *const *names,
+                       int *index) {
+    const char *value = settings_get(settings, setting);
+    for (*index = 0; names[*index]; ++*index)
+        if (strcmp(names[*index], value) == 0) return STATUS_OK;
+    failure_set(0, "it is '%s', and must be", value);
+    for (int i = 0; names[i]; i++)
+        failure_append("%s %s", i == 0 ? "" : names[i + 1] ? "," : " or", names[i]);
+    return name_setting(settings, setting, STATUS_INVALID);
 }
 
 Status settings_list(Pool *pool, const Settings *settings, Setting setting, const char ***items,

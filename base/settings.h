@@ -12,6 +12,7 @@ typedef enum {
     SETTING_TRUSTED_KEYS,
     SETTING_TIMEOUT,
     SETTING_RANK_TIMEOUT,
+    SETTING_GRAPHS,
     SETTING_EVENTS,
     SETTING_EVENT_FILES,
     SETTING_TOOLKIT,
@@ -39,6 +40,9 @@ const char *setting_variable(Setting setting);
 // A bad value is an error that names the setting.
 Status settings_seconds(const Settings *settings, Setting setting, double *seconds);
 Status settings_bytes(const Settings *settings, Setting setting, uint64_t *bytes);
+// The value's place among `names`, which end with NULL.
+Status settings_choice(const Settings *settings, Setting setting, const char *const *names,
+                       int *index);
 // Splits a value at colons, leaving out empty items.
 Status settings_list(Pool *pool, const Settings *settings, Setting setting, const char ***items,
                      size_t *count);

@@ -8,10 +8,12 @@
 #include "runtime/exchange.h"
 
 // Dims and the target may differ between ranks. What dims do to the collectives is compared later.
-static Status write_program(Text *terms, const Communicators *communicators,
+// NCCL needs a collective to be captured on all ranks or on none, so the mode may not differ.
+static Status write_program(Text *terms, const Communicators *communicators, GraphMode mode,
                             const Identity *identity) {
     for (size_t i = 0; i < communicators->count; i++)
         text_format(terms, "communicator %s\n", communicators->items[i].name);
+    text_format(terms, MODE_TERM "%s\n", graph_mode_names[mode]);
     if (!identity->name) return STATUS_OK;
     Key key;
     TRY(key_make(terms->pool,
@@ -66,12 +68,30 @@ static Status write_schedule(Text *terms, const Plan *plan) {
     return STATUS_OK;
 }
 
+// NCCL needs the ranks to launch graphs that hold the same collectives, and dims can move one into
+// another block.
+static Status write_blocks(Text *terms, const Plan *plan, const Graph *graph) {
+    Block *blocks;
+    size_t block_count, count = 0;
+    TRY(blocks_cover(terms->pool, plan, graph, GRAPHS_BLOCK, &blocks, &block_count));
+    for (const Block *block = blocks; block < blocks + block_count; block++) {
+        const size_t first = count;
+        for (size_t i = block->first; i < block->first + block->count; i++)
+            count += node_is_collective(&graph->nodes[i]);
+        if (count > first)
+            text_format(terms, "collectives %zu to %zu of %s in one block\n", first, count - 1,
+                        graph->name);
+    }
+    return STATUS_OK;
+}
+
 // One rank's side of the search.
 typedef struct {
     Vote *vote;
     Cache *cache;
     Pool *pool;
     Found *found;
+    GraphMode mode;
     Digest keys[TARGET_CHOICES_MAX]; // any will do; the first is the wish
     size_t key_count;
     bool holds, is_first_to_want;
@@ -80,7 +100,8 @@ typedef struct {
 } Search;
 
 static Status search_caches(Search *search, const Wanted *wanted, const char **terms) {
-    TRY(write_program(&search->terms, search->vote->communicators, &wanted->identity));
+    TRY(write_program(&search->terms, search->vote->communicators, search->mode,
+                      &wanted->identity));
     TRY(text_to_string(&search->terms, terms));
     TRY(wanted_keys(search->pool, wanted, search->keys, &search->key_count));
     const Status status = lookup(search->cache, search->pool, wanted, search->found);
@@ -160,15 +181,21 @@ static void pass_bundles(Search *search, Communicator *ranks) {
 static Status describe_bundle(Search *search, const char **terms) {
     TRY(failure_restore(search->holds ? &(SavedFailure){0} : &search->miss));
     Text text = {.pool = search->terms.pool};
-    TRY(write_program(&text, search->vote->communicators, &search->found->bundle.identity));
-    TRY(write_schedule(&text, &search->found->bundle.plan));
+    TRY(write_program(&text, search->vote->communicators, search->mode,
+                      &search->found->bundle.identity));
+    const Plan *plan = &search->found->bundle.plan;
+    TRY(write_schedule(&text, plan));
+    for (size_t i = 0; search->mode == GRAPHS_BLOCK && i < plan->graph_count; i++)
+        TRY(write_blocks(&text, plan, &plan->graphs[i]));
     return text_to_string(&text, terms);
 }
 
-void agree_on_bundle(Vote *vote, Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
+void agree_on_bundle(Vote *vote, Cache *cache, Pool *pool, const Wanted *wanted, GraphMode mode,
+                     Found *found) {
     const Communicators *communicators = vote->communicators;
     Pool scratch = {0};
-    Search search = {vote, cache, pool, found, .is_first_to_want = true, .terms.pool = &scratch};
+    Search search = {
+        vote, cache, pool, found, mode, .is_first_to_want = true, .terms.pool = &scratch};
     const char *terms = NULL;
     if (!vote->failure.status) vote_note(vote, search_caches(&search, wanted, &terms));
     for (size_t i = 0; i < communicators->count; i++) {

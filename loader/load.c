@@ -88,11 +88,19 @@ typedef struct {
     Cache cache;
 } Load;
 
+static Status read_options(const Settings *settings, ProgramOptions *options) {
+    int mode;
+    TRY(settings_choice(settings, SETTING_GRAPHS, graph_mode_names, &mode));
+    *options = (ProgramOptions){.mode = (GraphMode)mode};
+    return STATUS_OK;
+}
+
 static Status start(Load *load) {
     const megaaot_request *request = load->request;
     TRY(request_wanted(request, &load->bundle->pool, &load->wanted));
     if (request->settings.given[SETTING_RANK_TIMEOUT])
         TRY(settings_seconds(&request->settings, SETTING_RANK_TIMEOUT, &load->vote.patience));
+    TRY(read_options(&request->settings, &load->bundle->program.options));
     TRY(device_open(&load->device));
     if (!load->wanted.identity.target.sm) load->wanted.device_sm = load->device.sm;
     return request_open_cache(request, &load->bundle->pool, &load->events, &load->cache);
@@ -107,7 +115,8 @@ static void find(Load *load) {
         communicators->items[i].communicator->should_record = false;
     }
     if (has_peers) {
-        agree_on_bundle(&load->vote, &load->cache, &bundle->pool, &load->wanted, &bundle->found);
+        agree_on_bundle(&load->vote, &load->cache, &bundle->pool, &load->wanted,
+                        bundle->program.options.mode, &bundle->found);
     } else if (!load->vote.failure.status) {
         const Status status = lookup(&load->cache, &bundle->pool, &load->wanted, &bundle->found);
         vote_note(&load->vote, status);
@@ -148,7 +157,9 @@ static Status load_bundle(Load *load) {
     run_stage(load, build, ROUND_LOADED);
     TRY(vote_result(&load->vote));
     const LoadTimes times = load->bundle->program.times;
-    EVENT(&load->events, "after_load", ATTRIBUTE("lookup_ms", milliseconds(found - started)),
+    const char *mode = graph_mode_names[load->bundle->program.options.mode];
+    EVENT(&load->events, "after_load", ATTRIBUTE("graphs", value_string(mode)),
+          ATTRIBUTE("lookup_ms", milliseconds(found - started)),
           ATTRIBUTE("modules_ms", milliseconds(times.modules)),
           ATTRIBUTE("memory_ms", milliseconds(times.memory)),
           ATTRIBUTE("build_ms", milliseconds(times.build)),
@@ -222,6 +233,17 @@ megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, mega
 megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream) {
     if (!graph) return NULL_ARGUMENT();
     return (megaaot_status)program_launch(graph->program, graph->index, stream);
+}
+
+const char *megaaot_block_name(const megaaot_graph *graph, size_t index) {
+    const LiveGraph *live = graph ? &graph->program->graphs[graph->index] : NULL;
+    return live && index < live->block_count ? live->blocks[index].nodes.name : NULL;
+}
+
+megaaot_status megaaot_launch_block(megaaot_graph *graph, size_t index,
+                                    struct CUstream_st *stream) {
+    if (!graph) return NULL_ARGUMENT();
+    return (megaaot_status)program_launch_block(graph->program, graph->index, index, stream);
 }
 
 megaaot_status megaaot_write_tensor(megaaot_bundle *bundle, const char *name, const void *source,

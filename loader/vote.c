@@ -131,6 +131,8 @@ static Status compare_terms(Pool *pool, const Membership *member, const char *te
     failure_append(" where rank %d has ", division.usual);
     append_line(usual + line);
     failure_append("; all ranks must load one program, with one config and the same collectives");
+    if (strncmp(odd + line, MODE_TERM, strlen(MODE_TERM)) == 0)
+        failure_append(", and with one value of MEGAAOT_GRAPHS");
     return STATUS_INVALID;
 }
 

@@ -7,6 +7,9 @@
 
 typedef enum { ROUND_OFFER, ROUND_COMPARE, ROUND_PREPARED, ROUND_LOADED, ROUND_MEETING } Round;
 
+// Starts the line of the terms that gives the graph mode.
+#define MODE_TERM "graphs "
+
 typedef struct {
     uint32_t status; // filled in by vote_cast, as is the next
     uint16_t round;

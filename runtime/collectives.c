@@ -1,6 +1,5 @@
 #include "runtime/collectives.h"
 
-#include "bundle/collective.h"
 #include "runtime/capture.h"
 #include "runtime/watchdog.h"
 
@@ -32,11 +31,11 @@ static Status check_one(Pool *pool, const Device *device, const Communicators *c
 }
 
 Status collectives_check(const Device *device, const Communicators *communicators,
-                         const Graph *graph, bool *has_any) {
+                         const Graph *graph, const Block *block, bool *has_any) {
     Pool pool = {0};
     Status status = STATUS_OK;
     *has_any = false;
-    for (size_t i = 0; i < graph->node_count && !status; i++) {
+    for (size_t i = block->first; i < block->first + block->count && !status; i++) {
         if (!node_is_collective(&graph->nodes[i])) continue;
         *has_any = true;
         status = check_one(&pool, device, communicators, &graph->nodes[i]);
@@ -74,9 +73,19 @@ static int call_nccl(const Communicator *communicator, const Memory *memory,
     }
 }
 
+Status collective_run(Communicator *communicator, const Memory *memory,
+                      const Collective *collective, const char *what, CUstream stream) {
+    double deadline;
+    TRY(communicator_begin_call(communicator, &deadline));
+    const int result = call_nccl(communicator, memory, collective, stream);
+    return communicator_end_call(
+        communicator,
+        nccl_finish(&communicator->nccl, communicator->data.comm, result, what, deadline));
+}
+
 // The last nodes of one captured collective.
 typedef struct {
-    size_t node;
+    size_t node; // within the block
     const CUgraphNode *items;
     size_t count;
 } Tail;
@@ -98,13 +107,8 @@ static Status capture(Session *session, Communicator *communicator, const Collec
     TRY(CUDA(driver, cuGraphAddEmptyNode, entry, session->capture.built, NULL, 0));
     TRY(CUDA(driver, cuStreamUpdateCaptureDependencies, session->capture.stream, entry, NULL, 1,
              CU_STREAM_ADD_CAPTURE_DEPENDENCIES));
-    double deadline;
-    TRY(communicator_begin_call(communicator, &deadline));
-    const int result =
-        call_nccl(communicator, session->linkage->memory, collective, session->capture.stream);
-    TRY(communicator_end_call(communicator,
-                              nccl_finish(&communicator->nccl, communicator->data.comm, result,
-                                          "NCCL's capture", deadline)));
+    TRY(collective_run(communicator, session->linkage->memory, collective, "NCCL's capture",
+                       session->capture.stream));
     CUstreamCaptureStatus state;
     const CUgraphEdgeData *unused; // an edge from a tail is made plain, which implies any other
     Tail tail = {.node = index};
@@ -116,32 +120,36 @@ static Status capture(Session *session, Communicator *communicator, const Collec
     return STATUS_OK;
 }
 
-static Communicator *peers_of(const Linkage *linkage, const Collective *collective) {
+Communicator *collective_peers(const Linkage *linkage, const Collective *collective) {
     Communicator *found = communicators_find(linkage->communicators, collective->communicator);
     return found && found->size > 1 ? found : NULL;
 }
 
-static Status capture_all(Session *session, const Graph *graph, CUgraphNode *entries) {
-    for (size_t i = 0; i < graph->node_count; i++) {
-        if (!node_is_collective(&graph->nodes[i])) continue;
+static Status capture_all(Session *session, const Graph *graph, const Block *block,
+                          CUgraphNode *entries) {
+    for (size_t i = 0; i < block->count; i++) {
+        const Node *node = &graph->nodes[block->first + i];
+        if (!node_is_collective(node)) continue;
         Collective collective;
-        TRY(collective_from_node(session->pool, &graph->nodes[i], &collective));
-        Communicator *communicator = peers_of(session->linkage, &collective);
+        TRY(collective_from_node(session->pool, node, &collective));
+        Communicator *communicator = collective_peers(session->linkage, &collective);
         const Status status =
             communicator ? capture(session, communicator, &collective, i, &entries[i]) : STATUS_OK;
         if (status)
-            failure_prefix("node %zu, %s: ", i, collective_show(session->pool, &collective));
+            failure_prefix("node %zu, %s: ", block->first + i,
+                           collective_show(session->pool, &collective));
         TRY(status);
     }
     return STATUS_OK;
 }
 
-Status collectives_add(Pool *pool, const Linkage *linkage, const Graph *graph, CUgraph built,
-                       CUgraphNode *entries, CUgraphNode *exits) {
+Status collectives_add(Pool *pool, const Linkage *linkage, const Graph *graph, const Block *block,
+                       CUgraph built, CUgraphNode *entries, CUgraphNode *exits) {
     const Driver *driver = &linkage->device->driver;
     Session session = {
         .pool = pool, .linkage = linkage, .capture = {.driver = driver, .built = built}};
-    Status status = capture_stream_end(&session.capture, capture_all(&session, graph, entries));
+    Status status =
+        capture_stream_end(&session.capture, capture_all(&session, graph, block, entries));
     for (size_t i = 0; i < session.tail_count && !status; i++) {
         const Tail *tail = &session.tails[i];
         status =

@@ -1,6 +1,7 @@
 #include "runtime/matmuls.h"
 
 #include "base/digest_map.h"
+#include "runtime/blocks.h"
 
 typedef struct {
     Pool *pool;
@@ -107,40 +108,35 @@ Status matmuls_prepare(Pool *pool, const Device *device, const Plan *plan, const
     return status;
 }
 
-// The first edge that leads to this node or a later one.
-static size_t first_edge_to(const Graph *graph, size_t node) {
-    size_t low = 0, high = graph->edge_count;
-    while (low < high) {
-        const size_t middle = (low + high) / 2;
-        if (graph->edges[middle].to < node)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+Status matmuls_run(const Matmuls *matmuls, const Plan *plan, const Graph *graph, size_t node,
+                   CUstream stream) {
+    const GraphMatmuls *own = &matmuls->graphs[graph - plan->graphs];
+    const ReadyMatmul *ready = own->by_node[node];
+    return multiply(&matmuls->lt, matmuls->handle, &ready->product, &ready->choice,
+                    ready->choice.workspace_bytes ? own->workspaces[ready->workspace] : 0, stream);
 }
 
 Status matmuls_capture(Pool *pool, const Driver *driver, const Matmuls *matmuls, const Plan *plan,
-                       const Graph *graph, size_t node, CUstream stream, CUgraphNode *exits) {
-    const GraphMatmuls *own = &matmuls->graphs[graph - plan->graphs];
-    const ReadyMatmul *ready = own->by_node[node];
-    CUgraphNode *before = NULL;
+                       const Graph *graph, size_t first, size_t node, CUstream stream,
+                       CUgraphNode *exits) {
+    const ReadyMatmul *ready = matmuls->graphs[graph - plan->graphs].by_node[node];
+    CUgraphNode *before = NULL, *own_exit = &exits[node - first];
     size_t count = 0;
     for (size_t e = first_edge_to(graph, node); e < graph->edge_count && graph->edges[e].to == node;
          e++)
-        APPEND(pool, before, count, exits[graph->edges[e].from]);
-    if (ready->waits_for) APPEND(pool, before, count, exits[ready->waits_for - 1]);
+        if (graph->edges[e].from >= first)
+            APPEND(pool, before, count, exits[graph->edges[e].from - first]);
+    if (ready->waits_for > first) APPEND(pool, before, count, exits[ready->waits_for - 1 - first]);
     TRY(CUDA(driver, cuStreamUpdateCaptureDependencies, stream, before, NULL, count,
              CU_STREAM_SET_CAPTURE_DEPENDENCIES));
-    TRY(multiply(&matmuls->lt, matmuls->handle, &ready->product, &ready->choice,
-                 ready->choice.workspace_bytes ? own->workspaces[ready->workspace] : 0, stream));
+    TRY(matmuls_run(matmuls, plan, graph, node, stream));
     CUstreamCaptureStatus state;
     CUgraph built;
     const CUgraphNode *tail;
     const CUgraphEdgeData *unused; // an edge from a tail is made plain, which implies any other
     TRY(CUDA(driver, cuStreamGetCaptureInfo, stream, &state, NULL, &built, &tail, &unused, &count));
-    if (count != 1) return CUDA(driver, cuGraphAddEmptyNode, &exits[node], built, tail, count);
-    exits[node] = tail[0];
+    if (count != 1) return CUDA(driver, cuGraphAddEmptyNode, own_exit, built, tail, count);
+    *own_exit = tail[0];
     return STATUS_OK;
 }
 

@@ -31,10 +31,14 @@ typedef struct {
 // Opens cuBLASLt, only if the plan has a matmul. It chooses once for each distinct problem.
 Status matmuls_prepare(Pool *pool, const Device *device, const Plan *plan, const Memory *memory,
                        Matmuls *matmuls);
+// Queues a matmul. Whatever used its workspace before must come earlier in the stream.
+Status matmuls_run(const Matmuls *matmuls, const Plan *plan, const Graph *graph, size_t node,
+                   CUstream stream);
 // Adds a matmul to the stream's capture, after the `exits` of the nodes that it depends on, and
-// sets its own.
+// sets its own. Those start at node `first`, and earlier ones are in an earlier graph.
 Status matmuls_capture(Pool *pool, const Driver *driver, const Matmuls *matmuls, const Plan *plan,
-                       const Graph *graph, size_t node, CUstream stream, CUgraphNode *exits);
+                       const Graph *graph, size_t first, size_t node, CUstream stream,
+                       CUgraphNode *exits);
 // After the graphs that use them.
 void matmuls_free(const Device *device, const Plan *plan, Matmuls *matmuls);
 

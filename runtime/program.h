@@ -3,17 +3,37 @@
 #define RUNTIME_PROGRAM_H
 
 #include "bundle/bundle.h"
-#include "runtime/matmuls.h"
-#include "runtime/membership.h"
-#include "runtime/memory.h"
+#include "runtime/blocks.h"
+#include "runtime/plain.h"
 
 // In seconds. Opening cuBLASLt and choosing its algorithms count as modules.
 typedef struct {
     double modules, memory, build, instantiate;
 } LoadTimes;
 
-// A zeroed one can be unloaded, and so can one whose loading failed.
+// A zeroed one has the defaults.
 typedef struct {
+    GraphMode mode;
+} ProgramOptions;
+
+typedef struct {
+    Block nodes;
+    bool has_collectives;
+    CUgraph built; // only while loading
+    CUgraphExec executable;
+} LiveBlock;
+
+typedef struct {
+    const Graph *planned;
+    LiveBlock *blocks; // as blocks_cover gives them
+    size_t block_count;
+    bool has_collectives;
+    PlainNode *plain; // in place of the blocks' CUDA graphs, if those are off
+} LiveGraph;
+
+// Start one with `options`, and zero the rest. It can be unloaded then, or after a failed load.
+typedef struct {
+    ProgramOptions options;
     Device device;
     const Plan *plan;
     const CubinKernel *details;
@@ -22,9 +42,11 @@ typedef struct {
     Memory memory;
     Communicators communicators;
     Matmuls matmuls;
-    CUgraph *built; // only while loading
-    CUgraphExec *graphs;
-    bool *has_collectives; // for each graph
+    LiveGraph *graphs;
+    // The graph that has had only some of its blocks launched, if any, and where it goes on.
+    const LiveGraph *unfinished;
+    size_t next_block;
+    CUstream stream;
     LoadTimes times;
     bool ready, pins_arena;
     // For a recorded plan: which inputs have been written, and each state tensor's place among
@@ -42,9 +64,12 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
                        const Communicators *communicators, Program *program);
 // Capturing a collective can wait for its peers, so all must have prepared the same collectives.
 Status program_build(Program *program);
-// These three work from any thread. A recorded plan is launched only with its state, inputs and
-// seed.
+Linkage program_linkage(const Program *program);
+
+// The rest work from any thread. A recorded plan is launched only with its state, inputs and seed.
 Status program_launch(Program *program, size_t graph, CUstream stream);
+// Refuses a block that is out of turn.
+Status program_launch_block(Program *program, size_t graph, size_t block, CUstream stream);
 // `source` is on the host or the device. If it is the tensor itself, nothing is copied.
 Status program_write(Program *program, size_t tensor, const void *source, CUstream stream);
 // Waits for the context's work first. If that can never end, the GPU's side is left as it is.

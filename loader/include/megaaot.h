@@ -131,6 +131,7 @@ megaaot_status megaaot_request_bind(megaaot_request *request, const char *name,
  *     trusted_keys  MEGAAOT_TRUSTED_KEYS   none   if set, only what these keys signed is loaded
  *     timeout       MEGAAOT_TIMEOUT        30s    the longest wait for all the caches together
  *     rank_timeout  MEGAAOT_RANK_TIMEOUT   10m    the longest wait for the other ranks to come
+ *     graphs        MEGAAOT_GRAPHS         whole  or block, or off: see GRAPH MODES
  *     events        MEGAAOT_EVENTS         none   a file to append events to; %r rank, %p pid
  */
 megaaot_status megaaot_request_option(megaaot_request *request, const char *name,
@@ -149,9 +150,9 @@ megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_
  *
  * - megaaot_load is collective. All ranks must make their loads together, and in one order. A rank
  *   that lacks its bundle is sent it by one that holds it. The ranks may differ in their dims, but
- *   not in their program, config, parameters or collectives. The load succeeds on all or on none,
- *   and the message names the rank at fault. MEGAAOT_MISS, on all, means that no rank holds a sound
- *   copy of a bundle that one wants.
+ *   not in their program, config, parameters, collectives or graph mode. The load succeeds on all
+ *   or on none, and the message names the rank at fault. MEGAAOT_MISS, on all, means that no rank
+ *   holds a sound copy of a bundle that one wants.
  * - All ranks must launch graphs with the same collectives, in one order.
  * - No wait for other ranks lasts longer than the timeout. After that, or when NCCL reports a lost
  *   peer, the communicator is *broken* for good, and every later load, launch and meeting fails.
@@ -290,6 +291,36 @@ megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, mega
  *
  * With several ranks, a graph that has collectives waits while four earlier ones are unfinished. */
 megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream);
+
+/* GRAPH MODES -----------------------------------------------------------------------------------
+ *
+ * The option `graphs` says what a load makes of each graph. megaaot_launch runs all of it, with the
+ * same results, in every mode.
+ *
+ *     whole  One CUDA graph.
+ *     block  One CUDA graph for each *block*: a use of a manifest's layer, or the steps between two
+ *            of those. A recorded bundle has no layers, and is refused.
+ *     off    No CUDA graph, for debugging. A launch runs the steps one by one and waits for each,
+ *            so an error names the step that caused it. It may allocate.
+ *
+ * With `block` or `off`, a trainer can run its own code between the blocks:
+ *
+ *     for (size_t i = 0; (name = megaaot_block_name(step, i)); i++) {
+ *         before(name, stream);
+ *         if (megaaot_launch_block(step, i, stream)) die(megaaot_last_error());
+ *         after(name, stream);
+ *     }
+ */
+
+/* A block's name, such as "blocks.3.forward", or "" for steps that are in no layer. NULL past the
+ * last. Names can repeat. They hold as long as the bundle. */
+const char *megaaot_block_name(const megaaot_graph *graph, size_t index);
+
+/* Queues one block, as megaaot_launch does a graph. Once block 0 is launched, the bundle refuses
+ * any launch but that of the next block on the same stream, until the last. If CUDA or NCCL fails
+ * on the way, the graph has run in part: it can only be started again, and if it has collectives
+ * its communicators are broken. */
+megaaot_status megaaot_launch_block(megaaot_graph *graph, size_t index, struct CUstream_st *stream);
 
 #ifdef __cplusplus
 }

@@ -11,6 +11,7 @@ cc_binary(
         "driver.h",
         "graph.cc",
         "library.cc",
+        "plain.cc",
         "recording.cc",
         "streams.cc",
     ],

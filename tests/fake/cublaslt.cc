@@ -206,10 +206,8 @@ int cublasLtMatmul(LtHandle, LtOperation operation, const void *alpha, const voi
                        (*a_layout)[a_turned ? ROWS : COLUMNS],
                        *static_cast<const float *>(alpha),
                        *static_cast<const float *>(beta)};
-    FakeMatmul seen = {stream->graph->nodes.size(),
-                       stream->graph->nodes.size() + 1,
-                       reinterpret_cast<CUdeviceptr>(workspace),
-                       {}};
+    const size_t first_node = stream && stream->graph ? stream->graph->nodes.size() : 0;
+    FakeMatmul seen = {first_node, first_node + 1, reinterpret_cast<CUdeviceptr>(workspace), {}};
     bool is_sound = (*a_layout)[a_turned ? COLUMNS : ROWS] == work.m &&
                     (*b_layout)[b_turned ? ROWS : COLUMNS] == work.n &&
                     (*b_layout)[b_turned ? COLUMNS : ROWS] == work.k &&
@@ -224,8 +222,12 @@ int cublasLtMatmul(LtHandle, LtOperation operation, const void *alpha, const voi
     CUgraphNode_st node = {};
     node.type = CU_GRAPH_NODE_TYPE_HOST;
     fake_capture(stream, node);
-    node.work = work;
-    fake_capture(stream, node);
+    node.symbol = __func__;
+    const void *const operands[] = {a, b, c, d, workspace};
+    const auto *bytes = reinterpret_cast<const uint8_t *>(operands);
+    node.arguments.assign(bytes, bytes + sizeof operands);
+    if (fake_cublaslt().computes) node.work = work;
+    if (!fake_capture(stream, node)) fake_enqueue(stream, [node] { return fake_run(node); });
     fake_cublaslt().matmuls.push_back(seen);
     return 0;
 }

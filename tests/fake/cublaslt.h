@@ -16,6 +16,7 @@ struct FakeMatmul {
 struct FakeCublasLt {
     size_t workspace_bytes = 1024; // that every algorithm needs
     bool has_algorithm = true;
+    bool computes = true; // which takes too long for a real model
 
     int live_objects = 0, handles = 0, choices = 0;
     std::vector<FakeMatmul> matmuls;

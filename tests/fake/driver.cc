@@ -22,7 +22,7 @@ std::recursive_mutex &driver_lock() {
 }
 
 CUdeviceptr allocate(size_t size) {
-    static CUdeviceptr next = 0x7e0000000000;
+    CUdeviceptr &next = fake_driver().next_address;
     const CUdeviceptr address = next;
     next += (size / 512 + 2) * 512;
     fake_driver().memory[address].assign(size, 0xcd);
@@ -170,6 +170,12 @@ CUresult cuCtxGetDevice(CUdevice *device) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetId(CUcontext, unsigned long long *id) {
+    FAKE_CALL();
+    *id = fake_driver().context_id;
+    return CUDA_SUCCESS;
+}
+
 // Like a driver with its compiler taken out: it takes nothing but ELF.
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     FAKE_CALL();
@@ -247,6 +253,10 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstr
     FAKE_CALL();
     uint8_t *bytes = fake_driver().bytes_at(to, size);
     if (bytes) std::memset(bytes, value, size);
+    CUgraphNode_st node = {};
+    node.type = CU_GRAPH_NODE_TYPE_MEMSET;
+    node.fill = {to, 0, value, sizeof value, size, 1};
+    if (fake_driver().watch) fake_driver().watch(node);
     return bytes ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 

@@ -76,6 +76,17 @@ struct FakeDriver {
     std::map<std::string, size_t> variables;
     // What a kernel does when its graph is launched. Memsets and copies really happen.
     std::function<void(const CUgraphNode_st &)> run_kernel;
+    // Is told of all that runs, in a graph or not, and again at each poll of work that waits.
+    std::function<void(const CUgraphNode_st &)> watch;
+    // Of the nodes that a graph's edges allow, the one added last runs next, and not the first.
+    bool runs_backwards = false;
+    // For a kernel whose arguments come one by one: the size of each. Others' aren't kept.
+    std::map<std::string, std::vector<size_t>> parameter_sizes;
+    // A kernel has faulted, and so every wait for a stream fails.
+    bool has_faulted = false;
+    // The one context keeps its handle when it is destroyed and made again, and gets a new id.
+    unsigned long long context_id = 1;
+    CUdeviceptr next_address = 0x7e0000000000;
 
     // The call with this number, counting from 1, fails.
     long calls = 0, failing_call = 0;
@@ -107,6 +118,11 @@ struct FakeDriver {
 FakeDriver &fake_driver();
 // Tells CUPTI's subscriber, if there is one.
 void fake_report_module(CUmodule module, bool gives_handle);
+
+// Makes the node that launch, with a copy of its arguments.
+void fake_take_kernel(const CUDA_KERNEL_NODE_PARAMS &parameters, CUgraphNode node);
+// Returns false if the node's work has to wait.
+bool fake_run(const CUgraphNode_st &node);
 
 // Does the work now if the stream is idle and it needn't wait, and otherwise on a thread.
 void fake_enqueue(CUstream stream, const FakeWork &work);

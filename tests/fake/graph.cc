@@ -34,20 +34,14 @@ void run_copy(const CUDA_MEMCPY3D &copy) {
     }
 }
 
-bool run_node(const CUgraphNode_st &node) {
-    if (node.type == CU_GRAPH_NODE_TYPE_MEMSET) run_memset(node.fill);
-    if (node.type == CU_GRAPH_NODE_TYPE_MEMCPY) run_copy(node.copy);
-    if (node.type == CU_GRAPH_NODE_TYPE_KERNEL && fake_driver().run_kernel)
-        fake_driver().run_kernel(node);
-    return !node.work || node.work();
-}
-
-// Of the nodes that the edges allow, the one that was added first.
 std::vector<const CUgraphNode_st *> running_order(const CUgraph_st &graph) {
     std::vector<const CUgraphNode_st *> nodes, order;
     std::vector<size_t> waits(graph.nodes.size());
     std::multimap<size_t, size_t> followers;
-    std::priority_queue<size_t, std::vector<size_t>, std::greater<>> ready;
+    const auto runs_later = [](size_t a, size_t b) {
+        return fake_driver().runs_backwards ? a < b : a > b;
+    };
+    std::priority_queue<size_t, std::vector<size_t>, decltype(runs_later)> ready(runs_later);
     for (const FakeEdge &edge : graph.edges) {
         waits[edge.to]++;
         followers.emplace(edge.from, edge.to);
@@ -68,6 +62,34 @@ std::vector<const CUgraphNode_st *> running_order(const CUgraph_st &graph) {
 
 } // namespace
 
+bool fake_run(const CUgraphNode_st &node) {
+    if (fake_driver().watch) fake_driver().watch(node);
+    if (node.type == CU_GRAPH_NODE_TYPE_MEMSET) run_memset(node.fill);
+    if (node.type == CU_GRAPH_NODE_TYPE_MEMCPY) run_copy(node.copy);
+    if (node.type == CU_GRAPH_NODE_TYPE_KERNEL && fake_driver().run_kernel)
+        fake_driver().run_kernel(node);
+    return !node.work || node.work();
+}
+
+void fake_take_kernel(const CUDA_KERNEL_NODE_PARAMS &parameters, CUgraphNode node) {
+    node->type = CU_GRAPH_NODE_TYPE_KERNEL;
+    node->kernel = parameters;
+    node->symbol = parameters.func->symbol;
+    const uint8_t *block = nullptr;
+    size_t size = 0;
+    for (void **extra = parameters.extra; extra && *extra != CU_LAUNCH_PARAM_END; extra += 2) {
+        if (*extra == CU_LAUNCH_PARAM_BUFFER_POINTER) block = static_cast<uint8_t *>(extra[1]);
+        if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<size_t *>(extra[1]);
+    }
+    if (block) node->arguments.assign(block, block + size);
+    const auto sizes = fake_driver().parameter_sizes.find(node->symbol);
+    if (!parameters.kernelParams || sizes == fake_driver().parameter_sizes.end()) return;
+    for (size_t i = 0; i < sizes->second.size(); i++) {
+        const auto *given = static_cast<const uint8_t *>(parameters.kernelParams[i]);
+        node->arguments.insert(node->arguments.end(), given, given + sizes->second[i]);
+    }
+}
+
 CUresult cuGraphCreate(CUgraph *graph, unsigned) {
     FAKE_CALL();
     *graph = &fake_driver().graphs.emplace_back();
@@ -82,15 +104,7 @@ CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNod
                               const CUDA_KERNEL_NODE_PARAMS *parameters) {
     FAKE_CALL();
     *node = add_node(graph, CU_GRAPH_NODE_TYPE_KERNEL);
-    (*node)->kernel = *parameters;
-    (*node)->symbol = parameters->func->symbol;
-    const uint8_t *block = nullptr;
-    size_t size = 0;
-    for (void **extra = parameters->extra; extra && *extra != CU_LAUNCH_PARAM_END; extra += 2) {
-        if (*extra == CU_LAUNCH_PARAM_BUFFER_POINTER) block = static_cast<uint8_t *>(extra[1]);
-        if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<size_t *>(extra[1]);
-    }
-    if (block) (*node)->arguments.assign(block, block + size);
+    fake_take_kernel(*parameters, *node);
     return CUDA_SUCCESS;
 }
 
@@ -174,6 +188,6 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     if (cuCtxGetCurrent(&context) != CUDA_SUCCESS || !context) return CUDA_ERROR_INVALID_CONTEXT;
     fake.launches.push_back({executable, stream, context});
     for (const CUgraphNode_st *node : running_order(executable->graph))
-        fake_enqueue(stream, [node] { return run_node(*node); });
+        fake_enqueue(stream, [node] { return fake_run(*node); });
     return CUDA_SUCCESS;
 }

@@ -120,6 +120,7 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream
     node.type = CU_GRAPH_NODE_TYPE_MEMSET;
     node.fill = {to, 0, value, sizeof value, count, 1};
     if (fake_capture(stream, node)) return CUDA_SUCCESS;
+    if (fake_driver().watch) fake_driver().watch(node);
     const std::vector<unsigned> values(count, value);
     return cuMemcpyHtoD(to, values.data(), count * sizeof value);
 }
@@ -133,6 +134,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
     node.copy.WidthInBytes = size;
     node.copy.Height = node.copy.Depth = 1;
     if (fake_capture(stream, node)) return CUDA_SUCCESS;
+    if (fake_driver().watch) fake_driver().watch(node);
     const auto after = fake_driver().memory.upper_bound(from);
     const bool on_device = after != fake_driver().memory.begin() &&
                            from < std::prev(after)->first + std::prev(after)->second.size();

@@ -69,7 +69,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned) {
 CUresult cuStreamSynchronize(CUstream stream) {
     await([stream] { return is_idle(stream); });
     FAKE_CALL();
-    return CUDA_SUCCESS;
+    return fake_driver().has_faulted ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
 // Only an answer of "done" counts as a call, since the number of polls differs from run to run.

@@ -1,4 +1,6 @@
+load("@deps//:prefix.bzl", "PREFIX")
 load("//tests:rules.bzl", "c_test", "python_test")
+load("//tests/programs:bundles.bzl", "built_bundles")
 
 package(default_testonly = True)
 
@@ -33,6 +35,7 @@ cc_library(
     srcs = [
         "any_driver_test.cc",
         "any_matmul_test.cc",
+        "any_mode_test.cc",
     ],
     visibility = ["//tests/gpu:__pkg__"],
     deps = [":fixture"],
@@ -54,6 +57,28 @@ c_test(
         ":fake_fixture",
         "//tests/fake:cublaslt",
     ],
+)
+
+c_test(
+    name = "modes_test",
+    data = [
+        ":layered",
+        "//tests/programs:gpt2_small",
+        "//tests/programs:launch_bundles",
+    ],
+    deps = [
+        ":fake_fixture",
+        "//tests/fake:cublaslt",
+    ],
+)
+
+built_bundles(
+    name = "layered",
+    srcs = [
+        "layered.cu",
+        "layered.yaml",
+    ],
+    toolkit = PREFIX,
 )
 
 python_test(

@@ -1,0 +1,195 @@
+// Using a program that is loaded: writing its tensors, and launching its graphs.
+#include <string.h>
+
+#include "runtime/program.h"
+#include "runtime/watchdog.h"
+
+// Inputs lie in the scratch, so they are lost when another bundle of the state uses it, or when it
+// is released.
+static Status claim_scratch(Program *program) {
+    Arena *arena = program->memory.arena;
+    if (arena->scratch_user == program) return STATUS_OK;
+    const Region *scratch = plan_region(program->plan, REGION_SCRATCH);
+    const Status status = device_check_room(&program->device, arena_lacks(scratch));
+    if (status) failure_prefix("its scratch was released, and can't be had again: ");
+    TRY(status);
+    TRY(arena_need_scratch(arena, scratch->size));
+    arena->scratch_user = program;
+    program->inputs_given = 0;
+    memset(program->input_given, 0, program->plan->tensor_count);
+    return STATUS_OK;
+}
+
+static void mark_given(bool *given, size_t *count) {
+    *count += !*given;
+    *given = true;
+}
+
+Status program_write(Program *program, size_t tensor, const void *source, CUstream stream) {
+    const Tensor *described = &program->plan->tensors[tensor];
+    const CUdeviceptr to = program->memory.tensors[tensor], from = (CUdeviceptr)source;
+    bool pushed;
+    Arena *arena = program->memory.arena;
+    const bool is_in_scratch = program->plan->regions[described->region].kind == REGION_SCRATCH;
+    Status status = device_enter(&program->device, &pushed);
+    if (!status && is_in_scratch) status = claim_scratch(program);
+    if (!status && from != to && tensor_bytes(described))
+        status =
+            CUDA(&program->device.driver, cuMemcpyAsync, to, from, tensor_bytes(described), stream);
+    device_leave(&program->device, pushed);
+    if (status || !arena) return status;
+    if (tensor_is_given_state(program->plan, described))
+        mark_given(&arena->given[program->state_index[tensor]], &arena->given_count);
+    else if (described->role == ROLE_INPUT)
+        mark_given(&program->input_given[tensor], &program->inputs_given);
+    return STATUS_OK;
+}
+
+// Zeros for weights, or another step's leavings for a batch, would train without any sign of it.
+static Status check_given(Program *program) {
+    const Arena *arena = program->memory.arena;
+    if (!arena) return STATUS_OK;
+    TRY(claim_scratch(program));
+    if (arena->given_count == arena->tensor_count && program->inputs_given == program->input_count)
+        return STATUS_OK;
+    for (size_t i = 0; i < program->plan->tensor_count; i++) {
+        const Tensor *tensor = &program->plan->tensors[i];
+        if (tensor_is_given_state(program->plan, tensor) && !arena->given[program->state_index[i]])
+            return FAILURE(STATUS_INVALID,
+                           "a recording holds no weights, and %zu of its state's %zu tensors have "
+                           "no value yet; write each with "
+                           "megaaot_write_tensor, starting with '%s'",
+                           arena->tensor_count - arena->given_count, arena->tensor_count,
+                           tensor->name);
+        if (!tensor_is_given_state(program->plan, tensor) && tensor->role == ROLE_INPUT &&
+            !program->input_given[i])
+            return FAILURE(STATUS_INVALID,
+                           "the input '%s' has not been written, or another bundle of this state "
+                           "has run since; "
+                           "write it with megaaot_write_tensor",
+                           tensor->name);
+    }
+    return STATUS_OK;
+}
+
+// Two memsets carry the value with them, so no host memory has to outlive the call.
+static Status write_word(const Program *program, Address address, uint64_t value, CUstream stream) {
+    const CUdeviceptr to = memory_address(&program->memory, address);
+    TRY(CUDA(&program->device.driver, cuMemsetD32Async, to, (uint32_t)value, 1, stream));
+    return CUDA(&program->device.driver, cuMemsetD32Async, to + 4, (uint32_t)(value >> 32), 1,
+                stream);
+}
+
+static Status advance_counters(Program *program, const Graph *graph, CUstream stream) {
+    if (graph->counter_count && !program->has_seed)
+        return FAILURE(STATUS_INVALID,
+                       "it draws random numbers; give it a seed with megaaot_set_random");
+    for (size_t i = 0; i < graph->counter_count; i++) {
+        TRY(write_word(program, graph->counters[i].seed, program->seed, stream));
+        TRY(write_word(program, graph->counters[i].offset, program->offset, stream));
+        program->offset += graph->counters[i].increment;
+    }
+    return STATUS_OK;
+}
+
+// Even a block with no collectives is refused after a failure, since it would use what they left.
+static Status await_ranks(const Program *program, const LiveBlock *block) {
+    const Membership *members = program->communicators.items;
+    for (size_t i = 0; i < program->communicators.count; i++)
+        TRY(block->has_collectives ? communicator_make_room(members[i].communicator)
+                                   : communicator_check(members[i].communicator));
+    return STATUS_OK;
+}
+
+static Status queue(const Program *program, const LiveGraph *graph, const LiveBlock *block,
+                    CUstream stream) {
+    if (program->options.mode == GRAPHS_OFF) {
+        const Linkage linkage = program_linkage(program);
+        return plain_run(&linkage, graph->planned, &block->nodes, graph->plain, stream);
+    }
+    TRY(CUDA(&program->device.driver, cuGraphLaunch, block->executable, stream));
+    for (size_t i = 0; block->has_collectives && i < program->communicators.count; i++)
+        TRY(communicator_watch_launch(program->communicators.items[i].communicator, stream));
+    return STATUS_OK;
+}
+
+// Launching again would pair this rank's first collectives with its peers' later ones.
+static void abandon(Program *program, const LiveGraph *graph) {
+    program->unfinished = NULL;
+    failure_append(". The graph may have run in part, so its tensors are not to be trusted");
+    SavedFailure saved;
+    failure_save(&saved, STATUS_ENVIRONMENT);
+    for (size_t i = 0; graph->has_collectives && i < program->communicators.count; i++) {
+        Communicator *communicator = program->communicators.items[i].communicator;
+        if (communicator->size > 1) communicator_break(communicator);
+        failure_restore(&saved);
+    }
+}
+
+static Status launch_block(Program *program, const LiveGraph *graph, size_t index,
+                           CUstream stream) {
+    const LiveBlock *block = &graph->blocks[index];
+    Status status = await_ranks(program, block);
+    if (index == 0) {
+        TRY(status);
+        TRY(check_given(program));
+        TRY(advance_counters(program, graph->planned, stream));
+    }
+    if (!status) status = queue(program, graph, block, stream);
+    if (status && block->nodes.name[0]) failure_prefix("block '%s': ", block->nodes.name);
+    if (status && (index > 0 || program->options.mode == GRAPHS_OFF)) abandon(program, graph);
+    TRY(status);
+    program->unfinished = index + 1 < graph->block_count ? graph : NULL;
+    program->next_block = index + 1;
+    program->stream = stream;
+    return STATUS_OK;
+}
+
+// All graphs share the scratch, and only the stream orders one block after another.
+static Status check_turn(const Program *program, const LiveGraph *graph, size_t index,
+                         CUstream stream) {
+    const LiveGraph *unfinished = program->unfinished;
+    if (!unfinished && index > 0)
+        return FAILURE(STATUS_INVALID, "block %zu is out of turn; start with block 0", index);
+    if (!unfinished) return STATUS_OK;
+    if (unfinished != graph || index != program->next_block)
+        return FAILURE(STATUS_INVALID,
+                       "'%s' is unfinished, and its block %zu comes next; launch all of its %zu "
+                       "blocks, in order",
+                       unfinished->planned->name, program->next_block, unfinished->block_count);
+    if (stream != program->stream)
+        return FAILURE(STATUS_INVALID,
+                       "block %zu was given another stream than block 0; launch all on one", index);
+    return STATUS_OK;
+}
+
+static Status launch_blocks(Program *program, const LiveGraph *graph, size_t first, size_t end,
+                            CUstream stream) {
+    bool pushed = false;
+    Status status = check_turn(program, graph, first, stream);
+    if (!status) status = device_enter(&program->device, &pushed);
+    for (size_t i = first; i < end && !status; i++)
+        status = launch_block(program, graph, i, stream);
+    device_leave(&program->device, pushed);
+    if (status) failure_prefix("cannot launch '%s': ", graph->planned->name);
+    return status;
+}
+
+Status program_launch(Program *program, size_t graph, CUstream stream) {
+    const LiveGraph *live = &program->graphs[graph];
+    return launch_blocks(program, live, 0, live->block_count, stream);
+}
+
+Status program_launch_block(Program *program, size_t graph, size_t block, CUstream stream) {
+    const LiveGraph *live = &program->graphs[graph];
+    // Launching it as its one block would skip, with no sign, all that the trainer does in between.
+    if (program->options.mode == GRAPHS_WHOLE)
+        return FAILURE(STATUS_INVALID,
+                       "'%s' was loaded whole, so it can't be launched by block; set the request's "
+                       "option graphs, or MEGAAOT_GRAPHS, to block",
+                       live->planned->name);
+    if (block >= live->block_count)
+        return FAILURE(STATUS_INVALID, "'%s' has no block %zu; its last is %zu",
+                       live->planned->name, block, live->block_count - 1);
+    return launch_blocks(program, live, block, block + 1, stream);
+}
