@@ -1,0 +1,14 @@
+// Tensors from and to the .npy files of --in, --state and --out.
+#ifndef TOOLS_COMMAND_RUN_FILES_H
+#define TOOLS_COMMAND_RUN_FILES_H
+
+#include "tools/command/run_stages.h"
+
+// Needs no bundle yet.
+Status run_name_files(Run *run);
+Status run_read_files(Run *run);
+Status run_write_files(const Run *run);
+
+Status run_download(const Run *run, Pool *pool, const megaaot_tensor *tensor, uint8_t **image);
+
+#endif
