@@ -1,8 +1,171 @@
-#include "tools/command/command.h"
+// megaaot compare
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
 
-static Status run(Invocation *call) {
-    (void)call;
-    return FAILURE(STATUS_INVALID, "this megaaot has no compare command");
+#include "tools/command/command.h"
+#include "tools/command/compare_read.h"
+#include "tools/command/output.h"
+
+typedef enum { VERDICT_FASTER, VERDICT_TIE, VERDICT_FORFEIT, VERDICT_NEITHER } Verdict;
+
+static const char *const verdict_names[] = {"faster", "tie", "forfeit", "neither"};
+static const char *const sides[] = {"a", "b"};
+
+typedef struct {
+    Entrant entrants[2];
+    double speedup, spread_ms;
+    int64_t memory_difference;
+    Verdict verdict;
+    int winner; // or -1
+} Contest;
+
+static void note_difference(Text *text, const char *group, const char *name, const Item *a,
+                            const Item *b) {
+    a = item_member(a, name);
+    b = item_member(b, name);
+    if (!items_agree(a, b))
+        text_format(text, "%s%s%s (%s and %s)", text->size ? ", " : "", group, name,
+                    item_in_brief(a), item_in_brief(b));
 }
 
-const Command compare_command = {.name = "compare", .operands = "", .run = run};
+static void note_members(Text *text, const char *group, const Item *a, const Item *b) {
+    for (size_t i = 0; i < a->count; i++)
+        note_difference(text, group, a->members[i].name->text, a, b);
+    for (size_t i = 0; i < b->count; i++)
+        if (!item_member(a, b->members[i].name->text))
+            note_difference(text, group, b->members[i].name->text, a, b);
+}
+
+// The memory that a GPU reports moves with the driver's release, so it doesn't tell two apart.
+static Status check_alike(Pool *pool, const Entrant *first, const Entrant *second) {
+    static const char *const counts[] = {"ranks", "warmup", "steps"};
+    static const char *const of_gpu[] = {"name", "multiprocessors"};
+    const Item *a = first->root, *b = second->root;
+    Text text = {.pool = pool}, drivers = {.pool = pool};
+    note_members(&text, "shapes.", item_member(a, "shapes"), item_member(b, "shapes"));
+    for (size_t i = 0; i < LENGTH(counts); i++) note_difference(&text, "", counts[i], a, b);
+    for (size_t i = 0; i < LENGTH(of_gpu); i++)
+        note_difference(&text, "gpu.", of_gpu[i], item_member(a, "gpu"), item_member(b, "gpu"));
+    if (text.size || text.failed)
+        return FAILURE(STATUS_INVALID,
+                       "%s and %s can't be compared, since they differ in %s; run both the same "
+                       "way on one kind of GPU",
+                       first->path, second->path, text_string(&text));
+    note_members(&drivers, "driver.", item_member(a, "driver"), item_member(b, "driver"));
+    if (!drivers.size) return STATUS_OK;
+    text_format(&text, "the runs differ in %s", text_string(&drivers));
+    print_warning(text_string(&text));
+    return STATUS_OK;
+}
+
+static Status check_budget(Pool *pool, Entrant *entrant, uint64_t budget) {
+    const uint64_t peak = (uint64_t)entrant->peak_memory;
+    if (peak <= budget) return STATUS_OK;
+    const char *reason = pool_format(pool, "it is %s over the memory budget of %s",
+                                     show_size(peak - budget).text, show_size(budget).text);
+    NEED(reason);
+    APPEND(pool, entrant->denials, entrant->denial_count, reason);
+    return STATUS_OK;
+}
+
+static void judge(Contest *contest) {
+    const Entrant *a = &contest->entrants[0], *b = &contest->entrants[1];
+    contest->speedup = a->step_ms / b->step_ms;
+    contest->spread_ms = fmax(a->spread_ms, b->spread_ms);
+    contest->memory_difference = b->peak_memory - a->peak_memory;
+    contest->winner = -1;
+    if (a->denial_count && b->denial_count) {
+        contest->verdict = VERDICT_NEITHER;
+    } else if (a->denial_count || b->denial_count) {
+        contest->verdict = VERDICT_FORFEIT;
+        contest->winner = a->denial_count > 0;
+    } else if (fabs(a->step_ms - b->step_ms) <= contest->spread_ms) {
+        contest->verdict = VERDICT_TIE;
+    } else {
+        contest->verdict = VERDICT_FASTER;
+        contest->winner = b->step_ms < a->step_ms;
+    }
+}
+
+static Value rounded(double number) { return value_float(round(number * 1e6) / 1e6); }
+
+static Status report_json(Pool *pool, const Contest *contest) {
+    Json json = {.text = {.pool = pool}};
+    json_begin_object(&json, NULL);
+    for (size_t side = 0; side < LENGTH(sides); side++) {
+        const Entrant *entrant = &contest->entrants[side];
+        json_begin_object(&json, sides[side]);
+        json_string(&json, "label", entrant->label);
+        json_value(&json, "step_ms", rounded(entrant->step_ms));
+        json_value(&json, "spread_ms", rounded(entrant->spread_ms));
+        json_value(&json, "peak_memory_bytes", value_int(entrant->peak_memory));
+        json_begin_array(&json, "denied");
+        for (size_t i = 0; i < entrant->denial_count; i++)
+            json_string(&json, NULL, entrant->denials[i]);
+        json_end_array(&json);
+        json_end_object(&json);
+    }
+    json_value(&json, "speedup", rounded(contest->speedup));
+    json_value(&json, "memory_difference_bytes", value_int(contest->memory_difference));
+    json_string(&json, "verdict", verdict_names[contest->verdict]);
+    json_string(&json, "winner", contest->winner < 0 ? NULL : sides[contest->winner]);
+    json_end_object(&json);
+    return print_json(&json);
+}
+
+static void report_text(const Contest *contest) {
+    for (int side = 0; side < 2; side++) {
+        const Entrant *entrant = &contest->entrants[side];
+        printf("%c  %s: %.4g ms a step (spread %.2g), %s\n", 'A' + side, entrant->label,
+               entrant->step_ms, entrant->spread_ms,
+               show_size((uint64_t)entrant->peak_memory).text);
+        for (size_t i = 0; i < entrant->denial_count; i++)
+            printf("   it can't win: %s\n", entrant->denials[i]);
+    }
+    printf("B runs at %.3f times the speed of A, in %s %s memory\n", contest->speedup,
+           show_size((uint64_t)llabs(contest->memory_difference)).text,
+           contest->memory_difference < 0 ? "less" : "more");
+    if (contest->winner >= 0)
+        printf("winner: %c (%s)%s\n", 'A' + contest->winner,
+               contest->entrants[contest->winner].label,
+               contest->verdict == VERDICT_FORFEIT ? ", by forfeit" : "");
+    else if (contest->verdict == VERDICT_TIE)
+        printf("a tie: the difference is within the spread\n");
+    else
+        printf("neither wins\n");
+}
+
+static Status compare(Invocation *call) {
+    const char *limit = option_value(call, "memory-budget");
+    uint64_t budget = UINT64_MAX;
+    Contest contest;
+    if (limit) TRY(about_option("memory-budget", parse_size(limit, &budget)));
+    for (size_t side = 0; side < LENGTH(sides); side++) {
+        TRY(entrant_read(call->pool, call->operands[side], &contest.entrants[side]));
+        TRY(check_budget(call->pool, &contest.entrants[side], budget));
+    }
+    TRY(check_alike(call->pool, &contest.entrants[0], &contest.entrants[1]));
+    judge(&contest);
+    if (call->json) return report_json(call->pool, &contest);
+    report_text(&contest);
+    return STATUS_OK;
+}
+
+const Command compare_command = {
+    .name = "compare",
+    .operands = "A.json B.json",
+    .summary = "Say which of two receipts has the faster step",
+    .details = "A difference within the spread is a tie. A run can't win if what it requested\n"
+               "wasn't observed. Runs that differ in shape, warm-up, steps or GPU are refused.",
+    .least_operands = 2,
+    .most_operands = 2,
+    .options =
+        (const Option[]){
+            {.name = "memory-budget",
+             .value = "SIZE",
+             .help = "a run that used more GPU memory can't win"},
+            {0},
+        },
+    .run = compare,
+};
