@@ -1,0 +1,97 @@
+"""What a receipt says that isn't taken on trust: each of these asks the machine or PyTorch."""
+
+import collections
+import contextlib
+import ctypes
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from megaaot import _history
+from megaaot._errors import MachineError
+from megaaot.torch import _settings
+
+# Each is opened at its first use.
+_COMPILER_LIBRARIES = {"driver": "libnvidia-ptxjitcompiler.", "nvrtc": "libnvrtc-builtins."}
+
+
+def compile_counts() -> collections.Counter[str]:
+    """A number for each compiler, which grows when that one is used."""
+    mapped = Path("/proc/self/maps").read_text(errors="replace")
+    counts = {name: int(library in mapped) for name, library in _COMPILER_LIBRARIES.items()}
+    counts["recorder"] = _history.counts[b"before_build"]
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        counts["dynamo"] = dynamo.counters["stats"]["unique_graphs"]
+        inductor = dynamo.counters["inductor"]
+        counts["inductor"] = inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"]
+    return collections.Counter(counts)
+
+
+def memory_in_use(device: torch.device) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
+
+
+def gpu(device: torch.device) -> dict[str, Any]:
+    properties = torch.cuda.get_device_properties(device)
+    return {
+        "name": properties.name,
+        "multiprocessors": properties.multi_processor_count,
+        "memory_bytes": properties.total_memory,
+    }
+
+
+def driver() -> dict[str, Any]:
+    cuda, release = ctypes.c_int(), ctypes.create_string_buffer(80)
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(cuda))
+    with contextlib.suppress(OSError):
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(release, len(release))
+            nvml.nvmlShutdown()
+    return {"release": release.value.decode() or None, "cuda": cuda.value}
+
+
+class Trace(NamedTuple):
+    """`kernels` has a name for each one that ran."""
+
+    graphs: str | None
+    kernels: list[str]
+
+
+def read_trace(events: list[dict[str, Any]]) -> Trace:
+    """A kernel carries the number of the call that launched it, so a graph's all have one."""
+    kernels = [(e["name"], e["args"]["correlation"]) for e in events if e.get("cat") == "kernel"]
+    sizes = collections.Counter(call for _, call in kernels)
+    graphs = {call for call, size in sizes.items() if size > 1}
+    graphs |= sizes.keys() & {
+        event["args"]["correlation"]
+        for event in events
+        if event.get("cat") in ("cuda_runtime", "cuda_driver") and "GraphLaunch" in event["name"]
+    }
+    # PyTorch writes a graph's random seed, and a step its rate, with a fill before the launch.
+    has_others = any(call not in graphs and "FillFunctor" not in name for name, call in kernels)
+    if not graphs:
+        mode = "off" if kernels else None
+    else:
+        mode = "partial" if has_others else "whole" if len(graphs) == 1 else "block"
+    return Trace(mode, [name for name, _ in kernels])
+
+
+def trace(step: Callable[[], object], device: torch.device) -> Trace:
+    """Runs one step under the profiler, which takes CUPTI from the recorder for good."""
+    # With no library, nothing was watching.
+    with contextlib.suppress(MachineError):
+        _settings.stop_watching()
+    with torch.profiler.profile(acc_events=True) as profile:
+        step()
+        torch.cuda.synchronize(device)
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "trace.json")
+        profile.export_chrome_trace(str(file))
+        return read_trace(json.loads(file.read_text(errors="replace"))["traceEvents"])
