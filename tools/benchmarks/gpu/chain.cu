@@ -1,0 +1,1 @@
+extern "C" __global__ void add(float *x, int amount) { x[threadIdx.x] += amount; }
