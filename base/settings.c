@@ -16,6 +16,7 @@ static const struct {
     [SETTING_TIMEOUT] = {"timeout", "MEGAAOT_TIMEOUT", "30s"},
     [SETTING_RANK_TIMEOUT] = {"rank_timeout", "MEGAAOT_RANK_TIMEOUT", "10m"},
     [SETTING_GRAPHS] = {"graphs", "MEGAAOT_GRAPHS", "whole"},
+    [SETTING_SHARE_MODULES] = {"share_modules", "MEGAAOT_SHARE_MODULES", "0"},
     [SETTING_EVENTS] = {"events", "MEGAAOT_EVENTS", NULL},
     [SETTING_EVENT_FILES] = {"event_files", "MEGAAOT_EVENT_FILES", NULL},
     [SETTING_TOOLKIT] = {"toolkit", "MEGAAOT_TOOLKIT", NULL},

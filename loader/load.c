@@ -89,9 +89,11 @@ typedef struct {
 } Load;
 
 static Status read_options(const Settings *settings, ProgramOptions *options) {
-    int mode;
+    int mode, shares;
     TRY(settings_choice(settings, SETTING_GRAPHS, graph_mode_names, &mode));
-    *options = (ProgramOptions){.mode = (GraphMode)mode};
+    TRY(settings_choice(settings, SETTING_SHARE_MODULES, (const char *[]){"0", "1", NULL},
+                        &shares));
+    *options = (ProgramOptions){.mode = (GraphMode)mode, .shares_modules = shares};
     return STATUS_OK;
 }
 

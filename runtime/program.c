@@ -29,41 +29,6 @@ static Status check_shared_memory(const Device *device, const Bundle *bundle) {
     return STATUS_OK;
 }
 
-static Status load_function(const Driver *driver, CUmodule module, const Kernel *kernel,
-                            CUfunction *function) {
-    TRY(CUDA(driver, cuModuleGetFunction, function, module, kernel->symbol));
-    if (kernel->shared_limit)
-        TRY(CUDA(driver, cuFuncSetAttribute, *function,
-                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)kernel->shared_limit));
-    if (kernel->carveout)
-        TRY(CUDA(driver, cuFuncSetAttribute, *function,
-                 CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, (int)kernel->carveout - 1));
-    if (kernel->flags & KERNEL_LARGE_CLUSTERS)
-        TRY(CUDA(driver, cuFuncSetAttribute, *function,
-                 CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1));
-    return STATUS_OK;
-}
-
-static Status load_code(Pool *pool, Program *program) {
-    const Plan *plan = program->plan;
-    const Driver *driver = &program->device.driver;
-    NEW(pool, program->modules, plan->module_count);
-    NEW(pool, program->functions, plan->kernel_count);
-    for (size_t i = 0; i < plan->module_count; i++) {
-        CUmodule module;
-        TRY(CUDA(driver, cuModuleLoadData, &module, plan->modules[i].image.data));
-        program->modules[i] = module;
-    }
-    for (size_t i = 0; i < plan->kernel_count; i++) {
-        const Kernel *kernel = &plan->kernels[i];
-        const Status status =
-            load_function(driver, program->modules[kernel->module], kernel, &program->functions[i]);
-        if (status) failure_prefix("kernel '%s': ", kernel->name);
-        TRY(status);
-    }
-    return STATUS_OK;
-}
-
 // Adds the time since `mark` to `total`, and moves the mark.
 static void lap(double *mark, double *total) {
     const double now = clock_now();
@@ -72,7 +37,7 @@ static void lap(double *mark, double *total) {
 }
 
 Linkage program_linkage(const Program *program) {
-    return (Linkage){&program->device, program->plan,    program->functions,
+    return (Linkage){&program->device, program->plan,    program->modules.functions,
                      program->details, &program->memory, &program->communicators,
                      &program->matmuls};
 }
@@ -201,9 +166,9 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
     TRY(check_shared_memory(device, bundle));
     TRY(memory_bind(pool, device, plan, bindings, binding_count, &program->memory));
     lap(&mark, &program->times.memory);
-    TRY(load_code(pool, program));
+    TRY(modules_load(pool, device, plan, program->options.shares_modules, &program->modules));
     lap(&mark, &program->times.modules);
-    TRY(memory_allocate(device, plan, program->modules, &program->memory));
+    TRY(memory_allocate(device, plan, program->modules.handles, &program->memory));
     lap(&mark, &program->times.memory);
     TRY(matmuls_prepare(pool, device, plan, &program->memory, &program->matmuls));
     lap(&mark, &program->times.modules);
@@ -237,8 +202,7 @@ static void give_back(Program *program) {
     each_block(program, destroy_executable);
     matmuls_free(&program->device, program->plan, &program->matmuls);
     memory_free(&program->device, program->plan, &program->memory);
-    for (size_t i = 0; program->modules && i < program->plan->module_count; i++)
-        if (program->modules[i]) driver->cuModuleUnload(program->modules[i]);
+    modules_free(&program->device, program->plan, &program->modules);
     // Last, because NCCL waits for the graphs that use it to be destroyed.
     communicators_release(&program->communicators);
 }
@@ -254,7 +218,10 @@ void program_unload(Program *program) {
     device_enter(&program->device, &pushed);
     for (size_t i = 0; i < program->communicators.count; i++)
         can_wait &= communicator_settle(program->communicators.items[i].communicator);
-    if (can_wait) give_back(program);
+    if (can_wait)
+        give_back(program);
+    else
+        modules_abandon(program->plan, &program->modules);
     device_leave(&program->device, pushed);
     *program = (Program){0};
     failure_restore(&saved);

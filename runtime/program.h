@@ -4,6 +4,7 @@
 
 #include "bundle/bundle.h"
 #include "runtime/blocks.h"
+#include "runtime/modules.h"
 #include "runtime/plain.h"
 
 // In seconds. Opening cuBLASLt and choosing its algorithms count as modules.
@@ -14,6 +15,7 @@ typedef struct {
 // A zeroed one has the defaults.
 typedef struct {
     GraphMode mode;
+    bool shares_modules;
 } ProgramOptions;
 
 typedef struct {
@@ -37,8 +39,7 @@ typedef struct {
     Device device;
     const Plan *plan;
     const CubinKernel *details;
-    CUmodule *modules;
-    CUfunction *functions;
+    Modules modules;
     Memory memory;
     Communicators communicators;
     Matmuls matmuls;

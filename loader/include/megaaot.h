@@ -132,6 +132,7 @@ megaaot_status megaaot_request_bind(megaaot_request *request, const char *name,
  *     timeout       MEGAAOT_TIMEOUT        30s    the longest wait for all the caches together
  *     rank_timeout  MEGAAOT_RANK_TIMEOUT   10m    the longest wait for the other ranks to come
  *     graphs        MEGAAOT_GRAPHS         whole  or block, or off: see GRAPH MODES
+ *     share_modules MEGAAOT_SHARE_MODULES  0      1 shares machine code with bundles that also do
  *     events        MEGAAOT_EVENTS         none   a file to append events to; %r rank, %p pid
  */
 megaaot_status megaaot_request_option(megaaot_request *request, const char *name,

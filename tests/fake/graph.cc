@@ -17,7 +17,8 @@ void run_memset(const CUDA_MEMSET_NODE_PARAMS &fill) {
     for (size_t row = 0; row < fill.height; row++) {
         uint8_t *to =
             fake_driver().bytes_at(fill.dst + row * fill.pitch, fill.width * fill.elementSize);
-        for (size_t i = 0; to && i < fill.width; i++)
+        if (to && !fill.value) std::memset(to, 0, fill.width * fill.elementSize);
+        for (size_t i = 0; to && fill.value && i < fill.width; i++)
             std::memcpy(to + i * fill.elementSize, &fill.value, fill.elementSize);
     }
 }

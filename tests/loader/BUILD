@@ -49,6 +49,7 @@ c_test(
         "graph_test.cc",
         "matmul_test.cc",
         "request_test.cc",
+        "sharing_test.cc",
         "tensor_map_test.cc",
     ],
     data = ["//tests/bundle:golden/module.cubin"],
