@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <math.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -37,6 +38,18 @@ static void write_attribute(Json *json, const Attribute *attribute) {
     }
 }
 
+// `line` ends with a newline, which the callback doesn't get.
+static void deliver(const Events *events, const char *name, char *line, size_t size) {
+    // One appending write for each line, so that processes can share a file.
+    const int descriptor = events->path ? open_log(events->path) : -1;
+    if (descriptor >= 0) {
+        file_write_open(descriptor, events->path, (Bytes){(const uint8_t *)line, size});
+        close(descriptor);
+    }
+    line[size - 1] = '\0';
+    if (events->callback) events->callback(name, line, events->user);
+}
+
 void events_send(const Events *events, const char *name, const Attribute *attributes,
                  size_t count) {
     if (!events || (!events->path && !events->callback)) return;
@@ -55,16 +68,18 @@ void events_send(const Events *events, const char *name, const Attribute *attrib
     json_end_object(&json);
     json_end_object(&json);
     Bytes line;
-    if (text_to_bytes(&json.text, &line) == STATUS_OK) {
-        // One appending write for each line, so that processes can share a file.
-        const int descriptor = events->path ? open_log(events->path) : -1;
-        if (descriptor >= 0) {
-            file_write_open(descriptor, events->path, line);
-            close(descriptor);
-        }
-        json.text.data[line.size - 1] = '\0';
-        if (events->callback) events->callback(name, json.text.data, events->user);
-    }
+    if (text_to_bytes(&json.text, &line) == STATUS_OK)
+        deliver(events, name, json.text.data, line.size);
+    pool_free(&pool);
+    failure_restore(&saved);
+}
+
+void events_pass_on(const Events *events, const char *name, const char *json) {
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
+    Pool pool = {0};
+    char *line = pool_format(&pool, "%s\n", json);
+    if (events && line) deliver(events, name, line, strlen(line));
     pool_free(&pool);
     failure_restore(&saved);
 }

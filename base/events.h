@@ -39,6 +39,9 @@ void events_send(const Events *events, const char *name, const Attribute *attrib
     } while (0)
 #define ATTRIBUTE(key, ...) {.name = (key), .value = (__VA_ARGS__)}
 
+// Sends an event as a callback got it earlier, with its own time and scope.
+void events_pass_on(const Events *events, const char *name, const char *json);
+
 // Reports the current failure, which the caller is about to work around, as `aot_cache_fault`.
 void events_fault(const Events *events, const char *path);
 // Reports the current failure as `aot_retry`.

@@ -100,6 +100,7 @@ static Status read_options(const Settings *settings, ProgramOptions *options) {
 static Status start(Load *load) {
     const megaaot_request *request = load->request;
     TRY(request_wanted(request, &load->bundle->pool, &load->wanted));
+    load->wanted.prefetches = request->prefetches;
     if (request->settings.given[SETTING_RANK_TIMEOUT])
         TRY(settings_seconds(&request->settings, SETTING_RANK_TIMEOUT, &load->vote.patience));
     TRY(read_options(&request->settings, &load->bundle->program.options));

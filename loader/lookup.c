@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "loader/prefetch.h"
+
 void events_scope(Events *events, const char *program, Digest key) {
     events->program = program;
     memcpy(events->key, digest_hex(key).text, sizeof events->key);
@@ -108,7 +110,9 @@ Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
     TRY(wanted_keys(pool, wanted, keys, &query.key_count));
     events_scope(cache->events, query.name, keys[0]);
     found->lock = wanted->lock;
-    Status status = cache_find(cache, pool, &query, &found->hit);
+    Status status = prefetch_claim(wanted->prefetches, cache, pool, &query, found)
+                        ? STATUS_OK
+                        : cache_find(cache, pool, &query, &found->hit);
     if (status == STATUS_OK) {
         events_scope(cache->events, found->bundle.identity.name, found->bundle.key.digest);
         EVENT(cache->events, "aot_cache_hit", ATTRIBUTE("aot_path", value_string(found->hit.path)));

@@ -6,6 +6,9 @@
 #include "cache/cache.h"
 #include "loader/lock.h"
 
+// prefetch.h has its calls.
+typedef struct Prefetch Prefetch;
+
 typedef struct {
     // With no name, the bundle is wanted by `key` alone.
     Identity identity;
@@ -17,6 +20,7 @@ typedef struct {
     bool to_build;  // a miss is expected, so it isn't worth reading shared tiers to explain it
     bool must_copy; // as in Query
     bool is_repeat;
+    Prefetch *prefetches; // that may have done most of the work
 } Wanted;
 
 typedef struct {

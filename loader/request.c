@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "bundle/collective.h"
+#include "loader/prefetch.h"
 #include "runtime/communicator.h"
 
 static Status create(megaaot_request **request) {
@@ -70,6 +71,7 @@ Status request_from_key(Digest key, megaaot_request **request) {
 
 void megaaot_request_free(megaaot_request *request) {
     if (!request) return;
+    prefetch_free_all(request->prefetches);
     communicators_release(&request->communicators);
     pool_free(&request->pool);
     free(request);

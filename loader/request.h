@@ -17,6 +17,7 @@ struct megaaot_request {
     Binding *bindings;
     size_t binding_count;
     Communicators communicators;
+    Prefetch *prefetches;
     EventCallback *callback;
     void *user;
     void (*notice)(const char *message);

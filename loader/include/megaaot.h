@@ -40,7 +40,7 @@
  *   used in the child.
  * - The library never prints, exits, aborts, installs a signal handler or, unasked, changes the
  *   environment. It may start threads, with all signals blocked, to put a time limit on filesystems
- * and ranks.
+ *   and ranks, and to prefetch.
  */
 #ifndef MEGAAOT_H
 #define MEGAAOT_H
@@ -143,6 +143,20 @@ megaaot_status megaaot_request_option(megaaot_request *request, const char *name
 typedef void megaaot_event_callback(const char *name, const char *json, void *user);
 megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_callback *callback,
                                         void *user);
+
+/* Starts to read, verify and decompress the request's bundle on another thread, and returns. Call
+ * it just before making the CUDA context, so that the two overlap. It makes no CUDA call.
+ *
+ * `arch` is the GPU's, such as "sm_90". NULL means each that the lock file has for these values.
+ *
+ * The next load of that bundle through this request waits for the thread, and uses its work if the
+ * local cache still holds the same bytes. So the load's result is what it would have been anyway,
+ * and the load reports any miss or fault, and sends the events. A failure here, unlike the others,
+ * isn't remembered, and can be ignored.
+ *
+ * The request can be changed at any time, and prefetched again for other values. Freeing it waits
+ * for its threads, and fork waits for all. */
+megaaot_status megaaot_prefetch(megaaot_request *request, const char *arch);
 
 /* RANKS -----------------------------------------------------------------------------------------
  *

@@ -48,6 +48,7 @@ c_test(
         "fault_test.cc",
         "graph_test.cc",
         "matmul_test.cc",
+        "prefetch_test.cc",
         "request_test.cc",
         "sharing_test.cc",
         "tensor_map_test.cc",
