@@ -89,15 +89,18 @@ typedef struct {
 } Load;
 
 static Status read_options(const Settings *settings, ProgramOptions *options) {
-    int mode;
+    int mode, shares;
     TRY(settings_choice(settings, SETTING_GRAPHS, graph_mode_names, &mode));
-    *options = (ProgramOptions){.mode = (GraphMode)mode};
+    TRY(settings_choice(settings, SETTING_SHARE_MODULES, (const char *[]){"0", "1", NULL},
+                        &shares));
+    *options = (ProgramOptions){.mode = (GraphMode)mode, .shares_modules = shares};
     return STATUS_OK;
 }
 
 static Status start(Load *load) {
     const megaaot_request *request = load->request;
     TRY(request_wanted(request, &load->bundle->pool, &load->wanted));
+    load->wanted.prefetches = request->prefetches;
     if (request->settings.given[SETTING_RANK_TIMEOUT])
         TRY(settings_seconds(&request->settings, SETTING_RANK_TIMEOUT, &load->vote.patience));
     TRY(read_options(&request->settings, &load->bundle->program.options));
