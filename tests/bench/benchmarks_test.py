@@ -45,14 +45,19 @@ def verdicts(output):
 def test_the_targets_of_manifests(benchmark):
     output = benchmark("targets.py", "regression", "launch", "nodes", "shapes", "--runs=1").stdout
     targets = [target for _, target in verdicts(output)]
-    assert targets == ["under 2", "at most 0", "at most 12", "at most 0.5"]
+    assert targets == ["under 2", "at most 0", "at most 12", "at most 0.5", "at most 0.5"]
     assert "met     allocations in launches: 0 " in output
-    assert output.count("instantiate") == 5
+    assert output.count("instantiate") == 7
 
 
 def test_the_targets_of_a_recording(benchmark, with_python):
     output = benchmark("targets.py", "compiled", "process", "--runs=1").stdout
-    assert [target for _, target in verdicts(output)] == ["at most 40", "at most 1", "at most 1.3"]
+    assert [target for _, target in verdicts(output)] == [
+        "at most 40",
+        "at most 1",
+        "at most 1.3",
+        "at most 1.3",
+    ]
 
 
 def test_side_by_side_draws_what_it_measured(benchmark, with_python, tmp_path):

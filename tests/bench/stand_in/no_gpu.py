@@ -35,14 +35,16 @@ class Torch:
 class CopyingStep(megaaot.torch.Step):
     """It really records and loads, but its graph only copies the weight `w` to the output."""
 
-    bundle = arena = None
+    dims = None
 
     def tensors(self):
         return {"w": torch.ones(4)}
 
     def __call__(self, *args):
-        if self.bundle is None:
-            self.load(_call.Call(self._names, args, {}))
+        call = _call.Call(self._names, args, {})
+        if call.dims() != self.dims:
+            self.dims, self.bundle, self.arena = call.dims(), None, None
+            self.load(call)
         lib = _library.library()
         for name, tensor in self.given.items():
             lib.megaaot_write_tensor(

@@ -1,9 +1,10 @@
 // Loads bundles of one program, launches each once, and prints a line of JSON for each.
 //
-//     loads LOCK STEPS [FIRST COUNT DIM...]
+//     loads [--prefetch] LOCK STEPS [FIRST COUNT DIM...]
 //
 // The DIMs take COUNT values in turn, from FIRST. Every bundle stays loaded. After its first step
-// each takes STEPS more, which give `step_ms`.
+// each takes STEPS more, which give `step_ms`. With --prefetch, the first is requested before the
+// context is made, and `ready_ms` is only what was left to do.
 #include <string.h>
 
 #include "tools/benchmarks/gpu/support.h"
@@ -34,17 +35,18 @@ static double time_steps(megaaot_graph *graph, long steps) {
     return now_ms() - start;
 }
 
-static void measure(const char *lock, long steps, char **dims, long value) {
-    megaaot_request *request;
+// One request serves every shape, so the lock file is read once.
+static void ask(megaaot_request **request, const char *lock, char **dims, long value) {
+    if (!*request) megaaot_request_from_lock(lock, request);
+    for (; *dims; dims++) megaaot_request_dim(*request, *dims, value);
+    megaaot_request_on_event(*request, hear, NULL);
+}
+
+static void measure(double start, megaaot_request *request, long steps) {
     megaaot_bundle *bundle;
     megaaot_graph *graph;
-    const double start = now_ms();
-    megaaot_request_from_lock(lock, &request);
-    for (; *dims; dims++) megaaot_request_dim(request, *dims, value);
-    megaaot_request_on_event(request, hear, NULL);
     check(megaaot_load(request, &bundle));
     check(megaaot_find_graph(bundle, "step", &graph));
-    megaaot_request_free(request);
     const double ready = now_ms();
     fill(bundle);
     const double fill_ms = now_ms() - ready, first_ms = time_steps(graph, 1),
@@ -56,10 +58,24 @@ static void measure(const char *lock, long steps, char **dims, long value) {
 }
 
 int main(int argc, char **argv) {
-    require(argc == 3 || argc > 5, "usage: loads LOCK STEPS [FIRST COUNT DIM...]");
+    const int prefetches = argc > 1 && strcmp(argv[1], "--prefetch") == 0;
+    argc -= prefetches;
+    argv += prefetches;
+    require(argc == 3 || argc > 5, "usage: loads [--prefetch] LOCK STEPS [FIRST COUNT DIM...]");
     const long steps = strtol(argv[2], NULL, 10), first = argc > 3 ? strtol(argv[3], NULL, 10) : 0,
                count = argc > 3 ? strtol(argv[4], NULL, 10) : 1;
+    char **dims = argv + (argc > 3 ? 5 : 3);
+    megaaot_request *request = NULL;
+    if (prefetches) {
+        ask(&request, argv[1], dims, first);
+        check(megaaot_prefetch(request, NULL));
+    }
     make_context();
-    for (long i = 0; i < count; i++) measure(argv[1], steps, argv + (argc > 3 ? 5 : 3), first + i);
+    for (long i = 0; i < count; i++) {
+        const double start = now_ms();
+        ask(&request, argv[1], dims, first + i);
+        measure(start, request, steps);
+    }
+    megaaot_request_free(request);
     return 0;
 }

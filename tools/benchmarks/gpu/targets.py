@@ -41,20 +41,20 @@ def profile(title: str, loads: list[Json]) -> None:
     detail(f"  request {request:.2f}; load: {', '.join(phases)}")
 
 
-def load(shop: Workshop, lock: Path, *words: object, steps: int = 0) -> list[Json]:
-    started, loads = shop.run(HERE / "loads", lock, steps, *words)
+def load(shop: Workshop, *words: object, shares: bool = False) -> list[Json]:
+    started, loads = shop.run(HERE / "loads", *words, env={"MEGAAOT_SHARE_MODULES": int(shares)})
     return [one | {"process_ms": 1e3 * (one["first_step_at"] - started)} for one in loads]
 
 
 def regression(shop: Workshop, runs: int) -> None:
     lock = shop.build(REGRESSION)
-    print("        the regression example has no target")
-    profile("batch 1797", [load(shop, lock, 1797, 1, "batch")[0] for _ in range(runs)])
+    detail("the regression example, which has no target")
+    profile("batch 1797", [load(shop, lock, 0, 1797, 1, "batch")[0] for _ in range(runs)])
 
 
 def recorded(model: str, limit_ms: float, shop: Workshop, runs: int) -> None:
     lock, said = shop.recording(model)
-    loads = [load(shop, lock)[0] for _ in range(runs)]
+    loads = [load(shop, lock, 0)[0] for _ in range(runs)]
     at_most(f"{model} {shop.size}, request to ready, ms", median(loads, "ready_ms"), limit_ms)
     profile(model, loads)
     at_most(f"{model} {shop.size}, MB stored", said["bundles"][0]["stored_bytes"] / 1e6, 1)
@@ -62,22 +62,25 @@ def recorded(model: str, limit_ms: float, shop: Workshop, runs: int) -> None:
 
 def process(shop: Workshop, runs: int) -> None:
     lock, _ = shop.recording("compiled")
-    empties, loads = [], []
+    empties: list[float] = []
+    plain: list[Json] = []
+    prefetched: list[Json] = []
     for _ in range(runs):
         started, (said,) = shop.run(HERE / "empty")
         empties.append(1e3 * (said["ready_at"] - started))
-        loads += load(shop, lock, steps=10)
-    ours = statistics.median(one["process_ms"] - one["fill_ms"] for one in loads)
-    empty, step = statistics.median(empties), median(loads, "step_ms")
-    what = "C, process start to first step, over an empty program and a step"
-    at_most(what, ours / (empty + step), 1.3)
-    spread = f"{min(empties):.1f} to {max(empties):.1f}"
-    detail(f"ms: megaaot {ours:.1f}, the empty program {empty:.1f} ({spread}), a step {step:.2f}")
-    profile("compiled", loads)
+        plain += load(shop, lock, 10)
+        prefetched += load(shop, "--prefetch", lock, 10)
+    empty, spread = statistics.median(empties), f"{min(empties):.1f} to {max(empties):.1f}"
+    for title, loads in (("no prefetch", plain), ("prefetched", prefetched)):
+        ours = statistics.median(one["process_ms"] - one["fill_ms"] for one in loads)
+        step = median(loads, "step_ms")
+        what = f"C, {title}, process start to first step, over an empty program and a step"
+        at_most(what, ours / (empty + step), 1.3)
+        detail(f"ms: megaaot {ours:.1f}, the empty program {empty:.1f} ({spread}), step {step:.2f}")
+        profile(title, loads)
 
 
-def shapes(shop: Workshop, runs: int, title: str, lock: Path, *dims: str) -> None:
-    processes = [load(shop, lock, FIRST_BATCH, SHAPES, *dims) for _ in range(runs)]
+def show_shapes(title: str, processes: list[list[Json]]) -> None:
     by_shape = list(zip(*processes, strict=True))
     costs = [statistics.median(x["ready_ms"] + x["first_step_ms"] for x in xs) for xs in by_shape]
     worst = max(costs[1:])
@@ -88,6 +91,12 @@ def shapes(shop: Workshop, runs: int, title: str, lock: Path, *dims: str) -> Non
     )
     profile("the first", list(by_shape[0]))
     profile("the others", [one for same in by_shape[1:] for one in same])
+
+
+def shapes(shop: Workshop, runs: int, title: str, lock: Path, *dims: str) -> None:
+    words = [lock, 0, FIRST_BATCH, SHAPES, *dims]
+    show_shapes(title, [load(shop, *words) for _ in range(runs)])
+    show_shapes(f"{title}, sharing modules", [load(shop, *words, shares=True) for _ in range(runs)])
 
 
 def built_shapes(shop: Workshop, runs: int) -> None:
@@ -106,7 +115,7 @@ def nodes(shop: Workshop, runs: int) -> None:
     loads: dict[int, list[Json]] = {1000: [], 10000: []}
     for _ in range(runs):
         for count, seen in loads.items():
-            seen += load(shop, lock, count, 1, "nodes")
+            seen += load(shop, lock, 0, count, 1, "nodes")
     few, many = (median(seen, "ready_ms") for seen in loads.values())
     at_most("10,000 nodes over 1,000, request to ready", many / few, 12)
     for count, seen in loads.items():
