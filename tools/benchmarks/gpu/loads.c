@@ -42,7 +42,7 @@ static void ask(megaaot_request **request, const char *lock, char **dims, long v
     megaaot_request_on_event(*request, hear, NULL);
 }
 
-static void measure(double start, megaaot_request *request, long steps) {
+static megaaot_bundle *measure(double start, megaaot_request *request, long steps) {
     megaaot_bundle *bundle;
     megaaot_graph *graph;
     check(megaaot_load(request, &bundle));
@@ -55,6 +55,7 @@ static void measure(double start, megaaot_request *request, long steps) {
            "%.6f, \"step_ms\": %.6f, \"load\": %s}\n",
            ready - start, fill_ms, first_ms, first_at,
            steps ? time_steps(graph, steps) / (double)steps : first_ms, load_event);
+    return bundle;
 }
 
 int main(int argc, char **argv) {
@@ -66,6 +67,8 @@ int main(int argc, char **argv) {
                count = argc > 3 ? strtol(argv[4], NULL, 10) : 1;
     char **dims = argv + (argc > 3 ? 5 : 3);
     megaaot_request *request = NULL;
+    megaaot_bundle **bundles = calloc((size_t)count, sizeof(megaaot_bundle *));
+    require(bundles != NULL, "there is no memory for that COUNT");
     if (prefetches) {
         ask(&request, argv[1], dims, first);
         check(megaaot_prefetch(request, NULL));
@@ -74,8 +77,10 @@ int main(int argc, char **argv) {
     for (long i = 0; i < count; i++) {
         const double start = now_ms();
         ask(&request, argv[1], dims, first + i);
-        measure(start, request, steps);
+        bundles[i] = measure(start, request, steps);
     }
+    for (long i = 0; i < count; i++) megaaot_unload(bundles[i]);
+    free(bundles);
     megaaot_request_free(request);
     return 0;
 }
