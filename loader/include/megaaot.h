@@ -40,7 +40,7 @@
  *   used in the child.
  * - The library never prints, exits, aborts, installs a signal handler or, unasked, changes the
  *   environment. It may start threads, with all signals blocked, to put a time limit on filesystems
- * and ranks.
+ *   and ranks, and to prefetch.
  */
 #ifndef MEGAAOT_H
 #define MEGAAOT_H
@@ -131,6 +131,8 @@ megaaot_status megaaot_request_bind(megaaot_request *request, const char *name,
  *     trusted_keys  MEGAAOT_TRUSTED_KEYS   none   if set, only what these keys signed is loaded
  *     timeout       MEGAAOT_TIMEOUT        30s    the longest wait for all the caches together
  *     rank_timeout  MEGAAOT_RANK_TIMEOUT   10m    the longest wait for the other ranks to come
+ *     graphs        MEGAAOT_GRAPHS         whole  or block, or off: see GRAPH MODES
+ *     share_modules MEGAAOT_SHARE_MODULES  0      1 shares machine code with bundles that also do
  *     events        MEGAAOT_EVENTS         none   a file to append events to; %r rank, %p pid
  */
 megaaot_status megaaot_request_option(megaaot_request *request, const char *name,
@@ -142,6 +144,20 @@ typedef void megaaot_event_callback(const char *name, const char *json, void *us
 megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_callback *callback,
                                         void *user);
 
+/* Starts to read, verify and decompress the request's bundle on another thread, and returns. Call
+ * it just before making the CUDA context, so that the two overlap. It makes no CUDA call.
+ *
+ * `arch` is the GPU's, such as "sm_90". NULL means each that the lock file has for these values.
+ *
+ * The next load of that bundle through this request waits for the thread, and uses its work if the
+ * local cache still holds the same bytes. So the load's result is what it would have been anyway,
+ * and the load reports any miss or fault, and sends the events. A failure here, unlike the others,
+ * isn't remembered, and can be ignored.
+ *
+ * The request can be changed at any time, and prefetched again for other values. Freeing it waits
+ * for its threads, and fork waits for all. */
+megaaot_status megaaot_prefetch(megaaot_request *request, const char *arch);
+
 /* RANKS -----------------------------------------------------------------------------------------
  *
  * A bundle's collectives name *communicators*, usually just "world", and are bound to live ones at
@@ -149,9 +165,9 @@ megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_
  *
  * - megaaot_load is collective. All ranks must make their loads together, and in one order. A rank
  *   that lacks its bundle is sent it by one that holds it. The ranks may differ in their dims, but
- *   not in their program, config, parameters or collectives. The load succeeds on all or on none,
- *   and the message names the rank at fault. MEGAAOT_MISS, on all, means that no rank holds a sound
- *   copy of a bundle that one wants.
+ *   not in their program, config, parameters, collectives or graph mode. The load succeeds on all
+ *   or on none, and the message names the rank at fault. MEGAAOT_MISS, on all, means that no rank
+ *   holds a sound copy of a bundle that one wants.
  * - All ranks must launch graphs with the same collectives, in one order.
  * - No wait for other ranks lasts longer than the timeout. After that, or when NCCL reports a lost
  *   peer, the communicator is *broken* for good, and every later load, launch and meeting fails.
@@ -290,6 +306,36 @@ megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, mega
  *
  * With several ranks, a graph that has collectives waits while four earlier ones are unfinished. */
 megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream);
+
+/* GRAPH MODES -----------------------------------------------------------------------------------
+ *
+ * The option `graphs` says what a load makes of each graph. megaaot_launch runs all of it, with the
+ * same results, in every mode.
+ *
+ *     whole  One CUDA graph.
+ *     block  One CUDA graph for each *block*: a use of a manifest's layer, or the steps between two
+ *            of those. A recorded bundle has no layers, and is refused.
+ *     off    No CUDA graph, for debugging. A launch runs the steps one by one and waits for each,
+ *            so an error names the step that caused it. It may allocate.
+ *
+ * With `block` or `off`, a trainer can run its own code between the blocks:
+ *
+ *     for (size_t i = 0; (name = megaaot_block_name(step, i)); i++) {
+ *         before(name, stream);
+ *         if (megaaot_launch_block(step, i, stream)) die(megaaot_last_error());
+ *         after(name, stream);
+ *     }
+ */
+
+/* A block's name, such as "blocks.3.forward", or "" for steps that are in no layer. NULL past the
+ * last. Names can repeat. They hold as long as the bundle. */
+const char *megaaot_block_name(const megaaot_graph *graph, size_t index);
+
+/* Queues one block, as megaaot_launch does a graph. Once block 0 is launched, the bundle refuses
+ * any launch but that of the next block on the same stream, until the last. If CUDA or NCCL fails
+ * on the way, the graph has run in part: it can only be started again, and if it has collectives
+ * its communicators are broken. */
+megaaot_status megaaot_launch_block(megaaot_graph *graph, size_t index, struct CUstream_st *stream);
 
 #ifdef __cplusplus
 }
