@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from megaaot import _history
 from megaaot._errors import Error
 from megaaot._library import CTensor, Layout, c_tensors, library
 
@@ -90,6 +91,7 @@ class Request(Handle):
         self._own(library().megaaot_request_free)
         create = library().megaaot_request_from_arena
         create(name.encode(), source, len(source), arena.pointer, self.pointer)
+        library().megaaot_request_on_event(self.pointer, _history.CALLBACK, None)
         for dim, size in dims.items():
             library().megaaot_request_dim(self.pointer, dim.encode(), size)
         for field, value in config.items():

@@ -72,6 +72,7 @@ class CCollective(ctypes.Structure):
 
 
 CallFunction = ctypes.CFUNCTYPE(c_int, POINTER(Call), c_void_p)
+EventCallback = ctypes.CFUNCTYPE(None, c_char_p, c_char_p, c_void_p)
 EnvCallback = ctypes.CFUNCTYPE(None, c_char_p, c_char_p, c_char_p, c_void_p)
 
 _HANDLE, _OUT, _TEXT = c_void_p, POINTER(c_void_p), c_char_p
@@ -108,6 +109,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "request_float": (_HANDLE, _TEXT, c_double),
     "request_from_arena": (_TEXT, _TEXT, c_size_t, _HANDLE, _OUT),
     "request_int": (_HANDLE, _TEXT, c_int64),
+    "request_on_event": (_HANDLE, EventCallback, c_void_p),
     "request_option": (_HANDLE, _TEXT, _TEXT),
     "request_saved_area": (_HANDLE, c_int),
     "request_string": (_HANDLE, _TEXT, _TEXT),

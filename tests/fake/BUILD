@@ -11,6 +11,7 @@ cc_binary(
         "driver.h",
         "graph.cc",
         "library.cc",
+        "measuring.cc",
         "plain.cc",
         "recording.cc",
         "streams.cc",

@@ -35,6 +35,11 @@ python_test(
 )
 
 python_test(
+    name = "bench_test",
+    data = PROGRAMS + RECORDING,
+)
+
+python_test(
     name = "library_test",
     data = [
         "conftest.py",
@@ -166,11 +171,13 @@ sh_test(
     srcs = ["run.sh"],
     data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GPT2 + RANKS + RECORDING + [
         ":kernels_test",
+        "//examples/regression:manifest",
         "//tests:conftest.py",
         "//tests/kernels:cases",
         "//tests/programs:foreign",
         "//tests/programs:gpt2_124m",
         "//tests/programs:launch_bundles",
+        "//tools/benchmarks/gpu",
         "//tools/command:megaaot",
     ],
     tags = ["manual"],

@@ -147,6 +147,9 @@ class Library:
     def megaaot_request_from_arena(self, name, source, size, arena, handle):
         self.give(handle, {b" name": name, b" source": source})
 
+    def megaaot_request_on_event(self, handle, callback, user):
+        pass
+
     def megaaot_request_option(self, handle, name, value):
         pass
 

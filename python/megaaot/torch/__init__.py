@@ -11,10 +11,11 @@ Import this before any GPU work: a kernel can be recorded only if its module was
 docs/pytorch.md and docs/blocks.md are the manual.
 """
 
+from megaaot.torch._bench import bench
 from megaaot.torch._block.forward import block
 from megaaot.torch._settings import start_watching, stop_watching
 from megaaot.torch._step import Step, step
 
-__all__ = ["Step", "block", "step", "stop_watching"]
+__all__ = ["Step", "bench", "block", "step", "stop_watching"]
 
 start_watching()
