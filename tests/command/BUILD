@@ -68,3 +68,8 @@ python_test(
         "//python",
     ],
 )
+
+python_test(
+    name = "completion_test",
+    data = ["terminal.py"],
+)

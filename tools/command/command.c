@@ -18,7 +18,7 @@ static const Option common_options[] = {
     {0},
 };
 
-static const Option *option_of(const Command *command, size_t index) {
+const Option *command_option(const Command *command, size_t index) {
     size_t own = 0;
     while (command->options && command->options[own].name) own++;
     const Option *option = index < own ? &command->options[index] : &common_options[index - own];
@@ -33,7 +33,7 @@ static Status find_option(Pool *pool, const Command *command, const char *argume
     *attached = argument[length] ? argument + length + is_long : NULL;
     Suggestion suggestion = {.wanted = pool_copy(pool, argument, strcspn(argument, "="))};
     NEED(suggestion.wanted);
-    for (size_t i = 0; (*found = option_of(command, i)); i++) {
+    for (size_t i = 0; (*found = command_option(command, i)); i++) {
         const char *spelt = pool_format(pool, "--%s", (*found)->name);
         NEED(spelt);
         if (is_long ? strcmp(spelt, suggestion.wanted) == 0 : argument[1] == (*found)->letter)
@@ -101,12 +101,12 @@ void command_help(const Command *command) {
     if (command->details) printf("%s\n", command->details);
     printf("\n");
     const Option *option;
-    for (size_t i = 0; (option = option_of(command, i)); i++) {
+    for (size_t i = 0; (option = command_option(command, i)); i++) {
         char spelt[64];
         snprintf(spelt, sizeof spelt, "%s--%s %s",
                  option->letter ? (char[]){'-', option->letter, ',', ' ', '\0'} : "", option->name,
                  option->value ? option->value : "");
-        printf("  %-24s%s\n", spelt, option->help);
+        printf("  %-25s%s\n", spelt, option->help);
     }
 }
 

@@ -6,7 +6,7 @@
 
 typedef struct {
     const char *name;  // without its dashes
-    const char *value; // what to call its value in the help; NULL for a switch
+    const char *value; // its name in the help, or its choices as "a|b"; NULL for a switch
     const char *help;
     bool repeats;
     char letter;
@@ -35,9 +35,17 @@ typedef struct {
 } Command;
 
 extern const Command build_command, fetch_command, inspect_command, run_command, keygen_command,
-    record_command, replay_command, env_command, bench_command, compare_command;
+    record_command, replay_command, env_command, bench_command, compare_command, completion_command;
 extern const Command list_command, stats_command, verify_command, push_command, gc_command,
     pin_command, unpin_command;
+
+// The first word of the commands that have two.
+#define COMMAND_GROUP "cache"
+// In the order of the overview. It ends with NULL.
+extern const Command *const commands[];
+
+// The command's own options, then those that all take. NULL past the last.
+const Option *command_option(const Command *command, size_t index);
 
 // Sets `wants_help`, and stops, at --help.
 Status invocation_parse(const Command *command, char **arguments, Invocation *call,

@@ -6,18 +6,21 @@
 #include "tools/command/command.h"
 #include "tools/command/output.h"
 
-static const Command *const commands[] = {
-    &build_command, &record_command,  &replay_command, &fetch_command,  &inspect_command,
-    &run_command,   &list_command,    &stats_command,  &verify_command, &push_command,
-    &gc_command,    &pin_command,     &unpin_command,  &keygen_command, &env_command,
-    &bench_command, &compare_command,
+const Command *const commands[] = {
+    &build_command, &record_command,  &replay_command,
+    &fetch_command, &inspect_command, &run_command,
+    &list_command,  &stats_command,   &verify_command,
+    &push_command,  &gc_command,      &pin_command,
+    &unpin_command, &keygen_command,  &env_command,
+    &bench_command, &compare_command, &completion_command,
+    NULL,
 };
 
 static void overview(FILE *to) {
     fputs("megaaot compiles GPU training steps ahead of time, and caches them.\n\n"
           "usage: megaaot COMMAND [ARGUMENTS] [OPTIONS]\n\n",
           to);
-    for (size_t i = 0; i < LENGTH(commands); i++)
+    for (size_t i = 0; commands[i]; i++)
         if (commands[i]->summary)
             fprintf(to, "  %-15s%s\n", commands[i]->name, commands[i]->summary);
     fputs("\n`megaaot COMMAND --help` says more, and `megaaot --version` gives the version.\n"
@@ -44,7 +47,7 @@ static Status dispatch(Pool *pool, char **words) {
         overview(stderr);
         return FAILURE(STATUS_INVALID, "name a command");
     }
-    const bool is_group = strcmp(words[0], "cache") == 0 && words[1];
+    const bool is_group = strcmp(words[0], COMMAND_GROUP) == 0 && words[1];
     if (is_help(words[is_group])) {
         overview(stdout);
         return STATUS_OK;
@@ -56,7 +59,7 @@ static Status dispatch(Pool *pool, char **words) {
     Suggestion suggestion = {.wanted = is_group ? pool_format(pool, "%s %s", words[0], words[1])
                                                 : words[0]};
     NEED(suggestion.wanted);
-    for (size_t i = 0; i < LENGTH(commands); i++) {
+    for (size_t i = 0; commands[i]; i++) {
         if (strcmp(commands[i]->name, suggestion.wanted) == 0)
             return run_command_with(pool, commands[i], words + 1 + is_group);
         if (commands[i]->summary) suggestion_offer(&suggestion, commands[i]->name);

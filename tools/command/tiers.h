@@ -6,7 +6,7 @@
 #include "tools/command/command.h"
 
 #define TIER_OPTION(by_default)                                                                    \
-    {.name = "tier", .value = "WHICH", .help = "local, shared or all (" by_default ")"}
+    {.name = "tier", .value = "local|shared|all", .help = "which caches (" by_default ")"}
 
 typedef struct {
     const Invocation *call;
