@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "aot/compile/toolkit_search.h"
 #include "base/digest.h"
 #include "base/file.h"
 
@@ -13,39 +14,20 @@
 
 static const char *const library_names[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
 
-// Leaves `handle` NULL if the toolkit at `root` has no NVRTC.
-static Status open_below(Pool *pool, const char *root, void **handle) {
-    static const char *const folders[] = {"targets/x86_64-linux/lib", "lib64", "lib"};
-    for (size_t i = 0; root && root[0] && i < LENGTH(folders) * LENGTH(library_names); i++) {
-        const char *path = pool_format(pool, "%s/%s/%s", root, folders[i % LENGTH(folders)],
-                                       library_names[i / LENGTH(folders)]);
-        char real[PATH_MAX];
-        NEED(path);
-        if (realpath(path, real)) return library_open(real, handle);
-    }
-    return STATUS_OK;
-}
-
 static Status open_library(Pool *pool, const Settings *settings, void **handle) {
-    const char *named = settings_get(settings, SETTING_TOOLKIT);
-    const char *roots[] = {getenv("CUDA_HOME"), getenv("CUDA_PATH"), getenv("CONDA_PREFIX"),
-                           "/usr/local/cuda"};
-    *handle = NULL;
-    if (named) {
-        TRY(open_below(pool, named, handle));
-        return *handle ? STATUS_OK
-                       : FAILURE(STATUS_ENVIRONMENT,
-                                 "MEGAAOT_TOOLKIT is %s, which has no libnvrtc.so.13 or .12 in "
-                                 "lib, lib64 or targets/x86_64-linux/lib",
-                                 named);
-    }
-    for (size_t i = 0; i < LENGTH(roots) && !*handle; i++) TRY(open_below(pool, roots[i], handle));
-    for (size_t i = 0; i < LENGTH(library_names) && !*handle; i++)
-        library_open(library_names[i], handle);
-    return *handle
-               ? STATUS_OK
-               : FAILURE(STATUS_ENVIRONMENT, "cannot find NVRTC; install CUDA 12 or 13 (no GPU is "
-                                             "needed), and set MEGAAOT_TOOLKIT to its directory");
+    const char *named = settings_get(settings, SETTING_TOOLKIT), *path;
+    TRY(toolkit_search(pool, settings, "nvrtc", &path));
+    if (path) return library_open(path, handle);
+    if (named)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "MEGAAOT_TOOLKIT is %s, which has no libnvrtc.so.13 or .12; name a CUDA "
+                       "toolkit, a conda prefix, or a Python environment with NVIDIA's packages",
+                       named);
+    for (size_t i = 0; i < LENGTH(library_names); i++)
+        if (library_open(library_names[i], handle) == STATUS_OK) return STATUS_OK;
+    return FAILURE(STATUS_ENVIRONMENT,
+                   "cannot find NVRTC; install megaaot's wheel with [cuda13] or [cuda12], or set "
+                   "MEGAAOT_TOOLKIT to the directory of CUDA 12 or 13 (no GPU is needed)");
 }
 
 typedef struct {
@@ -85,7 +67,8 @@ static Status identify(Pool *pool, const struct link_map *library, Toolkit *tool
 
 static Status find_neighbours(Pool *pool, const char *library, Toolkit *toolkit) {
     char real[PATH_MAX];
-    const char *folder = path_directory(pool, realpath(library, real) ? real : library);
+    NEED(toolkit->path = pool_string(pool, realpath(library, real) ? real : library));
+    const char *folder = path_directory(pool, toolkit->path);
     NEED(folder);
     // NVRTC opens this by name when it first compiles, and the search path may hold another
     // release's.
@@ -94,19 +77,12 @@ static Status find_neighbours(Pool *pool, const char *library, Toolkit *toolkit)
     void *handle;
     NEED(builtins);
     if (file_is_regular(builtins)) TRY(library_open(builtins, &handle));
-    static const char *const headers[] = {"../include", "../include/cccl"};
-    for (size_t i = 0; i < LENGTH(headers); i++) {
-        const char *path = path_join(pool, folder, headers[i]);
-        NEED(path);
-        APPEND(pool, toolkit->include, toolkit->include_count, path);
-    }
-    static const char *const assemblers[] = {"../bin/ptxas", "../../../bin/ptxas"};
-    toolkit->ptxas = "ptxas";
-    for (size_t i = LENGTH(assemblers); i-- > 0;) {
-        const char *path = path_join(pool, folder, assemblers[i]);
-        NEED(path);
-        if (file_is_regular(path)) toolkit->ptxas = path;
-    }
+    ToolkitFiles files;
+    TRY(toolkit_files(pool, toolkit->path, &files));
+    toolkit->include = files.include;
+    toolkit->include_count = files.include_count;
+    toolkit->has_headers = files.has_headers;
+    toolkit->ptxas = files.ptxas ? files.ptxas : "ptxas";
     return STATUS_OK;
 }
 
@@ -124,4 +100,17 @@ Status toolkit_open(Pool *pool, const Settings *settings, Toolkit *toolkit) {
             "NVRTC doesn't give its version; set MEGAAOT_TOOLKIT to a CUDA toolkit that works");
     TRY(identify(pool, library, toolkit));
     return find_neighbours(pool, library->l_name, toolkit);
+}
+
+Status toolkit_open_cupti(void **handle) {
+    Pool pool = {0};
+    const char *path;
+    Status status = toolkit_search(&pool, &(Settings){0}, "cupti", &path);
+    if (!status)
+        status = path ? library_open(path, handle)
+                      : FAILURE(STATUS_ENVIRONMENT,
+                                "recording needs CUPTI; install megaaot's wheel with [cuda13] or "
+                                "[cuda12], or put libcupti.so.13 or .12 on the library path");
+    pool_free(&pool);
+    return status;
 }

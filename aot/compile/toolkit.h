@@ -3,6 +3,7 @@
 #define AOT_COMPILE_TOOLKIT_H
 
 #include <nvrtc.h>
+#include <stdbool.h>
 
 #include "base/library.h"
 #include "base/settings.h"
@@ -28,14 +29,18 @@ typedef struct {
 
 typedef struct {
     Nvrtc nvrtc;
+    const char *path; // of the library
     int major, minor;
     // The same for every copy of one release of NVRTC, and different for every other release.
     const char *identity;
     const char **include;
     size_t include_count;
+    bool has_headers;           // all those of a whole toolkit
     const char *ptxas, *python; // paths, or names on PATH. Either may not be there
 } Toolkit;
 
 Status toolkit_open(Pool *pool, const Settings *settings, Toolkit *toolkit);
+// For when the dynamic linker has no CUPTI: looks where NVRTC is looked for.
+Status toolkit_open_cupti(void **handle);
 
 #endif

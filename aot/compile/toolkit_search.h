@@ -1,0 +1,22 @@
+// Where CUDA is installed: a toolkit, a conda prefix, or NVIDIA's pip packages.
+#ifndef AOT_COMPILE_TOOLKIT_SEARCH_H
+#define AOT_COMPILE_TOOLKIT_SEARCH_H
+
+#include <stdbool.h>
+
+#include "base/settings.h"
+
+typedef struct {
+    const char **include;
+    size_t include_count;
+    bool has_headers;  // the runtime's, the compiler's and CCCL's, which are packaged apart
+    const char *ptxas; // or NULL
+} ToolkitFiles;
+
+// `library` is "nvrtc" or "cupti". `path` is the real path of its release 13 or 12, or NULL if that
+// is left to the dynamic linker. docs/installing.md gives the order.
+Status toolkit_search(Pool *pool, const Settings *settings, const char *library, const char **path);
+// What was installed with the library whose real path this is.
+Status toolkit_files(Pool *pool, const char *library_path, ToolkitFiles *files);
+
+#endif
