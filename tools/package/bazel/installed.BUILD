@@ -1,0 +1,5 @@
+exports_files([
+    "megaaot",
+    "build.sh",
+    "publish.sh",
+])
