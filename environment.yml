@@ -18,7 +18,10 @@ dependencies:
   - yaml=0.2.5
   - lmdb=0.9.24       # newer builds ship no liblmdb.a
   - libsodium=1.0.18  # newer builds ship no libsodium.a
-  # Tests and linters.
+  # Packaging.
+  - patchelf=0.19
+  # The wheel, tests and linters. `./dev tree` installs nothing from this line on.
+  - hatchling=1
   - gtest=1.17
   - python=3.12
   - numpy=2

@@ -1,13 +1,15 @@
 #!/bin/bash
-# ./dev package DIR: the command, the libraries, their headers and the Python package.
+# ./dev package DIR: the tree, and a wheel that holds it and the Python package.
 set -euo pipefail
+source tools/package/tree.sh
 out=$1
-libraries=(loader/libmegaaot.so loader/libmegaaot.a aot/record/libmegaaot_aot.so)
-bazel build --noshow_progress --show_result=0 //:megaaot //loader:libmegaaot.{so,a} \
-    //aot/record:libmegaaot_aot.so
-install -D -t "$out/bin" bazel-bin/tools/command/megaaot
-install -D -m 644 -t "$out/lib" "${libraries[@]/#/bazel-bin/}"
-install -D -m 644 -t "$out/include" loader/include/megaaot.h aot/record/include/megaaot_aot.h
-rm -rf "$out/python/megaaot"
-find python/megaaot \( -name '*.py' -o -name py.typed \) -exec install -D -m 644 {} "$out/{}" \;
-echo "Put $out/bin on PATH and $out/python on PYTHONPATH."
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+bazel build "${tree_build[@]}"
+make_tree bazel-bin "$work/tree"
+MEGAAOT_TREE=$work/tree python -m hatchling build -t wheel -d "$work" 2>"$work/log" ||
+    { cat "$work/log" >&2; exit 1; }
+wheel=$(echo "$work"/*.whl)
+install_tree "$work/tree" "$out"
+install -m 644 -t "$out" "$wheel"
+echo "Put $out/bin on PATH, or pip install $out/$(basename "$wheel")"

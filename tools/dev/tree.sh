@@ -1,0 +1,10 @@
+#!/bin/bash
+# ./dev tree DIR: the tree alone. The checkout may be about to go, so Bazel leaves no server and
+# no outputs behind.
+set -euo pipefail
+source tools/package/tree.sh
+work=$(mktemp -d)
+trap 'chmod -R u+w "$work" && rm -rf "$work"' EXIT
+bazel --batch --output_user_root="$work/bazel" build --symlink_prefix="$work/" "${tree_build[@]}"
+make_tree "$work/bin" "$work/tree"
+install_tree "$work/tree" "$1"
