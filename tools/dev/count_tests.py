@@ -1,5 +1,7 @@
 """Prints "N passed, N failed, N skipped" for the test cases in Bazel build event files.
 
+A file that ends in .xml is pytest's own report.
+
 A test program that crashed, timed out or did not build counts as a failure, whatever it reported.
 """
 
@@ -48,8 +50,14 @@ def count_run(events: Path) -> Counter[str]:
     return counts
 
 
+def count_file(path: Path) -> Counter[str]:
+    if path.suffix != ".xml":
+        return count_run(path)
+    return count_cases(path) if path.exists() else Counter(failed=1)
+
+
 def main() -> None:
-    counts = sum((count_run(Path(path)) for path in sys.argv[1:]), Counter[str]())
+    counts = sum((count_file(Path(path)) for path in sys.argv[1:]), Counter[str]())
     print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
 
 
