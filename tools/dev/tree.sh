@@ -5,6 +5,6 @@ set -euo pipefail
 source tools/package/tree.sh
 work=$(mktemp -d)
 trap 'chmod -R u+w "$work" && rm -rf "$work"' EXIT
-bazel --batch --output_user_root="$work/bazel" build --symlink_prefix="$work/" "${tree_build[@]}"
-make_tree "$work/bin" "$work/tree"
+bazel --batch --output_user_root="$work/bazel" build --symlink_prefix="$work/link-" "${tree_build[@]}"
+make_tree "$work/link-bin" "$work/tree"
 install_tree "$work/tree" "$1"
