@@ -14,7 +14,7 @@ try:
     library().megaaot_watch_modules()
 except megaaot.MachineError as error:
     print(error)
-print(*{line.split(None, 5)[5] for line in open("/proc/self/maps") if "libcupti" in line})
+print(*{line.split(None, 5)[5].strip() for line in open("/proc/self/maps") if "libcupti" in line})
 """
 
 
