@@ -67,6 +67,10 @@ Status blame_unit(const Batch *batch, const KernelSpec *kernel, const Task *task
     failure_set(0, "%s does not compile; %s log is above", kernel->source,
                 task->unit.sources->kind == SOURCE_CUDA ? "NVRTC's" : "its compiler's");
     failure_place(kernel->source_place);
+    if (strstr(log, "open source file") && !batch->toolkit->has_headers)
+        failure_append(". %s came without some of CUDA's headers; install megaaot's wheel with "
+                       "[cuda%d], or set MEGAAOT_TOOLKIT to a whole toolkit",
+                       batch->toolkit->path, batch->toolkit->major);
     if (strstr(log, "open source file"))
         failure_append(". List the header's directory under `include`. NVRTC has no host headers: "
                        "use <cuda/std/type_traits> for <type_traits>, and so on");

@@ -34,7 +34,7 @@ cc_binary(
     name = "libmegaaot.so",
     linkopts = [
         "-Wl,--version-script=$(location exports.lds)",
-        "-Wl,-soname,libmegaaot.so",
+        "-Wl,-soname,libmegaaot.so.1",
         "-Wl,-z,defs",
         # A thread that is stuck on a dead mount may outlive a dlclose.
         "-Wl,-z,nodelete",

@@ -32,8 +32,9 @@ static const char driver[] = "#pragma once\n"
 // The rest of CUB launches kernels from the host.
 #define CUB(name) "#include <cub/" name ".cuh>\n"
 // clang-format off
-static const char cub[] = CUB("block/block_adjacent_difference") CUB("block/block_discontinuity")
-    CUB("block/block_exchange") CUB("block/block_histogram") CUB("block/block_load")
+static const char cub[] = CUB("block/block_load") // first, or before CUDA 12.9 it includes Thrust
+    CUB("block/block_adjacent_difference") CUB("block/block_discontinuity")
+    CUB("block/block_exchange") CUB("block/block_histogram")
     CUB("block/block_merge_sort") CUB("block/block_radix_sort") CUB("block/block_reduce")
     CUB("block/block_scan") CUB("block/block_store") CUB("warp/warp_exchange") CUB("warp/warp_load")
     CUB("warp/warp_merge_sort") CUB("warp/warp_reduce") CUB("warp/warp_scan") CUB("warp/warp_store");

@@ -18,6 +18,7 @@ cc_library(
     ],
     deps = [
         "//aot",
+        "//aot/compile",
         "//aot/passes",
         "//base",
         "//bundle",
@@ -32,7 +33,7 @@ cc_binary(
     name = "libmegaaot_aot.so",
     linkopts = [
         "-Wl,--version-script=$(location //loader:exports.lds)",
-        "-Wl,-soname,libmegaaot_aot.so",
+        "-Wl,-soname,libmegaaot_aot.so.1",
         "-Wl,-z,defs",
         # CUPTI, and a thread that is stuck on a dead mount, may outlive a dlclose.
         "-Wl,-z,nodelete",

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "aot/compile/toolkit.h"
 #include "aot/record/cupti.h"
 #include "aot/record/libraries.h"
 #include "base/text.h"
@@ -92,10 +93,7 @@ static Status open_cupti(void) {
     for (size_t i = 0; i < LENGTH(names) && !handle; i++)
         handle = dlopen(names[i], RTLD_LAZY | RTLD_NOLOAD);
     for (size_t i = 0; i < LENGTH(names) && !handle; i++) library_open(names[i], &handle);
-    if (!handle)
-        return FAILURE(
-            STATUS_ENVIRONMENT,
-            "recording needs CUPTI; put the CUDA toolkit's libcupti.so on the library path");
+    if (!handle) TRY(toolkit_open_cupti(&handle));
     return library_bind(handle, "CUPTI", symbols, LENGTH(symbols), &cupti);
 }
 

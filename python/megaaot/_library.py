@@ -134,9 +134,9 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
 
 
 def library_path() -> str:
-    """In MEGAAOT_LIBRARY, in the tree that `./dev package` makes, or on the library path."""
-    name = "libmegaaot_aot.so"
-    packaged = Path(__file__).resolve().parents[2] / "lib" / name
+    """In MEGAAOT_LIBRARY, in this package, or on the library path."""
+    name = "libmegaaot_aot.so.1"
+    packaged = Path(__file__).parent / "lib" / name
     return os.environ.get("MEGAAOT_LIBRARY") or (str(packaged) if packaged.exists() else name)
 
 
@@ -152,7 +152,7 @@ def library() -> ctypes.CDLL:
     try:
         loaded = ctypes.CDLL(library_path())
     except OSError as error:
-        raise MachineError(f"{error}; use the package that `./dev package DIR` makes") from None
+        raise MachineError(f"{error}; install the wheel that `./dev package DIR` makes") from None
     for name, arguments in _CHECKED.items():
         function = getattr(loaded, f"megaaot_{name}")
         function.argtypes, function.errcheck = arguments, _raise_for

@@ -1,6 +1,5 @@
 """Steps recorded in one process train in another as the plain function does."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -98,7 +97,9 @@ def test_a_step_recorded_in_pytorch_trains_from_c_and_from_the_command(recorder)
 def test_the_cuda_example_records_once_and_then_loads(recorder):
     if not shutil.which("nvcc"):
         pytest.skip("there is no nvcc")
-    top, folder = recorder.top, os.path.dirname(recorder.env["MEGAAOT_LIBRARY"])
+    top, folder = recorder.top, recorder.directory
+    for name in ("libmegaaot_aot.so", "libmegaaot_aot.so.1"):
+        (folder / name).symlink_to(recorder.env["MEGAAOT_LIBRARY"])
     flags = [
         f"-I{top}/loader/include",
         f"-I{top}/aot/record/include",
