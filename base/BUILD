@@ -9,6 +9,7 @@ cc_library(
     ],
     visibility = ["//:__subpackages__"],
     deps = [
+        "@deps//:nvtx",
         "@deps//:xxhash",
         "@deps//:yaml",
     ],

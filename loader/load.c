@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/phase.h"
 #include "loader/agree.h"
 
 _Static_assert(MEGAAOT_INVALID == (int)STATUS_INVALID && MEGAAOT_MISS == (int)STATUS_MISS &&
@@ -182,7 +183,7 @@ megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bun
                  .bundle = *bundle ? *bundle : &spare,
                  .vote = {.communicators = &request->communicators}};
     if (!*bundle) vote_note(&load.vote, NO_MEMORY());
-    const Status status = load_bundle(&load);
+    const Status status = PHASE("load", load_bundle(&load));
     if (status) {
         megaaot_unload(*bundle);
         *bundle = NULL;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/phase.h"
 #include "loader/prefetch.h"
 
 void events_scope(Events *events, const char *program, Digest key) {
@@ -100,6 +101,12 @@ static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Diges
     return STATUS_MISS;
 }
 
+static Status find(Cache *cache, Pool *pool, const Wanted *wanted, const Query *query,
+                   Found *found) {
+    if (prefetch_claim(wanted->prefetches, cache, pool, query, found)) return STATUS_OK;
+    return cache_find(cache, pool, query, &found->hit);
+}
+
 Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
     Digest keys[TARGET_CHOICES_MAX];
     Query query = {.name = wanted->identity.name,
@@ -110,9 +117,7 @@ Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
     TRY(wanted_keys(pool, wanted, keys, &query.key_count));
     events_scope(cache->events, query.name, keys[0]);
     found->lock = wanted->lock;
-    Status status = prefetch_claim(wanted->prefetches, cache, pool, &query, found)
-                        ? STATUS_OK
-                        : cache_find(cache, pool, &query, &found->hit);
+    Status status = PHASE("lookup", find(cache, pool, wanted, &query, found));
     if (status == STATUS_OK) {
         events_scope(cache->events, found->bundle.identity.name, found->bundle.key.digest);
         EVENT(cache->events, "aot_cache_hit", ATTRIBUTE("aot_path", value_string(found->hit.path)));

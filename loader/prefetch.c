@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/phase.h"
 #include "base/thread.h"
 #include "loader/load.h"
 
@@ -76,8 +77,8 @@ static void hold_event(const char *name, const char *json, void *user) { hold(us
 
 static void *run(void *argument) {
     Prefetch *prefetch = argument;
-    prefetch->status =
-        cache_find(&prefetch->cache, &prefetch->pool, &prefetch->query, &prefetch->found.hit);
+    prefetch->status = PHASE("lookup", cache_find(&prefetch->cache, &prefetch->pool,
+                                                  &prefetch->query, &prefetch->found.hit));
     set_running(prefetch, false);
     return NULL;
 }
@@ -182,7 +183,8 @@ megaaot_status megaaot_prefetch(megaaot_request *request, const char *arch) {
         discard(prefetch);
     }
     Pool pool = {0};
-    status = start_all(request, arch, &pool);
+    // NVTX reads the environment at its first range, which so can't be one of the thread's.
+    status = PHASE("prefetch", start_all(request, arch, &pool));
     pool_free(&pool);
     if (status) failure_prefix("cannot prefetch: ");
     return (megaaot_status)status;

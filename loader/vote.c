@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/phase.h"
 #include "runtime/exchange.h"
 #include "runtime/watchdog.h"
 
@@ -164,7 +165,7 @@ bool vote_cast(Vote *vote, size_t index, Round round, Ballot ballot, const char 
     ballot.round = (uint16_t)round;
     ballot.terms = digest_of(bytes_of_string(terms));
     Pool pool = {0};
-    const Status status = count_ballots(vote, &pool, index, ballot, terms);
+    const Status status = PHASE("ranks", count_ballots(vote, &pool, index, ballot, terms));
     keep(vote, status, true);
     pool_free(&pool);
     return status == STATUS_OK;

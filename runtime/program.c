@@ -1,6 +1,7 @@
 #include "runtime/program.h"
 
 #include "base/clock.h"
+#include "base/phase.h"
 #include "runtime/collectives.h"
 #include "runtime/graph.h"
 #include "runtime/watchdog.h"
@@ -90,9 +91,9 @@ static Status each_block(const Program *program,
 // the capture of the second.
 static Status load_graphs(Program *program) {
     double mark = clock_now();
-    Status status = each_block(program, build_block);
+    Status status = PHASE("build graphs", each_block(program, build_block));
     lap(&mark, &program->times.build);
-    if (!status) status = each_block(program, instantiate);
+    if (!status) status = PHASE("instantiate", each_block(program, instantiate));
     each_block(program, destroy_built);
     lap(&mark, &program->times.instantiate);
     return status;
@@ -164,13 +165,15 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
     TRY(divide_graphs(pool, program));
     TRY(device_check(device, plan, bundle->identity.target));
     TRY(check_shared_memory(device, bundle));
-    TRY(memory_bind(pool, device, plan, bindings, binding_count, &program->memory));
+    TRY(PHASE("memory",
+              memory_bind(pool, device, plan, bindings, binding_count, &program->memory)));
     lap(&mark, &program->times.memory);
-    TRY(modules_load(pool, device, plan, program->options.shares_modules, &program->modules));
+    TRY(PHASE("modules", modules_load(pool, device, plan, program->options.shares_modules,
+                                      &program->modules)));
     lap(&mark, &program->times.modules);
-    TRY(memory_allocate(device, plan, program->modules.handles, &program->memory));
+    TRY(PHASE("memory", memory_allocate(device, plan, program->modules.handles, &program->memory)));
     lap(&mark, &program->times.memory);
-    TRY(matmuls_prepare(pool, device, plan, &program->memory, &program->matmuls));
+    TRY(PHASE("matmuls", matmuls_prepare(pool, device, plan, &program->memory, &program->matmuls)));
     lap(&mark, &program->times.modules);
     if (program->memory.arena) TRY(index_tensors(pool, program));
     if (program->options.mode == GRAPHS_OFF) TRY(prepare_plain(pool, program));

@@ -78,6 +78,13 @@ cc_library(
     deps = [":driver"],
 )
 
+cc_binary(
+    name = "libprofiler.so",
+    srcs = ["profiler.cc"],
+    linkshared = True,
+    deps = ["@deps//:nvtx"],
+)
+
 cc_library(
     name = "allocations",
     srcs = ["allocations.cc"],

@@ -84,6 +84,15 @@ built_bundles(
 )
 
 python_test(
+    name = "phases_test",
+    data = [
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libprofiler.so",
+        "//tests/programs:bundles",
+    ],
+)
+
+python_test(
     name = "programs_test",
     data = [
         "//examples/regression:train",

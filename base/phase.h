@@ -1,0 +1,15 @@
+// Names a phase of the work for a profiler, as an NVTX range in the domain "megaaot". NVTX is only
+// headers: they open the library that a profiler names, and otherwise do nothing.
+#ifndef BASE_PHASE_H
+#define BASE_PHASE_H
+
+#include "base/status.h"
+
+// Phases nest, and each ends on the thread that began it. Ending returns `status`.
+void phase_begin(const char *name);
+Status phase_end(Status status);
+
+// Makes a call that returns a Status a phase, and is that Status.
+#define PHASE(name, call) (phase_begin(name), phase_end(call))
+
+#endif
