@@ -73,6 +73,13 @@ def test_every_collective_on_two_ranks(megaaot, mode):
     manifest_ranks_test.test_every_collective_and_hook(megaaot, 2)
 
 
+@pytest.mark.parametrize("mode", ["off"], indirect=True)
+def test_a_step_recorded_from_pytorch(recorder, mode):
+    import recording_test
+
+    recording_test.test_fifty_steps_match_the_plain_run(recorder, "gpt-eager", 1)
+
+
 def test_with_graphs_off_a_bad_access_names_its_step(megaaot):
     (megaaot.directory / "stray.cu").write_text(
         "__global__ void store(float *y, long long at) { y[at] = 1; }\n"
