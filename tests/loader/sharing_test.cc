@@ -131,6 +131,7 @@ TEST_F(Sharing, ThreadsThatComeAndGoEndWithOneCopy) {
     megaaot_request_option(request, "share_modules", "1");
     held.resize(8);
     std::vector<std::thread> threads;
+    threads.reserve(held.size());
     for (megaaot_bundle *&own : held) {
         threads.emplace_back([&] {
             ASSERT_EQ(cuCtxSetCurrent(device.context), CUDA_SUCCESS);

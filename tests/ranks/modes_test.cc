@@ -36,7 +36,7 @@ TEST_F(RankModes, AllGiveTheSameSums) {
             ASSERT_OK(load_in(mode, twice()));
             EXPECT_EQ(fake.executables.size(), graphs);
             // More than may be unfinished at once.
-            for (const float value : {1, 2, 3, 4, 5, 6}) {
+            for (const float value : {1.F, 2.F, 3.F, 4.F, 5.F, 6.F}) {
                 put("x", std::vector<float>(4, value * static_cast<float>(rank + 1)));
                 ASSERT_OK(launch());
                 EXPECT_EQ(get("total"), std::vector<float>(4, 6 * value)) << mode;
