@@ -11,6 +11,7 @@ dependencies:
   - cuda-driver-dev
   - cuda-cccl
   - cuda-crt-dev_linux-64
+  - cuda-nvtx-dev    # only its headers
   - cuda-nvcc-tools  # ptxas
   # Linked in statically.
   - zstd-static=1.5.7

@@ -7,6 +7,7 @@
 #include "aot/manifest/options.h"
 #include "aot/passes/layout.h"
 #include "aot/stage.h"
+#include "base/phase.h"
 #include "bundle/bundle.h"
 
 // Raise this when a manifest's bundle can change though nothing else in its revision does.
@@ -170,11 +171,12 @@ Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,
     }
     Lowered lowered;
     TRY(for_bundle(pool, assembly,
-                   manifest_lower(pool, manifest, &assembly->program, assembly->identity, kernels,
-                                  &plan, &lowered)));
+                   PHASE("lower", manifest_lower(pool, manifest, &assembly->program,
+                                                 assembly->identity, kernels, &plan, &lowered))));
     TRY(announce(pool, events, "after_capture", recipe, &assembly->program, &plan));
     TRY(for_bundle(pool, assembly,
-                   run_passes(pool, manifest, assembly->identity->fields, &lowered, &plan)));
+                   PHASE("schedule",
+                         run_passes(pool, manifest, assembly->identity->fields, &lowered, &plan))));
     TRY(announce(pool, events, "after_schedule", recipe, &assembly->program, &plan));
     TRY(bundle_parts(pool, &plan, parts, count));
     return announce(pool, events, "after_backend_done", recipe, &assembly->program, &plan);

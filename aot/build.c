@@ -6,6 +6,7 @@
 #include "aot/stage.h"
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/phase.h"
 #include "cache/publish.h"
 #include "loader/lookup.h"
 
@@ -40,7 +41,8 @@ static Status publish(const Build *build, Pool *pool, Found *found, Order *order
     bool wrote;
     // What was published first stays, whatever this lock file says: others' lock files rely on it.
     found->lock = NULL;
-    TRY(cache_publish(build->cache, pool, lookup_judge(found), &found->hit, &wrote));
+    TRY(PHASE("publish",
+              cache_publish(build->cache, pool, lookup_judge(found), &found->hit, &wrote)));
     order->built->content = found->hit.entry.content;
     order->built->bytes = entry_bytes(&found->hit.entry);
     order->built->stored_bytes = entry_stored_bytes(&found->hit.entry);
@@ -71,7 +73,7 @@ static Status store(const Build *build, Pool *pool, const Batch *batch, const As
     TRY(assembly_finish(pool, &build->recipe, batch, assembly, &found.hit.parts, &count));
     TRY(bundle_open(pool, assembly->key.digest, found.hit.parts, count, &found.bundle));
     TRY(entry_pack(pool, assembly->key, found.hit.parts, count, &found.hit.entry));
-    TRY(stage_store(build->cache, &found.hit));
+    TRY(PHASE("store", stage_store(build->cache, &found.hit)));
     return publish(build, pool, &found, order);
 }
 
@@ -101,9 +103,9 @@ static Status compile_group(Build *build, Batch *batch, Order **group, size_t co
     for (size_t i = 0; i < count; i++) {
         assemblies[i] =
             (Assembly){.identity = group[i]->built->identity, .key = group[i]->built->key};
-        TRY(assembly_begin(&build->recipe, batch, &assemblies[i]));
+        TRY(PHASE("unroll", assembly_begin(&build->recipe, batch, &assemblies[i])));
     }
-    Status status = batch_run(batch);
+    Status status = PHASE("compile", batch_run(batch));
     build->result->compiled += batch->compiled;
     for (size_t i = 0; i < count && batch->failed; i++)
         TRY(assembly_blame(&build->recipe, batch, &assemblies[i]));
@@ -213,7 +215,7 @@ Status build_manifest(Pool *pool, Cache *cache, const Toolkit *toolkit, const Ma
         TRY(cache_lease_init(cache, pool, manifest->name, result->bundles[i].key.digest,
                              &orders[i].lease));
     }
-    const Status status = fulfil(&build, orders, result->bundle_count);
+    const Status status = PHASE("build", fulfil(&build, orders, result->bundle_count));
     for (size_t i = 0; i < result->bundle_count; i++) cache_lease_release(cache, &orders[i].lease);
     TRY(status);
     if (options->check) TRY(check(&build, orders, result->bundle_count));

@@ -6,12 +6,10 @@
 #include "bundle/bundle.h"
 
 Status prune_is_wanted(const Settings *settings, bool *is_wanted) {
-    const char *value = settings_get(settings, SETTING_PRUNE);
-    *is_wanted = strcmp(value, "1") == 0;
-    if (*is_wanted || strcmp(value, "0") == 0) return STATUS_OK;
-    return FAILURE(STATUS_INVALID, "%s must be 0 or 1, not '%s'",
-                   settings->given[SETTING_PRUNE] ? "prune" : setting_variable(SETTING_PRUNE),
-                   value);
+    int choice;
+    TRY(settings_choice(settings, SETTING_PRUNE, (const char *[]){"0", "1", NULL}, &choice));
+    *is_wanted = choice == 1;
+    return STATUS_OK;
 }
 
 static Status prune_module(Pool *pool, const Plan *plan, size_t index, Pruning *pruning,

@@ -11,6 +11,7 @@
 #include "aot/record/watch.h"
 #include "aot/stage.h"
 #include "base/clock.h"
+#include "base/phase.h"
 #include "cache/publish.h"
 #include "loader/load.h"
 
@@ -129,7 +130,7 @@ megaaot_status megaaot_record_begin(const megaaot_request *request, megaaot_aren
     made->arena = arena;
     bool is_there = false;
     SavedFailure saved;
-    failure_save(&saved, begin(made, &is_there));
+    failure_save(&saved, PHASE("begin recording", begin(made, &is_there)));
     if (saved.status || is_there)
         megaaot_record_free(made);
     else
@@ -292,7 +293,7 @@ static Status add_graph(megaaot_recording *recording, const char *name, CUgraph 
 
 megaaot_status megaaot_record_graph(megaaot_recording *recording, const char *name,
                                     struct CUgraph_st *graph) {
-    return remember(recording, add_graph(recording, name, graph));
+    return remember(recording, PHASE("read graph", add_graph(recording, name, graph)));
 }
 
 static Status add_counter(megaaot_recording *recording, const void *seed, const void *offset,
@@ -411,7 +412,7 @@ static Status finish(megaaot_recording *recording, megaaot_call_function *make_i
                                  .user = user};
     TRY(make_bundle(recording, &verification.job, &found));
     if (recording->prunes) prune_plan(pool, &recording->plan, &pruning);
-    const Status status = verify(pool, &verification);
+    const Status status = PHASE("verify", verify(pool, &verification));
     if (verification.disagreed) regions_hint(&recording->capture);
     TRY(status);
     if (recording->prunes) prune_announce(&recording->events, &recording->plan, &pruning);
@@ -424,11 +425,12 @@ static Status finish(megaaot_recording *recording, megaaot_call_function *make_i
     TRY(entry_pack(pool, recording->key, found.hit.parts, verification.job.part_count,
                    &found.hit.entry));
     TRY(stage_store(&recording->cache, &found.hit));
-    return publish(recording, &found);
+    return PHASE("publish", publish(recording, &found));
 }
 
 megaaot_status megaaot_record_finish(megaaot_recording *recording,
                                      megaaot_call_function *make_inputs,
                                      megaaot_call_function *run_plain, void *user) {
-    return remember(recording, finish(recording, make_inputs, run_plain, user));
+    return remember(recording,
+                    PHASE("finish recording", finish(recording, make_inputs, run_plain, user)));
 }

@@ -100,8 +100,8 @@ class Request(Handle):
     def give(self, communicator: Communicator) -> None:
         library().megaaot_request_communicator(self.pointer, None, communicator.pointer)
 
-    def share_modules(self) -> None:
-        library().megaaot_request_option(self.pointer, b"share_modules", b"1")
+    def set_option(self, name: str, value: str) -> None:
+        library().megaaot_request_option(self.pointer, name.encode(), value.encode())
 
     def use_saved_area(self, area: int) -> None:
         library().megaaot_request_saved_area(self.pointer, area)

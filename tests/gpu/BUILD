@@ -87,6 +87,20 @@ python_test(
 )
 
 python_test(
+    name = "modes_test",
+    data = PROGRAMS + GPT2 + RECORDING + [
+        "gpt2_test.py",
+        "launches_test.py",
+        "manifest_ranks_test.py",
+        "ranks.py",
+        "recording_test.py",
+        "regression_test.py",
+        "trainers.py",
+        "//tests/programs:launch_bundles",
+    ],
+)
+
+python_test(
     name = "manifest_ranks_test",
     data = PROGRAMS + ["ranks.py"],
 )
@@ -135,6 +149,10 @@ python_test(
 
 c_test(
     name = "kernels_test",
+    srcs = [
+        "kernels_test.cc",
+        "sharing_test.cc",
+    ],
     deps = [
         "//tests/loader:any_driver",
         "//tests/loader:fixture",

@@ -147,6 +147,12 @@ def test_a_hit_never_calls_the_module(bench, monkeypatch):
         bench.train(wrapped, rows=5)
 
 
+@pytest.mark.parametrize("mode", ["block", "off"])
+def test_blocks_run_in_every_graph_mode(bench, monkeypatch, mode):
+    monkeypatch.setenv("MEGAAOT_GRAPHS", mode)
+    bench.check(bench.twins(count=1), bench.train)
+
+
 def test_a_miss_can_run_the_module_plainly(bench):
     with pytest.warns(UserWarning, match="megaaot: "):
         bench.check(bench.twins(on_miss="eager"), bench.train)

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import itertools
 import mmap
+import os
 import sys
 import types
 
@@ -122,7 +123,7 @@ class Library:
         self.megaaot, self.objects, self.numbers = megaaot, {}, itertools.count(1)
         self.cache, self.areas, self.scratch = {}, {}, Area()
         self.generator = self.drawing_from = Generator()
-        self.recording = None
+        self.recording, self.options = None, {}
 
     def __getattr__(self, name):
         if name in ("megaaot_request_free", "megaaot_unload", "megaaot_arena_free"):
@@ -151,7 +152,7 @@ class Library:
         pass
 
     def megaaot_request_option(self, handle, name, value):
-        pass
+        self.options[handle.value, name] = value
 
     def megaaot_request_saved_area(self, handle, area):
         self.objects[handle.value][b"arena.saved"] = area
@@ -238,6 +239,8 @@ class Library:
         self.drawing_from = self.generator
 
     def megaaot_load(self, request, handle):
+        mode = os.environ.get("MEGAAOT_GRAPHS", "").encode()
+        assert self.options.get((request.value, b"graphs"), mode) != b"block"
         if self.key_of(request) not in self.cache:
             raise self.megaaot.MissError("no cache has it")
         stored = self.cache[self.key_of(request)]

@@ -23,6 +23,7 @@ c_test(
         "any_nccl_test.cc",
         "fake_fixture.h",
         "fault_test.cc",
+        "modes_test.cc",
     ],
     data = [
         "//tests/fake:libcuda.so.1",

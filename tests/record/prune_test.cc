@@ -111,7 +111,7 @@ TEST_F(PrunedRecorder, TheSettingTurnsItOff) {
     EXPECT_EQ(event(), "");
     EXPECT_TRUE(stored() == std::vector{cubin});
     setenv("MEGAAOT_PRUNE", "no", 1);
-    EXPECT_FAILURE(begin(), MEGAAOT_INVALID, "MEGAAOT_PRUNE must be 0 or 1, not 'no'");
+    EXPECT_FAILURE(begin(), MEGAAOT_INVALID, "MEGAAOT_PRUNE: it is 'no', and must be 0 or 1");
 }
 
 TEST_F(PrunedRecorder, ItFallsBackIfTheDriverRefuses) {

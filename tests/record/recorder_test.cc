@@ -42,6 +42,23 @@ TEST_F(Recorder, ARecordingLoadsFromItsLockAndRefusesToRunWithoutItsState) {
     EXPECT_FAILURE(load(), MEGAAOT_INVALID, "the address of a recorded tensor is fixed");
 }
 
+TEST_F(Recorder, ARecordingIsVerifiedWholeAndThenRunsWithGraphsOffButNotByBlock) {
+    setenv("MEGAAOT_GRAPHS", "block", 1);
+    EXPECT_OK(begin());
+    EXPECT_OK(finish());
+    EXPECT_FAILURE(load(), MEGAAOT_INVALID, "it is a recording, which has no layers");
+    unsetenv("MEGAAOT_GRAPHS");
+    megaaot_request_option(request, "graphs", "off");
+    ASSERT_OK(load());
+    EXPECT_FAILURE(launch("step"), MEGAAOT_INVALID, "the input 'x' has not been written");
+    const float input[] = {1, 2, 3, 4};
+    ASSERT_OK(megaaot_write_tensor(bundle, "x", input, BYTES, nullptr));
+    ASSERT_OK(launch("step"));
+    EXPECT_EQ(get<float>("out"), (std::vector<float>{9, 8, 7, 6}));
+    EXPECT_EQ(get<float>("w"), (std::vector<float>{1, 2, 3, 4}));
+    EXPECT_TRUE(fake.executables.empty());
+}
+
 TEST_F(Recorder, KernelsKeepTheirModuleArgumentsAttributesEdgesConstantsAndVariables) {
     fake.variables["table"] = 8;
     setenv("FAKE_CUDA_VARIABLE", "table", 1);

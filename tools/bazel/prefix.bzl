@@ -25,6 +25,12 @@ cc_library(
     includes = ["cuda/include"],
 )
 
+cc_library(
+    name = "nvtx",
+    hdrs = glob(["cuda/include/nvtx3/**/*.h"]),
+    includes = ["cuda/include"],
+)
+
 # Links against the driver, which the machine that runs the program supplies.
 cc_library(
     name = "cuda_driver",

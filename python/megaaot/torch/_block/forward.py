@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import types
 import weakref
 from collections.abc import Callable
@@ -149,7 +150,10 @@ class Forward:
             if free < total // 4:
                 torch.cuda.empty_cache()
             request = Request(self._name, source, _arena_for(device, self._slot), dims, fields)
-            request.share_modules()
+            request.set_option("share_modules", "1")
+            # It is one block already, and the loader refuses to split a recording.
+            if os.environ.get("MEGAAOT_GRAPHS") == "block":
+                request.set_option("graphs", "whole")
             if subject.area is not None:
                 request.use_saved_area(subject.area)
             bundle = _finder.obtain(request, self._on_miss, record_it, None)
