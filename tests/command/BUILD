@@ -1,5 +1,7 @@
 load("//tests:rules.bzl", "c_test", "python_test")
 
+exports_files(["terminal.py"])
+
 cc_binary(
     name = "libscripted_nvrtc.so",
     testonly = True,
@@ -72,4 +74,39 @@ python_test(
 python_test(
     name = "completion_test",
     data = ["terminal.py"],
+)
+
+python_test(
+    name = "terminal_test",
+    data = [
+        "helpers.py",
+        "terminal.py",
+        "//tests/promises:recording",
+    ],
+)
+
+python_test(
+    name = "picture_test",
+    data = [
+        "helpers.py",
+        "//tests/programs:gpt2_small",
+        "//tests/promises:recording",
+    ],
+)
+
+python_test(
+    name = "trace_test",
+    data = ["//tests/fake:libcuda.so.1"],
+)
+
+python_test(
+    name = "doctor_test",
+    data = [
+        "helpers.py",
+        ":libscripted_nvrtc.so",
+        "//tests/fake:libcublasLt.so.13",
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libcupti.so.13",
+        "//tests/fake:libnccl.so.2",
+    ],
 )

@@ -23,6 +23,7 @@ cc_binary(
     deps = [
         ":npy",
         "//aot",
+        "//aot/compile",
         "//aot/manifest",
         "//aot/passes",
         "//aot/record",

@@ -169,6 +169,7 @@ const Command build_command = {
     .summary = "Compile manifests into bundles, and write their lock files",
     .details = "It needs no GPU, and compiles only what no cache holds. Bundles go to the local "
                "cache,\nand to the first shared one.",
+    .example = "megaaot build model.yaml --arch sm_80,sm_90 --set batch=64,128",
     .least_operands = 1,
     .most_operands = SIZE_MAX,
     .options =

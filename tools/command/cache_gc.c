@@ -57,6 +57,7 @@ const Command gc_command = {
     .operands = "",
     .summary = "Remove old bundles that aren't pinned, and what dead writers left",
     .details = "The local cache goes by last use, and a shared one by the last build, push or pin.",
+    .example = "megaaot cache gc --max-age 30d --dry-run",
     .options =
         (const Option[]){
             {.name = "max-size",

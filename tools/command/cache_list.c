@@ -74,6 +74,7 @@ const Command list_command = {
     .summary = "List the stored bundles",
     .details = "Pinned ones come first, then the newest. The time is that of the last use in the "
                "local\ncache, and of the last build or push in a shared one.",
+    .example = "megaaot cache list --tier local",
     .options = (const Option[]){TIER_OPTION("all"), {0}},
     .run = run,
 };

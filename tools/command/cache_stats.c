@@ -59,6 +59,7 @@ const Command stats_command = {
     .name = "cache stats",
     .operands = "",
     .summary = "Show the caches' sizes, and this machine's hits and misses",
+    .example = "megaaot cache stats --shared /shared/megaaot",
     .options = (const Option[]){TIER_OPTION("all"), {0}},
     .run = run,
 };

@@ -143,6 +143,7 @@ const Command verify_command = {
     .name = "cache verify",
     .operands = "",
     .summary = "Check every stored entry, as a load would",
+    .example = "megaaot cache verify --repair",
     .options =
         (const Option[]){
             {.name = "repair",

@@ -1,7 +1,6 @@
 #include "tools/command/command.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/suggest.h"
@@ -93,21 +92,6 @@ Status invocation_parse(const Command *command, char **arguments, Invocation *ca
                        "`megaaot %s` doesn't expect '%s'; --help shows what it takes",
                        command->name, call->operands[command->most_operands]);
     return apply_common_options(call);
-}
-
-void command_help(const Command *command) {
-    printf("usage: megaaot %s %s%s[OPTIONS]\n\n%s.\n", command->name, command->operands,
-           command->operands[0] ? " " : "", command->summary);
-    if (command->details) printf("%s\n", command->details);
-    printf("\n");
-    const Option *option;
-    for (size_t i = 0; (option = command_option(command, i)); i++) {
-        char spelt[64];
-        snprintf(spelt, sizeof spelt, "%s--%s %s",
-                 option->letter ? (char[]){'-', option->letter, ',', ' ', '\0'} : "", option->name,
-                 option->value ? option->value : "");
-        printf("  %-25s%s\n", spelt, option->help);
-    }
 }
 
 const char *option_at(const Invocation *call, const char *name, size_t index) {

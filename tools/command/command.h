@@ -29,18 +29,21 @@ typedef struct {
 typedef struct {
     const char *name;                         // one word, or two for those of a group: "cache list"
     const char *operands, *summary, *details; // one with no summary isn't listed
+    const char *example;                      // a whole command line
     size_t least_operands, most_operands;
     const Option *options; // ends with one that has no name; may be NULL
     Status (*run)(Invocation *call);
 } Command;
 
 extern const Command build_command, fetch_command, inspect_command, run_command, keygen_command,
-    record_command, replay_command, env_command, bench_command, compare_command, completion_command;
+    record_command, replay_command, env_command, bench_command, compare_command, completion_command,
+    trace_command, doctor_command;
 extern const Command list_command, stats_command, verify_command, push_command, gc_command,
     pin_command, unpin_command;
 
 // The first word of the commands that have two.
 #define COMMAND_GROUP "cache"
+#define COMMAND_GROUP_SUMMARY "List, check and tidy the caches"
 // In the order of the overview. It ends with NULL.
 extern const Command *const commands[];
 
@@ -50,7 +53,6 @@ const Option *command_option(const Command *command, size_t index);
 // Sets `wants_help`, and stops, at --help.
 Status invocation_parse(const Command *command, char **arguments, Invocation *call,
                         bool *wants_help);
-void command_help(const Command *command);
 
 // The option's value ("" for a switch), or NULL. `index` counts the uses of one that repeats.
 const char *option_at(const Invocation *call, const char *name, size_t index);

@@ -6,8 +6,6 @@
 
 #include "tools/command/command.h"
 
-#define GROUP_SUMMARY "List, check and tidy the caches"
-
 typedef enum { OFFER_NOTHING, OFFER_WORDS, OFFER_FILES, OFFER_DIRECTORIES, OFFER_COMMAND } Offer;
 
 static Offer offer_for_value(const char *value) {
@@ -164,7 +162,7 @@ static void zsh_command(const Command *command) {
 
 static void zsh_names(bool in_group) {
     printf("    '%s')\n        names=(\n", in_group ? COMMAND_GROUP " " : "");
-    if (!in_group) puts("            '" COMMAND_GROUP ":" GROUP_SUMMARY "'");
+    if (!in_group) puts("            '" COMMAND_GROUP ":" COMMAND_GROUP_SUMMARY "'");
     for (const Command *const *command = commands; *command; command++) {
         if (!word_of(*command, in_group)) continue;
         printf("            '%s:", word_of(*command, in_group));
@@ -245,7 +243,7 @@ static void fish_script(void) {
          "complete -c megaaot -f");
     fish_begin("");
     printf(" -a " COMMAND_GROUP);
-    fish_end(GROUP_SUMMARY);
+    fish_end(COMMAND_GROUP_SUMMARY);
     for (const Command *const *command = commands; *command; command++)
         if ((*command)->summary) fish_command(*command);
 }
@@ -271,6 +269,7 @@ const Command completion_command = {
     .operands = "bash|zsh|fish",
     .summary = "Print a script that completes commands and options in a shell",
     .details = "Source it from the shell's start-up file, in zsh after compinit.",
+    .example = "source <(megaaot completion bash)",
     .least_operands = 1,
     .most_operands = 1,
     .run = run,

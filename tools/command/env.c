@@ -5,6 +5,7 @@
 
 #include "tools/command/command.h"
 #include "tools/command/output.h"
+#include "tools/command/printable.h"
 
 // Only the Python package reads these.
 static const char *const python_settings[][2] = {
@@ -19,7 +20,9 @@ static void print_export(const char *name, const char *value, const char *source
 static void show(const char *name, const char *value, const char *source, void *user) {
     Json *json = user;
     if (!json) {
-        printf("  %-33s%-16s%s\n", name, source, value ? value : "-");
+        Pool pool = {0};
+        printf("  %-33s%-16s%s\n", name, source, value ? printable(&pool, value) : "-");
+        pool_free(&pool);
         return;
     }
     json_begin_object(json, NULL);
@@ -69,6 +72,7 @@ const Command env_command = {
     .summary = "Show every setting and where it comes from, and the defaults that suit graphs",
     .details = "It changes nothing. A variable that you have set always wins over a default, and\n"
                "MEGAAOT_NO_ENV_DEFAULTS=1 turns them all off.",
+    .example = "eval \"$(megaaot env --export)\"",
     .options =
         (const Option[]){{.name = "export", .help = "print the defaults as shell commands"}, {0}},
     .run = run,

@@ -65,6 +65,7 @@ const Command fetch_command = {
     .summary = "Verify bundles and bring them into the local cache, or explain the miss",
     .details =
         "It takes all of a lock file's bundles unless options choose some, and needs no GPU.",
+    .example = "megaaot fetch model.lock --shared /shared/megaaot --arch sm_90",
     .least_operands = 1,
     .most_operands = SIZE_MAX,
     .options = (const Option[]){SET_OPTION, ARCH_OPTION, {0}},

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "aot/passes/report.h"
+#include "tools/command/items.h"
 #include "tools/command/output.h"
 
 Status schedule_report_read(Pool *pool, const Plan *plan, const Item **report) {
@@ -17,51 +18,18 @@ Status schedule_report_read(Pool *pool, const Plan *plan, const Item **report) {
     return STATUS_OK;
 }
 
-// A report comes from a bundle, so anything may be missing from it.
-static const char *text_of(const Item *item) { return item && item->text ? item->text : ""; }
-
-static Value value_of(const Item *item) {
-    Value value;
-    if (item && !item->quoted && value_parse(text_of(item), &value) == STATUS_OK) return value;
-    return value_string(text_of(item));
-}
-
-static const char *text_at(const Item *item, const char *name) {
-    return text_of(item_member(item, name));
-}
-
-static double number_at(const Item *item, const char *name) {
-    const Value value = value_of(item_member(item, name));
-    return value.type == VALUE_INT || value.type == VALUE_FLOAT ? value_real(value) : 0;
-}
-
 static Shown size_at(const Item *item, const char *name) {
-    const Value value = value_of(item_member(item, name));
+    const Value value = item_value(item_member(item, name));
     return show_size(value.type == VALUE_INT ? (uint64_t)value.integer : 0);
 }
 
-static void write_item(Json *json, const char *name, const Item *item) {
-    if (item->kind == ITEM_MAPPING) {
-        json_begin_object(json, name);
-        for (size_t i = 0; i < item->count; i++)
-            write_item(json, item->members[i].name->text, item->members[i].value);
-        json_end_object(json);
-    } else if (item->kind == ITEM_LIST) {
-        json_begin_array(json, name);
-        for (size_t i = 0; i < item->count; i++) write_item(json, NULL, item->items[i]);
-        json_end_array(json);
-    } else {
-        json_value(json, name, value_of(item));
-    }
-}
-
 void schedule_report_write_json(Json *json, const Item *report) {
-    write_item(json, "schedule", report);
+    item_write_json(json, "schedule", report);
 }
 
 static void print_names(const Item *names) {
     for (size_t i = 0; i < item_count(names); i++)
-        printf("%s%s", i ? ", " : "", text_of(item_at(names, i)));
+        printf("%s%s", i ? ", " : "", item_text(item_at(names, i)));
     printf("\n");
 }
 

@@ -31,6 +31,7 @@ const Command keygen_command = {
     .operands = "[FILE]",
     .summary = "Make a key pair for signing bundles",
     .details = "The secret key goes to FILE (megaaot.key) and the public one to FILE.pub.",
+    .example = "megaaot keygen ci.key",
     .most_operands = 1,
     .run = run,
 };

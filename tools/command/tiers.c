@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "tools/command/output.h"
+#include "tools/command/printable.h"
 
 static Status look(Errand *errand) {
     if (access(errand->path, F_OK) == 0) return STATUS_OK;
@@ -37,7 +38,7 @@ static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
     if (status) json_string(tier.json, "error", failure_message());
     json_end_object(tier.json);
     if (!tier.call->json && (text.size || !status))
-        printf("%s cache %s\n%s", tier.kind, tier.path, text_string(&text));
+        printf("%s cache %s\n%s", tier.kind, printable(&pool, tier.path), text_string(&text));
     pool_free(&pool);
     return status;
 }

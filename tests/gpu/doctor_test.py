@@ -1,0 +1,19 @@
+"""`megaaot doctor` with a real driver."""
+
+import re
+
+
+def driver_check(megaaot, **env):
+    checks = megaaot.json("doctor", env={"MEGAAOT_TOOLKIT": None} | env)["checks"]
+    return next(check for check in checks if check["name"] == "driver")
+
+
+def test_the_gpu_is_found(megaaot):
+    check = driver_check(megaaot)
+    assert check["status"] == "ok"
+    assert re.match(r"for CUDA 1\d\.\d+, with \d+ GPUs?: sm_\d+", check["detail"])
+
+
+def test_a_hidden_gpu_is_absent(megaaot):
+    check = driver_check(megaaot, CUDA_VISIBLE_DEVICES="")
+    assert (check["status"], check["detail"]) == ("absent", "the driver sees no GPU")

@@ -1,0 +1,35 @@
+// The things that `megaaot doctor` looks at. A check changes nothing, and may hang or crash.
+#ifndef TOOLS_COMMAND_DOCTOR_CHECKS_H
+#define TOOLS_COMMAND_DOCTOR_CHECKS_H
+
+#include <stdbool.h>
+
+#include "base/settings.h"
+
+typedef enum {
+    VERDICT_OK,
+    VERDICT_ABSENT,  // not installed, which matters only to the work that needs it
+    VERDICT_WARNING, // it works, perhaps not as was meant
+    VERDICT_FAILED,
+} Verdict;
+
+// Flat, so that it can be passed between processes.
+typedef struct {
+    Verdict verdict;
+    char detail[FAILURE_MESSAGE_MAX], mend[512];
+} Finding;
+
+typedef struct Check {
+    const char *name;
+    // A failure becomes the finding, with the advice that its message ends in or else with `mend`.
+    Status (*run)(const struct Check *check, Pool *pool, Finding *finding);
+    const char *mend;
+    const Settings *settings;
+    const char *path; // of a shared cache
+    bool is_first;    // so builds publish to it
+} Check;
+
+Status checks_list(Pool *pool, const Settings *settings, Check **checks, size_t *count);
+void check_run(const Check *check, Finding *finding);
+
+#endif
