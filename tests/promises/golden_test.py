@@ -1,0 +1,61 @@
+"""The golden caches of format 1 open whole. Never make them again: add others beside them.
+
+`inspect.jsonl` is what `inspect --json` said of each bundle when it was made.
+"""
+
+import json
+import os
+import shutil
+
+import pytest
+
+LOCKS = ["layers.lock", "recorded.lock"]
+
+
+@pytest.fixture
+def golden(megaaot):
+    shutil.copytree(
+        megaaot.top / "tests/promises/golden",
+        megaaot.directory,
+        dirs_exist_ok=True,
+        copy_function=shutil.copyfile,
+    )
+    megaaot.env |= {"MEGAAOT_TRUSTED_KEYS": "golden.key.pub", "MEGAAOT_TOOLKIT": "absent"}
+    return megaaot
+
+
+def cut_down(value, like):
+    """Without the members that later versions have added."""
+    if isinstance(value, dict) and isinstance(like, dict):
+        return {name: cut_down(value[name], like[name]) for name in like if name in value}
+    if isinstance(value, list) and isinstance(like, list):
+        return [cut_down(*pair) for pair in zip(value, like, strict=True)]
+    return value
+
+
+@pytest.mark.parametrize("tier", ["--cache=local", "--shared=shared"])
+def test_each_bundle_is_what_it_was(golden, tier):
+    expected = map(json.loads, (golden.directory / "inspect.jsonl").read_text().splitlines())
+    for lock, then in zip(LOCKS, expected, strict=True):
+        assert cut_down(golden.json("inspect", lock, tier), then) == then
+    assert {event["name"] for event in golden.events()} == {"aot_cache_hit"}
+
+
+def test_both_tiers_verify_and_keep_their_signatures_and_pins(golden):
+    tiers = ["--cache=local", "--shared=shared"]
+    checked = golden.json("cache", "verify", *tiers)["tiers"]
+    assert [(tier["checked"], tier["problems"]) for tier in checked] == [(2, [])] * 2
+    signer = (golden.directory / "golden.key.pub").read_text().split()[0]
+    for tier in golden.json("cache", "list", *tiers)["tiers"]:
+        listed = [
+            (bundle["name"], bundle["pinned"], bundle["signer"]) for bundle in tier["bundles"]
+        ]
+        assert listed == [("layers", True, signer), ("recorded", False, signer)]
+
+
+def test_the_database_takes_new_entries_and_keeps_its_own(golden, regression):
+    env = {"MEGAAOT_TRUSTED_KEYS": None, "MEGAAOT_TOOLKIT": os.environ["MEGAAOT_TOOLKIT"]}
+    golden("build", regression, "--cache=local", env=env)
+    fetched = golden.json("fetch", *LOCKS, "--cache=local")["bundles"]
+    assert [bundle["status"] for bundle in fetched] == ["cached"] * 2
+    golden("cache", "verify", "--cache=local", env=env)
