@@ -31,7 +31,7 @@ def test_every_command_has_help_that_fits(megaaot):
         result = megaaot(*command.split(), "--help")
         assert result.stdout.startswith(f"usage: megaaot {command} ")
         assert (result.stderr, megaaot("help", *command.split()).stdout) == ("", result.stdout)
-        text, _, example = result.stdout.partition("\nexample: ")
+        text, _, example = result.stdout.partition("\nexample:")
         assert max(map(len, text.splitlines()[1:])) <= 80
         used = [word for word in shlex.split(example.partition(" -- ")[0]) if word.startswith("--")]
         assert set(used) <= set(options(megaaot, command))

@@ -27,7 +27,7 @@ def records_of(text):
     shown = [r for r in records if r["ph"] != "M"]
     open_ends = {}
     for record in sorted(shown, key=lambda r: (r["ts"], -r.get("dur", 0))):
-        record["rank"] = named["process_name", record["pid"], 0]
+        record["rank"] = f"{named['process_name', record['pid'], 0]} {record['pid']}"
         record["row"] = named["thread_name", record["pid"], record["tid"]]
         ends = open_ends.setdefault(record["tid"], [])
         ends[:] = [end for end in ends if end > record["ts"]]

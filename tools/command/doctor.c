@@ -46,7 +46,8 @@ static Status start(const Check *check, Examination *examination) {
     if (getppid() != parent) _exit(1);
     // One that can't even be killed must not keep whoever reads the output waiting.
     const int nowhere = open("/dev/null", O_RDWR);
-    for (int i = 0; i <= STDERR_FILENO; i++) dup2(nowhere, i);
+    for (int i = 0; i <= STDERR_FILENO; i++)
+        if (nowhere < 0 || dup2(nowhere, i) < 0) close(i);
     check_run(check, &examination->finding);
     examination->is_done = true;
     _exit(0);

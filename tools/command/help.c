@@ -56,5 +56,5 @@ void help_command(const Command *command) {
                  option->value ? " " : "", option->value ? option->value : "");
         print_entry(stdout, line, OPTION_COLUMN, option->help);
     }
-    if (command->example) printf("\nexample: %s\n", command->example);
+    if (command->example) printf("\nexample:\n  %s\n", command->example);
 }

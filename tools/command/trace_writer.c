@@ -48,7 +48,6 @@ static Status end_record(TraceWriter *writer, Json *json) {
 
 static Status write_label(TraceWriter *writer, Pool *pool, const char *what, size_t process,
                           size_t thread, const char *name) {
-    NEED(name);
     Json json = begin_record(pool, "M", what, process, thread);
     json_begin_object(&json, "args");
     json_string(&json, "name", name);
@@ -63,13 +62,12 @@ static Status find_rank(TraceWriter *writer, Pool *pool, int32_t number, TraceRa
         *rank = &writer->ranks[*index];
         return STATUS_OK;
     }
-    // Perfetto takes process 0 for the kernel's idle task.
-    const size_t process = (size_t)number + 1;
+    const size_t process = (size_t)number;
     TRY(digest_map_put(&writer->rank_index, digest, writer->rank_count));
     APPEND(writer->pool, writer->ranks, writer->rank_count, (TraceRank){.process = process});
     *rank = &writer->ranks[writer->rank_count - 1];
-    return write_label(writer, pool, "process_name", process, 0,
-                       pool_format(pool, "rank %d", number));
+    // Perfetto puts the number after the name.
+    return write_label(writer, pool, "process_name", process, 0, "rank");
 }
 
 static Status find_row(TraceWriter *writer, Pool *pool, TraceRank *rank, Track kind, Slice slice,
@@ -88,7 +86,7 @@ static Status find_row(TraceWriter *writer, Pool *pool, TraceRank *rank, Track k
         return STATUS_OK;
     }
     // Threads are numbered apart from processes, and from each other's.
-    *thread = TRACE_RANK_MAX + 2 + writer->row_count++;
+    *thread = TRACE_RANK_MAX + 1 + writer->row_count++;
     APPEND(writer->pool, rank->rows[kind], rank->row_counts[kind],
            (Row){slice.start, slice.end, *thread});
     return write_label(writer, pool, "thread_name", rank->process, *thread, names[kind]);
