@@ -1,6 +1,9 @@
 load("//tests:rules.bzl", "c_test", "python_test")
 
-exports_files(["terminal.py"])
+exports_files([
+    "helpers.py",
+    "terminal.py",
+])
 
 cc_binary(
     name = "libscripted_nvrtc.so",
@@ -8,6 +11,7 @@ cc_binary(
     srcs = ["scripted_nvrtc.c"],
     linkopts = ["-ldl"],
     linkshared = True,
+    visibility = ["//tests/promises:__pkg__"],
     deps = ["@deps//:cuda_headers"],
 )
 

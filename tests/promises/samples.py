@@ -9,6 +9,7 @@ import shutil
 
 import numpy as np
 
+from tests.command.helpers import use_scripted_nvrtc
 from tests.gpu.ranks import run_ranks
 
 NO_JSON = {"completion"}
@@ -41,7 +42,7 @@ JSON_SAMPLES = {
 }
 
 # The members of these are the user's names, or an event's attributes.
-OPEN_OBJECTS = {"dims", "config", "shapes", "outputs", "args"}
+OPEN_OBJECTS = {"dims", "config", "shapes", "kernels", "outputs", "args"}
 
 
 def prepare(megaaot):
@@ -72,7 +73,8 @@ def printed(megaaot, command):
 
 def cause_rare_events(megaaot):
     """A retry, a tier's fault, and a bundle from another rank."""
-    megaaot("build", "layers.yaml", "--cache=slow", "--time-limit=1ms", "--retries=1", code=1)
+    use_scripted_nvrtc(megaaot, "k")
+    megaaot("build", "layers.yaml")
     megaaot("fetch", "built.lock", "--cache=damaged", "--shared=shared")
     run = ["run", "built.lock", "--graph=step", "--steps=0", "--id-file=id"]
     run_ranks(megaaot, 2, *run, env=lambda rank: {"MEGAAOT_CACHE": "empty"} if rank else {})
