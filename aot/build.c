@@ -190,12 +190,15 @@ static Status list_bundles(Build *build, Lock *lock) {
         BuiltBundle built = {.identity = &identities[i]};
         identities[i].revision = lock->revision;
         TRY(key_make(build->pool, built.identity, &built.key));
-        lock->bundles[i] = (LockedBundle){.identity = identities[i], .key = built.key.digest};
+        // Every shard writes the same file, so none gives the digests that only it knows.
+        lock->bundles[i] = (LockedBundle){.identity = identities[i],
+                                          .key = built.key.digest,
+                                          .content_is_known = build->options->shard_count == 1};
         if (shard_of(manifest->name, i, lock->bundle_count, build->options->shard_count) ==
             build->options->shard)
             APPEND(build->pool, result->bundles, result->bundle_count, built);
     }
-    return STATUS_OK;
+    return lock_check_size(lock);
 }
 
 Status build_manifest(Pool *pool, Cache *cache, const Toolkit *toolkit, const Manifest *manifest,
@@ -217,10 +220,7 @@ Status build_manifest(Pool *pool, Cache *cache, const Toolkit *toolkit, const Ma
     for (size_t i = 0; i < result->bundle_count; i++) cache_lease_release(cache, &orders[i].lease);
     TRY(status);
     if (options->check) TRY(check(&build, orders, result->bundle_count));
-    // Every shard writes the same file, so none gives the digests that only it knows.
-    for (size_t i = 0; options->shard_count == 1 && i < result->bundle_count; i++) {
-        lock.bundles[i].content_is_known = true;
+    for (size_t i = 0; options->shard_count == 1 && i < result->bundle_count; i++)
         lock.bundles[i].content = result->bundles[i].content;
-    }
     return lock_write(&lock);
 }

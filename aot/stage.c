@@ -5,8 +5,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/document.h"
 #include "base/file.h"
 #include "bundle/describe.h"
+
+// A conflict holds both sides of the merge, and UTF-16 doubles that.
+enum { MANGLED_BYTES_MAX = 4 * DOCUMENT_BYTES_MAX };
 
 Status stage_announce(Pool *pool, const Events *events, const char *name, const char *source,
                       size_t node_count, const Plan *plan) {
@@ -43,10 +47,10 @@ Status stage_store(Cache *cache, Hit *hit) {
 }
 
 // Other tools write lock files too, with a revision of their own.
-static bool was_a_lock(Bytes bytes) {
+static bool was_a_lock(const char *text) {
     static const char *const members[] = {"\"format\"", "\"revision\"", "\"bundles\""};
     for (size_t i = 0; i < LENGTH(members); i++)
-        if (!memmem(bytes.data, bytes.size, members[i], strlen(members[i]))) return false;
+        if (!strstr(text, members[i])) return false;
     return true;
 }
 
@@ -65,7 +69,7 @@ static Status check_lock_path(Pool *pool, const char *path) {
 
 Status stage_old_lock(Pool *pool, const char *path, const Lock **old) {
     Lock *lock;
-    Bytes bytes;
+    const char *text;
     *old = NULL;
     if (!file_is_regular(path)) return check_lock_path(pool, path);
     NEW(pool, lock, 1);
@@ -74,8 +78,9 @@ Status stage_old_lock(Pool *pool, const char *path, const Lock **old) {
         return STATUS_OK;
     }
     // One that a merge has mangled is simply written again. Any other file is somebody's work.
-    TRY(file_read(pool, path, SIZE_MAX, &bytes));
-    if (bytes.size == 0 || was_a_lock(bytes)) return STATUS_OK;
+    const Status status = file_read_text(pool, path, MANGLED_BYTES_MAX, &text);
+    if (status == STATUS_ENVIRONMENT) return status;
+    if (!status && (!text[0] || was_a_lock(text))) return STATUS_OK;
     return FAILURE(
         STATUS_INVALID,
         "%s exists and is not a megaaot lock file; remove it, or name another with --lock", path);

@@ -6,6 +6,7 @@
 
 #include "base/digest_map.h"
 #include "base/file.h"
+#include "base/lookalikes.h"
 #include "base/suggest.h"
 
 typedef struct {
@@ -31,11 +32,26 @@ static Place place_of_offset(const Parser *parser, size_t offset) {
     return place;
 }
 
-// The character at a mark. libyaml counts characters, not bytes.
-static char character_at(const Parser *parser, yaml_mark_t mark) {
+// The text from a mark on. libyaml counts characters, not bytes.
+static const char *text_at(const Parser *parser, yaml_mark_t mark) {
     const char *at = parser->text;
     for (size_t left = mark.index; left && *at; left -= (*at & 0xc0) != 0x80) at++;
-    return *at;
+    return at;
+}
+
+// A key that is followed by a no-break space is only noticed on the next line, or after comments.
+static void explain_lookalikes(const Parser *parser, const char *at, uint32_t line) {
+    const char *phrase = lookalike_line(parser->text);
+    if (phrase) failure_append("; the file holds %s", phrase);
+    for (int looked = 0; !phrase && looked < 2 && line; line--) {
+        while (at > parser->text && at[-1] != '\n') at--;
+        const char *start = at + strspn(at, " ");
+        const char *code = pool_copy(parser->pool, start, strcspn(start, "#\n"));
+        looked += code && *code;
+        phrase = code ? lookalike_character(code) : NULL;
+        if (phrase) failure_append("; line %u holds %s", line, phrase);
+        if (at-- == parser->text) break;
+    }
 }
 
 static Status syntax_error(const Parser *parser) {
@@ -44,14 +60,17 @@ static Status syntax_error(const Parser *parser) {
     if (yaml->error == YAML_READER_ERROR)
         return MISTAKE(place_of_offset(parser, yaml->problem_offset),
                        "%s; save the file as UTF-8 text", yaml->problem);
-    const char found = character_at(parser, yaml->problem_mark);
+    const char *at = text_at(parser, yaml->problem_mark), found = *at;
     const char *hint = "";
     if (found == '\t') hint = "; indent with spaces, not tabs";
     if ((found == '[' || found == '{') && yaml->context && strstr(yaml->context, "flow"))
         hint = "; inside { } or [ ], YAML misreads a value with brackets unless it is quoted, as "
                "in \"f32[a, b]\"";
-    return MISTAKE(place_of(parser, yaml->problem_mark), "%s%s%s%s", yaml->problem,
-                   yaml->context ? " " : "", yaml->context ? yaml->context : "", hint);
+    const Place place = place_of(parser, yaml->problem_mark);
+    const Status status = MISTAKE(place, "%s%s%s%s", yaml->problem, yaml->context ? " " : "",
+                                  yaml->context ? yaml->context : "", hint);
+    explain_lookalikes(parser, at, place.line);
+    return status;
 }
 
 static Status advance(Parser *parser) {
@@ -77,6 +96,7 @@ static Status parse_scalar(Parser *parser, Item *item) {
     const size_t length = event->data.scalar.length;
     NEED(item->text = pool_copy(parser->pool, event->data.scalar.value, length));
     if (strlen(item->text) != length) return MISTAKE(item->place, "text can't hold a zero byte");
+    item->bytes = (uint32_t)length;
     item->quoted = event->data.scalar.style != YAML_PLAIN_SCALAR_STYLE;
     const size_t width = length + (item->quoted ? 2 : 0);
     if (event->start_mark.line == event->end_mark.line &&
@@ -90,6 +110,12 @@ static Status parse_scalar(Parser *parser, Item *item) {
 static Status parse_child(Parser *parser, int depth, Item *parent, const Item **child) {
     TRY(parse_item(parser, depth + 1, child));
     parent->weight += (*child)->weight;
+    parent->bytes += (*child)->bytes;
+    if (parent->height <= (*child)->height) parent->height = (*child)->height + 1;
+    if (parent->bytes > DOCUMENT_TEXT_MAX)
+        return MISTAKE(parent->place,
+                       "this holds more than %d MiB of text once aliases are expanded",
+                       DOCUMENT_TEXT_MAX >> 20);
     if (parent->weight > DOCUMENT_ITEMS_MAX)
         return MISTAKE(parent->place, "this holds more than %d items once aliases are expanded",
                        DOCUMENT_ITEMS_MAX);
@@ -116,20 +142,33 @@ static void sort_members(Item *mapping) {
     if (mapping->count) qsort(mapping->members, mapping->count, sizeof(Member), compare_members);
 }
 
-// What the mapping already has wins, and so do earlier sources.
-static Status merge(Parser *parser, Item *mapping, const Item *sources) {
-    for (size_t s = 0; s < item_count(sources); s++) {
-        const Item *source = item_at(sources, s);
-        TRY(item_expect(source, ITEM_MAPPING, "what << merges"));
-        Item sorted = *mapping;
-        for (size_t i = 0; i < source->count; i++) {
-            sorted.members = mapping->members;
-            if (!item_member(&sorted, source->members[i].name->text))
-                APPEND(parser->pool, mapping->members, mapping->count, source->members[i]);
-        }
-        sort_members(mapping);
+// Adds those of the source's members whose names aren't yet in `names`.
+static Status take_new(Pool *pool, const Item *source, DigestMap *names, Item *mapping) {
+    for (size_t i = 0; i < source->count; i++) {
+        const Digest name = digest_of(bytes_of_string(source->members[i].name->text));
+        if (digest_map_find(names, name)) continue;
+        TRY(digest_map_put(names, name, 0));
+        APPEND(pool, mapping->members, mapping->count, source->members[i]);
     }
     return STATUS_OK;
+}
+
+// What the mapping already has wins, and so do earlier sources.
+static Status merge(Parser *parser, Item *mapping, const Item *sources) {
+    if (item_count(sources) == 0) return STATUS_OK;
+    const Item own = *mapping;
+    Pool scratch = {0};
+    DigestMap names = {.pool = &scratch};
+    mapping->members = NULL;
+    mapping->count = 0;
+    Status status = take_new(parser->pool, &own, &names, mapping);
+    for (size_t s = 0; s < item_count(sources) && !status; s++) {
+        status = item_expect(item_at(sources, s), ITEM_MAPPING, "what << merges");
+        if (!status) status = take_new(parser->pool, item_at(sources, s), &names, mapping);
+    }
+    pool_free(&scratch);
+    sort_members(mapping);
+    return status;
 }
 
 static Status given_twice(const Item *a, const Item *b) {
@@ -178,7 +217,9 @@ static Status parse_item(Parser *parser, int depth, const Item **out) {
         const size_t *index = digest_map_find(&parser->anchor_index, name);
         if (!index) return MISTAKE(place, "no anchor &%s is complete before this alias", anchor);
         *out = parser->anchors[*index];
-        return STATUS_OK;
+        if (depth + (*out)->height <= DOCUMENT_DEPTH_MAX) return STATUS_OK;
+        return MISTAKE(place, "this is nested more than %d deep once aliases are expanded",
+                       DOCUMENT_DEPTH_MAX);
     }
     Item *item;
     NEW(parser->pool, item, 1);
@@ -203,6 +244,8 @@ static Status parse_stream(Parser *parser, const Item **root) {
         return MISTAKE(place_of_offset(parser, 0), "the file is empty");
     TRY(advance(parser));
     TRY(parse_item(parser, 0, root));
+    const char *phrase = (*root)->kind == ITEM_SCALAR ? lookalike_line(parser->text) : NULL;
+    if (phrase) return MISTAKE((*root)->place, "the file holds %s", phrase);
     TRY(advance(parser));
     TRY(advance(parser));
     if (parser->event.type != YAML_STREAM_END_EVENT)

@@ -5,7 +5,13 @@
 
 #include "base/value.h"
 
-enum { DOCUMENT_BYTES_MAX = 16 << 20, DOCUMENT_DEPTH_MAX = 64, DOCUMENT_ITEMS_MAX = 4 << 20 };
+enum {
+    DOCUMENT_BYTES_MAX = 16 << 20,
+    // These hold with aliases expanded.
+    DOCUMENT_DEPTH_MAX = 64,
+    DOCUMENT_ITEMS_MAX = 4 << 20,
+    DOCUMENT_TEXT_MAX = 64 << 20,
+};
 
 typedef struct {
     const char *file;
@@ -29,7 +35,9 @@ struct Item {
     size_t count;         // of a list's items or a mapping's members
     const Item **items;
     Member *members;
-    size_t weight; // the items in this one, with aliases expanded
+    // With aliases expanded: the items in this one, the bytes of their text, and the levels below
+    // it.
+    uint32_t weight, bytes, height;
 };
 
 Status document_parse(Pool *pool, const char *file, const char *text, const Item **root);

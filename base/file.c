@@ -21,7 +21,9 @@ Status file_read_open(Pool *pool, int descriptor, const char *path, size_t limit
     size_t size = 0, capacity = 0;
     for (;;) {
         if (size > limit || (uint64_t)info.st_size > limit)
-            return FAILURE(STATUS_INVALID, "%s is larger than the limit of %zu bytes", path, limit);
+            return FAILURE(STATUS_INVALID, "%s is larger than the limit of %zu %s", path,
+                           limit % (1 << 20) ? limit : limit >> 20,
+                           limit % (1 << 20) ? "bytes" : "MiB");
         if (size == capacity) {
             capacity = capacity ? 2 * capacity + 4096 : (size_t)info.st_size + 1;
             NEED(data = pool_resize(pool, data, capacity));

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/lookalikes.h"
+
 enum { COMPARED_MAX = 64 };
 
 static size_t least(size_t a, size_t b) { return a < b ? a : b; }
@@ -38,7 +40,9 @@ void suggestion_offer(Suggestion *suggestion, const char *name) {
 }
 
 void suggestion_explain(const Suggestion *suggestion) {
-    if (!suggestion->nearest) return;
+    const char *phrase = lookalike_character(suggestion->wanted);
+    if (phrase) failure_append("; the name holds %s", phrase);
+    if (phrase || !suggestion->nearest) return;
     const int too_many = strlen(suggestion->choices) + 1 == sizeof suggestion->choices;
     if (suggestion->distance <= (strlen(suggestion->wanted) + 2) / 3 || too_many)
         failure_append("; did you mean '%s'?", suggestion->nearest);

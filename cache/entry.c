@@ -52,9 +52,10 @@ Status entry_pack(Pool *pool, Key key, const Bytes *parts, size_t count, Entry *
     *entry = (Entry){.key = key, .content = digest_of(parts[0]), .part_count = count};
     TRY(read_identity(pool, entry));
     NEW(pool, entry->parts, count);
-    for (size_t i = 0; i < count; i++) TRY(compress(pool, parts[i], &entry->parts[i]));
+    for (size_t i = 0; i < count; i++) entry->parts[i].size = parts[i].size;
     if (entry_bytes(entry) > ENTRY_BYTES_MAX)
         return FAILURE(STATUS_INVALID, "a bundle can hold at most 4 GiB; split the program");
+    for (size_t i = 0; i < count; i++) TRY(compress(pool, parts[i], &entry->parts[i]));
     Codec codec = codec_writer(pool);
     code_record(&codec, entry);
     TRY(codec_written(&codec, &entry->record));
@@ -78,7 +79,7 @@ Status entry_parse(Pool *pool, Digest key, Bytes record, Entry *entry) {
     for (size_t i = 0; i < entry->part_count; i++)
         too_large |= entry->parts[i].size > ENTRY_BYTES_MAX;
     if (entry->part_count == 0 || too_large || entry_bytes(entry) > ENTRY_BYTES_MAX)
-        return FAILURE(STATUS_CORRUPT, "its size is impossible");
+        return FAILURE(STATUS_CORRUPT, "its size is impossible: a bundle unpacks to at most 4 GiB");
     return read_identity(pool, entry);
 }
 

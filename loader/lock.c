@@ -43,6 +43,11 @@ static Status read_fields(Pool *pool, const Item *holder, Field **fields, size_t
         for (size_t i = 0; i < mapping->count; i++) {
             Field field = {.kind = kind};
             TRY(read_field(&mapping->members[i], &field));
+            if (kind == FIELD_CONFIG && item_member(item_member(holder, "dims"), field.name))
+                return MISTAKE(mapping->members[i].name->place,
+                               "'%s' is both a dim and a config value; write the file again with "
+                               "`megaaot build`",
+                               field.name);
             APPEND(pool, *fields, *count, field);
         }
     }
@@ -77,7 +82,8 @@ static Status check_format(const Item *root) {
                        "this is not a lock file; give the NAME.lock that `megaaot build` writes");
     Value format = value_bool(false);
     TRY(at_place(item->place, value_parse(item->text, &format)));
-    if (!value_equal(format, value_int(FORMAT_VERSION)))
+    // A tool that rewrites JSON may spell it 1.0.
+    if (format.type > VALUE_FLOAT || value_real(format) != FORMAT_VERSION)
         return MISTAKE(
             item->place,
             "this lock file has format '%s', and this megaaot reads format %d; upgrade megaaot",
@@ -206,7 +212,7 @@ static Status write_program(Pool *pool, const Lock *lock, Json *json) {
     return STATUS_OK;
 }
 
-static Status write_file(Pool *pool, const Lock *locks, size_t count) {
+static Status encode(Pool *pool, const Lock *locks, size_t count, Bytes *bytes) {
     const bool is_list = count > 1;
     Json json = {.text = {.pool = pool}, .expand = is_list ? 5 : 3};
     json_begin_object(&json, NULL);
@@ -219,14 +225,27 @@ static Status write_file(Pool *pool, const Lock *locks, size_t count) {
     }
     if (is_list) json_end_array(&json);
     json_end_object(&json);
+    if (json.text.size > DOCUMENT_BYTES_MAX)
+        return FAILURE(STATUS_INVALID,
+                       "%s would be larger than the %d MiB that a lock file can have; put fewer "
+                       "bundles in each, as with --set and --lock",
+                       locks->path, DOCUMENT_BYTES_MAX >> 20);
+    return text_to_bytes(&json.text, bytes);
+}
+
+Status lock_check_size(const Lock *lock) {
+    Pool pool = {0};
     Bytes bytes;
-    TRY(text_to_bytes(&json.text, &bytes));
-    return file_replace(locks->path, bytes);
+    const Status status = encode(&pool, lock, 1, &bytes);
+    pool_free(&pool);
+    return status;
 }
 
 Status lock_write_all(const Lock *locks, size_t count) {
     Pool pool = {0};
-    const Status status = write_file(&pool, locks, count);
+    Bytes bytes;
+    Status status = encode(&pool, locks, count, &bytes);
+    if (!status) status = file_replace(locks->path, bytes);
     pool_free(&pool);
     return status;
 }

@@ -33,6 +33,8 @@ Status lock_programs(Pool *pool, const char *path, const char ***paths, size_t *
 // all of a program's bundles share.
 Status lock_write_all(const Lock *locks, size_t count);
 Status lock_write(const Lock *lock);
+// Fails as writing would, if the file would be too large to be read.
+Status lock_check_size(const Lock *lock);
 
 // Orders the bundles by key, for a writer that has no order of its own.
 void lock_sort(Lock *lock);

@@ -1,3 +1,5 @@
+exports_files(["triton_driver.py"])
+
 genrule(
     name = "triton_text",
     srcs = ["triton_driver.py"],

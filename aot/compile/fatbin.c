@@ -68,10 +68,16 @@ static bool lz4_unpack(Bytes rest, uint8_t *to, size_t size) {
 static Status unpack(Pool *pool, const Member *member, Bytes *body) {
     if (!(member->flags & (FLAG_LZ4 | FLAG_ZSTD))) return STATUS_OK;
     const size_t size = member->unpacked_size;
-    if (member->packed_size > body->size || size > CUBIN_BYTES_MAX) return malformed();
+    if (member->packed_size > body->size) return malformed();
+    if (size > CUBIN_BYTES_MAX)
+        return FAILURE(STATUS_INVALID,
+                       "its cubin would unpack to %zu bytes, and the limit is 1 GiB; make a fatbin "
+                       "of fewer kernels",
+                       size);
     const Bytes packed = {body->data, member->packed_size};
-    uint8_t *to;
-    NEW(pool, to, size);
+    // Not zeroed, so a size that is false touches no memory.
+    uint8_t *to = pool_resize(pool, NULL, size);
+    NEED(to);
     *body = (Bytes){to, size};
     const bool is_whole = member->flags & FLAG_LZ4
                               ? lz4_unpack(packed, to, size)

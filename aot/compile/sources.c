@@ -14,6 +14,8 @@ enum { SOURCE_BYTES_MAX = 64 << 20 };
 
 // How many macros are replaced in one header's name. Thrust's names take two.
 enum { REPLACEMENTS_MAX = 4 };
+// Every definition is tried at every place, so the names multiply.
+enum { NAMES_TRIED_MAX = 1 << 16 };
 
 typedef struct SourceFile {
     const char *text;
@@ -48,7 +50,7 @@ typedef struct {
     // The definitions of macros in the first `indexed` files: by name, the newest of each chain.
     DigestMap by_macro;
     Definition *definitions;
-    size_t definition_count, indexed;
+    size_t definition_count, indexed, names_tried;
 } Closure;
 
 static Digest digest_text(const char *text) { return digest_of(bytes_of_string(text)); }
@@ -91,6 +93,8 @@ static Status unique_name(Closure *closure, const char *wanted, const char **nam
     tidy(plain);
     // These would end the name in an #include.
     for (char *at = plain; (at = strpbrk(at, "\"<>\\\n"));) *at = '_';
+    // NVRTC would take the source's name for an option.
+    if (plain[0] == '-') plain[0] = '_';
     *name = plain;
     for (int n = 2; digest_map_find(&closure->by_name, digest_text(*name)); n++)
         NEED(*name = pool_format(closure->pool, "%s~%d", plain, n));
@@ -271,6 +275,11 @@ static Status index_definitions(Closure *closure) {
 static Status follow_name(Closure *closure, Reached from, const char *written, bool quoted,
                           const char *rest, int left) {
     const char *target;
+    if (++closure->names_tried > NAMES_TRIED_MAX)
+        return FAILURE(STATUS_INVALID,
+                       "the macros in an #include of %s could make more than %d names, such as "
+                       "'%.200s'; write that #include with the name itself",
+                       from.name, NAMES_TRIED_MAX, written);
     TRY(resolve(closure, from, written, quoted, &target));
     if (target) TRY(add_alias(closure, written, target));
     for (size_t length; *rest && left && !quoted; rest += length ? length : 1) {
@@ -308,6 +317,7 @@ static Status close_over(Closure *closure) {
     for (size_t next = 0; next < closure->count;) {
         TRY(follow_headers(closure, &next));
         TRY(index_definitions(closure));
+        closure->names_tried = 0;
         for (size_t r = 0; r < next; r++)
             for (size_t m = 0; m < closure->reached[r].file->mention_count; m++)
                 if (closure->reached[r].file->mentions[m].kind == MENTION_COMPUTED)
@@ -399,15 +409,33 @@ static Status finish(Closure *closure, Sources *sources) {
     return gather(closure, sources);
 }
 
+static bool recall(const SourceReader *reader, Digest request, const Sources **sources) {
+    const size_t *known = digest_map_find(&reader->by_request, request);
+    if (known) *sources = reader->sets[*known];
+    return known != NULL;
+}
+
+static Status remember(SourceReader *reader, Digest request, const Sources *sources) {
+    TRY(digest_map_put(&reader->by_request, request, reader->set_count));
+    APPEND(reader->pool, reader->sets, reader->set_count, sources);
+    return STATUS_OK;
+}
+
 Status sources_from_text(SourceReader *reader, const char *name, const char *text,
                          const Sources **sources) {
-    reader->by_path.pool = reader->pool;
+    reader->by_path.pool = reader->by_request.pool = reader->pool;
+    // A file's request ends with a zero byte, and so is never taken for this.
+    const char *request =
+        pool_format(reader->pool, "%s %s", digest_hex(digest_text(text)).text, name);
+    NEED(request);
+    if (recall(reader, digest_text(request), sources)) return STATUS_OK;
     Closure closure = new_closure(reader);
     Sources *set;
     NEW(reader->pool, set, 1);
     *sources = set;
     TRY(reach_text(&closure, name, text, false, &name));
-    return finish(&closure, set);
+    TRY(finish(&closure, set));
+    return remember(reader, digest_text(request), set);
 }
 
 static Status read_cuda(SourceReader *reader, const char *path, const char *const *include,
@@ -430,17 +458,11 @@ Status sources_read(SourceReader *reader, const char *path, const char *const *i
         text_write(&request, include[i], strlen(include[i]) + 1);
     Bytes bytes;
     TRY(text_to_bytes(&request, &bytes));
-    const size_t *known = digest_map_find(&reader->by_request, digest_of(bytes));
-    if (known) {
-        *sources = reader->sets[*known];
-        return STATUS_OK;
-    }
+    if (recall(reader, digest_of(bytes), sources)) return STATUS_OK;
     Sources *set;
     NEW(pool, set, 1);
     *sources = set;
     TRY((source_kind(path) == SOURCE_CUDA ? read_cuda : foreign_read)(reader, path, include,
                                                                       include_count, set));
-    TRY(digest_map_put(&reader->by_request, digest_of(bytes), reader->set_count));
-    APPEND(pool, reader->sets, reader->set_count, *sources);
-    return STATUS_OK;
+    return remember(reader, digest_of(bytes), set);
 }

@@ -73,6 +73,12 @@ def imported_names(text: str, package: list[str]) -> Iterator[list[str]]:
             yield from ([*start, alias.name] for alias in node.names)
 
 
+def read_source(path: Path) -> str:
+    """As an editor saved it. A comment in another encoding does no harm."""
+    is_wide = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return path.read_text(encoding="utf-16" if is_wide else "utf-8-sig", errors="replace")
+
+
 def collect(name: list[str], roots: list[Path], files: dict[str, str]) -> None:
     """Adds the files that importing `name` would run."""
     for length in range(1, len(name) + 1):
@@ -80,7 +86,7 @@ def collect(name: list[str], roots: list[Path], files: dict[str, str]) -> None:
         for file in (f"{stem}/__init__.py", f"{stem}.py"):
             path = next((root / file for root in roots if (root / file).is_file()), None)
             if path and file not in files:
-                files[file] = path.read_text(encoding="utf-8-sig")
+                files[file] = read_source(path)
                 for other in imported_names(files[file], file.split("/")[:-1]):
                     collect(other, roots, files)
 
@@ -212,5 +218,6 @@ def compile_unit(target: str, *words: str) -> bytes:
             sys.exit("\n".join(map(str, causes)))
 
 
-with open(3, "wb") as output:
-    output.write((gather if sys.argv[1] == "gather" else compile_unit)(*sys.argv[2:]))
+if __name__ == "__main__":
+    with open(3, "wb") as output:
+        output.write((gather if sys.argv[1] == "gather" else compile_unit)(*sys.argv[2:]))

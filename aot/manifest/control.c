@@ -95,20 +95,18 @@ static bool take_the_same(const Routine *a, const Routine *b) {
     return a->formal_count == b->formal_count;
 }
 
-// Looks at the routines that `each` would run below the scope's layer.
-static Status find_each(const Scope *scope, Place place, const char *name, const Routine **found) {
-    const Manifest *manifest = scope->manifest;
-    Suggestion suggestion = {.wanted = name};
+// Looks at the routines that `each` would run below the scope's layer. `is_seen` gets the layers
+// that it comes to.
+static Status search_layers(Pool *pool, const Scope *scope, Place place, const char *name,
+                            bool *is_seen, const Routine **found) {
     const Layer **queue = NULL;
     size_t count = 0;
-    bool *is_seen;
-    NEW(scope->pool, is_seen, manifest->layer_count);
-    APPEND(scope->pool, queue, count, scope->layer);
+    APPEND(pool, queue, count, scope->layer);
     for (size_t next = 0; next < count; next++) {
         for (size_t p = 0; p < queue[next]->part_count; p++) {
             const Layer *layer = queue[next]->parts[p].layer;
-            if (is_seen[layer - manifest->layers]) continue;
-            is_seen[layer - manifest->layers] = true;
+            if (is_seen[layer - scope->manifest->layers]) continue;
+            is_seen[layer - scope->manifest->layers] = true;
             const Routine *routine = layer_routine(layer, name);
             if (routine && *found && !take_the_same(routine, *found))
                 return MISTAKE(place,
@@ -118,12 +116,23 @@ static Status find_each(const Scope *scope, Place place, const char *name, const
             if (routine)
                 *found = routine;
             else
-                APPEND(scope->pool, queue, count, layer);
-            for (size_t r = 0; r < layer->routine_count; r++)
-                suggestion_offer(&suggestion, layer->routines[r].name);
+                APPEND(pool, queue, count, layer);
         }
     }
+    return STATUS_OK;
+}
+
+static Status find_each(Pool *pool, const Scope *scope, Place place, const char *name,
+                        const Routine **found) {
+    const Manifest *manifest = scope->manifest;
+    bool *is_seen;
+    NEW(pool, is_seen, manifest->layer_count);
+    TRY(search_layers(pool, scope, place, name, is_seen, found));
     if (*found) return STATUS_OK;
+    Suggestion suggestion = {.wanted = name};
+    for (size_t i = 0; i < manifest->layer_count; i++)
+        for (size_t r = 0; is_seen[i] && r < manifest->layers[i].routine_count; r++)
+            suggestion_offer(&suggestion, manifest->layers[i].routines[r].name);
     const Status status = MISTAKE(place, "no part has a routine '%s'", name);
     suggestion_explain(&suggestion);
     return status;
@@ -139,6 +148,9 @@ Status each_read(const Scope *scope, const Item *item, GraphSpec *graph) {
     TRY(scope_cursor(&inner, item_member(item, "each"), "each", &cursor));
     const Place place = cursor_place(&cursor);
     TRY(cursor_name(&cursor, "a routine's name", &name));
-    TRY(find_each(scope, place, name, &control->routine));
+    Pool scratch = {0};
+    const Status status = find_each(&scratch, scope, place, name, &control->routine);
+    pool_free(&scratch);
+    TRY(status);
     return add_call(&inner, &cursor, (Step){STEP_EACH, place, .control = control}, graph);
 }

@@ -12,9 +12,8 @@ typedef struct {
     // The names that expressions can use. Evaluating takes the same fields, in the same order.
     const Field *fields;
     size_t field_count;
-    struct Derived *derived;
-    size_t derived_count;
-    int terms; // in the expression being read
+    struct DerivedValues *derived; // or NULL
+    int terms;                     // in the expression being read
 } Cursor;
 
 // Each skips spaces first.

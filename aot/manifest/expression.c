@@ -1,5 +1,6 @@
 #include "aot/manifest/expression.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "aot/manifest/expression_tree.h"
@@ -27,14 +28,29 @@ static Status count_terms(Cursor *cursor, int terms) {
     return MISTAKE(cursor_place(cursor), "an expression can have at most %d terms", TERMS_MAX);
 }
 
-Derived *derived_find(const Cursor *cursor, const char *name) {
-    for (size_t i = 0; i < cursor->derived_count; i++)
-        if (strcmp(cursor->derived[i].name, name) == 0) return &cursor->derived[i];
-    return NULL;
+static int by_name(const void *name, const void *derived) {
+    return strcmp(name, ((const Derived *)derived)->name);
+}
+
+Derived *derived_find(const DerivedValues *values, const char *name) {
+    if (!values || values->count == 0) return NULL;
+    return bsearch(name, values->items, values->count, sizeof(Derived), by_name);
+}
+
+// The revision's text spells a derived value out at each use.
+static Status count_bytes(Cursor *cursor, size_t bytes) {
+    cursor->derived->expanded += bytes;
+    if (cursor->derived->expanded <= DOCUMENT_TEXT_MAX) return STATUS_OK;
+    return MISTAKE(cursor_place(cursor),
+                   "the uses of derived values can stand for at most %d MiB of text",
+                   DOCUMENT_TEXT_MAX >> 20);
 }
 
 Status derived_read(Cursor *cursor, Derived *derived) {
-    if (derived->value) return count_terms(cursor, derived->terms);
+    if (derived->value) {
+        TRY(count_bytes(cursor, derived->bytes));
+        return count_terms(cursor, derived->terms);
+    }
     if (derived->is_open)
         return MISTAKE(derived->item->place, "'%s' is derived from itself", derived->name);
     Cursor inner = *cursor;
@@ -43,9 +59,12 @@ Status derived_read(Cursor *cursor, Derived *derived) {
     inner.scalar = derived->item;
     inner.at = derived->item->text;
     derived->is_open = true;
+    const size_t before = cursor->derived->expanded;
+    TRY(count_bytes(cursor, strlen(inner.at)));
     TRY(parse_any(&inner, &value));
     TRY(cursor_expect_end(&inner));
     derived->value = value;
+    derived->bytes = cursor->derived->expanded - before;
     derived->terms = inner.terms - cursor->terms;
     cursor->terms = inner.terms;
     return STATUS_OK;
@@ -109,7 +128,7 @@ static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
                                  .name = name,
                                  .field = (size_t)(field - cursor->fields)},
                     out);
-    Derived *derived = derived_find(cursor, name);
+    Derived *derived = derived_find(cursor->derived, name);
     if (derived) {
         TRY(derived_read(cursor, derived));
         *out = derived->value;
@@ -123,8 +142,8 @@ static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
     Suggestion suggestion = {.wanted = name};
     for (size_t i = 0; i < cursor->field_count; i++)
         suggestion_offer(&suggestion, cursor->fields[i].name);
-    for (size_t i = 0; i < cursor->derived_count; i++)
-        suggestion_offer(&suggestion, cursor->derived[i].name);
+    for (size_t i = 0; cursor->derived && i < cursor->derived->count; i++)
+        suggestion_offer(&suggestion, cursor->derived->items[i].name);
     const Status status = MISTAKE(place, "there is no dim or config value '%s'", name);
     suggestion_explain(&suggestion);
     return status;

@@ -20,12 +20,19 @@ typedef struct Derived {
     const Item *item;
     const Expression *value; // NULL until it has been read
     int terms;
+    size_t bytes; // of its text, and that of those that it names
     bool is_open; // it is being read
 } Derived;
 
+typedef struct DerivedValues {
+    Derived *items; // in order of name
+    size_t count;
+    size_t expanded; // the bytes that all their uses so far stand for
+} DerivedValues;
+
 // Reads it, and those that it names, unless that has been done. Its terms count as the cursor's.
 Status derived_read(Cursor *cursor, Derived *derived);
-Derived *derived_find(const Cursor *cursor, const char *name);
+Derived *derived_find(const DerivedValues *values, const char *name);
 
 // A sum, for where a '>' may follow, and a condition, for everywhere else.
 Status expression_parse(Cursor *cursor, const Expression **expression);

@@ -5,6 +5,8 @@
 
 #include "aot/manifest/arguments.h"
 
+enum { VALUE_BYTES_MAX = 256 << 20 };
+
 static Status read_value(const Scope *scope, Cursor *cursor, void *context) {
     GlobalSpec *global = context;
     const Expression *value;
@@ -65,6 +67,9 @@ static Status add_values(const Lowering *lowering, const TensorSpec *spec, const
                        "'%s' has %" PRIu64
                        " elements, and this gives %zu; give one for each, or one for all",
                        tensor->name, count, global->value_count);
+    if (count * size > VALUE_BYTES_MAX)
+        return MISTAKE(place, "a global with a value can have at most %d MiB; fill '%s' in a graph",
+                       VALUE_BYTES_MAX >> 20, tensor->name);
     NEW(lowering->pool, bytes, count * size);
     for (size_t i = 0; i < count; i++)
         TRY(value_encode(lowering, spec->type, global->values[i % global->value_count],

@@ -5,6 +5,8 @@
 #include "aot/manifest/values.h"
 #include "kernels/embedded.h"
 
+enum { GROUPS_MAX = 1024 };
+
 const char *const hook_names[] = {"average", "sum", "bf16", NULL};
 const char *const closing_names[] = {"before_cap", "after_cap", NULL};
 
@@ -210,6 +212,9 @@ Status manifest_read_gradients(Pool *pool, const Item *root, Manifest *manifest)
     const Item *groups = item_member(root, "gradients");
     if (item_is_null(groups)) return STATUS_OK;
     TRY(item_expect(groups, ITEM_MAPPING, "gradients"));
+    if (groups->count > GROUPS_MAX)
+        return MISTAKE(groups->place, "a manifest can have at most %d groups of gradients",
+                       GROUPS_MAX);
     manifest->gradient_count = groups->count;
     NEW(pool, manifest->gradients, groups->count);
     for (size_t i = 0; i < groups->count; i++)

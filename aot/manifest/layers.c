@@ -5,6 +5,8 @@
 #include "aot/manifest/globals.h"
 #include "aot/passes/choice.h"
 
+enum { FORMALS_MAX = 1024 };
+
 static Status read_shape(const Scope *scope, const Item *item, TensorSpec *tensor) {
     Cursor cursor;
     const char *type;
@@ -149,6 +151,8 @@ static Status read_formal(const Scope *scope, Cursor *cursor, Routine *routine) 
         return MISTAKE(
             place, "a routine takes `in x`, `out x` or `inout x`, or a value by its name alone");
     }
+    if (routine->formal_count == FORMALS_MAX)
+        return MISTAKE(place, "a routine can take at most %d arguments", FORMALS_MAX);
     for (size_t i = 0; i < routine->formal_count; i++)
         if (strcmp(routine->formals[i].name, formal.name) == 0)
             return MISTAKE(place, "'%s' already takes '%s'", routine->name, formal.name);
@@ -165,6 +169,8 @@ static Status read_routines(const Scope *scope, const Item *routines, Layer *lay
         Cursor cursor;
         TRY(scope_cursor(scope, member.name, "a routine's name", &cursor));
         TRY(cursor_name(&cursor, "a name, as in forward(in x, out y)", &routine.name));
+        TRY(manifest_check_name(&(Item){.place = routine.place, .text = routine.name},
+                                "a routine"));
         if (cursor_accept(&cursor, '(') && !cursor_accept(&cursor, ')')) {
             do {
                 TRY(read_formal(scope, &cursor, &routine));

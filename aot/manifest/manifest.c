@@ -15,8 +15,7 @@ Status manifest_cursor(Pool *pool, const Manifest *manifest, const Item *item, c
                        .at = item->text,
                        .fields = manifest->fields,
                        .field_count = manifest->field_count,
-                       .derived = manifest->derived,
-                       .derived_count = manifest->derived_count};
+                       .derived = manifest->derived};
     return STATUS_OK;
 }
 
@@ -52,16 +51,18 @@ static Status read_derived(Pool *pool, const Item *mapping, Manifest *manifest) 
     if (item_is_null(mapping)) return STATUS_OK;
     TRY(item_expect(mapping, ITEM_MAPPING, "derived"));
     Scope scope = scope_of(pool, manifest);
+    NEW(pool, manifest->derived, 1);
+    DerivedValues *values = manifest->derived;
     for (size_t i = 0; i < mapping->count; i++) {
         const Member member = mapping->members[i];
         TRY(scope_check_value(&scope, member.name->place, member.name->text));
-        APPEND(pool, manifest->derived, manifest->derived_count,
+        APPEND(pool, values->items, values->count,
                (Derived){.name = member.name->text, .item = member.value});
     }
-    for (size_t i = 0; i < manifest->derived_count; i++) {
+    for (size_t i = 0; i < values->count; i++) {
         Cursor cursor;
-        TRY(manifest_cursor(pool, manifest, manifest->derived[i].item, "a derived value", &cursor));
-        TRY(derived_read(&cursor, &manifest->derived[i]));
+        TRY(manifest_cursor(pool, manifest, values->items[i].item, "a derived value", &cursor));
+        TRY(derived_read(&cursor, &values->items[i]));
     }
     return STATUS_OK;
 }

@@ -143,9 +143,8 @@ typedef struct {
     size_t target_count;
     KernelSpec *kernels;
     size_t kernel_count;
-    Derived *derived;
-    size_t derived_count;
-    Layer root; // the manifest's own tensors, parts and routines
+    DerivedValues *derived; // or NULL
+    Layer root;             // the manifest's own tensors, parts and routines
     Layer *layers;
     size_t layer_count;
     TensorMapSpec *tensor_maps;

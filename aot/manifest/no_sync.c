@@ -2,15 +2,17 @@
 
 #include <string.h>
 
-// Whether a step up to `last` reads all that the argument covers.
+// Whether a step up to `last` reads all that the argument covers. That step is usually near.
 static bool was_read(const GraphSpec *graph, const Step *last, const Argument *argument) {
-    for (const Step *step = graph->steps; step <= last; step++)
+    for (size_t i = (size_t)(last - graph->steps) + 1; i-- > 0;) {
+        const Step *step = &graph->steps[i];
         for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
              one++)
             if (is_tensor(one) && one->use != USE_OUT && one->tensor == argument->tensor &&
                 one->view.offset <= argument->view.offset &&
                 view_end(one->view) >= view_end(argument->view))
                 return true;
+    }
     return false;
 }
 

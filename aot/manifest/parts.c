@@ -5,7 +5,7 @@
 #include "aot/manifest/values.h"
 #include "aot/passes/layout.h"
 
-enum { PARTS_MAX = 1 << 18, TENSORS_MAX = 1 << 20 };
+enum { PARTS_MAX = 1 << 18, TENSORS_MAX = 1 << 20, UNROLLED_MAX = 1 << 25 };
 
 typedef struct {
     Pool *pool;
@@ -13,6 +13,15 @@ typedef struct {
     Unrolled *program;
     size_t part_count;
 } Maker;
+
+Status unrolled_grow(Unrolled *program, Place place, size_t count) {
+    program->size += count;
+    if (program->size <= UNROLLED_MAX) return STATUS_OK;
+    return MISTAKE(place,
+                   "written out, a program can have at most %d steps, arguments and values "
+                   "together; repeat less, or split it",
+                   UNROLLED_MAX);
+}
 
 // Says which part a mistake is in.
 static Status in_part(const Instance *instance, Status status) {
@@ -78,6 +87,8 @@ static Status make_row(Maker *maker, const Instance *owner, const PartSpec *part
     maker->part_count += row->count;
     if (maker->part_count > PARTS_MAX)
         return MISTAKE(part->place, "a program can have at most %d parts", PARTS_MAX);
+    TRY(unrolled_grow(maker->program, part->place,
+                      1 + shared + part->value_count + row->count * part->layer->tensor_count));
     TRY(fields_extend(maker->pool, owner->fields, shared, part->value_count, &fields));
     for (size_t i = 0; i < part->value_count; i++)
         TRY(in_part(owner, expression_evaluate(part->values[i], owner->fields, true,

@@ -25,6 +25,10 @@ struct Instance {
     size_t runs;     // so far, of routines that had scratch
 };
 
+// Counts steps, arguments and the values that each part, run and turn has of its own, before they
+// are made. The other limits each bound one of these, and would multiply.
+Status unrolled_grow(Unrolled *program, Place place, size_t count);
+
 // Makes every part, and every tensor but the layers' saved ones and scratch, which take no memory
 // unless a step uses them. Gradients are added to their groups.
 Status parts_make(Pool *pool, const Manifest *manifest, const Field *fields, Unrolled *program,

@@ -26,9 +26,8 @@ Status scope_of_layer(Pool *pool, Manifest *manifest, const Layer *layer, Scope 
 }
 
 bool scope_has_value(const Scope *scope, const char *name) {
-    const Cursor names = {.derived = scope->manifest->derived,
-                          .derived_count = scope->manifest->derived_count};
-    return field_find(scope->fields, scope->field_count, name) || derived_find(&names, name);
+    return field_find(scope->fields, scope->field_count, name) ||
+           derived_find(scope->manifest->derived, name);
 }
 
 Status scope_check_value(const Scope *scope, Place place, const char *name) {
@@ -40,6 +39,7 @@ Status scope_check_value(const Scope *scope, Place place, const char *name) {
 
 Status scope_add_value(Scope *scope, Place place, const char *name) {
     TRY(scope_check_value(scope, place, name));
+    TRY(values_check_room(place, scope->field_count));
     TRY(fields_extend(scope->pool, scope->fields, scope->field_count, 1, &scope->fields));
     scope->fields[scope->field_count++].name = name;
     return STATUS_OK;

@@ -7,6 +7,8 @@
 #include "aot/manifest/launch.h"
 #include "aot/manifest/values.h"
 
+enum { GRAPHS_MAX = 1024 };
+
 // A step for each tensor that is named.
 static Status read_zeroed(const Scope *scope, Cursor *cursor, void *context) {
     GraphSpec *graph = context;
@@ -182,6 +184,8 @@ Status manifest_read_graphs(Pool *pool, const Item *root, Manifest *manifest) {
     TRY(item_expect(graphs, ITEM_MAPPING, "graphs"));
     if (graphs->count == 0)
         return MISTAKE(graphs->place, "graphs is empty; a program needs one graph or more");
+    if (graphs->count > GRAPHS_MAX)
+        return MISTAKE(graphs->place, "a manifest can have at most %d graphs", GRAPHS_MAX);
     for (size_t g = 0; g < graphs->count; g++) {
         const Member member = graphs->members[g];
         GraphSpec graph = {.name = member.name->text, .place = member.value->place};

@@ -224,6 +224,11 @@ typedef struct {
 
 static Status emit(Expansion *expansion, const Step *steps, size_t count,
                    const PlacedBucket *bucket) {
+    if (expansion->count + count > PLAN_NODES_MAX)
+        return MISTAKE(steps->place,
+                       "with its buckets and their hooks, a graph can have at most %d steps; raise "
+                       "bucket_bytes, or split the graph",
+                       PLAN_NODES_MAX);
     for (size_t i = 0; i < count; i++)
         APPEND(expansion->pool, expansion->steps, expansion->count, (BoundStep){&steps[i], bucket});
     return STATUS_OK;

@@ -8,15 +8,14 @@
 #include "aot/manifest/parts.h"
 #include "aot/manifest/values.h"
 
-// Repeats and routines that add no step must end too.
-enum { TURNS_MAX = 4 * PLAN_NODES_MAX };
+// The passes keep something for each tensor in each graph.
+enum { GRAPH_TENSORS_MAX = 1 << 24 };
 
 typedef struct {
     Pool *pool;
     Unrolled *program;
     Instance root;
     GraphSpec *graph;
-    size_t turns;
 } Unroller;
 
 // One run of a routine, or a graph's own steps.
@@ -105,17 +104,13 @@ static Status add_step(Unroller *unroller, const Frame *frame, Step step) {
     return STATUS_OK;
 }
 
-static Status take_turn(Unroller *unroller, Place place) {
-    if (++unroller->turns <= TURNS_MAX) return STATUS_OK;
-    return MISTAKE(place, "a graph can go through its repeats and routines at most %d times",
-                   TURNS_MAX);
-}
-
 // The frame, with the step's counter if it has one.
 static Status count(Unroller *unroller, const Frame *frame, const Step *step, int64_t value,
                     Frame *counted) {
     *counted = *frame;
-    TRY(take_turn(unroller, step->place));
+    // Repeats that add no step must end too.
+    TRY(unrolled_grow(unroller->program, step->place,
+                      step->control->counter ? frame->field_count + 1 : 1));
     if (!step->control->counter) return STATUS_OK;
     TRY(fields_extend(unroller->pool, frame->fields, frame->field_count, 1, &counted->fields));
     counted->fields[counted->field_count++].value = value_int(value);
@@ -151,7 +146,9 @@ static Status unroll_group(Unroller *unroller, const Frame *frame, const Step *s
 static Status enter(Unroller *unroller, const Frame *caller, Step step, const Routine *routine,
                     Frame *frame) {
     const Instance *instance = frame->instance;
-    TRY(take_turn(unroller, step.place));
+    // The manifest's own tensors can be many, and none is local.
+    const size_t local_count = instance == &unroller->root ? 0 : instance->layer->tensor_count + 1;
+    TRY(unrolled_grow(unroller->program, step.place, instance->field_count + local_count));
     if (caller->depth == NESTING_MAX)
         return MISTAKE(step.place, "routines are nested more than %d deep; does '%s' run itself?",
                        NESTING_MAX, routine->name);
@@ -165,7 +162,7 @@ static Status enter(Unroller *unroller, const Frame *caller, Step step, const Ro
         if (step.arguments[i].use == USE_VALUE)
             TRY(expression_evaluate(step.arguments[i].value, caller->fields, true,
                                     &frame->fields[frame->field_count++].value));
-    NEW(unroller->pool, frame->locals, instance->layer->tensor_count + 1);
+    NEW(unroller->pool, frame->locals, local_count);
     NEED(frame->within = pool_format(unroller->pool, "%s%s", instance->prefix, routine->name));
     frame->block = caller->block || instance == &unroller->root ? caller->block : frame->within;
     return STATUS_OK;
@@ -180,22 +177,30 @@ static Status run(Unroller *unroller, const Frame *caller, const Step *step, Ins
 
 static Status run_each(Unroller *unroller, const Frame *frame, const Step *step,
                        const Instance *owner, int64_t *number) {
+    TRY(unrolled_grow(unroller->program, step->place, owner->layer->part_count));
     for (size_t p = 0; p < owner->layer->part_count; p++) {
         const Routine *routine =
             layer_routine(owner->layer->parts[p].layer, step->control->routine->name);
         for (size_t i = 0; i < owner->rows[p].count; i++) {
             Instance *instance = &owner->rows[p].instances[i];
+            const int64_t before = *number;
             Frame counted;
-            TRY(count(unroller, frame, step, *number, &counted));
-            *number += routine != NULL;
-            TRY(routine ? run(unroller, &counted, step, instance, routine)
-                        : run_each(unroller, frame, step, instance, number));
+            if (routine) {
+                TRY(unrolled_grow(unroller->program, step->place, step->argument_count));
+                TRY(count(unroller, frame, step, (*number)++, &counted));
+                TRY(run(unroller, &counted, step, instance, routine));
+            } else {
+                TRY(run_each(unroller, frame, step, instance, number));
+            }
+            // The parts of a row are alike, so if one has nothing to run, none has.
+            if (*number == before) break;
         }
     }
     return STATUS_OK;
 }
 
 static Status unroll_step(Unroller *unroller, const Frame *frame, const Step *step) {
+    TRY(unrolled_grow(unroller->program, step->place, 1 + step->argument_count));
     if (step->kind < STEP_GROUP) return explain(frame->within, add_step(unroller, frame, *step));
     if (step->kind == STEP_GROUP) return unroll_group(unroller, frame, step);
     const Routine *routine = step->control->routine;
@@ -286,11 +291,15 @@ Status manifest_unroll(Pool *pool, const Manifest *manifest, const Field *fields
         APPEND(pool, program->graphs, program->graph_count,
                (GraphSpec){written->name, .place = written->place});
         unroller.graph = &program->graphs[g];
-        unroller.turns = 0;
         TRY(unroll_steps(&unroller, &frame, written));
         if (unroller.graph->step_count == 0)
             return MISTAKE(written->place, "a graph must have from 1 to %d steps", PLAN_NODES_MAX);
     }
+    if (program->graph_count * program->tensor_count > GRAPH_TENSORS_MAX)
+        return MISTAKE(manifest->graphs[0].place,
+                       "there are %zu graphs and %zu tensors, and their product can be at most %d; "
+                       "split the program",
+                       program->graph_count, program->tensor_count, GRAPH_TENSORS_MAX);
     TRY(sort_tensors(pool, program));
     TRY(no_sync_add_graphs(pool, program));
     qsort(program->graphs, program->graph_count, sizeof(GraphSpec), compare_names);

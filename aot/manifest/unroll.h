@@ -16,6 +16,7 @@ typedef struct {
     GraphSpec compression;
     GraphSpec *graphs;
     size_t graph_count;
+    size_t size; // what unrolled_grow has counted
 } Unrolled;
 
 Status manifest_unroll(Pool *pool, const Manifest *manifest, const Field *fields,

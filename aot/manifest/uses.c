@@ -94,6 +94,18 @@ static Status check_written(const Plan *plan, const UseSource *source, Range pie
                 written ? "part of " : "", tensor->name));
 }
 
+static Status check_piece_count(const Uses *uses) {
+    for (size_t i = 0, count = 0; i < uses->count; i++) {
+        count += uses->ranges[i].end - uses->ranges[i].first;
+        if (count > PIECE_USES_MAX)
+            return MISTAKE(uses->sources[i].step->place,
+                           "this graph uses a tensor in too many slices, and too often whole: it "
+                           "can use pieces at most %d times; split the tensor",
+                           PIECE_USES_MAX);
+    }
+    return STATUS_OK;
+}
+
 Status uses_finish(const Lowering *lowering, const Uses *uses, Accesses *whole, Accesses *pieces) {
     Pool *pool = lowering->pool;
     const Plan *plan = lowering->plan;
@@ -101,6 +113,7 @@ Status uses_finish(const Lowering *lowering, const Uses *uses, Accesses *whole, 
     whole->resource_count =
         plan->tensor_count + plan->module_count + lowering->program->gradient_count;
     TRY(ranges_cut(pool, uses->ranges, uses->count, &pieces->resource_count));
+    TRY(check_piece_count(uses));
     NEW(pool, is_written, pieces->resource_count);
     for (size_t i = 0, noted = 0; i < uses->count; i++) {
         const UseSource *source = &uses->sources[i];
@@ -110,9 +123,6 @@ Status uses_finish(const Lowering *lowering, const Uses *uses, Accesses *whole, 
             is_written[pieces->items[noted].resource] |= pieces->items[noted].writes;
         TRY(check_written(plan, source, range, is_written));
         APPEND(pool, whole->items, whole->count, source->access);
-        if (pieces->count + (range.end - range.first) > PIECE_USES_MAX)
-            return MISTAKE(source->step->place, "this graph uses a tensor in too many slices, and "
-                                                "too often whole; split the tensor");
         for (uint64_t p = range.first; p < range.end; p++)
             APPEND(pool, pieces->items, pieces->count,
                    (Access){source->access.node, (uint32_t)p, .writes = source->access.writes});

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/lookalikes.h"
 #include "base/suggest.h"
 #include "base/unicode.h"
 
@@ -29,6 +30,11 @@ static Status read_value(const Item *item, const Field *field, Value *value) {
     TRY(item_expect(item, ITEM_SCALAR, field->name));
     *value = value_string(item->text);
     if (field->kind == FIELD_CONFIG && item->quoted) return STATUS_OK;
+    // It would be a string that equals no other, and conditions on it would be false in silence.
+    const char *phrase = lookalike_character(item->text);
+    if (phrase)
+        return MISTAKE(item->place, "the value of '%s' holds %s%s", field->name, phrase,
+                       field->kind == FIELD_CONFIG ? ", or put the value in quotes" : "");
     TRY(at_place(item->place, value_parse(item->text, value)));
     // As strings, these would reach the preprocessor as undefined names, and all read as false.
     is_old_boolean(item, value);
@@ -71,9 +77,17 @@ static Status settle(Field *field, Choices *choices) {
     return STATUS_OK;
 }
 
+Status values_check_room(Place place, size_t count) {
+    if (count < VALUES_MAX) return STATUS_OK;
+    return MISTAKE(
+        place, "there can be at most %d dims, config values, parameters and counters in one place",
+        VALUES_MAX);
+}
+
 static Status read_field(Pool *pool, Member member, FieldKind kind, Manifest *manifest) {
     Field field = {.kind = kind, .name = member.name->text};
     TRY(manifest_check_name(member.name, kind == FIELD_DIM ? "a dim" : "a config value"));
+    TRY(values_check_room(member.name->place, manifest->field_count));
     if (field_find(manifest->fields, manifest->field_count, field.name))
         return MISTAKE(member.name->place, "'%s' is both a dim and a config value; rename one",
                        field.name);
@@ -169,6 +183,18 @@ Status manifest_set_targets(Pool *pool, Manifest *manifest, const char *list) {
     return add_targets(pool, list, manifest);
 }
 
+// The least that the values take in the lock file, which lists them for each bundle.
+static double listed_bytes(Pool *pool, const Manifest *manifest, size_t bundle_count) {
+    double bytes = 0;
+    for (size_t i = 0; i < manifest->field_count; i++) {
+        const Choices choices = manifest->choices[i];
+        bytes += (double)(strlen("\"\": ,") + strlen(manifest->fields[i].name));
+        for (size_t c = 0; c < choices.count; c++)
+            bytes += (double)strlen(value_show(pool, choices.values[c])) / (double)choices.count;
+    }
+    return bytes * (double)bundle_count;
+}
+
 Status manifest_combinations(Pool *pool, const Manifest *manifest, Identity **identities,
                              size_t *count) {
     *count = manifest->target_count;
@@ -179,6 +205,11 @@ Status manifest_combinations(Pool *pool, const Manifest *manifest, Identity **id
             STATUS_INVALID,
             "%s: its lists make more than %d bundles; shorten them, or choose with --set",
             manifest->path, COMBINATIONS_MAX);
+    if (listed_bytes(pool, manifest, *count) > DOCUMENT_BYTES_MAX)
+        return FAILURE(STATUS_INVALID,
+                       "%s: the values of its %zu bundles take more than the %d MiB that a lock "
+                       "file can have; shorten the lists, or choose with --set",
+                       manifest->path, *count, DOCUMENT_BYTES_MAX >> 20);
     NEW(pool, *identities, *count);
     for (size_t n = 0; n < *count; n++) {
         Field *fields = pool_copy(pool, manifest->fields, manifest->field_count * sizeof *fields);

@@ -4,11 +4,13 @@
 
 #include "aot/manifest/manifest.h"
 
-enum { COMBINATIONS_MAX = 100000 };
+enum { COMBINATIONS_MAX = 100000, VALUES_MAX = 1024 };
 
 // Reads a scalar that is yes, no, on or off, as older YAML does. Otherwise `value` is left alone.
 bool is_old_boolean(const Item *item, Value *value);
 
+// Fails if `count` values leave no room for another.
+Status values_check_room(Place place, size_t count);
 // A copy of the fields, with room for `more`.
 Status fields_extend(Pool *pool, const Field *fields, size_t count, size_t more, Field **copy);
 
