@@ -88,6 +88,18 @@ static Status parse_line(Pool *pool, char *line, Identity *identity) {
     return STATUS_OK;
 }
 
+// Of canonical text, so they are sorted.
+static bool has_name_twice(const Identity *identity) {
+    const Field *fields = identity->fields;
+    for (size_t i = 1; i < identity->field_count; i++) {
+        const Field as_dim = {FIELD_DIM, .name = fields[i].name};
+        if (compare_fields(&fields[i - 1], &fields[i]) == 0 ||
+            bsearch(&as_dim, fields, i, sizeof as_dim, compare_fields))
+            return true;
+    }
+    return false;
+}
+
 Status key_parse(Pool *pool, const char *text, Identity *identity) {
     *identity = (Identity){0};
     char *rest = pool_string(pool, text);
@@ -98,7 +110,7 @@ Status key_parse(Pool *pool, const char *text, Identity *identity) {
     Key again = {.text = NULL};
     if (!status && identity->name && identity->target.sm) status = key_make(pool, identity, &again);
     if (status == STATUS_ENVIRONMENT) return status;
-    if (!again.text || strcmp(again.text, text) != 0)
+    if (!again.text || strcmp(again.text, text) != 0 || has_name_twice(identity))
         return FAILURE(STATUS_CORRUPT, "the key's text is malformed");
     return STATUS_OK;
 }
