@@ -1,0 +1,3 @@
+#!/bin/bash
+# ./dev bazel run //tools/benchmarks:manifest_scaling
+exec "$MEGAAOT_TOOLKIT/bin/python" tools/benchmarks/manifest_scaling.py "$@"
