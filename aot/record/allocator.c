@@ -19,7 +19,8 @@ Status allocator_begin(Arena *arena) {
     const bool is_busy = recording_arena != NULL;
     if (!is_busy) {
         recording_arena = arena;
-        driver = arena->device.driver;
+        // Only once: megaaot_alloc_free reads it on any thread, without the lock.
+        if (!driver.cuMemFree) driver = arena->device.driver;
         scratch_used = saved_used = 0;
     }
     // Bundles from many processes can be loaded into one, so each process starts at a page of its

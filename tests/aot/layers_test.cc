@@ -204,7 +204,7 @@ TEST_F(Layers, ReportEachMistakeWithItsCause) {
         {"out x[1:, 3]", "x[1]", "(copy takes `in a, out b`)"},
         {"repeat: depth", "repeat: -1", "repeat is -1"},
         {"  step:", "  idle: [{repeat: 1000000, steps: [{repeat: 1000000, steps: []}]}]\n  step:",
-         "at most 4194304 times"},
+         "at most 33554432 steps, arguments and values"},
         {"  step:", "  idle: [{if: false, zero: x}]\n  step:", "a graph must have from 1 to"},
         {"graphs:", "gradients: {g: {tensors: unit.t}}\ngraphs:", "'t' lasts for one run"},
     };

@@ -40,6 +40,18 @@ python_test(
 )
 
 python_test(
+    name = "doctor_test",
+    data = ["conftest.py"],
+)
+
+GOLDEN = ["//tests/promises:golden_files"]
+
+python_test(
+    name = "golden_test",
+    data = GOLDEN + ["conftest.py"],
+)
+
+python_test(
     name = "library_test",
     data = [
         "conftest.py",
@@ -187,7 +199,7 @@ python_test(
 sh_test(
     name = "pack",
     srcs = ["run.sh"],
-    data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GPT2 + RANKS + RECORDING + [
+    data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GOLDEN + GPT2 + RANKS + RECORDING + [
         ":kernels_test",
         "//examples/regression:manifest",
         "//tests:conftest.py",

@@ -34,3 +34,14 @@ sh_binary(
     ],
     env = {"MEGAAOT_TOOLKIT": PREFIX},
 )
+
+sh_binary(
+    name = "manifest_scaling",
+    srcs = ["manifest_scaling.sh"],
+    data = [
+        "manifest_scaling.py",
+        "//examples/gpt2:gpt2.yaml",
+        "//tools/command:megaaot",
+    ],
+    env = {"MEGAAOT_TOOLKIT": PREFIX},
+)
