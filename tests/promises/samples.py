@@ -11,6 +11,7 @@ import numpy as np
 
 from tests.command.helpers import use_scripted_nvrtc
 from tests.gpu.ranks import run_ranks
+from tests.promises.recording import record
 
 NO_JSON = {"completion"}
 
@@ -72,7 +73,8 @@ def printed(megaaot, command):
 
 
 def cause_rare_events(megaaot):
-    """A retry, a tier's fault, and a bundle from another rank."""
+    """A recording's pruning, a retry, a tier's fault, and a bundle from another rank."""
+    record(megaaot, ["a", "b"])
     use_scripted_nvrtc(megaaot, "k")
     megaaot("build", "layers.yaml")
     megaaot("fetch", "built.lock", "--cache=damaged", "--shared=shared")
