@@ -99,6 +99,8 @@ def survey(trainer, **more):
         ("clip = functools.partial(clip.func, norm_type=1)", "trainer.clip"),
         ("precision.fast_dtype = torch.float16", "trainer.precision"),
         ("mask = torch.ones(1)", "trainer.mask"),
+        ("mask.resize_(1)", "trainer.mask"),
+        ("mask.data = mask.view(torch.int32)", "trainer.mask"),
         ("config['seed'] = 2", "config.seed"),
         ("model.drop.p = 0.2", "model.drop"),
         ("model.sizes.append(3)", "model"),
@@ -156,6 +158,8 @@ def test_what_a_graph_does_not_bake_leaves_the_key_alone(trainer, change):
         ("steps = [make(w) for w in (1, 1, 2)]; step = lambda: steps", "steps[1] = make(2)"),
         ("pair = (lambda: 1, lambda: 2); f = pair[0]; step = lambda: (pair, f)", "f = pair[1]"),
         ("settings = type('Own', (dict,), {})(); settings.gain = 1", "settings.gain = 2"),
+        ("step = lambda *, gain=1: gain", "step.__kwdefaults__ = {'gain': 2}"),
+        ("step = lambda *, gain=1: gain", "step.__kwdefaults__['gain'] = 2"),
     ],
 )
 def test_wrappers_closures_and_subclasses_hide_nothing(trainer, start, change):
@@ -163,6 +167,24 @@ def test_wrappers_closures_and_subclasses_hide_nothing(trainer, start, change):
     before = survey(trainer)
     exec(change, vars(trainer))
     assert not before.watch.holds()
+    assert survey(trainer).identity != before.identity
+
+
+@pytest.mark.parametrize(
+    ("start", "assign"),
+    [
+        ("import collections; held = collections.deque(maxlen=1)", "held.append({})"),
+        ("held = type('Own', (), {'__slots__': ['gain']})()", "held.gain = {}"),
+        ("held = lambda gain: gain", "held.__defaults__ = ({},)"),
+    ],
+)
+def test_a_new_value_at_the_address_of_the_old_one_is_noticed(trainer, start, assign):
+    exec(f"{start}; step = lambda: held.gain; {assign.format('GAIN / 7')}", vars(trainer))
+    before = survey(trainer)
+    # Python gives the memory of an object that it frees to one of the next.
+    for divisor in range(8, 50):
+        exec(assign.format(f"GAIN / {divisor}"), vars(trainer))
+        assert not before.watch.holds()
     assert survey(trainer).identity != before.identity
 
 

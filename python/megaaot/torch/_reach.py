@@ -14,7 +14,6 @@ import importlib.util
 import inspect
 import itertools
 import logging
-import operator
 import pathlib
 import sys
 import types
@@ -56,10 +55,6 @@ _COMPILE_OPTIONS = (
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _CLASS_INTERNALS = frozenset(["__dict__", "__weakref__", "__doc__", "__annotations__", "_abc_impl"])
-
-
-def _identities(read: Callable[[Any], object], items: list[Any]) -> list[int]:
-    return list(map(id, map(read, items)))
 
 
 class Reach:
@@ -185,7 +180,7 @@ class Reach:
         if isinstance(value, list):
             self.watch.lists.append(value)
         else:
-            self.watch.probes.append(lambda: list(map(id, value)))
+            self.watch.views.append(value)
         if isinstance(value, set | frozenset):
             return f"{kind}({sorted(self._text(f'{path}.item', item, whole) for item in value)})"
         return self._items(path, kind, enumerate(value), whole)
@@ -212,6 +207,7 @@ class Reach:
         if value.grad_fn is not None:
             return "a result of the last call"
         self.watch.tensors.append(value)
+        self.watch.probes.append(lambda: (value.dtype, value.shape, value.stride()))
         offset = value.data_ptr() - self._arena
         if self._arena in _ARENAS and 0 <= offset < _STATE_BYTES:
             return f"{_tensors.describe(value)} at {offset} in the state"
@@ -277,10 +273,9 @@ class Reach:
             for name, hooks in self._hooks(slot.tensor, _TENSOR_HOOKS):
                 self.add(f"{slot.name}.{name}", hooks)
         # Until a tensor's first hook or attribute, there is nothing of it to watch.
-        tensors = [slot.tensor for slot in slots]
-        for read in map(operator.attrgetter, _TENSOR_HOOKS):
-            self.watch.probes.append(functools.partial(_identities, read, tensors))
-        attributes = list(map(vars, tensors))
+        for slot, name in itertools.product(slots, _TENSOR_HOOKS):
+            self.watch.attribute(slot.tensor, name)
+        attributes = [vars(slot.tensor) for slot in slots]
         self.watch.probes.append(lambda: list(map(len, attributes)))
 
     def _optimizer(self, path: str, optimizer: torch.optim.Optimizer, whole: bool) -> str:
@@ -367,7 +362,10 @@ class Reach:
             return name
         facts = _code.facts(code)
         self._words |= facts.words
-        self.watch.probes.append(lambda: (id(function.__code__), id(function.__defaults__)))
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):
+            self.watch.attribute(function, part)
+        if function.__kwdefaults__ is not None:
+            self.watch.dicts.append(function.__kwdefaults__)
         label = self._source(module, code.co_filename, f"{name} {facts.digest}")
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
@@ -414,7 +412,7 @@ class Reach:
     def _patches(self, path: str, members: Mapping[str, Any]) -> None:
         """The user's own functions, assigned to a library's class or module."""
         if members:
-            self.watch.probes.append(lambda: list(map(id, members.values())))
+            self.watch.views.append(members.values())
         for key, value in list(members.items()):
             if type(value) is types.FunctionType and _code.is_user_file(value.__code__.co_filename):
                 self.add(f"{path}.{key}", value)
@@ -435,7 +433,7 @@ class Reach:
             )
         }
         self._words |= called_unnamed
-        self.watch.probes.append(lambda: list(map(id, vars(kind).values())))
+        self.watch.views.append(vars(kind).values())
         self._by_name.append((field_name(kind.__name__), members, set(), False))
 
     def _python_module(self, path: str, module: types.ModuleType, whole: bool) -> str:
@@ -519,8 +517,7 @@ class Reach:
         for base in type(value).__mro__:
             for name, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
-                    self.watch.probes.append(lambda name=name: id(getattr(value, name, None)))  # type: ignore[misc]
-                    self.add(f"{path}.{name}", getattr(value, name, None), whole)
+                    self.add(f"{path}.{name}", self.watch.attribute(value, name), whole)
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict) and whole:
             self.watch.dicts.append(attributes)

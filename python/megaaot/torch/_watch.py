@@ -1,8 +1,8 @@
 """Everything that a key was made from, kept so that a step can check it in microseconds."""
 
 import operator
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Collection
+from itertools import chain, compress, repeat, starmap
 from types import CellType
 from typing import Any
 
@@ -19,16 +19,21 @@ def cell_value(cell: CellType) -> Any:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b))
+    return type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b)
 
 
 class Watch:
     def __init__(self) -> None:
         self.dicts: list[dict[Any, Any]] = []
         self.lists: list[list[Any]] = []
+        # As lists, but never restored: a set, or the values of a class's or a module's members.
+        self.views: list[Collection[Any]] = []
         # Of these, only one entry each: a function's globals, or the flags that it reads.
         self.holders: list[dict[str, Any]] = []
         self.keys: list[str] = []
+        # Of these, one attribute each that no dict holds.
+        self.owners: list[object] = []
+        self.names: list[str] = []
         self.cells: list[CellType] = []
         self.tensors: list[torch.Tensor] = []
         self.follows_addresses = True
@@ -36,6 +41,7 @@ class Watch:
         # Most dicts are tables of hooks with nothing in them, which are quicker to check apart.
         self._empty: list[dict[Any, Any]] = []
         self._filled: list[dict[Any, Any]] = []
+        self._sequences: list[Collection[Any]] = []
         self._values: list[Any] = []
         self._facts: list[Any] = []
         self._copies: list[Any] = []
@@ -45,23 +51,28 @@ class Watch:
         self.keys.append(key)
         return holder.get(key, ABSENT)
 
+    def attribute(self, owner: object, name: str) -> Any:
+        self.owners.append(owner)
+        self.names.append(name)
+        return getattr(owner, name, None)
+
     def _entries(self) -> list[Any]:
-        return list(map(dict.get, self.holders, self.keys, [ABSENT] * len(self.keys)))
+        return list(map(dict.get, self.holders, self.keys, repeat(ABSENT)))
 
     def _current_values(self) -> list[Any]:
+        """The objects themselves: the id of one that is freed can be given to the next."""
         return [
-            *chain.from_iterable(map(dict.values, self._filled)),
-            *chain.from_iterable(self.lists),
+            *chain.from_iterable(self._sequences),
             *self._entries(),
+            *map(getattr, self.owners, self.names, repeat(None)),
             *map(cell_value, self.cells),
         ]
 
     def _current_facts(self) -> list[Any]:
         return [
             any(map(len, self._empty)),
-            list(map(len, self._filled)),
+            list(map(len, self._sequences)),
             list(chain.from_iterable(self._filled)),
-            list(map(len, self.lists)),
             self.follows_addresses and list(map(torch.Tensor.data_ptr, self.tensors)),
             list(map(_REQUIRES_GRAD, self.tensors)),
             [probe() for probe in self.probes],
@@ -70,6 +81,7 @@ class Watch:
     def seal(self) -> None:
         self._empty = [one for one in self.dicts if len(one) == 0]
         self._filled = [one for one in self.dicts if len(one) > 0]
+        self._sequences = [*map(dict.values, self._filled), *self.lists, *self.views]
         self._values, self._facts = self._current_values(), self._current_facts()
 
     def holds(self) -> bool:
@@ -82,8 +94,9 @@ class Watch:
         values = self._current_values()
         if all(map(operator.is_, values, self._values)):
             return True
-        # A rate that is assigned at every step is a new object each time.
-        return all(map(_equal, values, self._values))
+        # A setting that is assigned at every step is a new object each time.
+        is_new = map(operator.is_not, values, self._values)
+        return all(starmap(_equal, compress(zip(values, self._values, strict=True), is_new)))
 
     def save(self) -> None:
         containers = [*map(dict, self.dicts), *map(list, self.lists)]
