@@ -35,8 +35,8 @@ static const char *shown(const char *variable) {
     return text ? text : "not set";
 }
 
-Status launcher_place(Place *place) {
-    *place = (Place){0, 1, -1};
+Status launcher_place(JobPlace *place) {
+    *place = (JobPlace){0, 1, -1};
     bool is_found = false;
     for (size_t i = 0; i < LENGTH(launchers); i++) {
         const char *rank = getenv(launchers[i].rank);

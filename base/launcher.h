@@ -7,10 +7,10 @@
 typedef struct {
     int rank, size;
     int local_rank; // among the ranks of this machine
-} Place;
+} JobPlace;
 
 // With no launcher, the process is rank 0 of 1. Variables that make no sense are STATUS_INVALID.
-Status launcher_place(Place *place);
+Status launcher_place(JobPlace *place);
 // The rank alone, or 0, for a label.
 int launcher_rank(void);
 

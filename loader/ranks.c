@@ -12,7 +12,7 @@
 _Static_assert(sizeof(megaaot_id) == sizeof(NcclId), "an id is NCCL's");
 
 megaaot_status megaaot_launcher(int *rank, int *size, int *local_rank) {
-    Place place;
+    JobPlace place;
     const Status status = launcher_place(&place);
     if (status) return (megaaot_status)status;
     if (rank) *rank = place.rank;
@@ -46,7 +46,7 @@ static Status choose_timeout(double *timeout) {
 
 static Status choose_place(int *rank, int *size) {
     if (*rank != MEGAAOT_FROM_LAUNCHER && *size != MEGAAOT_FROM_LAUNCHER) return STATUS_OK;
-    Place place;
+    JobPlace place;
     TRY(launcher_place(&place));
     if (*rank == MEGAAOT_FROM_LAUNCHER) *rank = place.rank;
     if (*size == MEGAAOT_FROM_LAUNCHER) *size = place.size;

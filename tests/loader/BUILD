@@ -87,8 +87,11 @@ python_test(
     name = "phases_test",
     data = [
         "//tests/fake:libcuda.so.1",
+        "//tests/fake:libnccl.so.2",
         "//tests/fake:libprofiler.so",
+        "//tests/gpu:ranks.py",
         "//tests/programs:bundles",
+        "//tests/promises:recording",
     ],
 )
 

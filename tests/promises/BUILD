@@ -20,7 +20,7 @@ filegroup(
         "//tests/fake:libcuda.so.1",
         "//tests/fake:libcupti.so.13",
     ],
-    visibility = ["//tests/command:__pkg__"],
+    visibility = ["//tests:__subpackages__"],
 )
 
 filegroup(

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 
-def record(megaaot, symbols, name="step"):
+def record(megaaot, symbols, name="step", verifier=None):
     """Writes recorded.lock. The graph is two copies and then the kernels, as record.cc says."""
     here = megaaot.directory
     entries = [
@@ -19,6 +19,9 @@ def record(megaaot, symbols, name="step"):
     subprocess.run([ptxas, "-arch=sm_90", "k.ptx", "-o", "k.cubin"], cwd=here, check=True)
     recorder = copy.copy(megaaot)
     recorder.program = megaaot.top / "tests/promises/record"
-    env = {"LD_LIBRARY_PATH": megaaot.top / "tests/fake", "MEGAAOT_COMMAND": megaaot.program}
+    env = {
+        "LD_LIBRARY_PATH": megaaot.top / "tests/fake",
+        "MEGAAOT_COMMAND": verifier or megaaot.program,
+    }
     with (here / "symbols").open() as listed:
         recorder("k.cubin", "recorded.lock", name, env=env, stdin=listed)

@@ -65,7 +65,7 @@ static Status check_settings(const Check *check, Pool *pool, Finding *finding) {
     double seconds;
     uint64_t bytes;
     Trust trust;
-    Place place;
+    JobPlace place;
     TRY(settings_seconds(check->settings, SETTING_TIMEOUT, &seconds));
     TRY(settings_seconds(check->settings, SETTING_RANK_TIMEOUT, &seconds));
     TRY(settings_bytes(check->settings, SETTING_CACHE_SIZE, &bytes));

@@ -38,7 +38,7 @@ typedef struct {
 typedef struct {
     const Invocation *call;
     Device device;
-    Place place;
+    JobPlace place;
     megaaot_communicator *communicator;
     megaaot_request *request;
     megaaot_bundle *bundle;
