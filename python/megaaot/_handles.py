@@ -123,6 +123,7 @@ class Bundle(Handle):
         super().__init__()
         library().megaaot_load(request.pointer, self.pointer)
         self._own(library().megaaot_unload)
+        _history.keep_load()
         self.key: str = library().megaaot_bundle_key(self.pointer).decode()
 
     def graph(self, name: str) -> ctypes.c_void_p:

@@ -1,9 +1,12 @@
 """megaaot.torch.bench, with the CPU standing in for the GPU."""
 
 import ctypes
+import functools
 import importlib
 import json
+import operator
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -59,6 +62,30 @@ def test_python_and_the_command_write_one_format(megaaot):
     theirs = megaaot.json("bench", step.key, "--state=.", "--in=ids=ids.npy", "--receipt=c.json")
     assert layout(ours | {"startup_ms": 0}) == layout(theirs | {"startup_ms": 0})
     assert megaaot.json("compare", "python.json", "c.json")["a"]["label"] == "\N{SNOWMAN}"
+
+
+def signalled(call):
+    """Makes a call from C with a signal pending, as when one comes while the library works."""
+    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit("pre-empted"))
+    pend = functools.partial(getattr(ctypes.CDLL(None), "raise"), signal.SIGUSR1.value)
+    try:
+        return list(map(operator.call, [pend, call]))[1]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_an_event_does_not_swallow_a_signal():
+    with pytest.raises(SystemExit, match="pre-empted"):
+        signalled(functools.partial(package._history.CALLBACK, b"aot_retry", b"{}", None))
+
+
+def test_a_signal_during_verification_fails_it_and_is_kept():
+    session, calls = object.__new__(package.torch._session.Session), []
+    callback = session._callback(lambda call: calls.append(call.round))
+    call = functools.partial(callback, package._library.Call(round=2), None)
+    assert (call(), calls) == (0, [2])
+    assert (signalled(call), calls) == (1, [2])
+    assert isinstance(session.failure, SystemExit)
 
 
 def test_the_warm_up_leaves_no_trace_in_the_state():

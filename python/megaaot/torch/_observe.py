@@ -24,7 +24,7 @@ def compile_counts() -> collections.Counter[str]:
     """A number for each compiler, which grows when that one is used."""
     mapped = Path("/proc/self/maps").read_text(errors="replace")
     counts = {name: int(library in mapped) for name, library in _COMPILER_LIBRARIES.items()}
-    counts["recorder"] = _history.counts[b"before_build"]
+    counts["recorder"] = _history.last_recording()
     if dynamo := sys.modules.get("torch._dynamo.utils"):
         counts["dynamo"] = dynamo.counters["stats"]["unique_graphs"]
         inductor = dynamo.counters["inductor"]

@@ -3,14 +3,14 @@
 import contextlib
 import ctypes
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
 
 from megaaot._errors import UsageError
 from megaaot._handles import Request
-from megaaot._library import CallFunction, CTensor, Layout, c_tensors, library
+from megaaot._library import Call, CallFunction, CTensor, Layout, c_tensors, library
 from megaaot.torch import _capture, _tensors, _traces
 from megaaot.torch._key import Survey
 
@@ -102,14 +102,23 @@ class Session:
                 graph.reset()
 
     def _callback(self, method: Callable[[Any], None]) -> Any:
-        def guarded(call: Any, _: object) -> int:
+        # A signal's handler runs as a function is entered, before any `try` in it, and ctypes would
+        # drop what it raises. A generator is entered inside its `try`.
+        def serve() -> Generator[int, Any, None]:
             try:
-                method(call.contents)
+                while True:
+                    method((yield 0).contents)
+            except GeneratorExit:
+                raise
             except BaseException as error:
                 self.failure = error
-            return int(self.failure is not None)
+            while True:
+                yield 1
 
-        return CallFunction(guarded)
+        server = serve()
+        next(server)
+        send = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(Call))(server.send)
+        return ctypes.cast(send, CallFunction)
 
     def finish(
         self, note: object, make_inputs: Callable[[Any], None], run_plain: Callable[[Any], None]
