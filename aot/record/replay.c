@@ -69,7 +69,13 @@ static Status spawn(const char *command, const Sheet *const *sheets, pid_t *chil
     return STATUS_ENVIRONMENT;
 }
 
-static Status await(pid_t child, const char *command, const Report *report, double time_limit) {
+static bool is_fault(int number) {
+    return number == SIGSEGV || number == SIGBUS || number == SIGILL || number == SIGFPE ||
+           number == SIGABRT || number == SIGTRAP;
+}
+
+static Status await(pid_t child, const char *command, const Report *report, double time_limit,
+                    bool *was_stopped) {
     const double deadline = clock_now() + time_limit;
     int ended = 0;
     for (pid_t got; (got = waitpid(child, &ended, WNOHANG)) == 0 || (got < 0 && errno == EINTR);
@@ -83,6 +89,12 @@ static Status await(pid_t child, const char *command, const Report *report, doub
                        time_limit);
     }
     if (report->is_done) return failure_restore(&report->failure);
+    *was_stopped = WIFSIGNALED(ended) && !is_fault(WTERMSIG(ended));
+    if (*was_stopped)
+        return FAILURE(STATUS_ENVIRONMENT,
+                       "%s was stopped by signal %d; if nobody stopped it, check that the host has "
+                       "memory to spare",
+                       command, WTERMSIG(ended));
     return FAILURE(STATUS_ENVIRONMENT,
                    "%s ended with %s %d before it had verified the recording; check that it is "
                    "megaaot " MEGAAOT_VERSION ", and that the host has memory to spare",
@@ -91,7 +103,7 @@ static Status await(pid_t child, const char *command, const Report *report, doub
 }
 
 Status replay_in_child(Pool *pool, const Settings *settings, ReplayJob job, ReplaySheets sheets,
-                       double time_limit) {
+                       double time_limit, bool *was_stopped) {
     const char *command;
     Bytes encoded;
     Codec codec = codec_writer(pool);
@@ -109,7 +121,8 @@ Status replay_in_child(Pool *pool, const Settings *settings, ReplayJob job, Repl
             command, (const Sheet *[]){&given, &report, sheets.state, sheets.inputs, sheets.result},
             &child);
     }
-    if (!status) status = await(child, command, (const Report *)report.data, time_limit);
+    if (!status)
+        status = await(child, command, (const Report *)report.data, time_limit, was_stopped);
     sheet_free(&given);
     sheet_free(&report);
     return status;

@@ -20,9 +20,9 @@ typedef struct {
 } ReplaySheets;
 
 // Starts `megaaot replay`, and waits up to `time_limit` seconds. A graph that faults or hangs there
-// is STATUS_INVALID.
+// is STATUS_INVALID. `was_stopped` is set if something outside ended it, as Ctrl-C does.
 Status replay_in_child(Pool *pool, const Settings *settings, ReplayJob job, ReplaySheets sheets,
-                       double time_limit);
+                       double time_limit, bool *was_stopped);
 
 // The child's side.
 Status replay_serve(Pool *pool);

@@ -81,12 +81,13 @@ static Status replay(Pool *pool, Run *run, const Sheet *result) {
     if (is_full) TRY(arena_release_scratch(arena));
     if (is_full) TRY(arena_release_state(arena));
     SavedFailure saved;
+    bool was_stopped = false;
     failure_save(&saved, replay_in_child(pool, given->settings, run->job,
                                          (ReplaySheets){given->initial_state, &run->inputs, result},
-                                         run->time_limit));
+                                         run->time_limit, &was_stopped));
     if (is_full) TRY(take_memory_back(arena, state_bytes, scratch_bytes));
     const Status status = failure_restore(&saved);
-    run->replay_failed = status != STATUS_OK;
+    run->replay_failed = status != STATUS_OK && !was_stopped;
     if (status == STATUS_INVALID)
         return disagreement(given, "the recording fails in a fresh process: ", "");
     if (status) failure_prefix("cannot verify the recording in a second process: ");

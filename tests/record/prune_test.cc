@@ -126,8 +126,18 @@ TEST_F(PrunedRecorder, ItFallsBackIfTheDriverRefuses) {
 }
 
 TEST_F(PrunedRecorder, ItFallsBackIfTheVerifierDies) {
-    replay_after("if pruned; then kill -KILL $$; fi");
-    expect_fallback("PW", "ended with signal 9");
+    replay_after("if pruned; then ulimit -c 0; kill -SEGV $$; fi");
+    expect_fallback("PW", "ended with signal 11");
+}
+
+// What is stored stays, so a fallback would leave the key slow for good.
+TEST_F(PrunedRecorder, NothingIsStoredIfTheVerifierIsStopped) {
+    for (const std::string number : {"9", "15"}) {
+        replay_after("if pruned; then kill -" + number + " $$; fi");
+        EXPECT_FAILURE(record({cubin}), MEGAAOT_ENVIRONMENT, "was stopped by signal " + number);
+        EXPECT_EQ(replays(), "P");
+        EXPECT_EQ(load(), MEGAAOT_MISS);
+    }
 }
 
 TEST_F(PrunedRecorder, ItFallsBackIfTheResultsDiffer) {
