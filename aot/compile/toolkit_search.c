@@ -125,28 +125,33 @@ static Status look_beside_megaaot(Search *search) {
 }
 
 // PyTorch brings NVRTC without all its headers, and that mustn't hide a toolkit that is whole.
-static Status prefer_whole(const Search *search, const char **path) {
-    for (size_t i = 0; i < search->found.count; i++) {
+static Status first_whole(const Search *search, const char **path) {
+    for (size_t i = 0; !*path && i < search->found.count; i++) {
         ToolkitFiles files;
         TRY(toolkit_files(search->pool, search->found.paths[i], &files));
-        if (i == 0 || files.has_headers) *path = search->found.paths[i];
-        if (files.has_headers) break;
+        if (files.has_headers) *path = search->found.paths[i];
     }
     return STATUS_OK;
 }
 
 Status toolkit_search(Pool *pool, const Settings *settings, const char *library,
                       const char **path) {
-    Search search = {.pool = pool, .library = library};
+    Search search = {.pool = pool, .library = library}, own = search;
     const char *named = settings_get(settings, SETTING_TOOLKIT);
     *path = NULL;
+    // A release that was pinned with megaaot must hold on a machine that sets CUDA_HOME for all.
+    if (!named) TRY(look_beside_megaaot(&own));
+    TRY(first_whole(&own, path));
+    if (*path) return STATUS_OK;
     TRY(look_below(&search, named ? named : getenv("CUDA_HOME")));
     if (!named && !search.found.count) TRY(look_below(&search, getenv("CUDA_PATH")));
     if (!named && !search.found.count) {
-        TRY(look_beside_megaaot(&search));
+        search = own;
         TRY(look_below(&search, getenv("VIRTUAL_ENV")));
         TRY(look_below(&search, getenv("CONDA_PREFIX")));
         TRY(look_below(&search, "/usr/local/cuda"));
     }
-    return prefer_whole(&search, path);
+    TRY(first_whole(&search, path));
+    if (!*path && search.found.count) *path = search.found.paths[0];
+    return STATUS_OK;
 }

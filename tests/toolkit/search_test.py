@@ -51,7 +51,7 @@ def test_each_layout_is_known(error, tmp_path, library):
 
 
 def test_the_order_of_places(megaaot, error, tmp_path):
-    order = [*VARIABLES[:3], "own", *VARIABLES[3:]]
+    order = [VARIABLES[0], "own", *VARIABLES[1:]]
     libraries = [toolkit(tmp_path / place) for place in order]
     install(megaaot, tmp_path / "own/bin/megaaot")
     env = {name: tmp_path / name for name in VARIABLES}
@@ -66,6 +66,12 @@ def test_the_order_of_places(megaaot, error, tmp_path):
 def test_the_command_in_the_package_finds_its_neighbours(megaaot, error, tmp_path):
     install(megaaot, tmp_path / "packages/megaaot/bin/megaaot")
     assert f"{toolkit(tmp_path / 'packages/nvidia/cu13')}:" in error()
+
+
+def test_a_part_beside_the_command_gives_way_to_a_named_toolkit(megaaot, error, tmp_path):
+    install(megaaot, tmp_path / "own/bin/megaaot")
+    toolkit(tmp_path / "own", headers=[])
+    assert f"{toolkit(tmp_path / 'named', headers=[])}:" in error(CUDA_HOME=tmp_path / "named")
 
 
 def test_13_is_preferred_to_12(error, tmp_path):
