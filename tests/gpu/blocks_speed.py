@@ -47,6 +47,8 @@ def measure(way, size, steps):
 
 
 def main(sizes):
+    """A way that fails shows as nan, and the others go on."""
+    failures = []
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {
             "PYTHONPATH": "python:examples/pytorch",
@@ -57,7 +59,11 @@ def main(sizes):
 
         def run(way, size, steps, **more):
             words = [sys.executable, __file__, "--measure", way, size, str(steps)]
-            return json.loads(subprocess.check_output(words, env=env | more))
+            try:
+                return json.loads(subprocess.check_output(words, env=env | more, timeout=300))
+            except subprocess.SubprocessError as error:
+                failures.append(str(error))
+                return dict.fromkeys(["first_ms", "step_ms", "gib"], float("nan"))
 
         with ThreadPoolExecutor(len(WAYS) * len(sizes)) as pool:
             for job in [pool.submit(run, way, size, 1) for way in WAYS for size in sizes]:
@@ -74,6 +80,7 @@ def main(sizes):
                 f"{size:6}{ours / theirs:.3f} of reduce-overhead's time (target {TARGET}), "
                 f"{plain / ours:.2f} times as fast as no graphs"
             )
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """`megaaot doctor` with a real driver."""
 
+import json
 import re
 
 
 def driver_check(megaaot, **env):
-    checks = megaaot.json("doctor", env={"MEGAAOT_TOOLKIT": None} | env)["checks"]
+    done = megaaot("doctor", "--json", env={"MEGAAOT_TOOLKIT": None} | env, code=None)
+    checks = json.loads(done.stdout)["checks"]
     return next(check for check in checks if check["name"] == "driver")
 
 

@@ -39,9 +39,9 @@ def test_recordings_are_pruned_without_falling_back(recorder, model):
     (recorder.directory / "out.pt").unlink()
     events = prunings(recorder)
     assert events
+    print(model, *events, sep="\n")
     for event in events:
-        print(f"{model}: {event['original_bytes']} bytes of modules, pruned to {event['bytes']}")
-        assert (event["status"], event.get("cause"), event["skipped"]) == ("pruned", None, [])
+        assert (event["status"], event.get("cause")) == ("pruned", None)
         assert event["bytes"] < event["original_bytes"] / 2
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 RANKS = 2
 
@@ -23,7 +24,11 @@ def start_ranks(directory, env, device, cases, rank_env=lambda rank: {}):
             with log.open("w") as file:
                 own |= rank_env(rank)
                 processes.append(subprocess.Popen(words, env=own, stdout=file, stderr=file))
-        codes = [process.wait(500) for process in processes]
+        # A rank that fails leaves the other in a collective.
+        deadline, codes = time.monotonic() + 500, [None]
+        while None in codes and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            codes = [process.poll() for process in processes]
     finally:
         for process in processes:
             process.kill()

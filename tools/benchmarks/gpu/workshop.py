@@ -19,6 +19,8 @@ HERE = TOP / "tools/benchmarks/gpu"
 COMMAND = TOP / "tools/command/megaaot"
 LIBRARY = TOP / "aot/record/libmegaaot_aot.so"
 
+PROCESS_SECONDS = 480
+
 Json = dict[str, Any]
 
 
@@ -80,7 +82,17 @@ class Workshop:
         command = [str(word) for word in words]
         merged = self.env | {name: str(value) for name, value in (env or {}).items()}
         started = time.time()
-        done = subprocess.run(command, env=merged, cwd=self.folder, capture_output=True, text=True)
+        try:
+            done = subprocess.run(
+                command,
+                env=merged,
+                cwd=self.folder,
+                capture_output=True,
+                text=True,
+                timeout=PROCESS_SECONDS,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise Failure(f"{error}:\n{(error.stderr or b'')[-3000:]!r}") from None
         if done.returncode:
             raise Failure(
                 f"{' '.join(command)} ended with {done.returncode}:\n{done.stderr[-3000:]}"
