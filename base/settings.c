@@ -74,13 +74,15 @@ Status settings_bytes(const Settings *settings, Setting setting, uint64_t *bytes
 
 Status settings_choice(const Settings *settings, Setting setting, const char *const *names,
                        int *index) {
-    const char *value = settings_get(settings, setting);
-    for (*index = 0; names[*index]; ++*index)
-        if (strcmp(names[*index], value) == 0) return STATUS_OK;
-    failure_set(0, "it is '%s', and must be", value);
-    for (int i = 0; names[i]; i++)
-        failure_append("%s %s", i == 0 ? "" : names[i + 1] ? "," : " or", names[i]);
-    return name_setting(settings, setting, STATUS_INVALID);
+    return name_setting(settings, setting,
+                        parse_choice(settings_get(settings, setting), names, index));
+}
+
+Status settings_switch(const Settings *settings, Setting setting, bool *is_on) {
+    int choice;
+    TRY(settings_choice(settings, setting, (const char *[]){"0", "1", NULL}, &choice));
+    *is_on = choice == 1;
+    return STATUS_OK;
 }
 
 Status settings_list(Pool *pool, const Settings *settings, Setting setting, const char ***items,
@@ -96,6 +98,15 @@ Status settings_list(Pool *pool, const Settings *settings, Setting setting, cons
         if (item[0]) APPEND(pool, *items, *count, item);
     }
     return STATUS_OK;
+}
+
+Status parse_choice(const char *text, const char *const *names, int *index) {
+    for (*index = 0; names[*index]; ++*index)
+        if (strcmp(names[*index], text) == 0) return STATUS_OK;
+    failure_set(0, "it is '%s', and must be", text);
+    for (int i = 0; names[i]; i++)
+        failure_append("%s %s", i == 0 ? "" : names[i + 1] ? "," : " or", names[i]);
+    return STATUS_INVALID;
 }
 
 // Splits "1.5 GiB" into its number and its unit. Returns NULL if there is no number.

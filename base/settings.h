@@ -3,6 +3,8 @@
 #ifndef BASE_SETTINGS_H
 #define BASE_SETTINGS_H
 
+#include <stdbool.h>
+
 #include "base/pool.h"
 
 typedef enum {
@@ -45,10 +47,13 @@ Status settings_bytes(const Settings *settings, Setting setting, uint64_t *bytes
 // The value's place among `names`, which end with NULL.
 Status settings_choice(const Settings *settings, Setting setting, const char *const *names,
                        int *index);
+// For one that is 0 or 1.
+Status settings_switch(const Settings *settings, Setting setting, bool *is_on);
 // Splits a value at colons, leaving out empty items.
 Status settings_list(Pool *pool, const Settings *settings, Setting setting, const char ***items,
                      size_t *count);
 
+Status parse_choice(const char *text, const char *const *names, int *index);
 // A number with an optional unit: 30, 500ms, 10m, 12h, 7d, 2w.
 Status parse_duration(const char *text, double *seconds);
 // K, M, G and T, with or without iB, count in 1024s; KB, MB, GB and TB in 1000s.

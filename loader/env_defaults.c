@@ -20,13 +20,11 @@ static const struct {
 static bool was_set_here[LENGTH(defaults)];
 
 static Status apply(megaaot_env_callback *report, void *user) {
-    const char *off = settings_get(&(Settings){0}, SETTING_NO_ENV_DEFAULTS);
-    const bool is_on = strcmp(off, "0") == 0;
-    if (!is_on && strcmp(off, "1") != 0)
-        return FAILURE(STATUS_INVALID, "MEGAAOT_NO_ENV_DEFAULTS must be 0 or 1, not '%s'", off);
+    bool is_off;
+    TRY(settings_switch(&(Settings){0}, SETTING_NO_ENV_DEFAULTS, &is_off));
     for (size_t i = 0; i < LENGTH(defaults); i++) {
         const char *name = defaults[i].name;
-        if (is_on && !getenv(name)) {
+        if (!is_off && !getenv(name)) {
             if (setenv(name, defaults[i].value, 0))
                 return SYSTEM_FAILURE(errno, "cannot set %s", name);
             was_set_here[i] = true;

@@ -90,10 +90,10 @@ typedef struct {
 } Load;
 
 static Status read_options(const Settings *settings, ProgramOptions *options) {
-    int mode, shares;
+    int mode;
+    bool shares;
     TRY(settings_choice(settings, SETTING_GRAPHS, graph_mode_names, &mode));
-    TRY(settings_choice(settings, SETTING_SHARE_MODULES, (const char *[]){"0", "1", NULL},
-                        &shares));
+    TRY(settings_switch(settings, SETTING_SHARE_MODULES, &shares));
     *options = (ProgramOptions){.mode = (GraphMode)mode, .shares_modules = shares};
     return STATUS_OK;
 }

@@ -5,13 +5,6 @@
 #include "aot/record/prune_cubin.h"
 #include "bundle/bundle.h"
 
-Status prune_is_wanted(const Settings *settings, bool *is_wanted) {
-    int choice;
-    TRY(settings_choice(settings, SETTING_PRUNE, (const char *[]){"0", "1", NULL}, &choice));
-    *is_wanted = choice == 1;
-    return STATUS_OK;
-}
-
 static Status prune_module(Pool *pool, const Plan *plan, size_t index, Pruning *pruning,
                            Module *module) {
     const char **kernels = NULL;

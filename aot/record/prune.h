@@ -15,9 +15,6 @@ typedef struct {
     SavedFailure fault; // why the whole modules are to be used after all, if they are
 } Pruning;
 
-// A bad value of the setting is an error.
-Status prune_is_wanted(const Settings *settings, bool *is_wanted);
-
 // Fills in a zeroed Pruning. A failure is only its `fault`.
 void prune_plan(Pool *pool, const Plan *plan, Pruning *pruning);
 bool prune_is_usable(const Pruning *pruning);

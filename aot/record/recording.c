@@ -95,7 +95,7 @@ static Status begin(megaaot_recording *recording, bool *is_there) {
     if (recording->arena->groups_moved < recording->arena->group_count)
         return FAILURE(STATUS_INVALID,
                        "the state is not all in its arena; call megaaot_arena_move to the end");
-    TRY(prune_is_wanted(&recording->request->settings, &recording->prunes));
+    TRY(settings_switch(&recording->request->settings, SETTING_PRUNE, &recording->prunes));
     TRY(key_make(pool, &wanted.identity, &recording->key));
     TRY(request_open_cache(recording->request, pool, &recording->events, &recording->cache));
     TRY(wait_for_turn(recording, wanted, is_there));

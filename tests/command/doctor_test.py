@@ -60,6 +60,23 @@ def test_no_gpu_and_no_graphviz_are_no_failure(megaaot, tmp_path):
             "failed: MEGAAOT_TIMEOUT: 'soon' is not a duration / write",
         ),
         ({"MEGAAOT_TRUSTED_KEYS": "absent.pub"}, "settings", "failed: "),
+        *(
+            (
+                {f"MEGAAOT_{name}": "2"},
+                "settings",
+                f"failed: MEGAAOT_{name}: it is '2', and must be",
+            )
+            for name in (
+                "GRAPHS",
+                "SHARE_MODULES",
+                "PRUNE",
+                "NO_ENV_DEFAULTS",
+                "DISABLE",
+                "ON_MISS",
+            )
+        ),
+        ({"MEGAAOT_EVENT_FILES": "absent/%r"}, "event_files", "ok: absent/%r"),
+        ({"MEGAAOT_EVENT_FILES": "file/below"}, "event_files", "failed: cannot open file/below"),
         ({"MEGAAOT_TOOLKIT": "absent"}, "compiler", "failed: MEGAAOT_TOOLKIT"),
         ({"FAKE_CUDA_SM": 70}, "driver", "warning: for CUDA 13.0, with 1 GPU: sm_70"),
         ({"MEGAAOT_CACHE": "file"}, "local_cache", "failed: file is not a directory"),

@@ -18,6 +18,7 @@
 #include "cache/database.h"
 #include "cache/location.h"
 #include "cache/signature.h"
+#include "runtime/blocks.h"
 #include "runtime/cublaslt.h"
 #include "runtime/driver.h"
 #include "runtime/nccl.h"
@@ -61,6 +62,27 @@ static Status find_library(const char *const *names, void **handle) {
     return broken.status ? failure_restore(&broken) : STATUS_OK;
 }
 
+// For a variable that only the Python package reads.
+static Status check_variable(const char *name, const char *const *choices) {
+    const char *value = getenv(name);
+    int index;
+    const Status status = value && value[0] ? parse_choice(value, choices, &index) : STATUS_OK;
+    if (status) failure_prefix("%s: ", name);
+    return status;
+}
+
+static Status check_choices(const Settings *settings) {
+    static const Setting switches[] = {SETTING_SHARE_MODULES, SETTING_PRUNE,
+                                       SETTING_NO_ENV_DEFAULTS};
+    bool is_on;
+    int mode;
+    for (size_t i = 0; i < LENGTH(switches); i++)
+        TRY(settings_switch(settings, switches[i], &is_on));
+    TRY(settings_choice(settings, SETTING_GRAPHS, graph_mode_names, &mode));
+    TRY(check_variable("MEGAAOT_DISABLE", (const char *[]){"0", "1", NULL}));
+    return check_variable("MEGAAOT_ON_MISS", (const char *[]){"record", "error", "eager", NULL});
+}
+
 static Status check_settings(const Check *check, Pool *pool, Finding *finding) {
     double seconds;
     uint64_t bytes;
@@ -69,6 +91,7 @@ static Status check_settings(const Check *check, Pool *pool, Finding *finding) {
     TRY(settings_seconds(check->settings, SETTING_TIMEOUT, &seconds));
     TRY(settings_seconds(check->settings, SETTING_RANK_TIMEOUT, &seconds));
     TRY(settings_bytes(check->settings, SETTING_CACHE_SIZE, &bytes));
+    TRY(check_choices(check->settings));
     TRY(trust_load(pool, check->settings, &trust));
     TRY(launcher_place(&place));
     say(finding, "rank %d of %d, with %zu trusted key%s", place.rank, place.size, trust.count,
@@ -325,6 +348,15 @@ static Status check_events(const Check *check, Pool *pool, Finding *finding) {
     return STATUS_OK;
 }
 
+static Status check_event_files(const Check *check, Pool *pool, Finding *finding) {
+    const char *given = settings_get(check->settings, SETTING_EVENT_FILES), *path, *existing;
+    TRY(rank_expand(pool, given, launcher_rank(), &path));
+    TRY(find_existing(pool, path, &existing));
+    if (!may(existing, W_OK | X_OK)) return SYSTEM_FAILURE(errno, "cannot write in %s", existing);
+    say(finding, "%s", given);
+    return STATUS_OK;
+}
+
 #define ADD_TO_PATH " and add its directory to LD_LIBRARY_PATH; PyTorch brings its own"
 
 Status checks_list(Pool *pool, const Settings *settings, Check **checks, size_t *count) {
@@ -367,6 +399,11 @@ Status checks_list(Pool *pool, const Settings *settings, Check **checks, size_t 
             (Check){.name = "events",
                     .run = check_events,
                     .mend = "set MEGAAOT_EVENTS to a file in a directory that you can write in"});
+    if (settings_get(settings, SETTING_EVENT_FILES))
+        APPEND(pool, *checks, *count,
+               (Check){.name = "event_files",
+                       .run = check_event_files,
+                       .mend = "set MEGAAOT_EVENT_FILES to a directory that you can write in"});
     for (size_t i = 0; i < *count; i++) (*checks)[i].settings = settings;
     return STATUS_OK;
 }
