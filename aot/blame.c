@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/lookalikes.h"
 #include "base/suggest.h"
 
 // An error is "FILE(LINE): error: TEXT", and the next line quotes the source. Returns the TEXT of
@@ -67,6 +68,13 @@ Status blame_unit(const Batch *batch, const KernelSpec *kernel, const Task *task
     failure_set(0, "%s does not compile; %s log is above", kernel->source,
                 task->unit.sources->kind == SOURCE_CUDA ? "NVRTC's" : "its compiler's");
     failure_place(kernel->source_place);
+    const char *token = strstr(log, "error: unrecognized token\n");
+    const char *phrase = token ? lookalike_character(token + line_length(token) + 1) : NULL;
+    // All else in the log may follow from that.
+    if (phrase) {
+        failure_append(". The line with an unrecognized token holds %s", phrase);
+        return STATUS_COMPILE;
+    }
     if (strstr(log, "open source file") && !batch->toolkit->has_headers)
         failure_append(". %s came without some of CUDA's headers; install megaaot's wheel with "
                        "[cuda%d], or set MEGAAOT_TOOLKIT to a whole toolkit",

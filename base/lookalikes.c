@@ -42,6 +42,8 @@ const char *lookalike_line(const char *text) {
         {{"// ", "/* "}, "a C comment; only '#' starts a comment here"},
         {{"version https://git-lfs"}, "only a Git LFS pointer; run `git lfs pull`"},
     };
+    if (strstr(text, "\u2028") || strstr(text, "\u2029") || strstr(text, "\xc2\x85"))
+        return "a Unicode line break, which ends a line even where an editor shows none; remove it";
     for (const char *at = text; *at; at = strchrnul(at, '\n')) {
         at += strspn(at, " \t\n");
         const char *phrase = match(table, LENGTH(table), at);

@@ -7,7 +7,7 @@
 
 // The first character in the text's first line that only looks like ASCII, or like nothing.
 const char *lookalike_character(const char *text);
-// A line, anywhere in the text, that Git or Markdown put there.
+// A line, anywhere in the text, that Git, Markdown or a word processor put there.
 const char *lookalike_line(const char *text);
 
 #endif

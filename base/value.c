@@ -89,7 +89,8 @@ static Status parse_number(const char *text, Value *value) {
         return STATUS_OK;
     }
     if (!hex && digits[0] == '0' && digits[1])
-        return FAILURE(STATUS_INVALID, "%s may be octal or decimal; drop the leading zero", text);
+        return FAILURE(STATUS_INVALID, "%s may be octal or decimal; drop the leading zero%s", text,
+                       strlen(digits) == 3 ? ", or the comma if it ends a number like 1,024" : "");
     *value = value_int(strtoll(plain, NULL, hex ? 16 : 10));
     if (errno == ERANGE) return FAILURE(STATUS_INVALID, "%s overflows a 64-bit integer", text);
     return STATUS_OK;

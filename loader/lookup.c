@@ -126,8 +126,9 @@ Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
     const char **differing = (const char *[]){NULL};
     if (status == STATUS_MISS) status = explain_miss(cache, pool, wanted, keys[0], &differing);
     if (status == STATUS_CORRUPT)
-        failure_append("; `megaaot %s` replaces it",
-                       is_recorded(&wanted->identity) ? "record" : "build");
+        failure_append("; `megaaot %s%s` replaces it",
+                       is_recorded(&wanted->identity) ? "record" : "build",
+                       cache->trust.count ? " --sign KEY" : "");
     const char *reason = status == STATUS_MISS      ? "absent"
                          : status == STATUS_CORRUPT ? "refused"
                                                     : "unavailable";

@@ -12,6 +12,8 @@ Status manifest_path(Pool *pool, const Manifest *manifest, const Item *item, con
                      const char **path) {
     TRY(item_expect(item, ITEM_SCALAR, what));
     NEED(*path = path_join(pool, path_directory(pool, manifest->path), item->text));
+    if (strchr(item->text, '\\') && !file_is_regular(*path) && !file_is_directory(*path))
+        return MISTAKE(item->place, "there is no %s; write a path with '/', and not '\\'", *path);
     return STATUS_OK;
 }
 

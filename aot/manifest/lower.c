@@ -34,6 +34,12 @@ Status kernel_entry(Pool *pool, const KernelSpec *kernel, const Field *fields, c
     return text_to_string(&text, entry);
 }
 
+// To the preprocessor these are names that nothing defines, and so are false.
+static bool only_looks_true(const char *text) {
+    return strcasecmp(text, "yes") == 0 || strcasecmp(text, "on") == 0 ||
+           (strcasecmp(text, "true") == 0 && strcmp(text, "true") != 0);
+}
+
 Status kernel_options(Pool *pool, const KernelSpec *kernel, const Field *fields,
                       const char ***options, size_t *count) {
     *count = kernel->define_count + kernel->option_count;
@@ -45,6 +51,12 @@ Status kernel_options(Pool *pool, const KernelSpec *kernel, const Field *fields,
         TRY(text_to_string(&text, &(*options)[i]));
         if (strchr((*options)[i], '\n'))
             return MISTAKE(expression_place(kernel->defines[i].value), "a define must be one line");
+        const char *value = strchr((*options)[i], '=') + 1;
+        if (only_looks_true(value))
+            return MISTAKE(expression_place(kernel->defines[i].value),
+                           "%s would be the string \"%s\", which #if takes for false; drop the "
+                           "quotes around the value, or define a comparison with it",
+                           kernel->defines[i].name, value);
     }
     for (size_t i = 0; i < kernel->option_count; i++)
         (*options)[kernel->define_count + i] = kernel->options[i];

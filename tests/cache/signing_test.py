@@ -82,7 +82,9 @@ def test_only_trusted_bundles_are_used(megaaot, regression, keys, tier, signing,
     if tier == "shared":
         shutil.rmtree(megaaot.cache)
     trusting = {TRUSTED: keys["ours"]}
-    assert cause in megaaot("fetch", "regression.lock", env=trusting, code=4).stderr
+    error = megaaot("fetch", "regression.lock", env=trusting, code=4).stderr
+    assert cause in error
+    assert "`megaaot build --sign KEY` replaces it" in error
     assert cause in megaaot("inspect", "regression.lock", env=trusting, code=4).stderr
     assert megaaot("cache", "list", env=trusting).stdout.count("refused") == 2
     # They are sound, and others may trust them, so a repair leaves them.

@@ -51,6 +51,7 @@ def test_commands_options_and_values_complete(complete):
     assert complete("cache gc --tier sh\t") == ["cache", "gc", "--tier", "shared"]
     assert complete("cache gc --tier=lo\t") == ["cache", "gc", "--tier=local"]
     assert complete("completion f\t") == ["completion", "fish"]
+    assert complete("run --graphs bl\t")[-1] == "block"
     assert complete("fetch --cache dir\t")[-1].rstrip("/") == "directory"
     assert complete("build --lock direct.\t")[-1] == "direct.lock"
     assert complete("build --retries direct.\t")[-1] == "direct."

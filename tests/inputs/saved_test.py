@@ -150,6 +150,10 @@ def test_a_tool_may_write_a_lock_file_again(megaaot, build):
         ("rate: 0.0001", 'rate: "0.0001"', "a string (drop the quotes around its value)"),
         ("rate: 0.0001", "rate: 0,0001", "'0,0001' is not a number"),
         ("count: 1000", "count: 1e3", "dim 'count' must be an integer"),
+        ("count: 1000", "count: [1,024]", "or the comma if it ends a number like 1,024"),
+        ("RATE: rate", "RATE: \"'True'\"", "which #if takes for false"),
+        ("dims:\n", "dims:  # one\u2028two\n", "a Unicode line break"),
+        ("source: k.cu", "source: .\\k.cu", "write a path with '/'"),
         ("count: 1000", "count: 01000", "may be octal or decimal"),
         (
             "  norm: rms",
@@ -174,6 +178,13 @@ def test_a_tool_may_write_a_lock_file_again(megaaot, build):
 )
 def test_what_cannot_be_read_is_named(megaaot, build, old, new, cause):
     assert cause in megaaot("build", save(megaaot.directory, edited(old, new)), code=2).stderr
+
+
+def test_so_is_a_pasted_character_in_a_source(megaaot):
+    pasted = {"k.cu": SOURCE.replace("void k", "void\u00a0k")}
+    error = megaaot("build", save(megaaot.directory, pasted), code=1).stderr
+    assert "token holds a no-break" in error
+    assert "add the option" not in error
 
 
 def test_so_is_an_encoding_that_cannot_be_told(megaaot):

@@ -127,6 +127,7 @@ static void report_text(Pool *pool, const Manifest *manifest, const BuildOptions
         printf("  %-7s%s\n", bundle->was_cached ? "cached" : "built",
                identity_show(pool, bundle->key.digest, bundle->identity, bundle->stored_bytes));
     }
+    if (result->bundle_count == 0) puts("  all its bundles fall to other shards");
     printf("%zu bundle%s, %zu compile%s%s; the lock file is %s\n", result->bundle_count,
            plural(result->bundle_count), result->compiled, plural(result->compiled),
            options->check ? ", all reproduced" : "", options->lock_path);

@@ -141,8 +141,8 @@ Status bundle_print(Pool *pool, const Found *found) {
     if (plan->needs.sm_count) printf(", and a GPU with %u multiprocessors", plan->needs.sm_count);
     printf("\n");
     TRY(print_memory(pool, plan));
-    print_tensors(pool, plan);
     print_kernels(pool, bundle);
+    print_tensors(pool, plan);
     for (size_t i = 0; i < plan->graph_count; i++) print_graph(plan, &plan->graphs[i]);
     return STATUS_OK;
 }

@@ -10,7 +10,7 @@
 #define RUN_OPTIONS \
     SET_OPTION, \
     {.name = "graph", .value = "NAME", .help = "which graph, if there are several"}, \
-    {.name = "graphs", .value = "MODE", .help = "whole, block or off (MEGAAOT_GRAPHS)"}, \
+    {.name = "graphs", .value = "whole|block|off", .help = "the graph mode (MEGAAOT_GRAPHS)"}, \
     {.name = "in", .value = "NAME=FILE", .help = "fill a tensor from a .npy file first", \
      .repeats = true}, \
     {.name = "state", .value = "DIR", \

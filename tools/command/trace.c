@@ -161,7 +161,7 @@ static Status run(Invocation *call) {
     if (writer.written) return STATUS_OK;
     return FAILURE(STATUS_INVALID,
                    "there are no events to show; give the files that MEGAAOT_EVENTS named, as they "
-                   "were written and not compressed");
+                   "were written: in UTF-8, and not compressed");
 }
 
 const Command trace_command = {
