@@ -29,6 +29,11 @@ typedef struct Check {
     bool is_first;    // so builds publish to it
 } Check;
 
+// Adds to the detail.
+PRINTF_LIKE(2) void finding_say(Finding *finding, const char *format, ...);
+// Only the worst verdict's advice is kept. Returns STATUS_OK.
+Status finding_judge(Finding *finding, Verdict verdict, const char *mend);
+
 Status checks_list(Pool *pool, const Settings *settings, Check **checks, size_t *count);
 void check_run(const Check *check, Finding *finding);
 
