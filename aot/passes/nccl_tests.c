@@ -80,7 +80,7 @@ static Status read_row(Pool *pool, const Line *line, uint64_t bytes, Run *run, P
         return MISTAKE(line->place, "this row lacks the list of ranks or a heading with a `time` "
                                     "column; save the whole output");
     if (line->count != run->column_count || value_parse(line->words[run->time_column], &time) ||
-        (time.type != VALUE_INT && time.type != VALUE_FLOAT) || value_real(time) <= 0)
+        !profile_is_time(time))
         return MISTAKE(line->place, "this row doesn't match its heading; run the test again "
                                     "without NCCL_DEBUG, or remove the row");
     run->has_rows = true;

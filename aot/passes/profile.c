@@ -45,14 +45,20 @@ static Status read_count(const Item *item, const char *what, int64_t most, uint6
     return STATUS_OK;
 }
 
+bool profile_is_time(Value value) {
+    return (value.type == VALUE_INT || value.type == VALUE_FLOAT) && value_real(value) > 0 &&
+           value_real(value) <= 86400e6;
+}
+
 static Status read_time(const Item *timing, double *microseconds) {
     const Item *item;
     Value value;
     TRY(item_require(timing, "a timing", "us", &item));
     TRY(item_expect(item, ITEM_SCALAR, "us"));
     TRY(at_place(item->place, value_parse(item->text, &value)));
-    if ((value.type != VALUE_INT && value.type != VALUE_FLOAT) || value_real(value) <= 0)
-        return MISTAKE(item->place, "us must be a positive number of microseconds, not '%s'",
+    if (!profile_is_time(value))
+        return MISTAKE(item->place,
+                       "us must be a positive number of microseconds, up to a day, not '%s'",
                        item->text);
     *microseconds = value_real(value);
     return STATUS_OK;

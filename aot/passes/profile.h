@@ -3,6 +3,7 @@
 #define AOT_PASSES_PROFILE_H
 
 #include "base/document.h"
+#include "base/value.h"
 #include "bundle/collective.h"
 
 typedef struct {
@@ -18,6 +19,9 @@ typedef struct {
     uint64_t bytes; // of its larger side
     double microseconds;
 } CollectiveTiming;
+
+// A number of microseconds, up to a day, so that no estimate that is made from it overflows.
+bool profile_is_time(Value value);
 
 // A zeroed one is empty. Both lists are sorted.
 typedef struct {
