@@ -27,6 +27,8 @@ class Workspace:
         start = [prefix / "bin/bazel-real", "--ignore_all_rc_files", "--max_idle_secs=300"]
         start += [f"--install_base={install_base}", f"--output_user_root={self.directory}.bazel"]
         options = ["--noenable_bzlmod", f"--disk_cache={self.directory.parent}/cache"]
+        # The sandbox hides /tmp, where the checkout and its toolkit may be.
+        options += [f"--sandbox_add_mount_pair={prefix}"]
         options += [f"--override_repository={n}={stand_ins / p}" for n, p in STAND_INS.items()]
         words = words if words == ("shutdown",) else (words[0], *options, *words[1:])
         env["JAVA_HOME"] = prefix / "lib/jvm"
