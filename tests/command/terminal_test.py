@@ -32,6 +32,7 @@ def test_every_command_has_help_that_fits(megaaot):
         assert result.stdout.startswith(f"usage: megaaot {command} ")
         assert (result.stderr, megaaot("help", *command.split()).stdout) == ("", result.stdout)
         text, _, example = result.stdout.partition("\nexample:")
+        assert f"megaaot {command}" in example
         assert max(map(len, text.splitlines()[1:])) <= 80
         used = [word for word in shlex.split(example.partition(" -- ")[0]) if word.startswith("--")]
         assert set(used) <= set(options(megaaot, command))

@@ -158,6 +158,7 @@ const Command compare_command = {
     .summary = "Say which of two receipts has the faster step",
     .details = "A difference within the spread is a tie. A run can't win if what it requested\n"
                "wasn't observed. Runs that differ in shape, warm-up, steps or GPU are refused.",
+    .example = "megaaot compare a.json b.json --memory-budget 40G",
     .least_operands = 2,
     .most_operands = 2,
     .options =
