@@ -24,6 +24,7 @@ c_test(
         "prune_test.cc",
         "recorder_fixture.h",
         "recorder_test.cc",
+        "watching_fixture.h",
     ],
     data = [
         "//tests/bundle:golden/module.cubin",
@@ -39,6 +40,10 @@ c_test(
 
 c_test(
     name = "saved_test",
+    srcs = [
+        "saved_test.cc",
+        "watching_fixture.h",
+    ],
     data = [
         "//tests/fake:libcuda.so.1",
         "//tests/fake:libcupti.so.13",

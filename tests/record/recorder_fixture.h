@@ -2,13 +2,9 @@
 #ifndef TESTS_RECORD_RECORDER_FIXTURE_H
 #define TESTS_RECORD_RECORDER_FIXTURE_H
 
-#include <dlfcn.h>
-
 #include <cstring>
-#include <filesystem>
 
-#include "megaaot_aot.h"
-#include "tests/loader/fake_fixture.h"
+#include "tests/record/watching_fixture.h"
 
 extern "C" {
 #include "aot/record/prune_cubin.h"
@@ -26,16 +22,10 @@ inline megaaot_tensor vector_of(const char *name, const char *role, void *data =
 }
 
 // The step returns the weights, and then makes its input the new ones.
-class Recorder : public FakeLoadingTest {
+class Recorder : public Watching {
 protected:
     void SetUp() override {
-        FakeLoadingTest::SetUp();
-        const std::string top = std::filesystem::current_path();
-        setenv("LD_LIBRARY_PATH", (top + "/tests/fake").c_str(), 1);
-        setenv("MEGAAOT_COMMAND", (top + "/tools/command/megaaot").c_str(), 1);
-        setenv("MEGAAOT_CACHE", path("cache").c_str(), 1);
-        ASSERT_NE(dlopen("tests/fake/libcupti.so.13", RTLD_NOW), nullptr) << dlerror();
-        ASSERT_OK(megaaot_watch_modules());
+        ASSERT_NO_FATAL_FAILURE(Watching::SetUp());
         ASSERT_OK(megaaot_arena_create(MEGAAOT_ANY_SLOT, &w, 1, sizeof w, &arena));
         std::memcpy(floats(w.data), start, BYTES);
     }
@@ -43,9 +33,8 @@ protected:
     void TearDown() override {
         EXPECT_OK(megaaot_record_free(recording));
         megaaot_arena_free(arena);
-        megaaot_stop_watching();
         for (CUmodule module : modules) cuModuleUnload(module);
-        FakeLoadingTest::TearDown();
+        Watching::TearDown();
     }
 
     float *floats(const void *data) {

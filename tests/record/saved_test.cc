@@ -1,12 +1,8 @@
 // Recordings with a saved area, on the fake driver.
-#include <dlfcn.h>
-
 #include <cstring>
-#include <filesystem>
 #include <utility>
 
-#include "megaaot_aot.h"
-#include "tests/loader/fake_fixture.h"
+#include "tests/record/watching_fixture.h"
 
 namespace {
 
@@ -17,16 +13,10 @@ using Floats = std::vector<float>;
 } // namespace
 
 // The forward graph returns its input and saves it. The backward graph returns what was saved.
-class Saved : public FakeLoadingTest {
+class Saved : public Watching {
 protected:
     void SetUp() override {
-        FakeLoadingTest::SetUp();
-        const std::string top = std::filesystem::current_path();
-        setenv("LD_LIBRARY_PATH", (top + "/tests/fake").c_str(), 1);
-        setenv("MEGAAOT_COMMAND", (top + "/tools/command/megaaot").c_str(), 1);
-        setenv("MEGAAOT_CACHE", path("cache").c_str(), 1);
-        ASSERT_NE(dlopen("tests/fake/libcupti.so.13", RTLD_NOW), nullptr) << dlerror();
-        ASSERT_OK(megaaot_watch_modules());
+        ASSERT_NO_FATAL_FAILURE(Watching::SetUp());
         ASSERT_OK(megaaot_arena_create(MEGAAOT_ANY_SLOT, nullptr, 0, sizeof x, &arena));
     }
 
@@ -34,8 +24,7 @@ protected:
         EXPECT_OK(megaaot_record_free(recording));
         for (megaaot_bundle *layer : layers) megaaot_unload(layer);
         megaaot_arena_free(arena);
-        megaaot_stop_watching();
-        FakeLoadingTest::TearDown();
+        Watching::TearDown();
     }
 
     float *floats(const void *data) {
