@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <math.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -59,7 +58,7 @@ void events_send(const Events *events, const char *name, const Attribute *attrib
     Json json = {.text = {.pool = &pool}};
     json_begin_object(&json, NULL);
     json_string(&json, "name", name);
-    json_value(&json, "time", value_float(round(clock_wall() * 1e6) / 1e6));
+    json_value(&json, "time", value_rounded(clock_wall()));
     json_begin_object(&json, "attributes");
     json_string(&json, "program", events->program);
     json_string(&json, "key", events->key[0] ? events->key : NULL);

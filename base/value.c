@@ -16,6 +16,7 @@ Value value_int(int64_t integer) { return (Value){.type = VALUE_INT, .integer = 
 
 Value value_float(double real) { return (Value){.type = VALUE_FLOAT, .real = real}; }
 
+Value value_rounded(double real) { return value_float(round(real * 1e6) / 1e6); }
 Value value_bool(bool truth) { return (Value){.type = VALUE_BOOL, .integer = truth}; }
 
 Value value_string(const char *string) { return (Value){.type = VALUE_STRING, .string = string}; }
@@ -31,6 +32,8 @@ bool value_equal(Value a, Value b) {
     if (a.type == VALUE_FLOAT) return a.real == b.real && !signbit(a.real) == !signbit(b.real);
     return a.integer == b.integer;
 }
+
+bool value_is_number(Value value) { return value.type == VALUE_INT || value.type == VALUE_FLOAT; }
 
 double value_real(Value value) {
     return value.type == VALUE_FLOAT ? value.real : (double)value.integer;

@@ -15,13 +15,17 @@ typedef struct {
 
 Value value_int(int64_t integer);
 Value value_float(double real);
+// To six decimal places, for a measurement.
+Value value_rounded(double real);
 Value value_bool(bool truth);
 Value value_string(const char *string);
 
 // "an integer", "a float", ...
 const char *value_type_name(ValueType type);
 bool value_equal(Value a, Value b);
-// An integer or a float, as a float.
+// Whether it is an integer or a float.
+bool value_is_number(Value value);
+// Either of those, as a float.
 double value_real(Value value);
 
 // Whether the text is written like a number: -1, 1_000, 0x1f, 0.5, 1e-4.

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/round.h"
 #include "base/suggest.h"
 
 // A `.nv.info` section is a run of attributes: a form byte, an id byte, and a 16-bit field that is
@@ -298,8 +299,6 @@ Status kernel_check_grid(const CubinKernel *kernel, const uint32_t grid[3]) {
                 'x' + i, grid[i], kernel->cluster[i]);
     return STATUS_OK;
 }
-
-static uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
 
 Status kernel_check_block(const CubinKernel *kernel, const uint32_t block[3]) {
     enum { THREADS_MAX = 1024, REGISTERS_MAX = 65536 };

@@ -15,7 +15,7 @@ static const Field *counterpart(const Identity *identity, const Field *field) {
 // One for each difference, and a fraction that prefers the closer of two numbers.
 static double field_distance(const Field *field, const Field *other) {
     if (other && value_equal(field->value, other->value)) return 0;
-    if (!other || field->value.type > VALUE_FLOAT || other->value.type > VALUE_FLOAT) return 1.001;
+    if (!other || !value_is_number(field->value) || !value_is_number(other->value)) return 1.001;
     const double a = value_real(field->value), b = value_real(other->value);
     return 1 + (a == b ? 0 : 0.001 * fabs(a / 2 - b / 2) / fmax(fabs(a), fabs(b)));
 }

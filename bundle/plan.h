@@ -68,6 +68,8 @@ typedef struct {
 } Module;
 
 enum { KERNEL_LARGE_CLUSTERS = 1 };
+// A recording names a kernel with this much of its symbol.
+enum { RECORDED_NAME_MAX = 60 };
 
 typedef struct {
     const char *name;   // for people

@@ -83,7 +83,7 @@ static Status check_format(const Item *root) {
     Value format = value_bool(false);
     TRY(at_place(item->place, value_parse(item->text, &format)));
     // A tool that rewrites JSON may spell it 1.0.
-    if (format.type > VALUE_FLOAT || value_real(format) != FORMAT_VERSION)
+    if (!value_is_number(format) || value_real(format) != FORMAT_VERSION)
         return MISTAKE(
             item->place,
             "this lock file has format '%s', and this megaaot reads format %d; upgrade megaaot",

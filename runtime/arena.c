@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "base/round.h"
+
 typedef struct ArenaPiece {
     uint64_t address, bytes;
 } ArenaPiece;
@@ -22,9 +24,7 @@ static struct {
     size_t count;
 } constants;
 
-uint64_t arena_whole_pages(uint64_t bytes) {
-    return (bytes + ARENA_PAGE_BYTES - 1) / ARENA_PAGE_BYTES * ARENA_PAGE_BYTES;
-}
+uint64_t arena_whole_pages(uint64_t bytes) { return round_up(bytes, ARENA_PAGE_BYTES); }
 
 // The driver takes the address as a hint, and gives another without an error.
 Status arena_reserve_addresses(const Driver *driver, uint64_t address, uint64_t bytes) {

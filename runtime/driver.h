@@ -11,21 +11,21 @@
 #define DRIVER_FUNCTIONS(X) \
     X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxGetId) X(cuCtxPopCurrent) X(cuCtxPushCurrent) \
     X(cuCtxSetCurrent) X(cuCtxSynchronize) X(cuDeviceGet) X(cuDeviceGetAttribute) \
-    X(cuDeviceGetCount) X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem) X(cuDriverGetVersion) \
-    X(cuFuncSetAttribute) X(cuGetErrorName) X(cuGetErrorString) X(cuGraphAddDependencies) \
-    X(cuGraphAddEmptyNode) X(cuGraphAddKernelNode) X(cuGraphAddMemcpyNode) X(cuGraphAddMemsetNode) \
-    X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphInstantiateWithFlags) \
-    X(cuGraphKernelNodeSetAttribute) X(cuGraphLaunch) X(cuInit) X(cuLaunchKernelEx) \
-    X(cuMemAddressFree) X(cuMemAddressReserve) X(cuMemAlloc) X(cuMemCreate) X(cuMemFree) \
-    X(cuMemFreeHost) X(cuMemGetInfo) X(cuMemHostAlloc) X(cuMemMap) X(cuMemRelease) \
-    X(cuMemSetAccess) X(cuMemUnmap) X(cuMemcpy3DAsync) X(cuMemcpyAsync) X(cuMemcpyDtoH) \
-    X(cuMemcpyDtoHAsync) X(cuMemcpyHtoD) X(cuMemcpyHtoDAsync) X(cuMemsetD16Async) \
-    X(cuMemsetD2D16Async) X(cuMemsetD2D32Async) X(cuMemsetD2D8Async) X(cuMemsetD32Async) \
-    X(cuMemsetD8Async) X(cuModuleGetFunction) X(cuModuleGetGlobal) X(cuModuleLoadData) \
-    X(cuModuleUnload) X(cuPointerGetAttributes) X(cuStreamBeginCaptureToGraph) X(cuStreamCreate) \
-    X(cuStreamDestroy) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo) X(cuStreamQuery) \
-    X(cuStreamSynchronize) X(cuStreamUpdateCaptureDependencies) X(cuStreamWriteValue32) \
-    X(cuTensorMapEncodeTiled)
+    X(cuDeviceGetCount) X(cuDeviceGetName) X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem) \
+    X(cuDriverGetVersion) X(cuFuncSetAttribute) X(cuGetErrorName) X(cuGetErrorString) \
+    X(cuGraphAddDependencies) X(cuGraphAddEmptyNode) X(cuGraphAddKernelNode) \
+    X(cuGraphAddMemcpyNode) X(cuGraphAddMemsetNode) X(cuGraphCreate) X(cuGraphDestroy) \
+    X(cuGraphExecDestroy) X(cuGraphInstantiateWithFlags) X(cuGraphKernelNodeSetAttribute) \
+    X(cuGraphLaunch) X(cuInit) X(cuLaunchKernelEx) X(cuMemAddressFree) X(cuMemAddressReserve) \
+    X(cuMemAlloc) X(cuMemCreate) X(cuMemFree) X(cuMemFreeHost) X(cuMemGetInfo) X(cuMemHostAlloc) \
+    X(cuMemMap) X(cuMemRelease) X(cuMemSetAccess) X(cuMemUnmap) X(cuMemcpy3DAsync) \
+    X(cuMemcpyAsync) X(cuMemcpyDtoH) X(cuMemcpyDtoHAsync) X(cuMemcpyHtoD) X(cuMemcpyHtoDAsync) \
+    X(cuMemsetD16Async) X(cuMemsetD2D16Async) X(cuMemsetD2D32Async) X(cuMemsetD2D8Async) \
+    X(cuMemsetD32Async) X(cuMemsetD8Async) X(cuModuleGetFunction) X(cuModuleGetGlobal) \
+    X(cuModuleLoadData) X(cuModuleUnload) X(cuPointerGetAttributes) X(cuStreamBeginCaptureToGraph) \
+    X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo) \
+    X(cuStreamQuery) X(cuStreamSynchronize) X(cuStreamUpdateCaptureDependencies) \
+    X(cuStreamWriteValue32) X(cuTensorMapEncodeTiled)
 // clang-format on
 
 typedef struct {

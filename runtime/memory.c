@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/round.h"
+
 // What cuMemAlloc promises, and what cuBLAS assumes.
 enum { REGION_ALIGNMENT = 256 };
 
@@ -207,7 +209,7 @@ static Status place_regions(const Device *device, const Plan *plan, const CUmodu
         }
         if (region->kind != REGION_MOVABLE || holds[i] == HAS_BOUND) continue;
         memory->regions[i] = *total;
-        *total += (region->size + REGION_ALIGNMENT - 1) / REGION_ALIGNMENT * REGION_ALIGNMENT;
+        *total += round_up(region->size, REGION_ALIGNMENT);
     }
     if (*total) TRY(CUDA(&device->driver, cuMemAlloc, &memory->allocation, *total));
     for (size_t i = 0; i < plan->region_count; i++)

@@ -6,6 +6,7 @@
 
 #include "aot/manifest/launch.h"
 #include "aot/manifest/tensor_maps.h"
+#include "base/round.h"
 
 // As CUDA 13 declares CUtensorMap.
 enum { TENSOR_MAP_ALIGNMENT = 128 };
@@ -15,7 +16,7 @@ static Status write_float(const Lowering *lowering, Type type, const Expression 
     Value value;
     const Place place = expression_place(expression);
     TRY(expression_evaluate(expression, lowering->fields, true, &value));
-    if (value.type != VALUE_INT && value.type != VALUE_FLOAT)
+    if (!value_is_number(value))
         return MISTAKE(place, "an %s must be a number, and this is %s", type_names[type],
                        value_kind(value));
     const double real = value_real(value);
@@ -60,8 +61,6 @@ typedef struct {
     uint64_t size, alignment;
     size_t length;
 } Layout;
-
-static uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
 
 static Layout layout_of(const Argument *argument) {
     if (argument->map) return (Layout){TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT, 1};

@@ -57,11 +57,9 @@ const char *value_kind(Value value) {
     return value_type_name(value.type);
 }
 
-static bool is_number(Value value) { return value.type == VALUE_INT || value.type == VALUE_FLOAT; }
-
 static Status operand(const Expression *expression, const Field *fields, bool exact, Value *value) {
     TRY(expression_evaluate(expression, fields, exact, value));
-    if (is_number(*value)) return STATUS_OK;
+    if (value_is_number(*value)) return STATUS_OK;
     return MISTAKE(expression->start, "this is %s, and arithmetic takes numbers",
                    value_kind(*value));
 }
@@ -74,7 +72,7 @@ static Status compare(const Expression *expression, const Field *fields, bool *t
     int order;
     if (a.type == VALUE_INT && b.type == VALUE_INT)
         order = (a.integer > b.integer) - (a.integer < b.integer);
-    else if (is_number(a) && is_number(b))
+    else if (value_is_number(a) && value_is_number(b))
         order = (value_real(a) > value_real(b)) - (value_real(a) < value_real(b));
     else if (a.type == b.type && operation <= UNEQUAL)
         order = !value_equal(a, b);
@@ -140,7 +138,7 @@ Status expression_real(const Expression *expression, const Field *fields, const 
                        double least, double most, double *real) {
     Value value;
     TRY(expression_evaluate(expression, fields, true, &value));
-    if (!is_number(value))
+    if (!value_is_number(value))
         return MISTAKE(expression->start, "%s must be a number, and this is %s", what,
                        value_kind(value));
     *real = value_real(value);

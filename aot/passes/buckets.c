@@ -1,18 +1,16 @@
 #include "aot/passes/buckets.h"
 
+#include "base/round.h"
+
 typedef struct {
     Bucket bucket;
     size_t last_member;
     uint32_t number;
 } Filling;
 
-static uint64_t aligned(uint64_t offset, uint32_t alignment) {
-    return alignment ? (offset + alignment - 1) / alignment * alignment : offset;
-}
-
 static bool has_room(BucketRules rules, const Bucket *bucket, uint64_t bytes) {
     if (rules.closing == CLOSE_AFTER) return bucket->bytes < rules.cap;
-    return aligned(bucket->bytes, rules.alignment) + bytes <= rules.cap;
+    return round_up(bucket->bytes, rules.alignment) + bytes <= rules.cap;
 }
 
 Status buckets_pack(Pool *pool, BucketRules rules, BucketMember *members, size_t member_count,
@@ -26,7 +24,7 @@ Status buckets_pack(Pool *pool, BucketRules rules, BucketMember *members, size_t
         if (!filling || !has_room(rules, &filling->bucket, member->bytes))
             filling = newest[member->type] = &fillings[count++];
         member->bucket = (uint32_t)(filling - fillings);
-        member->offset = aligned(filling->bucket.bytes, rules.alignment);
+        member->offset = round_up(filling->bucket.bytes, rules.alignment);
         filling->bucket = (Bucket){member->type, member->offset + member->bytes,
                                    filling->bucket.member_count + 1};
         filling->last_member = i;

@@ -46,8 +46,7 @@ static Status read_count(const Item *item, const char *what, int64_t most, uint6
 }
 
 bool profile_is_time(Value value) {
-    return (value.type == VALUE_INT || value.type == VALUE_FLOAT) && value_real(value) > 0 &&
-           value_real(value) <= 86400e6;
+    return value_is_number(value) && value_real(value) > 0 && value_real(value) <= 86400e6;
 }
 
 static Status read_time(const Item *timing, double *microseconds) {

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "base/clock.h"
+#include "base/round.h"
 #include "megaaot_aot.h"
 
 // PyTorch carves tensors of up to 10 MiB out of segments of up to this size.
@@ -70,7 +71,7 @@ Region allocator_saved_region(void) {
 // A size that no area could hold stays so, and can't overflow.
 static uint64_t aligned(uint64_t bytes) {
     if (bytes > ARENA_AREA_BYTES) return 2 * ARENA_AREA_BYTES;
-    return (bytes + SCRATCH_ALIGNMENT - 1) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
+    return round_up(bytes, SCRATCH_ALIGNMENT);
 }
 
 static Status take_scratch(Arena *arena, uint64_t bytes, CUdeviceptr *address) {

@@ -46,7 +46,7 @@ static Status add_kernel(Capture *capture, CUfunction function) {
     TRY(READ(reader, cuFuncGetAttribute, &large_clusters,
              CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, function));
     // Mangled names run to thousands of characters.
-    Kernel kernel = {.name = pool_format(capture->pool, "%.60s", symbol),
+    Kernel kernel = {.name = pool_format(capture->pool, "%.*s", RECORDED_NAME_MAX, symbol),
                      .symbol = pool_string(capture->pool, symbol),
                      .carveout = (uint32_t)(carveout + 1),
                      .flags = large_clusters ? KERNEL_LARGE_CLUSTERS : 0};

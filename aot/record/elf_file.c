@@ -2,16 +2,13 @@
 
 #include <string.h>
 
+#include "base/round.h"
 #include "bundle/cubin.h"
 
 enum { ALIGNMENT_MAX = 1 << 16, SEGMENTS_MAX = 16, TABLE_ALIGNMENT = 8 };
 
 static Status unusual(const char *what) {
     return FAILURE(STATUS_INVALID, "the layout of its %s is unknown", what);
-}
-
-static uint64_t aligned(uint64_t offset, uint64_t alignment) {
-    return alignment ? (offset + alignment - 1) / alignment * alignment : offset;
 }
 
 const char *elf_string(const ElfFile *file, size_t section, uint32_t offset) {
@@ -84,7 +81,7 @@ static bool fit_segment(const ElfFile *file, size_t index, Elf64_Phdr *segment) 
         if (!has_any) segment->p_offset = header->sh_offset;
         has_any = true;
         if (header->sh_type == SHT_NOBITS)
-            zeros = aligned(zeros, header->sh_addralign) + header->sh_size;
+            zeros = round_up(zeros, header->sh_addralign) + header->sh_size;
         segment->p_filesz = header->sh_offset + file->sections[i].body.size - segment->p_offset;
         segment->p_memsz = segment->p_filesz + zeros;
     }
@@ -144,7 +141,7 @@ static uint64_t place_sections(ElfFile *file) {
             section->header.sh_offset = file->sections[section->twin].header.sh_offset;
             continue;
         }
-        section->header.sh_offset = aligned(end, section->header.sh_addralign);
+        section->header.sh_offset = round_up(end, section->header.sh_addralign);
         end = section->header.sh_offset + section->body.size;
     }
     return end;
@@ -154,7 +151,7 @@ Status elf_write(Pool *pool, ElfFile *file, Bytes *image) {
     Elf64_Ehdr header = file->header;
     Elf64_Phdr segments[SEGMENTS_MAX];
     bool is_table[SEGMENTS_MAX];
-    header.e_shoff = aligned(place_sections(file), TABLE_ALIGNMENT);
+    header.e_shoff = round_up(place_sections(file), TABLE_ALIGNMENT);
     header.e_shnum = header.e_phnum = 0;
     for (size_t i = 0; i < file->section_count; i++)
         header.e_shnum += !file->sections[i].is_dropped;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/round.h"
 #include "base/suggest.h"
 #include "loader/load.h"
 
@@ -125,8 +126,7 @@ static Status lay_out(Pool *pool, Member *members, megaaot_arena *arena, StateSh
         if (!group->is_placed) {
             group->is_placed = true;
             group->offset = is_gradient(member) && used < arena->bytes ? arena->bytes : used;
-            used = group->offset +
-                   (group->bytes + GROUP_ALIGNMENT - 1) / GROUP_ALIGNMENT * GROUP_ALIGNMENT;
+            used = group->offset + round_up(group->bytes, GROUP_ALIGNMENT);
             if (!is_gradient(member)) arena->groups[arena->group_count++] = *group;
         }
         if (!is_gradient(member)) {

@@ -5,10 +5,6 @@
 
 #include "base/document.h"
 
-typedef struct {
-    LIBRARY_POINTER(cuDeviceGetName)
-} Namer;
-
 // NVML's, each of which returns 0 for success.
 typedef struct {
     int (*nvmlInit_v2)(void);
@@ -30,17 +26,10 @@ static void read_release(Gpu *gpu) {
 }
 
 Status observe_gpu(const Device *device, Gpu *gpu) {
-    static const LibrarySymbol symbols[] = {LIBRARY_SYMBOL(Namer, cuDeviceGetName)};
-    void *handle;
-    Namer namer;
     *gpu = (Gpu){
         .sm_count = device->sm_count, .cuda = device->driver_version, .memory = device->memory};
-    TRY(library_open("libcuda.so.1", &handle));
-    TRY(library_bind(handle, "the NVIDIA driver", symbols, LENGTH(symbols), &namer));
     read_release(gpu);
-    return driver_status(&device->driver,
-                         namer.cuDeviceGetName(gpu->name, sizeof gpu->name - 1, device->ordinal),
-                         "cuDeviceGetName");
+    return CUDA(&device->driver, cuDeviceGetName, gpu->name, sizeof gpu->name - 1, device->ordinal);
 }
 
 Status observe_memory(const Device *device, uint64_t *peak) {

@@ -62,11 +62,9 @@ static Status check_alike(Pool *pool, const Entrant *first, const Entrant *secon
 static Status check_budget(Pool *pool, Entrant *entrant, uint64_t budget) {
     const uint64_t peak = (uint64_t)entrant->peak_memory;
     if (peak <= budget) return STATUS_OK;
-    const char *reason = pool_format(pool, "it is %s over the memory budget of %s",
-                                     show_size(peak - budget).text, show_size(budget).text);
-    NEED(reason);
-    APPEND(pool, entrant->denials, entrant->denial_count, reason);
-    return STATUS_OK;
+    return entrant_deny(pool, entrant,
+                        pool_format(pool, "it is %s over the memory budget of %s",
+                                    show_size(peak - budget).text, show_size(budget).text));
 }
 
 static void judge(Contest *contest) {
@@ -88,8 +86,6 @@ static void judge(Contest *contest) {
     }
 }
 
-static Value rounded(double number) { return value_float(round(number * 1e6) / 1e6); }
-
 static Status report_json(Pool *pool, const Contest *contest) {
     Json json = {.text = {.pool = pool}};
     json_begin_object(&json, NULL);
@@ -97,8 +93,8 @@ static Status report_json(Pool *pool, const Contest *contest) {
         const Entrant *entrant = &contest->entrants[side];
         json_begin_object(&json, sides[side]);
         json_string(&json, "label", entrant->label);
-        json_value(&json, "step_ms", rounded(entrant->step_ms));
-        json_value(&json, "spread_ms", rounded(entrant->spread_ms));
+        json_value(&json, "step_ms", value_rounded(entrant->step_ms));
+        json_value(&json, "spread_ms", value_rounded(entrant->spread_ms));
         json_value(&json, "peak_memory_bytes", value_int(entrant->peak_memory));
         json_begin_array(&json, "denied");
         for (size_t i = 0; i < entrant->denial_count; i++)
@@ -106,7 +102,7 @@ static Status report_json(Pool *pool, const Contest *contest) {
         json_end_array(&json);
         json_end_object(&json);
     }
-    json_value(&json, "speedup", rounded(contest->speedup));
+    json_value(&json, "speedup", value_rounded(contest->speedup));
     json_value(&json, "memory_difference_bytes", value_int(contest->memory_difference));
     json_string(&json, "verdict", verdict_names[contest->verdict]);
     json_string(&json, "winner", contest->winner < 0 ? NULL : sides[contest->winner]);

@@ -14,13 +14,11 @@ static bool read_scalar(const Item *item, Value *value) {
     return item->quoted || value_parse(item->text, value) == STATUS_OK;
 }
 
-static bool is_number(Value value) { return value.type == VALUE_INT || value.type == VALUE_FLOAT; }
-
 bool items_agree(const Item *a, const Item *b) {
     Value left, right;
     if (item_is_null(a) || item_is_null(b)) return item_is_null(a) && item_is_null(b);
     if (!read_scalar(a, &left) || !read_scalar(b, &right)) return false;
-    if (left.type != right.type && is_number(left) && is_number(right))
+    if (left.type != right.type && value_is_number(left) && value_is_number(right))
         return value_real(left) == value_real(right);
     return value_equal(left, right);
 }
@@ -48,7 +46,7 @@ static Status read_count(const Item *mapping, const char *name, int64_t least, i
 // Times are written to the nanosecond, and the bound keeps every ratio finite.
 static Status read_time(const Item *item, const char *name, double *milliseconds) {
     Value value;
-    if (!read_scalar(item, &value) || !is_number(value) ||
+    if (!read_scalar(item, &value) || !value_is_number(value) ||
         !(value_real(value) >= 1e-6 && value_real(value) <= 1e15))
         return MISTAKE(item->place, "%s must be a time above zero", name);
     *milliseconds = value_real(value);
@@ -86,7 +84,7 @@ static Status read_times(Entrant *entrant) {
     return check_time(elapsed, "elapsed_ms", elapsed_ms / (double)steps, total / (double)steps);
 }
 
-static Status deny(Pool *pool, Entrant *entrant, const char *reason) {
+Status entrant_deny(Pool *pool, Entrant *entrant, const char *reason) {
     NEED(reason);
     APPEND(pool, entrant->denials, entrant->denial_count, reason);
     return STATUS_OK;
@@ -98,9 +96,9 @@ static Status check_request(Pool *pool, Entrant *entrant, const char *name, cons
                             const Item *observed) {
     if (requested->kind != ITEM_LIST) {
         if (item_is_null(requested) || items_agree(requested, observed)) return STATUS_OK;
-        return deny(pool, entrant,
-                    pool_format(pool, "%s was requested as %s, and observed as %s", name,
-                                item_in_brief(requested), item_in_brief(observed)));
+        return entrant_deny(pool, entrant,
+                            pool_format(pool, "%s was requested as %s, and observed as %s", name,
+                                        item_in_brief(requested), item_in_brief(observed)));
     }
     for (size_t i = 0; i < requested->count; i++) {
         const Item *wanted = requested->items[i];
@@ -108,8 +106,9 @@ static Status check_request(Pool *pool, Entrant *entrant, const char *name, cons
         TRY(item_expect(wanted, ITEM_SCALAR, "what is requested"));
         if (!read_scalar(item_member(observed, wanted->text), &count) || count.type != VALUE_INT ||
             count.integer < 1)
-            TRY(deny(pool, entrant,
-                     pool_format(pool, "of its %s, '%s' was not seen to run", name, wanted->text)));
+            TRY(entrant_deny(
+                pool, entrant,
+                pool_format(pool, "of its %s, '%s' was not seen to run", name, wanted->text)));
     }
     return STATUS_OK;
 }
@@ -123,7 +122,7 @@ static Status read_path(Pool *pool, Entrant *entrant, bool says_unmet) {
         TRY(check_request(pool, entrant, name, requested->members[i].value,
                           item_member(observed, name)));
     }
-    return says_unmet && !entrant->denial_count ? deny(pool, entrant, "its status is unmet")
+    return says_unmet && !entrant->denial_count ? entrant_deny(pool, entrant, "its status is unmet")
                                                 : STATUS_OK;
 }
 

@@ -16,6 +16,8 @@ typedef struct {
 
 // Refuses a damaged receipt, one of a later version, and one of a run that failed.
 Status entrant_read(Pool *pool, const char *path, Entrant *entrant);
+// A reason that is NULL stands for a failed allocation.
+Status entrant_deny(Pool *pool, Entrant *entrant, const char *reason);
 
 // Whether two items, either of which may be NULL, hold the same. Numbers count by value.
 bool items_agree(const Item *a, const Item *b);

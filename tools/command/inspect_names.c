@@ -10,7 +10,7 @@
 #include "bundle/matmul.h"
 #include "tools/command/printable.h"
 
-enum { KERNEL_TITLE_MAX = 64, NODE_TITLE_MAX = 120, RECORDED_NAME_MAX = 60 };
+enum { KERNEL_TITLE_MAX = 64, NODE_TITLE_MAX = 120 };
 
 typedef struct {
     char *(*demangle)(const char *symbol, char *buffer, size_t *size, int *status);
@@ -52,7 +52,6 @@ static void shorten(char *name) {
     *to = '\0';
 }
 
-// A recording names a kernel with as much of its symbol as fits.
 bool kernel_is_unnamed(const Kernel *kernel) {
     return strncmp(kernel->name, kernel->symbol, RECORDED_NAME_MAX) == 0;
 }

@@ -15,7 +15,7 @@ const char *text_at(const Item *mapping, const char *name) {
 
 double number_at(const Item *mapping, const char *name) {
     const Value value = item_value(item_member(mapping, name));
-    return value.type == VALUE_INT || value.type == VALUE_FLOAT ? value_real(value) : 0;
+    return value_is_number(value) ? value_real(value) : 0;
 }
 
 void item_write_json(Json *json, const char *name, const Item *item) {

@@ -18,7 +18,7 @@ const char *receipt_unmet(Pool *pool, const Receipt *receipt) {
 }
 
 static void write_number(Json *json, const char *name, double number) {
-    json_value(json, name, value_float(round(number * 1e6) / 1e6));
+    json_value(json, name, value_rounded(number));
 }
 
 static void write_phases(Json *json, const char *name, Phases phases) {
