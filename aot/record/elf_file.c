@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/round.h"
-#include "bundle/cubin.h"
 
 enum { ALIGNMENT_MAX = 1 << 16, SEGMENTS_MAX = 16, TABLE_ALIGNMENT = 8 };
 
@@ -108,10 +107,9 @@ static Status read_segments(Bytes image, ElfFile *file) {
     return STATUS_OK;
 }
 
-Status elf_read(Pool *pool, Bytes image, ElfFile *file) {
-    Cubin cubin;
-    // This checks that both tables lie in the file.
-    if (cubin_open(image, &cubin)) return STATUS_INVALID;
+Status elf_read(Pool *pool, const Cubin *cubin, ElfFile *file) {
+    // Opening it has checked that both tables lie in the file.
+    const Bytes image = cubin->image;
     *file = (ElfFile){0};
     Elf64_Ehdr *header = &file->header;
     memcpy(header, image.data, sizeof *header);

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 
 #include "base/pool.h"
+#include "bundle/cubin.h"
 
 // From sm_100 on, a cubin also has its code in a second form, Mercury, from which the driver can
 // make code for a related GPU. That has symbols of its own, and sections with this flag.
@@ -35,6 +36,7 @@ typedef struct {
     uint32_t twin;    // the earlier section whose bytes it shares, or 0
     uint32_t segment; // the number of the one that holds it plus one, or 0
     bool is_dropped;
+    bool *is_symbol_dropped; // of a table, beyond those in dropped sections. NULL if none is
 } ElfSection;
 
 typedef struct {
@@ -45,8 +47,9 @@ typedef struct {
     size_t segment_count;
 } ElfFile;
 
-// STATUS_INVALID for a file that isn't laid out as elf_write would lay it out. Points into `image`.
-Status elf_read(Pool *pool, Bytes image, ElfFile *file);
+// STATUS_INVALID for a file that isn't laid out as elf_write would lay it out. Points into its
+// image.
+Status elf_read(Pool *pool, const Cubin *cubin, ElfFile *file);
 // Sets every offset, size and count. The caller has renumbered the sections.
 Status elf_write(Pool *pool, ElfFile *file, Bytes *image);
 

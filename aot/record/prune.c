@@ -7,13 +7,17 @@
 
 static Status prune_module(Pool *pool, const Plan *plan, size_t index, Pruning *pruning,
                            Module *module) {
-    const char **kernels = NULL;
-    size_t count = 0;
+    Symbols kernels = {0}, variables = {0};
     Bytes image;
     for (size_t i = 0; i < plan->kernel_count; i++)
-        if (plan->kernels[i].module == index) APPEND(pool, kernels, count, plan->kernels[i].symbol);
+        if (plan->kernels[i].module == index)
+            APPEND(pool, kernels.items, kernels.count, plan->kernels[i].symbol);
+    for (const Region *region = plan->regions; region < plan->regions + plan->region_count;
+         region++)
+        if (region->kind == REGION_GLOBAL && region->module == index)
+            APPEND(pool, variables.items, variables.count, region->symbol);
     *module = plan->modules[index];
-    const Status status = prune_cubin(pool, module->image, kernels, count, &image);
+    const Status status = prune_cubin(pool, module->image, kernels, variables, &image);
     if (status == STATUS_INVALID) {
         const char *why = pool_format(pool, "module %zu: %s", index, failure_message());
         NEED(why);

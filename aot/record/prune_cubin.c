@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "aot/record/reach.h"
+#include "aot/record/variables.h"
 
 typedef struct {
     Pool *pool;
@@ -40,7 +40,9 @@ static void number_symbols(const Pruner *pruner, size_t index) {
     const ElfSection *table = &pruner->old->sections[index];
     for (size_t i = 0; i < symbol_count(table); i++) {
         const Elf64_Sym symbol = symbol_at(table, i);
-        if (pruner->old->sections[symbol.st_shndx].is_dropped) continue;
+        if (pruner->old->sections[symbol.st_shndx].is_dropped ||
+            (table->is_symbol_dropped && table->is_symbol_dropped[i]))
+            continue;
         pruner->numbers[index][i] = 1;
         keep_string(pruner, table->header.sh_link, symbol.st_name);
     }
@@ -179,14 +181,15 @@ static void rewrite_header(const Pruner *pruner, size_t index, Elf64_Shdr *heade
     header->sh_name = pruner->numbers[pruner->old->header.e_shstrndx][header->sh_name];
 }
 
-static Status prune(Pool *scratch, Pool *pool, Bytes image, const char *const *kernels,
-                    size_t kernel_count, Bytes *pruned) {
+static Status prune(Pool *scratch, Pool *pool, Bytes image, Symbols kernels, Symbols variables,
+                    Bytes *pruned) {
+    Cubin cubin;
     ElfFile old;
     Pruner pruner = {.pool = scratch, .old = &old};
-    size_t dropped;
-    TRY(elf_read(scratch, image, &old));
-    TRY(reach_mark(scratch, &old, kernels, kernel_count, &pruner.contents, &dropped));
-    if (dropped == 0) return STATUS_OK;
+    if (cubin_open(image, &cubin)) return STATUS_INVALID;
+    TRY(elf_read(scratch, &cubin, &old));
+    TRY(reach_mark(scratch, &old, kernels, &pruner.contents));
+    TRY(variables_join(scratch, &cubin, &old, pruner.contents, variables));
     TRY(number_all(&pruner));
     ElfFile new = old;
     NEED(new.sections = pool_copy(scratch, old.sections, old.section_count * sizeof *old.sections));
@@ -199,13 +202,13 @@ static Status prune(Pool *scratch, Pool *pool, Bytes image, const char *const *k
     return elf_write(pool, &new, pruned);
 }
 
-Status prune_cubin(Pool *pool, Bytes image, const char *const *kernels, size_t kernel_count,
-                   Bytes *pruned) {
+Status prune_cubin(Pool *pool, Bytes image, Symbols kernels, Symbols variables, Bytes *pruned) {
     *pruned = image;
     // The numbers of strings are 32 bits, and count one past the last.
     if (image.size >= UINT32_MAX) return FAILURE(STATUS_INVALID, "it is over 4 GiB");
     Pool scratch = {0};
-    const Status status = prune(&scratch, pool, image, kernels, kernel_count, pruned);
+    const Status status = prune(&scratch, pool, image, kernels, variables, pruned);
+    if (pruned->size >= image.size) *pruned = image;
     pool_free(&scratch);
     return status;
 }

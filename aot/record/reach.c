@@ -182,8 +182,7 @@ static void keep_reached(const Reach *reach, bool *is_kept) {
     }
 }
 
-Status reach_mark(Pool *pool, ElfFile *file, const char *const *kernels, size_t kernel_count,
-                  Content **contents, size_t *dropped) {
+Status reach_mark(Pool *pool, ElfFile *file, Symbols kernels, Content **contents) {
     const uint32_t count = (uint32_t)file->section_count;
     Reach reach = {.pool = pool, .file = file};
     bool *is_kept; // by owner
@@ -197,13 +196,9 @@ Status reach_mark(Pool *pool, ElfFile *file, const char *const *kernels, size_t 
     if (reach.owners[file->header.e_shstrndx] != OWNER_MODULE)
         return unlinked(&file->sections[file->header.e_shstrndx]);
     is_kept[OWNER_MODULE] = true;
-    for (size_t i = 0; i < kernel_count; i++) TRY(keep_named(&reach, kernels[i], is_kept));
+    for (size_t i = 0; i < kernels.count; i++) TRY(keep_named(&reach, kernels.items[i], is_kept));
     keep_reached(&reach, is_kept);
     *contents = reach.contents;
-    *dropped = 0;
-    for (uint32_t i = 1; i < count; i++) {
-        file->sections[i].is_dropped = !is_kept[reach.owners[i]];
-        *dropped += file->sections[i].is_dropped && reach.owners[i] == i;
-    }
+    for (uint32_t i = 1; i < count; i++) file->sections[i].is_dropped = !is_kept[reach.owners[i]];
     return STATUS_OK;
 }

@@ -7,11 +7,15 @@
 // In the sh_info of code. The rest is its count of registers.
 enum { CODE_SYMBOL_MASK = 0xffffff };
 
+typedef struct {
+    const char **items;
+    size_t count;
+} Symbols;
+
 // Sets `is_dropped` on the sections of every kernel that isn't named and that nothing kept refers
-// to, and on debugging information. `dropped` counts those kernels. After it has succeeded, every
+// to, and on debugging information. After it has succeeded, every
 // number of a section, symbol or string in the file is known to be in range.
-Status reach_mark(Pool *pool, ElfFile *file, const char *const *kernels, size_t kernel_count,
-                  Content **contents, size_t *dropped);
+Status reach_mark(Pool *pool, ElfFile *file, Symbols kernels, Content **contents);
 
 size_t symbol_count(const ElfSection *table);
 Elf64_Sym symbol_at(const ElfSection *table, size_t index);

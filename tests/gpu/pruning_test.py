@@ -1,25 +1,27 @@
 """The driver takes pruned modules, so recordings are stored with them."""
 
+import re
 import sys
 
 import pytest
 
-# Its last call takes a branch that verification never does, which needs the module's strings and
-# the driver's own __assertfail.
+# Its later calls take branches that verification never does. The sine of a large angle reads a
+# table, and a bad index needs the module's strings and the driver's own __assertfail.
 BAD_INDEX = """
 import megaaot.torch
 import torch
 
 model = torch.nn.Embedding(100, 8, device="cuda").requires_grad_(False)
 
-def lookup(ids):
-    return model(ids).sum(1)
+def lookup(ids, angles):
+    return model(ids).sum(1) + angles.sin()
 
 step = megaaot.torch.step(lookup, name="lookup", state={"model": model})
 ids = torch.arange(64, device="cuda")
-assert torch.equal(step(ids), lookup(ids))
+for angles in (ids / 64, ids * 1e9):
+    assert torch.equal(step(ids, angles), lookup(ids, angles))
 print("recorded", flush=True)
-step(ids + 1000)
+step(ids + 1000, angles)
 torch.cuda.synchronize()
 """
 
@@ -45,11 +47,16 @@ def test_recordings_are_pruned_without_falling_back(recorder, model):
         assert event["bytes"] < event["original_bytes"] / 2
 
 
+def assertions(done):
+    return set(re.findall(r"(/\S+:\d+: .*): block.*(Assertion .*)", done.stdout + done.stderr))
+
+
 def test_a_branch_that_verification_never_took_still_works(recorder):
     (recorder.directory / "bad_index.py").write_text(BAD_INDEX)
     done = python(recorder, "bad_index.py", code=None)
     assert "recorded" in done.stdout, done.stderr
     assert [event["status"] for event in prunings(recorder)] == ["pruned"]
     assert done.returncode != 0
-    assert "Assertion `" in done.stdout + done.stderr
+    plain = python(recorder, "bad_index.py", code=None, env={"MEGAAOT_DISABLE": 1})
+    assert assertions(done) == assertions(plain) != set()
     assert "device-side assert" in done.stderr

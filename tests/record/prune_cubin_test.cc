@@ -51,6 +51,17 @@ extern "C" __global__ void pointer(void **out) { *out = (void *)pointed; }
 extern "C" __global__ void alone(int *out) { *out = 2; }
 )";
 
+constexpr char VARIABLES[] = R"(
+__device__ char letters[3] = {1, 2, 3};
+__device__ int words[2] = {4, 5};
+__device__ double wides[2] = {6, 7};
+__device__ int total, parts[5];
+extern "C" __global__ void reads(int *out, int i) {
+    *out = letters[i] + words[i] + wides[i] + total++ + parts[i]++;
+    if (*out < 0) printf("%d", *out);
+}
+)";
+
 enum : uint32_t { INFO = 0x70000000, CALLS, PROTOTYPES, CAPSULE = 0x70000016 };
 enum : uint32_t { MERCURY_RELA = 0x70000082, MERCURY_INFO, MERCURY_SYMTAB = 0x70000085 };
 
@@ -185,6 +196,30 @@ struct Elf {
         return names;
     }
 
+    Elf64_Sym symbol_at(size_t i) {
+        return at<Elf64_Sym>(section(".symtab").sh_offset + i * sizeof(Elf64_Sym));
+    }
+
+    std::vector<Elf64_Sym> variables(const std::string &in) {
+        std::vector<Elf64_Sym> found;
+        for (size_t i = 0; i < section(".symtab").sh_size / sizeof(Elf64_Sym); i++)
+            if (const Elf64_Sym one = symbol_at(i); one.st_size && name(one.st_shndx) == in)
+                found.push_back(one);
+        return found;
+    }
+
+    // For each address that the driver puts in the kernels' bank, the byte that it is of.
+    std::map<uint64_t, std::pair<std::string, uint64_t>> addresses() {
+        std::map<uint64_t, std::pair<std::string, uint64_t>> found;
+        const Elf64_Shdr list = section(".rela.nv.constant4");
+        for (size_t offset = 0; offset < list.sh_size; offset += sizeof(Elf64_Rela)) {
+            const auto one = at<Elf64_Rela>(list.sh_offset + offset);
+            const Elf64_Sym target = symbol_at(ELF64_R_SYM(one.r_info));
+            found[one.r_offset] = {name(target.st_shndx), target.st_value + one.r_addend};
+        }
+        return found;
+    }
+
     // As CUDA 12 writes it.
     Elf in_abi_7() const {
         Elf old = *this;
@@ -222,21 +257,23 @@ protected:
     }
 
     // From memory of exactly its size, so that a sanitizer sees a read past the end.
-    static Status prune(const std::string &image, const std::vector<const char *> &kernels,
-                        std::string *made = nullptr) {
+    static Status prune(const std::string &image, std::vector<const char *> kernels,
+                        std::string *made = nullptr, std::vector<const char *> variables = {}) {
         const std::vector<uint8_t> exact(image.begin(), image.end());
         Pool scratch = {};
         Bytes bytes;
-        const Status status = prune_cubin(&scratch, {exact.data(), exact.size()}, kernels.data(),
-                                          kernels.size(), &bytes);
+        const Status status =
+            prune_cubin(&scratch, {exact.data(), exact.size()}, {kernels.data(), kernels.size()},
+                        {variables.data(), variables.size()}, &bytes);
         if (made) *made = string_of(bytes);
         pool_free(&scratch);
         return status;
     }
 
-    static Elf pruned(const Elf &elf, const std::vector<const char *> &kernels) {
+    static Elf pruned(const Elf &elf, const std::vector<const char *> &kernels,
+                      const std::vector<const char *> &variables = {}) {
         Elf made;
-        EXPECT_OK(prune(elf.image, kernels, &made.image));
+        EXPECT_OK(prune(elf.image, kernels, &made.image, variables));
         return made;
     }
 
@@ -257,12 +294,13 @@ TEST_F(PruneCubin, ItMakesWhatTheCompilerWouldWithoutThoseKernels) {
     for (const char *arch : {"sm_80", "sm_89", "sm_90a", "sm_100", "sm_121"}) {
         SCOPED_TRACE(arch);
         const Elf whole = compile(SOURCE, arch), wanted = compile(SOURCE, arch, {"-DUSED_ONLY"});
-        const Elf made = pruned(whole, used);
+        const Elf made = pruned(whole, used, {"chosen"});
         expect_alike(made, wanted);
-        expect_alike(pruned(whole.in_abi_7(), used), wanted.in_abi_7());
+        expect_alike(pruned(whole.in_abi_7(), used, {"chosen"}), wanted.in_abi_7());
         EXPECT_LT(made.image.size(), wanted.image.size());
         EXPECT_EQ(made.image.find("direct_too"), std::string::npos);
-        EXPECT_TRUE(pruned(whole, {"indirect", "direct", "direct"}).image == made.image);
+        EXPECT_TRUE(pruned(whole, {"indirect", "direct", "direct"}, {"chosen"}).image ==
+                    made.image);
     }
 }
 
@@ -277,9 +315,62 @@ TEST_F(PruneCubin, ADebugBuildKeepsItsDeviceFunctionsAndLosesItsDebuggingInforma
     }
 }
 
-TEST_F(PruneCubin, ACubinWithNothingToDropIsUntouched) {
-    const Elf whole = compile(POINTERS, "sm_90");
-    EXPECT_TRUE(pruned(whole, {"alone", "pointer"}).image == whole.image);
+TEST_F(PruneCubin, WithEveryKernelKeptOnlyDebuggingInformationGoes) {
+    const Elf whole = compile(POINTERS, "sm_90", {"-lineinfo"});
+    const Elf made = pruned(whole, {"alone", "pointer"});
+    expect_alike(made, whole);
+    EXPECT_EQ(made.image.find("debug_"), std::string::npos);
+    EXPECT_TRUE(pruned(made, {"alone", "pointer"}).image == made.image);
+}
+
+TEST_F(PruneCubin, EachSectionsVariablesBecomeOneAndEveryAddressMeansTheSameByte) {
+    Elf whole = compile(VARIABLES, "sm_90"), made = pruned(whole, {"reads"});
+    EXPECT_EQ(whole.variables(".nv.global.init").size(), 4U);
+    EXPECT_EQ(whole.variables(".nv.global").size(), 2U);
+    for (const char *name : {".nv.global.init", ".nv.global"}) {
+        const auto left = made.variables(name);
+        ASSERT_EQ(left.size(), 1U) << name;
+        EXPECT_EQ(left[0].st_value, 0U);
+        EXPECT_EQ(left[0].st_size, whole.section(name).sh_size);
+    }
+    EXPECT_GE(whole.addresses().size(), 6U);
+    EXPECT_EQ(made.addresses(), whole.addresses());
+    for (const char *name : {".nv.global.init", ".nv.constant4", ".text.reads"})
+        EXPECT_EQ(made.describe()[name], whole.describe()[name]) << name;
+}
+
+TEST_F(PruneCubin, AModuleCanBeSharedAfterwardsExactlyIfItCouldBefore) {
+    const char *const messages = R"(
+        extern "C" __global__ void reads(int *out) { printf("one"); printf("two"); })";
+    for (const std::string &source :
+         {std::string(messages), "__device__ int a = 1;" + std::string(messages),
+          messages + std::string("\n__device__ int z = 1;")}) {
+        Elf made = pruned(compile(source.c_str(), "sm_90"), {"reads"});
+        Cubin read;
+        ASSERT_OK(cubin_open(bytes_of(made.image), &read));
+        EXPECT_EQ(made.variables(".nv.global.init").size(), 1U);
+        EXPECT_EQ(read.has_variables, source != messages) << source;
+    }
+}
+
+TEST_F(PruneCubin, VariablesStayApartUnlessAllIsPlain) {
+    const auto count = [](Elf elf, const std::vector<const char *> &named = {}) {
+        elf = pruned(elf, {"reads"}, named);
+        return std::pair(elf.variables(".nv.global.init").size(),
+                         elf.variables(".nv.global").size());
+    };
+    const auto with = [&](const char *more) {
+        return compile((std::string(VARIABLES) + more).c_str(), "sm_90");
+    };
+    using Counts = std::pair<size_t, size_t>;
+    EXPECT_EQ(count(with(""), {"words"}), Counts(4, 1));
+    EXPECT_EQ(count(with(""), {"total"}), Counts(1, 2));
+    EXPECT_EQ(count(with("__device__ __align__(32) int wide = 1;")), Counts(5, 1));
+    EXPECT_EQ(count(with("__device__ __managed__ int both;")), Counts(1, 3));
+    EXPECT_EQ(count(with("__device__ int *linked = words + 1;")), Counts(5, 1));
+    EXPECT_EQ(count(compile(VARIABLES, "sm_100")), Counts(4, 2));
+    // This has addresses in its instructions.
+    EXPECT_EQ(count(compile(VARIABLES, "sm_90", {"-G"})), Counts(4, 2));
 }
 
 TEST_F(PruneCubin, AnyOneKindOfReferenceKeepsAKernel) {
@@ -331,8 +422,18 @@ TEST_F(PruneCubin, AnythingUnknownLeavesItAlone) {
     EXPECT_FAILURE(prune(whole.image, {"absent"}), STATUS_INVALID, "'absent' has no section");
 }
 
-TEST_F(PruneCubin, DamageIsRefusedOrGivesACubinThatIsSound) {
-    Elf whole = compile(POINTERS, "sm_100");
+// One has Mercury, and the other has variables to join.
+class PruneEither : public PruneCubin, public testing::WithParamInterface<bool> {
+protected:
+    Elf subject() { return GetParam() ? compile(POINTERS, "sm_100") : compile(VARIABLES, "sm_90"); }
+
+    const char *kernel = GetParam() ? "pointer" : "reads";
+};
+
+INSTANTIATE_TEST_SUITE_P(Mercury, PruneEither, testing::Bool());
+
+TEST_P(PruneEither, DamageIsRefusedOrGivesACubinThatIsSound) {
+    Elf whole = subject();
     size_t refused = 0, accepted = 0;
     std::vector<bool> is_opaque(whole.image.size());
     for (size_t i = 0; i < whole.header().e_shnum; i++)
@@ -343,28 +444,27 @@ TEST_F(PruneCubin, DamageIsRefusedOrGivesACubinThatIsSound) {
         for (const int change : {0x01, 0xff}) {
             std::string damaged = whole.image, made;
             damaged[at] = static_cast<char>(damaged[at] ^ change);
-            const Status status = prune(damaged, {"pointer"}, &made);
+            const Status status = prune(damaged, {kernel}, &made);
             ++(status ? refused : accepted);
             if (status)
                 ASSERT_EQ(status, STATUS_INVALID) << at;
             else
-                ASSERT_OK(prune(made, {"pointer"})) << " after damage at " << at;
+                ASSERT_OK(prune(made, {kernel})) << " after damage at " << at;
         }
-        ASSERT_EQ(prune(whole.image.substr(0, at), {"pointer"}), STATUS_INVALID) << at;
+        ASSERT_EQ(prune(whole.image.substr(0, at), {kernel}), STATUS_INVALID) << at;
     }
     EXPECT_GT(refused, 1000U);
     EXPECT_GT(accepted, 1000U);
 }
 
-TEST_F(PruneCubin, EachAllocationFailsInTurn) {
-    const Elf whole = compile(POINTERS, "sm_100");
-    const char *const kernel = "pointer";
+TEST_P(PruneEither, EachAllocationFailsInTurn) {
+    const Elf whole = subject();
     const long live = allocations_live();
     for (long number = 1;; number++) {
         Pool scratch = {};
         Bytes made;
         fail_allocation(number);
-        const Status status = prune_cubin(&scratch, bytes_of(whole.image), &kernel, 1, &made);
+        const Status status = prune_cubin(&scratch, bytes_of(whole.image), {&kernel, 1}, {}, &made);
         const bool failed = allocation_has_failed();
         fail_allocation(0);
         pool_free(&scratch);

@@ -114,9 +114,9 @@ protected:
 
     // The module as a recording of `small` stores it.
     std::string pruned(const std::string &image) {
-        const char *const kernel = "small";
+        const char *kernel = "small";
         Bytes made = {};
-        EXPECT_OK(prune_cubin(&pool, bytes_of(image), &kernel, 1, &made));
+        EXPECT_OK(prune_cubin(&pool, bytes_of(image), {&kernel, 1}, {}, &made));
         return string_of(made);
     }
 
