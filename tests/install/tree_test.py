@@ -6,7 +6,12 @@ from pathlib import Path
 
 import pytest
 
-BINARIES = ["bin/megaaot", "lib/libmegaaot.so.1", "lib/libmegaaot_aot.so.1"]
+BINARIES = [
+    "bin/megaaot",
+    "lib/libmegaaot.so.1",
+    "lib/libmegaaot_aot.so.1",
+    "libexec/megaaot_dicts.so",
+]
 GLIBC = {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "ld-linux-x86-64.so.2"}
 MANIFEST = "regression/regression.yaml"
 
@@ -19,7 +24,9 @@ def needed(outside, program):
 def test_a_binary_needs_only_what_the_wheels_tag_says(outside, tree, wheel, name):
     assert wheel.name.endswith("-py3-none-manylinux_2_28_x86_64.whl")
     assert needed(outside, tree / name) <= GLIBC
-    assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", (tree / name).read_bytes()))) <= 28
+    assert (
+        max(map(int, re.findall(rb"GLIBC_2\.(\d+)", (tree / name).read_bytes())), default=0) <= 28
+    )
     assert not outside(outside.prefix / "bin/patchelf", "--print-rpath", tree / name).stdout.strip()
 
 

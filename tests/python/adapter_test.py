@@ -17,9 +17,9 @@ from torch import nn
 os.environ["MEGAAOT_ON_MISS"] = "error"
 sys.path.insert(0, os.path.abspath("python"))
 megaaot = importlib.import_module("megaaot")
-_call, _key, _state, _tensors, _trees = (
+_call, _dicts, _key, _state, _tensors, _trees = (
     importlib.import_module(f"megaaot.torch._{name}")
-    for name in ("call", "key", "state", "tensors", "trees")
+    for name in ("call", "dicts", "key", "state", "tensors", "trees")
 )
 
 TRAINER = """
@@ -186,6 +186,42 @@ def test_a_new_value_at_the_address_of_the_old_one_is_noticed(trainer, start, as
         exec(assign.format(f"GAIN / {divisor}"), vars(trainer))
         assert not before.watch.holds()
     assert survey(trainer).identity != before.identity
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+@pytest.mark.parametrize(
+    ("change", "holds"),
+    [
+        ("", True),
+        ("held['b'] = float('2.5')", True),
+        ("held['b'] = held.pop('b')", True),
+        ("held['a'] = True", False),
+        ("held['c'] = held.pop('b')", False),
+        ("held['a'] = held.pop('a')", False),
+        ("held['c'] = None", False),
+        ("del held['b']", False),
+        ("empty[0] = 0", False),
+        ("ordered.move_to_end('a')", False),
+    ],
+)
+def test_any_change_to_a_dict_is_noticed(trainer, monkeypatch, is_built, change, holds):
+    assert _dicts.native()
+    if not is_built:
+        monkeypatch.setattr(_dicts, "native", lambda: None)
+    held = {"a": 1, "b": 2.5}
+    vars(trainer).update(held=held, empty={}, ordered=collections.OrderedDict(held))
+    exec("step = lambda: (held, empty, ordered)", vars(trainer))
+    before = survey(trainer)
+    exec(change, vars(trainer))
+    assert before.watch.holds() == holds
+
+
+def test_only_the_dicts_that_changed_are_looked_at_in_python():
+    dicts = [{}, {"a": 1}, {}, {"b": 2, "c": 3}]
+    sealed = _dicts.Dicts(dicts)
+    assert sealed.doubtful() == []
+    dicts[0]["new"], dicts[3]["b"] = 0, 4
+    assert sealed.doubtful() == [(dicts[0], []), (dicts[3], ["b", 2, "c", 3])]
 
 
 @pytest.mark.parametrize(("holder", "name"), [(nn.functional, "dropout"), (nn.Linear, "forward")])

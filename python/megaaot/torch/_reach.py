@@ -126,6 +126,7 @@ class Reach:
         if type(value) is tuple:
             return self._items(path, "", enumerate(value), whole)
         if id(value) in self._state_names:
+            self.watch.flagged[id(value)] = value
             return f"{self._state_names[id(value)]} {_tensors.describe(value)}"
         # Some objects are made as they are read, so each is held, or its id could be used again.
         # One that was taken by name is visited again if it turns out to count whole.
@@ -207,6 +208,7 @@ class Reach:
         if value.grad_fn is not None:
             return "a result of the last call"
         self.watch.tensors.append(value)
+        self.watch.flagged[id(value)] = value
         self.watch.probes.append(lambda: (value.dtype, value.shape, value.stride()))
         offset = value.data_ptr() - self._arena
         if self._arena in _ARENAS and 0 <= offset < _STATE_BYTES:
@@ -269,6 +271,7 @@ class Reach:
     def _parameters(self) -> None:
         slots = self._inventory.parameters()
         for slot in slots:
+            self.watch.flagged[id(slot.tensor)] = slot.tensor
             self._own_attributes(slot.name, slot.tensor, set())
             for name, hooks in self._hooks(slot.tensor, _TENSOR_HOOKS):
                 self.add(f"{slot.name}.{name}", hooks)

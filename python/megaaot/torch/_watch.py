@@ -1,12 +1,15 @@
 """Everything that a key was made from, kept so that a step can check it in microseconds."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from itertools import chain, compress, repeat, starmap
 from types import CellType
 from typing import Any
 
 import torch
+
+from megaaot.torch._dicts import Dicts, items_of
 
 ABSENT = object()
 
@@ -20,6 +23,16 @@ def cell_value(cell: CellType) -> Any:
 
 def _equal(a: Any, b: Any) -> bool:
     return type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b)
+
+
+def _are_alike(values: list[Any], former: list[Any]) -> bool:
+    if len(values) != len(former):
+        return False
+    if all(map(operator.is_, values, former)):
+        return True
+    # A setting that is assigned at every step is a new object each time.
+    is_new = map(operator.is_not, values, former)
+    return all(starmap(_equal, compress(zip(values, former, strict=True), is_new)))
 
 
 class Watch:
@@ -37,10 +50,10 @@ class Watch:
         self.cells: list[CellType] = []
         self.tensors: list[torch.Tensor] = []
         self.follows_addresses = True
+        # Those for which it matters whether they require a gradient, by id.
+        self.flagged: dict[int, torch.Tensor] = {}
         self.probes: list[Callable[[], object]] = []
-        # Most dicts are tables of hooks with nothing in them, which are quicker to check apart.
-        self._empty: list[dict[Any, Any]] = []
-        self._filled: list[dict[Any, Any]] = []
+        self._dicts = Dicts([])
         self._sequences: list[Collection[Any]] = []
         self._values: list[Any] = []
         self._facts: list[Any] = []
@@ -70,33 +83,27 @@ class Watch:
 
     def _current_facts(self) -> list[Any]:
         return [
-            any(map(len, self._empty)),
             list(map(len, self._sequences)),
-            list(chain.from_iterable(self._filled)),
             self.follows_addresses and list(map(torch.Tensor.data_ptr, self.tensors)),
-            list(map(_REQUIRES_GRAD, self.tensors)),
+            list(map(_REQUIRES_GRAD, self.flagged.values())),
             [probe() for probe in self.probes],
         ]
 
     def seal(self) -> None:
-        self._empty = [one for one in self.dicts if len(one) == 0]
-        self._filled = [one for one in self.dicts if len(one) > 0]
-        self._sequences = [*map(dict.values, self._filled), *self.lists, *self.views]
+        self._dicts = Dicts(self.dicts)
+        # An OrderedDict keeps an order of its own, apart from that of its entries.
+        ordered = [one for one in self.dicts if isinstance(one, OrderedDict) and len(one) > 1]
+        self._sequences = [*ordered, *self.lists, *self.views]
         self._values, self._facts = self._current_values(), self._current_facts()
 
     def holds(self) -> bool:
         """Whether all is as it was sealed. If not, the key may still be the same."""
-        try:
-            if self._current_facts() != self._facts:
+        for one, items in self._dicts.doubtful():
+            if not _are_alike(items_of(one), items):
                 return False
-        except RuntimeError:  # a dict's key is now a tensor that can't be compared
-            return False
-        values = self._current_values()
-        if all(map(operator.is_, values, self._values)):
-            return True
-        # A setting that is assigned at every step is a new object each time.
-        is_new = map(operator.is_not, values, self._values)
-        return all(starmap(_equal, compress(zip(values, self._values, strict=True), is_new)))
+        return self._current_facts() == self._facts and _are_alike(
+            self._current_values(), self._values
+        )
 
     def save(self) -> None:
         containers = [*map(dict, self.dicts), *map(list, self.lists)]
