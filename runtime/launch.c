@@ -30,9 +30,11 @@ Status program_write(Program *program, size_t tensor, const void *source, CUstre
     const CUdeviceptr to = program->memory.tensors[tensor], from = (CUdeviceptr)source;
     bool pushed;
     Arena *arena = program->memory.arena;
-    const bool is_in_scratch = program->plan->regions[described->region].kind == REGION_SCRATCH;
+    const uint32_t kind = program->plan->regions[described->region].kind;
     Status status = device_enter(&program->device, &pushed);
-    if (!status && is_in_scratch) status = claim_scratch(program);
+    if (!status && (kind == REGION_SCRATCH || kind == REGION_SAVED))
+        status = claim_scratch(program);
+    if (!status && kind == REGION_SAVED) saved_overwrite(program->memory.saved, program);
     if (!status && from != to && tensor_bytes(described))
         status =
             CUDA(&program->device.driver, cuMemcpyAsync, to, from, tensor_bytes(described), stream);

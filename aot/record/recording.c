@@ -191,8 +191,7 @@ static Status add_tensor(megaaot_recording *recording, megaaot_tensor *given, si
     if (!given->data) given->data = megaaot_scratch_alloc(given->bytes, 0, NULL);
     if (!given->data) return STATUS_ENVIRONMENT;
     const Region saved = allocator_saved_region();
-    const bool is_saved =
-        tensor.role == ROLE_OUTPUT && (uintptr_t)given->data - saved.address < saved.size;
+    const bool is_saved = (uintptr_t)given->data - saved.address < saved.size;
     if (!is_saved && !is_in_scratch(recording, given->data, given->bytes))
         return FAILURE(STATUS_INVALID,
                        "tensor '%s' is not in this recording's scratch; leave its data NULL, or "

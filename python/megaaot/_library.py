@@ -126,6 +126,7 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
     "last_error": (_TEXT,),
     "random_offset": (c_uint64, _HANDLE),
     "request_free": (None, _HANDLE),
+    "saved_alloc": (c_void_p, c_size_t, c_int, c_void_p),
     "set_random": (None, _HANDLE, c_uint64, c_uint64),
     "should_record": (c_int, _HANDLE),
     "stop_watching": (None,),
@@ -140,10 +141,14 @@ def library_path() -> str:
     return os.environ.get("MEGAAOT_LIBRARY") or (str(packaged) if packaged.exists() else name)
 
 
+def last_error() -> str:
+    message: bytes = library().megaaot_last_error()
+    return message.decode(errors="replace")
+
+
 def _raise_for(status: int, *_: object) -> int:
     if status:
-        message = library().megaaot_last_error().decode(errors="replace")
-        raise BY_STATUS.get(status, MachineError)(message)
+        raise BY_STATUS.get(status, MachineError)(last_error())
     return status
 
 

@@ -93,6 +93,8 @@ def bench(gpu, monkeypatch):
     monkeypatch.setattr(
         inner.launch.Loaded, "launch", lambda *a: (counts.update([a[1]]), launch(*a))
     )
+    # The vectors are kept for the backward pass and the matrices are not, as in a real layer.
+    monkeypatch.setattr(inner.record, "_KEPT_BYTES_MAX", 8 * WIDTH)
     name = f"case{next(_names)}"
 
     def wrap(module, **options):
@@ -215,7 +217,9 @@ def test_identical_layers_share_one_recording_for_evaluation(bench, mode):
     assert bench.counts == {"record": 1, "forward": 12}
 
 
-def test_under_autocast_the_weights_are_not_copied_in_again(bench):
+def test_under_autocast_the_weights_are_not_copied_in_again(bench, monkeypatch):
+    monkeypatch.setattr(bench.inner.record, "_KEPT_BYTES_MAX", 0)
+
     def run(model):
         with torch.autocast(bench.gpu.device, torch.bfloat16):
             y = model(bench.batch())
@@ -226,7 +230,7 @@ def test_under_autocast_the_weights_are_not_copied_in_again(bench):
     bench.check([plain, wrapped], run)
     (loaded,) = wrapped[0].forward._by_call.values()
     assert "block.norm.weight" in loaded.note.restaged
-    assert "block.up.weight" not in loaded.note.restaged
+    assert {"x", "block.up.weight"}.isdisjoint(loaded.note.restaged)
 
 
 @pytest.mark.parametrize("used", ["main", "side"])

@@ -172,6 +172,9 @@ class Library:
     def megaaot_record_free(self, handle):
         self.recording = None
 
+    def megaaot_saved_alloc(self, size, device, stream):
+        return self.recording.saved.take(size)
+
     def megaaot_record_tensor(self, handle, tensors, size):
         tensor, recording = tensors[0], self.recording
         layout = tensor.layout()
@@ -342,6 +345,7 @@ def install(megaaot):
         own_generator=own_generator,
         refusing_waits=nothing,
     )
+    megaaot.torch._streams.current_handle = lambda device: stream.cuda_stream
     vars(megaaot.torch._tensors).update(_Memory=memory_at, on_gpu=lambda tensor: True)
     megaaot.torch._settings.check_watching = bool
     return library.generator

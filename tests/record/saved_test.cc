@@ -52,6 +52,7 @@ protected:
 
     megaaot_status finish() {
         x = {"x", "input", "f32", 1, FOUR, nullptr, nullptr, 0};
+        if (saves_input) x.data = megaaot_saved_alloc(BYTES, 0, nullptr);
         y = {"y", "output", "f32", 1, FOUR, nullptr, megaaot_saved_alloc(BYTES, 0, nullptr), 0};
         back = {"back", "output", "f32", 1, FOUR, nullptr, nullptr, 0};
         for (megaaot_tensor *one : {&x, &y, &back})
@@ -60,7 +61,7 @@ protected:
         CUgraph_st forward, backward;
         add_copy(&forward, y.data, x.data);
         add_copy(&forward, kept, x.data);
-        add_copy(&backward, back.data, kept);
+        add_copy(&backward, back.data, saves_input ? x.data : kept);
         megaaot_record_graph(recording, "forward", &forward);
         megaaot_record_graph(recording, second_name, &backward);
         const auto make_inputs = [](const megaaot_call *call, void *user) {
@@ -103,6 +104,7 @@ protected:
     megaaot_recording *recording = nullptr;
     std::list<megaaot_bundle *> layers;
     decltype(&megaaot_saved_alloc) allocate_kept = megaaot_saved_alloc;
+    bool saves_input = false;
     const char *second_name = "backward";
 };
 
@@ -131,6 +133,24 @@ TEST_F(Saved, ABackwardGraphRunsOnlyOnWhatItsOwnForwardGraphHasJustSaved) {
     EXPECT_FAILURE(run(first, "backward"), MEGAAOT_INVALID, cause);
     EXPECT_OK(run(rival, "backward"));
     EXPECT_FAILURE(run(rival, "backward"), MEGAAOT_INVALID, cause);
+}
+
+TEST_F(Saved, AnInputInTheAreaLastsUntilAnotherBundleWritesThere) {
+    saves_input = true;
+    megaaot_bundle *other = layer(1), *rival = layer(0, "another shape"), *first = layer(0);
+    const auto backward = [&] {
+        megaaot_graph *graph = nullptr;
+        EXPECT_OK(megaaot_write_tensor(first, "x", x.data, BYTES, nullptr));
+        EXPECT_OK(megaaot_find_graph(first, "backward", &graph));
+        return megaaot_launch(graph, nullptr);
+    };
+    ASSERT_OK(run(first, "forward", 1));
+    ASSERT_OK(run(other, "forward", 2));
+    ASSERT_OK(backward());
+    EXPECT_EQ(floats(back.data)[3], 1);
+    ASSERT_OK(run(first, "forward", 3));
+    ASSERT_OK(megaaot_write_tensor(rival, "x", Floats(4, 4).data(), BYTES, nullptr));
+    EXPECT_FAILURE(backward(), MEGAAOT_INVALID, "it reads what 'forward' saves");
 }
 
 TEST_F(Saved, WhatIsLeftInScratchIsRefused) {

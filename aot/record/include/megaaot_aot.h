@@ -201,7 +201,9 @@ megaaot_status megaaot_write_lock(const megaaot_bundle *bundle, const char *path
 /* Gives a request from megaaot_request_from_arena a saved area, which is part of the key. */
 megaaot_status megaaot_request_saved_area(megaaot_request *request, int area);
 
-/* As megaaot_scratch_alloc, in the recording's saved area. An output may lie there too. */
+/* As megaaot_scratch_alloc, in the recording's saved area. An output may lie there too, and so may
+ * an input, which then lasts from "forward" to "backward". Give megaaot_write_tensor the input's
+ * own address before "backward", to say that it is still there. */
 void *megaaot_saved_alloc(size_t bytes, int device, struct CUstream_st *stream);
 
 /* DATA PARALLELISM ------------------------------------------------------------------------------

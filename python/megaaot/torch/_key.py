@@ -17,7 +17,7 @@ from megaaot.torch._trees import field_name
 from megaaot.torch._watch import Watch
 
 # Raise this when a step's recording can change though nothing else in its key does.
-ADAPTER_VERSION = 2
+ADAPTER_VERSION = 3
 
 _C: Any = torch._C
 _MODES: dict[str, Callable[[], object]] = {

@@ -56,13 +56,7 @@ class Loaded:
 
     def launch(self, tensors: Mapping[str, torch.Tensor], rates: list[Rate]) -> Any:
         lib, handle, residence = library(), self.bundle.pointer, self.residence
-        stream = torch.cuda.current_stream(residence.device)
-        if torch.cuda.is_current_stream_capturing():
-            raise UsageError("a step is a graph already, and can't be captured into another")
-        # All the steps of a state share its scratch.
-        if residence.stream is not None and residence.stream != stream:
-            stream.wait_stream(residence.stream)
-        residence.stream = stream
+        stream = residence.order.take_turn("a step")
         if residence.is_scratch_released:
             # What the trainer used the memory for meanwhile is still in PyTorch's cache.
             torch.cuda.empty_cache()
@@ -70,7 +64,7 @@ class Loaded:
             source = tensors[name]
             is_alike = source.stride() == view.stride()
             address = (source if is_alike else view).data_ptr()
-            lib.megaaot_write_tensor(handle, encoded, address, size, stream.cuda_stream)
+            lib.megaaot_write_tensor(handle, encoded, address, size, stream)
             if not is_alike:
                 view.copy_(source)
         for rate in rates:
@@ -81,7 +75,7 @@ class Loaded:
             residence.has_local_gradients = bool(self.use.leaves)
         self.gradients.before()
         lib.megaaot_set_random(handle, self.generator.initial_seed(), self.generator.get_offset())
-        lib.megaaot_launch(self.graph, stream.cuda_stream)
+        lib.megaaot_launch(self.graph, stream)
         self.generator.set_offset(lib.megaaot_random_offset(handle))
         self.gradients.after()
         for module, mode in self.modes:
@@ -89,7 +83,7 @@ class Loaded:
         residence.is_scratch_released, residence.expected_gradients = False, frozenset()
         return self.make_outputs()
 
-    def _meet_ranks(self, parallel: Parallel, stream: torch.cuda.Stream) -> None:
+    def _meet_ranks(self, parallel: Parallel, stream: int) -> None:
         only_applies = self.use.takes and not self.makes_gradients
         if only_applies and self.residence.has_local_gradients:
             raise UsageError(
@@ -103,5 +97,5 @@ class Loaded:
         parallel.note_gradients(self.averaged, self.unaveraged)
         if self.ranks["has_forward"]:
             if self.buffers and parallel.are_buffers_due():
-                library().megaaot_launch(self.buffers, stream.cuda_stream)
+                library().megaaot_launch(self.buffers, stream)
             parallel.note_forward(self.ranks["has_synced"])

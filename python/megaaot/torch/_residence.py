@@ -11,6 +11,7 @@ from megaaot._library import Layout
 from megaaot.torch import _gradients, _tensors
 from megaaot.torch._aliases import Aliases
 from megaaot.torch._state import Inventory, Slot
+from megaaot.torch._streams import Order
 
 # The most of a state that is on the GPU twice, unless one tensor is larger.
 _MOVE_BYTES = 1 << 30
@@ -25,7 +26,7 @@ class Residence:
         self.layouts = {layout.name: layout for layout in self.arena.layouts}
         self.addresses = {layout.address for layout in self.arena.layouts if layout.bytes}
         self.storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}
-        self.stream: torch.cuda.Stream | None = None  # of the last launch
+        self.order = Order(device)
         self.is_scratch_released = False
         # Which parameters would have a gradient, had the steps that were prepared been called.
         self.expected_gradients: _gradients.Names = frozenset()

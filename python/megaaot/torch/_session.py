@@ -68,7 +68,10 @@ class Session:
     def place(self, name: str, role: str, tensor: torch.Tensor) -> Layout:
         """The library finds room for a tensor that is on the meta device."""
         layout = _tensors.layout_of(name, role, tensor)
-        described = c_tensors([layout._replace(address=layout.address if tensor.numel() else 0)])
+        return self.add_tensor(layout._replace(address=layout.address if tensor.numel() else 0))
+
+    def add_tensor(self, layout: Layout) -> Layout:
+        described = c_tensors([layout])
         library().megaaot_record_tensor(self.recording, described, ctypes.sizeof(CTensor))
         placed: Layout = described[0].layout()
         return placed

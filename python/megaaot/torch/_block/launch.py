@@ -1,6 +1,7 @@
 """A block's loaded bundle, as a function that autograd can differentiate."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,12 @@ from megaaot._library import Layout, library
 from megaaot.torch import _session, _tensors, _trees
 from megaaot.torch._block import record
 from megaaot.torch._block.passes import Subject, Tensors
+from megaaot.torch._streams import Order
 
 # All blocks share one scratch, and some a saved area.
 _lock = threading.RLock()
 _is_recording = False
-_streams: dict[torch.device, torch.cuda.Stream] = {}  # of the last launch
+_order_on = functools.cache(Order)
 _saved_by: dict[int | None, int] = {}  # which call's values each area holds
 _calls = itertools.count()
 
@@ -80,11 +82,10 @@ class Loaded:
         self.incoming = _Views(note.incoming, device, bundle).by_name
         gradients = _Views(note.gradients, device, bundle)
         self.gradients, self.trained = gradients.groups([*gradients.by_name]), {*gradients.by_name}
-        graphs, inputs = [record.FORWARD], [record.STAGED]
-        if area is not None:
-            graphs, inputs = [*graphs, record.BACKWARD], [*inputs, record.INCOMING]
+        graphs = [record.FORWARD] if area is None else [record.FORWARD, record.BACKWARD]
         self.graphs = {name: bundle.graph(name) for name in graphs}
-        self.inputs = [(name.encode(), bundle.tensor(name)) for name in inputs]
+        self.inputs = [(name.encode(), bundle.tensor(name)) for name in note.inputs]
+        self.order = _order_on(device)
 
     def __call__(self, subject: Subject) -> Any:
         tensors = subject.tensors()
@@ -100,18 +101,12 @@ class Loaded:
     def stage(self, graph: str, tensors: Tensors) -> int:
         """Returns the stream."""
         _refuse_while_recording()
-        if torch.cuda.is_current_stream_capturing():
-            raise UsageError("a block is a graph already, and can't be captured into another")
-        stream = torch.cuda.current_stream(self.device)
-        if _streams.setdefault(self.device, stream) != stream:
-            stream.wait_stream(_streams[self.device])
-            _streams[self.device] = stream
+        stream, write = self.order.take_turn("a block"), library().megaaot_write_tensor
         for name, one in self.inputs:
-            write = library().megaaot_write_tensor
-            write(self.bundle.pointer, name, one.address, one.bytes, stream.cuda_stream)
+            write(self.bundle.pointer, name, one.address, one.bytes, stream)
         for names, views in self.staging[graph]:
             torch._foreach_copy_(views, [tensors[name] for name in names])
-        return int(stream.cuda_stream)
+        return stream
 
     def launch(self, graph: str, stream: int, random: tuple[int, int] | None = None) -> None:
         """With `random`, it draws what was drawn before, and the generator stays as it is."""

@@ -1,4 +1,4 @@
-"""Recording a block: its tensors are staged in scratch, and its two passes captured on those."""
+"""Recording a block: its tensors are staged in the arena, and its two passes captured on those."""
 
 import ctypes
 import json
@@ -7,17 +7,20 @@ from typing import Any
 
 import torch
 
-from megaaot._errors import UsageError
+from megaaot._errors import MachineError, UsageError
 from megaaot._handles import Request
-from megaaot._library import Layout
+from megaaot._library import Layout, last_error, library
 from megaaot.torch import _capture, _session, _tensors, _traces
 from megaaot.torch._block import effects
 from megaaot.torch._block.passes import Pass, Subject, Tensors, run_on_copies
 from megaaot.torch._call import dense_like, vary
 
 FORWARD, BACKWARD = "forward", "backward"
-# Each is one input of the bundle with many tensors in it, which saves a launch many calls.
-STAGED, INCOMING = "staged", "incoming"
+# Each is one input of the bundle with many tensors in it, which saves a launch many calls. What is
+# kept lies in the saved area, so the backward pass needn't copy it in again. Large weights aren't
+# kept, or every layer would hold whole what FSDP has sharded.
+STAGED, KEPT, INCOMING = "staged", "kept", "incoming"
+_KEPT_BYTES_MAX = 64 << 10
 _ALIGNMENT = 512
 _NOISE = 1e-2
 
@@ -26,6 +29,7 @@ _NOISE = 1e-2
 class Note:
     """What a launch has to know. A recording's addresses are the same in every process."""
 
+    inputs: list[str] = field(default_factory=list)
     staged: list[Layout] = field(default_factory=list)
     shape: Any = None
     outputs: list[Layout] = field(default_factory=list)
@@ -62,20 +66,32 @@ class _Recorder(_session.Session):
         self.incoming: Tensors = {}
         self.pools: list[Any] = []
         self.last: Pass | None = None
-        self.note.staged, self.staged = self.stage(STAGED, self.real)
+        self.kept = {name: one for name, one in self.real.items() if self.is_kept(name, one)}
+        rest = {name: one for name, one in self.real.items() if name not in self.kept}
+        self.note.staged = self.stage(STAGED, rest) + self.stage(KEPT, self.kept)
+        self.staged = self.views(self.note.staged)
+
+    def is_kept(self, name: str, tensor: torch.Tensor) -> bool:
+        is_cheap = name in self.subject.call.tensors or tensor.nbytes <= _KEPT_BYTES_MAX
+        return self.subject.area is not None and is_cheap
 
     def views(self, layouts: list[Layout]) -> Tensors:
         return {one.name: _tensors.view_of(one, self.device, self.recording) for one in layouts}
 
-    def stage(self, name: str, tensors: Tensors) -> tuple[list[Layout], Tensors]:
+    def stage(self, name: str, tensors: Tensors) -> list[Layout]:
+        if not tensors:
+            return []
         layouts, size = [], 0
         for key, tensor in tensors.items():
             layout = _tensors.layout_of(key, "input", dense_like(tensor, "meta"))
             layouts.append(layout._replace(address=size, bytes=tensor.nbytes))
             size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        start = self.place(name, "input", torch.empty(size, dtype=torch.uint8, device="meta"))
-        layouts = [one._replace(address=start.address + one.address) for one in layouts]
-        return layouts, self.views(layouts)
+        address = library().megaaot_saved_alloc(size, 0, None) if name == KEPT and size else 0
+        if address is None:
+            raise MachineError(last_error())
+        start = self.add_tensor(Layout(name, "input", "u8", (size,), (1,), address)).address
+        self.note.inputs.append(name)
+        return [one._replace(address=start + one.address) for one in layouts]
 
     @torch.no_grad()
     def fill(self, graph: str, round_: int) -> None:
@@ -114,7 +130,8 @@ class _Recorder(_session.Session):
             raise UsageError("none of the block's outputs has a gradient; call it under no_grad")
         self.trained = sorted({name for names in sources.values() for name in names})
         differentiable = {name: made.outputs[name] for name in sources}
-        self.note.incoming, self.incoming = self.stage(INCOMING, differentiable)
+        self.note.incoming = self.stage(INCOMING, differentiable)
+        self.incoming = self.views(self.note.incoming)
         self.fill(BACKWARD, 0)
         with effects.noticing_writes(made.given, self.subject.contents, closely) as written:
             made.backward(self.incoming, self.trained)
@@ -138,7 +155,7 @@ class _Recorder(_session.Session):
             made.given[name].data.fill_(torch.nan)
         if any(one.isnan().any() for one in made.backward(self.incoming, self.trained).values()):
             needless = []
-        return [name for name in self.staged if name not in needless + self.changed]
+        return [name for name in self.staged if name not in {*needless, *self.changed, *self.kept}]
 
     def rehearse(self) -> None:
         take = self.subject.take_again
