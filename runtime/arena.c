@@ -1,14 +1,7 @@
 #include "runtime/arena.h"
 
-#include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
-
-#include "base/round.h"
-
-typedef struct ArenaPiece {
-    uint64_t address, bytes;
-} ArenaPiece;
 
 typedef struct {
     uint64_t address;
@@ -24,69 +17,10 @@ static struct {
     size_t count;
 } constants;
 
-uint64_t arena_whole_pages(uint64_t bytes) { return round_up(bytes, ARENA_PAGE_BYTES); }
-
-// The driver takes the address as a hint, and gives another without an error.
-Status arena_reserve_addresses(const Driver *driver, uint64_t address, uint64_t bytes) {
-    CUdeviceptr given = 0;
-    TRY(CUDA(driver, cuMemAddressReserve, &given, bytes, ARENA_PAGE_BYTES, address, 0));
-    if (given == address) return STATUS_OK;
-    driver->cuMemAddressFree(given, bytes);
-    return FAILURE(STATUS_ENVIRONMENT,
-                   "something else in this process has the addresses from 0x%" PRIx64, address);
-}
-
-static Status map(const Device *device, ArenaPiece piece, bool zeroed) {
-    const Driver *driver = &device->driver;
-    const CUmemAllocationProp where = {
-        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device->ordinal}};
-    const CUmemAccessDesc access = {where.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    CUmemGenericAllocationHandle memory;
-    TRY(CUDA(driver, cuMemCreate, &memory, piece.bytes, &where, 0));
-    Status status = CUDA(driver, cuMemMap, piece.address, piece.bytes, 0, memory, 0);
-    // From here the mapping alone keeps the memory.
-    driver->cuMemRelease(memory);
-    TRY(status);
-    status = CUDA(driver, cuMemSetAccess, piece.address, piece.bytes, &access, 1);
-    if (!status && zeroed) status = device_fill(device, piece.address, 0, piece.bytes);
-    if (status) driver->cuMemUnmap(piece.address, piece.bytes);
-    return status;
-}
-
-Status arena_map_memory(const Device *device, uint64_t address, uint64_t bytes) {
-    return map(device, (ArenaPiece){address, bytes}, false);
-}
-
-static Status grow(Arena *arena, uint64_t area, uint64_t *held, uint64_t bytes, bool zeroed) {
+static Status grow(Arena *arena, Span *area, uint64_t bytes) {
     if (bytes > ARENA_AREA_BYTES)
         return FAILURE(STATUS_ENVIRONMENT, "a state and its scratch can each hold at most 512 GiB");
-    bytes = arena_whole_pages(bytes);
-    if (bytes <= *held) return STATUS_OK;
-    const ArenaPiece piece = {area + *held, bytes - *held};
-    APPEND(&arena->pool, arena->pieces, arena->piece_count, piece);
-    const Status status = map(&arena->device, piece, zeroed);
-    if (status)
-        arena->piece_count--;
-    else
-        *held = bytes;
-    return status;
-}
-
-static Status grow_state(Arena *arena, uint64_t bytes) {
-    return grow(arena, ARENA_STATE(arena->slot), &arena->state_bytes, bytes, true);
-}
-
-static void unmap_between(Arena *arena, uint64_t start, uint64_t end) {
-    size_t kept = 0;
-    for (size_t i = 0; i < arena->piece_count; i++) {
-        const ArenaPiece piece = arena->pieces[i];
-        if (piece.address >= start && piece.address < end)
-            arena->device.driver.cuMemUnmap(piece.address, piece.bytes);
-        else
-            arena->pieces[kept++] = piece;
-    }
-    arena->piece_count = kept;
+    return span_grow(&arena->device, area, bytes, area == &arena->state);
 }
 
 static void destroy(Arena *arena) {
@@ -94,7 +28,8 @@ static void destroy(Arena *arena) {
     bool pushed;
     device_enter(&arena->device, &pushed);
     driver->cuCtxSynchronize();
-    unmap_between(arena, ARENA_FIRST, ARENA_END);
+    span_empty(driver, &arena->state);
+    span_empty(driver, &arena->scratch);
     driver->cuMemAddressFree(ARENA_STATE(arena->slot), 2 * ARENA_AREA_BYTES);
     device_leave(&arena->device, pushed);
     slots[arena->slot] = NULL;
@@ -109,7 +44,7 @@ static Status other_slot(int slot, Status status) {
 }
 
 static Status create(const Device *device, StateShape shape, Arena **out) {
-    if (arena_reserve_addresses(&device->driver, ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES))
+    if (addresses_reserve(&device->driver, ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES))
         return other_slot(shape.slot, STATUS_ENVIRONMENT);
     Arena *arena = calloc(1, sizeof *arena);
     if (!arena) {
@@ -119,11 +54,13 @@ static Status create(const Device *device, StateShape shape, Arena **out) {
     *arena = (Arena){.device = *device,
                      .slot = (uint32_t)shape.slot,
                      .layout = shape.layout,
+                     .state.address = ARENA_STATE(shape.slot),
+                     .scratch.address = ARENA_SCRATCH(shape.slot),
                      .tensor_count = shape.tensor_count,
                      .users = 1};
     arena->given = pool_alloc(&arena->pool, shape.tensor_count, sizeof(bool));
     SavedFailure saved;
-    failure_save(&saved, arena->given ? grow_state(arena, shape.bytes) : NO_MEMORY());
+    failure_save(&saved, arena->given ? grow(arena, &arena->state, shape.bytes) : NO_MEMORY());
     if (saved.status)
         destroy(arena);
     else
@@ -148,7 +85,7 @@ static Status join(const Device *device, StateShape shape, Arena **arena) {
     if (shape.must_be_new || held->device.context != device->context ||
         !digest_equal(held->layout, shape.layout) || held->tensor_count != shape.tensor_count)
         return other_slot(shape.slot, FAILURE(STATUS_ENVIRONMENT, "it holds another state"));
-    TRY(grow_state(held, shape.bytes));
+    TRY(grow(held, &held->state, shape.bytes));
     held->users++;
     *arena = held;
     return STATUS_OK;
@@ -167,46 +104,38 @@ void arena_leave(Arena *arena) {
     pthread_mutex_unlock(&mutex);
 }
 
-Status arena_need_state(Arena *arena, uint64_t bytes) {
+static Status need(Arena *arena, Span *area, uint64_t bytes) {
     pthread_mutex_lock(&mutex);
-    const Status status = grow_state(arena, bytes);
+    const Status status = grow(arena, area, bytes);
     pthread_mutex_unlock(&mutex);
     return status;
 }
+
+Status arena_need_state(Arena *arena, uint64_t bytes) { return need(arena, &arena->state, bytes); }
 
 Status arena_need_scratch(Arena *arena, uint64_t bytes) {
-    pthread_mutex_lock(&mutex);
-    const Status status =
-        grow(arena, ARENA_SCRATCH(arena->slot), &arena->scratch_bytes, bytes, false);
-    pthread_mutex_unlock(&mutex);
-    return status;
+    return need(arena, &arena->scratch, bytes);
 }
 
-static Status release(Arena *arena, uint64_t area, uint64_t *held) {
+static Status release(Arena *arena, Span *area) {
     if (arena->pins) return STATUS_OK;
-    // Unmapping doesn't wait for the kernels that use the memory.
     TRY(device_synchronise(&arena->device));
     pthread_mutex_lock(&mutex);
-    unmap_between(arena, area, area + ARENA_AREA_BYTES);
-    *held = 0;
+    span_empty(&arena->device.driver, area);
     arena->scratch_user = NULL;
     pthread_mutex_unlock(&mutex);
     return STATUS_OK;
 }
 
-Status arena_release_state(Arena *arena) {
-    return release(arena, ARENA_STATE(arena->slot), &arena->state_bytes);
-}
+Status arena_release_state(Arena *arena) { return release(arena, &arena->state); }
 
-Status arena_release_scratch(Arena *arena) {
-    return release(arena, ARENA_SCRATCH(arena->slot), &arena->scratch_bytes);
-}
+Status arena_release_scratch(Arena *arena) { return release(arena, &arena->scratch); }
 
 uint64_t arena_lacks(const Region *region) {
     pthread_mutex_lock(&mutex);
     const Arena *arena = slots[arena_slot_of(region->address)];
     uint64_t held = 0;
-    if (arena) held = region->kind == REGION_STATE ? arena->state_bytes : arena->scratch_bytes;
+    if (arena) held = region->kind == REGION_STATE ? arena->state.bytes : arena->scratch.bytes;
     pthread_mutex_unlock(&mutex);
     return region->size > held ? region->size - held : 0;
 }
@@ -227,15 +156,15 @@ static void release_addresses_if_empty(void) {
 
 static Status add_page(uint64_t address) {
     APPEND(&constants.pool, constants.pages, constants.count, (Page){address, 1});
-    const Status status = map(&constants.device, (ArenaPiece){address, ARENA_PAGE_BYTES}, true);
+    const Status status = addresses_map(&constants.device, address, ARENA_PAGE_BYTES, true);
     if (status) constants.count--;
     return status;
 }
 
 static Status join_page(const Device *device, uint64_t address) {
     if (constants.count == 0) {
-        TRY(arena_reserve_addresses(&device->driver, ARENA_CONSTANTS,
-                                    ARENA_CONSTANTS_END - ARENA_CONSTANTS));
+        TRY(addresses_reserve(&device->driver, ARENA_CONSTANTS,
+                              ARENA_CONSTANTS_END - ARENA_CONSTANTS));
         constants.device = *device;
     }
     if (constants.device.context != device->context)

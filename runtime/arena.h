@@ -3,14 +3,14 @@
 #ifndef RUNTIME_ARENA_H
 #define RUNTIME_ARENA_H
 
-#include "runtime/device.h"
+#include "runtime/span.h"
 
 // One slot in use: a state, and the scratch that all its bundles share.
 typedef struct {
     Device device;
     uint32_t slot;
     Digest layout;
-    uint64_t state_bytes, scratch_bytes; // that have memory behind them
+    Span state, scratch;
     // Which of the state's tensors, in order of name and without gradients, have been given values.
     bool *given;
     size_t tensor_count, given_count;
@@ -20,8 +20,6 @@ typedef struct {
 
     Pool pool;
     int users;
-    struct ArenaPiece *pieces;
-    size_t piece_count;
 } Arena;
 
 enum { ARENA_ANY_SLOT = -1 };
@@ -52,10 +50,5 @@ uint64_t arena_lacks(const Region *region);
 // Pages of constants. Each is counted, and starts as zeros.
 Status arena_join_pages(const Device *device, uint64_t address, uint64_t bytes);
 void arena_leave_pages(uint64_t address, uint64_t bytes);
-
-uint64_t arena_whole_pages(uint64_t bytes);
-// For a caller that keeps its own count of what it holds, and gives that back.
-Status arena_reserve_addresses(const Driver *driver, uint64_t address, uint64_t bytes);
-Status arena_map_memory(const Device *device, uint64_t address, uint64_t bytes);
 
 #endif

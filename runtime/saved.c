@@ -3,8 +3,6 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "runtime/arena.h"
-
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static SavedArea areas[ARENA_SAVED_AREAS];
 
@@ -14,8 +12,8 @@ static SavedArea *area_at(uint64_t address) {
 
 static Status join(const Device *device, uint64_t address, SavedArea *area) {
     if (!area->users) {
-        TRY(arena_reserve_addresses(&device->driver, address, ARENA_SAVED_BYTES));
-        *area = (SavedArea){.device = *device, .address = address};
+        TRY(addresses_reserve(&device->driver, address, ARENA_SAVED_BYTES));
+        *area = (SavedArea){.device = *device, .span.address = address};
     }
     if (area->device.context != device->context)
         return FAILURE(STATUS_ENVIRONMENT,
@@ -33,25 +31,12 @@ Status saved_join(const Device *device, uint64_t address, SavedArea **area) {
     return status;
 }
 
-static Status grow(SavedArea *area, uint64_t bytes) {
+Status saved_need(SavedArea *area, uint64_t bytes) {
     if (bytes > ARENA_SAVED_BYTES)
         return FAILURE(STATUS_ENVIRONMENT,
                        "a forward graph can save at most 16 GiB; record smaller parts");
-    bytes = arena_whole_pages(bytes);
-    if (bytes <= area->bytes) return STATUS_OK;
-    APPEND(&area->pool, area->piece_ends, area->piece_count, bytes);
-    const Status status =
-        arena_map_memory(&area->device, area->address + area->bytes, bytes - area->bytes);
-    if (status)
-        area->piece_count--;
-    else
-        area->bytes = bytes;
-    return status;
-}
-
-Status saved_need(SavedArea *area, uint64_t bytes) {
     pthread_mutex_lock(&mutex);
-    const Status status = grow(area, bytes);
+    const Status status = span_grow(&area->device, &area->span, bytes, false);
     pthread_mutex_unlock(&mutex);
     return status;
 }
@@ -61,11 +46,9 @@ static void destroy(SavedArea *area) {
     bool pushed;
     device_enter(&area->device, &pushed);
     driver->cuCtxSynchronize();
-    for (uint64_t i = 0, start = 0; i < area->piece_count; start = area->piece_ends[i++])
-        driver->cuMemUnmap(area->address + start, area->piece_ends[i] - start);
-    driver->cuMemAddressFree(area->address, ARENA_SAVED_BYTES);
+    span_empty(driver, &area->span);
+    driver->cuMemAddressFree(area->span.address, ARENA_SAVED_BYTES);
     device_leave(&area->device, pushed);
-    pool_free(&area->pool);
     *area = (SavedArea){0};
 }
 
@@ -78,7 +61,7 @@ void saved_leave(SavedArea *area) {
 
 uint64_t saved_lacks(const Region *region) {
     pthread_mutex_lock(&mutex);
-    const uint64_t held = area_at(region->address)->bytes;
+    const uint64_t held = area_at(region->address)->span.bytes;
     pthread_mutex_unlock(&mutex);
     return region->size > held ? region->size - held : 0;
 }

@@ -3,17 +3,14 @@
 #ifndef RUNTIME_SAVED_H
 #define RUNTIME_SAVED_H
 
-#include "runtime/device.h"
+#include "runtime/span.h"
 
 typedef struct {
     Device device;
-    uint64_t address, bytes; // that have memory behind them
-    const void *writer;      // whose forward graph has filled it, until a backward graph has run
+    Span span;
+    const void *writer; // whose forward graph has filled it, until a backward graph has run
 
-    Pool pool;
     int users;
-    uint64_t *piece_ends;
-    size_t piece_count;
 } SavedArea;
 
 // These three are thread-safe. The last to leave waits for the context's work, and gives the memory

@@ -62,8 +62,8 @@ uint64_t allocator_scratch_used(void) {
 
 Region allocator_saved_region(void) {
     pthread_mutex_lock(&mutex);
-    const Region region = {REGION_SAVED, 0, "", saved_area ? saved_area->address : 0,
-                           arena_whole_pages(saved_used)};
+    const Region region = {REGION_SAVED, 0, "", saved_area ? saved_area->span.address : 0,
+                           whole_pages(saved_used)};
     pthread_mutex_unlock(&mutex);
     return region;
 }
@@ -88,14 +88,14 @@ static Status take_saved(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
         return FAILURE(STATUS_INVALID, "the recording has no saved area; give its request one with "
                                        "megaaot_request_saved_area");
     TRY(saved_need(saved_area, saved_used + aligned(bytes)));
-    *address = saved_area->address + saved_used;
+    *address = saved_area->span.address + saved_used;
     saved_used += aligned(bytes);
     return STATUS_OK;
 }
 
 static Status take_constant(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
     if (bytes > CONSTANT_ALLOCATION_MAX) return CUDA(&driver, cuMemAlloc, address, bytes);
-    bytes = arena_whole_pages(bytes);
+    bytes = whole_pages(bytes);
     if (next_constant + bytes > ARENA_CONSTANTS_END)
         return FAILURE(STATUS_ENVIRONMENT,
                        "this process has used up the addresses for constants; start another");
@@ -145,5 +145,5 @@ void megaaot_alloc_free(void *pointer, size_t bytes, int device, struct CUstream
     if (address < ARENA_CONSTANTS || address >= ARENA_CONSTANTS_END) return;
     // Unlike cuMemFree, unmapping doesn't wait for the kernels that use the memory.
     driver.cuCtxSynchronize();
-    arena_leave_pages(address, arena_whole_pages(bytes));
+    arena_leave_pages(address, whole_pages(bytes));
 }

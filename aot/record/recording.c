@@ -66,8 +66,8 @@ static Status list_tensors(megaaot_recording *recording, uint32_t gradient_flag)
 static Status save_state_from(megaaot_recording *recording, uint64_t offset) {
     const Arena *live = recording->arena->live;
     TRY(transfer_to_host(&live->device, recording->initial_state.data + offset,
-                         ARENA_STATE(live->slot) + offset, live->state_bytes - offset));
-    recording->saved_bytes = live->state_bytes;
+                         ARENA_STATE(live->slot) + offset, live->state.bytes - offset));
+    recording->saved_bytes = live->state.bytes;
     return STATUS_OK;
 }
 
@@ -213,7 +213,7 @@ static Status add_gradients(megaaot_recording *recording) {
     TRY(usable(recording, true));
     const megaaot_arena *arena = recording->arena;
     Status status = device_check_room(&arena->live->device,
-                                      arena->bytes_with_gradients - arena->live->state_bytes);
+                                      arena->bytes_with_gradients - arena->live->state.bytes);
     if (!status) status = arena_need_state(arena->live, arena->bytes_with_gradients);
     if (status) failure_prefix("cannot keep the gradients: ");
     TRY(status);

@@ -127,7 +127,7 @@ static Status add_variable(Resolver *resolver, uint32_t module, const CubinVaria
 static Status add_offered(Resolver *resolver, const Offered *offered) {
     Plan *plan = resolver->capture->plan;
     const uint64_t start = offered->address / ARENA_PAGE_BYTES * ARENA_PAGE_BYTES,
-                   end = arena_whole_pages(offered->address + offered->bytes.size);
+                   end = whole_pages(offered->address + offered->bytes.size);
     Region *last = &plan->regions[plan->region_count - 1];
     if (last->kind != REGION_CONSTANT || start > last->address + last->size)
         TRY(add_region(resolver, (Region){REGION_CONSTANT, 0, "", start, 0}, start));
@@ -161,8 +161,7 @@ Status regions_resolve(const Capture *capture, const Arena *arena, uint64_t stat
     const char *layout = pool_string(capture->pool, digest_hex(arena->layout).text);
     NEED(layout);
     TRY(add_region(&resolver, (Region){REGION_STATE, 0, layout, state, state_bytes}, state));
-    TRY(add_region(&resolver,
-                   (Region){REGION_SCRATCH, 0, "", scratch, arena_whole_pages(scratch_bytes)},
+    TRY(add_region(&resolver, (Region){REGION_SCRATCH, 0, "", scratch, whole_pages(scratch_bytes)},
                    scratch));
     if (saved.address) TRY(add_region(&resolver, saved, saved.address));
     if (offered_count) qsort(offered, offered_count, sizeof *offered, by_address);

@@ -184,7 +184,7 @@ static Status replay(Pool *pool, const Sheet *sheets, Bundle *bundle, Program *p
                          job.graphs,
                          sheets[SHEET_STATE].data,
                          sheets[SHEET_INPUTS].data,
-                         program->memory.arena->scratch_bytes};
+                         program->memory.arena->scratch.bytes};
     TRY(trial_run(&trial, launch, program, (Summary *)sheets[SHEET_RESULT].data));
     return check_constants(pool, program);
 }

@@ -130,7 +130,7 @@ static Status lay_out(Pool *pool, Member *members, megaaot_arena *arena, StateSh
             if (!is_gradient(member)) arena->groups[arena->group_count++] = *group;
         }
         if (!is_gradient(member)) {
-            arena->bytes = arena_whole_pages(used);
+            arena->bytes = whole_pages(used);
             shape->tensor_count++;
         }
         tensor->offset =
@@ -151,7 +151,7 @@ static Status lay_out(Pool *pool, Member *members, megaaot_arena *arena, StateSh
     Bytes bytes;
     TRY(text_to_bytes(&text, &bytes));
     shape->layout = digest_of(bytes);
-    arena->bytes_with_gradients = arena_whole_pages(used);
+    arena->bytes_with_gradients = whole_pages(used);
     return used > ARENA_AREA_BYTES ? FAILURE(STATUS_INVALID, "a state can hold at most 512 GiB")
                                    : STATUS_OK;
 }

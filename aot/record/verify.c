@@ -73,7 +73,7 @@ static Status take_memory_back(Arena *arena, uint64_t state_bytes, uint64_t scra
 static Status replay(Pool *pool, Run *run, const Sheet *result) {
     Verification *given = run->given;
     Arena *arena = given->arena;
-    const uint64_t state_bytes = arena->state_bytes, scratch_bytes = arena->scratch_bytes;
+    const uint64_t state_bytes = arena->state.bytes, scratch_bytes = arena->scratch.bytes;
     // Memory that is given up might be taken by another process, so it is kept if it can be.
     const bool is_full =
         !arena->pins &&
@@ -149,7 +149,7 @@ static Status try_all(Pool *pool, Run *run) {
     TRY(arena_need_scratch(given->arena, named_scratch_bytes(plan)));
     run->trial = (Trial){&given->arena->device, plan,
                          given->job.graphs,     given->initial_state->data,
-                         run->inputs.data,      given->arena->scratch_bytes};
+                         run->inputs.data,      given->arena->scratch.bytes};
     const double start = clock_now();
     TRY(trial_run(&run->trial, call_plain, run, summaries(&run->reference)));
     run->time_limit = 120 + 20 * (clock_now() - start);
