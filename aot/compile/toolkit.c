@@ -103,13 +103,20 @@ Status toolkit_open(Pool *pool, const Settings *settings, Toolkit *toolkit) {
 }
 
 Status toolkit_open_cupti(void **handle) {
+    static const char *const names[] = {"libcupti.so.13", "libcupti.so.12"};
+    *handle = NULL;
+    // A framework brings its own copy, and two in one process don't work.
+    for (size_t i = 0; i < LENGTH(names) && !*handle; i++)
+        *handle = dlopen(names[i], RTLD_LAZY | RTLD_NOLOAD);
+    for (size_t i = 0; i < LENGTH(names) && !*handle; i++) library_open(names[i], handle);
+    if (*handle) return STATUS_OK;
     Pool pool = {0};
     const char *path;
     Status status = toolkit_search(&pool, &(Settings){0}, "cupti", &path);
     if (!status)
         status = path ? library_open(path, handle)
                       : FAILURE(STATUS_ENVIRONMENT,
-                                "recording needs CUPTI; install megaaot's wheel with [cuda13] or "
+                                "there is no CUPTI here; install megaaot's wheel with [cuda13] or "
                                 "[cuda12], or put libcupti.so.13 or .12 on the library path");
     pool_free(&pool);
     return status;

@@ -40,7 +40,7 @@ typedef struct {
 } Toolkit;
 
 Status toolkit_open(Pool *pool, const Settings *settings, Toolkit *toolkit);
-// For when the dynamic linker has no CUPTI: looks where NVRTC is looked for.
+// The one that is in the process, or else the dynamic linker's, or one where NVRTC is looked for.
 Status toolkit_open_cupti(void **handle);
 
 #endif

@@ -1,6 +1,5 @@
 #include "aot/record/watch.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -85,15 +84,10 @@ static void on_event(void *user, int domain, uint32_t id, const void *data) {
     pthread_mutex_unlock(&mutex);
 }
 
-// A framework brings its own copy, and two in one process don't work.
 static Status open_cupti(void) {
-    static const char *const names[] = {"libcupti.so.13", "libcupti.so.12"};
     static const LibrarySymbol symbols[] = {CUPTI_FUNCTIONS(SYMBOL)};
-    void *handle = NULL;
-    for (size_t i = 0; i < LENGTH(names) && !handle; i++)
-        handle = dlopen(names[i], RTLD_LAZY | RTLD_NOLOAD);
-    for (size_t i = 0; i < LENGTH(names) && !handle; i++) library_open(names[i], &handle);
-    if (!handle) TRY(toolkit_open_cupti(&handle));
+    void *handle;
+    TRY(toolkit_open_cupti(&handle));
     return library_bind(handle, "CUPTI", symbols, LENGTH(symbols), &cupti);
 }
 

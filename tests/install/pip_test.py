@@ -47,9 +47,12 @@ def test_the_wheel_builds_with_nvidias_packages(outside, wheel, release):
     probe = outside(*python, "-c", PROBE, PYTHONPATH=package.parent).stdout.splitlines()
     assert probe[0] == f"{package}/lib/libmegaaot_aot.so.1"
     assert probe[-1].startswith(f"{package.parent}/nvidia/")
+    doctor = (*python[:2], package / "bin/megaaot", "doctor")
+    assert probe[-1] in outside(*doctor, MEGAAOT_TOOLKIT=venv).stdout
 
     # As when PyTorch has brought NVRTC.
     shutil.rmtree(next(venv.rglob("cuda/std")))
+    assert "without all of CUDA's headers" in outside(*doctor, MEGAAOT_TOOLKIT=venv).stdout
     error = outside(command, "build", "foreign/borrowed.yaml", MEGAAOT_TOOLKIT=venv, code=1).stderr
     assert f"install megaaot's wheel with [cuda{major}]" in error
 

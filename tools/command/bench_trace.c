@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/library.h"
+#include "aot/compile/toolkit.h"
 
 // The little of CUPTI's activity interface that is used, which is the same in CUDA 12 and 13.
 enum { ACTIVITY_CONCURRENT_KERNEL = 10, FLUSH_FORCED = 1, BUFFER_BYTES = 8 << 20 };
@@ -90,10 +90,9 @@ static Status traced(int result) {
 Status trace_begin(const Plan *plan, NamedKernel *kernels, size_t count) {
     static const LibrarySymbol symbols[] = {TRACER_FUNCTIONS(SYMBOL)};
     void *handle;
-    if (library_open("libcupti.so.13", &handle) && library_open("libcupti.so.12", &handle))
-        return FAILURE(
-            STATUS_ENVIRONMENT,
-            "--kernel needs CUPTI; put the CUDA toolkit's libcupti.so on the library path");
+    const Status status = toolkit_open_cupti(&handle);
+    if (status) failure_prefix("cannot look for --kernel: ");
+    TRY(status);
     TRY(library_bind(handle, "CUPTI", symbols, LENGTH(symbols), &cupti));
     trace.plan = plan;
     trace.kernels = kernels;

@@ -103,10 +103,7 @@ static void write_finding(Json *json, const Check *check, const Finding *finding
 
 static Status examine(const Invocation *call, const Check *checks, size_t count,
                       Examination *examinations) {
-    double timeout;
-    // A bad value is a finding of its own.
-    if (settings_seconds(&call->settings, SETTING_TIMEOUT, &timeout))
-        TRY(settings_seconds(&(Settings){.given[SETTING_TIMEOUT] = ""}, SETTING_TIMEOUT, &timeout));
+    const double timeout = check_timeout(&call->settings);
     const double deadline = clock_now() + timeout;
     for (size_t i = 0; i < count; i++) TRY(start(&checks[i], &examinations[i]));
     Json json = {.text = {.pool = call->pool}};

@@ -25,6 +25,13 @@ void finding_say(Finding *finding, const char *format, ...) {
     va_end(arguments);
 }
 
+double check_timeout(const Settings *settings) {
+    double timeout = 0;
+    if (settings_seconds(settings, SETTING_TIMEOUT, &timeout))
+        settings_seconds(&(Settings){.given[SETTING_TIMEOUT] = ""}, SETTING_TIMEOUT, &timeout);
+    return timeout;
+}
+
 Status finding_judge(Finding *finding, Verdict verdict, const char *mend) {
     if (verdict > finding->verdict) {
         finding->verdict = verdict;
@@ -187,15 +194,11 @@ static Status check_compiler(const Check *check, Pool *pool, Finding *finding) {
         finding_judge(finding, VERDICT_WARNING,
                       "upgrade the driver, or set MEGAAOT_TOOLKIT to an older toolkit");
     }
-    for (size_t i = 0; i < toolkit.include_count; i++) {
-        const char *header = path_join(pool, toolkit.include[i], "cuda_fp16.h");
-        NEED(header);
-        if (file_is_regular(header)) return STATUS_OK;
-    }
-    finding_say(finding, ", without CUDA's headers");
-    return finding_judge(
-        finding, VERDICT_WARNING,
-        "for kernels that include them, install the CUDA runtime's headers beside NVRTC");
+    if (toolkit.has_headers) return STATUS_OK;
+    finding_say(finding, ", without all of CUDA's headers");
+    return finding_judge(finding, VERDICT_WARNING,
+                         "for kernels that include them, install those of the runtime, the "
+                         "compiler and CCCL beside NVRTC");
 }
 
 static Status absent_library(const Check *check, Finding *finding, const char *needed_for) {
@@ -229,8 +232,9 @@ static Status check_nccl(const Check *check, Pool *pool, Finding *finding) {
 static Status check_cupti(const Check *check, Pool *pool, Finding *finding) {
     (void)pool;
     void *handle;
+    // This tells one that is broken from one that is absent, and the search doesn't.
     TRY(find_library((const char *[]){"libcupti.so.13", "libcupti.so.12", NULL}, &handle));
-    if (!handle) return absent_library(check, finding, "recordings");
+    if (toolkit_open_cupti(&handle)) return absent_library(check, finding, "recordings");
     const void *function = dlsym(handle, "cuptiSubscribe");
     if (!function) return FAILURE(STATUS_ENVIRONMENT, "%s", dlerror());
     finding_say(finding, "%s", library_of((const void *)&function));

@@ -34,6 +34,8 @@ PRINTF_LIKE(2) void finding_say(Finding *finding, const char *format, ...);
 // Only the worst verdict's advice is kept. Returns STATUS_OK.
 Status finding_judge(Finding *finding, Verdict verdict, const char *mend);
 
+// The default stands in for a bad value, which is a finding of its own.
+double check_timeout(const Settings *settings);
 Status checks_list(Pool *pool, const Settings *settings, Check **checks, size_t *count);
 void check_run(const Check *check, Finding *finding);
 

@@ -45,8 +45,7 @@ static void check_space(const char *directory, Finding *finding) {
 
 Status check_local(const Check *check, Pool *pool, Finding *finding) {
     const char *moved, *existing;
-    double timeout = 30;
-    settings_seconds(check->settings, SETTING_TIMEOUT, &timeout);
+    const double timeout = check_timeout(check->settings);
     Database database = {.deadline = clock_now() + timeout / 2};
     TRY(location_choose(pool, check->settings, clock_now() + timeout / 2, &database.directory,
                         &moved));
