@@ -1,6 +1,6 @@
 """`blocks_speed.py [SIZE...]`: gpt.py with each Block compiled, on one rank, in three ways.
 
-Each runs in a process of its own, one after another, after all have filled their caches together.
+Each runs in a process of its own, one after another, after all have filled their caches.
 """
 
 import json
@@ -65,8 +65,11 @@ def main(sizes):
                 failures.append(str(error))
                 return dict.fromkeys(["first_ms", "step_ms", "gib"], float("nan"))
 
+        # Inductor tunes its kernels on an idle GPU, and the other ways find its choices cached.
+        for size in sizes:
+            run(WAYS[0], size, 1)
         with ThreadPoolExecutor(len(WAYS) * len(sizes)) as pool:
-            for job in [pool.submit(run, way, size, 1) for way in WAYS for size in sizes]:
+            for job in [pool.submit(run, way, size, 1) for way in WAYS[1:] for size in sizes]:
                 job.result()
         for size in sizes:
             found = {way: run(way, size, 20, MEGAAOT_ON_MISS="error") for way in WAYS}

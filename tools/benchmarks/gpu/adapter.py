@@ -47,7 +47,7 @@ def main(size: str) -> None:
     function, state, batch = gpt_step.make(size, "default")
     optimizer = state["optimizer"]
     assert isinstance(optimizer, torch.optim.Optimizer)
-    step = megaaot.torch.step(function, name="gpt", state=state, on_miss="error")
+    step = megaaot.torch.step(function, name="gpt", state=state)
     step(*batch)
     loaded = next(filter(None, step._finder.by_call.values()))
     stream = torch.cuda.current_stream().cuda_stream

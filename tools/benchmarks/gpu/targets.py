@@ -132,18 +132,23 @@ def launch(shop: Workshop, runs: int) -> None:
 
 
 def adapter(shop: Workshop, _: int) -> None:
+    """CUPTI slows the driver's own launch, which is counted against the adapter that starts it."""
     shop.recording("compiled")
-    seen = shop.run(sys.executable, HERE / "adapter.py", shop.size)[1][-1]
-    for figure, rate in (("step_us", "a fixed rate"), ("scheduled_us", "a new rate each time")):
-        extra = seen[figure] - seen["launch_us"]
-        verdict(
-            f"the adapter, us of host time a step, with {rate}", extra, "under 300", extra < 300
-        )
-    parts = ", ".join(f"{name[:-3]} {us:.0f}" for name, us in seen.items() if name.endswith("_us"))
-    detail(f"us: {parts}")
-    if not seen["sees_waits"]:
-        raise Failure("a step that does wait for the GPU wasn't seen to, so this shows nothing")
-    at_most("the adapter, waits for the GPU", seen["waits"], 0)
+    words = sys.executable, HERE / "adapter.py", shop.size
+    seen = {
+        title: shop.run(*words, env={"MEGAAOT_ON_MISS": policy})[1][-1]
+        for title, policy in (("only loading", "error"), ("ready to record", "record"))
+    }
+    for title, one in seen.items():
+        for figure, rate in (("step_us", "a fixed rate"), ("scheduled_us", "a new rate each time")):
+            extra = one[figure] - seen["only loading"]["launch_us"]
+            what = f"the adapter, {title}, us of host time a step, with {rate}"
+            verdict(what, extra, "under 300", extra < 300)
+        parts = (f"{name[:-3]} {us:.0f}" for name, us in one.items() if name.endswith("_us"))
+        detail(f"us: {', '.join(parts)}")
+        if not one["sees_waits"]:
+            raise Failure("a step that does wait for the GPU wasn't seen to, so this shows nothing")
+        at_most(f"the adapter, {title}, waits for the GPU", one["waits"], 0)
 
 
 TARGETS: dict[str, Callable[[Workshop, int], None]] = {
