@@ -20,6 +20,22 @@ static Status claim_scratch(Program *program) {
     return STATUS_OK;
 }
 
+static bool is_in(const Plan *plan, size_t tensor, uint32_t kind) {
+    return plan->regions[plan->tensors[tensor].region].kind == kind;
+}
+
+// Likewise those in a saved area, which bundles of other states may share too.
+static void claim_saved(Program *program) {
+    SavedArea *area = program->memory.saved;
+    if (!area || area->user == program) return;
+    area->user = program;
+    for (size_t i = 0; i < program->plan->tensor_count; i++) {
+        if (!is_in(program->plan, i, REGION_SAVED)) continue;
+        program->inputs_given -= program->input_given[i];
+        program->input_given[i] = false;
+    }
+}
+
 static void mark_given(bool *given, size_t *count) {
     *count += !*given;
     *given = true;
@@ -30,11 +46,16 @@ Status program_write(Program *program, size_t tensor, const void *source, CUstre
     const CUdeviceptr to = program->memory.tensors[tensor], from = (CUdeviceptr)source;
     bool pushed;
     Arena *arena = program->memory.arena;
-    const uint32_t kind = program->plan->regions[described->region].kind;
+    const bool is_saved = is_in(program->plan, tensor, REGION_SAVED);
     Status status = device_enter(&program->device, &pushed);
-    if (!status && (kind == REGION_SCRATCH || kind == REGION_SAVED))
+    if (!status && (is_saved || is_in(program->plan, tensor, REGION_SCRATCH)))
         status = claim_scratch(program);
-    if (!status && kind == REGION_SAVED) saved_overwrite(program->memory.saved, program);
+    if (!status && is_saved) {
+        claim_saved(program);
+        // Only this bundle's word that its input is still there leaves what was saved whole.
+        SavedArea *area = program->memory.saved;
+        if (from != to || area->writer != program) area->writer = NULL;
+    }
     if (!status && from != to && tensor_bytes(described))
         status =
             CUDA(&program->device.driver, cuMemcpyAsync, to, from, tensor_bytes(described), stream);
@@ -52,6 +73,7 @@ static Status check_given(Program *program) {
     const Arena *arena = program->memory.arena;
     if (!arena) return STATUS_OK;
     TRY(claim_scratch(program));
+    claim_saved(program);
     if (arena->given_count == arena->tensor_count && program->inputs_given == program->input_count)
         return STATUS_OK;
     for (size_t i = 0; i < program->plan->tensor_count; i++) {
@@ -66,8 +88,8 @@ static Status check_given(Program *program) {
         if (!tensor_is_given_state(program->plan, tensor) && tensor->role == ROLE_INPUT &&
             !program->input_given[i])
             return FAILURE(STATUS_INVALID,
-                           "the input '%s' has not been written, or another bundle of this state "
-                           "has run since; "
+                           "the input '%s' has not been written, or another bundle has used its "
+                           "memory since; "
                            "write it with megaaot_write_tensor",
                            tensor->name);
     }

@@ -219,6 +219,7 @@ void program_unload(Program *program) {
     if (arena && program->pins_arena) arena->pins--;
     SavedArea *area = program->memory.saved;
     if (area && area->writer == program) area->writer = NULL;
+    if (area && area->user == program) area->user = NULL;
     bool pushed, can_wait = true;
     device_enter(&program->device, &pushed);
     for (size_t i = 0; i < program->communicators.count; i++)

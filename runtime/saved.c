@@ -75,7 +75,3 @@ Status saved_take_turn(SavedArea *area, const void *user, const Graph *graph) {
     area->writer = is_forward ? user : NULL;
     return STATUS_OK;
 }
-
-void saved_overwrite(SavedArea *area, const void *user) {
-    if (area->writer != user) area->writer = NULL;
-}

@@ -9,6 +9,7 @@ typedef struct {
     Device device;
     Span span;
     const void *writer; // whose forward graph has filled it, until a backward graph has run
+    const void *user;   // whose inputs it holds
 
     int users;
 } SavedArea;
@@ -23,7 +24,5 @@ uint64_t saved_lacks(const Region *region);
 
 // Before each launch. A backward graph may use up what it reads, so each needs a forward one.
 Status saved_take_turn(SavedArea *area, const void *user, const Graph *graph);
-// A tensor in the area is being written, so what another user saved there is lost.
-void saved_overwrite(SavedArea *area, const void *user);
 
 #endif

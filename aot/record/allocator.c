@@ -40,7 +40,7 @@ Status allocator_begin(Arena *arena) {
 Status allocator_use_saved(uint64_t address) {
     pthread_mutex_lock(&mutex);
     const Status status = saved_join(&recording_arena->device, address, &saved_area);
-    if (!status) saved_area->writer = NULL;
+    if (!status) saved_area->writer = saved_area->user = NULL;
     pthread_mutex_unlock(&mutex);
     return status;
 }

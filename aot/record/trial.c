@@ -71,8 +71,12 @@ static Status move_inputs(const Trial *trial, bool to_host, size_t call) {
         const Tensor *tensor = &plan->tensors[i];
         if (tensor->role != ROLE_INPUT) continue;
         const CUdeviceptr address = address_of(plan, tensor);
-        TRY(to_host ? transfer_to_host(trial->device, store, address, tensor_bytes(tensor))
-                    : transfer_to_device(trial->device, address, store, tensor_bytes(tensor)));
+        // One in a saved area has to last from the first graph, as it will in training.
+        const bool lasts =
+            plan->regions[tensor->region].kind == REGION_SAVED && call % plan->graph_count;
+        if (!lasts)
+            TRY(to_host ? transfer_to_host(trial->device, store, address, tensor_bytes(tensor))
+                        : transfer_to_device(trial->device, address, store, tensor_bytes(tensor)));
         store += tensor_bytes(tensor);
     }
     return STATUS_OK;

@@ -4,6 +4,7 @@ Each needs the fixture `gpu`, with the package, a device and that device's gener
 """
 
 import collections
+import contextlib
 import copy
 import gc
 import itertools
@@ -93,8 +94,6 @@ def bench(gpu, monkeypatch):
     monkeypatch.setattr(
         inner.launch.Loaded, "launch", lambda *a: (counts.update([a[1]]), launch(*a))
     )
-    # The vectors are kept for the backward pass and the matrices are not, as in a real layer.
-    monkeypatch.setattr(inner.record, "_KEPT_BYTES_MAX", 8 * WIDTH)
     name = f"case{next(_names)}"
 
     def wrap(module, **options):
@@ -217,9 +216,7 @@ def test_identical_layers_share_one_recording_for_evaluation(bench, mode):
     assert bench.counts == {"record": 1, "forward": 12}
 
 
-def test_under_autocast_the_weights_are_not_copied_in_again(bench, monkeypatch):
-    monkeypatch.setattr(bench.inner.record, "_KEPT_BYTES_MAX", 0)
-
+def test_under_autocast_the_weights_are_not_copied_in_again(bench):
     def run(model):
         with torch.autocast(bench.gpu.device, torch.bfloat16):
             y = model(bench.batch())
@@ -231,6 +228,36 @@ def test_under_autocast_the_weights_are_not_copied_in_again(bench, monkeypatch):
     (loaded,) = wrapped[0].forward._by_call.values()
     assert "block.norm.weight" in loaded.note.restaged
     assert {"x", "block.up.weight"}.isdisjoint(loaded.note.restaged)
+
+
+def test_the_backward_pass_sees_weights_that_were_changed_through_data(bench):
+    def run(model):
+        x = bench.batch()
+        y = model(x)
+        for parameter in model.parameters():
+            parameter.data.mul_(0.5)
+        y.square().mean().backward()
+        return x.grad
+
+    bench.check(bench.twins(count=1), run)
+
+
+def test_a_call_that_is_interrupted_spoils_no_earlier_one(bench, monkeypatch):
+    stage = bench.inner.launch.Loaded.stage
+
+    def interrupted(*arguments):
+        stage(*arguments)
+        raise KeyboardInterrupt
+
+    def run(model):
+        y = model(bench.batch())
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            patch.setattr(bench.inner.launch.Loaded, "stage", interrupted)
+            model(bench.batch())
+        y.square().mean().backward()
+        return y
+
+    bench.check(bench.twins(count=1), run)
 
 
 @pytest.mark.parametrize("used", ["main", "side"])

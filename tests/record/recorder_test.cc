@@ -36,7 +36,7 @@ TEST_F(Recorder, ARecordingLoadsFromItsLockAndRefusesToRunWithoutItsState) {
     megaaot_bundle *second;
     ASSERT_OK(megaaot_load(request, &second));
     EXPECT_OK(megaaot_write_tensor(second, "x", input, BYTES, nullptr));
-    EXPECT_FAILURE(launch("step"), MEGAAOT_INVALID, "another bundle of this state has run since");
+    EXPECT_FAILURE(launch("step"), MEGAAOT_INVALID, "another bundle has used its memory since");
     megaaot_unload(second);
     megaaot_request_bind(request, "w", allocate(BYTES), BYTES);
     EXPECT_FAILURE(load(), MEGAAOT_INVALID, "the address of a recorded tensor is fixed");

@@ -61,6 +61,7 @@ protected:
         CUgraph_st forward, backward;
         add_copy(&forward, y.data, x.data);
         add_copy(&forward, kept, x.data);
+        if (spoils_input) add_copy(&forward, x.data, back.data);
         add_copy(&backward, back.data, saves_input ? x.data : kept);
         megaaot_record_graph(recording, "forward", &forward);
         megaaot_record_graph(recording, second_name, &backward);
@@ -104,7 +105,7 @@ protected:
     megaaot_recording *recording = nullptr;
     std::list<megaaot_bundle *> layers;
     decltype(&megaaot_saved_alloc) allocate_kept = megaaot_saved_alloc;
-    bool saves_input = false;
+    bool saves_input = false, spoils_input = false;
     const char *second_name = "backward";
 };
 
@@ -151,6 +152,27 @@ TEST_F(Saved, AnInputInTheAreaLastsUntilAnotherBundleWritesThere) {
     ASSERT_OK(run(first, "forward", 3));
     ASSERT_OK(megaaot_write_tensor(rival, "x", Floats(4, 4).data(), BYTES, nullptr));
     EXPECT_FAILURE(backward(), MEGAAOT_INVALID, "it reads what 'forward' saves");
+    ASSERT_OK(run(first, "forward", 5));
+    EXPECT_FAILURE(run(first, "backward", 6), MEGAAOT_INVALID, "it reads what 'forward' saves");
+}
+
+TEST_F(Saved, AnInputIsLostToABundleOfAnotherSlotToo) {
+    saves_input = true;
+    megaaot_bundle *first = layer(0);
+    megaaot_arena_free(arena);
+    ASSERT_OK(megaaot_arena_create(1, nullptr, 0, sizeof x, &arena));
+    megaaot_bundle *rival = layer(0);
+    megaaot_graph *graph = nullptr;
+    ASSERT_OK(megaaot_write_tensor(first, "x", Floats(4, 1).data(), BYTES, nullptr));
+    ASSERT_OK(run(rival, "forward", 2));
+    ASSERT_OK(megaaot_find_graph(first, "forward", &graph));
+    EXPECT_FAILURE(megaaot_launch(graph, nullptr), MEGAAOT_INVALID, "'x' has not been written");
+}
+
+TEST_F(Saved, AForwardGraphThatSpoilsItsInputIsRefused) {
+    saves_input = spoils_input = true;
+    ASSERT_OK(begin(0));
+    EXPECT_FAILURE(finish(), MEGAAOT_INVALID, "output 'back' of call 2 has a NaN");
 }
 
 TEST_F(Saved, WhatIsLeftInScratchIsRefused) {

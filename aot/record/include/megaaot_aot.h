@@ -203,7 +203,7 @@ megaaot_status megaaot_request_saved_area(megaaot_request *request, int area);
 
 /* As megaaot_scratch_alloc, in the recording's saved area. An output may lie there too, and so may
  * an input, which then lasts from "forward" to "backward". Give megaaot_write_tensor the input's
- * own address before "backward", to say that it is still there. */
+ * own address before "backward", to say that it is still there; new values need a new "forward". */
 void *megaaot_saved_alloc(size_t bytes, int device, struct CUstream_st *stream);
 
 /* DATA PARALLELISM ------------------------------------------------------------------------------

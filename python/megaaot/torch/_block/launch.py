@@ -146,9 +146,8 @@ class _Graphs(torch.autograd.Function):
         tensors = real | {name: real[name].clone() for name in loaded.changed}
         with _lock:
             ctx.loaded, ctx.random, call = loaded, loaded.random(), next(_calls)
-            stream = loaded.stage(record.FORWARD, tensors)
             _saved_by.pop(loaded.area, None)
-            loaded.launch(record.FORWARD, stream)
+            loaded.launch(record.FORWARD, loaded.stage(record.FORWARD, tensors))
             _saved_by[loaded.area] = call
             outputs = {name: view.clone() for name, view in loaded.outputs.items()}
             for name, view in loaded.changed.items():

@@ -17,10 +17,9 @@ from megaaot.torch._call import dense_like, vary
 
 FORWARD, BACKWARD = "forward", "backward"
 # Each is one input of the bundle with many tensors in it, which saves a launch many calls. What is
-# kept lies in the saved area, so the backward pass needn't copy it in again. Large weights aren't
-# kept, or every layer would hold whole what FSDP has sharded.
+# kept lies in the saved area, so the backward pass needn't copy it in again. That is only the
+# activations: every layer would otherwise hold a mask that all share, or what FSDP has sharded.
 STAGED, KEPT, INCOMING = "staged", "kept", "incoming"
-_KEPT_BYTES_MAX = 64 << 10
 _ALIGNMENT = 512
 _NOISE = 1e-2
 
@@ -66,14 +65,11 @@ class _Recorder(_session.Session):
         self.incoming: Tensors = {}
         self.pools: list[Any] = []
         self.last: Pass | None = None
-        self.kept = {name: one for name, one in self.real.items() if self.is_kept(name, one)}
+        arguments = subject.call.tensors if subject.area is not None else {}
+        self.kept = {name: one for name, one in arguments.items() if one.requires_grad}
         rest = {name: one for name, one in self.real.items() if name not in self.kept}
         self.note.staged = self.stage(STAGED, rest) + self.stage(KEPT, self.kept)
         self.staged = self.views(self.note.staged)
-
-    def is_kept(self, name: str, tensor: torch.Tensor) -> bool:
-        is_cheap = name in self.subject.call.tensors or tensor.nbytes <= _KEPT_BYTES_MAX
-        return self.subject.area is not None and is_cheap
 
     def views(self, layouts: list[Layout]) -> Tensors:
         return {one.name: _tensors.view_of(one, self.device, self.recording) for one in layouts}
