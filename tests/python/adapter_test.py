@@ -69,7 +69,7 @@ step = make(1.0)
 def trainer(tmp_path, monkeypatch):
     (tmp_path / "trainer.py").write_text(TRAINER)
     (tmp_path / "helpers.py").write_text(
-        "POWER = 2\ndef reduce(x):\n    return x.pow(POWER).sum()\n"
+        "POWER = 2\ndef reduce(x):\n    return x.pow(POWER).sum()\ndef twice(x): return 2 * x\n"
     )
     (tmp_path / "late.py").write_text("BIAS = 0\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -335,6 +335,17 @@ def test_running_the_step_can_be_undone(trainer):
     before.watch.restore()
     assert before.watch.holds()
     assert survey(trainer).identity == before.identity
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_function_is_in_the_key_and_a_scripted_module_is_refused(trainer):
+    trainer.mask = torch.jit.script(trainer.helpers.twice)
+    assert "twice" in survey(trainer).fields.values()
+    for holder in (trainer.model, trainer):
+        holder.mask = torch.jit.script(nn.Tanh())
+        with pytest.raises(megaaot.UsageError, match="mask is a TorchScript module"):
+            survey(trainer)
+        del holder.mask
 
 
 def test_a_tensor_in_reach_is_an_input_and_a_parameter_must_be_state(trainer):

@@ -27,7 +27,7 @@ from torch.optim.swa_utils import AveragedModel
 from megaaot._errors import UsageError
 from megaaot._handles import Scalar
 from megaaot.torch import _code, _rates, _tensors
-from megaaot.torch._state import MODULE_INTERNALS, Inventory, refuse_ddp
+from megaaot.torch._state import MODULE_INTERNALS, Inventory, check_module
 from megaaot.torch._trees import field_name
 from megaaot.torch._watch import ABSENT, Watch, cell_value
 
@@ -232,7 +232,7 @@ class Reach:
 
     def _module(self, path: str, module: torch.nn.Module, whole: bool) -> str:
         attributes = vars(module)
-        refuse_ddp(path, module)
+        check_module(path, module)
         if "_orig_mod" in module._modules:
             context = attributes.get("dynamo_ctx")
             options = getattr(context, "compiler_config", None) or {}

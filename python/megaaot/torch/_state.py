@@ -66,16 +66,21 @@ def _nested_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
-def refuse_ddp(name: str, module: torch.nn.Module) -> None:
+def check_module(name: str, module: torch.nn.Module) -> None:
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         raise UsageError(
             f"{name} is wrapped in DDP, which can't be recorded; use the model itself, and make "
             "the step with data_parallel=True"
         )
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(
+            f"{name} is a TorchScript module, whose code and attributes the key can't see; use the "
+            "module that it was made from"
+        )
 
 
 def _add_module(inventory: Inventory, name: str, module: torch.nn.Module) -> None:
-    refuse_ddp(name, module)
+    check_module(name, module)
     inventory.modules[f"{name}:{type(module).__name__}"] = module
     for key, parameter in module._parameters.items():
         if parameter is not None:
