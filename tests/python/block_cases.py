@@ -92,7 +92,7 @@ def bench(gpu, monkeypatch):
     monkeypatch.setattr(inner.forward, "_own_areas", itertools.count(1))
     monkeypatch.setattr(inner.record, "record", lambda *a: (counts.update(["record"]), record(*a)))
     monkeypatch.setattr(
-        inner.launch.Loaded, "launch", lambda *a: (counts.update([a[1]]), launch(*a))
+        inner.launch.Loaded, "launch", lambda *a: counts.update([a[1]]) or launch(*a)
     )
     name = f"case{next(_names)}"
 

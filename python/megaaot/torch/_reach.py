@@ -414,8 +414,7 @@ class Reach:
 
     def _patches(self, path: str, members: Mapping[str, Any]) -> None:
         """The user's own functions, assigned to a library's class or module."""
-        if members:
-            self.watch.views.append(members.values())
+        self.watch.namespace(members)
         for key, value in list(members.items()):
             if type(value) is types.FunctionType and _code.is_user_file(value.__code__.co_filename):
                 self.add(f"{path}.{key}", value)
@@ -436,7 +435,7 @@ class Reach:
             )
         }
         self._words |= called_unnamed
-        self.watch.views.append(vars(kind).values())
+        self.watch.namespace(vars(kind))
         self._by_name.append((field_name(kind.__name__), members, set(), False))
 
     def _python_module(self, path: str, module: types.ModuleType, whole: bool) -> str:

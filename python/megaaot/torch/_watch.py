@@ -1,8 +1,9 @@
 """Everything that a key was made from, kept so that a step can check it in microseconds."""
 
+import gc
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from itertools import chain, compress, repeat, starmap
 from types import CellType
 from typing import Any
@@ -39,8 +40,9 @@ class Watch:
     def __init__(self) -> None:
         self.dicts: list[dict[Any, Any]] = []
         self.lists: list[list[Any]] = []
-        # As lists, but never restored: a set, or the values of a class's or a module's members.
+        # These two are never restored: sets and deques, and the members of classes and modules.
         self.views: list[Collection[Any]] = []
+        self._namespaces: list[dict[str, Any]] = []
         # Of these, only one entry each: a function's globals, or the flags that it reads.
         self.holders: list[dict[str, Any]] = []
         self.keys: list[str] = []
@@ -69,6 +71,11 @@ class Watch:
         self.names.append(name)
         return getattr(owner, name, None)
 
+    def namespace(self, members: Mapping[str, Any]) -> None:
+        """A class shows its members only through a proxy, which holds nothing but their dict."""
+        (held,) = [members] if isinstance(members, dict) else gc.get_referents(members)
+        self._namespaces.append(held)
+
     def _entries(self) -> list[Any]:
         return list(map(dict.get, self.holders, self.keys, repeat(ABSENT)))
 
@@ -90,7 +97,7 @@ class Watch:
         ]
 
     def seal(self) -> None:
-        self._dicts = Dicts(self.dicts)
+        self._dicts = Dicts(self.dicts + self._namespaces)
         # An OrderedDict keeps an order of its own, apart from that of its entries.
         ordered = [one for one in self.dicts if isinstance(one, OrderedDict) and len(one) > 1]
         self._sequences = [*ordered, *self.lists, *self.views]

@@ -20,7 +20,6 @@ from megaaot.torch._call import Call, parameter_names
 M = TypeVar("M", bound=torch.nn.Module)
 
 _C: Any = torch._C
-_SHARED_AREA = 0
 # Training, evaluation and a reentrant checkpoint's first pass each have a key, and alternate.
 _KEYS_KEPT = 4
 
@@ -86,8 +85,9 @@ class Forward:
         contents, call = self._refresh(), Call(self._names, args, kwargs)
         self._changes.calls += 1
         subject = Subject(self._module, self.__wrapped__, call, contents, self._take, None)
-        if torch.is_grad_enabled() and any(t.requires_grad for t in subject.tensors().values()):
-            subject.area = _SHARED_AREA if _is_checkpointed() else self._area
+        tensors = subject.tensors()
+        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
+            subject.area = launch.SHARED_AREA if _is_checkpointed() else self._area
         known = (contents.survey.identity, call.signature, subject.area)
         if known not in self._by_call:
             self._by_call[known] = self._find(subject)
@@ -99,7 +99,7 @@ class Forward:
                 f"the block changes {name}, which shares memory with another of its tensors; "
                 "give it memory of its own"
             )
-        return loaded(subject)
+        return loaded(tensors)
 
     def _take(self) -> key.Contents:
         return key.take(self._module, self._own, self._config)
