@@ -1,8 +1,10 @@
 """`blocks_speed.py [SIZE...]`: gpt.py with each Block compiled, on one rank, in three ways.
 
-Each runs in a process of its own, one after another, after all have filled their caches.
+Each has a process of its own, on the same few cores, and they take turns at short laps. A small
+model's step is bound by the host, whose speed can change by a third from one minute to the next.
 """
 
+import contextlib
 import json
 import os
 import statistics
@@ -14,14 +16,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 WAYS = ("no graphs", "reduce-overhead", "megaaot")
 TARGET = 1.05
+CORES, LAPS, STEPS = 4, 21, 20
 
 
-def measure(way, size, steps):
+def serve(way, size):
+    """Prints how it started, and then the time of a lap for each line that it is sent."""
     if way == "megaaot":
         import megaaot.torch
     import gpt
     import torch
 
+    free = torch.cuda.mem_get_info()[0]
     step, model, *_ = gpt.make_step(size, "eager")
     for index, layer in enumerate(list(model.blocks)):
         layer = torch.compile(layer, mode=way if way == "reduce-overhead" else None)
@@ -39,16 +44,70 @@ def measure(way, size, steps):
 
     first = timed(1)
     timed(5)
-    step_ms = statistics.median(timed(steps) for _ in range(5))
-    free, total = torch.cuda.mem_get_info()
     graphs = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
     assert graphs, "PyTorch skipped its own graphs, so this is not the baseline"
-    return {"first_ms": first, "step_ms": step_ms, "gib": (total - free) / 2**30}
+    gib = (free - torch.cuda.mem_get_info()[0]) / 2**30
+    print(json.dumps({"first_ms": first, "gib": gib}), flush=True)
+    for _ in sys.stdin:
+        timed(2)
+        print(timed(STEPS), flush=True)
+
+
+def words(way, size):
+    return [sys.executable, __file__, "--serve", way, size]
+
+
+def fill_caches(sizes, env):
+    def run(way, size):
+        subprocess.check_output(words(way, size), env=env, stdin=subprocess.DEVNULL)
+
+    # Inductor tunes its kernels on an idle GPU, and the other ways find its choices cached.
+    for size in sizes:
+        run(WAYS[0], size)
+    with ThreadPoolExecutor(len(WAYS) * len(sizes)) as pool:
+        for job in [pool.submit(run, way, size) for way in WAYS[1:] for size in sizes]:
+            job.result()
+
+
+def answer(process):
+    return json.loads(process.stdout.readline() or sys.exit(f"{process.args} failed"))
+
+
+def race(size, env):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes, found = {}, {}
+    with contextlib.ExitStack() as stack:
+        for way in WAYS:
+            processes[way] = stack.enter_context(
+                subprocess.Popen(words(way, size), env=env, **pipes)
+            )
+            found[way] = answer(processes[way]) | {"laps": []}
+        for way in WAYS * LAPS:
+            print(file=processes[way].stdin, flush=True)
+            found[way]["laps"].append(answer(processes[way]))
+    return found
+
+
+def spread(values):
+    return f"{statistics.median(values):.3f} ({min(values):.3f} to {max(values):.3f})"
+
+
+def show(size, found):
+    for way, one in found.items():
+        print(
+            f"{size:6}{way:16} step {spread(one['laps'])} ms  {one['gib']:5.2f} GiB beyond a "
+            f"context  first step {one['first_ms']:.0f} ms"
+        )
+    turns = list(zip(*(found[way]["laps"] for way in WAYS), strict=True))
+    print(
+        f"{size:6}{spread([ours / theirs for _, theirs, ours in turns])} of reduce-overhead's time "
+        f"(target {TARGET}), {spread([plain / ours for plain, _, ours in turns])} times as fast as "
+        "no graphs",
+        flush=True,
+    )
 
 
 def main(sizes):
-    """A way that fails shows as nan, and the others go on."""
-    failures = []
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {
             "PYTHONPATH": "python:examples/pytorch",
@@ -56,38 +115,14 @@ def main(sizes):
             "MEGAAOT_COMMAND": os.path.abspath("tools/command/megaaot"),
             "MEGAAOT_CACHE": cache,
         }
-
-        def run(way, size, steps, **more):
-            words = [sys.executable, __file__, "--measure", way, size, str(steps)]
-            try:
-                return json.loads(subprocess.check_output(words, env=env | more, timeout=300))
-            except subprocess.SubprocessError as error:
-                failures.append(str(error))
-                return dict.fromkeys(["first_ms", "step_ms", "gib"], float("nan"))
-
-        # Inductor tunes its kernels on an idle GPU, and the other ways find its choices cached.
+        fill_caches(sizes, env)
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-CORES:])
         for size in sizes:
-            run(WAYS[0], size, 1)
-        with ThreadPoolExecutor(len(WAYS) * len(sizes)) as pool:
-            for job in [pool.submit(run, way, size, 1) for way in WAYS[1:] for size in sizes]:
-                job.result()
-        for size in sizes:
-            found = {way: run(way, size, 20, MEGAAOT_ON_MISS="error") for way in WAYS}
-            for way, one in found.items():
-                print(
-                    f"{size:6}{way:16} step {one['step_ms']:7.2f} ms  {one['gib']:5.2f} GiB  "
-                    f"first step {one['first_ms']:6.0f} ms"
-                )
-            plain, theirs, ours = (found[way]["step_ms"] for way in WAYS)
-            print(
-                f"{size:6}{ours / theirs:.3f} of reduce-overhead's time (target {TARGET}), "
-                f"{plain / ours:.2f} times as fast as no graphs"
-            )
-    sys.exit("\n".join(failures) or None)
+            show(size, race(size, env | {"MEGAAOT_ON_MISS": "error"}))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--measure"]:
-        print(json.dumps(measure(sys.argv[2], sys.argv[3], int(sys.argv[4]))))
+    if sys.argv[1:2] == ["--serve"]:
+        serve(*sys.argv[2:])
     else:
         main(sys.argv[1:] or ["small", "124m"])
