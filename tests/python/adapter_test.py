@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import types
 
 import pytest
 import torch
@@ -228,6 +229,18 @@ def test_only_the_dicts_that_changed_are_looked_at_in_python():
 def test_a_patched_layer_is_noticed(trainer, monkeypatch, holder, name):
     before = survey(trainer)
     monkeypatch.setattr(holder, name, trainer.helpers.reduce)
+    assert not before.watch.holds()
+    assert survey(trainer).identity != before.identity
+
+
+@pytest.mark.parametrize("view", [types.MappingProxyType, collections.ChainMap])
+def test_a_class_is_watched_however_its_metaclass_shows_it(trainer, view):
+    members = vars(type)["__dict__"].__get__
+    meta = type("Meta", (type,), {"__dict__": property(lambda kind: view(members(kind)))})
+    trainer.model.__class__ = meta("Odd", (trainer.Net,), {"floor": 0.5, "__module__": "trainer"})
+    before = survey(trainer)
+    assert before.watch.holds()
+    type(trainer.model).floor = 1.0
     assert not before.watch.holds()
     assert survey(trainer).identity != before.identity
 

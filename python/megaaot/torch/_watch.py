@@ -5,7 +5,7 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from itertools import chain, compress, repeat, starmap
-from types import CellType
+from types import CellType, MappingProxyType
 from typing import Any
 
 import torch
@@ -73,8 +73,11 @@ class Watch:
 
     def namespace(self, members: Mapping[str, Any]) -> None:
         """A class shows its members only through a proxy, which holds nothing but their dict."""
-        (held,) = [members] if isinstance(members, dict) else gc.get_referents(members)
-        self._namespaces.append(held)
+        (held,) = gc.get_referents(members) if type(members) is MappingProxyType else [members]
+        if type(held) is dict:
+            self._namespaces.append(held)
+        else:  # a metaclass has put something else in its place
+            self.views.append(members.values())
 
     def _entries(self) -> list[Any]:
         return list(map(dict.get, self.holders, self.keys, repeat(ABSENT)))
