@@ -5,6 +5,7 @@ model's step is bound by the host, whose speed can change by a third from one mi
 """
 
 import contextlib
+import faulthandler
 import json
 import os
 import statistics
@@ -16,11 +17,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 WAYS = ("no graphs", "reduce-overhead", "megaaot")
 TARGET = 1.05
-CORES, LAPS, STEPS = 4, 21, 20
+CORES, LAPS, STEPS = 4, 20, 20
+MOST_SECONDS = 240  # of one process
+
+
+def keep_to_few_cores():
+    cores = sorted(os.sched_getaffinity(0))[-CORES:]
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
 
 
 def serve(way, size):
     """Prints how it started, and then the time of a lap for each line that it is sent."""
+    faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
     if way == "megaaot":
         import megaaot.torch
     import gpt
@@ -47,6 +57,7 @@ def serve(way, size):
     graphs = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
     assert graphs, "PyTorch skipped its own graphs, so this is not the baseline"
     gib = (free - torch.cuda.mem_get_info()[0]) / 2**30
+    keep_to_few_cores()
     print(json.dumps({"first_ms": first, "gib": gib}), flush=True)
     for _ in sys.stdin:
         timed(2)
@@ -58,8 +69,14 @@ def words(way, size):
 
 
 def fill_caches(sizes, env):
+    """Returns the sizes for which it could."""
+    failed = set()
+
     def run(way, size):
-        subprocess.check_output(words(way, size), env=env, stdin=subprocess.DEVNULL)
+        quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+        if size not in failed and subprocess.call(words(way, size), env=env, **quiet):
+            print(f"{size:6}{way} failed to fill its cache", flush=True)
+            failed.add(size)
 
     # Inductor tunes its kernels on an idle GPU, and the other ways find its choices cached.
     for size in sizes:
@@ -67,10 +84,14 @@ def fill_caches(sizes, env):
     with ThreadPoolExecutor(len(WAYS) * len(sizes)) as pool:
         for job in [pool.submit(run, way, size) for way in WAYS[1:] for size in sizes]:
             job.result()
+    return [size for size in sizes if size not in failed]
 
 
 def answer(process):
-    return json.loads(process.stdout.readline() or sys.exit(f"{process.args} failed"))
+    line = process.stdout.readline()
+    if not line:
+        raise ChildProcessError(f"{process.args[-2]} ended early")
+    return json.loads(line)
 
 
 def race(size, env):
@@ -82,7 +103,8 @@ def race(size, env):
                 subprocess.Popen(words(way, size), env=env, **pipes)
             )
             found[way] = answer(processes[way]) | {"laps": []}
-        for way in WAYS * LAPS:
+        # There and back, so that none always follows the same other, in heat or in clock speed.
+        for way in (WAYS + WAYS[::-1]) * (LAPS // 2):
             print(file=processes[way].stdin, flush=True)
             found[way]["laps"].append(answer(processes[way]))
     return found
@@ -115,14 +137,18 @@ def main(sizes):
             "MEGAAOT_COMMAND": os.path.abspath("tools/command/megaaot"),
             "MEGAAOT_CACHE": cache,
         }
-        fill_caches(sizes, env)
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-CORES:])
-        for size in sizes:
-            show(size, race(size, env | {"MEGAAOT_ON_MISS": "error"}))
+        shown = 0
+        for size in fill_caches(sizes, env):
+            try:
+                show(size, race(size, env | {"MEGAAOT_ON_MISS": "error"}))
+                shown += 1
+            except (ChildProcessError, BrokenPipeError) as error:
+                print(f"{size:6}failed: {error}", flush=True)
+    return shown < len(sizes)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--serve"]:
         serve(*sys.argv[2:])
     else:
-        main(sys.argv[1:] or ["small", "124m"])
+        sys.exit(main(sys.argv[1:] or ["small", "124m"]))
