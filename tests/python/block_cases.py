@@ -6,6 +6,7 @@ Each needs the fixture `gpu`, with the package, a device and that device's gener
 import collections
 import contextlib
 import copy
+import functools
 import gc
 import itertools
 import pickle
@@ -32,10 +33,28 @@ class Layer(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm(x))))
 
 
+def draws_like(x):
+    return torch.rand_like(x) if x.is_cuda else torch.ops.simulated.rand_like(x.detach())
+
+
 class Dropping(Layer):
     def forward(self, x):
-        draws = torch.rand_like(x) if x.is_cuda else torch.ops.simulated.rand_like(x.detach())
-        return super().forward(x * (draws > 0.5))
+        return super().forward(x * (draws_like(x) > 0.5))
+
+
+class NoisyGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * draws_like(gradient)
+
+
+class DrawingBackward(Layer):
+    def forward(self, x):
+        return super().forward(NoisyGradient.apply(x))
 
 
 class Normalising(Layer):
@@ -195,6 +214,33 @@ def test_checkpointed_layers_share_one_saved_area_and_recompute_once(bench, reen
 
     bench.check(bench.twins(count=3), run, steps=2)
     assert bench.counts == {"record": 1 + reentrant, "forward": 12, "backward": 6}
+
+
+def on_the_host(model, x):
+    with torch.autograd.graph.save_on_cpu():
+        return model(x)
+
+
+@pytest.mark.parametrize("kind", [Dropping, DrawingBackward])
+@pytest.mark.parametrize(
+    "call",
+    [
+        nn.Module.__call__,
+        on_the_host,
+        functools.partial(checkpoint, use_reentrant=False),
+        functools.partial(checkpoint, use_reentrant=True),
+    ],
+    ids=["plain", "on_the_host", "checkpoint", "reentrant"],
+)
+def test_a_pass_that_is_run_again_draws_the_same_numbers(bench, kind, call):
+    def run(model):
+        inputs = [bench.batch(), bench.batch()]
+        losses = [call(model, x).square().mean() for x in inputs]
+        for loss in losses:
+            loss.backward()
+        return losses, [x.grad for x in inputs]
+
+    bench.check(bench.twins(kind), run)
 
 
 def test_a_checkpoint_around_several_calls(bench):

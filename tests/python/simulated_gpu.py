@@ -13,6 +13,7 @@ import sys
 import types
 
 import torch
+import torch.utils.checkpoint
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -292,6 +293,20 @@ class Overlay:
         return getattr(self.beneath, name)
 
 
+def let_checkpoints_rewind(generator):
+    """PyTorch does so for a real GPU's generator."""
+
+    def get_rng_state():
+        return torch.get_rng_state(), generator.seed, generator.offset
+
+    def set_rng_state(state):
+        host, generator.seed, generator.offset = state
+        torch.set_rng_state(host)
+
+    for module in (torch.random, torch.utils.checkpoint):
+        module.torch = Overlay(torch, get_rng_state=get_rng_state, set_rng_state=set_rng_state)
+
+
 def install(megaaot):
     """For the rest of the process. Returns the GPU's generator."""
     library = Library(megaaot)
@@ -348,4 +363,5 @@ def install(megaaot):
     megaaot.torch._streams.current_handle = lambda device: stream.cuda_stream
     vars(megaaot.torch._tensors).update(_Memory=memory_at, on_gpu=lambda tensor: True)
     megaaot.torch._settings.check_watching = bool
+    let_checkpoints_rewind(library.generator)
     return library.generator
