@@ -6,6 +6,7 @@
 namespace {
 
 void report(uint32_t id, const void *arguments) {
+    const FakeLock lock;
     const CUresult result = CUDA_SUCCESS;
     const CuptiCall call = {CUPTI_ON_EXIT, "", arguments, &result};
     if (fake_driver().subscriber) fake_driver().subscriber(nullptr, CUPTI_DOMAIN_DRIVER, id, &call);
@@ -15,6 +16,7 @@ void report(uint32_t id, const void *arguments) {
 
 CUresult cuLibraryLoadData(CUlibrary *library, const void *code, CUjit_option *, void **, unsigned,
                            CUlibraryOption *, void **, unsigned) {
+    const FakeLock lock;
     const bool before = std::exchange(fake_driver().reports_handles, false);
     const CUresult result = cuModuleLoadData(reinterpret_cast<CUmodule *>(library), code);
     fake_driver().reports_handles = before;

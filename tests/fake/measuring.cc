@@ -38,18 +38,21 @@ extern "C" int cuptiActivityRegisterCallbacks(BufferWanted *wanted, BufferFilled
 }
 
 extern "C" int cuptiActivityEnable(int kind) {
+    const FakeLock lock;
     if (kind != concurrent_kernel || !buffer_wanted) return not_initialised;
     fake_driver().run_kernel = [](const CUgraphNode_st &node) { traced.push_back(node.symbol); };
     return 0;
 }
 
 extern "C" int cuptiActivityDisable(int) {
+    const FakeLock lock;
     fake_driver().run_kernel = nullptr;
     return 0;
 }
 
 // Two records to a buffer, so that even a short step fills several.
 extern "C" int cuptiActivityFlushAll(uint32_t) {
+    const FakeLock lock;
     for (size_t at = 0; at < traced.size();) {
         uint8_t *buffer;
         size_t size, most, filled = 0;

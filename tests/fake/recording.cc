@@ -43,6 +43,7 @@ void fake_report_module(CUmodule module, bool gives_handle) {
 }
 
 extern "C" int cuptiSubscribe(void **subscriber, CuptiCallback *callback, void *) {
+    const FakeLock lock;
     if (fake_driver().subscriber) return 39;
     fake_driver().subscriber = callback;
     *subscriber = &fake_driver();
@@ -50,6 +51,7 @@ extern "C" int cuptiSubscribe(void **subscriber, CuptiCallback *callback, void *
 }
 
 extern "C" int cuptiUnsubscribe(void *) {
+    const FakeLock lock;
     fake_driver().subscriber = nullptr;
     return 0;
 }
@@ -116,6 +118,7 @@ CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc *, size_t) {
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+    const FakeLock lock;
     CUgraphNode_st node = {};
     node.type = CU_GRAPH_NODE_TYPE_MEMSET;
     node.fill = {to, 0, value, sizeof value, count, 1};
@@ -126,6 +129,7 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    const FakeLock lock;
     CUgraphNode_st node = {};
     node.type = CU_GRAPH_NODE_TYPE_MEMCPY;
     node.copy.srcMemoryType = node.copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;

@@ -80,6 +80,7 @@ CUresult cuStreamQuery(CUstream stream) {
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
+    const FakeLock lock;
     fake_driver().misuses += stream->graph != nullptr;
     return fake_destroy(__func__, fake_driver().streams, stream);
 }
