@@ -44,3 +44,12 @@ bool flag_wait(Flag *flag, double deadline) {
     pthread_mutex_unlock(&flag->mutex);
     return raised;
 }
+
+bool thread_finish(pthread_t thread, Flag *done, double deadline) {
+    const bool is_done = flag_wait(done, deadline);
+    if (is_done)
+        pthread_join(thread, NULL);
+    else
+        pthread_detach(thread);
+    return is_done;
+}

@@ -23,4 +23,10 @@ void flag_raise(Flag *flag);
 // `deadline` is on clock_now's clock. Returns whether the flag is raised.
 bool flag_wait(Flag *flag, double deadline);
 
+// Joins a thread that raises `done` by the deadline, and returns whether it did. One that doesn't
+// is left to itself. Don't detach a thread that can be joined: as it starts and ends, it holds
+// locks of the allocator, and not every allocator (AddressSanitizer's, for one) frees those in a
+// child that is forked just then.
+bool thread_finish(pthread_t thread, Flag *done, double deadline);
+
 #endif

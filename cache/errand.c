@@ -43,13 +43,11 @@ static Status start(Job *job, const Errand *errand, pthread_t *thread) {
 }
 
 static Status finish(Pool *pool, double deadline, Job *job, pthread_t thread, Errand *errand) {
-    if (!flag_wait(&job->done, deadline)) {
-        pthread_detach(thread);
+    if (!thread_finish(thread, &job->done, deadline)) {
         failure_set(ETIMEDOUT, "%s does not answer", errand->path);
         failure_append("; check the mount, or raise MEGAAOT_TIMEOUT");
         return STATUS_ENVIRONMENT;
     }
-    pthread_join(thread, NULL);
     TRY(failure_restore(&job->result));
     pool_absorb(pool, &job->errand.pool);
     errand->output = job->errand.output;

@@ -28,7 +28,8 @@ typedef struct Heartbeat {
     char path[PATH_MAX];
     Holder holder;
     double interval;
-    Flag started, stop;
+    pthread_t thread;
+    Flag started, stop, stopped;
     _Atomic int holders;
 } Heartbeat;
 
@@ -74,6 +75,7 @@ static void let_go(Heartbeat *heartbeat) {
     if (--heartbeat->holders > 0) return;
     flag_destroy(&heartbeat->started);
     flag_destroy(&heartbeat->stop);
+    flag_destroy(&heartbeat->stopped);
     free(heartbeat);
 }
 
@@ -88,6 +90,7 @@ static void *beat(void *argument) {
             write(descriptor, contents_of(heartbeat->holder, count).text, sizeof(Contents) - 1) > 0;
         close(descriptor);
     }
+    flag_raise(&heartbeat->stopped);
     let_go(heartbeat);
     return NULL;
 }
@@ -101,16 +104,14 @@ static Status start_heartbeat(Lease *lease, const char *path, Holder holder) {
     heartbeat->holders = 2;
     flag_init(&heartbeat->started);
     flag_init(&heartbeat->stop);
-    pthread_t thread;
-    const Status status = thread_start(&thread, beat, heartbeat);
+    flag_init(&heartbeat->stopped);
+    const Status status = thread_start(&heartbeat->thread, beat, heartbeat);
     if (status) {
         heartbeat->holders = 1;
         let_go(heartbeat);
         return status;
     }
-    pthread_detach(thread);
-    // A builder forks next. A starting thread may hold a lock of the allocator, and not every
-    // allocator (AddressSanitizer's, for one) frees its locks in the child.
+    // A builder forks next, which it must not while a thread starts: see thread_finish.
     flag_wait(&heartbeat->started, clock_now() + lease->patience);
     lease->heartbeat = heartbeat;
     return STATUS_OK;
@@ -166,10 +167,10 @@ Status lease_try(const Directory *directory, Lease *lease) {
 }
 
 void lease_release(const Directory *directory, Lease *lease) {
-    if (!lease->heartbeat) return;
-    flag_raise(&lease->heartbeat->stop);
-    let_go(lease->heartbeat);
+    Heartbeat *heartbeat = lease->heartbeat;
+    if (!heartbeat) return;
     lease->heartbeat = NULL;
+    flag_raise(&heartbeat->stop);
     SavedFailure saved;
     failure_save(&saved, STATUS_INVALID);
     Pool pool = {0};
@@ -180,4 +181,6 @@ void lease_release(const Directory *directory, Lease *lease) {
             break;
     pool_free(&pool);
     failure_restore(&saved);
+    thread_finish(heartbeat->thread, &heartbeat->stopped, directory->deadline);
+    let_go(heartbeat);
 }

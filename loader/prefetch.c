@@ -27,15 +27,25 @@ struct Prefetch {
     size_t held_count;
 };
 
-// For every prefetch's two flags, and the count.
+// For every prefetch's two flags, and the variables below.
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t one_has_ended = PTHREAD_COND_INITIALIZER;
 static int running;
+// The last thread to finish its work, until it is joined. Each joins the one before it.
+static pthread_t ending;
+static bool one_is_ending;
+
+// Work that is done isn't enough for a fork: see thread_finish.
+static void join_ending(void) {
+    if (one_is_ending) pthread_join(ending, NULL);
+    one_is_ending = false;
+}
 
 // A child would have a running prefetch's locks on the cache, and no thread to give them back.
 static void before_fork(void) {
     pthread_mutex_lock(&mutex);
     while (running) pthread_cond_wait(&one_has_ended, &mutex);
+    join_ending();
 }
 
 static void after_fork_in_parent(void) { pthread_mutex_unlock(&mutex); }
@@ -51,10 +61,13 @@ static void watch_forks(void) {
     fork_error = pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
-static void set_running(Prefetch *prefetch, bool is_running) {
+static void note_end(Prefetch *prefetch) {
     pthread_mutex_lock(&mutex);
-    prefetch->is_running = is_running;
-    running += is_running ? 1 : -1;
+    join_ending();
+    ending = pthread_self();
+    one_is_ending = true;
+    prefetch->is_running = false;
+    running--;
     pthread_cond_broadcast(&one_has_ended);
     pthread_mutex_unlock(&mutex);
 }
@@ -62,6 +75,7 @@ static void set_running(Prefetch *prefetch, bool is_running) {
 static void await(const Prefetch *prefetch) {
     pthread_mutex_lock(&mutex);
     while (prefetch->is_running) pthread_cond_wait(&one_has_ended, &mutex);
+    join_ending();
     pthread_mutex_unlock(&mutex);
 }
 
@@ -79,7 +93,7 @@ static void *run(void *argument) {
     Prefetch *prefetch = argument;
     prefetch->status = PHASE("lookup", cache_find(&prefetch->cache, &prefetch->pool,
                                                   &prefetch->query, &prefetch->found.hit));
-    set_running(prefetch, false);
+    note_end(prefetch);
     return NULL;
 }
 
@@ -126,12 +140,11 @@ static Status start_thread(Prefetch *prefetch) {
     pthread_once(&once, watch_forks);
     if (fork_error) return SYSTEM_FAILURE(fork_error, "cannot prepare for a fork");
     pthread_t thread;
-    set_running(prefetch, true);
+    pthread_mutex_lock(&mutex);
     const Status status = thread_start(&thread, run, prefetch);
-    if (status)
-        set_running(prefetch, false);
-    else
-        pthread_detach(thread);
+    prefetch->is_running = !status;
+    running += prefetch->is_running;
+    pthread_mutex_unlock(&mutex);
     return status;
 }
 

@@ -43,13 +43,8 @@ static Status helper_start(Helper *helper) {
 
 // Returns whether it is done. One that isn't is left to itself.
 static bool helper_finish(Helper *helper, double seconds) {
-    if (!helper->is_started) return false;
-    const bool is_done = flag_wait(&helper->done, clock_now() + seconds);
-    if (is_done)
-        pthread_join(helper->thread, NULL);
-    else
-        pthread_detach(helper->thread);
-    return is_done;
+    return helper->is_started &&
+           thread_finish(helper->thread, &helper->done, clock_now() + seconds);
 }
 
 static Status split(const Communicator *self, NcclComm parent, NcclConfig *config,

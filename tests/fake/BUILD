@@ -100,3 +100,11 @@ cc_library(
     ]],
     alwayslink = True,
 )
+
+cc_library(
+    name = "threads",
+    srcs = ["threads.cc"],
+    hdrs = ["threads.h"],
+    linkopts = ["-Wl,--wrap=pthread_create"],
+    alwayslink = True,
+)

@@ -24,3 +24,12 @@ c_test(
         "//tests/loader:fake_fixture",
     ],
 )
+
+c_test(
+    name = "ending_test",
+    tags = ["threads"],
+    deps = [
+        "//tests/fake:threads",
+        "//tests/loader:fake_fixture",
+    ],
+)
