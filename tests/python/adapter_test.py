@@ -233,14 +233,21 @@ def test_a_patched_layer_is_noticed(trainer, monkeypatch, holder, name):
     assert survey(trainer).identity != before.identity
 
 
-@pytest.mark.parametrize("view", [types.MappingProxyType, collections.ChainMap])
-def test_a_class_is_watched_however_its_metaclass_shows_it(trainer, view):
+def rename_floor(kind):
+    kind.ceiling = kind.floor
+    del kind.floor
+
+
+@pytest.mark.parametrize("change", [lambda kind: setattr(kind, "floor", 1.0), rename_floor])
+@pytest.mark.parametrize("view", [types.MappingProxyType, collections.ChainMap, dict, lambda _: {}])
+def test_a_class_is_watched_however_its_metaclass_shows_it(trainer, view, change):
     members = vars(type)["__dict__"].__get__
     meta = type("Meta", (type,), {"__dict__": property(lambda kind: view(members(kind)))})
-    trainer.model.__class__ = meta("Odd", (trainer.Net,), {"floor": 0.5, "__module__": "trainer"})
+    trainer.model.__class__ = meta("Odd", (trainer.Net,), {"__module__": "trainer"})
+    type(trainer.model).floor = 0.5
     before = survey(trainer)
     assert before.watch.holds()
-    type(trainer.model).floor = 1.0
+    change(type(trainer.model))
     assert not before.watch.holds()
     assert survey(trainer).identity != before.identity
 
@@ -401,10 +408,16 @@ def test_the_state_that_is_made_ahead_trains_as_the_optimizers_own(trainer, make
     assert results[0] == results[1]
 
 
+def hiding_its_step(parameters):
+    meta = type("Meta", (type,), {"__dict__": property(lambda kind: {})})
+    return meta("Custom", (torch.optim.SGD,), {"step": lambda self: None})(parameters)
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
         (torch.optim.NAdam, "is a NAdam, whose initial state"),
+        (hiding_its_step, "is a Custom, whose initial state"),
         (lambda p: torch.optim.SGD(p, momentum=0.9, dampening=0.1), "has dampening"),
         (lambda p: "text", "it takes modules, optimizers, GradScalers and tensors"),
         (lambda p: torch.optim.Adam(p, differentiable=True), "is differentiable"),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
+from megaaot.torch import _code
 
 # For each state's name: the tensor whose layout it has, which starts as zeros.
 Missing = dict[str, torch.Tensor]
@@ -18,7 +19,7 @@ Missing = dict[str, torch.Tensor]
 
 def _stock_class(optimizer: torch.optim.Optimizer) -> type | None:
     """A subclass counts, as long as it doesn't step in its own way."""
-    stepper = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
+    stepper = next(kind for kind in type(optimizer).__mro__ if "step" in _code.members(kind))
     return stepper if stepper in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) else None
 
 

@@ -405,14 +405,14 @@ class Reach:
             if not _code.is_user_module(base.__module__):
                 self._library(base.__module__)
                 if issubclass(base, torch.nn.Module):
-                    self._patches(base.__name__, vars(base))
+                    self._patches(base.__name__, _code.members(base))
                 continue
             file = getattr(sys.modules.get(base.__module__), "__file__", None)
             self._source(base.__module__, file, f"class {base.__qualname__}")
             self._class_members(base)
         return kind.__name__
 
-    def _patches(self, path: str, members: Mapping[str, Any]) -> None:
+    def _patches(self, path: str, members: dict[str, Any]) -> None:
         """The user's own functions, assigned to a library's class or module."""
         self.watch.namespace(members)
         for key, value in list(members.items()):
@@ -421,21 +421,22 @@ class Reach:
 
     def _class_members(self, kind: type) -> None:
         """Methods that no reached code names are left out, with all that they would reach."""
-        members = {key: value for key, value in vars(kind).items() if key not in _CLASS_INTERNALS}
+        own = _code.members(kind)
+        members = {key: value for key, value in own.items() if key not in _CLASS_INTERNALS}
         called_unnamed = {
             key
             for key in members
             if (key.startswith("__") and inspect.isfunction(members[key]) and key != "__init__")
             or key in ("forward", "backward", "setup_context")
             or any(
-                key in vars(base)
+                key in _code.members(base)
                 and not key.startswith("__")
                 and not _code.is_user_module(base.__module__)
                 for base in kind.__mro__
             )
         }
         self._words |= called_unnamed
-        self.watch.namespace(vars(kind))
+        self.watch.namespace(own)
         self._by_name.append((field_name(kind.__name__), members, set(), False))
 
     def _python_module(self, path: str, module: types.ModuleType, whole: bool) -> str:
@@ -517,7 +518,7 @@ class Reach:
 
     def _attributes(self, path: str, kind: str, value: Any, whole: bool) -> str:
         for base in type(value).__mro__:
-            for name, member in vars(base).items():
+            for name, member in _code.members(base).items():
                 if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
                     self.add(f"{path}.{name}", self.watch.attribute(value, name), whole)
         attributes = getattr(value, "__dict__", None)

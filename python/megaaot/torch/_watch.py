@@ -1,11 +1,10 @@
 """Everything that a key was made from, kept so that a step can check it in microseconds."""
 
-import gc
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from itertools import chain, compress, repeat, starmap
-from types import CellType, MappingProxyType
+from types import CellType
 from typing import Any
 
 import torch
@@ -71,13 +70,8 @@ class Watch:
         self.names.append(name)
         return getattr(owner, name, None)
 
-    def namespace(self, members: Mapping[str, Any]) -> None:
-        """A class shows its members only through a proxy, which holds nothing but their dict."""
-        (held,) = gc.get_referents(members) if type(members) is MappingProxyType else [members]
-        if type(held) is dict:
-            self._namespaces.append(held)
-        else:  # a metaclass has put something else in its place
-            self.views.append(members.values())
+    def namespace(self, members: dict[str, Any]) -> None:
+        self._namespaces.append(members)
 
     def _entries(self) -> list[Any]:
         return list(map(dict.get, self.holders, self.keys, repeat(ABSENT)))
