@@ -233,6 +233,70 @@ def test_a_patched_layer_is_noticed(trainer, monkeypatch, holder, name):
     assert survey(trainer).identity != before.identity
 
 
+KINDS = """
+class Meta(type):
+    gain = 1
+    twice = property(lambda kind: 2 * HALF)
+
+HALF = 1
+
+class Alike(type):
+    __eq__, __hash__ = lambda kind, other: True, lambda kind: 0
+
+class Orphan(type):
+    __mro__ = property(lambda kind: (object,))
+
+class One:
+    gain = 1
+
+class Two:
+    gain = 2
+
+class Both(One, Two):
+    pass
+
+class Table(dict):
+    gain = 1
+
+def step():
+    return One, Two, held.gain, held.twice
+"""
+
+
+@pytest.mark.parametrize(
+    ("held", "change"),
+    [
+        ("Meta('Held', (), {})", "Meta.gain = 2"),
+        ("Meta('Held', (), {})", "HALF = 3"),
+        ("Alike('Held', (Alike('First', (), {'gain': 1}),), {})", "held.__base__.gain = 2"),
+        ("Orphan('Held', (), {'gain': 1})()", "type(held).gain = 2"),
+        ("Both()", "Both.__bases__ = (Two, One)"),
+        ("One()", "held.__class__ = Two"),
+        ("One()", "held.__dict__ = {'gain': 2}"),
+        ("argparse.Namespace(gain=1)", "held.__dict__ = {'gain': 2}"),
+        ("Table()", "held.__class__ = type('Other', (dict,), {'gain': 2})"),
+        ("None", "model.drop.__class__ = nn.Dropout1d"),
+        ("None", "model.drop.__dict__ = vars(model.drop) | {'p': 0.5}"),
+        ("None", "optimizer.__class__ = torch.optim.Adam"),
+    ],
+)
+def test_whatever_decides_where_an_attribute_is_found_is_watched(trainer, held, change):
+    exec(f"{KINDS}\nheld = {held}", vars(trainer))
+    before = survey(trainer)
+    assert before.watch.holds()
+    exec(change, vars(trainer))
+    assert not before.watch.holds()
+    assert survey(trainer).identity != before.identity
+
+
+def test_a_parameter_that_becomes_a_subclass_is_noticed_and_refused(trainer):
+    before = survey(trainer)
+    trainer.model.first.weight.__class__ = type("Quantized", (nn.Parameter,), {})
+    assert not before.watch.holds()
+    with pytest.raises(megaaot.UsageError, match="Quantized"):
+        survey(trainer)
+
+
 def rename_floor(kind):
     kind.ceiling = kind.floor
     del kind.floor
@@ -409,7 +473,8 @@ def test_the_state_that_is_made_ahead_trains_as_the_optimizers_own(trainer, make
 
 
 def hiding_its_step(parameters):
-    meta = type("Meta", (type,), {"__dict__": property(lambda kind: {})})
+    lies = {"__dict__": property(lambda _: {}), "__mro__": property(lambda _: (torch.optim.SGD,))}
+    meta = type("Meta", (type,), lies)
     return meta("Custom", (torch.optim.SGD,), {"step": lambda self: None})(parameters)
 
 

@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import gc
 import hashlib
 import os
 import sys
@@ -17,16 +16,6 @@ _OWN = str(Path(__file__).parents[1])
 
 def digest(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=8).hexdigest()
-
-
-def members(kind: type) -> dict[str, Any]:
-    """The dict that a class's attributes are looked up in. Never write to it.
-
-    `vars` gives a proxy for it, or whatever a metaclass has put in its place.
-    """
-    own: dict[str, Any]
-    (own,) = gc.get_referents(vars(type)["__dict__"].__get__(kind))
-    return own
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _code
+from megaaot.torch import _classes
 
 # For each state's name: the tensor whose layout it has, which starts as zeros.
 Missing = dict[str, torch.Tensor]
@@ -19,7 +19,8 @@ Missing = dict[str, torch.Tensor]
 
 def _stock_class(optimizer: torch.optim.Optimizer) -> type | None:
     """A subclass counts, as long as it doesn't step in its own way."""
-    stepper = next(kind for kind in type(optimizer).__mro__ if "step" in _code.members(kind))
+    kinds = _classes.lineage(type(optimizer))
+    stepper = next(kind for kind in kinds if "step" in _classes.members(kind))
     return stepper if stepper in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) else None
 
 

@@ -26,7 +26,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from megaaot._errors import UsageError
 from megaaot._handles import Scalar
-from megaaot.torch import _code, _rates, _tensors
+from megaaot.torch import _classes, _code, _rates, _tensors
 from megaaot.torch._state import MODULE_INTERNALS, Inventory, check_module
 from megaaot.torch._trees import field_name
 from megaaot.torch._watch import ABSENT, Watch, cell_value
@@ -75,7 +75,7 @@ class Reach:
         self._seen: dict[int, tuple[str, object]] = {}
         self._files: dict[str, set[str]] = collections.defaultdict(set)
         self._functions: collections.Counter[str] = collections.Counter()
-        self._classes: set[type] = set()
+        self._kinds: dict[int, type] = {}
         self._words: set[str] = set()
         # Objects of which only the attributes that some code names matter, and those done so far.
         self._by_name: list[tuple[str, dict[str, Any], set[str], bool]] = []
@@ -102,7 +102,7 @@ class Reach:
     def _job(self) -> None:
         """A step that asks about its job bakes the answer in."""
         questions = {"is_initialized", "get_world_size", "get_rank"} & self._words
-        if torch.nn.SyncBatchNorm in self._classes:
+        if id(torch.nn.SyncBatchNorm) in self._kinds:
             questions.add("get_world_size")
         if questions and torch.distributed.is_available():
             self.watch.probes.append(torch.distributed.is_initialized)
@@ -167,7 +167,7 @@ class Reach:
         return f"{kind}({', '.join(texts)})"
 
     def _container(self, path: str, value: Any, whole: bool) -> str:
-        kind = self._class(path, type(value), whole)
+        kind = self._class_of(path, value)
         if _code.is_user_module(type(value).__module__) and hasattr(value, "__dict__"):
             self._attributes(path, kind, value, True)
         if isinstance(value, dict):
@@ -208,6 +208,7 @@ class Reach:
         if value.grad_fn is not None:
             return "a result of the last call"
         self.watch.tensors.append(value)
+        self.watch.instances.append(value)
         self.watch.flagged[id(value)] = value
         self.watch.probes.append(lambda: (value.dtype, value.shape, value.stride()))
         offset = value.data_ptr() - self._arena
@@ -241,6 +242,7 @@ class Reach:
             return (
                 f"{self._text(path, module._modules['_orig_mod'], True)} compiled{compiled}{hooks}"
             )
+        self.watch.attribute(module, "__dict__")
         self.watch.dicts += [attributes, module._parameters, module._buffers, module._modules]
         for key, parameter in module._parameters.items():
             if parameter is not None and id(parameter) not in self._state_names:
@@ -260,7 +262,7 @@ class Reach:
             if child is not None and child.training != module.training:
                 items.append((f"{key}.training", child.training))
             self._set(inner, self._text(inner, child, True))
-        text = self._items(path, self._class(path, type(module), True), items, True)
+        text = self._items(path, self._class_of(path, module), items, True)
         return f"{text} of {', '.join(module._modules)}" if module._modules else text
 
     def _own_attributes(self, path: str, holder: object, skipped: set[str]) -> None:
@@ -272,6 +274,7 @@ class Reach:
         slots = self._inventory.parameters()
         for slot in slots:
             self.watch.flagged[id(slot.tensor)] = slot.tensor
+            self.watch.instances.append(slot.tensor)
             self._own_attributes(slot.name, slot.tensor, set())
             for name, hooks in self._hooks(slot.tensor, _TENSOR_HOOKS):
                 self.add(f"{slot.name}.{name}", hooks)
@@ -284,6 +287,7 @@ class Reach:
     def _optimizer(self, path: str, optimizer: torch.optim.Optimizer, whole: bool) -> str:
         if not any(optimizer is known for known in self._inventory.optimizers.values()):
             raise UsageError(f"the step reaches the optimizer {path}; add it to `state`")
+        self.watch.attribute(optimizer, "__dict__")
         # load_state_dict replaces both.
         groups, state = (
             self.watch.entry(vars(optimizer), key) for key in ("param_groups", "state")
@@ -299,7 +303,7 @@ class Reach:
             skipped.add("step")
         self._own_attributes(path, optimizer, skipped)
         self.watch.probes.append(vars(optimizer).__len__)
-        kind = self._class(path, type(optimizer), True)
+        kind = self._class_of(path, optimizer)
         return self._items(path, kind, self._hooks(optimizer, _STEP_HOOKS), True)
 
     def _group(self, path: str, group: dict[str, Any]) -> None:
@@ -396,20 +400,28 @@ class Reach:
                 if not hasattr(module, child):
                     self._import(f"{name}.{child}", ())
 
+    def _class_of(self, path: str, value: object) -> str:
+        if _classes.can_be_swapped(type(value)):
+            self.watch.instances.append(value)
+        return self._class(path, type(value), True)
+
     def _class(self, path: str, kind: type, whole: bool) -> str:
         self._seen[id(kind)] = (kind.__name__, kind)
-        for base in kind.__mro__:
-            if base in self._classes:
+        for base in _classes.lineage(kind):
+            if id(base) in self._kinds:
                 continue
-            self._classes.add(base)
+            self._kinds[id(base)] = base
             if not _code.is_user_module(base.__module__):
                 self._library(base.__module__)
                 if issubclass(base, torch.nn.Module):
-                    self._patches(base.__name__, _code.members(base))
+                    self._patches(base.__name__, _classes.members(base))
                 continue
             file = getattr(sys.modules.get(base.__module__), "__file__", None)
-            self._source(base.__module__, file, f"class {base.__qualname__}")
+            names = [one.__qualname__ for one in _classes.lineage(base)]
+            self._source(base.__module__, file, f"class {names}")
+            self.watch.probes.append(functools.partial(_classes.lineage, base))
             self._class_members(base)
+            self._class_of(path, base)
         return kind.__name__
 
     def _patches(self, path: str, members: dict[str, Any]) -> None:
@@ -421,7 +433,7 @@ class Reach:
 
     def _class_members(self, kind: type) -> None:
         """Methods that no reached code names are left out, with all that they would reach."""
-        own = _code.members(kind)
+        own = _classes.members(kind)
         members = {key: value for key, value in own.items() if key not in _CLASS_INTERNALS}
         called_unnamed = {
             key
@@ -429,10 +441,10 @@ class Reach:
             if (key.startswith("__") and inspect.isfunction(members[key]) and key != "__init__")
             or key in ("forward", "backward", "setup_context")
             or any(
-                key in _code.members(base)
+                key in _classes.members(base)
                 and not key.startswith("__")
                 and not _code.is_user_module(base.__module__)
-                for base in kind.__mro__
+                for base in _classes.lineage(kind)
             )
         }
         self._words |= called_unnamed
@@ -494,7 +506,7 @@ class Reach:
         return {"value": value.value} if package == "triton" and hasattr(value, "value") else None
 
     def _other(self, path: str, value: Any, whole: bool) -> str:
-        kind = self._class(path, type(value), whole)
+        kind = self._class_of(path, value)
         home = type(value).__module__
         parts = self._parts(value)
         if parts is not None:
@@ -517,11 +529,14 @@ class Reach:
         )
 
     def _attributes(self, path: str, kind: str, value: Any, whole: bool) -> str:
-        for base in type(value).__mro__:
-            for name, member in _code.members(base).items():
+        for base in _classes.lineage(type(value)):
+            for name, member in _classes.members(base).items():
                 if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
                     self.add(f"{path}.{name}", self.watch.attribute(value, name), whole)
         attributes = getattr(value, "__dict__", None)
+        # One that is made as it is read would seem to change at every call.
+        if attributes is getattr(value, "__dict__", None):
+            self.watch.attribute(value, "__dict__")
         if isinstance(attributes, dict) and whole:
             self.watch.dicts.append(attributes)
             for key, item in list(attributes.items()):

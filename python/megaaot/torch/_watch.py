@@ -48,6 +48,8 @@ class Watch:
         # Of these, one attribute each that no dict holds.
         self.owners: list[object] = []
         self.names: list[str] = []
+        # Of these, the class: fully_shard and parametrize, for two, assign another.
+        self.instances: list[object] = []
         self.cells: list[CellType] = []
         self.tensors: list[torch.Tensor] = []
         self.follows_addresses = True
@@ -88,6 +90,7 @@ class Watch:
     def _current_facts(self) -> list[Any]:
         return [
             list(map(len, self._sequences)),
+            list(map(type, self.instances)),
             self.follows_addresses and list(map(torch.Tensor.data_ptr, self.tensors)),
             list(map(_REQUIRES_GRAD, self.flagged.values())),
             [probe() for probe in self.probes],
