@@ -16,6 +16,8 @@
 #include "base/thread.h"
 
 enum { BEATS_PER_PATIENCE = 10 };
+// A beat that takes longer is stuck on the mount, and a release doesn't wait for it.
+static const double BEAT_SECONDS_MAX = 1;
 
 typedef struct {
     DigestHex table;
@@ -30,6 +32,7 @@ typedef struct Heartbeat {
     double interval;
     pthread_t thread;
     Flag started, stop, stopped;
+    _Atomic double beating_since; // 0 between beats
     _Atomic int holders;
 } Heartbeat;
 
@@ -79,16 +82,24 @@ static void let_go(Heartbeat *heartbeat) {
     free(heartbeat);
 }
 
+static bool write_count(const Heartbeat *heartbeat, uint64_t count) {
+    const int descriptor = open(heartbeat->path, O_WRONLY | O_CLOEXEC);
+    if (descriptor < 0) return false;
+    const bool is_written =
+        write(descriptor, contents_of(heartbeat->holder, count).text, sizeof(Contents) - 1) > 0;
+    // Closing is what sends the write to the server.
+    close(descriptor);
+    return is_written;
+}
+
 static void *beat(void *argument) {
     Heartbeat *heartbeat = argument;
     flag_raise(&heartbeat->started);
     for (uint64_t count = 1; !flag_wait(&heartbeat->stop, clock_now() + heartbeat->interval);) {
-        // Closing is what sends the write to the server.
-        const int descriptor = open(heartbeat->path, O_WRONLY | O_CLOEXEC);
-        if (descriptor < 0) continue;
-        count +=
-            write(descriptor, contents_of(heartbeat->holder, count).text, sizeof(Contents) - 1) > 0;
-        close(descriptor);
+        heartbeat->beating_since = clock_now();
+        // So a release either sees this beat or prevents it.
+        if (!flag_wait(&heartbeat->stop, 0)) count += write_count(heartbeat, count);
+        heartbeat->beating_since = 0;
     }
     flag_raise(&heartbeat->stopped);
     let_go(heartbeat);
@@ -166,11 +177,26 @@ Status lease_try(const Directory *directory, Lease *lease) {
     return status;
 }
 
+static void stop_heartbeat(Heartbeat *heartbeat) {
+    flag_raise(&heartbeat->stop);
+    const double since = heartbeat->beating_since;
+    if (since > 0)
+        thread_finish(heartbeat->thread, &heartbeat->stopped, since + BEAT_SECONDS_MAX);
+    else
+        pthread_join(heartbeat->thread, NULL);
+    let_go(heartbeat);
+}
+
 void lease_release(const Directory *directory, Lease *lease) {
     Heartbeat *heartbeat = lease->heartbeat;
     if (!heartbeat) return;
     lease->heartbeat = NULL;
-    flag_raise(&heartbeat->stop);
+    // In a forked child this is a copy: the thread, and the lease, are still the parent's.
+    if (heartbeat->holder.pid != (unsigned)getpid()) {
+        free(heartbeat);
+        return;
+    }
+    stop_heartbeat(heartbeat);
     SavedFailure saved;
     failure_save(&saved, STATUS_INVALID);
     Pool pool = {0};
@@ -181,6 +207,4 @@ void lease_release(const Directory *directory, Lease *lease) {
             break;
     pool_free(&pool);
     failure_restore(&saved);
-    thread_finish(heartbeat->thread, &heartbeat->stopped, directory->deadline);
-    let_go(heartbeat);
 }

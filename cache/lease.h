@@ -28,7 +28,7 @@ typedef struct {
 
 // Never waits. Call it again and again until `heartbeat` is set, or the work has been done.
 Status lease_try(const Directory *directory, Lease *lease);
-// Does nothing for one that isn't held.
+// Does nothing for one that this process doesn't hold.
 void lease_release(const Directory *directory, Lease *lease);
 
 #endif

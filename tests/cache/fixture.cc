@@ -1,10 +1,5 @@
 #include "tests/cache/fixture.h"
 
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <csignal>
 #include <cstring>
 #include <mutex>
 
@@ -90,22 +85,6 @@ Status unpack(Pool *pool, const Entry &entry, Parts *parts) {
     TRY(entry_unpack(pool, &entry, &bytes));
     *parts = strings_of(bytes, entry.part_count);
     return STATUS_OK;
-}
-
-pid_t spawn(const std::function<int()> &work) {
-    const pid_t child = fork();
-    if (child < 0) throw std::runtime_error("cannot fork");
-    if (child > 0) return child;
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    const int code = work();
-    if (code) fprintf(stderr, "a child ends with %d: %s\n", code, failure_message());
-    _exit(code);
-}
-
-int finish(pid_t child) {
-    int status = 0;
-    if (waitpid(child, &status, 0) != child) throw std::runtime_error("cannot wait");
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
 }
 
 CacheTest::CacheTest() {

@@ -36,11 +36,6 @@ Entry pack(Pool *pool, int id, const Parts &parts);
 // What `parts` is compared with after a read.
 Status unpack(Pool *pool, const Entry &entry, Parts *parts);
 
-// Runs `work` in a child, whose exit code is what it returns.
-pid_t spawn(const std::function<int()> &work);
-// The exit code, or minus the signal.
-int finish(pid_t child);
-
 class CacheTest : public PoolTest {
 protected:
     CacheTest();

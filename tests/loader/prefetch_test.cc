@@ -1,7 +1,6 @@
 // Reading a bundle ahead of its load.
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,18 +16,6 @@ using Names = std::vector<std::string>;
 
 class Prefetching : public FakeLoadingTest {
 protected:
-    // Returns the child's exit code.
-    static int in_child(const std::function<int()> &body) {
-        const pid_t child = fork();
-        if (child == 0) {
-            alarm(60);
-            _exit(body());
-        }
-        int ended = 0;
-        waitpid(child, &ended, 0);
-        return WIFEXITED(ended) ? WEXITSTATUS(ended) : -1;
-    }
-
     // A fork waits for every prefetch.
     void prefetch_and_wait(const char *arch = nullptr) {
         ASSERT_OK(megaaot_prefetch(request, arch));

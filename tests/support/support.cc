@@ -1,5 +1,10 @@
 #include "tests/support/support.h"
 
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -41,4 +46,27 @@ std::string string_of(Bytes bytes) { return {bytes.data, bytes.data + bytes.size
 
 Bytes bytes_of(const std::string &text) {
     return {reinterpret_cast<const uint8_t *>(text.data()), text.size()};
+}
+
+pid_t spawn(const std::function<int()> &work) {
+    const pid_t child = fork();
+    if (child < 0) throw std::runtime_error("cannot fork");
+    if (child > 0) return child;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    const int code = work();
+    if (code) fprintf(stderr, "a child ends with %d: %s\n", code, failure_message());
+    _exit(code);
+}
+
+int finish(pid_t child) {
+    int status = 0;
+    if (waitpid(child, &status, 0) != child) throw std::runtime_error("cannot wait");
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+}
+
+int in_child(const std::function<int()> &work) {
+    return finish(spawn([&work] {
+        alarm(60);
+        return work();
+    }));
 }

@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <functional>
 #include <string>
 
 extern "C" {
@@ -34,5 +35,12 @@ protected:
 std::string read_file(const std::string &path);
 std::string string_of(Bytes bytes);
 Bytes bytes_of(const std::string &text);
+
+// Runs `work` in a child, whose exit code is what it returns.
+pid_t spawn(const std::function<int()> &work);
+// The exit code, or minus the signal.
+int finish(pid_t child);
+// Both, with a time limit.
+int in_child(const std::function<int()> &work);
 
 #endif

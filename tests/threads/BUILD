@@ -15,9 +15,11 @@ c_test(
     ],
 )
 
-# It forks, which TSan allows only in a process that has no other thread.
+# Its cases fork, which the sanitizers allow only in a process that has no other thread, and the fake
+# driver's may outlast a case. So there is a shard for each.
 c_test(
     name = "watchdog_test",
+    shard_count = 2,
     tags = ["threads"],
     deps = [
         "//tests/fake:nccl",
