@@ -289,6 +289,53 @@ def test_whatever_decides_where_an_attribute_is_found_is_watched(trainer, held, 
     assert survey(trainer).identity != before.identity
 
 
+MAKERS = """
+INIT = NEW = CALL = KIND = OTHER = 1
+
+class Counting(type):
+    def __init__(kind, *parts):
+        kind.number = KIND
+
+    def __call__(kind):
+        return (super().__call__(), CALL)[0]
+
+class Base(metaclass=Counting):
+    def __new__(kind):
+        return (super().__new__(kind), NEW)[0]
+
+    def __init__(self):
+        self.gain = INIT
+
+    def read(self):
+        return self.gain
+
+class Loss(Base):
+    def __init__(self):
+        super().__init__()
+
+    def __call__(self):
+        return super().read()
+
+class Other:
+    def __init__(self):
+        self.gain = OTHER
+
+loss, other = Loss(), Other()
+"""
+
+
+@pytest.mark.parametrize("name", ["INIT", "NEW", "CALL", "KIND", "OTHER"])
+@pytest.mark.parametrize(
+    ("body", "counted"), [("loss()", []), ("Loss()()", ["INIT", "NEW", "CALL"])]
+)
+def test_a_constructor_counts_if_the_step_reaches_its_class(trainer, body, counted, name):
+    exec(f"{MAKERS}\nstep = lambda: (loss, other, {body})", vars(trainer))
+    before = survey(trainer)
+    setattr(trainer, name, 2)
+    assert before.watch.holds() == (name not in counted)
+    assert (survey(trainer).identity == before.identity) == (name not in counted)
+
+
 def test_a_parameter_that_becomes_a_subclass_is_noticed_and_refused(trainer):
     before = survey(trainer)
     trainer.model.first.weight.__class__ = type("Quantized", (nn.Parameter,), {})

@@ -167,7 +167,7 @@ class Reach:
         return f"{kind}({', '.join(texts)})"
 
     def _container(self, path: str, value: Any, whole: bool) -> str:
-        kind = self._class_of(path, value)
+        kind = self._class_of(value)
         if _code.is_user_module(type(value).__module__) and hasattr(value, "__dict__"):
             self._attributes(path, kind, value, True)
         if isinstance(value, dict):
@@ -262,7 +262,7 @@ class Reach:
             if child is not None and child.training != module.training:
                 items.append((f"{key}.training", child.training))
             self._set(inner, self._text(inner, child, True))
-        text = self._items(path, self._class_of(path, module), items, True)
+        text = self._items(path, self._class_of(module), items, True)
         return f"{text} of {', '.join(module._modules)}" if module._modules else text
 
     def _own_attributes(self, path: str, holder: object, skipped: set[str]) -> None:
@@ -303,7 +303,7 @@ class Reach:
             skipped.add("step")
         self._own_attributes(path, optimizer, skipped)
         self.watch.probes.append(vars(optimizer).__len__)
-        kind = self._class_of(path, optimizer)
+        kind = self._class_of(optimizer)
         return self._items(path, kind, self._hooks(optimizer, _STEP_HOOKS), True)
 
     def _group(self, path: str, group: dict[str, Any]) -> None:
@@ -362,13 +362,16 @@ class Reach:
         if is_users or "__wrapped__" in vars(function) or "<locals>" in name:
             for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 self.watch.cells.append(cell)
-                if cell_value(cell) is not ABSENT:
+                if variable == "__class__" and isinstance(cell_value(cell), type):  # for super()
+                    self._set(f"{prefix}.{variable}", self._lineage(cell_value(cell)))
+                elif cell_value(cell) is not ABSENT:
                     self.add(f"{prefix}.{variable}", cell_value(cell), whole=not is_users)
         if not is_users:
             self._library(module)
             return name
         facts = _code.facts(code)
-        self._words |= facts.words
+        # super().__init__ is no reason to take in every class's.
+        self._words |= facts.words - {"__init__"} if code.co_name == "__init__" else facts.words
         for part in ("__code__", "__defaults__", "__kwdefaults__"):
             self.watch.attribute(function, part)
         if function.__kwdefaults__ is not None:
@@ -400,13 +403,21 @@ class Reach:
                 if not hasattr(module, child):
                     self._import(f"{name}.{child}", ())
 
-    def _class_of(self, path: str, value: object) -> str:
+    def _class_of(self, value: object) -> str:
         if _classes.can_be_swapped(type(value)):
             self.watch.instances.append(value)
-        return self._class(path, type(value), True)
+        return self._lineage(type(value))
 
     def _class(self, path: str, kind: type, whole: bool) -> str:
+        """The class itself is in reach, and not only an instance, so the step may make one."""
         self._seen[id(kind)] = (kind.__name__, kind)
+        for base in (*_classes.lineage(kind), *_classes.lineage(type(kind))):
+            if _code.is_user_module(base.__module__):
+                for key, value in _classes.makers(base).items():
+                    self.add(f"{field_name(base.__name__)}.{key}", value, whole=False)
+        return self._lineage(kind)
+
+    def _lineage(self, kind: type) -> str:
         for base in _classes.lineage(kind):
             if id(base) in self._kinds:
                 continue
@@ -421,7 +432,7 @@ class Reach:
             self._source(base.__module__, file, f"class {names}")
             self.watch.probes.append(functools.partial(_classes.lineage, base))
             self._class_members(base)
-            self._class_of(path, base)
+            self._class_of(base)
         return kind.__name__
 
     def _patches(self, path: str, members: dict[str, Any]) -> None:
@@ -434,7 +445,13 @@ class Reach:
     def _class_members(self, kind: type) -> None:
         """Methods that no reached code names are left out, with all that they would reach."""
         own = _classes.members(kind)
-        members = {key: value for key, value in own.items() if key not in _CLASS_INTERNALS}
+        # A metaclass's special methods make classes and their instances: see `_class`.
+        is_meta = issubclass(kind, type)
+        members = {
+            key: value
+            for key, value in own.items()
+            if key not in _CLASS_INTERNALS and not (is_meta and key.startswith("__"))
+        }
         called_unnamed = {
             key
             for key in members
@@ -506,7 +523,7 @@ class Reach:
         return {"value": value.value} if package == "triton" and hasattr(value, "value") else None
 
     def _other(self, path: str, value: Any, whole: bool) -> str:
-        kind = self._class_of(path, value)
+        kind = self._class_of(value)
         home = type(value).__module__
         parts = self._parts(value)
         if parts is not None:
