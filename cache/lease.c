@@ -177,8 +177,8 @@ Status lease_try(const Directory *directory, Lease *lease) {
     return status;
 }
 
-static void stop_heartbeat(Heartbeat *heartbeat) {
-    flag_raise(&heartbeat->stop);
+// Once `stop` is raised.
+static void await_heartbeat(Heartbeat *heartbeat) {
     const double since = heartbeat->beating_since;
     if (since > 0)
         thread_finish(heartbeat->thread, &heartbeat->stopped, since + BEAT_SECONDS_MAX);
@@ -196,7 +196,7 @@ void lease_release(const Directory *directory, Lease *lease) {
         free(heartbeat);
         return;
     }
-    stop_heartbeat(heartbeat);
+    flag_raise(&heartbeat->stop);
     SavedFailure saved;
     failure_save(&saved, STATUS_INVALID);
     Pool pool = {0};
@@ -207,4 +207,5 @@ void lease_release(const Directory *directory, Lease *lease) {
             break;
     pool_free(&pool);
     failure_restore(&saved);
+    await_heartbeat(heartbeat);
 }
