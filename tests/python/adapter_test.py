@@ -85,6 +85,15 @@ def survey(trainer, **more):
     return _key.survey(trainer.step, state, trainer.config, _state.take_inventory(state))
 
 
+def assert_noticed(trainer, start, change):
+    exec(start, vars(trainer))
+    before = survey(trainer)
+    assert before.watch.holds()
+    exec(change, vars(trainer))
+    assert not before.watch.holds()
+    assert survey(trainer).identity != before.identity
+
+
 @pytest.mark.parametrize(
     ("change", "field"),
     [
@@ -164,11 +173,7 @@ def test_what_a_graph_does_not_bake_leaves_the_key_alone(trainer, change):
     ],
 )
 def test_wrappers_closures_and_subclasses_hide_nothing(trainer, start, change):
-    exec(start, vars(trainer))
-    before = survey(trainer)
-    exec(change, vars(trainer))
-    assert not before.watch.holds()
-    assert survey(trainer).identity != before.identity
+    assert_noticed(trainer, start, change)
 
 
 @pytest.mark.parametrize(
@@ -281,12 +286,7 @@ def step():
     ],
 )
 def test_whatever_decides_where_an_attribute_is_found_is_watched(trainer, held, change):
-    exec(f"{KINDS}\nheld = {held}", vars(trainer))
-    before = survey(trainer)
-    assert before.watch.holds()
-    exec(change, vars(trainer))
-    assert not before.watch.holds()
-    assert survey(trainer).identity != before.identity
+    assert_noticed(trainer, f"{KINDS}\nheld = {held}", change)
 
 
 MAKERS = """

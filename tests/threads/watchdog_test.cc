@@ -1,5 +1,4 @@
 // A communicator's watchdog against the trainer's thread. The peer is a process that only joins.
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -24,12 +23,10 @@ class Watchdog : public FakeLoadingTest {
 protected:
     void join(double timeout) {
         const std::string id = path("id");
-        peer = fork();
-        if (peer == 0) {
-            prctl(PR_SET_PDEATHSIG, SIGKILL);
+        peer = spawn([&]() -> int {
             megaaot_communicator_from_file(id.c_str(), 1, 2, 60, &world);
             for (;;) pause();
-        }
+        });
         ASSERT_OK(megaaot_communicator_from_file(id.c_str(), 0, 2, timeout, &world));
         ASSERT_EQ(cuStreamCreate(&stream, 0), CUDA_SUCCESS);
     }

@@ -437,7 +437,7 @@ class Reach:
 
     def _patches(self, path: str, members: dict[str, Any]) -> None:
         """The user's own functions, assigned to a library's class or module."""
-        self.watch.namespace(members)
+        self.watch.namespaces.append(members)
         for key, value in list(members.items()):
             if type(value) is types.FunctionType and _code.is_user_file(value.__code__.co_filename):
                 self.add(f"{path}.{key}", value)
@@ -465,7 +465,7 @@ class Reach:
             )
         }
         self._words |= called_unnamed
-        self.watch.namespace(own)
+        self.watch.namespaces.append(own)
         self._by_name.append((field_name(kind.__name__), members, set(), False))
 
     def _python_module(self, path: str, module: types.ModuleType, whole: bool) -> str:

@@ -41,7 +41,7 @@ class Watch:
         self.lists: list[list[Any]] = []
         # These two are never restored: sets and deques, and the members of classes and modules.
         self.views: list[Collection[Any]] = []
-        self._namespaces: list[dict[str, Any]] = []
+        self.namespaces: list[dict[str, Any]] = []
         # Of these, only one entry each: a function's globals, or the flags that it reads.
         self.holders: list[dict[str, Any]] = []
         self.keys: list[str] = []
@@ -72,9 +72,6 @@ class Watch:
         self.names.append(name)
         return getattr(owner, name, None)
 
-    def namespace(self, members: dict[str, Any]) -> None:
-        self._namespaces.append(members)
-
     def _entries(self) -> list[Any]:
         return list(map(dict.get, self.holders, self.keys, repeat(ABSENT)))
 
@@ -97,7 +94,7 @@ class Watch:
         ]
 
     def seal(self) -> None:
-        self._dicts = Dicts(self.dicts + self._namespaces)
+        self._dicts = Dicts(self.dicts + self.namespaces)
         # An OrderedDict keeps an order of its own, apart from that of its entries.
         ordered = [one for one in self.dicts if isinstance(one, OrderedDict) and len(one) > 1]
         self._sequences = [*ordered, *self.lists, *self.views]
