@@ -11,6 +11,7 @@ import mmap
 import os
 import sys
 import types
+import weakref
 
 import torch
 import torch.utils.checkpoint
@@ -46,8 +47,13 @@ class Area:
 
 
 class Pool:
+    """It has no snapshot of its own, since PyTorch's is unsafe."""
+
+    ids, alive = itertools.count(1), weakref.WeakSet()
+
     def __init__(self, area):
-        self.area, self.segments = area, []
+        self.area, self.segments, self.id = area, [], (0, next(self.ids))
+        self.alive.add(self)
 
     def adopt(self, tensor):
         size = max(tensor.untyped_storage().nbytes(), 1)
@@ -58,8 +64,9 @@ class Pool:
             storage, tensor.storage_offset(), tensor.shape, tensor.stride()
         )
 
-    def snapshot(self):
-        return self.segments
+
+def memory_snapshot():
+    return [one | {"segment_pool_id": pool.id} for pool in Pool.alive for one in pool.segments]
 
 
 class Graph(TorchDispatchMode):
@@ -314,7 +321,7 @@ def install(megaaot):
     cuda = types.SimpleNamespace(
         default_generators={None: library.generator},
         current_stream=lambda device=None: stream,
-        memory_snapshot=list,
+        memory_snapshot=memory_snapshot,
         mem_get_info=lambda: (1, 1),
         device=nothing,
         stream=nothing,

@@ -46,18 +46,24 @@ def allocating_from(pool: Any, device: torch.device) -> Iterator[None]:
         _C._cuda_releasePool(device.index, pool.id)
 
 
+def _segments(pool: Any) -> list[dict[str, Any]]:
+    """Not pool.snapshot(), in which PyTorch drops a reference to the pool's id that it doesn't own.
+    That spoils the heap once a process has made 256 pools, as a deep model's blocks do."""
+    segments = torch.cuda.memory_snapshot()
+    return [one for one in segments if pool is None or one["segment_pool_id"] == pool.id]
+
+
 def live_blocks(pool: Any = None) -> list[tuple[int, int]]:
     return [
         (block["address"], block["requested_size"])
-        for segment in (torch.cuda.memory_snapshot() if pool is None else pool.snapshot())
+        for segment in _segments(pool)
         for block in segment["blocks"]
         if block["state"] == "active_allocated"
     ]
 
 
-def is_from(pool: Any, tensor: torch.Tensor) -> bool:
-    address = tensor.data_ptr()
-    return any(0 <= address - one["address"] < one["total_size"] for one in pool.snapshot())
+def addresses_of(pool: Any) -> list[range]:
+    return [range(one["address"], one["address"] + one["total_size"]) for one in _segments(pool)]
 
 
 def drop_caches() -> None:

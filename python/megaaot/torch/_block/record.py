@@ -172,9 +172,10 @@ class _Recorder(_session.Session):
 
         def run_and_keep() -> None:
             taken = [*self.staged.values(), *self.incoming.values()]
-            for key, tensor in run().items():
+            made, own = run(), _capture.addresses_of(pool)
+            for key, tensor in made.items():
                 _tensors.check_plain(key, tensor)
-                is_own = _capture.is_from(pool, tensor) and not any(
+                is_own = any(tensor.data_ptr() in addresses for addresses in own) and not any(
                     effects.storage_of(tensor) == effects.storage_of(other) for other in taken
                 )
                 is_dense = tensor.stride() == dense_like(tensor, "meta").stride()
