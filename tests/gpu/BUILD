@@ -23,7 +23,18 @@ python_test(
     data = RECORDING + ["conftest.py"],
 )
 
-BLOCKS = ["//tests/python:block_cases"]
+BLOCKS = [
+    "//tests/python:block_cases",
+    "//tests/python:copy_cases",
+]
+
+python_test(
+    name = "copies_test",
+    data = RECORDING + BLOCKS + [
+        "conftest.py",
+        "cuda_driver.py",
+    ],
+)
 
 python_test(
     name = "blocks_test",

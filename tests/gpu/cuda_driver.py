@@ -24,5 +24,11 @@ def attribute(number):
     return value.value
 
 
+def version():
+    value = ctypes.c_int()
+    call("cuDriverGetVersion", ctypes.byref(value))
+    return value.value
+
+
 def target():
     return f"sm_{attribute(MAJOR)}{attribute(MINOR)}"

@@ -68,7 +68,8 @@ def test_a_program_links_against_the_wheel(outside, wheel, version):
     outside(venv / "bin/megaaot", "build", "regression/regression.yaml", CUDA_HOME=outside.prefix)
     assert outside("./a.out", "regression.lock", LD_LIBRARY_PATH=lib).stdout == f"{version}\n"
     assert (venv / "share/bash-completion/completions/megaaot").is_file()
-    assert (package_in(venv) / "libexec/megaaot_dicts.so").is_file()
+    helpers = {file.name for file in (package_in(venv) / "libexec").iterdir()}
+    assert helpers == {"megaaot_copy.fatbin", "megaaot_dicts.so"}
 
 
 @pytest.fixture

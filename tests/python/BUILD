@@ -29,3 +29,36 @@ python_test(
         "//python",
     ],
 )
+
+filegroup(
+    name = "copy_cases",
+    srcs = ["copy_cases.py"],
+    visibility = ["//tests:__subpackages__"],
+)
+
+cc_library(
+    name = "copy_source",
+    textual_hdrs = ["//python:native/copy.cu"],
+)
+
+# Python can't open a library that needs a sanitizer's.
+cc_binary(
+    name = "copy_driver.so",
+    srcs = ["copy_driver.cc"],
+    copts = ["-fno-sanitize=all"],
+    linkopts = ["-nostdlib"],
+    linkshared = True,
+    deps = [
+        ":copy_source",
+        "@deps//:cuda_headers",
+    ],
+)
+
+python_test(
+    name = "copies_test",
+    data = [
+        ":copy_cases",
+        ":copy_driver.so",
+        "//python",
+    ],
+)

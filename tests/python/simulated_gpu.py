@@ -25,6 +25,11 @@ def memory_at(address, size, _owner=None):
     return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
 
 
+def move_bytes(copies, _stream):
+    for copy in copies:
+        ctypes.memmove(*copy)
+
+
 class Area:
     def __init__(self):
         self.pages = mmap.mmap(-1, AREA_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -367,6 +372,7 @@ def install(megaaot):
         own_generator=own_generator,
         refusing_waits=nothing,
     )
+    megaaot.torch._block.copy_kernel.load = lambda device: move_bytes
     megaaot.torch._streams.current_handle = lambda device: stream.cuda_stream
     vars(megaaot.torch._tensors).update(_Memory=memory_at, on_gpu=lambda tensor: True)
     megaaot.torch._settings.check_watching = bool

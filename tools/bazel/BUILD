@@ -1,1 +1,6 @@
-# Holds the Starlark rules.
+cc_binary(
+    name = "cubin",
+    srcs = ["cubin.c"],
+    visibility = ["//python:__pkg__"],
+    deps = ["@deps//:nvrtc"],
+)

@@ -38,6 +38,15 @@ cc_library(
     deps = [":cuda_headers"],
 )
 
+# For building our own kernel. The product opens NVRTC at run time.
+cc_library(
+    name = "nvrtc",
+    linkopts = ["-L{prefix}/lib", "-lnvrtc", "-Wl,-rpath,{prefix}/lib"],
+    deps = [":cuda_headers"],
+)
+
+exports_files(["fatbinary"])
+
 cc_library(
     name = "gtest",
     hdrs = glob(["gtest/include/**"]),
@@ -57,6 +66,7 @@ def _prefix_repository(ctx):
         build.append(_LIBRARY.format(name = name))
     ctx.symlink(prefix + "/include/gtest", "gtest/include/gtest")
     ctx.symlink(cuda + "/include", "cuda/include")
+    ctx.symlink(prefix + "/bin/fatbinary", "fatbinary")
     build.append(_REST.format(prefix = prefix, cuda = cuda))
     ctx.file("BUILD", "\n".join(build))
     ctx.file("prefix.bzl", "PREFIX = %r\n" % prefix)

@@ -5,7 +5,7 @@
 # shellcheck disable=SC2034
 tree_build=(--noshow_progress --show_result=0 --disk_cache="$MEGAAOT_PREFIX/package-cache"
     //:megaaot //loader:libmegaaot.{so,a} //aot/record:libmegaaot_aot.so
-    //python:megaaot/libexec/megaaot_dicts.so)
+    //python:megaaot/libexec/megaaot_{copy.fatbin,dicts.so})
 
 # conda's linker gives everything the toolchain as its run path. Shortening it first wipes the text.
 install_binary() {
@@ -41,6 +41,7 @@ make_tree() (
     install_library "$built/loader/libmegaaot.so" "$tree/lib"
     install_library "$built/aot/record/libmegaaot_aot.so" "$tree/lib"
     install_binary "$built/python/megaaot/libexec/megaaot_dicts.so" "$tree/libexec/megaaot_dicts.so"
+    install -m 644 -t "$tree/libexec" "$built/python/megaaot/libexec/megaaot_copy.fatbin"
     install -m 644 -t "$tree/lib" "$built/loader/libmegaaot.a"
     install -D -m 644 -t "$tree/include" loader/include/megaaot.h aot/record/include/megaaot_aot.h
 

@@ -14,6 +14,7 @@ from megaaot._handles import Arena, Bundle
 from megaaot._library import Layout, library
 from megaaot.torch import _session, _tensors, _trees
 from megaaot.torch._block import record
+from megaaot.torch._block.copies import Copier, Fixed
 from megaaot.torch._block.passes import Tensors
 from megaaot.torch._streams import Order
 
@@ -50,24 +51,9 @@ def _refuse_while_recording() -> None:
         )
 
 
-class _Views:
-    """Tensors of a bundle, copied by type: a copy of each would take longer than a small block."""
-
-    def __init__(self, layouts: list[Layout], device: torch.device, bundle: Bundle) -> None:
-        with torch.inference_mode(False):
-            self.by_name = {one.name: _tensors.view_of(one, device, bundle) for one in layouts}
-
-    def groups(
-        self, names: Iterable[str], order: list[str]
-    ) -> list[tuple[list[int], list[torch.Tensor]]]:
-        """Each has its tensors' places in `order`, and their views."""
-        by_type: dict[torch.dtype, list[str]] = {}
-        for name in names:
-            by_type.setdefault(self.by_name[name].dtype, []).append(name)
-        return [
-            ([*map(order.index, group)], [self.by_name[name] for name in group])
-            for group in by_type.values()
-        ]
+def _fixed(layouts: list[Layout], device: torch.device, bundle: Bundle) -> dict[str, Fixed]:
+    with torch.inference_mode(False):
+        return {one.name: Fixed(_tensors.view_of(one, device, bundle)) for one in layouts}
 
 
 class Loaded:
@@ -83,18 +69,18 @@ class Loaded:
         self.bundle, self.arena, self.device, self.area = bundle, arena, device, area
         self.note = note = record.Note.from_json(bundle.note(_session.NOTE))
         self.generator = torch.cuda.default_generators[device.index]
-        staged = _Views(note.staged, device, bundle)
-        self.names = names = list(staged.by_name)
+        self.copier = Copier(device)
+        staged = _fixed(note.staged, device, bundle)
+        self.names = names = list(staged)
         self.staging = {
-            record.FORWARD: staged.groups(names, names),
-            record.BACKWARD: staged.groups(note.restaged, names),
+            graph: [(staged[name], names.index(name)) for name in read]
+            for graph, read in [(record.FORWARD, names), (record.BACKWARD, note.restaged)]
         }
-        self.outputs = _Views(note.outputs, device, bundle).by_name
-        self.changed = _Views(note.changed, device, bundle).by_name
-        self.incoming = _Views(note.incoming, device, bundle).by_name
-        gradients = _Views(note.gradients, device, bundle)
-        self.gradients = gradients.groups(gradients.by_name, names)
-        self.untrained = [i for i, name in enumerate(names) if name not in gradients.by_name]
+        self.outputs = _fixed(note.outputs, device, bundle)
+        self.changed = _fixed(note.changed, device, bundle)
+        self.incoming = _fixed(note.incoming, device, bundle)
+        self.gradients = _fixed(note.gradients, device, bundle)
+        self.untrained = [i for i, name in enumerate(names) if name not in self.gradients]
         self.constant = [i for i, name in enumerate(self.outputs) if name not in self.incoming]
         graphs = [record.FORWARD] if area is None else [record.FORWARD, record.BACKWARD]
         self.graphs = {name: bundle.graph(name) for name in graphs}
@@ -111,14 +97,19 @@ class Loaded:
         outputs = _Graphs.apply(self, *values)  # type: ignore[no-untyped-call]
         return _trees.rebuild(self.note.shape, dict(zip(self.outputs, outputs, strict=True)))
 
-    def stage(self, graph: str, values: Sequence[torch.Tensor]) -> int:
+    def stage(
+        self,
+        graph: str,
+        values: Sequence[torch.Tensor],
+        incoming: Iterable[tuple[Fixed, torch.Tensor]] = (),
+    ) -> int:
         """Returns the stream."""
         _refuse_while_recording()
         stream, write = self.order.take_turn("a block"), library().megaaot_write_tensor
         for name, one in self.inputs:
             write(self.bundle.pointer, name, one.address, one.bytes, stream)
-        for places, views in self.staging[graph]:
-            torch._foreach_copy_(views, [*map(values.__getitem__, places)])
+        staged = [(fixed, values[place]) for fixed, place in self.staging[graph]]
+        self.copier.put([*staged, *incoming], stream)
         return stream
 
     def launch(self, graph: str, stream: int, again: Random | None = None) -> Random | None:
@@ -141,20 +132,19 @@ class Loaded:
     def run_backward(
         self, values: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor | None]
     ) -> list[torch.Tensor | None]:
-        stream, reached = self.stage(record.BACKWARD, values), set()
+        given, reached = [], set()
+        for name, gradient in zip(self.outputs, incoming, strict=True):
+            if name in self.incoming and gradient is not None:
+                given.append((self.incoming[name], gradient))
+                reached.update(self.note.sources[name])
+        stream = self.stage(record.BACKWARD, values, given)
         for name, gradient in zip(self.outputs, incoming, strict=True):
             if name in self.incoming and gradient is None:
-                self.incoming[name].zero_()
-            elif name in self.incoming and gradient is not None:
-                self.incoming[name].copy_(gradient)
-                reached.update(self.note.sources[name])
+                self.incoming[name].view.zero_()
         self.launch(record.BACKWARD, stream)
-        gradients: list[torch.Tensor | None] = [None] * len(values)
-        for places, views in self.gradients:
-            for place, copy in zip(places, torch._foreach_mul(views, 1), strict=True):
-                if self.names[place] in reached:
-                    gradients[place] = copy
-        return gradients
+        names = [name for name in self.gradients if name in reached]
+        copies = self.copier.take(map(self.gradients.__getitem__, names), stream)
+        return [*map(dict(zip(names, copies, strict=True)).get, self.names)]
 
 
 class _Graphs(torch.autograd.Function):
@@ -164,15 +154,16 @@ class _Graphs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loaded: Loaded, *real: torch.Tensor) -> tuple[torch.Tensor, ...]:
         values = list(real)
-        changed = {loaded.names.index(name): view for name, view in loaded.changed.items()}
+        changed = {loaded.names.index(name): one.view for name, one in loaded.changed.items()}
         for place in changed:
             values[place] = real[place].clone()
         with _lock:
             ctx.loaded, ctx.call = loaded, next(_calls)
             _saved_by.pop(loaded.area, None)
-            ctx.random = loaded.launch(record.FORWARD, loaded.stage(record.FORWARD, values))
+            stream = loaded.stage(record.FORWARD, values)
+            ctx.random = loaded.launch(record.FORWARD, stream)
             _saved_by[loaded.area] = ctx.call
-            outputs = tuple(map(torch.Tensor.clone, loaded.outputs.values()))
+            outputs = tuple(loaded.copier.take(loaded.outputs.values(), stream))
             for place, view in changed.items():
                 real[place].copy_(view)
         if loaded.area == SHARED_AREA:

@@ -1,0 +1,73 @@
+"""A block's copies, with the kernel's source on the CPU. The cases also run on a GPU."""
+
+import ctypes
+import importlib
+import os
+import sys
+import types
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("copy_cases")
+from copy_cases import *  # noqa: E402, F403
+
+DRIVER = os.path.abspath("tests/python/copy_driver.so")
+STREAM = 0x7F00_0000_1230
+
+
+def variable(name, kind=ctypes.c_int):
+    return kind.in_dll(ctypes.CDLL(DRIVER), name)
+
+
+@pytest.fixture
+def place(monkeypatch):
+    monkeypatch.syspath_prepend("python")
+    adapter = importlib.import_module("megaaot.torch")
+    monkeypatch.setattr(adapter._block.copy_kernel, "_DRIVER", DRIVER)
+    adapter._block.copy_kernel.load.cache_clear()
+    for name, value in dict(version=13000, generation=9, load_result=0, launch_result=0).items():
+        variable(name).value = value
+    yield types.SimpleNamespace(
+        inner=adapter._block,
+        types=adapter._tensors._TYPE_NAMES,
+        device=torch.device("cpu"),
+        stream=lambda: STREAM,
+    )
+    assert variable("depth").value == 0
+
+
+def copy_once(place):
+    fixed = place.inner.copies.Fixed(torch.arange(5))
+    [copy] = place.inner.copies.Copier(place.device).take([fixed], STREAM)
+    assert copy.tolist() == [*range(5)]
+
+
+@pytest.mark.parametrize(("generation", "overlaps"), [(8, False), (9, True), (12, True)])
+def test_a_launch_overlaps_only_where_the_kernel_waits(place, generation, overlaps):
+    variable("generation").value, variable("overlaps").value = generation, -1
+    copy_once(place)
+    assert variable("overlaps").value == overlaps
+    assert variable("last_stream", ctypes.c_void_p).value == STREAM
+
+
+def test_an_older_driver_is_not_shown_the_kernel(place):
+    variable("version").value = 12090
+    assert place.inner.copy_kernel.load(place.device) is None
+
+
+def test_a_checkout_has_no_kernel(place, monkeypatch, tmp_path):
+    monkeypatch.setattr(place.inner.copy_kernel, "_FILE", tmp_path / "absent")
+    assert place.inner.copy_kernel.load(place.device) is None
+
+
+def test_a_kernel_that_does_not_load_costs_a_warning(place):
+    variable("load_result").value = variable("launch_result").value = 200
+    with pytest.warns(UserWarning, match="cuModuleLoad gave CUDA_ERROR_FAKE.*slower copies"):
+        copy_once(place)
+
+
+def test_a_launch_that_fails_is_an_error(place):
+    variable("launch_result").value = 700
+    with pytest.raises(sys.modules["megaaot"].MachineError, match="cuLaunchKernelEx gave CUDA_"):
+        copy_once(place)
