@@ -26,9 +26,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void megaaot_copy(
     const size_t first = block * BLOCK_WORDS + threadIdx.x;
 
 #if __CUDA_ARCH__ >= 900
-    // The launch may overlap the kernel before it, so no memory may be touched above this.
+    // The launch may overlap the kernel before it, so no memory may be touched above this. The next
+    // kernel is not let start early: one of Inductor's may write to freed memory without waiting.
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 
     // What is written is read next, so the loads give way to it in the cache.

@@ -69,6 +69,11 @@ def test_a_copy_keeps_its_place_among_transfers_and_other_streams(place):
     assert x.eq(100).all()
 
 
+def test_a_tensor_on_the_host_is_left_to_pytorch(copying):
+    value = copying.noise(64)
+    assert copying.check([value.cpu()], [torch.zeros_like(value)]) == 0
+
+
 def test_a_thread_with_no_context_can_copy(place):
     copier, source = place.inner.copies.Copier(place.device), torch.arange(99, device=place.device)
     fixed = place.inner.copies.Fixed(torch.zeros_like(source))

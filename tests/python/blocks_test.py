@@ -7,6 +7,7 @@ import types
 
 import pytest
 import simulated_gpu
+import torch
 from block_ranks import start_ranks
 
 pytest.register_assert_rewrite("block_cases")
@@ -20,6 +21,14 @@ def gpu():
     megaaot = sys.modules["megaaot"]
     generator = simulated_gpu.install(megaaot)
     return types.SimpleNamespace(megaaot=megaaot, device="cpu", generator=generator)
+
+
+def test_a_pool_owns_only_its_own_segments(gpu):
+    area = simulated_gpu.Area()
+    pools = [simulated_gpu.Pool(area) for _ in range(2)]
+    starts = [pool.adopt(torch.ones(4)).data_ptr() for pool in pools]
+    for pool, start in zip(pools, starts, strict=True):
+        assert gpu.megaaot.torch._capture.addresses_of(pool) == [range(start, start + 16)]
 
 
 def test_two_ranks_train_under_fsdp2_and_ddp_as_they_do_unwrapped(tmp_path):

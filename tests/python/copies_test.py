@@ -13,7 +13,7 @@ pytest.register_assert_rewrite("copy_cases")
 from copy_cases import *  # noqa: E402, F403
 
 DRIVER = os.path.abspath("tests/python/copy_driver.so")
-STREAM = 0x7F00_0000_1230
+STREAM, CONTEXT = 0x7F00_0000_1230, 0x7F00_0000_4560
 
 
 def variable(name, kind=ctypes.c_int):
@@ -28,13 +28,13 @@ def place(monkeypatch):
     adapter._block.copy_kernel.load.cache_clear()
     for name, value in dict(version=13000, generation=9, load_result=0, launch_result=0).items():
         variable(name).value = value
-    yield types.SimpleNamespace(
+    variable("current", ctypes.c_void_p).value = CONTEXT
+    return types.SimpleNamespace(
         inner=adapter._block,
         types=adapter._tensors._TYPE_NAMES,
         device=torch.device("cpu"),
         stream=lambda: STREAM,
     )
-    assert variable("depth").value == 0
 
 
 def copy_once(place):
@@ -49,6 +49,19 @@ def test_a_launch_overlaps_only_where_the_kernel_waits(place, generation, overla
     copy_once(place)
     assert variable("overlaps").value == overlaps
     assert variable("last_stream", ctypes.c_void_p).value == STREAM
+
+
+@pytest.mark.parametrize("other", [None, CONTEXT + 16])
+def test_a_launch_is_in_the_blocks_context_and_leaves_the_threads_own(place, other):
+    current, used = (variable(name, ctypes.c_void_p) for name in ("current", "last_context"))
+    place.inner.copy_kernel.load(place.device)
+    current.value = used.value = other
+    copy_once(place)
+    assert (used.value, current.value) == (CONTEXT, other)
+
+
+def test_a_tensor_of_another_device_is_unlike(place):
+    assert not place.inner.copies.Fixed(torch.ones(4)).is_like(torch.ones(4, device="meta"))
 
 
 def test_an_older_driver_is_not_shown_the_kernel(place):

@@ -19,7 +19,8 @@ static uint4 threadIdx, blockIdx;
 #include "python/native/copy.cu"
 
 // The test reads and writes these.
-int version, generation, load_result, launch_result, depth, overlaps;
+int version, generation, load_result, launch_result, overlaps;
+CUcontext current, last_context;
 CUstream last_stream;
 
 template <class T> static CUresult give(T *place, T value) {
@@ -28,17 +29,13 @@ template <class T> static CUresult give(T *place, T value) {
 }
 
 // It fills all of a pointer, so that one cut to an int would show.
-template <class T> static T handle() { return reinterpret_cast<T>(&depth); }
+template <class T> static T handle() { return reinterpret_cast<T>(&version); }
 
 CUresult cuDriverGetVersion(int *driverVersion) { return give(driverVersion, version); }
-CUresult cuCtxGetCurrent(CUcontext *pctx) { return give(pctx, handle<CUcontext>()); }
+CUresult cuCtxGetCurrent(CUcontext *pctx) { return give(pctx, current); }
+CUresult cuCtxSetCurrent(CUcontext ctx) { return give(&current, ctx); }
 CUresult cuCtxGetDevice(CUdevice *device) { return give(device, 0); }
 CUresult cuGetErrorName(CUresult, const char **pStr) { return give(pStr, "CUDA_ERROR_FAKE"); }
-CUresult cuCtxPopCurrent(CUcontext *) { return give(&depth, depth - 1); }
-
-CUresult cuCtxPushCurrent(CUcontext ctx) {
-    return ctx == handle<CUcontext>() ? give(&depth, depth + 1) : CUDA_ERROR_INVALID_CONTEXT;
-}
 
 CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice) {
     return give(pi, attrib == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? generation : 0);
@@ -55,8 +52,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **ker
     if (launch_result) return static_cast<CUresult>(launch_result);
     const unsigned rest =
         config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ;
-    if (f != handle<CUfunction>() || !depth || !config->gridDimX || rest != 1)
+    if (f != handle<CUfunction>() || !config->gridDimX || rest != 1)
         return CUDA_ERROR_INVALID_VALUE;
+    last_context = current;
     last_stream = config->hStream;
     overlaps = config->numAttrs == 1 &&
                config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&

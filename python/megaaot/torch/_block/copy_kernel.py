@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from pathlib import Path
+from typing import Any
 
 from megaaot._errors import MachineError
 
@@ -66,15 +67,21 @@ class Kernel:
 
     def __call__(self, copies: Sequence[Copy], stream: int) -> None:
         """Each copy is aligned at both ends, isn't empty, and writes nothing that another uses."""
-        self._call("cuCtxPushCurrent_v2", self._context)
+        before = c_void_p()
+        self._call("cuCtxGetCurrent", byref(before))
+        is_other = before.value != self._context.value
         try:
+            if is_other:
+                self._call("cuCtxSetCurrent", self._context)
             for start in range(0, len(copies), _CAPACITY):
                 self._launch(copies[start : start + _CAPACITY], stream)
         finally:
-            self._driver.cuCtxPopCurrent_v2(byref(c_void_p()))
+            if is_other:
+                self._call("cuCtxSetCurrent", before)
 
     def _launch(self, copies: Sequence[Copy], stream: int) -> None:
-        words, blocks, table = [len(copies)], 0, _Table()
+        words: list[Any] = [len(copies)]
+        blocks, table = 0, _Table()
         for copy in copies:
             words += (*copy, blocks)
             blocks += -(-copy[2] // _BLOCK_BYTES)
