@@ -37,7 +37,7 @@ class Aliases:
     def _by_storage(self) -> dict[int, list[weakref.ref[torch.Tensor]]]:
         found = collections.defaultdict(list)
         for one in gc.get_objects():
-            is_plain = type(one) in (torch.Tensor, torch.nn.Parameter)
+            is_plain = type(one) in _tensors.PLAIN_CLASSES
             if is_plain and id(one) not in self._state and torch._C._has_storage(one):
                 found[one.untyped_storage()._cdata].append(weakref.ref(one))
         return found

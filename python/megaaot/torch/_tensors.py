@@ -9,6 +9,7 @@ from torch.utils import dlpack
 from megaaot._errors import UsageError
 from megaaot._library import Layout
 
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)  # and no subclass, which may store anything
 _TYPE_NAMES = {
     torch.bool: "bool",
     torch.int8: "i8",
@@ -40,7 +41,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def check_plain(name: str, tensor: torch.Tensor) -> None:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) not in PLAIN_CLASSES:
         cure = (
             "run the model once first" if torch.nn.parameter.is_lazy(tensor) else "use a plain one"
         )

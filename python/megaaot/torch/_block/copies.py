@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import torch
 
+from megaaot.torch import _tensors
 from megaaot.torch._block import copy_kernel
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _Pair = tuple[torch.Tensor, torch.Tensor]  # to and from
 
 
@@ -28,7 +28,7 @@ class Fixed:
     def is_like(self, tensor: torch.Tensor) -> bool:
         """Whether the same bytes would mean the same values in both."""
         return (
-            type(tensor) in _PLAIN
+            type(tensor) in _tensors.PLAIN_CLASSES
             and tensor.layout is torch.strided
             and _form(tensor) == self._form
             and not (tensor.is_conj() or tensor.is_neg())

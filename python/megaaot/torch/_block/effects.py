@@ -9,6 +9,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megaaot._errors import UsageError
+from megaaot.torch import _tensors
 from megaaot.torch._block.key import ROOT, Contents
 
 
@@ -17,7 +18,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def storage_of(tensor: object) -> int | None:
-    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and isinstance(tensor, torch.Tensor):
+    if type(tensor) in _tensors.PLAIN_CLASSES and isinstance(tensor, torch.Tensor):
         return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
     return None
 
