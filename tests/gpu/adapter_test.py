@@ -68,6 +68,19 @@ def test_replaced_tensors_are_taken_back(adapter):
     same_losses(adapter, script)
 
 
+def test_an_input_whose_values_are_not_at_its_address_is_copied_or_refused(adapter):
+    def script(trainer, step):
+        zeros = torch._efficientzerotensor(32, 8, device="cuda")[16:]
+        return [step(x) for x in (trainer.x, torch._neg_view(trainer.x), zeros)]
+
+    same_losses(adapter, script)
+    trainer = Trainer(adapter)
+    trainer.step(trainer.x)
+    trainer.x.untyped_storage().resize_(0)
+    with pytest.raises(adapter.UsageError, match=r"x is f32.*memory was freed"):
+        trainer.step(trainer.x)
+
+
 def test_a_value_that_keeps_changing_is_named(adapter):
     trainer = Trainer(adapter)
     with pytest.raises(adapter.UsageError, match=r"optimizer\.0\.eps keeps changing"):

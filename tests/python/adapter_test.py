@@ -543,6 +543,26 @@ def test_state_that_cannot_be_started_rightly_is_refused(trainer, make, cause):
         )
 
 
+def test_state_or_an_input_whose_memory_was_freed_is_refused(trainer):
+    weight = trainer.model.first.weight
+    call = _call.Call(["x"], (weight.detach()[1:],), {})
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(megaaot.UsageError, match=r"model\.first\.weight .*memory was freed"):
+        _state.take_inventory({"model": trainer.model})
+    with pytest.raises(megaaot.UsageError, match=r"^x .*memory was freed"):
+        call.check(weight.device, {})
+
+
+def test_a_tensor_that_needs_no_storage_is_not_taken_for_a_freed_one():
+    def check(tensor):
+        assert _tensors.check_memory("x", tensor) is None
+        return tensor
+
+    for tensor in (torch.ones(4, 0), torch.ones(4, device="meta"), torch.ones(4).to_sparse()):
+        check(tensor)
+    torch.vmap(check)(torch.ones(2, 2))
+
+
 def test_state_on_the_host_is_refused():
     with pytest.raises(megaaot.UsageError, match=r"model\.weight is on cpu; move"):
         _state.take_inventory({"model": nn.Linear(1, 1)})

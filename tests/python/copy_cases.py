@@ -3,6 +3,7 @@
 Each needs the fixture `place`, with the package `_block`, a device and its current stream.
 """
 
+import sys
 import types
 
 import pytest
@@ -92,6 +93,25 @@ def test_what_is_more_than_moving_bytes_is_left_to_pytorch(copying, kind):
     plain = copying.noise(8, 8, dtype=torch.complex64) * (1 + 2j)
     views = [torch.full_like(plain, 7), torch.full_like(plain, 7)]
     assert copying.check([UNLIKE[kind](plain), plain], views) == copying.has_kernel
+
+
+def test_a_part_of_autograds_zeros_is_not_read_at_its_address(copying):
+    values = []
+    first, second = (copying.noise(8, dtype=torch.float32).requires_grad_() for _ in range(2))
+    second.register_hook(values.append)
+    torch.cat([first, second]).sgn().sum().backward()
+    assert values[0].data_ptr() == first.nbytes
+    assert copying.check(values, [torch.ones_like(first)]) == 0
+
+
+@pytest.mark.parametrize("part", [slice(8), slice(8, None), slice(1, 9), slice(None, None, 2)])
+def test_a_tensor_whose_memory_was_freed_is_refused(copying, place, part):
+    value = copying.noise(16, dtype=torch.float32)[part]
+    fixed = place.inner.copies.Fixed(value.new_ones(8))
+    value.untyped_storage().resize_(0)
+    with pytest.raises(sys.modules["megaaot"].UsageError, match=r"f32\[8\].*memory was freed"):
+        place.inner.copies.Copier(place.device).put([(fixed, value)], place.stream())
+    assert fixed.view.tolist() == [1] * 8
 
 
 def test_an_unaligned_place_is_left_to_pytorch(copying):

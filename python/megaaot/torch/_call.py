@@ -48,6 +48,7 @@ class Call:
     def check(self, device: torch.device, extras: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in (self.tensors | dict(extras)).items():
             _tensors.check_plain(name, tensor)
+            _tensors.check_memory(name, tensor)
             if tensor.device != device:
                 raise UsageError(
                     f"{name} is on {tensor.device}; move it to {device} before the step"

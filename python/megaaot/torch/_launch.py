@@ -62,7 +62,8 @@ class Loaded:
             torch.cuda.empty_cache()
         for name, encoded, view, size in self.inputs:
             source = tensors[name]
-            is_alike = source.stride() == view.stride()
+            _tensors.check_memory(name, source)
+            is_alike = source.stride() == view.stride() and _tensors.is_as_stored(source)
             address = (source if is_alike else view).data_ptr()
             lib.megaaot_write_tensor(handle, encoded, address, size, stream)
             if not is_alike:

@@ -41,6 +41,7 @@ class Inventory:
         if id(tensor) in self.names:
             return
         _tensors.check_plain(name, tensor)
+        _tensors.check_memory(name, tensor)
         if not _tensors.on_gpu(tensor):
             raise UsageError(
                 f"{name} is on {tensor.device}; move all of the state to the GPU first"

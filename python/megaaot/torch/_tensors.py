@@ -51,6 +51,21 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
         raise UsageError(f"{name} is not a dense tensor of a common type; convert it to one")
 
 
+def check_memory(name: str, tensor: torch.Tensor) -> None:
+    """FSDP and offloading free a tensor's storage and keep its shape. PyTorch would read it."""
+    has_storage = type(tensor) in PLAIN_CLASSES and torch._C._has_storage(tensor)
+    if has_storage and not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise UsageError(
+            f"{name} is {describe(tensor)}, but its memory was freed; keep it, or gather or "
+            "load it again first"
+        )
+
+
+def is_as_stored(tensor: torch.Tensor) -> bool:
+    """Whether its values lie at its address. Autograd's zeros may have one, but no memory."""
+    return not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+
+
 def layout_of(name: str, role: str, tensor: torch.Tensor) -> Layout:
     check_plain(name, tensor)
     shape, strides = tuple(tensor.shape), tensor.stride()

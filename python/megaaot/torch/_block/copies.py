@@ -31,7 +31,7 @@ class Fixed:
             type(tensor) in _tensors.PLAIN_CLASSES
             and tensor.layout is torch.strided
             and _form(tensor) == self._form
-            and not (tensor.is_conj() or tensor.is_neg())
+            and _tensors.is_as_stored(tensor)
         )
 
 
@@ -58,6 +58,7 @@ class Copier:
     def put(self, pairs: Iterable[tuple[Fixed, torch.Tensor]], stream: int) -> None:
         alike = []
         for fixed, value in pairs:
+            _tensors.check_memory("one of the block's tensors", value)
             if fixed.is_like(value):
                 alike.append(((fixed.view, value), (fixed.address, value.data_ptr(), fixed.bytes)))
             else:
@@ -77,8 +78,7 @@ class Copier:
         ours, theirs = [], []
         for pair, copy in alike:
             to, source, size = copy
-            # Some tensors have no memory, such as autograd's zeros.
-            if self._kernel and size and source and not (to | source) % copy_kernel.ALIGNMENT:
+            if self._kernel and size and not (to | source) % copy_kernel.ALIGNMENT:
                 ours.append(copy)
             else:
                 theirs.append(pair)

@@ -121,6 +121,7 @@ class Forward:
         contents, call = subject.contents, subject.call
         for name, tensor in subject.tensors().items():
             _tensors.check_plain(name, tensor)
+            _tensors.check_memory(name, tensor)
             if tensor.device != contents.device:
                 raise UsageError(
                     f"{name} is on {tensor.device}; move it to {contents.device} before the block"
