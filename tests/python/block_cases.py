@@ -534,6 +534,17 @@ def test_a_collective_inside_a_block_is_refused_before_it_starts(bench):
         dist.destroy_process_group()
 
 
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("freed", ["x", "up.weight", "gain"])
+def test_a_tensor_whose_memory_was_freed_is_refused(bench, freed, is_loaded):
+    layer, x = bench.wrap(Normalising()), bench.batch()
+    if is_loaded:
+        layer(x)
+    (layer.state_dict() | {"x": x})[freed].untyped_storage().resize_(0)
+    with pytest.raises(bench.refusal, match="memory was freed"):
+        layer(x)
+
+
 def test_a_shared_bundle_keeps_its_arena_when_the_first_layer_goes(bench):
     with torch.no_grad():
         first, second = bench.twins()[1]

@@ -156,6 +156,7 @@ class _Graphs(torch.autograd.Function):
         values = list(real)
         changed = {loaded.names.index(name): one.view for name, one in loaded.changed.items()}
         for place in changed:
+            _tensors.check_memory(loaded.names[place], real[place])
             values[place] = real[place].clone()
         with _lock:
             ctx.loaded, ctx.call = loaded, next(_calls)
