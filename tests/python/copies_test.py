@@ -61,7 +61,9 @@ def test_a_launch_is_in_the_blocks_context_and_leaves_the_threads_own(place, oth
 
 
 def test_a_tensor_of_another_device_is_unlike(place):
-    assert not place.inner.copies.Fixed(torch.ones(4)).is_like(torch.ones(4, device="meta"))
+    fixed, tensor = place.inner.copies.Fixed(torch.ones(4, device="meta")), torch.ones(4)
+    assert fixed.find_bytes(tensor) is None
+    assert place.inner.copies.Fixed(torch.ones(4)).find_bytes(tensor) == tensor.data_ptr()
 
 
 def test_an_older_driver_is_not_shown_the_kernel(place):

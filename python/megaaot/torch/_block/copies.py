@@ -10,12 +10,9 @@ import torch
 
 from megaaot.torch import _tensors
 from megaaot.torch._block import copy_kernel
+from megaaot.torch._block.copy_kernel import ALIGNMENT
 
 _Pair = tuple[torch.Tensor, torch.Tensor]  # to and from
-
-
-def _form(tensor: torch.Tensor) -> object:
-    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
 class Fixed:
@@ -23,16 +20,26 @@ class Fixed:
 
     def __init__(self, view: torch.Tensor) -> None:
         self.view, self.address, self.bytes = view, view.data_ptr(), view.nbytes
-        self._form = _form(view)
+        self.suits_kernel = self.bytes > 0 and self.address % ALIGNMENT == 0
+        self._form = view.dtype, view.device, view.shape, view.stride()
+        self._itemsize, self._is_complex = view.itemsize, view.is_complex()
 
-    def is_like(self, tensor: torch.Tensor) -> bool:
-        """Whether the same bytes would mean the same values in both."""
-        return (
-            type(tensor) in _tensors.PLAIN_CLASSES
-            and tensor.layout is torch.strided
-            and _form(tensor) == self._form
-            and _tensors.is_as_stored(tensor)
-        )
+    def find_bytes(self, tensor: torch.Tensor) -> int | None:
+        """The tensor's address, if the bytes there would mean the same values here.
+
+        This is much of a small block's time on the host, so it asks PyTorch little.
+        """
+        if (
+            type(tensor) not in _tensors.PLAIN_CLASSES
+            or tensor.layout is not torch.strided
+            or (tensor.dtype, tensor.device, tensor.shape, tensor.stride()) != self._form
+            or tensor.is_neg()
+            or (self._is_complex and tensor.is_conj())
+        ):
+            return None
+        address = tensor.data_ptr()
+        # A storage that was freed starts at 0, and so does that of autograd's zeros.
+        return address if address > tensor.storage_offset() * self._itemsize else None
 
 
 def _copy_alike(pairs: list[_Pair]) -> None:
@@ -56,32 +63,32 @@ class Copier:
         self._kernel = copy_kernel.load(device)
 
     def put(self, pairs: Iterable[tuple[Fixed, torch.Tensor]], stream: int) -> None:
-        alike = []
+        ours, theirs = [], []
         for fixed, value in pairs:
-            _tensors.check_memory("one of the block's tensors", value)
-            if fixed.is_like(value):
-                alike.append(((fixed.view, value), (fixed.address, value.data_ptr(), fixed.bytes)))
-            else:
+            source = fixed.find_bytes(value)
+            if source is None:
+                _tensors.check_memory("one of the block's tensors", value)
                 fixed.view.copy_(value)
-        self._copy(alike, stream)
+            elif self._kernel and fixed.suits_kernel and not source % ALIGNMENT:
+                ours.append((fixed.address, source, fixed.bytes))
+            else:
+                theirs.append((fixed.view, value))
+        self._copy(ours, theirs, stream)
 
     def take(self, sources: Iterable[Fixed], stream: int) -> list[torch.Tensor]:
         """Returns copies that PyTorch owns."""
-        alike = []
+        ours, theirs, made = [], [], []
         for fixed in sources:
-            new = torch.empty_like(fixed.view)
-            alike.append(((new, fixed.view), (new.data_ptr(), fixed.address, fixed.bytes)))
-        self._copy(alike, stream)
-        return [new for (new, _), _ in alike]
-
-    def _copy(self, alike: list[tuple[_Pair, copy_kernel.Copy]], stream: int) -> None:
-        ours, theirs = [], []
-        for pair, copy in alike:
-            to, source, size = copy
-            if self._kernel and size and not (to | source) % copy_kernel.ALIGNMENT:
-                ours.append(copy)
+            made.append(new := torch.empty_like(fixed.view))
+            to = new.data_ptr()
+            if self._kernel and fixed.suits_kernel and not to % ALIGNMENT:
+                ours.append((to, fixed.address, fixed.bytes))
             else:
-                theirs.append(pair)
+                theirs.append((new, fixed.view))
+        self._copy(ours, theirs, stream)
+        return made
+
+    def _copy(self, ours: list[copy_kernel.Copy], theirs: list[_Pair], stream: int) -> None:
         if theirs:
             _copy_alike(theirs)
         if ours and self._kernel:

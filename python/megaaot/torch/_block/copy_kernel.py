@@ -3,13 +3,13 @@
 It is no part of a graph, because half of its addresses are new at each call.
 """
 
+import array
 import ctypes
 import functools
 import warnings
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any
 
 from megaaot._errors import MachineError
 
@@ -20,7 +20,7 @@ _FILE = Path(__file__).parents[2] / "libexec/megaaot_copy.fatbin"
 _DRIVER = "libcuda.so.1"
 _OLDEST_DRIVER = 13000  # the toolkit that compiles the file
 _THREADS, _BLOCK_BYTES, _CAPACITY = 256, 16384, 32
-_Table = c_uint64 * (1 + 4 * _CAPACITY)
+_NO_COPY = array.array("Q", [0] * 4)
 
 _COMPUTE_CAPABILITY_MAJOR = 75
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
@@ -80,14 +80,14 @@ class Kernel:
                 self._call("cuCtxSetCurrent", before)
 
     def _launch(self, copies: Sequence[Copy], stream: int) -> None:
-        words: list[Any] = [len(copies)]
-        blocks, table = 0, _Table()
-        for copy in copies:
-            words += (*copy, blocks)
-            blocks += -(-copy[2] // _BLOCK_BYTES)
-        table[: len(words)] = words
+        words, blocks = [len(copies)], 0
+        for to, source, size in copies:
+            words += to, source, size, blocks
+            blocks += -(-size // _BLOCK_BYTES)
+        table = array.array("Q", words)
+        table += _NO_COPY * (_CAPACITY - len(copies))
         config = _Config(blocks, 1, 1, _THREADS, 1, 1, 0, stream, *self._attributes)
-        arguments = c_void_p(ctypes.addressof(table))
+        arguments = c_void_p(table.buffer_info()[0])
         self._call("cuLaunchKernelEx", byref(config), self._function, byref(arguments), None)
 
 
