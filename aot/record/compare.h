@@ -27,8 +27,8 @@ bool comparison_is_exact(const Comparison *comparison);
 
 // If the plain trials agree bit for bit, so must the replay. Otherwise each tensor may be three
 // times its gap away. A few trials can leave a tensor's own gap at zero by luck, so it counts as at
-// least the median relative gap of the tensors of its role that have one. Disagreement is
-// STATUS_INVALID.
+// least the median relative gap of the tensors of its role that have one. An output with a gap of
+// its own may also be away by rounding. Disagreement is STATUS_INVALID.
 Status comparison_judge(const Comparison *comparison, const Summary *replayed);
 
 // A gap is only an excuse if the GPU makes it, and then replays have one like it. One that the host

@@ -1,6 +1,11 @@
 load("//tests:rules.bzl", "c_test", "python_test")
 
 c_test(
+    name = "compare_test",
+    deps = ["//aot/record"],
+)
+
+c_test(
     name = "marks_test",
     data = ["//tests/fake:libcupti.so.13"],
     deps = [
