@@ -7,6 +7,10 @@ enum { GAPS_ALLOWED = 3, GAP_RATIO_MAX = 20 };
 
 // Relative gaps below these are rounding, whatever the replays show. An output may be one bf16.
 static const double state_rounding = 1e-5, output_rounding = 1e-2;
+
+// A gap may be a few elements that round the other way, as in a bf16 gradient after attention. It
+// is then as wide as the largest of them, which a few trials can't bound. So an output with a gap
+// may be this far away, relative to its norm. State may not, since a whole update may be as small.
 static const double sparse_rounding = 1e-5;
 
 static bool is_float(Type type) {
@@ -93,15 +97,6 @@ static Status disagree(const Compared *item, double away, double allowed, bool i
     return STATUS_INVALID;
 }
 
-// A gap may be a few elements that round the other way, as in a bf16 gradient after attention. It
-// is then as wide as the largest of them, which a few trials can't bound. State gets no such room,
-// since a whole update may be that small.
-static double rounding_of(const Compared *item, const Summary *reference) {
-    const bool varies =
-        item->tensor->role == ROLE_OUTPUT && is_float(item->tensor->type) && item->gap > 0;
-    return varies ? sparse_rounding * summary_norm(reference) : 0;
-}
-
 Status comparison_judge(const Comparison *comparison, const Summary *replayed) {
     double typical[ROLE_COUNT];
     const bool is_deterministic = comparison_is_exact(comparison);
@@ -113,12 +108,13 @@ Status comparison_judge(const Comparison *comparison, const Summary *replayed) {
         const Compared *item = &comparison->items[i];
         const double away = summary_distance(&comparison->reference[i], &replayed[i]);
         if (away <= GAPS_ALLOWED * item->gap && isfinite(item->gap)) continue;
-        const double least =
-            is_float(item->tensor->type)
-                ? typical[item->tensor->role] * summary_norm(&comparison->reference[i])
-                : 0;
-        const double allowed = fmax(GAPS_ALLOWED * fmax(item->gap, least),
-                                    rounding_of(item, &comparison->reference[i]));
+        double allowed = GAPS_ALLOWED * item->gap;
+        if (is_float(item->tensor->type)) {
+            const double norm = summary_norm(&comparison->reference[i]);
+            allowed = fmax(allowed, GAPS_ALLOWED * (typical[item->tensor->role] * norm));
+            if (item->tensor->role == ROLE_OUTPUT && item->gap > 0)
+                allowed = fmax(allowed, sparse_rounding * norm);
+        }
         if (away > allowed || !isfinite(allowed))
             return disagree(item, away, allowed, is_deterministic);
     }

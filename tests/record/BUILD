@@ -2,6 +2,10 @@ load("//tests:rules.bzl", "c_test", "python_test")
 
 c_test(
     name = "compare_test",
+    srcs = [
+        "compare_test.cc",
+        "summary_of.h",
+    ],
     deps = ["//aot/record"],
 )
 
@@ -62,6 +66,10 @@ c_test(
 
 c_test(
     name = "summary_test",
+    srcs = [
+        "summary_of.h",
+        "summary_test.cc",
+    ],
     deps = ["//aot/record"],
 )
 

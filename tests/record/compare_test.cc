@@ -1,6 +1,7 @@
 #include <array>
 #include <vector>
 
+#include "tests/record/summary_of.h"
 #include "tests/support/support.h"
 
 extern "C" {
@@ -16,10 +17,7 @@ constexpr float SMALL_FLIP = 0x1p-19F, LARGE_FLIP = 0x1p-16F;
 Summary moved_by(float distance) {
     std::vector<float> values(SUMMARY_BUCKETS, 1);
     values[0] = distance;
-    Summary summary = {};
-    summary_add(&summary, TYPE_F32,
-                {reinterpret_cast<const uint8_t *>(values.data()), 4 * values.size()});
-    return summary;
+    return summary_of(values);
 }
 
 // Two tensors, of which the second has a small gap and is replayed exactly.

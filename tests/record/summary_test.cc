@@ -2,20 +2,10 @@
 #include <functional>
 #include <random>
 
+#include "tests/record/summary_of.h"
 #include "tests/support/support.h"
 
-extern "C" {
-#include "aot/record/summary.h"
-}
-
 namespace {
-
-Summary summary_of(const std::vector<float> &values) {
-    Summary summary = {};
-    summary_add(&summary, TYPE_F32,
-                {reinterpret_cast<const uint8_t *>(values.data()), 4 * values.size()});
-    return summary;
-}
 
 double distance(const std::vector<float> &a, const std::vector<float> &b) {
     const Summary first = summary_of(a), second = summary_of(b);
