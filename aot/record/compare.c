@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { GAPS_ALLOWED = 3, GAP_RATIO_MAX = 20 };
+enum { GAPS_ALLOWED = 3, GAP_RATIO_MAX = 20, SPARSE_GAPS_ALLOWED = 1024 };
 
 // Relative gaps below these are rounding, whatever the replays show. An output may be one bf16.
 static const double state_rounding = 1e-5, output_rounding = 1e-2;
@@ -11,6 +11,7 @@ static const double state_rounding = 1e-5, output_rounding = 1e-2;
 // A gap may be a few elements that round the other way, as in a bf16 gradient after attention. It
 // is then as wide as the largest of them, which a few trials can't bound. So an output with a gap
 // may be this far away, relative to its norm. State may not, since a whole update may be as small.
+// One huge element can make up the norm, so this is also held to SPARSE_GAPS_ALLOWED gaps.
 static const double sparse_rounding = 1e-5;
 
 static bool is_float(Type type) {
@@ -112,8 +113,8 @@ Status comparison_judge(const Comparison *comparison, const Summary *replayed) {
         if (is_float(item->tensor->type)) {
             const double norm = summary_norm(&comparison->reference[i]);
             allowed = fmax(allowed, GAPS_ALLOWED * (typical[item->tensor->role] * norm));
-            if (item->tensor->role == ROLE_OUTPUT && item->gap > 0)
-                allowed = fmax(allowed, sparse_rounding * norm);
+            const double rounding = fmin(sparse_rounding * norm, SPARSE_GAPS_ALLOWED * item->gap);
+            if (item->tensor->role == ROLE_OUTPUT) allowed = fmax(allowed, rounding);
         }
         if (away > allowed || !isfinite(allowed))
             return disagree(item, away, allowed, is_deterministic);

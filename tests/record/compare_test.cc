@@ -13,20 +13,21 @@ namespace {
 // What one bf16 element of a weight's gradient moves by when it rounds the other way.
 constexpr float SMALL_FLIP = 0x1p-19F, LARGE_FLIP = 0x1p-16F;
 
-// Its norm is just under 32.
-Summary moved_by(float distance) {
-    std::vector<float> values(SUMMARY_BUCKETS, 1);
+// Its norm is just under 32 times the size of the other elements.
+Summary moved_by(float distance, float size) {
+    std::vector<float> values(SUMMARY_BUCKETS, size);
     values[0] = distance;
     return summary_of(values);
 }
 
 // Two tensors, of which the second has a small gap and is replayed exactly.
-Status judge(Role role, Type type, double gap, float away) {
+Status judge(Role role, Type type, double gap, float away, float size = 1) {
     Tensor tensor = {};
     tensor.name = "gradient";
     tensor.role = role;
     tensor.type = type;
-    const std::vector<Summary> reference(2, moved_by(0)), replayed{moved_by(away), moved_by(0)};
+    const std::vector<Summary> reference(2, moved_by(0, size));
+    const std::vector<Summary> replayed{moved_by(away, size), reference[1]};
     std::array<Compared, 2> items{{{&tensor, 0, gap}, {&tensor, 1, SMALL_FLIP}}};
     Pool pool = {};
     const Comparison comparison = {&pool, reference.data(), items.data(), items.size()};
@@ -44,6 +45,11 @@ TEST(Comparison, AnOutputThatVariesMayRoundALargerElementThanAnyPlainTrialDid) {
 TEST(Comparison, RoundingIsAHundredThousandthOfTheNorm) {
     EXPECT_EQ(judge(ROLE_OUTPUT, TYPE_F32, SMALL_FLIP, 31e-5F), STATUS_OK);
     EXPECT_EQ(judge(ROLE_OUTPUT, TYPE_F32, SMALL_FLIP, 33e-5F), STATUS_INVALID);
+}
+
+TEST(Comparison, LargeElementsDoNotExcuseAnErrorFarBeyondTheGap) {
+    EXPECT_EQ(judge(ROLE_OUTPUT, TYPE_F32, SMALL_FLIP, 1000 * SMALL_FLIP, 5e5F), STATUS_OK);
+    EXPECT_EQ(judge(ROLE_OUTPUT, TYPE_F32, SMALL_FLIP, 1050 * SMALL_FLIP, 5e5F), STATUS_INVALID);
 }
 
 TEST(Comparison, RoundingDoesNotExcuseAnOutputThatRepeats) {
