@@ -7,7 +7,7 @@ enum : size_t { THREADS = 256, LOADS = 4, BLOCK_WORDS = THREADS * LOADS, CAPACIT
 struct Copy {
     char *to;
     const char *from;
-    size_t bytes, first_block;
+    size_t bytes, gives_way, first_block;
 };
 
 struct Table {
@@ -31,14 +31,18 @@ extern "C" __global__ __launch_bounds__(THREADS) void megaaot_copy(
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 
-    // What is written is read next, so the loads give way to it in the cache.
-    uint4 held[LOADS] = {};
+    // An activation that is written is read next, so all else gives way to it in the cache.
+    const uint4 *from = reinterpret_cast<const uint4 *>(copy.from);
+    uint4 *to = reinterpret_cast<uint4 *>(copy.to), held[LOADS] = {};
     for (size_t i = 0; i < LOADS; i++)
-        if (first + i * THREADS < words)
-            held[i] = __ldcs(reinterpret_cast<const uint4 *>(copy.from) + first + i * THREADS);
-    for (size_t i = 0; i < LOADS; i++)
-        if (first + i * THREADS < words)
-            reinterpret_cast<uint4 *>(copy.to)[first + i * THREADS] = held[i];
+        if (first + i * THREADS < words) held[i] = __ldcs(from + first + i * THREADS);
+    for (size_t i = 0; i < LOADS; i++) {
+        if (first + i * THREADS >= words) continue;
+        if (copy.gives_way)
+            __stcs(to + first + i * THREADS, held[i]);
+        else
+            to[first + i * THREADS] = held[i];
+    }
 
     const size_t odd = words * sizeof(uint4) + threadIdx.x;
     if (block == 0 && odd < copy.bytes) copy.to[odd] = copy.from[odd];

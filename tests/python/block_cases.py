@@ -160,17 +160,19 @@ def test_blocks_train_as_their_plain_twins_do(bench, kind):
 def test_a_pass_copies_in_and_out_with_one_launch_each_or_through_pytorch(
     bench, monkeypatch, has_kernel
 ):
-    load, sizes = bench.inner.copy_kernel.load, []
+    load, launches = bench.inner.copy_kernel.load, []
     if has_kernel and load(bench.batch().device) is None:
         pytest.skip("the kernel needs driver 580")
 
     def counting(device):
-        return lambda copies, stream: (sizes.append(len(copies)), load(device)(copies, stream))
+        return lambda copies, stream: (launches.append(copies), load(device)(copies, stream))
 
     monkeypatch.setattr(bench.inner.copy_kernel, "load", counting if has_kernel else lambda _: None)
     bench.check(bench.twins(count=1), bench.train, steps=1)
     # Six parameters and the input, the output, its gradient with four parameters, seven gradients.
-    assert sizes == ([7, 1, 5, 7] if has_kernel else [])
+    # Those of the parameters come first, and give way in the cache.
+    expected = [[True] * count + [False] for count in (6, 0, 4, 6)] if has_kernel else []
+    assert [[gives_way for *_, gives_way in copies] for copies in launches] == expected
 
 
 def test_a_hit_never_calls_the_module(bench, monkeypatch):

@@ -60,6 +60,14 @@ def test_a_launch_is_in_the_blocks_context_and_leaves_the_threads_own(place, oth
     assert (used.value, current.value) == (CONTEXT, other)
 
 
+def test_only_a_copy_that_gives_way_streams_its_stores(place):
+    words, Fixed = {1: False, 2: True, 4: False, 8: True}, place.inner.copies.Fixed
+    fixed = [Fixed(torch.ones(4 * count), gives_way) for count, gives_way in words.items()]
+    variable("streamed").value = 0
+    place.inner.copies.Copier(place.device).take(fixed, STREAM)
+    assert variable("streamed").value == 2 + 8
+
+
 def test_a_tensor_of_another_device_is_unlike(place):
     fixed, tensor = place.inner.copies.Fixed(torch.ones(4, device="meta")), torch.ones(4)
     assert fixed.find_bytes(tensor) is None

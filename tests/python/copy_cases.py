@@ -30,7 +30,7 @@ def copying(place, request, monkeypatch):
     def check(values, views=None):
         views = views or [torch.empty_like(one) for one in values]
         expected = [torch.empty_like(to).copy_(one) for to, one in zip(views, values, strict=True)]
-        fixed = [*map(place.inner.copies.Fixed, views)]
+        fixed = [place.inner.copies.Fixed(view, at % 3 == 1) for at, view in enumerate(views)]
         copier.put(zip(fixed, values, strict=True), place.stream())
         count = len(taken)
         copies = copier.take(fixed, place.stream())

@@ -9,12 +9,14 @@
 #define __grid_constant__
 #define __launch_bounds__(threads)
 #define __ldcs(address) (*(address))
+#define __stcs(address, value) (streamed++, *(address) = (value))
 // NOLINTEND(bugprone-reserved-identifier)
 
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
 static uint4 threadIdx, blockIdx;
+int streamed; // how many stores gave way in the cache
 
 #include "python/native/copy.cu"
 

@@ -27,7 +27,7 @@ def memory_at(address, size, _owner=None):
 
 def move_bytes(copies, _stream):
     for copy in copies:
-        ctypes.memmove(*copy)
+        ctypes.memmove(*copy[:3])
 
 
 class Area:

@@ -16,10 +16,14 @@ _Pair = tuple[torch.Tensor, torch.Tensor]  # to and from
 
 
 class Fixed:
-    """A tensor of a bundle. It has no gaps."""
+    """A tensor of a bundle. It has no gaps.
 
-    def __init__(self, view: torch.Tensor) -> None:
+    If it `gives_way`, what is copied to it or from it is the first to leave the GPU's cache.
+    """
+
+    def __init__(self, view: torch.Tensor, gives_way: bool = False) -> None:
         self.view, self.address, self.bytes = view, view.data_ptr(), view.nbytes
+        self.gives_way = gives_way
         self.suits_kernel = self.bytes > 0 and self.address % ALIGNMENT == 0
         self._form = view.dtype, view.device, view.shape, view.stride()
         self._itemsize, self._is_complex = view.itemsize, view.is_complex()
@@ -70,7 +74,7 @@ class Copier:
                 _tensors.check_memory("one of the block's tensors", value)
                 fixed.view.copy_(value)
             elif self._kernel and fixed.suits_kernel and not source % ALIGNMENT:
-                ours.append((fixed.address, source, fixed.bytes))
+                ours.append((fixed.address, source, fixed.bytes, fixed.gives_way))
             else:
                 theirs.append((fixed.view, value))
         self._copy(ours, theirs, stream)
@@ -82,7 +86,7 @@ class Copier:
             made.append(new := torch.empty_like(fixed.view))
             to = new.data_ptr()
             if self._kernel and fixed.suits_kernel and not to % ALIGNMENT:
-                ours.append((to, fixed.address, fixed.bytes))
+                ours.append((to, fixed.address, fixed.bytes, fixed.gives_way))
             else:
                 theirs.append((new, fixed.view))
         self._copy(ours, theirs, stream)

@@ -14,13 +14,13 @@ from pathlib import Path
 from megaaot._errors import MachineError
 
 ALIGNMENT = 16
-Copy = tuple[int, int, int]  # to, from, and how many bytes
+Copy = tuple[int, int, int, bool]  # to, from, how many bytes, and whether it gives way in the cache
 
 _FILE = Path(__file__).parents[2] / "libexec/megaaot_copy.fatbin"
 _DRIVER = "libcuda.so.1"
 _OLDEST_DRIVER = 13000  # the toolkit that compiles the file
 _THREADS, _BLOCK_BYTES, _CAPACITY = 256, 16384, 32
-_NO_COPY = array.array("Q", [0] * 4)
+_NO_COPY = array.array("Q", [0] * 5)
 
 _COMPUTE_CAPABILITY_MAJOR = 75
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
@@ -81,8 +81,8 @@ class Kernel:
 
     def _launch(self, copies: Sequence[Copy], stream: int) -> None:
         words, blocks = [len(copies)], 0
-        for to, source, size in copies:
-            words += to, source, size, blocks
+        for to, source, size, gives_way in copies:
+            words += to, source, size, gives_way, blocks
             blocks += -(-size // _BLOCK_BYTES)
         table = array.array("Q", words)
         table += _NO_COPY * (_CAPACITY - len(copies))

@@ -160,7 +160,7 @@ class Forward:
             bundle = _finder.obtain(request, self._on_miss, record_it, None)
             if bundle is None:
                 return None
-            loaded = _loaded[identity] = launch.Loaded(bundle, request.arena, device, subject.area)
+            loaded = _loaded[identity] = launch.Loaded(bundle, request.arena, subject)
         return loaded
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from megaaot._library import Layout, library
 from megaaot.torch import _session, _tensors, _trees
 from megaaot.torch._block import record
 from megaaot.torch._block.copies import Copier, Fixed
-from megaaot.torch._block.passes import Tensors
+from megaaot.torch._block.passes import Subject, Tensors
 from megaaot.torch._streams import Order
 
 # All blocks share one scratch, and some a saved area.
@@ -51,9 +51,15 @@ def _refuse_while_recording() -> None:
         )
 
 
-def _fixed(layouts: list[Layout], device: torch.device, bundle: Bundle) -> dict[str, Fixed]:
+def _fixed(
+    layouts: list[Layout], device: torch.device, bundle: Bundle, weights: Container[str] = ()
+) -> dict[str, Fixed]:
+    """Weights come first and give way, which leaves the activations in the GPU's cache."""
     with torch.inference_mode(False):
-        return {one.name: Fixed(_tensors.view_of(one, device, bundle)) for one in layouts}
+        return {
+            one.name: Fixed(_tensors.view_of(one, device, bundle), one.name in weights)
+            for one in sorted(layouts, key=lambda one: one.name not in weights)
+        }
 
 
 class Loaded:
@@ -62,15 +68,14 @@ class Loaded:
     A small block's time is the host's, so a call's tensors go about as a list, in `names`' order.
     """
 
-    def __init__(
-        self, bundle: Bundle, arena: Arena, device: torch.device, area: int | None
-    ) -> None:
+    def __init__(self, bundle: Bundle, arena: Arena, subject: Subject) -> None:
+        device, weights, area = subject.contents.device, subject.contents.parameters, subject.area
         # The bundle holds the arena's slot, so later blocks must find that arena.
         self.bundle, self.arena, self.device, self.area = bundle, arena, device, area
         self.note = note = record.Note.from_json(bundle.note(_session.NOTE))
         self.generator = torch.cuda.default_generators[device.index]
         self.copier = Copier(device)
-        staged = _fixed(note.staged, device, bundle)
+        staged = _fixed(note.staged, device, bundle, weights)
         self.names = names = list(staged)
         self.staging = {
             graph: [(staged[name], names.index(name)) for name in read]
@@ -79,7 +84,7 @@ class Loaded:
         self.outputs = _fixed(note.outputs, device, bundle)
         self.changed = _fixed(note.changed, device, bundle)
         self.incoming = _fixed(note.incoming, device, bundle)
-        self.gradients = _fixed(note.gradients, device, bundle)
+        self.gradients = _fixed(note.gradients, device, bundle, weights)
         self.untrained = [i for i, name in enumerate(names) if name not in self.gradients]
         self.constant = [i for i, name in enumerate(self.outputs) if name not in self.incoming]
         graphs = [record.FORWARD] if area is None else [record.FORWARD, record.BACKWARD]
