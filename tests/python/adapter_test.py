@@ -479,6 +479,23 @@ def test_a_scripted_function_is_in_the_key_and_a_scripted_module_is_refused(trai
         del holder.mask
 
 
+@pytest.mark.parametrize("is_state", [False, True])
+@pytest.mark.parametrize(
+    "hold",
+    [lambda a, b: {1: a, "1": b}, lambda a, b: {"x.y": a, "x": {"y": b}}, lambda a, b: {a, b}],
+)
+def test_tensors_whose_paths_read_alike_are_refused(trainer, is_state, hold):
+    (trainer.model if is_state else trainer).mask = hold(torch.ones(4), torch.zeros(4))
+    with pytest.raises(megaaot.UsageError, match=r"two tensors would be named \w+\.mask\."):
+        survey(trainer)
+
+
+def test_an_input_with_the_name_of_a_tensor_in_reach_is_refused(trainer):
+    call = _call.Call(["trainer"], ({"mask": torch.zeros(4)},), {})
+    with pytest.raises(megaaot.UsageError, match=r"named trainer\.mask; rename an argument"):
+        call.check(trainer.mask.device, survey(trainer).extras)
+
+
 def test_a_tensor_in_reach_is_an_input_and_a_parameter_must_be_state(trainer):
     assert list(survey(trainer).extras) == ["trainer.mask"]
     trainer.mask = nn.Linear(1, 1)

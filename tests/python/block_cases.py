@@ -560,3 +560,14 @@ def test_a_shared_bundle_keeps_its_arena_when_the_first_layer_goes(bench):
 def test_disabled_it_leaves_the_module_alone(bench, monkeypatch):
     monkeypatch.setenv("MEGAAOT_DISABLE", "1")
     assert "forward" not in vars(bench.wrap(Layer()))
+
+
+class Blocked(Layer):
+    def forward(self, x, block):
+        return super().forward(x) + block["norm"]["bias"]
+
+
+def test_an_argument_cannot_stand_in_for_a_parameter_of_its_name(bench):
+    x = bench.batch()
+    with pytest.raises(bench.refusal, match=r"named block\.norm\.bias; rename an argument"):
+        bench.wrap(Blocked())(x, {"norm": {"bias": x[0]}})

@@ -45,7 +45,12 @@ class Call:
         items = [(n, _trees.substitute(v, n, tensors)) for n, v in self._arguments.items()]
         return [value for _, value in items[: self._count]], dict(items[self._count :])
 
+    def check_names(self, others: Mapping[str, torch.Tensor]) -> None:
+        for name in self.tensors.keys() & others.keys():
+            raise _trees.name_clash(name)
+
     def check(self, device: torch.device, extras: Mapping[str, torch.Tensor]) -> None:
+        self.check_names(extras)
         for name, tensor in (self.tensors | dict(extras)).items():
             _tensors.check_plain(name, tensor)
             _tensors.check_memory(name, tensor)

@@ -28,7 +28,7 @@ from megaaot._errors import UsageError
 from megaaot._handles import Scalar
 from megaaot.torch import _classes, _code, _rates, _tensors
 from megaaot.torch._state import MODULE_INTERNALS, Inventory, check_module
-from megaaot.torch._trees import field_name
+from megaaot.torch._trees import field_name, name_clash
 from megaaot.torch._watch import ABSENT, Watch, cell_value
 
 OBJECTS_MAX = 200_000
@@ -214,6 +214,8 @@ class Reach:
         offset = value.data_ptr() - self._arena
         if self._arena in _ARENAS and 0 <= offset < _STATE_BYTES:
             return f"{_tensors.describe(value)} at {offset} in the state"
+        if path in self.extras or path in self._state_names.values():
+            raise name_clash(path)
         self.extras[path] = value
         return _tensors.describe(value)
 

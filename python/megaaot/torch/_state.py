@@ -1,5 +1,6 @@
 """The state: every tensor that outlives a step, by name."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._library import Layout
 from megaaot.torch import _optimizers, _rates, _tensors
-from megaaot.torch._trees import field_name
+from megaaot.torch._trees import field_name, name_clash
 
 
 @dataclass
@@ -173,4 +174,7 @@ def take_inventory(objects: Mapping[str, object]) -> Inventory:
         )
     for name, scaler in inventory.scalers.items():
         _add_scaler(inventory, name, scaler, next(iter(devices)))
+    for name, count in Counter(slot.name for slot in inventory.slots).items():
+        if count > 1:
+            raise name_clash(name)
     return inventory

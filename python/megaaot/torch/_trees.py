@@ -45,11 +45,18 @@ def field_name(text: object) -> str:
     return "".join(c if c.isprintable() and c not in " =%" else f"%{ord(c):02X}" for c in name)
 
 
+def name_clash(name: str) -> UsageError:
+    """A launch finds its tensors by name, so one would be given the other's values."""
+    return UsageError(
+        f"two tensors would be named {name}; rename an argument or a key, or keep them in a list"
+    )
+
+
 def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     """Adds the tensors to `tensors`, and returns all the rest in a form that can be hashed."""
     if isinstance(value, torch.Tensor):
         if name in tensors:
-            raise UsageError(f"two tensors would be named {name}; rename a key")
+            raise name_clash(name)
         tensors[name] = value
         return torch.Tensor
     if isinstance(value, (*_CONSTANTS, enum.Enum, torch.dtype, torch.device)):

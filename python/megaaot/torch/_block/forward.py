@@ -119,6 +119,7 @@ class Forward:
 
     def _fields(self, subject: Subject) -> dict[str, Scalar]:
         contents, call = subject.contents, subject.call
+        call.check_names(contents.parameters | contents.others)
         for name, tensor in subject.tensors().items():
             _tensors.check_plain(name, tensor)
             _tensors.check_memory(name, tensor)
