@@ -94,7 +94,9 @@ static Status disagree(const Compared *item, double away, double allowed, bool i
     else if (is_deterministic)
         failure_append(" differs by %.3g, though the plain step repeats bit for bit", away);
     else
-        failure_append(" differs by %.3g, and the plain step's own gap allows %.3g", away, allowed);
+        failure_append(" differs by %.3g, and the plain step's own gap allows %.3g (a narrow miss "
+                       "can be the GPU's rounding: record again, or use deterministic kernels)",
+                       away, allowed);
     return STATUS_INVALID;
 }
 

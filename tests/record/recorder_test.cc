@@ -203,6 +203,13 @@ TEST_F(Recorder, AGapExcusesRoundingButNotWhatTheHostChanges) {
     EXPECT_OK(finish());
 }
 
+TEST_F(Recorder, AReplayBeyondTheGapIsRefusedWithTheCureForRounding) {
+    int calls = 0;
+    ASSERT_OK(begin());
+    after_plain = [&] { floats(w.data)[3] += calls++ % 6 < 3 ? 1e-3F : 1.01e-3F; };
+    expect_refused("record again, or use deterministic kernels");
+}
+
 TEST_F(Recorder, TheLoaderWritesTheSeedAndAdvancesTheOffset) {
     ASSERT_OK(begin());
     char *words = static_cast<char *>(megaaot_scratch_alloc(BYTES, 0, nullptr));
