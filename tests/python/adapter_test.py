@@ -490,6 +490,20 @@ def test_tensors_whose_paths_read_alike_are_refused(trainer, is_state, hold):
         survey(trainer)
 
 
+def test_a_key_that_is_named_by_its_place_is_not_taken_for_a_number(trainer):
+    trainer.mask = {key: torch.ones(4) for key in (1, 1.5, 2)}
+    assert [*map(id, survey(trainer).extras.values())] == [*map(id, trainer.mask.values())]
+
+
+@pytest.mark.parametrize(
+    ("names", "args", "kwargs", "name"),
+    [(["arg1"], (1, 2), {}, "arg1"), ([], (1,), {"arg0": 2}, "arg0"), (["x"], (1,), {"x": 2}, "x")],
+)
+def test_two_arguments_of_one_name_are_refused(names, args, kwargs, name):
+    with pytest.raises(megaaot.UsageError, match=f"two arguments would be named {name}; rename"):
+        _call.Call(names, args, kwargs)
+
+
 def test_an_input_with_the_name_of_a_tensor_in_reach_is_refused(trainer):
     call = _call.Call(["trainer"], ({"mask": torch.zeros(4)},), {})
     with pytest.raises(megaaot.UsageError, match=r"named trainer\.mask; rename an argument"):

@@ -571,3 +571,17 @@ def test_an_argument_cannot_stand_in_for_a_parameter_of_its_name(bench):
     x = bench.batch()
     with pytest.raises(bench.refusal, match=r"named block\.norm\.bias; rename an argument"):
         bench.wrap(Blocked())(x, {"norm": {"bias": x[0]}})
+
+
+@pytest.mark.parametrize("file", ["block", "output"])
+def test_a_global_cannot_stand_in_for_a_buffer_or_an_output_of_its_name(bench, file):
+    class Counting(Normalising):
+        def forward(self, x):
+            return {"gain": super().forward(x) * self.count()}
+
+    layer, x = Counting(), bench.batch()
+    home = {"__name__": file, "gain": x.new_ones(WIDTH)}
+    exec("def count(): return gain.add_(1)", home)
+    layer.count = home["count"]
+    with pytest.raises(bench.refusal, match=rf"two tensors would be named {file}\.gain"):
+        bench.wrap(layer)(x)

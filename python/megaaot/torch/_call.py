@@ -33,6 +33,9 @@ class Call:
         self._count = len(args)
         names = names[: len(args)] + [f"arg{i}" for i in range(len(names), len(args))]
         self._arguments = dict(zip(names, args, strict=True)) | kwargs
+        if len(self._arguments) < len(args) + len(kwargs):
+            name = max(self._arguments, key=[*names, *kwargs].count)
+            raise UsageError(f"two arguments would be named {name}; rename the one with that name")
         self.tensors: dict[str, torch.Tensor] = {}
         self._rest = [(n, _trees.flatten(v, n, self.tensors)) for n, v in self._arguments.items()]
         kinds = [

@@ -158,10 +158,13 @@ class Reach:
 
     def _items(self, path: str, kind: str, items: Iterable[tuple[Any, Any]], whole: bool) -> str:
         texts: list[str] = []
-        for key, item in list(items):
+        items = list(items)
+        # Other keys go by their place, which must not be taken for a key beside them.
+        mark = "#" if any(isinstance(key, str | int) for key, _ in items) else ""
+        for key, item in items:
             is_plain = isinstance(key, str | int)
             name = field_name(key) if is_plain else self._text(f"{path}.key", key, whole)
-            inner = f"{path}.{name if is_plain else len(texts)}"
+            inner = f"{path}.{name}" if is_plain else f"{path}.{mark}{len(texts)}"
             label = "" if type(key) is int and key == len(texts) else f"{name}="
             texts.append(label + self._text(inner, item, whole))
         return f"{kind}({', '.join(texts)})"

@@ -10,7 +10,7 @@ import torch
 from megaaot._errors import MachineError, UsageError
 from megaaot._handles import Request
 from megaaot._library import Layout, last_error, library
-from megaaot.torch import _capture, _session, _tensors, _traces
+from megaaot.torch import _capture, _session, _tensors, _traces, _trees
 from megaaot.torch._block import effects
 from megaaot.torch._block.passes import Pass, Subject, Tensors, run_on_copies
 from megaaot.torch._call import dense_like, vary
@@ -108,6 +108,8 @@ class _Recorder(_session.Session):
             made, changed = run_on_copies(self.subject, self.staged, closely)
             self.changed = sorted({*self.changed, *changed})
             for name, tensor in made.outputs.items():
+                if name in self.changed:
+                    raise _trees.name_clash(name)
                 if tensor.device != self.device:
                     raise UsageError(
                         f"the block returns {name} on {tensor.device}; leave it on the GPU"
