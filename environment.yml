@@ -28,6 +28,7 @@ dependencies:
   - numpy=2
   - pytest=9
   - pytorch=2.10=cpu_generic*
+  - transformers=5.17
   - clang-format=21
   - clang-tools=21
   - buildifier=8
