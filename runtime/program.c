@@ -110,10 +110,8 @@ static Status prepare_plain(Pool *pool, Program *program) {
     return STATUS_OK;
 }
 
-static Status divide_graph(Pool *pool, const Program *program, LiveGraph *graph) {
-    Block *blocks;
-    size_t count;
-    TRY(blocks_cover(pool, program->plan, graph->planned, program->options.mode, &blocks, &count));
+static Status set_blocks(Pool *pool, const Program *program, LiveGraph *graph, const Block *blocks,
+                         size_t count) {
     NEW(pool, graph->blocks, count);
     graph->block_count = count;
     for (size_t i = 0; i < count; i++) graph->blocks[i].nodes = blocks[i];
@@ -123,6 +121,27 @@ static Status divide_graph(Pool *pool, const Program *program, LiveGraph *graph)
         graph->has_collectives |= block->has_collectives;
     }
     return STATUS_OK;
+}
+
+static Status divide_graph(Pool *pool, const Program *program, LiveGraph *graph) {
+    Block *blocks;
+    size_t count;
+    TRY(blocks_cover(pool, program->plan, graph->planned, program->options.mode, &blocks, &count));
+    return set_blocks(pool, program, graph, blocks, count);
+}
+
+Status program_split(Pool *pool, Program *program, size_t graph, const uint32_t *positions,
+                     size_t count) {
+    LiveGraph *live = &program->graphs[graph];
+    Block *blocks;
+    NEW(pool, blocks, count + 1);
+    for (size_t i = 0; i <= count; i++) {
+        const uint32_t first = i ? positions[i - 1] : 0,
+                       end = i < count ? positions[i] : (uint32_t)live->planned->node_count;
+        blocks[i] = (Block){"", first, end - first};
+    }
+    program->options.mode = GRAPHS_BLOCK;
+    return set_blocks(pool, program, live, blocks, count + 1);
 }
 
 static Status divide_graphs(Pool *pool, Program *program) {

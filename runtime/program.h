@@ -63,6 +63,10 @@ typedef struct {
 Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
                        const Binding *bindings, size_t binding_count,
                        const Communicators *communicators, Program *program);
+// Between the two, for verification: divides a graph at these rising counts of its nodes, so that
+// it is launched by block. Nothing else may use the arena's scratch between those launches.
+Status program_split(Pool *pool, Program *program, size_t graph, const uint32_t *positions,
+                     size_t count);
 // Capturing a collective can wait for its peers, so all must have prepared the same collectives.
 Status program_build(Program *program);
 Linkage program_linkage(const Program *program);

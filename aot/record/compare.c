@@ -1,5 +1,6 @@
 #include "aot/record/compare.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -9,56 +10,98 @@ enum { GAPS_ALLOWED = 3, GAP_RATIO_MAX = 20, SPARSE_GAPS_ALLOWED = 1024 };
 static const double state_rounding = 1e-5, output_rounding = 1e-2;
 
 // A gap may be a few elements that round the other way, as in a bf16 gradient after attention. It
-// is then as wide as the largest of them, which a few trials can't bound. So an output with a gap
-// may be this far away, relative to its norm. State may not, since a whole update may be as small.
-// One huge element can make up the norm, so this is also held to SPARSE_GAPS_ALLOWED gaps.
+// is then as wide as the largest of them, which a few trials can't bound. So an output or a
+// gradient with a gap may be this far away, relative to its norm, up to SPARSE_GAPS_ALLOWED gaps.
+// State may not, since a whole update may be as small.
 static const double sparse_rounding = 1e-5;
 
 static bool is_float(Type type) {
     return type >= TYPE_F16 && type != TYPE_F8E4M3 && type != TYPE_F8E5M2;
 }
 
-Status comparison_list(Pool *pool, const Plan *plan, const Summary *reference,
-                       Comparison *comparison) {
-    *comparison = (Comparison){.pool = pool, .reference = reference};
-    for (size_t call = 0; call < trial_calls(plan); call++) {
-        for (size_t i = 0; i < plan->tensor_count; i++) {
-            if (plan->tensors[i].role != ROLE_OUTPUT) continue;
-            APPEND(pool, comparison->items, comparison->count,
-                   (Compared){&plan->tensors[i], call, 0});
-        }
-    }
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        const Compared item = {.tensor = &plan->tensors[i]};
-        if (plan->regions[item.tensor->region].kind != REGION_STATE) continue;
-        APPEND(pool, comparison->items, comparison->count, item);
-    }
+static const Summary *first_of(const Compared *compared) {
+    return compared->results[SIDE_PLAIN][0];
+}
+
+Status comparison_start(Pool *pool, const Item *items, size_t count, Comparison *comparison) {
+    *comparison = (Comparison){.pool = pool, .count = count};
+    NEW(pool, comparison->items, count);
+    for (size_t i = 0; i < count; i++) comparison->items[i].item = &items[i];
     return STATUS_OK;
 }
 
-Status comparison_check_numbers(const Comparison *comparison) {
+static const Summary *find_equal(const Comparison *comparison, const Compared *compared,
+                                 const Summary *summary) {
+    for (Side side = 0; side < SIDE_COUNT; side++)
+        for (size_t run = 0; run < comparison->runs[side]; run++)
+            if (digest_equal(compared->results[side][run]->digest, summary->digest))
+                return compared->results[side][run];
+    return NULL;
+}
+
+Status comparison_add(Comparison *comparison, Side side, const Summary *result) {
     for (size_t i = 0; i < comparison->count; i++) {
-        const Compared item = comparison->items[i];
-        if (item.tensor->role == ROLE_PARAMETER && comparison->reference[i].has_nans)
-            return FAILURE(STATUS_INVALID,
-                           "'%s' has NaNs after the plain step, so a recording can't be verified; "
-                           "record from weights and inputs that train",
-                           item.tensor->name);
+        Compared *compared = &comparison->items[i];
+        const Summary *kept = find_equal(comparison, compared, &result[i]);
+        if (!kept) NEED(kept = pool_copy(comparison->pool, &result[i], sizeof *result));
+        compared->results[side][comparison->runs[side]] = kept;
     }
+    comparison->runs[side]++;
     return STATUS_OK;
 }
 
-void comparison_add(Comparison *comparison, const Summary *result) {
-    for (size_t i = 0; i < comparison->count; i++) {
-        Compared *item = &comparison->items[i];
-        item->gap = fmax(item->gap, summary_distance(&comparison->reference[i], &result[i]));
-    }
+static bool varies(const Comparison *comparison, const Compared *compared, Side side) {
+    for (size_t run = 1; run < comparison->runs[side]; run++)
+        if (compared->results[side][run] != compared->results[side][0]) return true;
+    return false;
 }
 
 bool comparison_is_exact(const Comparison *comparison) {
     for (size_t i = 0; i < comparison->count; i++)
-        if (comparison->items[i].gap != 0) return false;
+        if (varies(comparison, &comparison->items[i], SIDE_PLAIN)) return false;
     return true;
+}
+
+// Starts the failure's message.
+static void name_item(const Item *item, size_t tier) {
+    if (item->kind == ITEM_OUTPUT || item->kind == ITEM_CUT)
+        failure_set(0, "%s'%s' of call %zu", item->kind == ITEM_OUTPUT ? "output " : "", item->name,
+                    item->call + 1);
+    else
+        failure_set(0, "'%s'", item->name);
+    if (tier) failure_append(", without its huge elements,");
+}
+
+Status comparison_check_numbers(const Comparison *comparison) {
+    for (size_t i = 0; i < comparison->count; i++) {
+        const Compared *compared = &comparison->items[i];
+        if (compared->item->kind == ITEM_PARAMETER && first_of(compared)->has_nans)
+            return FAILURE(STATUS_INVALID,
+                           "'%s' has NaNs after the plain step, so a recording can't be verified; "
+                           "record from weights and inputs that train",
+                           compared->item->name);
+    }
+    return STATUS_OK;
+}
+
+Status comparison_check_finite(const Comparison *comparison) {
+    static const char *const causes[SIDE_COUNT] = {
+        [SIDE_PLAIN] = " is finite in one run of the plain step and not in another",
+        [SIDE_REPLAY] = " has a NaN or an infinity in only one of them, as when memory is read "
+                        "before it is written"};
+    for (size_t i = 0; i < comparison->count; i++) {
+        const Compared *compared = &comparison->items[i];
+        for (Side side = 0; side < SIDE_COUNT; side++) {
+            for (size_t run = 0; run < comparison->runs[side]; run++) {
+                if (isfinite(summary_distance(first_of(compared), compared->results[side][run], 0)))
+                    continue;
+                name_item(compared->item, 0);
+                failure_append("%s", causes[side]);
+                return STATUS_INVALID;
+            }
+        }
+    }
+    return STATUS_OK;
 }
 
 static int ascending(const void *left, const void *right) {
@@ -66,86 +109,154 @@ static int ascending(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-static Status typical_gap(const Comparison *comparison, Role role, double *typical) {
-    double *gaps = NULL;
+// Of the distances between the runs of one side, pair by pair.
+typedef struct {
+    double least, median, widest;
+} Gaps;
+
+static Gaps gaps_of(const Comparison *comparison, const Compared *compared, Side side,
+                    size_t tier) {
+    double distances[COMPARISON_RUNS_MAX * COMPARISON_RUNS_MAX / 2];
     size_t count = 0;
+    if (!varies(comparison, compared, side)) return (Gaps){0};
+    for (size_t a = 1; a < comparison->runs[side]; a++)
+        for (size_t b = 0; b < a; b++)
+            distances[count++] =
+                summary_distance(compared->results[side][a], compared->results[side][b], tier);
+    qsort(distances, count, sizeof *distances, ascending);
+    return (Gaps){distances[0], distances[count / 2], distances[count - 1]};
+}
+
+// Over the items of a kind that vary on that side, the medians of their gaps relative to their
+// norms. `least` is not set.
+static Status typical_gaps(const Comparison *comparison, ItemKind kind, Side side, Gaps *typical) {
+    double *medians, *widests;
+    size_t count = 0;
+    NEW(comparison->pool, medians, comparison->count);
+    NEW(comparison->pool, widests, comparison->count);
     for (size_t i = 0; i < comparison->count; i++) {
-        const Compared *item = &comparison->items[i];
-        const double size = item->tensor->role == role && item->gap > 0
-                                ? summary_norm(&comparison->reference[i])
-                                : 0;
-        if (size > 0) APPEND(comparison->pool, gaps, count, item->gap / size);
+        const Compared *compared = &comparison->items[i];
+        if (compared->item->kind != kind || !varies(comparison, compared, side)) continue;
+        const double norm = summary_norm(first_of(compared), 0);
+        if (norm == 0) continue;
+        const Gaps gaps = gaps_of(comparison, compared, side, 0);
+        medians[count] = gaps.median / norm;
+        widests[count++] = gaps.widest / norm;
     }
-    if (count) qsort(gaps, count, sizeof *gaps, ascending);
-    *typical = count ? gaps[(count - 1) / 2] : 0;
+    qsort(medians, count, sizeof *medians, ascending);
+    qsort(widests, count, sizeof *widests, ascending);
+    *typical = count ? (Gaps){0, medians[(count - 1) / 2], widests[(count - 1) / 2]} : (Gaps){0};
     return STATUS_OK;
 }
 
-static Status disagree(const Compared *item, double away, double allowed, bool is_deterministic) {
-    if (item->tensor->role == ROLE_OUTPUT)
-        failure_set(0, "output '%s' of call %zu", item->tensor->name, item->call + 1);
+// How far, relative to its norm, an item moves when its last bit or two go the other way. A whole
+// tensor of 16-bit numbers never does so by chance.
+static double last_bits(const Item *item) {
+    if (item->type == TYPE_F16) return item->bytes == 2 ? 0x1p-10 : 0;
+    if (item->type == TYPE_BF16) return item->bytes == 2 ? 0x1p-7 : 0;
+    return 2 * (item->type == TYPE_F32 || item->type == TYPE_C64 ? FLT_EPSILON : DBL_EPSILON);
+}
+
+// How far a replay may be from the nearest plain trial, in a step that doesn't repeat bit for bit.
+// `typical` is the relative gap of the item's kind.
+static double allowance(const Comparison *comparison, const Compared *compared, size_t tier,
+                        double typical) {
+    const Item *item = compared->item;
+    const double gap = gaps_of(comparison, compared, SIDE_PLAIN, tier).widest,
+                 norm = summary_norm(first_of(compared), tier);
+    double allowed = GAPS_ALLOWED * gap;
+    if (!is_float(item->type)) return allowed;
+    // A few trials can leave an item's own gap too narrow. One that repeats on both sides has none.
+    if (varies(comparison, compared, SIDE_PLAIN) || varies(comparison, compared, SIDE_REPLAY))
+        allowed = fmax(allowed, GAPS_ALLOWED * typical * norm);
+    if (item->kind == ITEM_OUTPUT || item->kind == ITEM_CUT)
+        allowed = fmax(allowed, fmin(sparse_rounding * norm, SPARSE_GAPS_ALLOWED * gap));
+    // A sum of values that vary, such as a gradient's norm, mostly repeats and now and then
+    // doesn't.
+    return item->kind == ITEM_PARAMETER ? allowed : fmax(allowed, last_bits(item) * norm);
+}
+
+// The distance from the plain trials that the nearest third of the replays are within.
+static double replays_away(const Comparison *comparison, const Compared *compared, size_t tier) {
+    double distances[COMPARISON_RUNS_MAX];
+    const size_t count = comparison->runs[SIDE_REPLAY];
+    for (size_t run = 0; run < count; run++) {
+        distances[run] = INFINITY;
+        for (size_t plain = 0; plain < comparison->runs[SIDE_PLAIN]; plain++)
+            distances[run] =
+                fmin(distances[run], summary_distance(compared->results[SIDE_PLAIN][plain],
+                                                      compared->results[SIDE_REPLAY][run], tier));
+    }
+    qsort(distances, count, sizeof *distances, ascending);
+    return distances[(count - 1) / 3];
+}
+
+static Status disagree(const Comparison *comparison, const Compared *compared, size_t tier,
+                       double away, double allowed) {
+    name_item(compared->item, tier);
+    if (!varies(comparison, compared, SIDE_PLAIN))
+        failure_append(" differs by %.3g, though the plain step repeats bit for bit%s", away,
+                       comparison_is_exact(comparison) ? "" : " there");
     else
-        failure_set(0, "'%s'", item->tensor->name);
-    if (isinf(item->gap))
-        failure_append(" is finite in one run of the plain step and not in another");
-    else if (isinf(away))
-        failure_append(" has a NaN or an infinity in only one of them, as when memory is read "
-                       "before it is written");
-    else if (is_deterministic)
-        failure_append(" differs by %.3g, though the plain step repeats bit for bit", away);
-    else
-        failure_append(" differs by %.3g, and the plain step's own gap allows %.3g (a narrow miss "
-                       "can be the GPU's rounding: record again, or use deterministic kernels)",
-                       away, allowed);
+        failure_append(" differs by %.3g or more in most of %zu replays, and the gap between %zu "
+                       "runs of the plain step allows %.3g",
+                       away, comparison->runs[SIDE_REPLAY], comparison->runs[SIDE_PLAIN], allowed);
     return STATUS_INVALID;
 }
 
-Status comparison_judge(const Comparison *comparison, const Summary *replayed) {
-    double typical[ROLE_COUNT];
-    const bool is_deterministic = comparison_is_exact(comparison);
-    for (Role role = 0; role < ROLE_COUNT; role++)
-        TRY(typical_gap(comparison, role, &typical[role]));
+Status comparison_judge(const Comparison *comparison) {
+    Gaps typical[ITEM_KIND_COUNT];
+    const bool is_exact = comparison_is_exact(comparison);
+    for (ItemKind kind = 0; kind < ITEM_KIND_COUNT; kind++)
+        TRY(typical_gaps(comparison, kind, SIDE_PLAIN, &typical[kind]));
     // A loss is one number, which rounding often leaves the same when the weights behind it aren't.
-    typical[ROLE_OUTPUT] = fmax(typical[ROLE_OUTPUT], typical[ROLE_PARAMETER]);
+    typical[ITEM_OUTPUT].widest = fmax(typical[ITEM_OUTPUT].widest, typical[ITEM_PARAMETER].widest);
     for (size_t i = 0; i < comparison->count; i++) {
-        const Compared *item = &comparison->items[i];
-        const double away = summary_distance(&comparison->reference[i], &replayed[i]);
-        if (away <= GAPS_ALLOWED * item->gap && isfinite(item->gap)) continue;
-        double allowed = GAPS_ALLOWED * item->gap;
-        if (is_float(item->tensor->type)) {
-            const double norm = summary_norm(&comparison->reference[i]);
-            allowed = fmax(allowed, GAPS_ALLOWED * (typical[item->tensor->role] * norm));
-            const double rounding = fmin(sparse_rounding * norm, SPARSE_GAPS_ALLOWED * item->gap);
-            if (item->tensor->role == ROLE_OUTPUT) allowed = fmax(allowed, rounding);
+        const Compared *compared = &comparison->items[i];
+        const double usual = typical[compared->item->kind].widest;
+        for (size_t tier = 0; tier < summary_tiers(first_of(compared)); tier++) {
+            const double away = replays_away(comparison, compared, tier);
+            if (away == 0) continue;
+            const double allowed = is_exact ? 0 : allowance(comparison, compared, tier, usual);
+            if (away > allowed) return disagree(comparison, compared, tier, away, allowed);
         }
-        if (away > allowed || !isfinite(allowed))
-            return disagree(item, away, allowed, is_deterministic);
     }
     return STATUS_OK;
 }
 
-Status comparison_check_gap(const Comparison *plain, const Comparison *replays) {
-    const char *name = NULL;
-    for (Role role = ROLE_PARAMETER; role <= ROLE_STATE; role++) {
-        double of_plain, of_replays;
-        TRY(typical_gap(plain, role, &of_plain));
-        TRY(typical_gap(replays, role, &of_replays));
-        for (size_t i = 0;
-             of_plain > fmax(GAP_RATIO_MAX * of_replays, state_rounding) && i < plain->count; i++)
-            if (plain->items[i].tensor->role == role && plain->items[i].gap > 0)
-                name = plain->items[i].tensor->name;
+static Status host_made(const Item *item, size_t tier) {
+    failure_set(0, "'%s'%s differs between runs of the plain step far more than between replays",
+                item->name, tier ? ", without its huge elements," : "");
+    return STATUS_INVALID;
+}
+
+// A counter parts every pair of plain trials, and a value that goes round parts most pairs. The
+// GPU's rounding can part a few, so the widest gap alone shows nothing.
+static Status check_item_gap(const Comparison *comparison, const Compared *compared, size_t tier) {
+    const Gaps plain = gaps_of(comparison, compared, SIDE_PLAIN, tier);
+    const double norm = summary_norm(first_of(compared), tier),
+                 shared = GAP_RATIO_MAX * gaps_of(comparison, compared, SIDE_REPLAY, tier).widest;
+    if (plain.least > fmax(shared, state_rounding * norm)) return host_made(compared->item, tier);
+    if (compared->item->kind == ITEM_OUTPUT && plain.median > fmax(shared, output_rounding * norm))
+        return host_made(compared->item, tier);
+    return STATUS_OK;
+}
+
+Status comparison_check_gap(const Comparison *comparison) {
+    bool is_suspect[ITEM_KIND_COUNT];
+    for (ItemKind kind = 0; kind < ITEM_KIND_COUNT; kind++) {
+        Gaps plain, replays;
+        TRY(typical_gaps(comparison, kind, SIDE_PLAIN, &plain));
+        TRY(typical_gaps(comparison, kind, SIDE_REPLAY, &replays));
+        is_suspect[kind] = kind != ITEM_OUTPUT &&
+                           plain.median > fmax(GAP_RATIO_MAX * replays.widest, state_rounding);
     }
-    for (size_t i = 0; i < plain->count; i++) {
-        const Compared *item = &plain->items[i];
-        // Indices can jump on a tie that rounding breaks.
-        const bool is_judged = item->tensor->role == ROLE_OUTPUT &&
-                               (is_float(item->tensor->type) || comparison_is_exact(replays));
-        if (is_judged && item->gap > fmax(GAP_RATIO_MAX * replays->items[i].gap,
-                                          output_rounding * summary_norm(&plain->reference[i])))
-            name = item->tensor->name;
+    for (size_t i = 0; i < comparison->count; i++) {
+        const Compared *compared = &comparison->items[i];
+        if (!varies(comparison, compared, SIDE_PLAIN)) continue;
+        if (is_suspect[compared->item->kind]) return host_made(compared->item, 0);
+        for (size_t tier = 0; tier < summary_tiers(first_of(compared)); tier++)
+            TRY(check_item_gap(comparison, compared, tier));
     }
-    if (!name) return STATUS_OK;
-    return FAILURE(STATUS_INVALID,
-                   "'%s' differs between runs of the plain step far more than between replays",
-                   name);
+    return STATUS_OK;
 }

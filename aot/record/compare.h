@@ -1,38 +1,48 @@
-// Whether a replay's result is the plain step's.
+// Whether the replays' results are the plain step's.
+//
+// Where a step doesn't repeat bit for bit, one run can land far from the others by chance, and on
+// another tensor each time. A fault moves the same tensor in every replay. So each item is judged
+// by itself, over all the runs of both sides. Each check fails with STATUS_INVALID.
 #ifndef AOT_RECORD_COMPARE_H
 #define AOT_RECORD_COMPARE_H
 
 #include "aot/record/trial.h"
 
-// A state tensor, or an output of one call.
+enum { COMPARISON_RUNS_MAX = 24 };
+
+typedef enum { SIDE_PLAIN, SIDE_REPLAY, SIDE_COUNT } Side;
+
 typedef struct {
-    const Tensor *tensor;
-    size_t call;
-    double gap; // the furthest that a trial has been from the first, in Euclidean distance
+    const Item *item;
+    const Summary *results[SIDE_COUNT][COMPARISON_RUNS_MAX]; // equal ones are the same pointer
 } Compared;
 
 typedef struct {
     Pool *pool;
-    const Summary *reference; // the first trial's result
     Compared *items;
     size_t count;
+    size_t runs[SIDE_COUNT]; // setting one to 0 forgets that side's
 } Comparison;
 
-Status comparison_list(Pool *pool, const Plan *plan, const Summary *reference,
-                       Comparison *comparison);
-// Fails if the plain step has made a parameter NaN, since then a wrong replay would agree with it.
-Status comparison_check_numbers(const Comparison *comparison);
-void comparison_add(Comparison *comparison, const Summary *result);
+Status comparison_start(Pool *pool, const Item *items, size_t count, Comparison *comparison);
+// Keeps a copy of each summary that is new.
+Status comparison_add(Comparison *comparison, Side side, const Summary *result);
+// Whether the plain trials agree bit for bit.
 bool comparison_is_exact(const Comparison *comparison);
 
-// If the plain trials agree bit for bit, so must the replay. Otherwise each tensor may be three
-// times its gap away. A few trials can leave a tensor's own gap at zero by luck, so it counts as at
-// least the median relative gap of the tensors of its role that have one. An output with a gap of
-// its own may also be away by rounding. Disagreement is STATUS_INVALID.
-Status comparison_judge(const Comparison *comparison, const Summary *replayed);
+// Fails if the plain step has made a parameter NaN, since then a wrong replay would agree with it.
+Status comparison_check_numbers(const Comparison *comparison);
+// Fails if the runs don't all have their infinities and NaNs in the same places. That is no
+// rounding, so more runs can't mend it.
+Status comparison_check_finite(const Comparison *comparison);
+
+// Fails if, in some item and tier, over two thirds of the replays are far from every plain trial.
+// If the plain trials agree bit for bit, any difference is far. Otherwise it is three times the
+// item's gap, the widest distance between two plain trials, or more where that can be too narrow.
+Status comparison_judge(const Comparison *comparison);
 
 // A gap is only an excuse if the GPU makes it, and then replays have one like it. One that the host
 // makes, with a counter that no trial resets, would otherwise be wide enough to pass anything.
-Status comparison_check_gap(const Comparison *plain, const Comparison *replays);
+Status comparison_check_gap(const Comparison *comparison);
 
 #endif

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "aot/record/allocator.h"
-#include "aot/record/marks.h"
+#include "aot/record/cuts.h"
 #include "aot/record/regions.h"
 #include "aot/record/state.h"
 #include "aot/record/transfer.h"
@@ -30,6 +30,7 @@ struct megaaot_recording {
     Plan plan;
     Capture capture;
     Marks marks;
+    Cuts cuts;
     Offered *offered;
     size_t offered_count;
 };
@@ -284,9 +285,18 @@ megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_s
     return recording ? remember(recording, add_mark(recording, NULL, 0, stream)) : NULL_ARGUMENT();
 }
 
+megaaot_status megaaot_mark_cut(megaaot_recording *recording, const megaaot_tensor *tensors,
+                                size_t count, size_t tensor_size, struct CUstream_st *stream) {
+    if (!recording || !tensors) return remember(recording, (Status)NULL_ARGUMENT());
+    return remember(recording, cuts_mark(&recording->cuts, &recording->marks, recording->arena,
+                                         tensors, count, tensor_size, stream));
+}
+
 static Status add_graph(megaaot_recording *recording, const char *name, CUgraph graph) {
     TRY(usable(recording, name && name[0] && graph));
     TRY(capture_graph(&recording->capture, name, graph));
+    const Graph *added = &recording->plan.graphs[recording->plan.graph_count - 1];
+    TRY(cuts_place(&recording->cuts, &recording->marks, added->name, graph));
     return marks_splice(&recording->marks, &recording->pool, &recording->plan);
 }
 
@@ -405,6 +415,7 @@ static Status finish(megaaot_recording *recording, megaaot_call_function *make_i
                                  .arena = recording->arena->live,
                                  .plan = &found.bundle.plan,
                                  .pruning = &pruning,
+                                 .cuts = &recording->cuts,
                                  .initial_state = &recording->initial_state,
                                  .make_inputs = make_inputs,
                                  .run_plain = run_plain,

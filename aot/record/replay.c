@@ -28,10 +28,25 @@ typedef struct {
     SavedFailure failure;
 } Report;
 
+static void code_cut_tensor(Codec *codec, CutTensor *tensor) {
+    codec_string(codec, &tensor->name);
+    codec_u32(codec, &tensor->type);
+    codec_u64(codec, &tensor->address);
+    codec_u64(codec, &tensor->bytes);
+}
+
+static void code_cut(Codec *codec, Cut *cut) {
+    codec_string(codec, &cut->graph);
+    codec_u32(codec, &cut->position);
+    CODEC_LIST(codec, cut->tensors, cut->tensor_count, code_cut_tensor);
+}
+
 static void code_job(Codec *codec, ReplayJob *job) {
     codec_raw(codec, &job->key, sizeof job->key);
     CODEC_LIST(codec, job->parts, job->part_count, codec_bytes);
     CODEC_LIST(codec, job->graphs, job->graph_count, codec_string);
+    CODEC_LIST(codec, job->cuts, job->cut_count, code_cut);
+    codec_u32(codec, &job->trial_count);
     codec_u32(codec, &job->ordinal);
 }
 
@@ -128,16 +143,34 @@ Status replay_in_child(Pool *pool, const Settings *settings, ReplayJob job, Repl
     return status;
 }
 
-static Status launch(void *context, const Trial *trial, size_t call) {
+// Each graph is launched in parts, from one cut to the next.
+static Status split_at_cuts(Pool *pool, const ReplayJob *job, Program *program) {
+    for (size_t graph = 0; graph < program->plan->graph_count; graph++) {
+        uint32_t *positions = NULL;
+        size_t count = 0;
+        for (size_t i = 0; i < job->cut_count; i++)
+            if (strcmp(job->cuts[i].graph, program->plan->graphs[graph].name) == 0)
+                APPEND(pool, positions, count, job->cuts[i].position);
+        TRY(program_split(pool, program, graph, positions, count));
+    }
+    return STATUS_OK;
+}
+
+static Status launch(void *context, Trial *trial, size_t call) {
     Program *program = context;
     size_t graph;
     TRY(trial_load_inputs(trial, call));
     for (size_t i = 0; i < trial->plan->tensor_count; i++)
         TRY(program_write(program, i, (const void *)program->memory.tensors[i], NULL));
     TRY(plan_find_graph(trial->plan, trial->graphs[call % trial->plan->graph_count], &graph));
-    TRY(program_launch(program, graph, NULL));
-    // A fault here is the recording's, not the machine's.
-    return device_synchronise(trial->device) ? STATUS_INVALID : STATUS_OK;
+    for (size_t part = 0;; part++) {
+        TRY(program_launch_block(program, graph, part, NULL));
+        // A fault here is the recording's, not the machine's.
+        if (device_synchronise(trial->device)) return STATUS_INVALID;
+        const Cut *cut = trial_next_cut(trial);
+        if (!cut) return STATUS_OK;
+        TRY(trial_cut(trial, cut));
+    }
 }
 
 // A constant that changes is state that no checkpoint and no other process would have.
@@ -176,16 +209,24 @@ static Status replay(Pool *pool, const Sheet *sheets, Bundle *bundle, Program *p
     // The plain step made no collective call either.
     TRY(program_prepare(pool, &device, bundle, NULL, 0, &(Communicators){.is_alone = true},
                         program));
+    TRY(split_at_cuts(pool, &job, program));
     TRY(program_build(program));
+    Trial trial = {.device = &device,
+                   .plan = &bundle->plan,
+                   .graphs = job.graphs,
+                   .cuts = job.cuts,
+                   .cut_count = job.cut_count,
+                   .initial_state = sheets[SHEET_STATE].data,
+                   .inputs = sheets[SHEET_INPUTS].data,
+                   .scratch_bytes = program->memory.arena->scratch.bytes};
+    TRY(trial_list_items(pool, &trial));
     program->has_seed = true;
     program->seed = TRIAL_SEED;
-    const Trial trial = {&device,
-                         &bundle->plan,
-                         job.graphs,
-                         sheets[SHEET_STATE].data,
-                         sheets[SHEET_INPUTS].data,
-                         program->memory.arena->scratch.bytes};
-    TRY(trial_run(&trial, launch, program, (Summary *)sheets[SHEET_RESULT].data));
+    for (size_t i = 0; i < job.trial_count; i++) {
+        program->offset = 0;
+        TRY(trial_run(&trial, launch, program, false,
+                      (Summary *)sheets[SHEET_RESULT].data + i * trial.item_count));
+    }
     return check_constants(pool, program);
 }
 

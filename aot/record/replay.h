@@ -1,4 +1,4 @@
-// A trial of a recording in a fresh process, which has none of the recorder's memory or modules.
+// Trials of a recording in a fresh process, which has none of the recorder's memory or modules.
 // Scanning arguments can't prove that a graph stays inside its arena; running it there does.
 #ifndef AOT_RECORD_REPLAY_H
 #define AOT_RECORD_REPLAY_H
@@ -12,9 +12,13 @@ typedef struct {
     size_t part_count;
     const char **graphs; // in the order of their calls
     size_t graph_count;
+    Cut *cuts;
+    size_t cut_count;
+    uint32_t trial_count;
     uint32_t ordinal; // of the GPU
 } ReplayJob;
 
+// `result` has a place for each trial, which must hold the first plain trial's result.
 typedef struct {
     const Sheet *state, *inputs, *result;
 } ReplaySheets;

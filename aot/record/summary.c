@@ -6,6 +6,12 @@
 
 enum { SIGN_OFFSETS = 4096 };
 
+// These count powers of two. Elements are huge if they are HUGE_GAP above all the others, or
+// HUGE_SPREAD above the median. ONE is the exponent of 1.0.
+enum { HUGE_GAP = 7, HUGE_SPREAD = 10, ONE = 1023, NON_FINITE = 2047 };
+// Fewer elements than this, far below the rest, are the tail that any tensor has.
+enum { STRAYS = 8 };
+
 static double signs[SIGN_OFFSETS + SUMMARY_BUCKETS];
 
 static uint64_t scramble(uint64_t number) {
@@ -75,48 +81,129 @@ static void take_out_non_finite(Summary *summary, Values *block) {
     }
 }
 
+// Reads the block that starts at byte `at`, padded with zeros. Returns the count of its elements.
+static size_t read_block(Type type, Bytes values, size_t at, Values *block) {
+    const size_t whole = (size_t)SUMMARY_BUCKETS * type_size(type),
+                 size = values.size - at < whole ? values.size - at : whole;
+    Values raw;
+    memcpy(raw.bytes, values.data + at, size);
+    memset(raw.bytes + size, 0, whole - size);
+    to_doubles(type, &raw, block);
+    return size / type_size(type);
+}
+
+// A complex number counts as two real ones.
+static Type real_type(Type type) {
+    return type == TYPE_C64 ? TYPE_F32 : type == TYPE_C128 ? TYPE_F64 : type;
+}
+
+void census_add(Census *census, Type type, Bytes values) {
+    type = real_type(type);
+    Values block;
+    for (size_t at = 0; at < values.size; at += (size_t)SUMMARY_BUCKETS * type_size(type)) {
+        const size_t count = read_block(type, values, at, &block);
+        for (size_t i = 0; i < count; i++) census->counts[block.longs[i] >> 52 & NON_FINITE]++;
+    }
+}
+
+// Of the elements with exponents from 1 to *top, leaves the huge ones out, and lowers *top to the
+// highest of the rest. Returns the limit between them, or 0 if none is huge.
+static double next_limit(const uint64_t *counts, int *top) {
+    uint64_t total = 0, below = 0;
+    int median = 0, above = 0;
+    for (int exponent = 1; exponent <= *top; exponent++) total += counts[exponent];
+    while (2 * below < total) below += counts[++median];
+    below = total;
+    for (int exponent = *top; exponent > 0; below -= counts[exponent--]) {
+        if (!counts[exponent]) continue;
+        const bool is_rest = below >= STRAYS || 2 * below >= total || above >= ONE + HUGE_SPREAD;
+        const bool has_gap = above - exponent >= HUGE_GAP && is_rest;
+        if (has_gap || (above > median + HUGE_SPREAD && exponent <= median + HUGE_SPREAD)) {
+            *top = exponent;
+            return ldexp(1, (has_gap ? above - 3 : exponent + 1) - ONE);
+        }
+        above = exponent;
+    }
+    return 0;
+}
+
+TierLimits census_limits(const Census *census) {
+    Census counted = *census;
+    int lowest = 1, top = NON_FINITE - 1;
+    while (lowest < top && !counted.counts[lowest]) lowest++;
+    // Zeros have no size, but beside large numbers alone, as in an additive mask, they are the
+    // rest.
+    if (lowest > ONE) counted.counts[ONE] = counted.counts[0];
+    TierLimits limits = {{0}};
+    for (size_t tier = 1; tier < SUMMARY_TIERS; tier++)
+        limits.of_tier[tier] = next_limit(counted.counts, &top);
+    return limits;
+}
+
+// With a sharp limit, an element beside it would come and go with rounding.
+static void fade(double *restrict block, double limit) {
+    for (size_t i = 0; i < SUMMARY_BUCKETS; i++) {
+        const double size = fabs(block[i]), left = 2 * limit - size;
+        const double least = size < left ? size : left;
+        block[i] = copysign((least + fabs(least)) / 2, block[i]);
+    }
+}
+
 // Each block is turned, or a difference in one column of a matrix would all fall in one bucket,
-// and flipped, or the table's slight excess of one sign would add up.
-static void add_block(Summary *summary, const double *restrict block) {
-    const uint64_t choice = scramble(summary->blocks++);
-    double *restrict sums = summary->sums + choice % SUMMARY_BUCKETS;
+// and flipped, or the table's slight excess of one sign would add up. `turned` has room for a block
+// at any turn, and its second half is folded onto its first at the end.
+static void add_block(double *restrict turned, uint64_t choice, const double *restrict block) {
+    double *restrict sums = turned + choice % SUMMARY_BUCKETS;
     const double *sign = signs + choice / SUMMARY_BUCKETS % SIGN_OFFSETS;
     const double flip = choice >> 63 ? -1 : 1;
     for (size_t i = 0; i < SUMMARY_BUCKETS; i++) sums[i] += flip * sign[i] * block[i];
 }
 
+Digest summary_next_digest(Digest digest, Bytes values) {
+    const Digest chain[] = {digest, digest_of(values)};
+    return digest_of((Bytes){(const uint8_t *)chain, sizeof chain});
+}
+
+size_t summary_tiers(const Summary *summary) {
+    size_t count = 1;
+    while (count < SUMMARY_TIERS && summary->limits.of_tier[count] > 0) count++;
+    return count;
+}
+
 void summary_add(Summary *summary, Type type, Bytes values) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, make_signs);
-    const Digest chain[] = {summary->digest, digest_of(values)};
-    summary->digest = digest_of((Bytes){(const uint8_t *)chain, sizeof chain});
-    // A complex number counts as two real ones.
-    type = type == TYPE_C64 ? TYPE_F32 : type == TYPE_C128 ? TYPE_F64 : type;
-    const size_t block_bytes = (size_t)SUMMARY_BUCKETS * type_size(type);
-    Values raw, block;
-    for (size_t at = 0; at < values.size; at += block_bytes) {
-        const size_t size = values.size - at < block_bytes ? values.size - at : block_bytes;
-        memcpy(raw.bytes, values.data + at, size);
-        memset(raw.bytes + size, 0, block_bytes - size);
-        to_doubles(type, &raw, &block);
+    summary->digest = summary_next_digest(summary->digest, values);
+    type = real_type(type);
+    const size_t tiers = summary_tiers(summary);
+    double turned[SUMMARY_TIERS][2 * SUMMARY_BUCKETS] = {{0}};
+    Values block;
+    for (size_t at = 0; at < values.size; at += (size_t)SUMMARY_BUCKETS * type_size(type)) {
+        read_block(type, values, at, &block);
         take_out_non_finite(summary, &block);
-        add_block(summary, block.doubles);
+        const uint64_t choice = scramble(summary->blocks++);
+        add_block(turned[0], choice, block.doubles);
+        for (size_t tier = 1; tier < tiers; tier++) {
+            Values faded = block;
+            fade(faded.doubles, summary->limits.of_tier[tier]);
+            add_block(turned[tier], choice, faded.doubles);
+        }
     }
+    for (size_t tier = 0; tier < tiers; tier++)
+        for (size_t i = 0; i < SUMMARY_BUCKETS; i++)
+            summary->sums[tier][i] += turned[tier][i] + turned[tier][i + SUMMARY_BUCKETS];
 }
 
-static double bucket(const Summary *summary, size_t index) {
-    return summary->sums[index] + summary->sums[index + SUMMARY_BUCKETS];
-}
-
-double summary_distance(const Summary *a, const Summary *b) {
+double summary_distance(const Summary *a, const Summary *b, size_t tier) {
     if (digest_equal(a->digest, b->digest)) return 0;
     double sum = 0;
-    for (size_t i = 0; i < SUMMARY_BUCKETS; i++) sum += pow(bucket(a, i) - bucket(b, i), 2);
-    return a->non_finite == b->non_finite && isfinite(sum) ? fmax(sqrt(sum), 1e-300) : INFINITY;
+    for (size_t i = 0; i < SUMMARY_BUCKETS; i++) sum += pow(a->sums[tier][i] - b->sums[tier][i], 2);
+    if (a->non_finite != b->non_finite || !isfinite(sum)) return INFINITY;
+    return fmax(sqrt(sum), tier ? 0 : 1e-300);
 }
 
-double summary_norm(const Summary *summary) {
+double summary_norm(const Summary *summary, size_t tier) {
     double sum = 0;
-    for (size_t i = 0; i < SUMMARY_BUCKETS; i++) sum += pow(bucket(summary, i), 2);
+    for (size_t i = 0; i < SUMMARY_BUCKETS; i++) sum += pow(summary->sums[tier][i], 2);
     return sqrt(sum);
 }

@@ -1,15 +1,21 @@
 #include "aot/record/trial.h"
 
 #include <errno.h>
+#include <math.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "aot/record/noise.h"
 #include "aot/record/state.h"
 #include "aot/record/transfer.h"
 
 // As a float of any width this is a NaN, and as an index it is out of bounds.
 enum { POISON = 0xff };
+
+// The size of the noise for a tensor of zeros.
+static const double noise_for_zeros = 1e-3;
 
 // One byte more is mapped, because a mapping can't be empty.
 Status sheet_open(int descriptor, Sheet *sheet) {
@@ -52,14 +58,6 @@ uint64_t trial_role_bytes(const Plan *plan, Role role) {
     return total;
 }
 
-uint64_t trial_result_bytes(const Plan *plan) {
-    size_t count = 0;
-    for (const Tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count;
-         tensor++)
-        count += tensor->role == ROLE_OUTPUT ? trial_calls(plan) : tensor->region == STATE_REGION;
-    return count * sizeof(Summary);
-}
-
 static CUdeviceptr address_of(const Plan *plan, const Tensor *tensor) {
     return plan->regions[tensor->region].address + tensor->offset;
 }
@@ -88,54 +86,185 @@ Status trial_load_inputs(const Trial *trial, size_t call) {
     return move_inputs(trial, false, call);
 }
 
+static bool is_of_call(const Trial *trial, const Cut *cut, size_t call) {
+    return strcmp(cut->graph, trial->graphs[call % trial->plan->graph_count]) == 0;
+}
+
+static Status list_tensor(Pool *pool, Trial *trial, const Tensor *tensor, ItemKind kind,
+                          size_t call) {
+    APPEND(pool, trial->items, trial->item_count,
+           (Item){tensor->name, kind, tensor->type, call, address_of(trial->plan, tensor),
+                  tensor_bytes(tensor)});
+    return STATUS_OK;
+}
+
+static Status list_cut(Pool *pool, Trial *trial, const Cut *cut, size_t call) {
+    for (const CutTensor *one = cut->tensors; one < cut->tensors + cut->tensor_count; one++)
+        if (one->address)
+            APPEND(pool, trial->items, trial->item_count,
+                   (Item){one->name, ITEM_CUT, one->type, call, one->address, one->bytes});
+    return STATUS_OK;
+}
+
+Status trial_list_items(Pool *pool, Trial *trial) {
+    const Plan *plan = trial->plan;
+    const Tensor *end = plan->tensors + plan->tensor_count;
+    for (size_t call = 0; call < trial_calls(plan); call++) {
+        for (size_t i = 0; i < trial->cut_count; i++)
+            if (is_of_call(trial, &trial->cuts[i], call))
+                TRY(list_cut(pool, trial, &trial->cuts[i], call));
+        for (const Tensor *tensor = plan->tensors; tensor < end; tensor++)
+            if (tensor->role == ROLE_OUTPUT)
+                TRY(list_tensor(pool, trial, tensor, ITEM_OUTPUT, call));
+    }
+    for (const Tensor *tensor = plan->tensors; tensor < end; tensor++)
+        if (tensor->region == STATE_REGION)
+            TRY(list_tensor(pool, trial, tensor,
+                            tensor->role == ROLE_PARAMETER ? ITEM_PARAMETER : ITEM_STATE,
+                            trial_calls(plan)));
+    return STATUS_OK;
+}
+
+// The work on the next items, which is shared out among threads.
 typedef struct {
     const Trial *trial;
-    const Tensor **tensors;
-    Summary *summaries;
+    const uint64_t *addresses; // for each, if they aren't the recording's
 } Summing;
 
-static Status summarise_one(void *context, size_t index, uint8_t *buffer) {
-    const Summing *summing = context;
-    const Tensor *tensor = summing->tensors[index];
-    const CUdeviceptr address = address_of(summing->trial->plan, tensor);
-    Summary *summary = &summing->summaries[index];
-    *summary = (Summary){0};
-    for (uint64_t done = 0, bytes = tensor_bytes(tensor); done < bytes; done += TRANSFER_BYTES) {
-        const size_t size = bytes - done < TRANSFER_BYTES ? bytes - done : TRANSFER_BYTES;
-        TRY(CUDA(&summing->trial->device->driver, cuMemcpyDtoH, buffer, address + done, size));
-        summary_add(summary, tensor->type, (Bytes){buffer, size});
+typedef enum { READ_CENSUS, READ_DIGEST, READ_SUMMARY } Reading;
+
+static size_t piece_at(const Item *item, uint64_t done) {
+    return item->bytes - done < TRANSFER_BYTES ? item->bytes - done : TRANSFER_BYTES;
+}
+
+static Status read_item(const Trial *trial, const Item *item, uint8_t *buffer, Reading reading,
+                        void *into) {
+    for (uint64_t done = 0; done < item->bytes; done += TRANSFER_BYTES) {
+        const Bytes piece = {buffer, piece_at(item, done)};
+        TRY(CUDA(&trial->device->driver, cuMemcpyDtoH, buffer, item->address + done, piece.size));
+        if (reading == READ_CENSUS) census_add(into, item->type, piece);
+        if (reading == READ_DIGEST) *(Digest *)into = summary_next_digest(*(Digest *)into, piece);
+        if (reading == READ_SUMMARY) summary_add(into, item->type, piece);
     }
     return STATUS_OK;
 }
 
-// Of the outputs, or else of the state. Moves `result` past them.
-static Status summarise(const Trial *trial, bool outputs, Summary **result) {
-    const Plan *plan = trial->plan;
+static Status summarise(const Trial *trial, const Item *item, uint8_t *buffer, Summary *summary) {
+    TierLimits limits = summary->limits;
+    if (trial->is_first) {
+        Census census = {{0}};
+        TRY(read_item(trial, item, buffer, READ_CENSUS, &census));
+        limits = census_limits(&census);
+    } else if (item->kind != ITEM_CUT) {
+        // Most of these repeat bit for bit, and then the first trial's summary can stay.
+        Digest digest = {{0}};
+        TRY(read_item(trial, item, buffer, READ_DIGEST, &digest));
+        if (digest_equal(digest, summary->digest)) return STATUS_OK;
+    }
+    *summary = (Summary){.limits = limits};
+    return read_item(trial, item, buffer, READ_SUMMARY, summary);
+}
+
+// Noise is as large as the first trial's values, so that the update is as large as a real one. This
+// is 0 if those weren't finite: an overflow must reach the update, which may skip it or be spoilt.
+static double noise_size(const Item *item, const Summary *first) {
+    const uint64_t count = item->bytes / type_size(item->type);
+    const double norm = summary_norm(first, 0);
+    if (first->non_finite || !isfinite(norm)) return 0;
+    return norm > 0 ? norm / sqrt((double)count) : noise_for_zeros;
+}
+
+static Status handle_item(void *context, size_t index, uint8_t *buffer) {
+    const Summing *summing = context;
+    const Trial *trial = summing->trial;
+    const size_t number = trial->next_item + index;
+    Item item = trial->items[number];
+    Summary *summary = &trial->result[number];
+    if (item.kind != ITEM_CUT) return summarise(trial, &item, buffer, summary);
+    item.address = summing->addresses[index];
+    double size = trial->is_first ? 0 : noise_size(&item, summary);
+    TRY(summarise(trial, &item, buffer, summary));
+    if (trial->is_first) size = noise_size(&item, summary);
+    for (uint64_t done = 0; size > 0 && done < item.bytes; done += TRANSFER_BYTES) {
+        noise_fill(buffer, piece_at(&item, done), item.type, size,
+                   (uint64_t)number << 32 | done / TRANSFER_BYTES);
+        TRY(CUDA(&trial->device->driver, cuMemcpyHtoD, item.address + done, buffer,
+                 piece_at(&item, done)));
+    }
+    return STATUS_OK;
+}
+
+static Status handle_items(Trial *trial, size_t count, const uint64_t *addresses) {
+    TRY(transfer_each(trial->device, count, handle_item, &(Summing){trial, addresses}));
+    trial->next_item += count;
+    return STATUS_OK;
+}
+
+const Cut *trial_next_cut(const Trial *trial) {
+    for (size_t i = trial->next_cut; i < trial->cut_count; i++)
+        if (is_of_call(trial, &trial->cuts[i], trial->call)) return &trial->cuts[i];
+    return NULL;
+}
+
+static Status other_cuts(const Trial *trial, const char *who, const Cut *cut) {
+    return FAILURE(
+        STATUS_INVALID,
+        "the recording doesn't do what the plain step does: in call %zu, %s has a cut "
+        "before the update of '%s' that the other doesn't have; make the step update the "
+        "same parameters at every call, captured or not",
+        trial->call + 1, who, cut->tensor_count ? cut->tensors[0].name : "");
+}
+
+static bool is_same_cut(const Cut *a, const Cut *b) {
+    if (a->tensor_count != b->tensor_count) return false;
+    for (size_t i = 0; i < a->tensor_count; i++)
+        if (strcmp(a->tensors[i].name, b->tensors[i].name) != 0 ||
+            a->tensors[i].type != b->tensors[i].type || a->tensors[i].bytes != b->tensors[i].bytes)
+            return false;
+    return true;
+}
+
+Status trial_cut(Trial *trial, const Cut *reached) {
+    const Cut *expected = trial_next_cut(trial);
+    if (!expected || !is_same_cut(expected, reached))
+        return other_cuts(trial, "the plain step", reached);
+    trial->next_cut = (size_t)(expected - trial->cuts) + 1;
     Pool pool = {0};
-    Summing summing = {.trial = trial, .summaries = *result};
+    uint64_t *addresses;
     size_t count = 0;
-    NEW(&pool, summing.tensors, plan->tensor_count);
-    for (const Tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count;
-         tensor++)
-        if (outputs ? tensor->role == ROLE_OUTPUT : tensor->region == STATE_REGION)
-            summing.tensors[count++] = tensor;
-    const Status status = transfer_each(trial->device, count, summarise_one, &summing);
+    NEW(&pool, addresses, reached->tensor_count);
+    for (size_t i = 0; i < reached->tensor_count; i++)
+        if (expected->tensors[i].address) addresses[count++] = reached->tensors[i].address;
+    const Status status = handle_items(trial, count, addresses);
     pool_free(&pool);
-    *result += count;
     return status;
 }
 
-Status trial_run(const Trial *trial, TrialCall *make_call, void *context, Summary *result) {
+// The outputs of the call in progress, or after the last call the state.
+static Status handle_rest(Trial *trial) {
+    size_t end = trial->next_item;
+    while (end < trial->item_count && trial->items[end].call == trial->call) end++;
+    return handle_items(trial, end - trial->next_item, NULL);
+}
+
+Status trial_run(Trial *trial, TrialCall *make_call, void *context, bool is_first,
+                 Summary *result) {
     const Region *state = &trial->plan->regions[STATE_REGION],
                  *scratch = &trial->plan->regions[SCRATCH_REGION];
     const Region *saved = plan_region(trial->plan, REGION_SAVED);
+    trial->result = result;
+    trial->is_first = is_first;
+    trial->next_item = 0;
     TRY(transfer_to_device(trial->device, state->address, trial->initial_state, state->size));
-    for (size_t call = 0; call < trial_calls(trial->plan); call++) {
+    for (trial->call = 0; trial->call < trial_calls(trial->plan); trial->call++) {
         TRY(device_fill(trial->device, scratch->address, POISON, trial->scratch_bytes));
-        if (saved && call % trial->plan->graph_count == 0)
+        if (saved && trial->call % trial->plan->graph_count == 0)
             TRY(device_fill(trial->device, saved->address, POISON, saved->size));
-        TRY(make_call(context, trial, call));
-        TRY(summarise(trial, true, &result));
+        trial->next_cut = 0;
+        TRY(make_call(context, trial, trial->call));
+        const Cut *missed = trial_next_cut(trial);
+        if (missed) return other_cuts(trial, "the graph", missed);
+        TRY(handle_rest(trial));
     }
-    return summarise(trial, false, &result);
+    return handle_rest(trial);
 }

@@ -5,9 +5,13 @@
 #include "aot/record/compare.h"
 #include "base/clock.h"
 
-// Two trials can make a gap look smaller than it is. So a disagreement is tried again, with more
-// plain trials and a new replay, which a wrong recording fails every time.
-enum { ATTEMPTS = 3, EXTRA_TRIALS = 3 };
+// How many plain trials and replays there are in all, at each attempt. A few can disagree by
+// chance, so a disagreement is tried again with more, which a wrong recording fails every time. The
+// last three are only for a gap that the replays have yet to show.
+static const struct {
+    size_t plain, replays;
+} attempts[] = {{2, 2}, {6, 4}, {14, 6}, {14, 12}, {14, 18}, {14, COMPARISON_RUNS_MAX}};
+enum { LAST_JUDGED_ATTEMPT = 2 };
 
 // What a second process needs on the GPU besides the plan's memory: a context, code and stacks.
 #define PROCESS_BYTES (UINT64_C(2) << 30)
@@ -16,26 +20,37 @@ enum { ROOM_PATIENCE_SECONDS = 30 };
 typedef struct {
     Verification *given;
     Trial trial;
-    Sheet inputs, reference, first_replay, other;
+    Sheet inputs, first, others;
     double time_limit;
     bool has_inputs;
-    Comparison plain;
-    int attempts;
-    ReplayJob job;
+    SavedFailure cut_failure; // which the plain step may not have passed on
+    Comparison comparison;
+    size_t attempt;     // the furthest that has been reached
     bool replay_failed; // the last failure was a replay's, and another could be tried
 } Run;
 
-static Status call_plain(void *context, const Trial *trial, size_t index) {
-    const Run *run = context;
+static Status cut_plain(void *context, const Cut *reached) {
+    Run *run = context;
+    if (!run->cut_failure.status) failure_save(&run->cut_failure, trial_cut(&run->trial, reached));
+    return failure_restore(&run->cut_failure);
+}
+
+static Status call_plain(void *context, Trial *trial, size_t index) {
+    Run *run = context;
+    Cuts *cuts = run->given->cuts;
     const size_t graph_count = trial->plan->graph_count;
     const megaaot_call call = {trial->graphs[index % graph_count], (int)(index / graph_count),
                                index == 0, TRIAL_SEED};
     if (run->given->make_inputs(&call, run->given->user))
         return FAILURE(STATUS_INVALID, "making the inputs for verification failed");
     TRY(run->has_inputs ? trial_load_inputs(trial, index) : trial_save_inputs(trial, index));
-    return run->given->run_plain(&call, run->given->user)
-               ? FAILURE(STATUS_INVALID, "the plain step failed during verification")
-               : STATUS_OK;
+    cuts->visit = cut_plain;
+    cuts->context = run;
+    const bool has_failed = run->given->run_plain(&call, run->given->user) != 0;
+    cuts->visit = NULL;
+    TRY(failure_restore(&run->cut_failure));
+    return has_failed ? FAILURE(STATUS_INVALID, "the plain step failed during verification")
+                      : STATUS_OK;
 }
 
 // With one batch three times over, an input that the graph ignores would go unnoticed. Single
@@ -70,7 +85,7 @@ static Status take_memory_back(Arena *arena, uint64_t state_bytes, uint64_t scra
     return arena_need_scratch(arena, scratch_bytes);
 }
 
-static Status replay(Pool *pool, Run *run, const Sheet *result) {
+static Status replay(Pool *pool, Run *run, ReplayJob job) {
     Verification *given = run->given;
     Arena *arena = given->arena;
     const uint64_t state_bytes = arena->state.bytes, scratch_bytes = arena->scratch.bytes;
@@ -82,9 +97,10 @@ static Status replay(Pool *pool, Run *run, const Sheet *result) {
     if (is_full) TRY(arena_release_state(arena));
     SavedFailure saved;
     bool was_stopped = false;
-    failure_save(&saved, replay_in_child(pool, given->settings, run->job,
-                                         (ReplaySheets){given->initial_state, &run->inputs, result},
-                                         run->time_limit, &was_stopped));
+    failure_save(&saved,
+                 replay_in_child(pool, given->settings, job,
+                                 (ReplaySheets){given->initial_state, &run->inputs, &run->others},
+                                 run->time_limit * job.trial_count, &was_stopped));
     if (is_full) TRY(take_memory_back(arena, state_bytes, scratch_bytes));
     const Status status = failure_restore(&saved);
     run->replay_failed = status != STATUS_OK && !was_stopped;
@@ -104,80 +120,116 @@ static uint64_t named_scratch_bytes(const Plan *plan) {
     return bytes;
 }
 
-static Summary *summaries(const Sheet *sheet) { return (Summary *)sheet->data; }
+static Summary *result_at(const Run *run, const Sheet *sheet, size_t index) {
+    return (Summary *)sheet->data + index * run->trial.item_count;
+}
 
-static Status add_plain_trials(Run *run) {
-    for (int i = 0; i < (run->attempts ? EXTRA_TRIALS : 1); i++) {
-        TRY(trial_run(&run->trial, call_plain, run, summaries(&run->other)));
-        comparison_add(&run->plain, summaries(&run->other));
-    }
-    run->attempts++;
+// Later trials start from a copy of the first's result.
+static Status make_room_for(Run *run, size_t trial_count) {
+    sheet_free(&run->others);
+    TRY(sheet_create(trial_count * run->first.size, &run->others));
+    for (size_t i = 0; i < trial_count; i++)
+        memcpy(result_at(run, &run->others, i), run->first.data, run->first.size);
     return STATUS_OK;
 }
 
-// The plain trials and the count of attempts carry over from the pruned modules to the whole ones,
-// so a step that is simply wrong costs one attempt's replays more, and no more plain trials.
-static Status try_replays(Pool *pool, Run *run, const char *advice) {
-    const Plan *plan = run->given->plan;
-    Comparison replays = {0};
-    for (;;) {
-        const bool has_gap = !comparison_is_exact(&run->plain);
-        if (has_gap && !replays.reference) {
-            sheet_free(&run->first_replay);
-            TRY(sheet_create(trial_result_bytes(plan), &run->first_replay));
-            TRY(replay(pool, run, &run->first_replay));
-            TRY(comparison_list(pool, plan, summaries(&run->first_replay), &replays));
-        }
-        TRY(replay(pool, run, &run->other));
-        if (has_gap) comparison_add(&replays, summaries(&run->other));
-        Status status = comparison_judge(&run->plain, summaries(&run->other));
-        if (!status && has_gap) status = comparison_check_gap(&run->plain, &replays);
+static Status add_plain_trials(Run *run, size_t total) {
+    while (run->comparison.runs[SIDE_PLAIN] < total) {
+        TRY(make_room_for(run, 1));
+        Summary *result = result_at(run, &run->others, 0);
+        TRY(trial_run(&run->trial, call_plain, run, false, result));
+        TRY(comparison_add(&run->comparison, SIDE_PLAIN, result));
+    }
+    return STATUS_OK;
+}
+
+static Status add_replays(Pool *pool, Run *run, ReplayJob job, size_t total) {
+    job.trial_count = (uint32_t)(total - run->comparison.runs[SIDE_REPLAY]);
+    TRY(make_room_for(run, job.trial_count));
+    TRY(replay(pool, run, job));
+    for (size_t i = 0; i < job.trial_count; i++)
+        TRY(comparison_add(&run->comparison, SIDE_REPLAY, result_at(run, &run->others, i)));
+    return STATUS_OK;
+}
+
+// Judges these modules by replays of their own, in up to `attempt_count` attempts. The plain trials
+// that have been made so far all count.
+static Status try_modules(Pool *pool, Run *run, Bytes *parts, size_t attempt_count,
+                          const char *advice) {
+    Comparison *comparison = &run->comparison;
+    ReplayJob job = run->given->job;
+    job.parts = parts;
+    job.cuts = run->given->cuts->items;
+    job.cut_count = run->given->cuts->count;
+    comparison->runs[SIDE_REPLAY] = 0;
+    run->given->disagreed = run->replay_failed = false;
+    for (size_t i = 0; i < attempt_count; i++) {
+        if (i > run->attempt) run->attempt = i;
+        TRY(add_plain_trials(run, attempts[i].plain));
+        const bool needs_one = i == 0 && comparison_is_exact(comparison);
+        TRY(add_replays(pool, run, job, needs_one ? 1 : attempts[i].replays));
+        if (comparison_check_finite(comparison)) break;
+        Status status = comparison_judge(comparison);
+        if (status == STATUS_INVALID && i >= LAST_JUDGED_ATTEMPT) break;
+        if (!status) status = comparison_check_gap(comparison);
         if (status != STATUS_INVALID) return status;
-        if (run->attempts == ATTEMPTS) break;
-        TRY(add_plain_trials(run));
     }
     run->replay_failed = true;
     return disagreement(run->given, "the recording doesn't do what the plain step does: ", advice);
 }
 
+// What is stored stays, so pruning is given up only if it fails both before and after the whole
+// modules pass. A step that is simply wrong gets no more plain trials for the whole modules' sake.
+static Status try_pruned_and_whole(Pool *pool, Run *run) {
+    static const char advice[] = ". Capture freezes all that the host works out, such as a counter "
+                                 "or a random number; keep those in state tensors, or pass them as "
+                                 "inputs";
+    Pruning *pruning = run->given->pruning;
+    Bytes *whole = run->given->job.parts;
+    if (!prune_is_usable(pruning)) return try_modules(pool, run, whole, LENGTH(attempts), advice);
+    Status status = try_modules(pool, run, pruning->parts, LENGTH(attempts), "");
+    if (!run->replay_failed) return status;
+    const bool was_tried_in_full = run->attempt >= LAST_JUDGED_ATTEMPT;
+    TRY(try_modules(pool, run, whole, was_tried_in_full ? 1 : LENGTH(attempts), advice));
+    status = try_modules(pool, run, pruning->parts, LENGTH(attempts), "");
+    if (!run->replay_failed) return status;
+    failure_save(&pruning->fault, status);
+    run->given->disagreed = false;
+    return STATUS_OK;
+}
+
 static Status try_all(Pool *pool, Run *run) {
     Verification *given = run->given;
     const Plan *plan = given->plan;
+    Trial *trial = &run->trial;
     TRY(sheet_create(trial_calls(plan) * trial_role_bytes(plan, ROLE_INPUT), &run->inputs));
-    TRY(sheet_create(trial_result_bytes(plan), &run->reference));
-    TRY(sheet_create(trial_result_bytes(plan), &run->other));
     TRY(arena_need_scratch(given->arena, named_scratch_bytes(plan)));
-    run->trial = (Trial){&given->arena->device, plan,
-                         given->job.graphs,     given->initial_state->data,
-                         run->inputs.data,      given->arena->scratch.bytes};
+    *trial = (Trial){.device = &given->arena->device,
+                     .plan = plan,
+                     .graphs = given->job.graphs,
+                     .cuts = given->cuts->items,
+                     .cut_count = given->cuts->count,
+                     .initial_state = given->initial_state->data,
+                     .inputs = run->inputs.data,
+                     .scratch_bytes = given->arena->scratch.bytes};
+    TRY(trial_list_items(pool, trial));
+    TRY(sheet_create(trial->item_count * sizeof(Summary), &run->first));
     const double start = clock_now();
-    TRY(trial_run(&run->trial, call_plain, run, summaries(&run->reference)));
+    TRY(trial_run(trial, call_plain, run, true, result_at(run, &run->first, 0)));
     run->time_limit = 120 + 20 * (clock_now() - start);
     run->has_inputs = true;
     TRY(check_inputs_differ(run));
-    TRY(comparison_list(pool, plan, summaries(&run->reference), &run->plain));
-    TRY(comparison_check_numbers(&run->plain));
-    TRY(add_plain_trials(run));
-    run->job = given->job;
-    if (prune_is_usable(given->pruning)) {
-        run->job.parts = given->pruning->parts;
-        const Status status = try_replays(pool, run, "");
-        if (!run->replay_failed) return status;
-        failure_save(&given->pruning->fault, status);
-        run->job = given->job;
-        given->disagreed = run->replay_failed = false;
-    }
-    return try_replays(pool, run,
-                       ". Capture freezes all that the host works out, such as a counter or a "
-                       "random number; keep those in state tensors, or pass them as inputs");
+    TRY(comparison_start(pool, trial->items, trial->item_count, &run->comparison));
+    TRY(comparison_add(&run->comparison, SIDE_PLAIN, result_at(run, &run->first, 0)));
+    TRY(comparison_check_numbers(&run->comparison));
+    return try_pruned_and_whole(pool, run);
 }
 
 Status verify(Pool *pool, Verification *verification) {
     Run run = {.given = verification};
     const Status status = try_all(pool, &run);
     sheet_free(&run.inputs);
-    sheet_free(&run.reference);
-    sheet_free(&run.first_replay);
-    sheet_free(&run.other);
+    sheet_free(&run.first);
+    sheet_free(&run.others);
     return status;
 }

@@ -2,6 +2,7 @@
 #ifndef AOT_RECORD_VERIFY_H
 #define AOT_RECORD_VERIFY_H
 
+#include "aot/record/cuts.h"
 #include "aot/record/prune.h"
 #include "aot/record/replay.h"
 #include "megaaot_aot.h"
@@ -13,6 +14,7 @@ typedef struct {
     const Plan *plan;
     ReplayJob job;    // with the whole modules
     Pruning *pruning; // tried first, if it is usable. Gets a fault if it fails
+    Cuts *cuts;
     const Sheet *initial_state;
     megaaot_call_function *make_inputs, *run_plain;
     void *user;

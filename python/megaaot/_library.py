@@ -90,6 +90,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "launch": (_HANDLE, c_void_p),
     "load": (_HANDLE, _OUT),
     "make_id": (c_void_p,),
+    "mark_cut": (_HANDLE, POINTER(CTensor), c_size_t, c_size_t, c_void_p),
     "mark_join": (_HANDLE, c_void_p),
     "mark_ready": (_HANDLE, POINTER(CCollective), c_size_t, c_void_p),
     "meet": (_HANDLE, _TEXT, c_double),

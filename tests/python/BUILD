@@ -10,6 +10,11 @@ python_test(
     data = ["//python"],
 )
 
+python_test(
+    name = "update_check_test",
+    data = ["//python"],
+)
+
 filegroup(
     name = "block_cases",
     srcs = [

@@ -30,6 +30,7 @@ c_test(
 c_test(
     name = "recorder_test",
     srcs = [
+        "cuts_test.cc",
         "prune_test.cc",
         "recorder_fixture.h",
         "recorder_test.cc",

@@ -3,6 +3,10 @@
 
 #include "tests/record/recorder_fixture.h"
 
+extern "C" {
+#include "aot/record/summary.h"
+}
+
 class PrunedRecorder : public Recorder {
 protected:
     void SetUp() override {
@@ -122,12 +126,19 @@ TEST_F(PrunedRecorder, ItFallsBackIfTheDriverRefuses) {
     ASSERT_EQ(cuMemcpyHtoD(table, "changed", 8), 0);
     setenv("FAKE_CUDA_VARIABLE", "table", 1);
     replay_after("if pruned; then unset FAKE_CUDA_VARIABLE; fi");
-    expect_fallback("PW", "the fake driver said no");
+    expect_fallback("PWP", "the fake driver said no");
 }
 
 TEST_F(PrunedRecorder, ItFallsBackIfTheVerifierDies) {
     replay_after("if pruned; then ulimit -c 0; kill -SEGV $$; fi");
-    expect_fallback("PW", "ended with signal 11");
+    expect_fallback("PWP", "ended with signal 11");
+}
+
+TEST_F(PrunedRecorder, AVerifierThatDiesOnceCostsNoPruning) {
+    replay_after("if [ $(cat \"$0.log\") = P ]; then ulimit -c 0; kill -SEGV $$; fi");
+    ASSERT_OK(record({cubin}));
+    EXPECT_EQ(replays(), "PWP");
+    EXPECT_TRUE(stored() == std::vector{pruned(cubin)});
 }
 
 // What is stored stays, so a fallback would leave the key slow for good.
@@ -141,9 +152,11 @@ TEST_F(PrunedRecorder, NothingIsStoredIfTheVerifierIsStopped) {
 }
 
 TEST_F(PrunedRecorder, ItFallsBackIfTheResultsDiffer) {
-    replay_after("if pruned; then replay; head -c 256 /dev/zero | tr '\\0' A 1<>/proc/self/fd/7; "
-                 "exit; fi");
-    expect_fallback("PPPW", "doesn't do what the plain step does: output 'out' of call 1");
+    // This changes the digest of the first of four summaries in each trial's result.
+    replay_after("if pruned; then replay; for i in 0 4 8; do printf A | dd of=/proc/self/fd/7 bs=" +
+                 std::to_string(sizeof(Summary)) +
+                 " seek=$i conv=notrunc status=none; done; exit; fi");
+    expect_fallback("PPPWPPP", "doesn't do what the plain step does: output 'out' of call 1");
 }
 
 // The first two plain trials agree by luck, so the first replay is judged too strictly.
@@ -154,7 +167,7 @@ TEST_F(PrunedRecorder, AGapThatShowsLateCostsNoPruning) {
         floats(w.data)[3] += trial < 2 || trial % 2 ? 4e-6F : -4e-6F;
     };
     ASSERT_OK(record({cubin}));
-    EXPECT_EQ(replays(), "PPP");
+    EXPECT_EQ(replays(), "PP");
     EXPECT_TRUE(stored() == std::vector{pruned(cubin)});
 }
 
@@ -165,7 +178,7 @@ TEST_F(PrunedRecorder, AWrongStepCostsOneAttemptMoreAndGetsTheSameMessage) {
         const char *commands, *without, *with;
     } cases[] = {
         {[&] { calls++, floats(w.data)[3] += 1e-5F; }, "", "WWW", "PPPW"},
-        {[&] { floats(out.data)[0] += static_cast<float>(++calls); }, "", "WWWW", "PPPPWW"},
+        {[&] { floats(out.data)[0] += static_cast<float>(++calls); }, "", "WWWWWW", "PPPPPPW"},
         {[&] { calls++; }, "exit 7", "W", "PW"},
     };
     for (const auto &[plain, commands, without, with] : cases) {

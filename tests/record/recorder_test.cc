@@ -203,11 +203,11 @@ TEST_F(Recorder, AGapExcusesRoundingButNotWhatTheHostChanges) {
     EXPECT_OK(finish());
 }
 
-TEST_F(Recorder, AReplayBeyondTheGapIsRefusedWithTheCureForRounding) {
+TEST_F(Recorder, AReplayBeyondTheGapIsRefused) {
     int calls = 0;
     ASSERT_OK(begin());
     after_plain = [&] { floats(w.data)[3] += calls++ % 6 < 3 ? 1e-3F : 1.01e-3F; };
-    expect_refused("record again, or use deterministic kernels");
+    expect_refused("or more in most of 6 replays, and the gap between 14 runs of the plain step");
 }
 
 TEST_F(Recorder, TheLoaderWritesTheSeedAndAdvancesTheOffset) {

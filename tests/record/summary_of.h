@@ -7,11 +7,20 @@ extern "C" {
 #include "aot/record/summary.h"
 }
 
-inline Summary summary_of(const std::vector<float> &values) {
+inline Bytes bytes_of_floats(const std::vector<float> &values) {
+    return {reinterpret_cast<const uint8_t *>(values.data()), 4 * values.size()};
+}
+
+// With the tiers that `first` sets, as in a later trial.
+inline Summary summary_of(const std::vector<float> &values, const std::vector<float> &first) {
+    Census census = {};
     Summary summary = {};
-    summary_add(&summary, TYPE_F32,
-                {reinterpret_cast<const uint8_t *>(values.data()), 4 * values.size()});
+    census_add(&census, TYPE_F32, bytes_of_floats(first));
+    summary.limits = census_limits(&census);
+    summary_add(&summary, TYPE_F32, bytes_of_floats(values));
     return summary;
 }
+
+inline Summary summary_of(const std::vector<float> &values) { return summary_of(values, values); }
 
 #endif

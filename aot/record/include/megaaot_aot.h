@@ -159,6 +159,19 @@ megaaot_status megaaot_record_note(megaaot_recording *recording, const char *nam
                                    const char *text);
 const char *megaaot_bundle_note(const megaaot_bundle *bundle, const char *name);
 
+/* Marks a *cut*: the work queued so far has finished these tensors, and an optimizer is about to
+ * read them. Make the same cuts in the capture, on its stream, and in `run_plain`, from any thread.
+ *
+ * At a cut, verification compares the tensors and then replaces them with the same noise in every
+ * trial. So the update can't amplify their rounding, and is itself compared bit for bit. A cut is
+ * optional, adds nothing to the graph or the bundle, and does nothing at any other time.
+ *
+ * Each tensor has a name, a floating-point type, a shape and `data`; its role is ignored. They must
+ * have no gaps and must not overlap. One that the graph has outside the state and scratch is left
+ * alone. `tensor_size` is sizeof(megaaot_tensor). */
+megaaot_status megaaot_mark_cut(megaaot_recording *recording, const megaaot_tensor *tensors,
+                                size_t count, size_t tensor_size, struct CUstream_st *stream);
+
 /* One call of a trial. Later versions may add members at the end. */
 typedef struct megaaot_call {
     const char *graph;
@@ -175,8 +188,9 @@ typedef int megaaot_call_function(const megaaot_call *call, void *user);
  * A trial is three rounds of each graph. For each call, `make_inputs` fills the inputs (the same
  * way in every trial) and `run_plain` does the step without the graph, leaving its outputs. After
  * two trials a fresh process replays the recording on those inputs, with scratch poisoned. All the
- * state and every output must agree: bit for bit if the trials did, and otherwise within three
- * times the gap between them. Disagreement is MEGAAOT_INVALID.
+ * state, every output and the tensors of every cut must agree: bit for bit if the trials did, and
+ * otherwise within three times the gap between them. A doubt is settled with more trials and more
+ * replays. Disagreement is MEGAAOT_INVALID.
  *
  * Kernels that no graph uses are left out of the modules, unless the request's option `prune`, or
  * MEGAAOT_PRUNE, is 0. If that recording fails, the whole modules are verified and stored. */

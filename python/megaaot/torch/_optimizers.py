@@ -24,7 +24,7 @@ def _stock_class(optimizer: torch.optim.Optimizer) -> type | None:
     return stepper if stepper in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) else None
 
 
-def _has_stepped(state: dict[str, Any]) -> bool:
+def has_stepped(state: dict[str, Any]) -> bool:
     witness = state.get("step", state.get("momentum_buffer"))
     return bool(witness.any()) if isinstance(witness, torch.Tensor) else bool(state)
 
@@ -43,7 +43,7 @@ def _as_if_plain(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     for group in saved["param_groups"]:
         for index in group["params"]:
             state = saved["state"].get(index, {})
-            if not (state if keeps_all else _has_stepped(state)):
+            if not (state if keeps_all else has_stepped(state)):
                 saved["state"].pop(index, None)
             elif "step" in state and not (group.get("capturable") or group.get("fused")):
                 saved["state"][index] = state | {"step": state["step"].cpu()}

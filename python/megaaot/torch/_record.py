@@ -23,6 +23,7 @@ from megaaot.torch import (
     _traces,
     _trees,
     _updates,
+    _verify,
 )
 from megaaot.torch._call import Call, dense_like, vary
 from megaaot.torch._key import Survey
@@ -305,7 +306,11 @@ def _record(request: Request, subject: Subject, displaced: dict[str, torch.Tenso
         if recording:
             recorder = _Recorder(subject, recording, displaced)
             parameters = [slot.tensor for slot in subject.inventory.parameters()]
-            with _traces.leaving_none(parameters, subject.survey.watch), recorder.aside():
+            with (
+                _traces.leaving_none(parameters, subject.survey.watch),
+                recorder.aside(),
+                _verify.verifying_updates(recording, subject.inventory),
+            ):
                 recorder.record()
 
 

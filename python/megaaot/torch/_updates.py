@@ -8,7 +8,7 @@ work out on the GPU, in double precision, what those work out on the host.
 import collections
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,9 @@ Tensors = list[Tensor]
 _BATCH_BYTES = 256 << 20
 # True to PyTorch's checks, and not the True of a user who asked for its capturable update.
 _MADE_CAPTURABLE = 2
+
+# Each is given the parameters and the gradients of an update that is about to be made.
+listeners: list[Callable[[Tensors, Tensors], None]] = []
 
 
 @dataclass(eq=False)
@@ -171,8 +174,16 @@ def _with_single_rate(settings: dict[str, Any]) -> dict[str, Any]:
     return {**settings, "lr": rate.float() if isinstance(rate, Tensor) else rate}
 
 
+def _announce(params: Tensors, grads: Tensors) -> None:
+    """Not in a compiled update, where a listener would change the code that is made."""
+    if not torch.compiler.is_compiling():
+        for listener in listeners:
+            listener(params, grads)
+
+
 def adam(*lists: Any, **settings: Any) -> None:
     """Stands in for torch.optim.adam.adam."""
+    _announce(lists[0], lists[1])
     is_stock = settings["fused"] or (
         settings["capturable"] != _MADE_CAPTURABLE and settings["found_inf"] is None
     )
@@ -193,6 +204,7 @@ def adam(*lists: Any, **settings: Any) -> None:
 
 def sgd(*lists: Any, **settings: Any) -> None:
     """Stands in for torch.optim.sgd.sgd."""
+    _announce(lists[0], lists[1])
     momentum = settings["momentum"]
     if isinstance(momentum, _Momentum):
         momentum = momentum.tensor

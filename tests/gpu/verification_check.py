@@ -1,0 +1,211 @@
+"""Verification accepts and prunes every sound recording of GPT-2, and refuses planted faults.
+
+`verification_check.py [COUNT [WORKERS]]` records gpt.py's compiled 124M step COUNT times, 40 by
+default, each from other weights and another batch, and once with each fault. It fails unless all
+end as they should. The workers share the GPU, and each needs about 12 GiB of it.
+"""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from unittest import mock
+
+from cuda_driver import call
+
+TOP = os.getcwd()
+WORKER_MIB = 13 << 10
+REFUSAL = "the recording doesn't do what the plain step does: "
+
+# Each is planted only while the step is captured.
+SETTINGS = {
+    "wrong argument: epsilon 1% high": {"eps": 1.01e-8},
+    "wrong argument: weight decay 10% high": {"weight_decay": 0.011},
+    "frozen scalar: a rate 0.01% stale": {"lr": 3.0003e-4},
+}
+LAST_GRADIENT = "wrong argument: one element of the last gradient 0.1% high"
+FIRST_GRADIENT = "wrong argument: a gradient of the first block 5% high"
+FROZEN_WEIGHT = "frozen scalar: a loss weight that grows by 0.01% a step"
+FROZEN_COUNT = "frozen scalar: Adam's count for one bias"
+SHORT_GRID = "wrong argument: the last kernel one block short"
+# How far through the graph each is.
+DROPPED = {"dropped node: in the backward pass": 0.75, "dropped node: the update's last": 1.0}
+FAULTS = [
+    *SETTINGS,
+    LAST_GRADIENT,
+    FIRST_GRADIENT,
+    FROZEN_WEIGHT,
+    FROZEN_COUNT,
+    SHORT_GRID,
+    *DROPPED,
+]
+
+
+def edit_graph(fault, handle):
+    """The step runs on one stream, so its graph is a chain."""
+    graph, count = ctypes.c_void_p(handle), ctypes.c_size_t()
+    call("cuGraphGetNodes", graph, None, ctypes.byref(count))
+    handles = (ctypes.c_void_p * count.value)()
+    call("cuGraphGetNodes", graph, handles, ctypes.byref(count))
+    nodes = [ctypes.c_void_p(one) for one in handles]
+
+    def is_kernel(node):
+        kind = ctypes.c_int()
+        call("cuGraphNodeGetType", node, ctypes.byref(kind))
+        return kind.value == 0
+
+    end = round(len(nodes) * DROPPED.get(fault, 1))
+    index = next(i for i in reversed(range(end)) if is_kernel(nodes[i]))
+    if fault == SHORT_GRID:
+        parameters = (ctypes.c_uint32 * 32)()  # a CUDA_KERNEL_NODE_PARAMS, whose third is gridDimX
+        call("cuGraphKernelNodeGetParams_v2", nodes[index], parameters)
+        parameters[2] -= 1
+        call("cuGraphKernelNodeSetParams_v2", nodes[index], parameters)
+        return
+    call("cuGraphDestroyNode", nodes[index])
+    for after in nodes[index + 1 : index + 2]:
+        ends = ctypes.byref(nodes[index - 1]), ctypes.byref(after)
+        call("cuGraphAddDependencies", graph, *ends, ctypes.c_size_t(1))
+
+
+def editing_graphs(fault):
+    import torch
+
+    if fault != SHORT_GRID and fault not in DROPPED:
+        return contextlib.nullcontext()
+    unedited = torch.cuda.CUDAGraph.raw_cuda_graph
+
+    @functools.cache
+    def edited(graph):
+        edit_graph(fault, unedited(graph))
+        return unedited(graph)
+
+    return mock.patch.object(torch.cuda.CUDAGraph, "raw_cuda_graph", edited)
+
+
+def make_step(seed, fault):
+    """Returns the function, its state and a batch."""
+    import gpt
+    import torch
+
+    layers, heads, width, batch, seq = gpt.SIZES["124m"]
+    torch.manual_seed(seed)
+    with torch.device("cuda"):
+        model = gpt.GPT(layers, heads, width, seq)
+        tokens = torch.randint(gpt.VOCAB, (2, batch, seq))
+        weight = torch.ones(())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True, capturable=True)
+    forward = torch.compile(model)
+
+    def update(planted):
+        if planted == LAST_GRADIENT:
+            model.norm.weight.grad[:1].mul_(1.001)
+        if planted == FIRST_GRADIENT:
+            model.blocks[0].up.weight.grad.mul_(1.05)
+        if planted in SETTINGS:
+            group = optimizer.param_groups[0]
+            own = {key: group[key] for key in SETTINGS[planted]}
+            group.update(SETTINGS[planted])
+            optimizer.step()
+            group.update(own)
+        else:
+            optimizer.step()
+        if planted == FROZEN_COUNT:
+            optimizer.state[model.blocks[5].proj.bias]["step"].fill_(1)
+
+    def train_step(ids, targets):
+        planted = fault if fault and torch.cuda.is_current_stream_capturing() else None
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            loss = forward(ids, targets)
+        (loss * (1.0 if planted == FROZEN_WEIGHT else weight)).backward()
+        weight.add_(1e-4)
+        update(planted)
+        return loss.detach()
+
+    return train_step, {"model": model, "optimizer": optimizer, "weight": weight}, tokens.unbind()
+
+
+def start_worker(folder):
+    own = Path(tempfile.mkdtemp(dir=folder))
+    # Verification starts one process if its first attempt settles it, so they are counted.
+    command = own / "megaaot"
+    command.write_text(f'#!/bin/sh\necho >>"$0.log"\nexec {TOP}/tools/command/megaaot "$@"\n')
+    command.chmod(0o755)
+    os.environ["MEGAAOT_COMMAND"] = str(command)
+    os.environ["MEGAAOT_CACHE"], os.environ["MEGAAOT_EVENTS"] = f"{own}/cache", f"{own}/events"
+
+
+def record(seed, fault):
+    """Returns whether it ended as it should, how, the count of verifiers, and the seconds taken."""
+    import megaaot.torch
+
+    events, log = Path(os.environ["MEGAAOT_EVENTS"]), Path(os.environ["MEGAAOT_COMMAND"] + ".log")
+    for file in (events, log):
+        file.write_text("")
+    gc.collect()
+    function, state, batch = make_step(seed, fault)
+    step = megaaot.torch.step(function, name=f"gpt{seed}", state=state)
+    start = time.perf_counter()
+    try:
+        with editing_graphs(fault):
+            step.prepare(*batch)
+    except megaaot.UsageError as error:
+        is_right = bool(fault) and REFUSAL in str(error)
+        outcome = "refused: " + str(error).replace(REFUSAL, "").partition(". Capture")[0]
+    else:
+        seen = map(json.loads, events.read_text().splitlines())
+        (pruning,) = (event["attributes"] for event in seen if event["name"] == "after_prune")
+        is_right = not fault and pruning["status"] == "pruned"
+        outcome = f"accepted, {pruning['status']} {pruning.get('cause') or ''}"
+    step.close()
+    return is_right, outcome, len(log.read_text()), time.perf_counter() - start
+
+
+def workers_that_fit():
+    query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits", "--id=0"]
+    return max(1, min(8, int(subprocess.check_output(query)) // WORKER_MIB))
+
+
+def main(count=40, workers=0):
+    start = time.perf_counter()
+    sys.path += [f"{TOP}/python", f"{TOP}/examples/pytorch"]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["MEGAAOT_LIBRARY"] = f"{TOP}/aot/record/libmegaaot_aot.so"
+    os.environ |= {"MEGAAOT_ON_MISS": "record", "OMP_NUM_THREADS": "1"}
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    cases, right = [*FAULTS, *[None] * count], []
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", f"{folder}/bytecode")
+        context = multiprocessing.get_context("spawn")
+        workers = workers or workers_that_fit()
+        with ProcessPoolExecutor(workers, context, start_worker, (folder,)) as pool:
+            pending = {pool.submit(record, *case): case for case in enumerate(cases)}
+            for done in as_completed(pending):
+                seed, fault = pending[done]
+                error = done.exception()
+                is_right, outcome, verifiers, seconds = (
+                    (False, repr(error), 0, 0) if error else done.result()
+                )
+                right += [fault] * is_right
+                what = f"{'ok' if is_right else 'WRONG'} {fault or f'seed {seed}'}"
+                print(f"{what} ({verifiers} verifiers, {seconds:.0f} s): {outcome}", flush=True)
+    sound = right.count(None)
+    print(
+        f"{sound} of {count} recordings were accepted and pruned, and {len(right) - sound} of "
+        f"{len(FAULTS)} faults were refused, in {time.perf_counter() - start:.0f} s"
+    )
+    sys.exit(len(right) != len(cases))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
