@@ -6,6 +6,7 @@ Each needs the fixture `gpu`, with the package, a device and that device's gener
 import collections
 import contextlib
 import copy
+import ctypes
 import functools
 import gc
 import itertools
@@ -169,9 +170,10 @@ def test_a_pass_copies_in_and_out_with_one_launch_each_or_through_pytorch(
 
     monkeypatch.setattr(bench.inner.copy_kernel, "load", counting if has_kernel else lambda _: None)
     bench.check(bench.twins(count=1), bench.train, steps=1)
-    # Six parameters and the input, the output, its gradient with four parameters, seven gradients.
-    # Those of the parameters come first, and give way in the cache.
-    expected = [[True] * count + [False] for count in (6, 0, 4, 6)] if has_kernel else []
+    # Six parameters and the input, the output, its gradient with the input and four parameters,
+    # seven gradients. Those of the parameters come first, and give way in the cache.
+    counts = [(6, 1), (0, 1), (4, 2), (6, 1)] if has_kernel else []
+    expected = [[True] * weights + [False] * others for weights, others in counts]
     assert [[gives_way for *_, gives_way in copies] for copies in launches] == expected
 
 
@@ -292,19 +294,226 @@ def test_under_autocast_the_weights_are_not_copied_in_again(bench):
     bench.check([plain, wrapped], run)
     (loaded,) = wrapped[0].forward._by_call.values()
     assert "block.norm.weight" in loaded.note.restaged
-    assert {"x", "block.up.weight"}.isdisjoint(loaded.note.restaged)
+    assert "block.up.weight" not in loaded.note.restaged
 
 
-def test_the_backward_pass_sees_weights_that_were_changed_through_data(bench):
+class Gaining(Layer):
+    """It saves a buffer that it changes, and autograd doesn't count the change."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(WIDTH))
+
+    def forward(self, x):
+        self.gain.data.mul_(1.1)
+        return super().forward(x) * self.gain
+
+
+class Masker(torch.autograd.Function):
+    """It keeps its input without saving it, and a NaN there wouldn't reach the gradient."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.kept = x
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (ctx.kept > 0)
+
+
+class Masking(Layer):
+    def forward(self, x):
+        return super().forward(Masker.apply(x))
+
+
+def write_through_data(model, x):
+    x.data.sub_(0.5)
+    for tensor in model.state_dict().values():
+        tensor.data.mul_(0.5)
+
+
+def with_hooks_that_copy_nothing(model, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda one: one):
+        return model(x)
+
+
+@pytest.mark.parametrize("kind", [Layer, Gaining, Masking])
+def test_the_backward_pass_sees_what_was_written_through_data(bench, kind):
     def run(model):
         x = bench.batch()
         y = model(x)
-        for parameter in model.parameters():
-            parameter.data.mul_(0.5)
+        write_through_data(model, x)
         y.square().mean().backward()
         return x.grad
 
-    bench.check(bench.twins(count=1), run)
+    bench.check(bench.twins(kind, 1), run)
+
+
+class Exponential(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.kept = x.exp()
+        return ctx.kept.detach()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.kept
+
+
+@pytest.mark.parametrize("call", [nn.Module.__call__, with_hooks_that_copy_nothing])
+@pytest.mark.parametrize(
+    "result",
+    [lambda y: y.tanh(), lambda y: y.tanh()[:, ::2], lambda y: Exponential.apply(y)],
+    ids=["saved", "with_gaps", "kept"],
+)
+def test_the_backward_pass_sees_a_write_through_data_to_an_output(bench, call, result):
+    def run(model):
+        y = call(model, bench.batch())
+        y.data.mul_(0.5)
+        y.square().mean().backward()
+
+    bench.check(bench.twins(lambda: Returning(result), 1), run)
+
+
+@pytest.mark.parametrize("call", [nn.Module.__call__, with_hooks_that_copy_nothing])
+@pytest.mark.parametrize("between", ["a call", "a recording", "a backward pass"])
+def test_what_a_displaced_call_saved_is_from_before_a_write_through_data(bench, call, between):
+    def run(model):
+        x = bench.batch()
+        loss = call(model, x).square().mean()
+        write_through_data(model, x)
+        if between == "a backward pass":
+            loss.backward(retain_graph=True)
+        else:
+            call(model, bench.batch(4 if between == "a call" else 6))
+        loss.backward()
+        return x.grad
+
+    bench.check(bench.twins(Gaining, 1), run)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_write_through_data_after_a_checkpoint_has_recomputed(bench, reentrant):
+    def run(model):
+        def both(x):
+            y = model[0](x)
+            if y.requires_grad:
+                y.register_hook(lambda _: write_through_data(model[0], x))
+            return model[1](y)
+
+        x = bench.batch()
+        checkpoint(both, x, use_reentrant=reentrant).square().mean().backward()
+        return x.grad
+
+    bench.check(bench.twins(), run)
+
+
+@pytest.mark.parametrize(
+    "call", [nn.Module.__call__, on_the_host, functools.partial(checkpoint, use_reentrant=False)]
+)
+def test_usual_training_copies_no_saved_area_out(bench, monkeypatch, call):
+    monkeypatch.setattr(bench.inner.launch._Pending, "copy_out", None)
+
+    def run(model):
+        y = call(model[1], call(model[0], bench.batch()))
+        y.square().mean().backward()
+        return y
+
+    bench.check(bench.twins(), run)
+
+
+def test_a_saved_buffer_that_the_next_call_changes_is_an_error_as_it_is_unwrapped(bench):
+    class Growing(Gaining):
+        def forward(self, x):
+            return self.up(x)[:, :WIDTH] * self.gain.mul_(1.1)
+
+    for model in bench.twins(Growing, 1):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            model(model(bench.batch())).sum().backward()
+
+
+class Measuring(Layer):
+    """For a row of zeros, the slopes of its second and third outputs are infinite."""
+
+    def forward(self, x):
+        first, second = self.up(x).chunk(2, 1)
+        size = (second * x).abs().sum(1).sqrt()
+        return first + x, size, size.log()
+
+
+@pytest.mark.parametrize("used", [[1], [0, 2]], ids=str)
+def test_an_infinity_behind_an_output_without_a_gradient_does_no_harm(bench, used):
+    def run(model):
+        gradients = []
+        for outputs in ([0, 1, 2], [0], used):
+            x = bench.batch()
+            if outputs == [0]:
+                x.data[0] = 0
+            results = model(x)
+            sum(results[index].mean() for index in outputs).backward()
+            gradients.append(x.grad)
+        return gradients
+
+    bench.check(bench.twins(Measuring, 1), run)
+    assert bench.counts["record"] == 1
+
+
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, fills):
+        ctx.set_materialize_grads(fills)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first if second is None else first * 2 + second * 3, None
+
+
+class Returning(Layer):
+    def __init__(self, results):
+        super().__init__()
+        self.results = results
+
+    def forward(self, x):
+        return self.results(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    "results", [lambda y: torch.std_mean(y, 1), lambda y: Pair.apply(y, False)]
+)
+def test_a_gradient_for_part_of_an_operator_that_could_tell_is_refused(bench, results):
+    layer = bench.wrap(Returning(results))
+    sum(layer(bench.batch())).sum().backward()
+    with pytest.raises(bench.refusal, match=r"detach output\.1 in the block"):
+        layer(bench.batch())[0].sum().backward()
+
+
+def test_a_function_behind_an_argument_that_gets_no_gradient_is_not_run_on_zeros(bench):
+    class Aside(Layer):
+        def forward(self, x, other):
+            return super().forward(x), other * 2
+
+    layer, other = bench.wrap(Aside()), bench.batch()
+    layer(bench.batch(), other.exp())[0].sum().backward()
+    assert other.grad is None
+    made = Exponential.apply(other)
+    (layer(bench.batch(), made)[0] + made).sum().backward()
+    with pytest.raises(bench.refusal, match=r"pass other\.detach\(\)"):
+        layer(bench.batch(), Exponential.apply(other) * 2)[0].sum().backward()
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_function_that_is_given_zeros_anyway_may_have_an_unused_result(bench, is_compiled):
+    def run(model):
+        model(bench.batch())[0].square().mean().backward()
+
+    def make():
+        if is_compiled:
+            return torch.compile(Returning(lambda y: (y.sin(), y.cos())), backend="aot_eager")
+        return Returning(lambda y: Pair.apply(y, True))
+
+    bench.check(bench.twins(make, 1), run)
 
 
 def test_a_call_that_is_interrupted_spoils_no_earlier_one(bench, monkeypatch):
@@ -466,6 +675,130 @@ def test_a_buffer_is_copied_back_though_recording_did_not_see_it_change(bench):
     assert models[1][0].peak > 100
 
 
+def unknown_to_pytorch(tensor):
+    """The tensor's memory by its address alone, as an extension's kernel has it."""
+    if not tensor.is_cuda:
+        memory = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
+        return torch.frombuffer(memory, dtype=torch.float32).view(tensor.shape)
+    data = tensor.data_ptr(), False
+    interface = {"shape": tuple(tensor.shape), "typestr": "<f4", "data": data, "version": 2}
+    return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+
+@torch.library.custom_op("block_cases::bump", mutates_args=())
+def bump(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Adds 1 if a value is huge, and doesn't declare that it writes."""
+    unknown_to_pytorch(tensor).add_(values.abs().max() > 500)
+    return values.clone()
+
+
+class Bumper(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y, tensor, graph):
+        ctx.kept, ctx.graph = tensor, graph
+        return bump(tensor, y) if graph == "forward" else y.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return bump(ctx.kept, gradient) if ctx.graph == "backward" else gradient, None, None
+
+
+class Bumping(Doing):
+    def forward(self, x, count):
+        target, graph = self.effect
+        tensor = {"buffer": self.peak, "parameter": self.down.bias, "argument": count}[target]
+        return Bumper.apply(Layer.forward(self, x), tensor.detach(), graph)
+
+
+@pytest.mark.parametrize("graph", ["forward", "backward"])
+@pytest.mark.parametrize("target", ["buffer", "parameter", "argument"])
+def test_an_extensions_write_arrives_though_recording_did_not_see_it(bench, target, graph):
+    def run(model):
+        count = torch.zeros(3).to(bench.gpu.device)
+        for scale in (1, 1024):
+            y = model[0](bench.batch() * scale, count)
+            y.backward(torch.full_like(y, scale))
+        return count
+
+    bench.check(bench.twins(lambda: Bumping((target, graph)), 1), run, steps=1)
+
+
+class Fused(Bumping):
+    def forward(self, x, count):
+        if not torch.compiler.is_compiling():
+            raise torch.OutOfMemoryError("it fits only when fused")
+        return self.hidden(x, count)
+
+    hidden = torch.compiler.disable(Bumping.forward)
+
+
+def test_a_block_that_runs_only_when_compiled_has_all_its_tensors_copied_back(bench):
+    def run(model):
+        count = torch.zeros(3).to(bench.gpu.device)
+        for scale in (1, 1024):
+            model[0](bench.batch() * scale, count).mean().backward()
+        return count
+
+    def make():
+        return torch.compile(Fused(("argument", "forward")), backend="eager")
+
+    with pytest.warns(UserWarning, match="fails uncompiled"):
+        bench.check(bench.twins(make, 1), run, steps=1)
+
+
+def test_a_write_through_data_is_found_in_code_that_never_names_it(bench):
+    def raise_peak(layer, y):
+        getattr(layer.peak, "DATA".lower()).clamp_(min=y.detach().max())
+
+    def run(model):
+        return model(bench.batch()), model(bench.batch() * 1000)
+
+    bench.check(bench.twins(doing(raise_peak), 1), run, steps=1)
+
+
+class Sharing(Doing):
+    def forward(self, x):
+        y = Layer.forward(self, x)
+        return self.effect(self, x, y)
+
+
+def sharing(effect):
+    return lambda: Sharing(effect)
+
+
+def test_outputs_share_memory_as_they_do_unwrapped(bench):
+    def results(layer, x, y):
+        first, second = (y * 2).chunk(2, 1)
+        return y[:, 0], y, y.detach(), x, x[1:].T, layer.peak, first, second, second
+
+    def run(model):
+        x = bench.batch()
+        outputs = model(x)
+        sum(one.square().mean() for one in outputs).backward()
+        for index, one in enumerate(outputs):
+            one.data.add_(index)
+        return [one.detach().clone() for one in (x, x.grad, *outputs)]
+
+    bench.check(bench.twins(sharing(results), 1), run)
+
+
+def test_sharing_that_a_call_cannot_repeat_is_refused(bench):
+    with pytest.raises(bench.refusal, match=r"output\.1 shares memory with output\.0"):
+        bench.wrap(Sharing(lambda layer, x, y: (y[:3], y[2:])))(bench.batch())
+    layer = bench.wrap(Sharing(lambda layer, x, y: (y, x[0])))
+    with pytest.raises(bench.refusal, match=r"output\.1 shares memory with x"):
+        layer(bench.batch(8)[::2])
+    with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
+        layer(bench.batch() * 2)[1].mul_(2)
+
+
+def test_a_changed_buffer_that_is_also_an_argument_is_refused(bench):
+    layer = bench.wrap(Doing(lambda layer, y, other: layer.peak.add_(other)))
+    layer(bench.batch(), layer.peak.clone())
+    with pytest.raises(bench.refusal, match=r"block\.peak, which shares memory with"):
+        layer(bench.batch(), layer.peak)
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
@@ -538,12 +871,13 @@ def test_a_collective_inside_a_block_is_refused_before_it_starts(bench):
 
 @pytest.mark.parametrize("is_loaded", [False, True])
 @pytest.mark.parametrize("freed", ["x", "up.weight", "gain"])
-def test_a_tensor_whose_memory_was_freed_is_refused(bench, freed, is_loaded):
+@pytest.mark.parametrize(("left", "fate"), [(0, "freed"), (60, "shrunk to 60 bytes")])
+def test_a_tensor_whose_memory_was_freed_is_refused(bench, freed, is_loaded, left, fate):
     layer, x = bench.wrap(Normalising()), bench.batch()
     if is_loaded:
         layer(x)
-    (layer.state_dict() | {"x": x})[freed].untyped_storage().resize_(0)
-    with pytest.raises(bench.refusal, match="memory was freed"):
+    (layer.state_dict() | {"x": x})[freed].untyped_storage().resize_(left)
+    with pytest.raises(bench.refusal, match=f"memory was {fate}"):
         layer(x)
 
 

@@ -52,11 +52,19 @@ def check_plain(name: str, tensor: torch.Tensor) -> None:
 
 
 def check_memory(name: str, tensor: torch.Tensor) -> None:
-    """FSDP and offloading free a tensor's storage and keep its shape. PyTorch would read it."""
+    """Refuses a tensor that ends beyond its storage, since PyTorch would read it all the same.
+
+    FSDP and offloading free or shrink a tensor's storage, and keep its shape.
+    """
     has_storage = type(tensor) in PLAIN_CLASSES and torch._C._has_storage(tensor)
-    if has_storage and not tensor.untyped_storage().nbytes() and tensor.numel():
+    if not has_storage or tensor.is_nested or not tensor.numel():
+        return
+    size = tensor.nbytes if tensor.is_contiguous() else span(tensor)
+    held = tensor.untyped_storage().nbytes()
+    if held < tensor.storage_offset() * tensor.itemsize + size and not tensor._is_zerotensor():
+        fate = f"shrunk to {held} bytes" if held else "freed"
         raise UsageError(
-            f"{name} is {describe(tensor)}, but its memory was freed; keep it, or gather or "
+            f"{name} is {describe(tensor)}, but its memory was {fate}; keep it, or gather or "
             "load it again first"
         )
 

@@ -16,7 +16,7 @@ _Pair = tuple[torch.Tensor, torch.Tensor]  # to and from
 
 
 class Fixed:
-    """A tensor of a bundle. It has no gaps.
+    """A tensor of a bundle. If it has gaps, it is never given a tensor that has the same.
 
     If it `gives_way`, what is copied to it or from it is the first to leave the GPU's cache.
     """
@@ -41,9 +41,10 @@ class Fixed:
             or (self._is_complex and tensor.is_conj())
         ):
             return None
-        address = tensor.data_ptr()
-        # A storage that was freed starts at 0, and so does that of autograd's zeros.
-        return address if address > tensor.storage_offset() * self._itemsize else None
+        address, start = tensor.data_ptr(), tensor.storage_offset() * self._itemsize
+        # The storage of autograd's zeros starts at 0, and any other may have been shrunk.
+        is_there = address > start and tensor.untyped_storage().nbytes() >= start + self.bytes
+        return address if is_there else None
 
 
 def _copy_alike(pairs: list[_Pair]) -> None:
@@ -91,6 +92,20 @@ class Copier:
                 theirs.append((new, fixed.view))
         self._copy(ours, theirs, stream)
         return made
+
+    def give_back(self, pairs: Iterable[tuple[Fixed, torch.Tensor]], stream: int) -> None:
+        """Copies into PyTorch's tensors as a kernel would, without autograd counting a change."""
+        ours = []
+        for fixed, value in pairs:
+            to = fixed.find_bytes(value)
+            if to is not None and self._kernel and fixed.suits_kernel and not to % ALIGNMENT:
+                ours.append((to, fixed.address, fixed.bytes, fixed.gives_way))
+                continue
+            # An expanded tensor holds each value once, and PyTorch won't write to it whole.
+            once = tuple(slice(None if stride else 1) for stride in value.stride())
+            with torch.inference_mode(value.is_inference()):
+                value.data[once].copy_(fixed.view[once])
+        self._copy(ours, [], stream)
 
     def _copy(self, ours: list[copy_kernel.Copy], theirs: list[_Pair], stream: int) -> None:
         if theirs:

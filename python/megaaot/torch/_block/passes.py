@@ -12,11 +12,11 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch import _parallel, _traces, _trees
-from megaaot.torch._block import effects
+from megaaot.torch._block import branches, effects
 from megaaot.torch._block.key import Contents
 from megaaot.torch._call import Call
 
-OUTPUT = "output"
+OUTPUT, FLAGS = "output", "flags"
 Tensors = dict[str, torch.Tensor]
 
 _COLLECTIVE_CURE = (
@@ -39,15 +39,12 @@ class Subject:
 
 
 def _leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
-    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(tensor).node]
-    seen, leaves = set(), []
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-            leaves += [node.variable] if type(node).__name__ == "AccumulateGrad" else []
-    return leaves
+    nodes = [node for node, _ in branches.nodes_behind(tensor)]
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+
+
+def _place_of(tensor: torch.Tensor) -> object:
+    return effects.storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _identities(args: list[Any], kwargs: dict[str, Any]) -> object:
@@ -56,21 +53,18 @@ def _identities(args: list[Any], kwargs: dict[str, Any]) -> object:
 
 
 class Pass:
-    """A forward pass on `values`, ready for its backward pass.
+    """A forward pass on `values`, which it may change, ready for its backward pass."""
 
-    The tensors named in `changed` are given to the block as copies, which it may change.
-    """
-
-    def __init__(self, subject: Subject, values: Tensors, changed: list[str]) -> None:
+    def __init__(self, subject: Subject, values: Tensors) -> None:
         self._subject = subject
         self.given: Tensors = {}
         for name, real in subject.tensors().items():
-            given = values[name].clone() if name in changed else values[name].detach()
+            given = values[name].detach()
             if name in subject.contents.parameters:
                 given = torch.nn.Parameter(given, real.requires_grad)
                 vars(given).update(vars(real))
             self.given[name] = given.requires_grad_(real.requires_grad)
-        self.saved_addresses: set[int | None] = set()
+        self._saved: set[int | None] = set()
         self.outputs: Tensors = {}
         args, kwargs = subject.call.with_tensors(self.given)
         before = _identities(args, kwargs)
@@ -82,6 +76,9 @@ class Pass:
                 "copy; return what it would put there"
             )
         _trees.flatten(result, OUTPUT, self.outputs)
+        # A buffer that is returned as it is no longer points at its stand-in.
+        buffers = {id(real): self.given[name] for name, real in subject.contents.others.items()}
+        self.outputs = {name: buffers.get(id(one), one) for name, one in self.outputs.items()}
         self.shape = _trees.encode(result, OUTPUT)
 
     def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -95,7 +92,7 @@ class Pass:
     @contextlib.contextmanager
     def _standing_in(self) -> Iterator[None]:
         """The hooks also keep the trainer's own, such as a checkpoint's, out of the pass."""
-        contents, addresses = self._subject.contents, self.saved_addresses
+        contents, saved = self._subject.contents, self._saved
         names = {id(real): name for name, real in contents.parameters.items()}
         homes = [
             (module._parameters, key, real)
@@ -105,7 +102,7 @@ class Pass:
         ]
 
         def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-            addresses.add(effects.storage_of(tensor))
+            saved.add(effects.storage_of(tensor))
             return tensor.detach(), effects.version(tensor)
 
         try:
@@ -117,9 +114,9 @@ class Pass:
                 _parallel.refusing_collectives(_COLLECTIVE_CURE),
             ):
                 shown = self.given | contents.others
-                places = {name: tensor.data_ptr() for name, tensor in shown.items()}
+                places = {name: _place_of(tensor) for name, tensor in shown.items()}
                 yield
-                for name in (name for name in shown if shown[name].data_ptr() != places[name]):
+                for name in (name for name in shown if _place_of(shown[name]) != places[name]):
                     raise UsageError(
                         f"the block assigns {name}.data, which a graph can't do; use another "
                         "tensor for the new values, or copy them into a buffer"
@@ -127,6 +124,10 @@ class Pass:
         finally:
             for home, key, real in homes:
                 home[key] = real
+
+    def saved(self, tensors: Tensors) -> set[str]:
+        """Those of the tensors whose memory autograd holds for the backward pass."""
+        return effects.names_in(tensors, self._saved)
 
     def sources(self) -> dict[str, list[str]]:
         """For each output that has a gradient, the tensors that the gradient reaches."""
@@ -144,12 +145,18 @@ class Pass:
         return found
 
     def backward(self, incoming: Mapping[str, torch.Tensor], names: list[str]) -> Tensors:
-        """The gradients of those of `names` that get one, given those of the outputs."""
+        """The gradients of those of `names` that get one, given those of the outputs.
+
+        If `incoming` has FLAGS, they say which of its gradients count.
+        """
+        outputs = {name: self.outputs[name] for name in incoming if name != FLAGS}
+        if FLAGS in incoming:
+            branches.add_gates(outputs, incoming[FLAGS])
         with self._standing_in(), torch.autocast(self._subject.contents.device.type, enabled=False):
             gradients = torch.autograd.grad(
-                [self.outputs[name] for name in incoming],
+                list(outputs.values()),
                 [self.given[name] for name in names],
-                list(incoming.values()),
+                [incoming[name] for name in outputs],
                 allow_unused=True,
             )
         return {name: one for name, one in zip(names, gradients, strict=True) if one is not None}
@@ -173,12 +180,11 @@ def _changes(name: str) -> UsageError:
 
 def run_on_copies(
     subject: Subject, values: Tensors, closely: bool = False
-) -> tuple[Pass, list[str]]:
-    """Also returns which of the buffers the pass changed. Nothing else may be."""
+) -> tuple[Pass, effects.Uses]:
+    """Also returns what the pass did with the copies. It may change only buffers."""
     copies = {name: value.clone() for name, value in values.items()}
-    with effects.noticing_writes(copies, subject.contents, closely) as changed:
-        made = Pass(subject, copies, [])
-    for name in changed:
-        if name not in subject.contents.others:
-            raise _changes(name)
-    return made, changed
+    with effects.noticing_uses(copies, subject.contents, closely) as uses:
+        made = Pass(subject, copies)
+    for name in sorted(uses.written - subject.contents.others.keys()):
+        raise _changes(name)
+    return made, uses

@@ -2,26 +2,26 @@
 
 import ctypes
 import json
+import warnings
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 
-from megaaot._errors import MachineError, UsageError
+from megaaot._errors import UsageError
 from megaaot._handles import Request
-from megaaot._library import Layout, last_error, library
+from megaaot._library import Layout
 from megaaot.torch import _capture, _session, _tensors, _traces, _trees
-from megaaot.torch._block import effects
-from megaaot.torch._block.passes import Pass, Subject, Tensors, run_on_copies
+from megaaot.torch._block import aliases, branches, effects
+from megaaot.torch._block.passes import FLAGS, Pass, Subject, Tensors, run_on_copies
 from megaaot.torch._call import dense_like, vary
 
 FORWARD, BACKWARD = "forward", "backward"
-# Each is one input of the bundle with many tensors in it, which saves a launch many calls. What is
-# kept lies in the saved area, so the backward pass needn't copy it in again. That is only the
-# activations: every layer would otherwise hold a mask that all share, or what FSDP has sharded.
-STAGED, KEPT, INCOMING = "staged", "kept", "incoming"
+# Each is one input of the bundle with many tensors in it, which saves a launch many calls.
+STAGED, INCOMING = "staged", "incoming"
 _ALIGNMENT = 512
 _NOISE = 1e-2
+_SAVED = "megaaot_saved_alloc"
 
 
 @dataclass
@@ -32,17 +32,29 @@ class Note:
     staged: list[Layout] = field(default_factory=list)
     shape: Any = None
     outputs: list[Layout] = field(default_factory=list)
+    shared: list[aliases.Alias] = field(default_factory=list)
     changed: list[Layout] = field(default_factory=list)  # buffers, as the forward pass leaves them
+    counted: list[str] = field(default_factory=list)  # those whose change autograd counts
+    # By graph, what it isn't known to change but might, through an extension's kernel.
+    exposed: dict[str, list[str]] = field(default_factory=dict)
     sources: dict[str, list[str]] = field(default_factory=dict)
+    ties: list[branches.Tie] = field(default_factory=list)
+    saved: list[str] = field(default_factory=list)  # what the plain pass has autograd hold
     restaged: list[str] = field(default_factory=list)  # what the backward pass reads again
-    incoming: list[Layout] = field(default_factory=list)  # the outputs' gradients
+    reread: list[Layout] = field(
+        default_factory=list
+    )  # outputs, where the backward pass reads them
+    saved_outputs: list[str] = field(default_factory=list)
+    area: list[Layout] = field(default_factory=list)  # all that the forward pass leaves for it
+    incoming: list[Layout] = field(default_factory=list)  # the outputs' gradients, and any FLAGS
     gradients: list[Layout] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, text: str) -> "Note":
         members = json.loads(text)
-        for name in ("staged", "outputs", "changed", "incoming", "gradients"):
+        for name in ("staged", "outputs", "changed", "reread", "area", "incoming", "gradients"):
             members[name] = [Layout(*layout) for layout in members[name]]
+        members["shared"] = [aliases.Alias(*alias) for alias in members["shared"]]
         return cls(**members)
 
 
@@ -65,10 +77,10 @@ class _Recorder(_session.Session):
         self.incoming: Tensors = {}
         self.pools: list[Any] = []
         self.last: Pass | None = None
-        arguments = subject.call.tensors if subject.area is not None else {}
-        self.kept = {name: one for name, one in arguments.items() if one.requires_grad}
-        rest = {name: one for name, one in self.real.items() if name not in self.kept}
-        self.note.staged = self.stage(STAGED, rest) + self.stage(KEPT, self.kept)
+        # The given tensors and the outputs that the backward pass reads, though they weren't saved.
+        self.unsaved: set[str] = set()
+        self.unsaved_outputs: set[str] = set()
+        self.note.staged = self.stage(STAGED, self.real)
         self.staged = self.views(self.note.staged)
 
     def views(self, layouts: list[Layout]) -> Tensors:
@@ -82,10 +94,7 @@ class _Recorder(_session.Session):
             layout = _tensors.layout_of(key, "input", dense_like(tensor, "meta"))
             layouts.append(layout._replace(address=size, bytes=tensor.nbytes))
             size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        address = library().megaaot_saved_alloc(size, 0, None) if name == KEPT and size else 0
-        if address is None:
-            raise MachineError(last_error())
-        start = self.add_tensor(Layout(name, "input", "u8", (size,), (1,), address)).address
+        start = self.add_tensor(Layout(name, "input", "u8", (size,), (1,), 0)).address
         self.note.inputs.append(name)
         return [one._replace(address=start + one.address) for one in layouts]
 
@@ -93,76 +102,125 @@ class _Recorder(_session.Session):
     def fill(self, graph: str, round_: int) -> None:
         """Weights get noise too: one that starts as zeros would hide all that lies behind it."""
         values = self.real | vary({n: self.real[n] for n in self.subject.call.tensors}, round_)
+        if graph == BACKWARD and self.last is not None:
+            # The backward pass finds the buffers as the forward pass left them.
+            values |= {name: self.last.given[name] for name in self.changed}
         for name in self.staged if graph == FORWARD else self.note.restaged:
             staged, parameter = self.staged[name], self.subject.contents.parameters.get(name)
             staged.copy_(values[name])
             if round_ and parameter is not None and parameter.requires_grad:
                 staged.add_(_noise_like(staged, round_), alpha=0.1)
-        for index, incoming in enumerate(self.incoming.values() if graph == BACKWARD else ()):
-            incoming.copy_(_noise_like(incoming, 3 * index + round_))
+        for index, (name, one) in enumerate(self.incoming.items() if graph == BACKWARD else ()):
+            if name == FLAGS:
+                one.fill_(True)
+            else:
+                one.copy_(_noise_like(one, 3 * index + round_))
 
     def warm_up(self) -> None:
         """It compiles and initialises, and shows what the passes change and read."""
-        for round_, closely in enumerate([self.subject.contents.names_data, False]):
-            self.fill(FORWARD, round_)
-            made, changed = run_on_copies(self.subject, self.staged, closely)
-            self.changed = sorted({*self.changed, *changed})
-            for name, tensor in made.outputs.items():
-                if name in self.changed:
-                    raise _trees.name_clash(name)
-                if tensor.device != self.device:
-                    raise UsageError(
-                        f"the block returns {name} on {tensor.device}; leave it on the GPU"
-                    )
-            if self.subject.area is None:
-                continue
-            if round_ == 0:
-                self.check_backward(made, closely)
-            else:
-                self.note.sources = made.sources()
+        failure = None
+        try:
+            self.look_closely()
+        except UsageError:
+            raise
+        except Exception as error:
+            # If the fault is the module's, the next pass raises it again.
+            failure = repr(error)
+        made, _ = self.try_forward(0)
+        if failure:
+            self.assume_every_use(made, failure)
+        if self.subject.area is not None:
+            self.stage_incoming(made)
+            self.try_backward(made, self.incoming)
+        del made
+        made, _ = self.try_forward(1)
+        self.note.shared = aliases.find(made.outputs, made.given)
+        if self.subject.area is not None:
+            self.note.sources, self.note.saved = made.sources(), sorted(made.saved(made.given))
+            self.note.saved_outputs = sorted(made.saved(made.outputs))
+            with branches.finding_ties({n: made.outputs[n] for n in self.note.sources}) as ties:
                 self.note.restaged = self.find_restaged(made)
+            self.note.ties = ties
 
-    def check_backward(self, made: Pass, closely: bool) -> None:
-        sources = made.sources()
-        if not sources:
+    def look_closely(self) -> None:
+        """Runs both passes with nothing compiled, for the uses that leave no trace in values."""
+        made, uses = self.try_forward(0, closely=True)
+        self.note.exposed[FORWARD] = sorted(uses.exposed)
+        if self.subject.area is not None:
+            incoming = {name: torch.zeros_like(made.outputs[name]) for name in made.sources()}
+            uses = self.try_backward(made, incoming, closely=True)
+            self.note.exposed[BACKWARD] = sorted(uses.exposed)
+            self.unsaved, self.unsaved_outputs = (
+                effects.names_in(tensors, uses.storages) - made.saved(tensors)
+                for tensors in (made.given, made.outputs)
+            )
+
+    def assume_every_use(self, made: Pass, failure: str) -> None:
+        """For a block that runs only when compiled, as when attention fits only if it is fused."""
+        warnings.warn(
+            f"megaaot: the block fails uncompiled ({failure}), so each pass will copy all its "
+            "tensors back in case it wrote to them; to save that time, let it run uncompiled too",
+            stacklevel=1,
+        )
+        self.note.exposed = {graph: list(self.staged) for graph in (FORWARD, BACKWARD)}
+        self.unsaved_outputs = set(made.outputs)
+
+    def try_forward(self, round_: int, closely: bool = False) -> tuple[Pass, effects.Uses]:
+        self.fill(FORWARD, round_)
+        made, uses = run_on_copies(self.subject, self.staged, closely)
+        self.changed = sorted({*self.changed, *uses.written})
+        if not closely:
+            self.note.counted = sorted({*self.note.counted, *uses.counted})
+        for name, tensor in made.outputs.items():
+            if name in self.changed:
+                raise _trees.name_clash(name)
+            if tensor.device != self.device:
+                raise UsageError(
+                    f"the block returns {name} on {tensor.device}; leave it on the GPU"
+                )
+        return made, uses
+
+    def try_backward(self, made: Pass, incoming: Tensors, closely: bool = False) -> effects.Uses:
+        self.trained = sorted({name for names in made.sources().values() for name in names})
+        if not self.trained:
             raise UsageError("none of the block's outputs has a gradient; call it under no_grad")
-        self.trained = sorted({name for names in sources.values() for name in names})
-        differentiable = {name: made.outputs[name] for name in sources}
-        self.note.incoming = self.stage(INCOMING, differentiable)
-        self.incoming = self.views(self.note.incoming)
-        self.fill(BACKWARD, 0)
-        with effects.noticing_writes(made.given, self.subject.contents, closely) as written:
-            made.backward(self.incoming, self.trained)
-        for name in written:
+        with effects.noticing_uses(made.given, self.subject.contents, closely) as uses:
+            made.backward(incoming, self.trained)
+        for name in sorted(uses.written):
             raise UsageError(
                 f"the block's backward pass changes {name}, of which it gets only a copy; leave "
                 "this module unwrapped"
             )
+        return uses
+
+    def stage_incoming(self, made: Pass) -> None:
+        incoming = {name: made.outputs[name] for name in made.sources()}
+        if len(incoming) > 1:
+            incoming[FLAGS] = torch.empty(len(incoming), dtype=torch.bool, device="meta")
+        self.note.incoming = self.stage(INCOMING, incoming)
+        self.incoming = self.views(self.note.incoming)
+        self.fill(BACKWARD, 0)
 
     def find_restaged(self, made: Pass) -> list[str]:
         """Under autocast that is few of the weights. A function may keep a tensor without saving
         it, so the rest are spoilt to see whether that shows."""
-        needless = [
-            name
-            for name, given in made.given.items()
-            if _is_wide_float(given)
-            and name not in self.changed
-            and effects.storage_of(given) not in made.saved_addresses
-        ]
+        needed = {*self.note.saved, *self.unsaved, *self.note.exposed[BACKWARD]}
+        needless = [n for n, one in made.given.items() if _is_wide_float(one) and n not in needed]
         for name in needless:
             made.given[name].data.fill_(torch.nan)
         if any(one.isnan().any() for one in made.backward(self.incoming, self.trained).values()):
             needless = []
-        return [name for name in self.staged if name not in {*needless, *self.changed, *self.kept}]
+        return [name for name in self.staged if name not in needless]
 
     def rehearse(self) -> None:
         take = self.subject.take_again
+        self.fill(FORWARD, 1)
         with (
             effects.refusing_assignments(self.subject.module, take()),
             _session.refusing_host_effects("the block", lambda: take().survey, "a buffer"),
             _capture.refusing_waits(),
         ):
-            made = Pass(self.subject, self.staged, self.changed)
+            made = Pass(self.subject, self.staged)
             if self.trained:
                 made.backward(self.incoming, self.trained)
 
@@ -187,6 +245,11 @@ class _Recorder(_session.Session):
         _capture.drop_caches()
         _capture.make_workspaces(scratch, self.device)
         self.add_graph(name, run_and_keep, pool, scratch)
+        if allocator == _SAVED and (own := _capture.addresses_of(pool)):
+            start = min(addresses.start for addresses in own)
+            size = max(addresses.stop for addresses in own) - start
+            area = Layout("area", "output", "u8", (size,), (1,), start)
+            self.note.area = [area._replace(bytes=size)]
         # The next recording is given the same addresses, so no error may keep these alive.
         return {key: self.place(f"{name}:{key}", "output", results.pop(key)) for key in [*results]}
 
@@ -199,18 +262,34 @@ class _Recorder(_session.Session):
         assert made is not None
         return made.backward(incoming, self.trained)
 
+    def find_reread(self, outputs: Tensors) -> list[Layout]:
+        """The outputs that the backward pass reads, as tanh's does. The caller may write to them
+        through `.data`, so they are copied in again. One that is expanded can't be written."""
+        names = {*self.note.saved_outputs, *self.unsaved_outputs}
+        names -= {alias.name for alias in self.note.shared}
+        return [
+            _tensors.layout_of(name, "output", tensor)._replace(bytes=_tensors.span(tensor))
+            for name, tensor in outputs.items()
+            if name in names
+            and 0 < tensor.nbytes <= _tensors.span(tensor)
+            and all(
+                step or size == 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            and any(0 <= tensor.data_ptr() - one.address < one.bytes for one in self.note.area)
+        ]
+
     def capture_both(self) -> None:
-        allocator = "megaaot_saved_alloc" if self.trained else "megaaot_scratch_alloc"
+        allocator = _SAVED if self.trained else "megaaot_scratch_alloc"
+        self.fill(FORWARD, 1)
         placed = self.capture(
-            FORWARD,
-            allocator,
-            lambda: self.forward_results(Pass(self.subject, self.staged, self.changed)),
+            FORWARD, allocator, lambda: self.forward_results(Pass(self.subject, self.staged))
         )
         assert self.last is not None
         self.note.shape = self.last.shape
         self.note.outputs = [placed[name]._replace(name=name) for name in self.last.outputs]
         self.note.changed = [placed[name]._replace(name=name) for name in self.changed]
         if self.trained:
+            self.note.reread = self.find_reread(self.last.outputs)
             placed = self.capture(
                 BACKWARD, "megaaot_scratch_alloc", lambda: self.backward_results(self.incoming)
             )
@@ -225,10 +304,9 @@ class _Recorder(_session.Session):
     def run_plain(self, call: Any) -> None:
         """In memory of its own, since the scratch is poisoned between the two passes."""
         if call.graph.decode() == FORWARD:
-            made, changed = run_on_copies(self.subject, self.staged)
-            if json.dumps(made.shape) != json.dumps(self.note.shape) or {*changed} - {
-                *self.changed
-            }:
+            made, uses = run_on_copies(self.subject, self.staged)
+            unforeseen = uses.written - {*self.changed, *self.note.exposed[FORWARD]}
+            if json.dumps(made.shape) != json.dumps(self.note.shape) or unforeseen:
                 raise UsageError(
                     "the block returns other things, or changes other buffers, for other values; "
                     "a graph does the same each time, so move that choice outside the block"

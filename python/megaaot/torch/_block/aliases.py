@@ -1,0 +1,82 @@
+"""Outputs that share memory with a block's other tensors.
+
+As a copy, such an output would miss a later write to the other tensor, and the other way round. So
+each call makes it as a view again.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot.torch import _tensors
+from megaaot.torch._block import effects
+from megaaot.torch._call import dense_like
+
+
+class Alias(NamedTuple):
+    """Where an output lies in `base`. It has no `part` if it is the whole of it."""
+
+    name: str
+    base: str
+    is_of_output: bool
+    part: tuple[list[int], list[int], int] | None  # a shape, strides and an offset
+    base_strides: list[int]
+
+    def view(self, base: torch.Tensor) -> torch.Tensor:
+        if self.part is None:
+            return base.view_as(base)
+        if [*base.stride()] != self.base_strides:
+            raise _refusal(self.name, self.base)
+        shape, strides, offset = self.part
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def _refusal(name: str, other: str) -> UsageError:
+    return UsageError(
+        f"the block's {name} shares memory with {other} in a way that their copies can't; clone "
+        f"{name} in the block"
+    )
+
+
+def _bytes_of(tensor: torch.Tensor, marks: torch.Tensor) -> torch.Tensor:
+    size = tensor.itemsize
+    strides = [stride * size for stride in tensor.stride()]
+    return marks.as_strided((*tensor.shape, size), (*strides, 1), tensor.storage_offset() * size)
+
+
+def _meeting(tensor: torch.Tensor, other: torch.Tensor) -> tuple[bool, bool]:
+    """Whether any of the tensor's bytes are the other's, and whether all are."""
+    if not tensor.numel() or effects.storage_of(tensor) != effects.storage_of(other):
+        return False, False
+    marks = torch.zeros(tensor.untyped_storage().nbytes(), dtype=torch.bool, device=tensor.device)
+    _bytes_of(other, marks).fill_(True)
+    return bool(_bytes_of(tensor, marks).any()), bool(_bytes_of(tensor, marks).all())
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.stride() == dense_like(tensor, "meta").stride()
+
+
+def find(outputs: Mapping[str, torch.Tensor], given: Mapping[str, torch.Tensor]) -> list[Alias]:
+    for name, tensor in outputs.items():
+        _tensors.check_plain(name, tensor)
+    bases, found = [(name, False, tensor) for name, tensor in given.items()], []
+    # One that could hold the others comes before them.
+    for name in sorted(outputs, key=lambda n: (not _is_dense(outputs[n]), -outputs[n].nbytes)):
+        tensor = outputs[name]
+        for other, is_output, base in bases:
+            meets, is_inside = _meeting(tensor, base)
+            if not meets:
+                continue
+            offset = tensor.storage_offset() - base.storage_offset()
+            is_whole = (tensor.shape, tensor.stride(), offset) == (base.shape, base.stride(), 0)
+            if tensor.dtype != base.dtype or not (is_whole or (is_inside and _is_dense(base))):
+                raise _refusal(name, other)
+            part = None if is_whole else ([*tensor.shape], [*tensor.stride()], int(offset))
+            found.append(Alias(name, other, is_output, part, [*base.stride()]))
+            break
+        else:
+            bases.append((name, True, tensor))
+    return found
