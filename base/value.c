@@ -121,6 +121,14 @@ static void write_real(Text *text, double real) {
     if (!strpbrk(digits, ".en")) text_add(text, ".0");
 }
 
+// Writes the characters up to the next that needs an escape. Returns how many there were.
+static size_t write_plain(Text *text, const char *start) {
+    const char *at = start;
+    while ((unsigned char)*at >= 0x20 && *at != 0x7f && *at != '"' && *at != '\\') at++;
+    text_write(text, start, (size_t)(at - start));
+    return (size_t)(at - start);
+}
+
 static void write_string(Text *text, const char *string) {
     text_add(text, "\"");
     for (const char *at = string; *at; at++) {
@@ -131,7 +139,7 @@ static void write_string(Text *text, const char *string) {
         else if ((unsigned char)*at < 0x20 || *at == 0x7f)
             text_format(text, "\\u%04x", (unsigned)*at);
         else
-            text_write(text, at, 1);
+            at += write_plain(text, at) - 1;
     }
     text_add(text, "\"");
 }

@@ -115,6 +115,53 @@ Status key_parse(Pool *pool, const char *text, Identity *identity) {
     return STATUS_OK;
 }
 
+bool field_is_read_digest(const Field *field) {
+    return strcmp(field->name, READS_LIST_FIELD) == 0 ||
+           strcmp(field->name, READS_VALUES_FIELD) == 0;
+}
+
+static bool find_digest(const Identity *identity, const char *name, Digest *digest) {
+    const Field *field = field_find(identity->fields, identity->field_count, name);
+    return field && field->value.type == VALUE_STRING && digest_parse(field->value.string, digest);
+}
+
+bool identity_reads(const Identity *identity, ReadDigests *digests) {
+    return find_digest(identity, READS_LIST_FIELD, &digests->list) &&
+           find_digest(identity, READS_VALUES_FIELD, &digests->values);
+}
+
+static Status without_reads(Pool *pool, const Identity *identity, Identity *coarse) {
+    *coarse = (Identity){identity->name, identity->revision, identity->target, NULL, 0};
+    for (size_t i = 0; i < identity->field_count; i++)
+        if (!field_is_read_digest(&identity->fields[i]))
+            APPEND(pool, coarse->fields, coarse->field_count, identity->fields[i]);
+    return STATUS_OK;
+}
+
+static Status add_digest(Pool *pool, const char *name, Digest digest, Identity *identity) {
+    const char *hex = pool_string(pool, digest_hex(digest).text);
+    NEED(hex);
+    APPEND(pool, identity->fields, identity->field_count,
+           (Field){FIELD_CONFIG, name, value_string(hex)});
+    return STATUS_OK;
+}
+
+Status identity_with_reads(Pool *pool, const Identity *identity, ReadDigests digests,
+                           Identity *with) {
+    TRY(without_reads(pool, identity, with));
+    TRY(add_digest(pool, READS_LIST_FIELD, digests.list, with));
+    return add_digest(pool, READS_VALUES_FIELD, digests.values, with);
+}
+
+Status key_coarse(Pool *pool, const Identity *identity, Digest *coarse) {
+    Identity rest;
+    Key key;
+    TRY(without_reads(pool, identity, &rest));
+    TRY(key_make(pool, &rest, &key));
+    *coarse = key.digest;
+    return STATUS_OK;
+}
+
 void fields_write_json(Json *json, const Field *fields, size_t count) {
     for (FieldKind kind = FIELD_DIM; kind <= FIELD_CONFIG; kind++) {
         json_begin_object(json, kind == FIELD_DIM ? "dims" : "config");
@@ -131,6 +178,7 @@ const char *fields_show(Pool *pool, const Field *fields, size_t count) {
     for (size_t i = 0; i < count; i++) {
         // A recording has hundreds, which `inspect` shows.
         if (count > SHOWN_FIELDS_MAX && fields[i].kind == FIELD_CONFIG) continue;
+        if (field_is_read_digest(&fields[i])) continue;
         text_format(&text, "%s%s=", text.size ? " " : "", fields[i].name);
         value_write(&text, fields[i].value);
     }

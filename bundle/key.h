@@ -37,6 +37,23 @@ Status key_make(Pool *pool, const Identity *identity, Key *key);
 // Accepts only canonical text. Anything else is STATUS_CORRUPT.
 Status key_parse(Pool *pool, const char *text, Identity *identity);
 
+// The key of a bundle with a read list has two more config values: the digest of the list, and that
+// of the values which it pointed at. The rest of such a key is its *coarse key*.
+#define READS_LIST_FIELD "reads.list"
+#define READS_VALUES_FIELD "reads.values"
+
+typedef struct {
+    Digest list, values;
+} ReadDigests;
+
+bool field_is_read_digest(const Field *field);
+// Returns whether the identity has both digests.
+bool identity_reads(const Identity *identity, ReadDigests *digests);
+// A copy of the identity with these digests, in place of any that it has.
+Status identity_with_reads(Pool *pool, const Identity *identity, ReadDigests digests,
+                           Identity *with);
+Status key_coarse(Pool *pool, const Identity *identity, Digest *coarse);
+
 // A program's name is also a file's name, so it is held to letters, digits, '_', '-' and '.'.
 Status program_name_check(const char *name);
 bool field_name_is_valid(const char *name);
@@ -48,7 +65,7 @@ Status field_parse_like(const Field *like, const char *text, Value *value);
 
 // The members "dims" and "config".
 void fields_write_json(Json *json, const Field *fields, size_t count);
-// "batch=256 features=64". Never NULL.
+// "batch=256 features=64", without a read list's digests. Never NULL.
 const char *fields_show(Pool *pool, const Field *fields, size_t count);
 
 #endif

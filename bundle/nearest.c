@@ -12,6 +12,11 @@ static const Field *counterpart(const Identity *identity, const Field *field) {
     return found && found->kind == field->kind ? found : NULL;
 }
 
+// Whether only the stored identity has the field. A read list's digests explain nothing.
+static bool is_extra(const Nearest *nearest, const Field *stored) {
+    return !counterpart(nearest->wanted, stored) && !field_is_read_digest(stored);
+}
+
 // One for each difference, and a fraction that prefers the closer of two numbers.
 static double field_distance(const Field *field, const Field *other) {
     if (other && value_equal(field->value, other->value)) return 0;
@@ -28,7 +33,7 @@ void nearest_offer(Nearest *nearest, const Identity *candidate) {
     for (size_t i = 0; i < wanted->field_count; i++)
         distance += field_distance(&wanted->fields[i], counterpart(candidate, &wanted->fields[i]));
     for (size_t i = 0; i < candidate->field_count; i++)
-        distance += !counterpart(wanted, &candidate->fields[i]);
+        distance += is_extra(nearest, &candidate->fields[i]);
     if (nearest->found && distance >= nearest->distance) return;
     nearest->found = true;
     nearest->best = *candidate;
@@ -40,11 +45,24 @@ typedef struct {
     const char **names;
     size_t count;
     Text sentence;
+    size_t one_sided, one_sided_shown; // how many there are, and how many the sentence may name
 } Explanation;
+
+enum { ONE_SIDED_SHOWN = 3 };
 
 static Status differs(Explanation *out, const char *name, const char *wanted, const char *stored) {
     text_format(&out->sentence, "%s%s (wanted %s, found %s)", out->count ? ", " : "", name, wanted,
                 stored);
+    APPEND(out->pool, out->names, out->count, name);
+    return STATUS_OK;
+}
+
+// Either field may be NULL.
+static Status field_differs(Explanation *out, const char *name, const Field *wanted,
+                            const Field *stored) {
+    if ((wanted && stored) || out->one_sided++ < out->one_sided_shown)
+        return differs(out, name, wanted ? value_show(out->pool, wanted->value) : "none",
+                       stored ? value_show(out->pool, stored->value) : "none");
     APPEND(out->pool, out->names, out->count, name);
     return STATUS_OK;
 }
@@ -59,20 +77,26 @@ static Status compare(Explanation *out, const Nearest *nearest) {
         TRY(differs(out, "target", target_name(target).text, target_name(best->target).text));
     for (size_t i = 0; i < wanted->field_count; i++) {
         const Field *field = &wanted->fields[i], *other = counterpart(best, field);
-        if (field_distance(field, other) > 0)
-            TRY(differs(out, field->name, value_show(out->pool, field->value),
-                        other ? value_show(out->pool, other->value) : "none"));
+        if (field_distance(field, other) > 0 && (other || !nearest->is_coarse))
+            TRY(field_differs(out, field->name, field, other));
     }
+    for (size_t i = 0; nearest->is_coarse && i < wanted->field_count; i++)
+        if (!counterpart(best, &wanted->fields[i]))
+            TRY(field_differs(out, wanted->fields[i].name, &wanted->fields[i], NULL));
     for (size_t i = 0; i < best->field_count; i++)
-        if (!counterpart(wanted, &best->fields[i]))
-            TRY(differs(out, best->fields[i].name, "none",
-                        value_show(out->pool, best->fields[i].value)));
+        if (is_extra(nearest, &best->fields[i]))
+            TRY(field_differs(out, best->fields[i].name, NULL, &best->fields[i]));
+    if (out->one_sided > out->one_sided_shown)
+        text_format(&out->sentence, ", and %zu more that only one of them has",
+                    out->one_sided - out->one_sided_shown);
     return STATUS_OK;
 }
 
 Status nearest_explain(Pool *pool, const Nearest *nearest, const char ***names,
                        const char **sentence) {
-    Explanation out = {.pool = pool, .sentence = {.pool = pool}};
+    Explanation out = {.pool = pool,
+                       .sentence = {.pool = pool},
+                       .one_sided_shown = nearest->is_coarse ? ONE_SIDED_SHOWN : SIZE_MAX};
     if (nearest->found) TRY(compare(&out, nearest));
     APPEND(pool, out.names, out.count, NULL);
     *names = out.names;

@@ -10,6 +10,9 @@ typedef struct {
     const Identity *wanted;
     // If set, any target that runs on this device is as good as the wanted one.
     uint32_t device_sm;
+    // The wanted identity is a coarse key. Then values that both have come first, and the sentence
+    // only counts most of the others.
+    bool is_coarse;
     bool found;
     Identity best;
     double distance;

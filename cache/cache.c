@@ -11,8 +11,10 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "cache/collect.h"
+#include "cache/local_index.h"
 #include "cache/location.h"
 #include "cache/sealed.h"
+#include "cache/shared_index.h"
 
 enum { LEASE_PATIENCE = 10, SHARED_SAMPLE = 16, COPY_LOCKS = 16 };
 
@@ -122,7 +124,7 @@ static bool search_local(Search *search) {
                                   &search->hit->entry);
         status = cache_accept(search->pool, query->judge, status, query->keys[i], search->hit);
         if (is_hit(search, status, query->keys[i])) {
-            local_note(&database, OUTCOME_LOCAL_HIT, query->keys[i]);
+            if (!query->is_uncounted) local_note(&database, OUTCOME_LOCAL_HIT, query->keys[i]);
             return true;
         }
         if (status == STATUS_ENVIRONMENT) break;
@@ -183,7 +185,8 @@ static Status search_shared(Search *search) {
             continue;
         Database database = cache->local;
         database.deadline = share_of_time(search, 2);
-        local_note(&database, OUTCOME_SHARED_HIT, search->hit->entry.key.digest);
+        if (!search->query->is_uncounted)
+            local_note(&database, OUTCOME_SHARED_HIT, search->hit->entry.key.digest);
         const Status status = put_within_limit(cache, &database, &search->hit->entry);
         if (status) failure_prefix("cannot copy %s to the local cache: ", search->hit->path);
         if (status && !search->query->must_copy) events_fault(cache->events, database.path);
@@ -205,10 +208,51 @@ Status cache_find(Cache *cache, Pool *pool, const Query *query, Hit *hit) {
         unlock_and_close(lock);
         if (status != STATUS_MISS) return status;
     }
-    if (!query->is_repeat && directory_create(cache->local.directory) == STATUS_OK)
-        local_note(&cache->local, OUTCOME_MISS, query->keys[0]);
+    if (!query->is_uncounted) cache_count(cache, query, NULL);
     TRY(failure_restore(&search.worst));
     return FAILURE(STATUS_MISS, "no cache holds %s", digest_hex(query->keys[0]).text);
+}
+
+void cache_count(const Cache *cache, const Query *query, const Hit *hit) {
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
+    if (hit)
+        local_note(&cache->local,
+                   hit->path == cache->local.path ? OUTCOME_LOCAL_HIT : OUTCOME_SHARED_HIT,
+                   hit->entry.key.digest);
+    else if (!query->is_repeat && directory_create(cache->local.directory) == STATUS_OK)
+        local_note(&cache->local, OUTCOME_MISS, query->keys[0]);
+    failure_restore(&saved);
+}
+
+Status cache_index(Cache *cache, Pool *pool, size_t tier, const Query *query, size_t choice,
+                   Index *index) {
+    Database database = cache->local;
+    database.deadline = clock_now() + cache->timeout / (double)(1 + cache->shared_count);
+    SharedTier *shared = tier ? &cache->shared[tier - 1] : NULL;
+    Status status = shared ? cache_reachable(shared)
+                           : local_index_read(&database, pool, query->keys[choice], index);
+    if (shared && !status) {
+        const Directory directory = {shared->root, cache->events, database.deadline};
+        status = cache_watch(
+            shared, shared_index_read(&directory, pool, query->name, query->keys[choice], index));
+    }
+    if (status && !query->is_repeat)
+        events_fault(cache->events, shared ? shared->root : database.path);
+    // A damaged index is as good as none: the next store writes it again.
+    if (status) *index = (Index){0};
+    return status == STATUS_CORRUPT ? STATUS_OK : status;
+}
+
+Status cache_peek(const Cache *cache, Pool *pool, size_t tier, const char *name, Digest key,
+                  double deadline, Entry *entry) {
+    Database database = cache->local;
+    database.deadline = deadline;
+    if (tier == 0) return local_get(&database, pool, key, &cache->trust, entry);
+    const SharedTier *shared = &cache->shared[tier - 1];
+    TRY(cache_reachable(shared));
+    return shared_get(&(Directory){shared->root, cache->events, deadline}, pool, name, key,
+                      &cache->trust, entry);
 }
 
 Status cache_find_local(Cache *cache, Pool *pool, Digest key, Hit *hit) {

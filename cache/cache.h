@@ -3,6 +3,7 @@
 #ifndef CACHE_CACHE_H
 #define CACHE_CACHE_H
 
+#include "cache/index.h"
 #include "cache/lease.h"
 #include "cache/local.h"
 
@@ -56,13 +57,26 @@ typedef struct {
     const Digest *keys; // any will do; the best comes first
     size_t key_count;
     Judge judge;
-    bool must_copy; // failing to copy a shared hit to the local tier is a failure
-    bool is_repeat; // the caller has looked before, so nothing is counted or reported again
+    bool must_copy;    // failing to copy a shared hit to the local tier is a failure
+    bool is_repeat;    // the caller has looked before, so nothing is counted or reported again
+    bool is_uncounted; // it is one part of a lookup, whose caller counts the whole: cache_count
 } Query;
 
 // Tries the local tier, then each shared one, and copies a shared hit to the local tier. With no
 // hit, the result is the worst that any tier gave: corrupt, then environment, then miss.
 Status cache_find(Cache *cache, Pool *pool, const Query *query, Hit *hit);
+
+// Counts a lookup in the statistics, and a hit as a use of its entry. `hit` is NULL for a miss.
+void cache_count(const Cache *cache, const Query *query, const Hit *hit);
+
+// In these two, tier 0 is the local one, and the shared ones follow.
+//
+// The bundles that a tier lists under the coarse key `query->keys[choice]`, most promising first.
+Status cache_index(Cache *cache, Pool *pool, size_t tier, const Query *query, size_t choice,
+                   Index *index);
+// Reads a trusted entry from one tier. Nothing is unpacked, copied, counted or reported.
+Status cache_peek(const Cache *cache, Pool *pool, size_t tier, const char *name, Digest key,
+                  double deadline, Entry *entry);
 
 // For a compiler's results, which stay on this machine. Finding gives STATUS_MISS for any fault.
 Status cache_find_local(Cache *cache, Pool *pool, Digest key, Hit *hit);

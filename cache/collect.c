@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "cache/shared_index.h"
 
 // Each step gets a whole timeout, since a large tier takes many.
 static Directory directory_of(const Cache *cache, const char *root) {
@@ -15,16 +16,14 @@ static Directory directory_of(const Cache *cache, const char *root) {
 
 static Status list_shared(const Cache *cache, Pool *pool, Collection *collection) {
     Directory directory = directory_of(cache, collection->root);
-    const char **names;
-    size_t count;
-    TRY(shared_programs(&directory, pool, &names, &count));
+    TRY(shared_programs(&directory, pool, &collection->programs, &collection->program_count));
     TRY(shared_find_litter(&directory, pool,
                            pool_format(pool, "%s/v%d", directory.root, FORMAT_VERSION),
                            &collection->litter));
     TRY(shared_find_litter(&directory, pool, directory.root, &collection->litter));
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < collection->program_count; i++) {
         directory = directory_of(cache, collection->root);
-        TRY(shared_list_program(&directory, pool, names[i], &collection->listing,
+        TRY(shared_list_program(&directory, pool, collection->programs[i], &collection->listing,
                                 &collection->litter));
     }
     return STATUS_OK;
@@ -173,6 +172,22 @@ static Status remove_litter(const Sweep *sweep, const char *path) {
         pool_format(sweep->pool, "%.*s%s.mdb", (int)(name - path), path, digest_hex(key).text));
 }
 
+// A bundle that a collector has moved aside may come back, so it keeps its marker.
+static Status sweep_indexes(const Cache *cache, Pool *pool, const Collection *collection) {
+    DigestMap kept = {.pool = pool};
+    Digest key;
+    for (size_t i = 0; i < collection->listing.count; i++)
+        if (!collection->listing.items[i].doomed)
+            TRY(digest_map_put(&kept, collection->listing.items[i].key, 0));
+    for (size_t i = 0; i < collection->litter.count; i++)
+        if (shared_is_withdrawn(path_name(collection->litter.paths[i]), &key))
+            TRY(digest_map_put(&kept, key, 0));
+    for (size_t i = 0; i < collection->program_count; i++)
+        TRY(shared_index_sweep(directory_of(cache, collection->root), cache->timeout, pool,
+                               collection->programs[i], &kept));
+    return STATUS_OK;
+}
+
 static Status remove_local(const Cache *cache, Pool *pool, Collection *collection) {
     Database database = cache_local(cache);
     const uint64_t size = database_size(&database);
@@ -199,6 +214,7 @@ Status collect_remove(const Cache *cache, Pool *pool, bool despite_pins, Collect
     }
     TRY(collection->root ? remove_shared(cache, despite_pins, collection)
                          : remove_local(cache, pool, collection));
+    TRY(sweep_indexes(cache, pool, collection));
     return failure_restore(&first);
 }
 

@@ -10,6 +10,8 @@ typedef struct {
     Listing listing;
     Litter litter;
     uint64_t kept_bytes;
+    const char **programs; // a shared tier's directories
+    size_t program_count;
 } Collection;
 
 // Lists the tier, and marks what is pinned and what the limits would remove.
@@ -17,6 +19,7 @@ Status collect_survey(const Cache *cache, Pool *pool, const char *root, Limits l
                       Collection *collection);
 // Removes the litter and the doomed entries, except those that have been used, published or (unless
 // `despite_pins`) pinned since the survey. Afterwards only what was removed is marked as doomed.
+// What is gone leaves the tier's index.
 Status collect_remove(const Cache *cache, Pool *pool, bool despite_pins, Collection *collection);
 
 // See pins_add. In a shared tier it also renews the age of the bundles.

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "cache/local_index.h"
 
 enum { NEIGHBOURS_MAX = 512 };
 
@@ -90,19 +91,21 @@ static Status fold(MDB_txn *txn, void *context) {
     return usage_fold(txn, &work->usage);
 }
 
-static Status put_entry(MDB_txn *txn, const Entry *entry) {
+static Status put_entry(MDB_txn *txn, Pool *pool, const Entry *entry) {
     const Digest key = entry->key.digest;
     TRY(schema_put(txn, entry));
     TRY(put_signature(txn, key, &entry->signature));
     if (entry->identity.name)
         TRY(row_put(txn, row_of_neighbour(&entry->identity, key), bytes_of_string("")));
+    TRY(local_index_add(txn, pool, entry));
     return usage_touch(txn, key, clock_wall());
 }
 
 static Status put(MDB_txn *txn, void *context) {
     const Work *work = context;
     TRY(fold(txn, context));
-    for (size_t i = 0; i < work->entry_count; i++) TRY(put_entry(txn, &work->entries[i]));
+    for (size_t i = 0; i < work->entry_count; i++)
+        TRY(put_entry(txn, work->pool, &work->entries[i]));
     return STATUS_OK;
 }
 
@@ -231,7 +234,7 @@ static Status sweep(MDB_txn *txn, const Work *work) {
     static const RowKind kinds[] = {ROW_RECORD, ROW_NEIGHBOUR, ROW_PART, ROW_SIGNATURE, ROW_USED};
     for (size_t i = 0; i < LENGTH(kinds); i++)
         TRY(delete_unneeded(txn, work->pool, kinds[i], &needed));
-    return STATUS_OK;
+    return local_index_rebuild(txn, work->pool, &kept);
 }
 
 static Status remove_doomed(MDB_txn *txn, void *context) {

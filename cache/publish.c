@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "cache/sealed.h"
+#include "cache/shared_index.h"
 
 typedef struct {
     Cache *cache;
@@ -94,6 +95,11 @@ static Status publish_first(Publication *work, const Directory *directory) {
     return status;
 }
 
+// Follows a step that may have left the bundle in the tier, and then makes sure of its marker.
+static Status and_index(Publication *work, const Directory *directory, Status status) {
+    return status ? status : shared_index_add(directory, work->pool, &work->ours->entry);
+}
+
 Status cache_publish(Cache *cache, Pool *pool, Judge judge, Hit *hit, bool *wrote) {
     Publication work = {.cache = cache, .pool = pool, .judge = judge, .ours = hit};
     const double deadline = clock_now() + cache->timeout;
@@ -104,7 +110,9 @@ Status cache_publish(Cache *cache, Pool *pool, Judge judge, Hit *hit, bool *wrot
         const double now = clock_now(), parts = i ? (double)(cache->shared_count - i + 1) : 1;
         const Directory directory = {tier->root, cache->events, now + (deadline - now) / parts};
         status = cache_reachable(tier);
-        if (!status) status = cache_watch(tier, keep_or_mend(&work, &directory));
+        if (!status)
+            status =
+                cache_watch(tier, and_index(&work, &directory, keep_or_mend(&work, &directory)));
         // Only the first tier has to work.
         if (i > 0 && status && status != STATUS_MISS) {
             events_fault(cache->events, tier->root);
@@ -113,7 +121,8 @@ Status cache_publish(Cache *cache, Pool *pool, Judge judge, Hit *hit, bool *wrot
     }
     if (status == STATUS_MISS) {
         const Directory directory = {cache->shared[0].root, cache->events, deadline};
-        status = cache_watch(&cache->shared[0], publish_first(&work, &directory));
+        status = cache_watch(&cache->shared[0],
+                             and_index(&work, &directory, publish_first(&work, &directory)));
     }
     *wrote = work.wrote;
     return status;

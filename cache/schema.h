@@ -13,6 +13,7 @@ typedef enum {
     ROW_RECORD = 'e',
     ROW_NEIGHBOUR = 'n',
     ROW_PART = 'p',
+    ROW_INDEX = 'r',
     ROW_SIGNATURE = 's',
     ROW_USED = 'u',
 } RowKind;

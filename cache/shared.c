@@ -71,8 +71,7 @@ Status shared_programs(const Directory *directory, Pool *pool, const char ***nam
     return STATUS_OK;
 }
 
-// Whether the name starts with a key. `rest` is what follows it.
-static bool split_key(const char *name, Digest *key, const char **rest) {
+bool shared_split_key(const char *name, Digest *key, const char **rest) {
     DigestHex hex = {""};
     memcpy(hex.text, name, strnlen(name, sizeof hex.text - 1));
     *rest = name + strlen(hex.text);
@@ -91,7 +90,7 @@ static bool is_hidden(const char *name, const char *suffix) {
 static bool is_lease(const char *name) {
     Digest key;
     const char *rest;
-    if (!split_key(name, &key, &rest) || strncmp(rest, ".lease.", strlen(".lease.")) != 0)
+    if (!shared_split_key(name, &key, &rest) || strncmp(rest, ".lease.", strlen(".lease.")) != 0)
         return false;
     rest += strlen(".lease.");
     return rest[0] && rest[strspn(rest, "0123456789")] == '\0';
@@ -99,7 +98,7 @@ static bool is_lease(const char *name) {
 
 bool shared_is_withdrawn(const char *name, Digest *key) {
     const char *rest;
-    return is_hidden(name, WITHDRAWN_SUFFIX) && split_key(name + 1, key, &rest) &&
+    return is_hidden(name, WITHDRAWN_SUFFIX) && shared_split_key(name + 1, key, &rest) &&
            strncmp(rest, ".mdb.", 5) == 0 && strlen(rest) == 5 + 16 + strlen(WITHDRAWN_SUFFIX);
 }
 
@@ -121,7 +120,7 @@ Status shared_list_program(const Directory *directory, Pool *pool, const char *n
     TRY(directory_files(directory, pool, path, !litter, &files, &count));
     for (size_t i = 0; i < count; i++) {
         Listed item = {.name = name, .time = files[i].modified, .stored_bytes = files[i].size};
-        if (split_key(files[i].name, &item.key, &rest) && strcmp(rest, ".mdb") == 0 &&
+        if (shared_split_key(files[i].name, &item.key, &rest) && strcmp(rest, ".mdb") == 0 &&
             !files[i].is_directory)
             APPEND(pool, listing->items, listing->count, item);
         else if (litter)

@@ -42,6 +42,8 @@ Status shared_list_program(const Directory *directory, Pool *pool, const char *n
                            Listing *listing, Litter *litter);
 // Appends what dead writers left in any directory.
 Status shared_find_litter(const Directory *directory, Pool *pool, const char *path, Litter *litter);
+// Whether a file's name starts with a key. `rest` is what follows it.
+bool shared_split_key(const char *name, Digest *key, const char **rest);
 // Whether a file's name is that of a bundle which a collector has moved aside.
 bool shared_is_withdrawn(const char *name, Digest *key);
 

@@ -102,11 +102,25 @@ void usage_totals(MDB_txn *txn, const Usage *usage, uint64_t totals[OUTCOME_COUN
     for (int i = 0; i < OUTCOME_COUNT; i++) totals[i] += usage->counts[i];
 }
 
+static double later_of(const Usage *usage, Digest key, uint64_t stored) {
+    const size_t *noted = digest_map_find(&usage->times, key);
+    return (double)(noted && *noted > stored ? *noted : stored) / 1e6;
+}
+
 double usage_last(MDB_txn *txn, const Usage *usage, Digest key) {
     uint64_t stored = 0;
     read_numbers(txn, row_of(ROW_USED, key), &stored, 1);
-    const size_t *noted = digest_map_find(&usage->times, key);
-    return (double)(noted && *noted > stored ? *noted : stored) / 1e6;
+    return later_of(usage, key, stored);
+}
+
+Status usage_look_up(TreeReader *tree, Pool *pool, const Usage *usage, Digest key, double *time) {
+    Bytes value = {0};
+    uint64_t stored = 0;
+    const Status status = row_copy((RowSource){.tree = tree}, pool, row_of(ROW_USED, key), &value);
+    if (status != STATUS_MISS) TRY(status);
+    if (value.size == sizeof stored) memcpy(&stored, value.data, sizeof stored);
+    *time = later_of(usage, key, stored);
+    return STATUS_OK;
 }
 
 Status usage_touch(MDB_txn *txn, Digest key, double time) {

@@ -43,6 +43,8 @@ void usage_give_back(const char *directory, const Usage *usage);
 // These add what the database holds to what the journal does.
 void usage_totals(MDB_txn *txn, const Usage *usage, uint64_t totals[OUTCOME_COUNT]);
 double usage_last(MDB_txn *txn, const Usage *usage, Digest key);
+// As usage_last, without LMDB.
+Status usage_look_up(TreeReader *tree, Pool *pool, const Usage *usage, Digest key, double *time);
 
 Status usage_touch(MDB_txn *txn, Digest key, double time);
 

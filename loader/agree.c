@@ -4,10 +4,20 @@
 #include <string.h>
 
 #include "bundle/collective.h"
+#include "loader/agree_reads.h"
 #include "loader/parcel.h"
 #include "runtime/exchange.h"
 
-// Dims and the target may differ between ranks. What dims do to the collectives is compared later.
+static bool may_differ(const char *line) {
+    static const char *const starts[] = {"dim ", "target ", "config " READS_LIST_FIELD " ",
+                                         "config " READS_VALUES_FIELD " "};
+    for (size_t i = 0; i < LENGTH(starts); i++)
+        if (strncmp(line, starts[i], strlen(starts[i])) == 0) return true;
+    return false;
+}
+
+// Dims and the target may differ between ranks. What dims do to the collectives and to the values
+// of a read list is compared later.
 // NCCL needs a collective to be captured on all ranks or on none, so the mode may not differ.
 static Status write_program(Text *terms, const Communicators *communicators, GraphMode mode,
                             const Identity *identity) {
@@ -21,8 +31,7 @@ static Status write_program(Text *terms, const Communicators *communicators, Gra
                              identity->fields, identity->field_count},
                  &key));
     for (const char *line = key.text; *line; line += strcspn(line, "\n") + 1)
-        if (strncmp(line, "dim ", 4) != 0 && strncmp(line, "target ", 7) != 0)
-            text_write(terms, line, strcspn(line, "\n") + 1);
+        if (!may_differ(line)) text_write(terms, line, strcspn(line, "\n") + 1);
     return STATUS_OK;
 }
 
@@ -94,6 +103,7 @@ typedef struct {
     GraphMode mode;
     Digest keys[TARGET_CHOICES_MAX]; // any will do; the first is the wish
     size_t key_count;
+    ListReader *reader; // if set, those are coarse keys
     bool holds, is_first_to_want;
     SavedFailure miss;
     Text terms;
@@ -105,6 +115,8 @@ static Status search_caches(Search *search, const Wanted *wanted, const char **t
     TRY(text_to_string(&search->terms, terms));
     TRY(wanted_keys(search->pool, wanted, search->keys, &search->key_count));
     const Status status = lookup(search->cache, search->pool, wanted, search->found);
+    if (status == STATUS_INVALID && wanted->reader) return status;
+    search->reader = wanted->reader;
     search->found->lock = wanted->lock;
     search->holds = status == STATUS_OK;
     // A copy that is damaged or out of reach is as good as none: another rank's will do.
@@ -144,7 +156,8 @@ static Status send_bundle(Search *search, Communicator *ranks) {
     return status;
 }
 
-static Status receive_bundle(Search *search, Communicator *ranks, int sender) {
+static Status receive_bundle(Search *search, const Membership *member, int sender) {
+    Communicator *ranks = member->communicator;
     Cache *cache = search->cache;
     Found *found = search->found;
     Bytes parcel = {0};
@@ -152,8 +165,11 @@ static Status receive_bundle(Search *search, Communicator *ranks, int sender) {
     // The sender could not pack it, and says why in the next round.
     if (parcel.size == 0) return STATUS_OK;
     NEED(found->hit.path = pool_format(search->pool, "what rank %d sent", sender));
-    TRY(parcel_open(search->pool, parcel, search->keys, search->key_count, &cache->trust,
-                    lookup_judge(found), &found->hit));
+    TRY(parcel_open(search->pool, parcel, search->reader ? NULL : search->keys, search->key_count,
+                    &cache->trust, lookup_judge(found), &found->hit));
+    if (search->reader && !reads_accept(search->vote, member, sender, search->reader, search->keys,
+                                        search->key_count, &found->bundle))
+        return STATUS_OK;
     events_scope(cache->events, found->bundle.identity.name, found->bundle.key.digest);
     EVENT(cache->events, "aot_bundle_received", ATTRIBUTE("sender", value_int(sender)),
           ATTRIBUTE("bytes", value_int((int64_t)parcel.size)));
@@ -164,7 +180,8 @@ static Status receive_bundle(Search *search, Communicator *ranks, int sender) {
 }
 
 // Every rank sees the same ballots, so all work out the same transfers.
-static void pass_bundles(Search *search, Communicator *ranks) {
+static void pass_bundles(Search *search, const Membership *member) {
+    Communicator *ranks = member->communicator;
     const Ballot own = vote_ballot(ranks, ranks->rank);
     if (first_with(ranks, own.wish, false) != ranks->rank) search->is_first_to_want = false;
     for (int rank = 0; rank < ranks->size; rank++) {
@@ -172,7 +189,7 @@ static void pass_bundles(Search *search, Communicator *ranks) {
         if (rank == ranks->rank)
             vote_note(search->vote, send_bundle(search, ranks));
         else if (needs(own, vote_ballot(ranks, rank)))
-            vote_note(search->vote, receive_bundle(search, ranks, rank));
+            vote_note(search->vote, receive_bundle(search, member, rank));
         else
             vote_note(search->vote, exchange_share(ranks, rank, NULL, &(Bytes){0}));
     }
@@ -202,10 +219,14 @@ void agree_on_bundle(Vote *vote, Cache *cache, Pool *pool, const Wanted *wanted,
         Ballot ballot = {.holds = search.holds, .wish = search.keys[0]};
         if (search.holds) ballot.content = found->bundle.content;
         if (vote_cast(vote, i, ROUND_OFFER, ballot, terms))
-            pass_bundles(&search, communicators->items[i].communicator);
+            pass_bundles(&search, &communicators->items[i]);
     }
     if (!vote->failure.status) vote_note(vote, describe_bundle(&search, &terms));
-    vote_round(vote, ROUND_COMPARE, terms);
+    const Reads reads =
+        vote->failure.status ? (Reads){0} : reads_of(&found->bundle.identity, &found->bundle.plan);
+    for (size_t i = 0; i < communicators->count; i++)
+        if (vote_cast(vote, i, ROUND_COMPARE, reads_ballot(reads), terms))
+            reads_compare(vote, &communicators->items[i], reads);
     for (size_t i = 0; i < communicators->count; i++)
         communicators->items[i].communicator->should_record =
             !search.holds && search.is_first_to_want;

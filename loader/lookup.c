@@ -3,6 +3,8 @@
 #include <string.h>
 
 #include "base/phase.h"
+#include "bundle/read_values.h"
+#include "loader/by_reads.h"
 #include "loader/prefetch.h"
 
 void events_scope(Events *events, const char *program, Digest key) {
@@ -18,7 +20,8 @@ static Status judge(void *context, Pool *pool, const Hit *hit) {
         return FAILURE(STATUS_CORRUPT, "its content is %s, and %s expects %s",
                        digest_hex(hit->entry.content).text, found->lock->path,
                        digest_hex(locked->content).text);
-    return bundle_open(pool, key, hit->parts, hit->entry.part_count, &found->bundle);
+    TRY(bundle_open(pool, key, hit->parts, hit->entry.part_count, &found->bundle));
+    return reads_check(&found->bundle);
 }
 
 Judge lookup_judge(Found *found) { return (Judge){judge, found}; }
@@ -60,7 +63,7 @@ static void say_where(const Cache *cache) {
 }
 
 static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Digest key,
-                           const char ***differing) {
+                           NearestValues values_read, const char ***differing) {
     const Identity *identity = &wanted->identity;
     if (!identity->name) {
         failure_set(0, "there is no bundle %s", digest_hex(key).text);
@@ -68,16 +71,20 @@ static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Diges
         failure_append("; `megaaot cache list` shows the keys that there are");
         return STATUS_MISS;
     }
-    Nearest nearest = {.wanted = identity, .device_sm = wanted->device_sm};
+    Nearest nearest = {
+        .wanted = identity, .device_sm = wanted->device_sm, .is_coarse = wanted->reader != NULL};
     // Ranks miss by the thousand. With a lock to compare against, they leave the shared tiers
     // alone.
-    cache_offer(cache, pool, !wanted->lock && !wanted->to_build, &nearest);
+    if (!values_read.stored) cache_offer(cache, pool, !wanted->lock && !wanted->to_build, &nearest);
     const bool is_locked = wanted->lock && lock_find(wanted->lock, key);
     const double nearest_stored = nearest.found ? nearest.distance : -1;
     for (size_t i = 0; wanted->lock && !is_locked && i < wanted->lock->bundle_count; i++)
         nearest_offer(&nearest, &wanted->lock->bundles[i].identity);
     const char *sentence;
-    TRY(nearest_explain(pool, &nearest, differing, &sentence));
+    TRY(values_read.stored ? read_values_explain(pool, values_read.wanted, values_read.stored,
+                                                 differing, &sentence)
+                           : nearest_explain(pool, &nearest, differing, &sentence));
+    const bool is_stored = values_read.stored || nearest.distance == nearest_stored;
     const char *values = fields_show(pool, identity->fields, identity->field_count);
     const Target target = wanted->device_sm ? (Target){wanted->device_sm, false} : identity->target;
     failure_set(0, "there is no bundle of '%s' for %s%s%s", identity->name,
@@ -86,8 +93,10 @@ static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Diges
     say_where(cache);
     if (sentence[0])
         failure_append(". The nearest %s differs in %s",
-                       nearest.distance == nearest_stored ? "stored one" : "one in the lock file",
-                       sentence);
+                       is_stored ? "stored one" : "one in the lock file", sentence);
+    if (!sentence[0] && wanted->reader && identity_reads(&nearest.best, &(ReadDigests){0}))
+        failure_append(". A cache has a bundle like it that its index doesn't list, which "
+                       "`megaaot cache verify --repair` mends");
     if (is_recorded(identity))
         failure_append(". Record it with `megaaot record`, or set MEGAAOT_SHARED to the cache that "
                        "it was recorded into");
@@ -101,8 +110,9 @@ static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Diges
     return STATUS_MISS;
 }
 
-static Status find(Cache *cache, Pool *pool, const Wanted *wanted, const Query *query,
-                   Found *found) {
+static Status find(Cache *cache, Pool *pool, const Wanted *wanted, const Query *query, Found *found,
+                   NearestValues *nearest) {
+    if (wanted->reader) return find_by_reads(cache, pool, wanted->reader, query, found, nearest);
     if (prefetch_claim(wanted->prefetches, cache, pool, query, found)) return STATUS_OK;
     return cache_find(cache, pool, query, &found->hit);
 }
@@ -117,14 +127,17 @@ Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found) {
     TRY(wanted_keys(pool, wanted, keys, &query.key_count));
     events_scope(cache->events, query.name, keys[0]);
     found->lock = wanted->lock;
-    Status status = PHASE("lookup", find(cache, pool, wanted, &query, found));
+    NearestValues nearest = {0};
+    Status status = PHASE("lookup", find(cache, pool, wanted, &query, found, &nearest));
+    if (status == STATUS_INVALID && wanted->reader) return status;
     if (status == STATUS_OK) {
         events_scope(cache->events, found->bundle.identity.name, found->bundle.key.digest);
         EVENT(cache->events, "aot_cache_hit", ATTRIBUTE("aot_path", value_string(found->hit.path)));
     }
     if (status == STATUS_OK || wanted->is_repeat) return status;
     const char **differing = (const char *[]){NULL};
-    if (status == STATUS_MISS) status = explain_miss(cache, pool, wanted, keys[0], &differing);
+    if (status == STATUS_MISS)
+        status = explain_miss(cache, pool, wanted, keys[0], nearest, &differing);
     if (status == STATUS_CORRUPT)
         failure_append("; `megaaot %s%s` replaces it",
                        is_recorded(&wanted->identity) ? "record" : "build",

@@ -4,6 +4,7 @@
 
 #include "bundle/bundle.h"
 #include "cache/cache.h"
+#include "loader/list_reader.h"
 #include "loader/lock.h"
 
 // prefetch.h has its calls.
@@ -21,6 +22,7 @@ typedef struct {
     bool must_copy; // as in Query
     bool is_repeat;
     Prefetch *prefetches; // that may have done most of the work
+    ListReader *reader;   // if set, the identity is a coarse key: see by_reads.h
 } Wanted;
 
 typedef struct {
@@ -29,10 +31,11 @@ typedef struct {
     const Lock *lock;
 } Found;
 
-// The keys that would do, the best first.
+// The keys that would do, the best first. With a reader they are coarse keys.
 Status wanted_keys(Pool *pool, const Wanted *wanted, Digest keys[TARGET_CHOICES_MAX],
                    size_t *count);
 // Sends aot_cache_hit or aot_cache_miss, and leaves the events' scope on this bundle.
+// STATUS_INVALID means that the reader gave up.
 Status lookup(Cache *cache, Pool *pool, const Wanted *wanted, Found *found);
 
 // Accepts only a valid bundle that agrees with `found->lock`, and leaves it in `found->bundle`.

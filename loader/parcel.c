@@ -35,8 +35,9 @@ Status parcel_open(Pool *pool, Bytes parcel, const Digest *keys, size_t key_coun
     Entry head = {0};
     Codec codec = codec_reader(pool, parcel);
     code_head(&codec, &head);
-    bool is_wanted = false;
-    for (size_t i = 0; i < key_count; i++) is_wanted |= digest_equal(keys[i], head.key.digest);
+    bool is_wanted = !keys;
+    for (size_t i = 0; keys && i < key_count; i++)
+        is_wanted |= digest_equal(keys[i], head.key.digest);
     const Status status = is_wanted ? read_entry(pool, &codec, &head, trust, &hit->entry)
                                     : FAILURE(STATUS_CORRUPT, "it is not the one that was wanted");
     return cache_accept(pool, judge, status, head.key.digest, hit);

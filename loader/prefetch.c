@@ -170,6 +170,8 @@ static Status start_all(megaaot_request *request, const char *arch, Pool *pool) 
     Target gpu = {0};
     TRY(request_wanted(request, pool, &wanted));
     if (arch) TRY(target_parse(arch, &gpu));
+    // The key isn't known until the reader has run, and that is for the loading thread.
+    if (wanted.reader) return STATUS_OK;
     if (wanted.identity.target.sm || !wanted.identity.name) return start(request, wanted, 0);
     if (arch) return start(request, wanted, gpu.sm);
     if (!wanted.lock)

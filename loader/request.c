@@ -6,12 +6,14 @@
 #include <string.h>
 
 #include "bundle/collective.h"
+#include "bundle/read_values.h"
 #include "loader/prefetch.h"
 #include "runtime/communicator.h"
 
 static Status create(megaaot_request **request) {
     if (!request) return FAILURE(STATUS_INVALID, "the place for the request is NULL");
     NEED(*request = calloc(1, sizeof **request));
+    (*request)->field_places.pool = &(*request)->pool;
     return STATUS_OK;
 }
 
@@ -101,19 +103,28 @@ static Status set_field(megaaot_request *request, Field field) {
         return FAILURE(STATUS_INVALID, "'%s' can't name a value", field.name);
     if (field.value.type == VALUE_FLOAT && !isfinite(field.value.real))
         return FAILURE(STATUS_INVALID, "'%s' must be finite", field.name);
+    if (request->is_candidate &&
+        (field.kind == FIELD_DIM || strncmp(field.name, READ_PREFIX, strlen(READ_PREFIX)) != 0))
+        return FAILURE(STATUS_INVALID,
+                       "it set the %s '%s', and may set only config values whose names start with "
+                       "'" READ_PREFIX "'; set that one on the request itself",
+                       field_kind_name(field.kind), field.name);
     if (request->lock) TRY(fit_to_lock(request->lock, &field));
     if (field.value.type == VALUE_STRING) {
         TRY(given(field.value.string, "the string"));
         NEED(field.value.string = pool_string(&request->pool, field.value.string));
     }
     Identity *identity = &request->identity;
-    Field *held = (Field *)field_find(identity->fields, identity->field_count, field.name);
-    NEED(field.name = held ? held->name : pool_string(&request->pool, field.name));
-    if (held)
-        *held = field;
-    else
-        APPEND(&request->pool, identity->fields, identity->field_count, field);
-    return STATUS_OK;
+    const Digest name = digest_of(bytes_of_string(field.name));
+    const size_t *place = digest_map_find(&request->field_places, name);
+    if (place) {
+        field.name = identity->fields[*place].name;
+        identity->fields[*place] = field;
+        return STATUS_OK;
+    }
+    NEED(field.name = pool_string(&request->pool, field.name));
+    APPEND(&request->pool, identity->fields, identity->field_count, field);
+    return digest_map_put(&request->field_places, name, identity->field_count - 1);
 }
 
 megaaot_status megaaot_request_dim(megaaot_request *request, const char *name, int64_t value) {
@@ -215,6 +226,22 @@ megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_
     return MEGAAOT_OK;
 }
 
+static Status set_reader(megaaot_request *request, megaaot_read_function *read, void *user) {
+    TRY(request_usable(request));
+    if (read && (request->lock || !request->identity.name))
+        return FAILURE(STATUS_INVALID,
+                       "a lock file or a key names its bundles' values already, so this request "
+                       "takes no reader; start one with megaaot_request_from_arena");
+    request->read = read;
+    request->read_user = user;
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_request_reader(megaaot_request *request, megaaot_read_function *read,
+                                      void *user) {
+    return remember(request, set_reader(request, read, user));
+}
+
 static Status ask_to_choose(Pool *pool, const Lock *lock, const char *name) {
     enum { SHOWN_MAX = 16 };
     Value shown[SHOWN_MAX];
@@ -229,6 +256,8 @@ static Status ask_to_choose(Pool *pool, const Lock *lock, const char *name) {
         failure_append("%s %s", count ? "," : "", value_show(pool, field->value));
         shown[count++] = field->value;
     }
+    if (field_is_read_digest(&(Field){.name = name}))
+        failure_append(". Their steps read different values, which `megaaot inspect` shows");
     return STATUS_INVALID;
 }
 
@@ -296,6 +325,16 @@ static Status add_sizes(const megaaot_request *request, Pool *pool, Identity *id
     return request_check_sizes(request, identity);
 }
 
+static Status add_reader(const megaaot_request *request, Pool *pool, Wanted *wanted) {
+    for (size_t i = 0; i < request->identity.field_count; i++)
+        if (field_is_read_digest(&request->identity.fields[i]))
+            return FAILURE(STATUS_INVALID, "'%s' comes from the request's reader; don't set it",
+                           request->identity.fields[i].name);
+    NEW(pool, wanted->reader, 1);
+    *wanted->reader = (ListReader){.request = request, .pool = pool};
+    return STATUS_OK;
+}
+
 Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted) {
     TRY(request_usable(request));
     const Lock *lock = request->lock;
@@ -305,19 +344,27 @@ Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted
                        .key = request->key,
                        .lock = lock};
     Identity *identity = &wanted->identity;
-    TRY(add_missing(pool, request->identity.fields, request->identity.field_count, identity));
+    for (size_t i = 0; i < request->identity.field_count; i++)
+        APPEND(pool, identity->fields, identity->field_count, request->identity.fields[i]);
     TRY(add_sizes(request, pool, identity));
+    if (request->read) return add_reader(request, pool, wanted);
     if (!lock) return STATUS_OK;
     // A recording has hundreds of values, so the few that tell it from the others select the rest.
     size_t match = 0;
-    if (count_matches(lock, identity, &match) == 1) {
+    const size_t match_count = count_matches(lock, identity, &match);
+    if (match_count == 1) {
         const Identity *only = &lock->bundles[match].identity;
         return add_missing(pool, only->fields, only->field_count, identity);
     }
     TRY(add_missing(pool, lock->defaults, lock->default_count, identity));
     const Identity *first = &lock->bundles[0].identity;
-    for (size_t i = 0; i < first->field_count; i++)
-        if (!field_find(identity->fields, identity->field_count, first->fields[i].name))
-            return ask_to_choose(pool, lock, first->fields[i].name);
-    return STATUS_OK;
+    // A read list's digests are asked for last, since a dim or a config value usually decides them.
+    const char *digest = NULL;
+    for (size_t i = 0; i < first->field_count; i++) {
+        const Field *field = &first->fields[i];
+        if (field_find(identity->fields, identity->field_count, field->name)) continue;
+        if (!field_is_read_digest(field)) return ask_to_choose(pool, lock, field->name);
+        digest = field->name;
+    }
+    return digest && match_count ? ask_to_choose(pool, lock, digest) : STATUS_OK;
 }

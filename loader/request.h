@@ -12,6 +12,7 @@ struct megaaot_request {
     SavedFailure failure; // the first
     Lock *lock;
     Identity identity; // with only the fields that have been set; no name if it is for one `key`
+    DigestMap field_places; // by the digest of their names
     Digest key;
     Settings settings;
     Binding *bindings;
@@ -21,6 +22,9 @@ struct megaaot_request {
     EventCallback *callback;
     void *user;
     void (*notice)(const char *message);
+    megaaot_read_function *read;
+    void *read_user;
+    bool is_candidate; // it only collects what a reader sets
 };
 
 // Fails for a request that can't be used, with the failure that made it so. Takes NULL.

@@ -115,6 +115,22 @@ static void append_line(const char *line) {
         failure_append("nothing more");
 }
 
+// Continues a message that has named the odd rank.
+static void append_unlike(const char *odd, int usual_rank, const char *usual) {
+    failure_append(" has ");
+    append_line(odd);
+    failure_append(" where rank %d has ", usual_rank);
+    append_line(usual);
+    failure_append("; all ranks must load one program, with one config and the same collectives");
+}
+
+void vote_note_unlike(Vote *vote, const Membership *member, const char *own, int other,
+                      const char *theirs) {
+    name_rank(member, member->communicator->rank);
+    append_unlike(own, other, theirs);
+    keep(vote, STATUS_INVALID, true);
+}
+
 static Status compare_terms(Pool *pool, const Membership *member, const char *terms) {
     Communicator *ranks = member->communicator;
     const Division division = divide(ranks, same_terms);
@@ -127,11 +143,7 @@ static Status compare_terms(Pool *pool, const Membership *member, const char *te
     for (size_t at = 0; odd[at] && odd[at] == usual[at]; at++)
         if (odd[at] == '\n') line = at + 1;
     name_odd(member, division);
-    failure_append(" has ");
-    append_line(odd + line);
-    failure_append(" where rank %d has ", division.usual);
-    append_line(usual + line);
-    failure_append("; all ranks must load one program, with one config and the same collectives");
+    append_unlike(odd + line, division.usual, usual + line);
     if (strncmp(odd + line, MODE_TERM, strlen(MODE_TERM)) == 0)
         failure_append(", and with one value of MEGAAOT_GRAPHS");
     return STATUS_INVALID;

@@ -32,6 +32,9 @@ typedef struct {
 
 // Keeps this rank's own failure. The first stands, except that any other outweighs a miss.
 void vote_note(Vote *vote, Status status);
+// Keeps the failure that this rank has the line `own` where rank `other` has `theirs`.
+void vote_note_unlike(Vote *vote, const Membership *member, const char *own, int other,
+                      const char *theirs);
 // The failure so far. After a round it is a failure on all ranks or on none, and likewise a miss.
 Status vote_result(const Vote *vote);
 

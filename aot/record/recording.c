@@ -23,7 +23,9 @@ struct megaaot_recording {
     Events events;
     Cache cache;
     Lease lease;
-    Key key;
+    Identity identity; // of the request, so a coarse one if that has a reader
+    Key key;           // likewise, until the read list is given
+    bool needs_reads;
     bool prunes, has_allocator, has_gradients, is_finished;
     Sheet initial_state;
     uint64_t saved_bytes; // how much of that sheet holds the state
@@ -48,8 +50,10 @@ static Status wait_for_turn(megaaot_recording *recording, Wanted wanted, bool *i
         const bool is_ours = cache_lease_try(&recording->cache, &recording->lease);
         Pool pool = {0};
         Found found;
-        *is_there = lookup(&recording->cache, &pool, &wanted, &found) == STATUS_OK;
+        const Status status = lookup(&recording->cache, &pool, &wanted, &found);
         pool_free(&pool);
+        if (status == STATUS_INVALID && wanted.reader) return status;
+        *is_there = status == STATUS_OK;
         events_scope(&recording->events, wanted.identity.name, recording->key.digest);
         if (is_ours || *is_there) return STATUS_OK;
         clock_sleep(clock_back_off(waits, 0.05, 1));
@@ -97,6 +101,8 @@ static Status begin(megaaot_recording *recording, bool *is_there) {
         return FAILURE(STATUS_INVALID,
                        "the state is not all in its arena; call megaaot_arena_move to the end");
     TRY(settings_switch(&recording->request->settings, SETTING_PRUNE, &recording->prunes));
+    recording->identity = wanted.identity;
+    recording->needs_reads = wanted.reader != NULL;
     TRY(key_make(pool, &wanted.identity, &recording->key));
     TRY(request_open_cache(recording->request, pool, &recording->events, &recording->cache));
     TRY(wait_for_turn(recording, wanted, is_there));
@@ -292,8 +298,43 @@ megaaot_status megaaot_mark_cut(megaaot_recording *recording, const megaaot_tens
                                          tensors, count, tensor_size, stream));
 }
 
+static Status add_reads(megaaot_recording *recording, const char *list) {
+    TRY(usable(recording, list));
+    if (!recording->needs_reads || !recording->request->read)
+        return FAILURE(STATUS_INVALID,
+                       "a recording takes one read list, and only if its request has a reader; "
+                       "call megaaot_request_reader before megaaot_record_begin");
+    Pool *pool = &recording->pool;
+    Plan *plan = &recording->plan;
+    // A new ListReader, because the warm-up may have changed what the list points at.
+    ListReader reader = {.request = recording->request, .pool = pool};
+    Reads reads;
+    Identity identity;
+    NEED(list = pool_string(pool, list));
+    TRY(list_reader_evaluate(&reader, list, &reads));
+    TRY(identity_with_reads(pool, &recording->identity, reads.digests, &identity));
+    TRY(key_make(pool, &identity, &recording->key));
+    plan->key_text = recording->key.text;
+    APPEND(pool, plan->notes, plan->note_count, (Note){READS_LIST_NOTE, reads.list});
+    APPEND(pool, plan->notes, plan->note_count, (Note){READS_VALUES_NOTE, reads.values});
+    events_scope(&recording->events, identity.name, recording->key.digest);
+    recording->needs_reads = false;
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_record_reads(megaaot_recording *recording, const char *list) {
+    return remember(recording, add_reads(recording, list));
+}
+
+static Status require_reads(const megaaot_recording *recording) {
+    if (!recording->needs_reads) return STATUS_OK;
+    return FAILURE(STATUS_INVALID, "the request has a reader, so the recording needs a read list; "
+                                   "call megaaot_record_reads before megaaot_record_graph");
+}
+
 static Status add_graph(megaaot_recording *recording, const char *name, CUgraph graph) {
     TRY(usable(recording, name && name[0] && graph));
+    TRY(require_reads(recording));
     TRY(capture_graph(&recording->capture, name, graph));
     const Graph *added = &recording->plan.graphs[recording->plan.graph_count - 1];
     TRY(cuts_place(&recording->cuts, &recording->marks, added->name, graph));
@@ -327,6 +368,11 @@ megaaot_status megaaot_record_random(megaaot_recording *recording, void *seed, v
 
 static Status add_note(megaaot_recording *recording, const char *name, const char *text) {
     TRY(usable(recording, name && text));
+    if (recording->request->read &&
+        (strcmp(name, READS_LIST_NOTE) == 0 || strcmp(name, READS_VALUES_NOTE) == 0))
+        return FAILURE(STATUS_INVALID,
+                       "the note '%s' is written by megaaot_record_reads; choose another name",
+                       name);
     const Note note = {pool_string(&recording->pool, name), pool_string(&recording->pool, text)};
     NEED(note.name && note.text);
     APPEND(&recording->pool, recording->plan.notes, recording->plan.note_count, note);
@@ -407,6 +453,7 @@ static Status publish(megaaot_recording *recording, Found *found) {
 static Status finish(megaaot_recording *recording, megaaot_call_function *make_inputs,
                      megaaot_call_function *run_plain, void *user) {
     TRY(usable(recording, make_inputs && run_plain));
+    TRY(require_reads(recording));
     recording->is_finished = true;
     Pool *pool = &recording->pool;
     Found found = {0};

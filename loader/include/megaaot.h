@@ -155,8 +155,30 @@ megaaot_status megaaot_request_on_event(megaaot_request *request, megaaot_event_
  * isn't remembered, and can be ignored.
  *
  * The request can be changed at any time, and prefetched again for other values. Freeing it waits
- * for its threads, and fork waits for all. */
+ * for its threads, and fork waits for all. For a request with a reader, this does nothing. */
 megaaot_status megaaot_prefetch(megaaot_request *request, const char *arch);
+
+/* READ LISTS ------------------------------------------------------------------------------------
+ *
+ * A recorded step may depend on values that the trainer learns of only by running it. The trainer
+ * then stores a *read list* with the recording (megaaot_record_reads in megaaot_aot.h): any text
+ * that tells its own *reader* where to look. The request holds only the rest, the *coarse key*.
+ *
+ * A load finds the lists that are stored under the coarse key, the last used first. It calls the
+ * reader at most once for each, on the loading thread, until one gives the values that a bundle was
+ * recorded with. A list reaches the reader only from a bundle that has passed every check, with its
+ * signature if there are trusted keys. megaaot_bundle_note(bundle, "reads") gives it back.
+ */
+
+/* Adds to `candidate`, with megaaot_request_string and the like, the values that `list` points at
+ * now. They are config values, and each name starts with "read:". Both pointers hold only during
+ * the call. Returns 0, or anything else to abandon the load or recording (MEGAAOT_INVALID). */
+typedef int megaaot_read_function(const char *list, megaaot_request *candidate, void *user);
+
+/* Gives a request a reader, or with NULL takes it away. A request from a lock file takes none: the
+ * lock file names whole keys, so it loads such bundles like any other. */
+megaaot_status megaaot_request_reader(megaaot_request *request, megaaot_read_function *read,
+                                      void *user);
 
 /* RANKS -----------------------------------------------------------------------------------------
  *

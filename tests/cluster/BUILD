@@ -37,6 +37,7 @@ cc_binary(
         ":client",
         ":stress",
         ":tamper",
+        "//tests/promises:recording",
     ],
     tags = ["no-sandbox"],
 ) for file in glob(["*_test.py"])]

@@ -53,6 +53,16 @@ def test_both_tiers_verify_and_keep_their_signatures_and_pins(golden):
         assert listed == [("layers", True, signer), ("recorded", False, signer)]
 
 
+def test_a_read_list_is_still_in_its_bundle_and_in_both_indexes(golden):
+    tiers = ["--cache=reads/local", "--shared=reads/shared"]
+    golden.env["MEGAAOT_TRUSTED_KEYS"] = "reads/golden.key.pub"
+    checked = golden.json("cache", "verify", *tiers)["tiers"]
+    assert [(tier["checked"], tier["problems"]) for tier in checked] == [(1, [])] * 2
+    then = json.loads((golden.directory / "reads/inspect.json").read_text())
+    for tier in tiers:
+        assert cut_down(golden.json("inspect", "reads/recorded.lock", tier), then) == then
+
+
 def test_the_database_takes_new_entries_and_keeps_its_own(golden, regression):
     env = {"MEGAAOT_TRUSTED_KEYS": None, "MEGAAOT_TOOLKIT": os.environ["MEGAAOT_TOOLKIT"]}
     golden("build", regression, "--cache=local", env=env)

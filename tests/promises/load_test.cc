@@ -86,5 +86,31 @@ TEST_P(Golden, TheRecordingComesBackAtItsAddresses) {
     EXPECT_EQ(megaaot_random_offset(bundle), 112U);
 }
 
+TEST_P(Golden, AReaderFindsTheRecordingThatHasAReadList) {
+    if (GetParam() == "local") write("cache/data.mdb", read_file(GOLDEN "reads/local/data.mdb"));
+    Lock lock;
+    ASSERT_OK(lock_read(&pool, GOLDEN "reads/recorded.lock", &lock));
+    const Identity &locked = lock.bundles[0].identity;
+    megaaot_request_from_revision("recorded", digest_hex(lock.revision).text, &request);
+    megaaot_request_option(request, "cache", path("cache").c_str());
+    megaaot_request_option(request, "shared", GetParam() == "shared" ? GOLDEN "reads/shared" : "");
+    megaaot_request_option(request, "trusted_keys", GOLDEN "reads/golden.key.pub");
+    megaaot_request_dim(request, "batch", 4);
+    megaaot_request_int(request, "gpu.multiprocessors", device.sm_count);
+    megaaot_request_int(request, "arena.slot", 1);
+    megaaot_request_string(
+        request, LAYOUT_FIELD,
+        field_find(locked.fields, locked.field_count, LAYOUT_FIELD)->value.string);
+    const auto read = [](const char *list, megaaot_request *candidate, void *) {
+        EXPECT_STREQ(list, "RATE MODE");
+        megaaot_request_string(candidate, "read:RATE", "0.5");
+        megaaot_request_string(candidate, "read:MODE", "a \"quoted\"\nline");
+        return 0;
+    };
+    megaaot_request_reader(request, read, nullptr);
+    ASSERT_OK(load());
+    EXPECT_STREQ(megaaot_bundle_key(bundle), digest_hex(lock.bundles[0].key).text);
+}
+
 INSTANTIATE_TEST_SUITE_P(Tiers, Golden, testing::Values("local", "shared"),
                          [](const auto &info) { return info.param; });

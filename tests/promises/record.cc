@@ -1,12 +1,17 @@
-// record CUBIN LOCK NAME <SYMBOLS: makes a recording on the fake driver, through the public API.
+// record CUBIN LOCK NAME [LIST] <SYMBOLS: makes a recording on the fake driver, through the public
+// API, unless it is stored already. Then it loads that.
 //
 // The graph NAME returns the weights and makes its input the new ones. Then it launches
 // the kernels of the standard input in a chain, each with a pointer to a constant. The output
 // tensor is called NAME too.
+//
+// LIST is a read list: names of environment variables. The reader prints each list that it gets.
+// The variable BATCH sets that dim, and with ONLY_LOAD nothing is recorded.
 #include <cstring>
 #include <fstream>
 #include <iostream>
 #include <iterator>
+#include <sstream>
 #include <stdexcept>
 
 #include "megaaot_aot.h"
@@ -40,6 +45,15 @@ int run_plain(const megaaot_call *, void *user) {
     const auto *step = static_cast<Step *>(user);
     std::memcpy(bytes_of(step->out), bytes_of(step->w), BYTES);
     std::memcpy(bytes_of(step->w), bytes_of(step->x), BYTES);
+    return 0;
+}
+
+int read_variables(const char *list, megaaot_request *candidate, void *) {
+    std::cout << list << "\n";
+    std::istringstream names(list);
+    for (std::string name; names >> name;)
+        if (const char *value = std::getenv(name.c_str()))
+            megaaot_request_string(candidate, ("read:" + name).c_str(), value);
     return 0;
 }
 
@@ -89,7 +103,7 @@ void record(megaaot_recording *recording, Step &step, CUmodule module, const cha
     megaaot_alloc_free(constant, BYTES, 0, nullptr);
 }
 
-void run(const char *cubin_path, const char *lock, const char *name) {
+void run(const char *cubin_path, const char *lock, const char *name, const char *list) {
     std::ifstream file(cubin_path);
     const std::string cubin(std::istreambuf_iterator<char>(file), {});
     Step step = {{"w", "parameter", "f32", 1, SHAPE, nullptr, nullptr, 0},
@@ -99,15 +113,18 @@ void run(const char *cubin_path, const char *lock, const char *name) {
     CUmodule module;
     megaaot_arena *arena;
     megaaot_request *request;
-    megaaot_recording *recording;
+    megaaot_recording *recording = nullptr;
     megaaot_bundle *bundle;
     require(cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context));
     require(megaaot_watch_modules());
     require(cuModuleLoadData(&module, cubin.data()));
     require(megaaot_arena_create(1, &step.w, 1, sizeof step.w, &arena));
     require(megaaot_request_from_arena("recorded", cubin.data(), cubin.size(), arena, &request));
-    megaaot_request_dim(request, "batch", 4);
-    require(megaaot_record_begin(request, arena, &recording));
+    const char *batch = std::getenv("BATCH");
+    megaaot_request_dim(request, "batch", batch ? std::stoi(batch) : 4);
+    if (list) megaaot_request_reader(request, read_variables, nullptr);
+    if (!std::getenv("ONLY_LOAD")) require(megaaot_record_begin(request, arena, &recording));
+    if (recording && list) require(megaaot_record_reads(recording, list));
     if (recording) record(recording, step, module, name);
     require(megaaot_record_free(recording));
     require(megaaot_load(request, &bundle));
@@ -121,8 +138,9 @@ void run(const char *cubin_path, const char *lock, const char *name) {
 } // namespace
 
 int main(int count, char **words) try {
-    if (count != 4) throw std::runtime_error("usage: record CUBIN LOCK NAME <SYMBOLS");
-    run(words[1], words[2], words[3]);
+    if (count != 4 && count != 5)
+        throw std::runtime_error("usage: record CUBIN LOCK NAME [LIST] <SYMBOLS");
+    run(words[1], words[2], words[3], words[4]);
     return 0;
 } catch (const std::exception &error) {
     std::cerr << error.what() << "\n";

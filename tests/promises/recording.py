@@ -5,8 +5,11 @@ import subprocess
 from pathlib import Path
 
 
-def record(megaaot, symbols, name="step", verifier=None):
-    """Writes recorded.lock. The graph is two copies and then the kernels, as record.cc says."""
+def record(megaaot, symbols, name="step", verifier=None, reads=None, env=None, **options):
+    """Writes recorded.lock. The graph is two copies and then the kernels, as record.cc says.
+
+    `reads` is a read list. `env` and `options` are for the run, whose result is returned.
+    """
     here = megaaot.directory
     entries = [
         f".visible .entry {symbol}(.param .u64 p) {{ ret; }}\n" for symbol in sorted(set(symbols))
@@ -22,6 +25,7 @@ def record(megaaot, symbols, name="step", verifier=None):
     env = {
         "LD_LIBRARY_PATH": megaaot.top / "tests/fake",
         "MEGAAOT_COMMAND": verifier or megaaot.program,
-    }
+    } | (env or {})
+    words = ["k.cubin", "recorded.lock", name, *([reads] if reads else [])]
     with (here / "symbols").open() as listed:
-        recorder("k.cubin", "recorded.lock", name, env=env, stdin=listed)
+        return recorder(*words, env=env, stdin=listed, **options)

@@ -25,6 +25,7 @@ JSON_SAMPLES = {
         "built.lock",
         "{programs}/bundles/collectives.lock",
         "{programs}/launch_bundles/launches.lock",
+        "reads.lock",
     ],
     "run": ["built.lock --graph=step --in=x=x.npy"],
     "bench": ["built.lock --graph=step --in=x=x.npy --steps=5 --tokens=1 --kernel=scale"],
@@ -43,7 +44,7 @@ JSON_SAMPLES = {
 }
 
 # The members of these are the user's names, or an event's attributes.
-OPEN_OBJECTS = {"dims", "config", "shapes", "kernels", "outputs", "args"}
+OPEN_OBJECTS = {"dims", "config", "reads", "shapes", "kernels", "outputs", "args"}
 
 
 def prepare(megaaot):
@@ -59,6 +60,8 @@ def prepare(megaaot):
     }
     for name, lock in (("bundles", "collectives"), ("launch_bundles", "launches")):
         megaaot("fetch", programs / name / f"{lock}.lock", "--shared", programs / name / "shared")
+    record(megaaot, ["a", "c"], reads="RATE", env={"RATE": 1})
+    (here / "recorded.lock").rename(here / "reads.lock")
 
 
 def printed(megaaot, command):

@@ -24,6 +24,7 @@ c_test(
         "fake_fixture.h",
         "fault_test.cc",
         "modes_test.cc",
+        "reads_test.cc",
     ],
     data = [
         "//tests/fake:libcuda.so.1",

@@ -32,6 +32,7 @@ c_test(
     srcs = [
         "cuts_test.cc",
         "prune_test.cc",
+        "reads_test.cc",
         "recorder_fixture.h",
         "recorder_test.cc",
         "watching_fixture.h",

@@ -74,6 +74,7 @@ protected:
         megaaot_request_free(request);
         graph = {};
         megaaot_request_from_arena("recorded", source.data(), source.size(), arena, &request);
+        if (before_begin) before_begin();
         const megaaot_status status = megaaot_record_begin(request, arena, &recording);
         if (status || !recording) return status;
         x = vector_of("x", "input");
@@ -134,7 +135,7 @@ protected:
     CUgraph_st graph;
     std::list<CUmodule> modules;
     int spread = 10;
-    std::function<void()> after_plain = [] {}, after_graph;
+    std::function<void()> after_plain = [] {}, after_graph, before_begin;
 };
 
 #endif

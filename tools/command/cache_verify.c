@@ -1,14 +1,17 @@
 // megaaot cache verify
 #include <string.h>
 
+#include "cache/local_index.h"
 #include "cache/publish.h"
+#include "cache/shared_index.h"
 #include "tools/command/output.h"
 #include "tools/command/tiers.h"
 
 typedef struct {
     Listed *item; // NULL for the local database as a whole
     const char *cause;
-    bool is_damaged; // otherwise it is sound, and only not trusted
+    bool is_damaged; // otherwise it is sound, and only not trusted or not in the index
+    bool is_unindexed;
     bool is_restored, is_removed;
 } Problem;
 
@@ -17,7 +20,25 @@ typedef struct {
     size_t count;
 } Problems;
 
-static Status check(const Tier *tier, const Listed *item, const Trust *trust) {
+// A load with a reader finds a bundle only through its tier's index.
+static Status check_index(const Tier *tier, Pool *pool, const Entry *entry, bool *is_unindexed) {
+    const Database database = cache_local(tier->cache);
+    const Directory directory = cache_directory(tier->cache, tier->root);
+    Digest coarse;
+    IndexItem item;
+    Index index;
+    const Status status = index_place(pool, entry, &coarse, &item);
+    if (status) return status == STATUS_MISS ? STATUS_OK : status;
+    TRY(tier->root ? shared_index_read(&directory, pool, entry->identity.name, coarse, &index)
+                   : local_index_read(&database, pool, coarse, &index));
+    *is_unindexed = !index_has(&index, item);
+    if (!*is_unindexed) return STATUS_OK;
+    return FAILURE(STATUS_CORRUPT, "%s is sound, but the index of read lists doesn't lead to it",
+                   digest_hex(item.key).text);
+}
+
+// The index is checked too, unless `is_unindexed` is NULL.
+static Status check(const Tier *tier, const Listed *item, const Trust *trust, bool *is_unindexed) {
     Pool pool = {0};
     Found found = {0};
     Status status = tier_read(tier, &pool, item, trust, &found.hit);
@@ -27,6 +48,7 @@ static Status check(const Tier *tier, const Listed *item, const Trust *trust) {
                               item->key, &found.hit);
     if (!status && is_bundle && item->name && strcmp(item->name, found.bundle.identity.name) != 0)
         status = FAILURE(STATUS_CORRUPT, "%s is in another program's directory", found.hit.path);
+    if (!status && is_unindexed) status = check_index(tier, &pool, &found.hit.entry, is_unindexed);
     pool_free(&pool);
     return status;
 }
@@ -37,12 +59,14 @@ static Status find_problems(const Tier *tier, Listing *listing, Problems *proble
         // A compiler's result that isn't trusted is simply compiled again.
         const bool is_compiled = problem.item->entry && !problem.item->name;
         const Status status =
-            check(tier, problem.item, is_compiled ? &(Trust){0} : &tier->cache->trust);
+            check(tier, problem.item, is_compiled ? &(Trust){0} : &tier->cache->trust,
+                  &problem.is_unindexed);
         if (status == STATUS_ENVIRONMENT) return status;
         if (status != STATUS_CORRUPT) continue;
         NEED(problem.cause = pool_string(tier->pool, failure_message()));
-        problem.is_damaged = tier->cache->trust.count == 0 ||
-                             check(tier, problem.item, &(Trust){0}) == STATUS_CORRUPT;
+        problem.is_damaged = !problem.is_unindexed &&
+                             (tier->cache->trust.count == 0 ||
+                              check(tier, problem.item, &(Trust){0}, NULL) == STATUS_CORRUPT);
         APPEND(tier->pool, problems->items, problems->count, problem);
     }
     return STATUS_OK;
@@ -70,13 +94,28 @@ static bool restore(const Tier *tier, const Listed *item) {
         status = cache_publish(&quiet, &pool, query.judge, &found.hit, &wrote);
     }
     pool_free(&pool);
-    return status == STATUS_OK && check(tier, item, &tier->cache->trust) == STATUS_OK;
+    return status == STATUS_OK && check(tier, item, &tier->cache->trust, NULL) == STATUS_OK;
+}
+
+static Status add_to_index(const Tier *tier, const Listed *item) {
+    const Database database = cache_local(tier->cache);
+    const Directory directory = cache_directory(tier->cache, tier->root);
+    Pool pool = {0};
+    Hit hit;
+    Status status = tier_read(tier, &pool, item, &tier->cache->trust, &hit);
+    if (!status)
+        status = tier->root ? shared_index_add(&directory, &pool, &hit.entry)
+                            : local_put(&database, &hit.entry);
+    pool_free(&pool);
+    return status;
 }
 
 static Status repair(const Tier *tier, Collection *collection, Problems *problems) {
     for (size_t i = 0; i < problems->count; i++) {
         Problem *problem = &problems->items[i];
-        problem->is_restored = problem->is_damaged && restore(tier, problem->item);
+        if (problem->is_unindexed) TRY(add_to_index(tier, problem->item));
+        problem->is_restored =
+            problem->is_unindexed || (problem->is_damaged && restore(tier, problem->item));
         problem->item->doomed = problem->is_damaged && !problem->is_restored;
     }
     TRY(collect_remove(tier->cache, tier->pool, true, collection));
@@ -92,12 +131,13 @@ static Status report(const Tier *tier, size_t checked, const Problems *problems)
     for (size_t i = 0; i < problems->count; i++) {
         const Problem *problem = &problems->items[i];
         const bool is_mended = problem->is_restored || problem->is_removed;
-        const char *state = problem->is_restored  ? "restored"
-                            : is_mended           ? "removed"
-                            : problem->is_damaged ? "damaged"
-                                                  : "untrusted";
+        const char *state = problem->is_restored    ? "restored"
+                            : is_mended             ? "removed"
+                            : problem->is_damaged   ? "damaged"
+                            : problem->is_unindexed ? "unindexed"
+                                                    : "untrusted";
         left += !is_mended;
-        damaged += !is_mended && problem->is_damaged;
+        damaged += !is_mended && (problem->is_damaged || problem->is_unindexed);
         json_begin_object(tier->json, NULL);
         json_string(tier->json, "key", problem->item ? digest_hex(problem->item->key).text : NULL);
         json_string(tier->json, "status", state);

@@ -1,5 +1,6 @@
 // megaaot inspect
 #include "bundle/describe.h"
+#include "bundle/read_values.h"
 #include "tools/command/inspect_schedule.h"
 #include "tools/command/inspect_text.h"
 #include "tools/command/output.h"
@@ -16,6 +17,18 @@ typedef struct {
     size_t shown;
 } Inspection;
 
+static Status write_reads(Json *json, Reads reads) {
+    Field *fields;
+    size_t count;
+    if (!reads.list) return STATUS_OK;
+    TRY(read_values_parse(json->text.pool, reads.values, &fields, &count));
+    json_string(json, "read_list", reads.list);
+    json_begin_object(json, "reads");
+    for (size_t i = 0; i < count; i++) json_value(json, fields[i].name, fields[i].value);
+    json_end_object(json);
+    return STATUS_OK;
+}
+
 static Status write_json(Json *json, const Found *found, const Item *report) {
     const Bundle *bundle = &found->bundle;
     json_begin_object(json, NULL);
@@ -25,6 +38,7 @@ static Status write_json(Json *json, const Found *found, const Item *report) {
     json_string(json, "digest", digest_hex(bundle->content).text);
     json_count(json, "bytes", entry_bytes(&found->hit.entry));
     json_count(json, "stored_bytes", entry_stored_bytes(&found->hit.entry));
+    TRY(write_reads(json, reads_of(&bundle->identity, &bundle->plan)));
     TRY(memory_write_json(json, &bundle->plan));
     plan_write_json(json, &bundle->plan, bundle->details);
     if (report) schedule_report_write_json(json, report);

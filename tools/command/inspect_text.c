@@ -125,6 +125,16 @@ static void print_graph(const Plan *plan, const Graph *graph) {
     pool_free(&pool);
 }
 
+static Status print_reads(Pool *pool, Reads reads) {
+    if (!reads.list) return STATUS_OK;
+    char *rest = pool_string(pool, reads.values);
+    NEED(rest);
+    print_heading("reads");
+    printf(": what a list of %s pointed at\n", show_size(strlen(reads.list)).text);
+    while (rest && *rest) printf("  %s\n", printable(pool, strsep(&rest, "\n")));
+    return STATUS_OK;
+}
+
 Status bundle_print(Pool *pool, const Found *found) {
     const Bundle *bundle = &found->bundle;
     const Plan *plan = &bundle->plan;
@@ -144,5 +154,5 @@ Status bundle_print(Pool *pool, const Found *found) {
     print_kernels(pool, bundle);
     print_tensors(pool, plan);
     for (size_t i = 0; i < plan->graph_count; i++) print_graph(plan, &plan->graphs[i]);
-    return STATUS_OK;
+    return print_reads(pool, reads_of(&bundle->identity, plan));
 }

@@ -271,8 +271,9 @@ Status picture_dot(Pool *pool, const Bundle *bundle, Bytes *dot) {
     add_name(&picture, identity->name);
     text_format(&picture.text, "  </b>for %s<br align=\"left\"/>" FAINT "key %s",
                 target_name(identity->target).text, digest_hex(bundle->key.digest).text);
-    for (size_t i = 0; i < identity->field_count; i++) {
-        text_add(&picture.text, i % 5 ? "  " : "<br align=\"left\"/>");
+    for (size_t i = 0, shown = 0; i < identity->field_count; i++) {
+        if (field_is_read_digest(&identity->fields[i])) continue;
+        text_add(&picture.text, shown++ % 5 ? "  " : "<br align=\"left\"/>");
         add_name(&picture, fields_show(pool, &identity->fields[i], 1));
     }
     text_add(&picture.text, "<br align=\"left\"/>A frame that repeats shows its first "

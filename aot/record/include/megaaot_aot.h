@@ -29,7 +29,8 @@
  * CAVEATS
  *
  * - The key holds only what you put in it. Whatever else can change the graph (a flag, a library's
- *   version) must be in the request's source or values, or a later run loads a stale step.
+ *   version) must be in the request's source, values or read list, or a later run loads a stale
+ *   step.
  * - A recording remembers its first failure, and megaaot_record_finish returns it.
  * - A process makes one recording at a time.
  * - Verifying starts the `megaaot` command, which is looked for in MEGAAOT_COMMAND, in ../bin from
@@ -112,7 +113,8 @@ typedef struct megaaot_recording megaaot_recording;
 
 /* Starts recording what `request` asks for, and saves the state to the host. If another process is
  * recording the same key, this waits for it. If the bundle is there by then, *recording is NULL:
- * just load it. The request and the arena must outlive the recording. */
+ * just load it. The request and the arena must outlive the recording. With a reader, processes
+ * take turns by the coarse key, and this looks for the bundle as megaaot_load does. */
 megaaot_status megaaot_record_begin(const megaaot_request *request, megaaot_arena *arena,
                                     megaaot_recording **recording);
 
@@ -142,6 +144,11 @@ megaaot_status megaaot_record_gradients(megaaot_recording *recording);
  */
 megaaot_status megaaot_record_constant(megaaot_recording *recording, const void *data,
                                        size_t bytes);
+
+/* Gives the read list of a request that has a reader (see READ LISTS in megaaot.h). Such a
+ * recording needs this call once, before its first graph. It calls the reader, whose values now
+ * complete the key, and keeps the list as the note "reads". */
+megaaot_status megaaot_record_reads(megaaot_recording *recording, const char *list);
 
 /* Copies a cudaGraph_t or CUgraph of kernels, memsets and device-to-device copies. Any other node
  * is refused. Verification calls the graphs in turn, in the order in which they are given. */
