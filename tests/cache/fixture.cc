@@ -109,7 +109,7 @@ Status CacheTest::find(int id, const Parts &expected) {
     Scratch scratch;
     Cache own = cache;
     const Digest key = digest_of_id(id);
-    const Query query = {"program", &key, 1, {}, false, false};
+    const Query query = {"program", &key, 1, {}, false, false, false};
     Hit hit;
     TRY(cache_find(&own, &scratch, &query, &hit));
     return strings_of(hit.parts, hit.entry.part_count) == expected

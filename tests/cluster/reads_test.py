@@ -1,6 +1,8 @@
 """Bundles with read lists in a shared directory, and under the commands that look after caches."""
 
+import itertools
 import re
+import shlex
 import shutil
 
 import numpy as np
@@ -168,6 +170,35 @@ def test_gc_keeps_the_marker_of_a_bundle_that_a_dead_collector_had_aside(node, s
     node()("cache", "gc", "--tier=shared")
     assert markers(shared) == [marker]
     load(node(), A=1)
+
+
+def test_gc_writes_the_marker_again_of_a_bundle_that_is_pushed_meanwhile(node, shared, tamper):
+    writer = node()
+    train(writer, A=1)
+    [marker] = markers(shared)
+    push = [writer.program, "cache", "push", f"--cache={writer.cache}", f"--shared={shared}"]
+    meanwhile = tamper("-u", marker, "-c", "unlink", "-m1", "-x", shlex.join(map(str, push)))
+    collected = node()("cache", "gc", "--tier=shared", "--max-size=0", prefix=meanwhile)
+    assert "pushed" in collected.stdout
+    load(node(), A=1)
+
+
+def test_a_push_that_is_killed_at_any_call_is_finished_by_the_next(node, shared, tamper):
+    writer = node()
+    train(writer, A=1, MEGAAOT_SHARED=None)
+    left_unindexed = 0
+    for call in itertools.count(1):
+        shared.mkdir()
+        pushed = writer("cache", "push", prefix=tamper("-u", shared, "-k", "-n", call), code=None)
+        if "tamper:" not in pushed.stderr:
+            break
+        listed = [marker for marker in markers(shared) if not marker.name.startswith(".")]
+        assert all(bundle_of(marker).exists() for marker in listed)
+        left_unindexed += any(shared.rglob("*.mdb")) and not listed
+        writer("cache", "push")
+        assert problems(writer, "--tier=shared") == [[]]
+        shutil.rmtree(shared)
+    assert left_unindexed
 
 
 @pytest.mark.parametrize("cure", ["record", "push", "repair"])
