@@ -36,6 +36,13 @@ std::pair<const CUdeviceptr, std::vector<uint8_t>> *allocation_at(CUdeviceptr ad
     return address < found->first + found->second.size() ? &*found : nullptr;
 }
 
+bool is_mapped(CUdeviceptr address) {
+    auto after = fake_driver().mapped.upper_bound(address);
+    if (after == fake_driver().mapped.begin()) return false;
+    --after;
+    return address < after->first + after->second;
+}
+
 } // namespace
 
 FakeDriver &fake_driver() {
@@ -43,6 +50,7 @@ FakeDriver &fake_driver() {
         FakeDriver made;
         if (const char *sm = std::getenv("FAKE_CUDA_SM")) made.sm = std::atoi(sm);
         if (const char *variable = std::getenv("FAKE_CUDA_VARIABLE")) made.variables[variable] = 8;
+        made.maps_host_memory = std::getenv("FAKE_CUDA_HOST_MEMORY") != nullptr;
         return made;
     }();
     return driver;
@@ -63,6 +71,8 @@ size_t FakeDriver::live_objects() const {
 }
 
 uint8_t *FakeDriver::bytes_at(CUdeviceptr address, size_t size) {
+    if (maps_host_memory && is_mapped(address) && (!size || is_mapped(address + size - 1)))
+        return reinterpret_cast<uint8_t *>(address);
     auto *found = allocation_at(address);
     if (found && address + size <= found->first + found->second.size())
         return found->second.data() + (address - found->first);

@@ -86,6 +86,9 @@ struct FakeDriver {
     bool has_faulted = false;
     // The one context keeps its handle when it is destroyed and made again, and gets a new id.
     unsigned long long context_id = 1;
+    // What is mapped at a fixed address is the host's memory at that address, so that the program
+    // can use it directly. FAKE_CUDA_HOST_MEMORY sets this.
+    bool maps_host_memory = false;
     CUdeviceptr next_address = 0x7e0000000000;
 
     // The call with this number, counting from 1, fails.

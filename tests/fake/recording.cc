@@ -1,5 +1,6 @@
 // The fake driver's fixed addresses, its answers about live graphs, and CUPTI.
 #include <elf.h>
+#include <sys/mman.h>
 
 #include <cstring>
 
@@ -22,6 +23,11 @@ std::vector<std::string> kernels_of(const CUmod_st &module) {
 
 CUgraphNode node_at(CUgraph graph, size_t index) {
     return &*std::next(graph->nodes.begin(), static_cast<long>(index));
+}
+
+bool map_zeros(CUdeviceptr address, size_t size) {
+    return mmap(reinterpret_cast<void *>(address), size, PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
 }
 
 } // namespace
@@ -58,7 +64,7 @@ extern "C" int cuptiUnsubscribe(void *) {
 
 extern "C" int cuptiEnableCallback(uint32_t, void *, int, uint32_t) { return 0; }
 
-// Nothing is really mapped at these addresses. One that is taken gives another, and no error.
+// The host's addresses aren't really reserved. One that is taken gives another, and no error.
 CUresult cuMemAddressReserve(CUdeviceptr *given, size_t, size_t, CUdeviceptr wanted,
                              unsigned long long) {
     FAKE_CALL();
@@ -92,13 +98,18 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t, CUmemGenericAllocati
                   unsigned long long) {
     FAKE_CALL();
     FakeDriver &fake = fake_driver();
+    fake.mapped[address] = size;
+    if (fake.maps_host_memory) {
+        if (!map_zeros(address, size)) return CUDA_ERROR_OUT_OF_MEMORY;
+        std::memset(reinterpret_cast<void *>(address), 0xcd, size);
+        return CUDA_SUCCESS;
+    }
     const auto before = fake.memory.lower_bound(address);
     const bool joins = before != fake.memory.begin() &&
                        std::prev(before)->first + std::prev(before)->second.size() == address &&
                        address < 0x480000000000;
     std::vector<uint8_t> &bytes = joins ? std::prev(before)->second : fake.memory[address];
     bytes.resize(bytes.size() + size, 0xcd);
-    fake.mapped[address] = size;
     return CUDA_SUCCESS;
 }
 
@@ -109,6 +120,8 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
     fake.mapped.erase(address);
     fake.unmapped.push_back(address);
     fake.memory.erase(address);
+    // A stale tensor then reads zeros, so that its test fails and doesn't crash.
+    if (fake.maps_host_memory) map_zeros(address, size);
     return call.fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
 }
 

@@ -18,9 +18,11 @@ RECORDING = [
     "//python",
 ]
 
+STEPS = ["//tests/python:step_cases"]
+
 python_test(
     name = "adapter_test",
-    data = RECORDING + ["conftest.py"],
+    data = RECORDING + STEPS + ["conftest.py"],
 )
 
 BLOCKS = [
@@ -148,7 +150,7 @@ python_test(
 
 python_test(
     name = "loops_test",
-    data = RECORDING + ["conftest.py"],
+    data = RECORDING + STEPS + ["conftest.py"],
 )
 
 python_test(
@@ -210,7 +212,7 @@ python_test(
 sh_test(
     name = "pack",
     srcs = ["run.sh"],
-    data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GOLDEN + GPT2 + RANKS + RECORDING + [
+    data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GOLDEN + GPT2 + RANKS + RECORDING + STEPS + [
         ":kernels_test",
         "//examples/regression:manifest",
         "//tests:conftest.py",

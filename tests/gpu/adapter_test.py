@@ -1,157 +1,22 @@
-"""What the adapter refuses, and what it leaves as it was. One process runs them all."""
+"""Steps on a GPU: the cases of tests/python, and what only CUDA can show."""
 
-import gc
 import itertools
-import random
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
+
+sys.path.insert(0, str(Path("tests/python").absolute()))
+pytest.register_assert_rewrite("step_cases")
+from step_cases import *  # noqa: E402, F403
+from step_cases import check_refused  # noqa: E402
 
 
-class Trainer:
-    def __init__(self, adapter, extra=None, **options):
-        gc.collect()
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.5), nn.Linear(32, 1)).cuda()
-        optimizer = torch.optim.Adam(model.parameters())
-
-        def function(x):
-            optimizer.zero_grad()
-            loss = model(x).square().mean()
-            loss = extra(loss, x) if extra else loss
-            loss.backward()
-            optimizer.step()
-            return loss.detach()
-
-        self.model, self.optimizer, self.function = model, optimizer, function
-        state = {"model": model, "optimizer": optimizer}
-        self.step = adapter.torch.step(function, name="small", state=state, **options)
-        self.x = torch.randn(16, 8, device="cuda")
-
-
-def same_losses(adapter, script):
-    plain, recorded = Trainer(adapter), Trainer(adapter)
-    torch.manual_seed(5)
-    expected = script(plain, plain.function)
-    torch.manual_seed(5)
-    assert torch.equal(torch.stack(script(recorded, recorded.step)), torch.stack(expected))
-
-
-def test_a_baked_value_that_changes_selects_another_key(adapter):
-    def script(trainer, step):
-        losses = []
-        for eps, training in [(1e-2, True), (1e-1, True), (1e-1, False), (1e-2, True)]:
-            trainer.optimizer.param_groups[0]["eps"] = eps
-            trainer.model.train(training)
-            losses += [step(trainer.x) for _ in range(2)]
-        return losses
-
-    same_losses(adapter, script)
-
-
-def test_replaced_tensors_are_taken_back(adapter):
-    def script(trainer, step):
-        losses = [step(trainer.x) for _ in range(2)]
-        saved = trainer.optimizer.state_dict()
-        saved["state"] = {i: {k: v * 2 for k, v in s.items()} for i, s in saved["state"].items()}
-        trainer.optimizer.load_state_dict(saved)
-        trainer.model[0].weight.data = trainer.model[0].weight.data * 3
-        with (
-            torch.cuda.stream(torch.cuda.Stream()) if step is trainer.step else torch.enable_grad()
-        ):
-            torch.cuda.synchronize()
-            losses += [step(trainer.x) for _ in range(2)]
-            torch.cuda.synchronize()
-        return losses
-
-    same_losses(adapter, script)
-
-
-def test_an_input_whose_values_are_not_at_its_address_is_copied_or_refused(adapter):
-    def script(trainer, step):
-        zeros = torch._efficientzerotensor(32, 8, device="cuda")[16:]
-        return [step(x) for x in (trainer.x, torch._neg_view(trainer.x), zeros)]
-
-    same_losses(adapter, script)
-    trainer = Trainer(adapter)
-    trainer.step(trainer.x)
-    trainer.x.untyped_storage().resize_(0)
-    with pytest.raises(adapter.UsageError, match=r"x is f32.*memory was freed"):
-        trainer.step(trainer.x)
-
-
-def test_a_value_that_keeps_changing_is_named(adapter):
-    trainer = Trainer(adapter)
-    with pytest.raises(adapter.UsageError, match=r"optimizer\.0\.eps keeps changing"):
-        for index in range(9):
-            trainer.optimizer.param_groups[0]["eps"] = 1e-3 * (index + 1)
-            trainer.step(trainer.x)
-
-
-def test_a_miss_names_what_changed(adapter):
-    trainer = Trainer(adapter)
-    trainer.step(trainer.x)
-    del trainer
-    trainer = Trainer(adapter, on_miss="error")
-    trainer.step(trainer.x)
-    trainer.model[1].p = 0.25
-    with pytest.raises(adapter.MissError, match=r"model\.1 \(wanted .*p=0\.25.*found .*p=0\.5"):
-        trainer.step(trainer.x)
-
-
-def waits(loss, x):
-    return loss * loss.item()
-
-
-def counting():
-    calls = [0]
-
-    def extra(loss, x):
-        calls[0] += 1
-        return loss
-
-    return extra
-
-
-def hidden_counter():
-    take = (count for count in range(1, 1000)).__next__
-    return lambda loss, x: loss * take()
-
-
-def hidden_tensor():
-    give = itertools.repeat(torch.full((), 2.0, device="cuda")).__next__
-    return lambda loss, x: loss * give()
-
-
-def from_host():
+def test_a_copy_from_pinned_memory_is_refused(adapter):
     give = itertools.repeat(torch.ones(1).pin_memory()).__next__
-    return lambda loss, x: loss * give().to("cuda", non_blocking=True).sum()
 
+    def from_host(loss, x):
+        return loss * give().to("cuda", non_blocking=True).sum()
 
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: waits, r"adapter_test.py:\d+: `return loss \* loss.item\(\)` can't be captured"),
-        (counting, r"changes counting.extra.calls at every call"),
-        (lambda: lambda loss, x: loss * random.random(), "draws from Python's random"),
-        (lambda: lambda loss, x: loss * torch.rand(()), "draws from PyTorch's CPU generator"),
-        (
-            lambda: lambda loss, x: loss + x.clone().sum() + x.data.mul_(2).sum(),
-            "the step changes x",
-        ),
-        (hidden_counter, "the recording doesn't do what the plain step does"),
-        (hidden_tensor, "may use memory outside the arena"),
-        (from_host, "copies from host memory"),
-    ],
-)
-def test_what_a_graph_would_get_wrong_is_refused_and_changes_nothing(adapter, make, cause):
-    trainer = Trainer(adapter, make())
-    before = {name: tensor.clone() for name, tensor in trainer.step.tensors().items()}
-    generators = torch.cuda.get_rng_state(), torch.get_rng_state(), random.getstate()
-    with pytest.raises(adapter.UsageError, match=cause):
-        trainer.step(trainer.x)
-    assert all(torch.equal(tensor, before[name]) for name, tensor in trainer.step.tensors().items())
-    assert torch.equal(torch.cuda.get_rng_state(), generators[0])
-    assert torch.equal(torch.get_rng_state(), generators[1])
-    assert random.getstate() == generators[2]
+    check_refused(adapter, from_host, "copies from host memory")

@@ -15,12 +15,77 @@ python_test(
     data = ["//python"],
 )
 
+cc_binary(
+    name = "simulated_allocator.so",
+    srcs = ["simulated_gpu/allocator.cc"],
+    linkshared = True,
+    deps = ["@deps//:c10"],
+)
+
+config_setting(
+    name = "asan",
+    define_values = {"sanitizer": "address"},
+)
+
+constraint_setting(name = "python_runtime")
+
+# No platform has this. Bazel's own constraint for that can't be loaded without a download.
+constraint_value(
+    name = "can_open_sanitized",
+    constraint_setting = ":python_runtime",
+)
+
+# Python can't open a library that needs a sanitizer's, so Bazel skips the tests that use this.
+filegroup(
+    name = "simulated_gpu",
+    testonly = True,
+    srcs = glob(["simulated_gpu/**/*.py"]) + [
+        "conftest.py",
+        ":simulated_allocator.so",
+        "//aot/record:libmegaaot_aot.so",
+        "//python",
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libcupti.so.13",
+    ],
+    target_compatible_with = select({
+        ":asan": [":can_open_sanitized"],
+        "//conditions:default": [],
+    }),
+)
+
+filegroup(
+    name = "step_cases",
+    srcs = [
+        "loop_cases.py",
+        "step_cases.py",
+    ],
+    visibility = ["//tests:__subpackages__"],
+)
+
+python_test(
+    name = "steps_test",
+    size = "large",
+    data = [
+        "small_trainer.py",
+        ":simulated_gpu",
+        ":step_cases",
+    ],
+)
+
+python_test(
+    name = "loops_test",
+    size = "large",
+    data = [
+        ":simulated_gpu",
+        ":step_cases",
+    ],
+)
+
 filegroup(
     name = "block_cases",
     srcs = [
         "block_cases.py",
         "block_ranks.py",
-        "simulated_gpu.py",
     ],
     visibility = ["//tests:__subpackages__"],
 )
@@ -30,8 +95,8 @@ python_test(
     size = "large",
     data = [
         ":block_cases",
+        ":simulated_gpu",
         "//examples/pytorch:scripts",
-        "//python",
     ],
 )
 

@@ -78,13 +78,14 @@ def train(case, device, wrap):
 
 
 def main(directory, device, *cases):
+    if device == "cpu":
+        import simulated_gpu
+
+        simulated_gpu.install()
     import megaaot.torch
-    import simulated_gpu
     import torch
     from torch._dynamo.utils import counters
 
-    if device == "cpu":
-        simulated_gpu.install(megaaot)
     rank, reports = int(os.environ["RANK"]), {}
     backend = "gloo" if device == "cpu" else "nccl"
     torch.distributed.init_process_group(

@@ -1,8 +1,7 @@
 """Blocks on the simulated GPU. The cases also run on a real one, from tests/gpu."""
 
-import importlib
+import ctypes
 import os
-import sys
 import types
 
 import pytest
@@ -15,24 +14,24 @@ from block_cases import *  # noqa: E402, F403
 
 
 @pytest.fixture(scope="session")
-def gpu():
-    sys.path.insert(0, os.path.abspath("python"))
-    importlib.import_module("megaaot.torch")
-    megaaot = sys.modules["megaaot"]
-    generator = simulated_gpu.install(megaaot)
-    return types.SimpleNamespace(megaaot=megaaot, device="cpu", generator=generator)
+def gpu(adapter):
+    return types.SimpleNamespace(megaaot=adapter, device="cpu", generator=simulated_gpu.install())
 
 
 def test_a_pool_owns_only_its_own_segments(gpu):
-    area = simulated_gpu.Area()
-    pools = [simulated_gpu.Pool(area) for _ in range(2)]
-    starts = [pool.adopt(torch.ones(4)).data_ptr() for pool in pools]
-    for pool, start in zip(pools, starts, strict=True):
-        assert gpu.megaaot.torch._capture.addresses_of(pool) == [range(start, start + 16)]
+    capture, memory = gpu.megaaot.torch._capture, simulated_gpu.memory
+    libc = ctypes.CDLL(None)
+    pools, tensors = [memory.Pool([libc.malloc, libc.free]) for _ in range(2)], []
+    for pool in pools:
+        with capture.allocating_from(pool, torch.device("cpu")):
+            tensors.append(torch.empty(4))
+    for pool, tensor in zip(pools, tensors, strict=True):
+        assert [one.start for one in capture.addresses_of(pool)] == [tensor.data_ptr()]
 
 
 def test_two_ranks_train_under_fsdp2_and_ddp_as_they_do_unwrapped(tmp_path):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(["python", "examples/pytorch"])}
+    env["MEGAAOT_CACHE"] = str(tmp_path / "cache")
     cases = ["fsdp", "fsdp_checkpointed", "ddp"]
     reports = start_ranks(tmp_path, env, "cpu", cases)
     assert [sorted(report) for report in reports] == [sorted(cases)] * 2

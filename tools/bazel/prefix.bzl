@@ -45,6 +45,14 @@ cc_library(
     deps = [":cuda_headers"],
 )
 
+# PyTorch's core, for the tests' simulated GPU.
+cc_library(
+    name = "c10",
+    hdrs = glob(["torch/include/**/*.h"]),
+    includes = ["torch/include"],
+    linkopts = ["-L{prefix}/lib", "-lc10", "-Wl,-rpath,{prefix}/lib"],
+)
+
 exports_files(["fatbinary"])
 
 cc_library(
@@ -65,6 +73,8 @@ def _prefix_repository(ctx):
             ctx.symlink("%s/include/%s" % (prefix, header), "%s/include/%s" % (name, header))
         build.append(_LIBRARY.format(name = name))
     ctx.symlink(prefix + "/include/gtest", "gtest/include/gtest")
+    for folder in ["c10", "torch/headeronly"]:
+        ctx.symlink("%s/include/%s" % (prefix, folder), "torch/include/" + folder)
     ctx.symlink(cuda + "/include", "cuda/include")
     ctx.symlink(prefix + "/bin/fatbinary", "fatbinary")
     build.append(_REST.format(prefix = prefix, cuda = cuda))

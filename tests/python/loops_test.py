@@ -1,0 +1,6 @@
+"""Training loops on the simulated GPU. The cases also run on a real one, from tests/gpu."""
+
+import pytest
+
+pytest.register_assert_rewrite("loop_cases")
+from loop_cases import *  # noqa: E402, F403

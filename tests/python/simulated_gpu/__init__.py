@@ -1,0 +1,91 @@
+"""A GPU made of the CPU, so that `megaaot.torch` records and launches with no GPU.
+
+The adapter and the C library are the real ones, over the fake driver of tests/fake. What is
+simulated is the part of torch.cuda that the adapter uses, and the running of a graph. That tests
+megaaot's side, and says nothing of CUDA's. docs/development.md lists the differences.
+
+Call `install()` before importing megaaot.torch, or put the folder `site` on PYTHONPATH.
+"""
+
+import ctypes
+import functools
+import gc
+import importlib
+import os
+import sys
+import types
+from pathlib import Path
+
+from simulated_gpu import cuda, draws, library, memory
+from simulated_gpu.memory import on_host
+
+__all__ = ["environment", "install", "on_host"]
+
+_FOLDER = Path(__file__).absolute().parent
+_TOP = _FOLDER.parents[2]
+# In a Bazel test, what is built lies among the sources.
+_BUILT = Path(os.environ.get("SIMULATED_GPU_BUILT", _TOP)).absolute()
+
+
+def environment():
+    """What to add to the environment of a script, so that it runs on the simulated GPU."""
+    return {"PYTHONPATH": str(_FOLDER / "site")}
+
+
+def _open_driver():
+    fakes = str(_BUILT / "tests/fake")
+    os.environ.setdefault("MEGAAOT_LIBRARY", str(_BUILT / "aot/record/libmegaaot_aot.so"))
+    os.environ.setdefault("MEGAAOT_COMMAND", str(_BUILT / "tools/command/megaaot"))
+    os.environ["FAKE_CUDA_HOST_MEMORY"] = "1"
+    # The path is for the process that verifies. This one finds what it has opened already.
+    paths = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(dict.fromkeys(filter(None, [fakes, *paths])))
+    driver = ctypes.CDLL(f"{fakes}/libcuda.so.1")
+    ctypes.CDLL(f"{fakes}/libcupti.so.13")
+    return driver
+
+
+def _move_bytes(copies, _stream):
+    for copy in copies:
+        ctypes.memmove(*copy[:3])
+
+
+def _without_own_frames(error):
+    """A real GPU's error has no frames of the simulation, which would pass for the user's."""
+    kept = error.__traceback__
+    while kept.tb_next:
+        if kept.tb_next.tb_frame.f_code.co_filename.startswith(f"{_FOLDER}/"):
+            kept.tb_next = kept.tb_next.tb_next
+        else:
+            kept = kept.tb_next
+    return error
+
+
+def _patch_adapter():
+    """These are all the adapter's private names that the simulation replaces."""
+    tensors = importlib.import_module("megaaot.torch._tensors")
+    tensors.on_gpu, tensors._Memory = memory.is_on_gpu, memory.bytes_at
+    importlib.import_module("megaaot.torch._block.copy_kernel").load = lambda device: _move_bytes
+    capture = importlib.import_module("megaaot.torch._capture")
+    capture.gc = types.SimpleNamespace(**vars(gc) | {"collect": memory.collect_later})
+    blame = capture.not_capturable
+    capture.not_capturable = lambda error, cause: blame(_without_own_frames(error), cause)
+    library.intercept(importlib.import_module("megaaot._library").library())
+    try:
+        zones = importlib.import_module("megaaot.torch._key.zones")
+    except ModuleNotFoundError:
+        return
+    zones.MACHINERY += (f"{_FOLDER}/",)
+
+
+@functools.cache
+def install():
+    """Lasts for the rest of the process. Returns the GPU's generator."""
+    assert "megaaot.torch" not in sys.modules, "it looks for the driver as it is imported"
+    sys.path.append(str(_TOP / "python"))
+    driver = _open_driver()
+    memory.install(_BUILT / "tests/python/simulated_allocator.so")
+    draws.install()
+    cuda.install(driver)
+    _patch_adapter()
+    return draws.GENERATOR

@@ -1,0 +1,108 @@
+"""Stands between the adapter and the C library, for the few calls that would need a GPU.
+
+A simulated graph is stored as a note of a real bundle. The bundle's own graph is a placeholder,
+which only touches the constants that the simulated one uses, so that the library stores those.
+Every call that isn't named here goes straight to the library.
+"""
+
+import contextlib
+import ctypes
+
+from simulated_gpu import memory
+from simulated_gpu.capture import CUDAGraph
+from simulated_gpu.graph import Graph
+from simulated_gpu.verification import Recording
+
+_GRAPH_NOTE = b"simulated graph "
+
+
+@contextlib.contextmanager
+def _placeholder(spare, constants):
+    """A graph of the fake driver's, which writes a byte to `spare` from each constant."""
+    driver, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p
+    graph, stream, one = pointer(), pointer(), ctypes.c_size_t(1)
+    driver.cuGraphCreate(ctypes.byref(graph), 0)
+    driver.cuStreamCreate(ctypes.byref(stream), 0)
+    driver.cuStreamBeginCaptureToGraph(stream, graph, None, None, None, 0)
+    driver.cuMemsetD32Async(pointer(spare), 0, one, stream)
+    for address in constants:
+        driver.cuMemcpyAsync(pointer(spare), pointer(address), one, stream)
+    driver.cuStreamEndCapture(stream, ctypes.byref(graph))
+    try:
+        yield graph
+    finally:
+        driver.cuStreamDestroy_v2(stream)
+        driver.cuGraphDestroy(graph)
+
+
+class _Calls:
+    """Each public method takes the place of the library's call of that name."""
+
+    def __init__(self, real):
+        self._real = real
+        self._layouts = {}  # of each arena's state, by handle
+        self._found = {}  # each graph that was looked up, by handle
+        self._recording = None
+
+    def arena_reserve(self, slot, tensors, count, size, arena):
+        self._real["arena_reserve"](slot, tensors, count, size, arena)
+        self._layouts[arena.value] = [tensor.layout() for tensor in tensors]
+
+    def record_begin(self, request, arena, recording):
+        self._real["record_begin"](request, arena, recording)
+        if recording:
+            self._recording = Recording(self._layouts[arena.value])
+
+    def record_gradients(self, recording):
+        self._real["record_gradients"](recording)
+        self._recording.save(gradients=True)
+
+    def record_tensor(self, recording, tensors, size):
+        self._real["record_tensor"](recording, tensors, size)
+        self._recording.tensors.append(tensors[0].layout())
+
+    def record_constant(self, recording, address, size):
+        self._real["record_constant"](recording, address, size)
+        self._recording.constants[address] = ctypes.string_at(address, size)
+
+    def record_graph(self, recording, name, handle):
+        graph = CUDAGraph.by_handle[handle]
+        self._recording.add_graph(name, graph)
+        constants = {place.address for place in graph.used if place.address in memory.CONSTANTS}
+        with _placeholder(self._real["scratch_alloc"](4, 0, None), sorted(constants)) as stand_in:
+            self._real["record_graph"](recording, name, stand_in)
+        self._real["record_note"](recording, _GRAPH_NOTE + name, graph.to_text().encode())
+
+    def record_finish(self, recording, make_inputs, run_plain, user):
+        """The library verifies too, with a plain step that does as little as the placeholder."""
+        simulated, self._recording = self._recording, None
+        simulated.verify(make_inputs, run_plain, user)
+        self._real["record_finish"](recording, make_inputs, type(run_plain)(lambda *_: 0), user)
+
+    def find_graph(self, bundle, name, handle):
+        self._real["find_graph"](bundle, name, handle)
+        note = self._real["bundle_note"](bundle, _GRAPH_NOTE + name)
+        self._found[handle.value] = Graph.from_text(note)
+
+    def write_tensor(self, bundle, name, source, size, stream):
+        """An input that is given its own address is about to be filled in place. Until then it
+        holds whatever another bundle has left there."""
+        self._real["write_tensor"](bundle, name, source, size, stream)
+        if memory.is_scratch(source):
+            memory.poison(source, size)
+
+    def launch(self, handle, stream):
+        self._real["launch"](handle, stream)
+        self._found[handle.value].run()
+
+
+def intercept(library):
+    names = [name for name in vars(_Calls) if not name.startswith("_")]
+    real = {
+        name: getattr(library, f"megaaot_{name}") for name in [*names, "record_note", "bundle_note"]
+    }
+    real["scratch_alloc"] = library["megaaot_scratch_alloc"]
+    real["scratch_alloc"].restype = ctypes.c_void_p
+    calls = _Calls(real)
+    for name in names:
+        setattr(library, f"megaaot_{name}", getattr(calls, name))
