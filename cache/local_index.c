@@ -77,7 +77,8 @@ typedef struct {
     Index index;
 } Group;
 
-static Status group_by_coarse_key(Pool *pool, const Listing *listing, Group **groups,
+// `groups` has room for one for each entry.
+static Status group_by_coarse_key(Pool *pool, const Listing *listing, Group *groups,
                                   size_t *count) {
     DigestMap places = {.pool = pool};
     for (size_t i = 0; i < listing->count; i++) {
@@ -89,21 +90,22 @@ static Status group_by_coarse_key(Pool *pool, const Listing *listing, Group **gr
         TRY(status);
         const size_t *known = digest_map_find(&places, coarse), place = known ? *known : *count;
         if (place == *count) {
-            APPEND(pool, *groups, *count, (Group){.coarse = coarse});
+            groups[(*count)++].coarse = coarse;
             TRY(digest_map_put(&places, coarse, place));
         }
-        APPEND(pool, (*groups)[place].index.items, (*groups)[place].index.count, item);
+        APPEND(pool, groups[place].index.items, groups[place].index.count, item);
     }
     return STATUS_OK;
 }
 
 Status local_index_rebuild(MDB_txn *txn, Pool *pool, const Listing *listing) {
     Row *rows = NULL;
-    Group *groups = NULL;
+    Group *groups;
     size_t row_count = 0, group_count = 0;
     TRY(row_scan(txn, pool, (Row){{ROW_INDEX}, 1}, SIZE_MAX, &rows, &row_count));
     for (size_t i = 0; i < row_count; i++) TRY(row_delete(txn, rows[i]));
-    TRY(group_by_coarse_key(pool, listing, &groups, &group_count));
+    NEW(pool, groups, listing->count);
+    TRY(group_by_coarse_key(pool, listing, groups, &group_count));
     for (size_t i = 0; i < group_count; i++)
         TRY(write_row(txn, pool, groups[i].coarse, &groups[i].index));
     return STATUS_OK;

@@ -1,4 +1,6 @@
 // Recordings with a read list: the two lookups, the misses, and the local index.
+#include <unistd.h>
+
 #include <map>
 #include <sstream>
 #include <utility>
@@ -255,7 +257,7 @@ TEST_F(ReadLists, ARecordingTakesExactlyOneListAndOnlyWithAReader) {
     expect_refused("only if its request has a reader");
 }
 
-TEST_F(ReadLists, ADamagedIndexCausesOnlyAMissAndTheNextRecordingMendsIt) {
+TEST_F(ReadLists, ADamagedIndexCausesOnlyAMissAndARepairOrARecordingMendsIt) {
     batch = 8;
     const std::string other = record("b");
     batch = 4;
@@ -267,6 +269,12 @@ TEST_F(ReadLists, ADamagedIndexCausesOnlyAMissAndTheNextRecordingMendsIt) {
         EXPECT_EQ(asked, Lists{});
     }
     set_index(item("a", absent) + item("wrong", key) + "x");
+    EXPECT_EQ(loaded_key(), key);
+    set_index("");
+    const auto repair = [] {
+        return execl("tools/command/megaaot", "megaaot", "cache", "verify", "--repair", nullptr);
+    };
+    EXPECT_EQ(in_child(repair), 0);
     EXPECT_EQ(loaded_key(), key);
     set_index("xyz");
     EXPECT_EQ(record("a"), key);
