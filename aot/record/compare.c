@@ -56,6 +56,19 @@ static bool varies(const Comparison *comparison, const Compared *compared, Side 
     return false;
 }
 
+// With a cut, every round starts from weights that repeat, so a gradient's rounds are so many
+// samples of its rounding. This goes round them, and is NULL on coming back to `start`.
+static const Compared *next_twin(const Compared *twin, const Compared *start) {
+    return twin + twin->item->twin == start ? NULL : twin + twin->item->twin;
+}
+
+static bool repeats_everywhere(const Comparison *comparison, const Compared *compared) {
+    for (const Compared *twin = compared; twin; twin = next_twin(twin, compared))
+        if (varies(comparison, twin, SIDE_PLAIN) || varies(comparison, twin, SIDE_REPLAY))
+            return false;
+    return true;
+}
+
 bool comparison_is_exact(const Comparison *comparison) {
     for (size_t i = 0; i < comparison->count; i++)
         if (varies(comparison, &comparison->items[i], SIDE_PLAIN)) return false;
@@ -157,17 +170,30 @@ static double last_bits(const Item *item) {
     return 2 * (item->type == TYPE_F32 || item->type == TYPE_C64 ? FLT_EPSILON : DBL_EPSILON);
 }
 
+// The widest distance between two plain trials. That of a twin with a larger norm is scaled down.
+static double plain_gap(const Comparison *comparison, const Compared *compared, size_t tier) {
+    const double norm = summary_norm(first_of(compared), tier);
+    double widest = 0;
+    for (const Compared *twin = compared; twin; twin = next_twin(twin, compared)) {
+        if (tier >= summary_tiers(first_of(twin))) continue;
+        const double gap = gaps_of(comparison, twin, SIDE_PLAIN, tier).widest,
+                     twin_norm = summary_norm(first_of(twin), tier);
+        widest = fmax(widest, twin_norm > norm ? gap * norm / twin_norm : gap);
+    }
+    return widest;
+}
+
 // How far a replay may be from the nearest plain trial, in a step that doesn't repeat bit for bit.
 // `typical` is the relative gap of the item's kind.
 static double allowance(const Comparison *comparison, const Compared *compared, size_t tier,
                         double typical) {
     const Item *item = compared->item;
-    const double gap = gaps_of(comparison, compared, SIDE_PLAIN, tier).widest,
+    const double gap = plain_gap(comparison, compared, tier),
                  norm = summary_norm(first_of(compared), tier);
     double allowed = GAPS_ALLOWED * gap;
     if (!is_float(item->type)) return allowed;
     // A few trials can leave an item's own gap too narrow. One that repeats on both sides has none.
-    if (varies(comparison, compared, SIDE_PLAIN) || varies(comparison, compared, SIDE_REPLAY))
+    if (!repeats_everywhere(comparison, compared))
         allowed = fmax(allowed, GAPS_ALLOWED * typical * norm);
     if (item->kind == ITEM_OUTPUT || item->kind == ITEM_CUT)
         allowed = fmax(allowed, fmin(sparse_rounding * norm, SPARSE_GAPS_ALLOWED * gap));
@@ -194,7 +220,7 @@ static double replays_away(const Comparison *comparison, const Compared *compare
 static Status disagree(const Comparison *comparison, const Compared *compared, size_t tier,
                        double away, double allowed) {
     name_item(compared->item, tier);
-    if (!varies(comparison, compared, SIDE_PLAIN))
+    if (comparison_is_exact(comparison) || repeats_everywhere(comparison, compared))
         failure_append(" differs by %.3g, though the plain step repeats bit for bit%s", away,
                        comparison_is_exact(comparison) ? "" : " there");
     else
@@ -204,6 +230,17 @@ static Status disagree(const Comparison *comparison, const Compared *compared, s
     return STATUS_INVALID;
 }
 
+static Status judge_item(const Comparison *comparison, const Compared *compared, bool is_exact,
+                         double typical) {
+    for (size_t tier = 0; tier < summary_tiers(first_of(compared)); tier++) {
+        const double away = replays_away(comparison, compared, tier);
+        if (away == 0) continue;
+        const double allowed = is_exact ? 0 : allowance(comparison, compared, tier, typical);
+        if (away > allowed) return disagree(comparison, compared, tier, away, allowed);
+    }
+    return STATUS_OK;
+}
+
 Status comparison_judge(const Comparison *comparison) {
     Gaps typical[ITEM_KIND_COUNT];
     const bool is_exact = comparison_is_exact(comparison);
@@ -211,35 +248,46 @@ Status comparison_judge(const Comparison *comparison) {
         TRY(typical_gaps(comparison, kind, SIDE_PLAIN, &typical[kind]));
     // A loss is one number, which rounding often leaves the same when the weights behind it aren't.
     typical[ITEM_OUTPUT].widest = fmax(typical[ITEM_OUTPUT].widest, typical[ITEM_PARAMETER].widest);
-    for (size_t i = 0; i < comparison->count; i++) {
-        const Compared *compared = &comparison->items[i];
-        const double usual = typical[compared->item->kind].widest;
-        for (size_t tier = 0; tier < summary_tiers(first_of(compared)); tier++) {
-            const double away = replays_away(comparison, compared, tier);
-            if (away == 0) continue;
-            const double allowed = is_exact ? 0 : allowance(comparison, compared, tier, usual);
-            if (away > allowed) return disagree(comparison, compared, tier, away, allowed);
+    // Items that repeat come first, so that a refusal gives the clearest evidence that there is.
+    for (int pass = 0; pass < 2; pass++) {
+        for (size_t i = 0; i < comparison->count; i++) {
+            const Compared *compared = &comparison->items[i];
+            if (repeats_everywhere(comparison, compared) == (pass == 0))
+                TRY(judge_item(comparison, compared, is_exact,
+                               typical[compared->item->kind].widest));
         }
     }
     return STATUS_OK;
 }
 
-static Status host_made(const Item *item, size_t tier) {
-    failure_set(0, "'%s'%s differs between runs of the plain step far more than between replays",
-                item->name, tier ? ", without its huge elements," : "");
+static Status host_made(const Comparison *comparison, const Compared *compared, size_t tier) {
+    failure_set(0,
+                "'%s'%s differs between runs of the plain step far more than between replays, by "
+                "%.3g against %.3g in a norm of %.3g",
+                compared->item->name, tier ? ", without its huge elements," : "",
+                gaps_of(comparison, compared, SIDE_PLAIN, tier).widest,
+                gaps_of(comparison, compared, SIDE_REPLAY, tier).widest,
+                summary_norm(first_of(compared), tier));
     return STATUS_INVALID;
 }
 
 // A counter parts every pair of plain trials, and a value that goes round parts most pairs. The
 // GPU's rounding can part a few, so the widest gap alone shows nothing.
-static Status check_item_gap(const Comparison *comparison, const Compared *compared, size_t tier) {
+static bool has_unshared_gap(const Comparison *comparison, const Compared *compared, size_t tier) {
     const Gaps plain = gaps_of(comparison, compared, SIDE_PLAIN, tier);
     const double norm = summary_norm(first_of(compared), tier),
                  shared = GAP_RATIO_MAX * gaps_of(comparison, compared, SIDE_REPLAY, tier).widest;
-    if (plain.least > fmax(shared, state_rounding * norm)) return host_made(compared->item, tier);
-    if (compared->item->kind == ITEM_OUTPUT && plain.median > fmax(shared, output_rounding * norm))
-        return host_made(compared->item, tier);
-    return STATUS_OK;
+    return plain.least > fmax(shared, state_rounding * norm) ||
+           (compared->item->kind == ITEM_OUTPUT &&
+            plain.median > fmax(shared, output_rounding * norm));
+}
+
+// What the host adds to a gradient it adds in every round.
+static Status check_item_gap(const Comparison *comparison, const Compared *compared, size_t tier) {
+    for (const Compared *twin = compared; twin; twin = next_twin(twin, compared))
+        if (tier < summary_tiers(first_of(twin)) && !has_unshared_gap(comparison, twin, tier))
+            return STATUS_OK;
+    return host_made(comparison, compared, tier);
 }
 
 Status comparison_check_gap(const Comparison *comparison) {
@@ -254,7 +302,7 @@ Status comparison_check_gap(const Comparison *comparison) {
     for (size_t i = 0; i < comparison->count; i++) {
         const Compared *compared = &comparison->items[i];
         if (!varies(comparison, compared, SIDE_PLAIN)) continue;
-        if (is_suspect[compared->item->kind]) return host_made(compared->item, 0);
+        if (is_suspect[compared->item->kind]) return host_made(comparison, compared, 0);
         for (size_t tier = 0; tier < summary_tiers(first_of(compared)); tier++)
             TRY(check_item_gap(comparison, compared, tier));
     }

@@ -70,8 +70,9 @@ static Status list_tensors(megaaot_recording *recording, uint32_t gradient_flag)
 
 static Status save_state_from(megaaot_recording *recording, uint64_t offset) {
     const Arena *live = recording->arena->live;
-    TRY(transfer_to_host(&live->device, recording->initial_state.data + offset,
-                         ARENA_STATE(live->slot) + offset, live->state.bytes - offset));
+    TRY(transfer_to_host(&(Transfers){.device = &live->device},
+                         recording->initial_state.data + offset, ARENA_STATE(live->slot) + offset,
+                         live->state.bytes - offset));
     recording->saved_bytes = live->state.bytes;
     return STATUS_OK;
 }
@@ -149,8 +150,8 @@ static Status restore_state(const megaaot_recording *recording) {
     Arena *live = recording->arena->live;
     live->scratch_user = NULL;
     TRY(arena_need_state(live, recording->saved_bytes));
-    return transfer_to_device(&live->device, ARENA_STATE(live->slot), recording->initial_state.data,
-                              recording->saved_bytes);
+    return transfer_to_device(&(Transfers){.device = &live->device}, ARENA_STATE(live->slot),
+                              recording->initial_state.data, recording->saved_bytes);
 }
 
 megaaot_status megaaot_record_free(megaaot_recording *recording) {
@@ -463,6 +464,7 @@ static Status finish(megaaot_recording *recording, megaaot_call_function *make_i
                                  .plan = &found.bundle.plan,
                                  .pruning = &pruning,
                                  .cuts = &recording->cuts,
+                                 .events = &recording->events,
                                  .initial_state = &recording->initial_state,
                                  .make_inputs = make_inputs,
                                  .run_plain = run_plain,

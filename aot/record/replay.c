@@ -219,14 +219,16 @@ static Status replay(Pool *pool, const Sheet *sheets, Bundle *bundle, Program *p
                    .initial_state = sheets[SHEET_STATE].data,
                    .inputs = sheets[SHEET_INPUTS].data,
                    .scratch_bytes = program->memory.arena->scratch.bytes};
-    TRY(trial_list_items(pool, &trial));
+    Status status = trial_open(pool, &trial);
     program->has_seed = true;
     program->seed = TRIAL_SEED;
-    for (size_t i = 0; i < job.trial_count; i++) {
+    for (size_t i = 0; i < job.trial_count && !status; i++) {
         program->offset = 0;
-        TRY(trial_run(&trial, launch, program, false,
-                      (Summary *)sheets[SHEET_RESULT].data + i * trial.item_count));
+        status = trial_run(&trial, launch, program, false,
+                           (Summary *)sheets[SHEET_RESULT].data + i * trial.item_count);
     }
+    trial_close(&trial);
+    TRY(status);
     return check_constants(pool, program);
 }
 

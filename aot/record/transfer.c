@@ -7,19 +7,33 @@
 
 enum { THREADS_MAX = 8 };
 
+void transfers_pin(Transfers *transfers) {
+    void *pinned = NULL;
+    if (transfers->device->driver.cuMemHostAlloc(&pinned, (size_t)THREADS_MAX * TRANSFER_BYTES,
+                                                 0) == CUDA_SUCCESS)
+        transfers->pinned = pinned;
+}
+
+void transfers_unpin(Transfers *transfers) {
+    if (transfers->pinned) transfers->device->driver.cuMemFreeHost(transfers->pinned);
+    transfers->pinned = NULL;
+}
+
 typedef struct {
     const Device *device;
+    uint8_t *pinned;
     TransferWork *work;
     void *context;
     size_t count;
-    _Atomic size_t next, failures;
+    _Atomic size_t threads, next, failures;
     SavedFailure failure; // the first
 } Queue;
 
 static void *serve(void *argument) {
     Queue *queue = argument;
     bool pushed = false;
-    uint8_t *buffer = malloc(TRANSFER_BYTES);
+    uint8_t *buffer =
+        queue->pinned ? queue->pinned + queue->threads++ * TRANSFER_BYTES : malloc(TRANSFER_BYTES);
     Status status = buffer ? device_enter(queue->device, &pushed) : NO_MEMORY();
     while (!status && !queue->failures) {
         const size_t index = queue->next++;
@@ -28,13 +42,18 @@ static void *serve(void *argument) {
     }
     if (status && queue->failures++ == 0) failure_save(&queue->failure, status);
     device_leave(queue->device, pushed);
-    free(buffer);
+    if (!queue->pinned) free(buffer);
     return NULL;
 }
 
-Status transfer_each(const Device *device, size_t count, TransferWork *work, void *context) {
+Status transfer_each(const Transfers *transfers, size_t count, TransferWork *work, void *context) {
+    const Device *device = transfers->device;
     TRY(device_synchronise(device));
-    Queue queue = {.device = device, .work = work, .context = context, .count = count};
+    Queue queue = {.device = device,
+                   .pinned = transfers->pinned,
+                   .work = work,
+                   .context = context,
+                   .count = count};
     pthread_t helpers[THREADS_MAX - 1];
     size_t started = 0;
     while (started + 1 < count && started < LENGTH(helpers) &&
@@ -68,16 +87,16 @@ static Status copy_piece(void *context, size_t index, uint8_t *buffer) {
     return CUDA(copy->driver, cuMemcpyHtoD, copy->address + at, buffer, size);
 }
 
-static Status copy_all(const Device *device, Copying copy) {
-    return transfer_each(device, (copy.bytes + TRANSFER_BYTES - 1) / TRANSFER_BYTES, copy_piece,
+static Status copy_all(const Transfers *transfers, Copying copy) {
+    return transfer_each(transfers, (copy.bytes + TRANSFER_BYTES - 1) / TRANSFER_BYTES, copy_piece,
                          &copy);
 }
 
-Status transfer_to_host(const Device *device, uint8_t *to, CUdeviceptr from, uint64_t bytes) {
-    return copy_all(device, (Copying){&device->driver, to, NULL, from, bytes});
+Status transfer_to_host(const Transfers *transfers, uint8_t *to, CUdeviceptr from, uint64_t bytes) {
+    return copy_all(transfers, (Copying){&transfers->device->driver, to, NULL, from, bytes});
 }
 
-Status transfer_to_device(const Device *device, CUdeviceptr to, const uint8_t *from,
+Status transfer_to_device(const Transfers *transfers, CUdeviceptr to, const uint8_t *from,
                           uint64_t bytes) {
-    return copy_all(device, (Copying){&device->driver, NULL, from, to, bytes});
+    return copy_all(transfers, (Copying){&transfers->device->driver, NULL, from, to, bytes});
 }

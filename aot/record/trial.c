@@ -9,7 +9,6 @@
 
 #include "aot/record/noise.h"
 #include "aot/record/state.h"
-#include "aot/record/transfer.h"
 
 // As a float of any width this is a NaN, and as an index it is out of bounds.
 enum { POISON = 0xff };
@@ -73,8 +72,9 @@ static Status move_inputs(const Trial *trial, bool to_host, size_t call) {
         const bool lasts =
             plan->regions[tensor->region].kind == REGION_SAVED && call % plan->graph_count;
         if (!lasts)
-            TRY(to_host ? transfer_to_host(trial->device, store, address, tensor_bytes(tensor))
-                        : transfer_to_device(trial->device, address, store, tensor_bytes(tensor)));
+            TRY(to_host
+                    ? transfer_to_host(&trial->transfers, store, address, tensor_bytes(tensor))
+                    : transfer_to_device(&trial->transfers, address, store, tensor_bytes(tensor)));
         store += tensor_bytes(tensor);
     }
     return STATUS_OK;
@@ -94,7 +94,7 @@ static Status list_tensor(Pool *pool, Trial *trial, const Tensor *tensor, ItemKi
                           size_t call) {
     APPEND(pool, trial->items, trial->item_count,
            (Item){tensor->name, kind, tensor->type, call, address_of(trial->plan, tensor),
-                  tensor_bytes(tensor)});
+                  tensor_bytes(tensor), 0});
     return STATUS_OK;
 }
 
@@ -102,11 +102,22 @@ static Status list_cut(Pool *pool, Trial *trial, const Cut *cut, size_t call) {
     for (const CutTensor *one = cut->tensors; one < cut->tensors + cut->tensor_count; one++)
         if (one->address)
             APPEND(pool, trial->items, trial->item_count,
-                   (Item){one->name, ITEM_CUT, one->type, call, one->address, one->bytes});
+                   (Item){one->name, ITEM_CUT, one->type, call, one->address, one->bytes, 0});
     return STATUS_OK;
 }
 
-Status trial_list_items(Pool *pool, Trial *trial) {
+// Every round has the same items, and none of the state's is listed yet.
+static void link_twins(Trial *trial) {
+    const ptrdiff_t count = (ptrdiff_t)trial->item_count, round = count / TRIAL_ROUNDS;
+    for (ptrdiff_t i = 0; i < count; i++)
+        if (trial->items[i].kind == ITEM_CUT) trial->items[i].twin = (i + round) % count - i;
+}
+
+void trial_close(Trial *trial) { transfers_unpin(&trial->transfers); }
+
+Status trial_open(Pool *pool, Trial *trial) {
+    trial->transfers = (Transfers){.device = trial->device};
+    transfers_pin(&trial->transfers);
     const Plan *plan = trial->plan;
     const Tensor *end = plan->tensors + plan->tensor_count;
     for (size_t call = 0; call < trial_calls(plan); call++) {
@@ -117,6 +128,7 @@ Status trial_list_items(Pool *pool, Trial *trial) {
             if (tensor->role == ROLE_OUTPUT)
                 TRY(list_tensor(pool, trial, tensor, ITEM_OUTPUT, call));
     }
+    link_twins(trial);
     for (const Tensor *tensor = plan->tensors; tensor < end; tensor++)
         if (tensor->region == STATE_REGION)
             TRY(list_tensor(pool, trial, tensor,
@@ -195,7 +207,7 @@ static Status handle_item(void *context, size_t index, uint8_t *buffer) {
 }
 
 static Status handle_items(Trial *trial, size_t count, const uint64_t *addresses) {
-    TRY(transfer_each(trial->device, count, handle_item, &(Summing){trial, addresses}));
+    TRY(transfer_each(&trial->transfers, count, handle_item, &(Summing){trial, addresses}));
     trial->next_item += count;
     return STATUS_OK;
 }
@@ -255,7 +267,7 @@ Status trial_run(Trial *trial, TrialCall *make_call, void *context, bool is_firs
     trial->result = result;
     trial->is_first = is_first;
     trial->next_item = 0;
-    TRY(transfer_to_device(trial->device, state->address, trial->initial_state, state->size));
+    TRY(transfer_to_device(&trial->transfers, state->address, trial->initial_state, state->size));
     for (trial->call = 0; trial->call < trial_calls(trial->plan); trial->call++) {
         TRY(device_fill(trial->device, scratch->address, POISON, trial->scratch_bytes));
         if (saved && trial->call % trial->plan->graph_count == 0)

@@ -4,6 +4,7 @@
 
 #include "aot/record/cuts.h"
 #include "aot/record/summary.h"
+#include "aot/record/transfer.h"
 
 enum { TRIAL_ROUNDS = 3 };
 #define TRIAL_SEED UINT64_C(0x1badc0de5eed)
@@ -30,9 +31,12 @@ typedef struct {
     Type type;
     size_t call;
     uint64_t address, bytes; // in the recording
+    // How far on in the list a cut's tensor is in the next round, or from the last in the first. It
+    // is 0 for other kinds.
+    ptrdiff_t twin;
 } Item;
 
-// Fill in all down to `scratch_bytes`, and call trial_list_items.
+// Fill in all down to `scratch_bytes`, and open it. It can be closed whether or not that went well.
 typedef struct {
     const Device *device;
     const Plan *plan;
@@ -43,6 +47,7 @@ typedef struct {
     uint8_t *inputs;        // call by call, each in order of name
     uint64_t scratch_bytes; // that have memory behind them
 
+    Transfers transfers;
     Item *items; // in the order in which a trial comes to them
     size_t item_count;
     // Of the trial in progress.
@@ -54,7 +59,9 @@ typedef struct {
 size_t trial_calls(const Plan *plan);
 // The bytes of one call's tensors of that role.
 uint64_t trial_role_bytes(const Plan *plan, Role role);
-Status trial_list_items(Pool *pool, Trial *trial);
+// Lists the items. Both need the context to be current.
+Status trial_open(Pool *pool, Trial *trial);
+void trial_close(Trial *trial);
 
 // The scratch has been poisoned. Inputs are to be filled and the call made, with a trial_cut at
 // each of its graph's cuts; its work needn't be done.

@@ -164,6 +164,7 @@ static Status try_modules(Pool *pool, Run *run, Bytes *parts, size_t attempt_cou
     comparison->runs[SIDE_REPLAY] = 0;
     run->given->disagreed = run->replay_failed = false;
     for (size_t i = 0; i < attempt_count; i++) {
+        if (i > 0) events_retry(run->given->events, "verify", (int)i, (int)attempt_count - 1);
         if (i > run->attempt) run->attempt = i;
         TRY(add_plain_trials(run, attempts[i].plain));
         const bool needs_one = i == 0 && comparison_is_exact(comparison);
@@ -212,7 +213,7 @@ static Status try_all(Pool *pool, Run *run) {
                      .initial_state = given->initial_state->data,
                      .inputs = run->inputs.data,
                      .scratch_bytes = given->arena->scratch.bytes};
-    TRY(trial_list_items(pool, trial));
+    TRY(trial_open(pool, trial));
     TRY(sheet_create(trial->item_count * sizeof(Summary), &run->first));
     const double start = clock_now();
     TRY(trial_run(trial, call_plain, run, true, result_at(run, &run->first, 0)));
@@ -228,6 +229,7 @@ static Status try_all(Pool *pool, Run *run) {
 Status verify(Pool *pool, Verification *verification) {
     Run run = {.given = verification};
     const Status status = try_all(pool, &run);
+    trial_close(&run.trial);
     sheet_free(&run.inputs);
     sheet_free(&run.first);
     sheet_free(&run.others);

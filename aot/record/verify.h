@@ -10,6 +10,7 @@
 
 typedef struct {
     const Settings *settings;
+    const Events *events; // told of each attempt that is followed by another
     Arena *arena;
     const Plan *plan;
     ReplayJob job;    // with the whole modules

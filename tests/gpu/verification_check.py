@@ -2,7 +2,7 @@
 
 `verification_check.py [COUNT [WORKERS]]` records gpt.py's compiled 124M step COUNT times, 40 by
 default, each from other weights and another batch, and once with each fault. It fails unless all
-end as they should. The workers share the GPU, and each needs about 12 GiB of it.
+end as they should. The workers share the GPU, and each needs up to 9 GiB of it.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from unittest import mock
 from cuda_driver import call
 
 TOP = os.getcwd()
-WORKER_MIB = 13 << 10
+WORKER_MIB = 9 << 10
 REFUSAL = "the recording doesn't do what the plain step does: "
 
 # Each is planted only while the step is captured.
@@ -136,23 +136,24 @@ def make_step(seed, fault):
 
 
 def start_worker(folder):
-    own = Path(tempfile.mkdtemp(dir=folder))
-    # Verification starts one process if its first attempt settles it, so they are counted.
-    command = own / "megaaot"
-    command.write_text(f'#!/bin/sh\necho >>"$0.log"\nexec {TOP}/tools/command/megaaot "$@"\n')
-    command.chmod(0o755)
-    os.environ["MEGAAOT_COMMAND"] = str(command)
+    own = tempfile.mkdtemp(dir=folder)
     os.environ["MEGAAOT_CACHE"], os.environ["MEGAAOT_EVENTS"] = f"{own}/cache", f"{own}/events"
 
 
+def events_named(name):
+    events = map(json.loads, Path(os.environ["MEGAAOT_EVENTS"]).read_text().splitlines())
+    return [event["attributes"] for event in events if event["name"] == name]
+
+
 def record(seed, fault):
-    """Returns whether it ended as it should, how, the count of verifiers, and the seconds taken."""
+    """Returns whether it ended as it should, and how."""
     import megaaot.torch
 
-    events, log = Path(os.environ["MEGAAOT_EVENTS"]), Path(os.environ["MEGAAOT_COMMAND"] + ".log")
-    for file in (events, log):
-        file.write_text("")
+    Path(os.environ["MEGAAOT_EVENTS"]).write_text("")
+    # Recording collects garbage often, which is slow while all of PyTorch's objects are looked at.
+    gc.unfreeze()
     gc.collect()
+    gc.freeze()
     function, state, batch = make_step(seed, fault)
     step = megaaot.torch.step(function, name=f"gpt{seed}", state=state)
     start = time.perf_counter()
@@ -163,12 +164,12 @@ def record(seed, fault):
         is_right = bool(fault) and REFUSAL in str(error)
         outcome = "refused: " + str(error).replace(REFUSAL, "").partition(". Capture")[0]
     else:
-        seen = map(json.loads, events.read_text().splitlines())
-        (pruning,) = (event["attributes"] for event in seen if event["name"] == "after_prune")
+        (pruning,) = events_named("after_prune")
         is_right = not fault and pruning["status"] == "pruned"
-        outcome = f"accepted, {pruning['status']} {pruning.get('cause') or ''}"
+        doubts = [f"; tried again, as {retry['cause']}" for retry in events_named("aot_retry")]
+        outcome = f"accepted, {pruning['status']}{''.join(doubts)}"
     step.close()
-    return is_right, outcome, len(log.read_text()), time.perf_counter() - start
+    return is_right, f"{time.perf_counter() - start:.0f} s, {outcome}"
 
 
 def workers_that_fit():
@@ -181,9 +182,10 @@ def main(count=40, workers=0):
     sys.path += [f"{TOP}/python", f"{TOP}/examples/pytorch"]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["MEGAAOT_LIBRARY"] = f"{TOP}/aot/record/libmegaaot_aot.so"
+    os.environ["MEGAAOT_COMMAND"] = f"{TOP}/tools/command/megaaot"
     os.environ |= {"MEGAAOT_ON_MISS": "record", "OMP_NUM_THREADS": "1"}
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    cases, right = [*FAULTS, *[None] * count], []
+    cases, right = [*[None] * count, *FAULTS], []
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("PYTHONPYCACHEPREFIX", f"{folder}/bytecode")
         context = multiprocessing.get_context("spawn")
@@ -193,12 +195,9 @@ def main(count=40, workers=0):
             for done in as_completed(pending):
                 seed, fault = pending[done]
                 error = done.exception()
-                is_right, outcome, verifiers, seconds = (
-                    (False, repr(error), 0, 0) if error else done.result()
-                )
+                is_right, outcome = (False, repr(error)) if error else done.result()
                 right += [fault] * is_right
-                what = f"{'ok' if is_right else 'WRONG'} {fault or f'seed {seed}'}"
-                print(f"{what} ({verifiers} verifiers, {seconds:.0f} s): {outcome}", flush=True)
+                print("ok" if is_right else "WRONG", f"[{fault or seed}]", outcome, flush=True)
     sound = right.count(None)
     print(
         f"{sound} of {count} recordings were accepted and pruned, and {len(right) - sound} of "

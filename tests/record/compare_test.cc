@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <functional>
 #include <random>
@@ -33,8 +34,8 @@ struct Verdict {
 // the step is to be exact.
 Verdict compare(ItemKind kind, const Runs &plain, const Runs &replays, bool is_exact = false,
                 Type type = TYPE_F32) {
-    const Item items[] = {{"judged", kind, type, 0, 0, 4 * plain[0].size()},
-                          {"beside", kind, TYPE_F32, 0, 0, 4096}};
+    const Item items[] = {{"judged", kind, type, 0, 0, 4 * plain[0].size(), 0},
+                          {"beside", kind, TYPE_F32, 0, 0, 4096, 0}};
     static const Summary beside[] = {summary_of(moved_by(0)),
                                      summary_of(moved_by(SMALL_FLIP), moved_by(0))};
     Pool pool = {};
@@ -128,6 +129,36 @@ TEST(Comparison, AGapThatTheHostMakesIsRefusedWhetherItCountsOrGoesRound) {
     for (const ItemKind kind : {ITEM_CUT, ITEM_OUTPUT, ITEM_PARAMETER, ITEM_STATE})
         EXPECT_EQ(compare(kind, alternating, frozen, true).gap, STATUS_INVALID) << kind;
     EXPECT_EQ(compare(ITEM_CUT, counting, counting).gap, STATUS_OK);
+}
+
+TEST(Comparison, AGradientsRoundsAreSamplesOfOneRoundingAndTheHostShowsInThemAll) {
+    // Where the first element lies in each run, for each of two rounds.
+    using Moves = std::vector<std::array<float, 2>>;
+    const auto verdict = [](const Moves &plain, const Moves &replays) {
+        const Item items[] = {{"w.grad", ITEM_CUT, TYPE_F32, 0, 0, 4096, 1},
+                              {"w.grad", ITEM_CUT, TYPE_F32, 1, 0, 4096, -1},
+                              {"noisy", ITEM_CUT, TYPE_F32, 0, 0, 4096, 0}};
+        Pool pool = {};
+        Comparison comparison;
+        EXPECT_OK(comparison_start(&pool, items, 3, &comparison));
+        for (const Side side : {SIDE_PLAIN, SIDE_REPLAY}) {
+            for (const auto &[first, second] : side == SIDE_PLAIN ? plain : replays) {
+                std::vector<Summary> result;
+                for (const float move :
+                     {first, second, 1e-3F * static_cast<float>(comparison.runs[side])})
+                    result.push_back(summary_of(moved_by(move), moved_by(0)));
+                EXPECT_OK(comparison_add(&comparison, side, result.data()));
+            }
+        }
+        const Verdict found = {comparison_judge(&comparison), comparison_check_gap(&comparison)};
+        pool_free(&pool);
+        return found;
+    };
+    const Moves still = {{0, 0}, {0, 0}}, flipped = {{2e-3F, 0}, {2e-3F, 0}};
+    EXPECT_EQ(verdict(still, flipped).judged, STATUS_INVALID);
+    EXPECT_EQ(verdict({{0, 0}, {0, 1e-3F}}, flipped).judged, STATUS_OK);
+    EXPECT_EQ(verdict({{0, 0}, {0, 1e-3F}}, still).gap, STATUS_OK);
+    EXPECT_EQ(verdict({{0, 0}, {1e-3F, 1e-3F}}, still).gap, STATUS_INVALID);
 }
 
 // The huge elements round differently from run to run too, which makes the whole tensor's gap wide.

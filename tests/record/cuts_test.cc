@@ -86,6 +86,12 @@ TEST_F(CutRecorder, AWrongGradientIsRefusedThoughNoiseReplacesIt) {
     expect_refused("'w.grad' of call 1 differs by 0.0001, though the plain step repeats");
 }
 
+TEST_F(CutRecorder, ACounterOnTheHostIsRefusedThoughItReachesOnlyTheGradient) {
+    before_cut = [this](float *gradient) { gradient[3] *= 1 + 1e-4F * static_cast<float>(calls); };
+    capture();
+    expect_refused("'w.grad' differs between runs of the plain step far more than between replays");
+}
+
 TEST_F(CutRecorder, AnUpdateIsJudgedBitForBitThoughItsGradientsVary) {
     make_gradients_vary();
     after_cut = [&](float *weights) {

@@ -168,6 +168,8 @@ TEST_F(PrunedRecorder, AGapThatShowsLateCostsNoPruning) {
     };
     ASSERT_OK(record({cubin}));
     EXPECT_EQ(replays(), "PP");
+    EXPECT_NE(read_file(path("events")).find(R"("operation": "verify", "cause": "output 'out')"),
+              std::string::npos);
     EXPECT_TRUE(stored() == std::vector{pruned(cubin)});
 }
 

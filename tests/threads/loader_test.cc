@@ -115,18 +115,23 @@ TEST_F(LoaderThreads, MemoryIsFreedWhileTheNextRecordingBegins) {
 
 TEST_F(LoaderThreads, ATransferDoesEachPieceOnceAndKeepsTheFirstFailure) {
     std::vector<int> counts(200);
+    Transfers transfers = {&device, nullptr};
+    transfers_pin(&transfers);
+    ASSERT_NE(transfers.pinned, nullptr);
     ASSERT_OK(transfer_each(
-        &device, counts.size(),
-        [](void *context, size_t index, uint8_t *) {
-            static_cast<int *>(context)[index]++;
+        &transfers, counts.size(),
+        [](void *context, size_t index, uint8_t *buffer) {
+            buffer[0] = static_cast<uint8_t>(index);
             std::this_thread::yield();
+            static_cast<int *>(context)[index] += buffer[0] == index;
             return STATUS_OK;
         },
         counts.data()));
-    EXPECT_EQ(counts, std::vector<int>(200, 1));
+    EXPECT_EQ(counts, std::vector<int>(200, 1)) << "each thread has a buffer of its own";
+    transfers_unpin(&transfers);
     const auto fail = [](void *, size_t index, uint8_t *) {
         std::this_thread::yield();
         return FAILURE(STATUS_MISS, "piece %zu failed", index);
     };
-    EXPECT_FAILURE(transfer_each(&device, 200, fail, nullptr), STATUS_MISS, " failed");
+    EXPECT_FAILURE(transfer_each(&transfers, 200, fail, nullptr), STATUS_MISS, " failed");
 }
