@@ -2,10 +2,16 @@
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _pop_mode,
+    _push_mode,
+)
 
 from simulated_gpu import draws, memory
 from simulated_gpu.graph import Graph, tensors_in
+from simulated_gpu.hiding import hidden_from_dynamo
 
 aten = torch.ops.aten
 _OWN_NAMESPACES = ("aten", "prims", "profiler")
@@ -37,6 +43,20 @@ class _Sorting(TorchDispatchMode):
     def ignore_compile_internals(cls):
         return True
 
+    def start(self):
+        """Goes beneath the other modes, since a GPU gets only what those make of an operator."""
+        with _disable_current_modes():
+            return self.__enter__()
+
+    def stop(self):
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        _push_mode(self)
+        self.__exit__(None, None, None)
+        for mode in reversed(modes):
+            if mode is not self:
+                _push_mode(mode)
+
+    @hidden_from_dynamo
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind is not torch.Tensor for kind in types):
             return NotImplemented
@@ -91,14 +111,14 @@ class CUDAGraph:
 
     def capture_begin(self, pool, capture_error_mode):
         self._offset = draws.GENERATOR.get_offset()
-        self._mode = _Capturing(self.graph, pool).__enter__()
+        self._mode = _Capturing(self.graph, pool).start()
         CUDAGraph.capturing = self
 
     def capture_end(self):
         if CUDAGraph.capturing is not self:
             raise RuntimeError("the capture has ended")
         CUDAGraph.capturing = None
-        self._mode.__exit__(None, None, None)
+        self._mode.stop()
         self.graph.increment = draws.GENERATOR.get_offset() - self._offset
         draws.GENERATOR.set_offset(self._offset)
         if self.graph.increment:

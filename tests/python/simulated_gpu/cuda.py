@@ -33,9 +33,9 @@ class Stream(torch.Stream):
 
 def _set_sync_debug_mode(mode):
     if _refusing_waits:
-        _refusing_waits.pop().__exit__(None, None, None)
+        _refusing_waits.pop().stop()
     if mode in ("error", 2):
-        _refusing_waits.append(capture.RefusingWaits().__enter__())
+        _refusing_waits.append(capture.RefusingWaits().start())
 
 
 def _nothing(*_):

@@ -13,6 +13,7 @@ import torch
 import torch.utils.checkpoint
 
 from simulated_gpu import memory
+from simulated_gpu.hiding import hidden_from_dynamo
 
 # Every other random operator that the tests use ends in one of these.
 _KERNELS = (
@@ -72,6 +73,7 @@ def starting_at(seed, offset):
         GENERATOR.graphsafe_set_state(before)
 
 
+@hidden_from_dynamo
 def _draw(kernel, keys, tensor, *args, generator=None):
     if generator is None and tensor.numel() > 1 and memory.is_on_gpu(tensor):
         GENERATOR.set_offset(GENERATOR.get_offset() + _INCREMENT)

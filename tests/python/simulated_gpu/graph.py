@@ -90,7 +90,7 @@ class Graph:
             place = Place.of(tensor)
             self.used[place] = name
             return place
-        self.reads_host |= not memory.is_on_gpu(tensor) and tensor.dim() > 0
+        self.reads_host |= not memory.is_on_gpu(tensor) and bool(tensor.dim() and tensor.numel())
         return Value(tensor.tolist(), tensor.dtype, tuple(tensor.shape))
 
     def to_text(self):
