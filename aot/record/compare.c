@@ -260,7 +260,7 @@ Status comparison_judge(const Comparison *comparison) {
     return STATUS_OK;
 }
 
-static Status host_made(const Comparison *comparison, const Compared *compared, size_t tier) {
+static Status blame_host(const Comparison *comparison, const Compared *compared, size_t tier) {
     failure_set(0,
                 "'%s'%s differs between runs of the plain step far more than between replays, by "
                 "%.3g against %.3g in a norm of %.3g",
@@ -283,11 +283,11 @@ static bool has_unshared_gap(const Comparison *comparison, const Compared *compa
 }
 
 // What the host adds to a gradient it adds in every round.
-static Status check_item_gap(const Comparison *comparison, const Compared *compared, size_t tier) {
+static bool is_host_made(const Comparison *comparison, const Compared *compared, size_t tier) {
     for (const Compared *twin = compared; twin; twin = next_twin(twin, compared))
         if (tier < summary_tiers(first_of(twin)) && !has_unshared_gap(comparison, twin, tier))
-            return STATUS_OK;
-    return host_made(comparison, compared, tier);
+            return false;
+    return true;
 }
 
 Status comparison_check_gap(const Comparison *comparison) {
@@ -302,9 +302,10 @@ Status comparison_check_gap(const Comparison *comparison) {
     for (size_t i = 0; i < comparison->count; i++) {
         const Compared *compared = &comparison->items[i];
         if (!varies(comparison, compared, SIDE_PLAIN)) continue;
-        if (is_suspect[compared->item->kind]) return host_made(comparison, compared, 0);
+        if (is_suspect[compared->item->kind]) return blame_host(comparison, compared, 0);
         for (size_t tier = 0; tier < summary_tiers(first_of(compared)); tier++)
-            TRY(check_item_gap(comparison, compared, tier));
+            if (is_host_made(comparison, compared, tier))
+                return blame_host(comparison, compared, tier);
     }
     return STATUS_OK;
 }

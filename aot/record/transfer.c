@@ -32,8 +32,8 @@ typedef struct {
 static void *serve(void *argument) {
     Queue *queue = argument;
     bool pushed = false;
-    uint8_t *buffer =
-        queue->pinned ? queue->pinned + queue->threads++ * TRANSFER_BYTES : malloc(TRANSFER_BYTES);
+    uint8_t *unpinned = queue->pinned ? NULL : malloc(TRANSFER_BYTES);
+    uint8_t *buffer = queue->pinned ? queue->pinned + queue->threads++ * TRANSFER_BYTES : unpinned;
     Status status = buffer ? device_enter(queue->device, &pushed) : NO_MEMORY();
     while (!status && !queue->failures) {
         const size_t index = queue->next++;
@@ -42,7 +42,7 @@ static void *serve(void *argument) {
     }
     if (status && queue->failures++ == 0) failure_save(&queue->failure, status);
     device_leave(queue->device, pushed);
-    if (!queue->pinned) free(buffer);
+    free(unpinned);
     return NULL;
 }
 

@@ -155,7 +155,7 @@ def record(seed, fault):
     gc.collect()
     gc.freeze()
     function, state, batch = make_step(seed, fault)
-    step = megaaot.torch.step(function, name=f"gpt{seed}", state=state)
+    step = megaaot.torch.step(function, name=f"{'faulty' if fault else 'sound'}{seed}", state=state)
     start = time.perf_counter()
     try:
         with editing_graphs(fault):
@@ -185,13 +185,15 @@ def main(count=40, workers=0):
     os.environ["MEGAAOT_COMMAND"] = f"{TOP}/tools/command/megaaot"
     os.environ |= {"MEGAAOT_ON_MISS": "record", "OMP_NUM_THREADS": "1"}
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
-    cases, right = [*[None] * count, *FAULTS], []
+    workers = workers or workers_that_fit()
+    # The faults take longest, so they come as soon as each worker has compiled the model.
+    cases, right = [(seed, None) for seed in range(count)], []
+    cases[workers:workers] = enumerate(FAULTS)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("PYTHONPYCACHEPREFIX", f"{folder}/bytecode")
         context = multiprocessing.get_context("spawn")
-        workers = workers or workers_that_fit()
         with ProcessPoolExecutor(workers, context, start_worker, (folder,)) as pool:
-            pending = {pool.submit(record, *case): case for case in enumerate(cases)}
+            pending = {pool.submit(record, *case): case for case in cases}
             for done in as_completed(pending):
                 seed, fault = pending[done]
                 error = done.exception()
