@@ -4,14 +4,18 @@ import contextlib
 import ctypes
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from megaaot import _history
 from megaaot._errors import Error
-from megaaot._library import CTensor, Layout, c_tensors, library
+from megaaot._library import CTensor, Layout, ReadFunction, c_tensors, library
 
 Scalar = bool | int | float | str
+
+
+def _encoded(text: str) -> bytes:
+    return text.replace("\0", "\\0").encode(errors="backslashreplace")
 
 
 class Handle:
@@ -88,6 +92,7 @@ class Request(Handle):
     ) -> None:
         super().__init__()
         self.arena = arena
+        self._failures: list[BaseException] = []
         self._own(library().megaaot_request_free)
         create = library().megaaot_request_from_arena
         create(name.encode(), source, len(source), arena.pointer, self.pointer)
@@ -99,6 +104,30 @@ class Request(Handle):
 
     def give(self, communicator: Communicator) -> None:
         library().megaaot_request_communicator(self.pointer, None, communicator.pointer)
+
+    def read_with(self, read: Callable[[str], Mapping[str, str]]) -> None:
+        """Makes this a coarse key. `read` gives the values that a read list points at now."""
+        failures, set_string = self._failures, library().megaaot_request_string
+
+        def fill(text: bytes, candidate: int, _: object) -> int:
+            try:
+                for field, value in read(text.decode()).items():
+                    set_string(candidate, _encoded(f"read:{field}"), _encoded(value))
+            except BaseException as error:
+                failures.append(error)
+            return len(failures)
+
+        self._reader = ReadFunction(fill)
+        library().megaaot_request_reader(self.pointer, self._reader, None)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around a call that may use the reader: raises the reader's own error, if it had one."""
+        try:
+            yield
+        finally:
+            if self._failures:
+                raise self._failures.pop() from None
 
     def set_option(self, name: str, value: str) -> None:
         library().megaaot_request_option(self.pointer, name.encode(), value.encode())
@@ -114,14 +143,14 @@ class Request(Handle):
         elif isinstance(value, float) and math.isfinite(value):
             library().megaaot_request_float(self.pointer, field, value)
         else:
-            text = str(value).replace("\0", "\\0").encode(errors="backslashreplace")
-            library().megaaot_request_string(self.pointer, field, text)
+            library().megaaot_request_string(self.pointer, field, _encoded(str(value)))
 
 
 class Bundle(Handle):
     def __init__(self, request: Request) -> None:
         super().__init__()
-        library().megaaot_load(request.pointer, self.pointer)
+        with request.reading():
+            library().megaaot_load(request.pointer, self.pointer)
         self._own(library().megaaot_unload)
         _history.keep_load()
         self.key: str = library().megaaot_bundle_key(self.pointer).decode()

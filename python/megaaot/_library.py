@@ -72,6 +72,7 @@ class CCollective(ctypes.Structure):
 
 
 CallFunction = ctypes.CFUNCTYPE(c_int, POINTER(Call), c_void_p)
+ReadFunction = ctypes.CFUNCTYPE(c_int, c_char_p, c_void_p, c_void_p)
 EventCallback = ctypes.CFUNCTYPE(None, c_char_p, c_char_p, c_void_p)
 EnvCallback = ctypes.CFUNCTYPE(None, c_char_p, c_char_p, c_char_p, c_void_p)
 
@@ -103,6 +104,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "record_graph": (_HANDLE, _TEXT, c_void_p),
     "record_note": (_HANDLE, _TEXT, _TEXT),
     "record_random": (_HANDLE, c_void_p, c_void_p, c_uint64),
+    "record_reads": (_HANDLE, _TEXT),
     "record_tensor": (_HANDLE, POINTER(CTensor), c_size_t),
     "request_bool": (_HANDLE, _TEXT, c_int),
     "request_communicator": (_HANDLE, _TEXT, _HANDLE),
@@ -112,6 +114,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "request_int": (_HANDLE, _TEXT, c_int64),
     "request_on_event": (_HANDLE, EventCallback, c_void_p),
     "request_option": (_HANDLE, _TEXT, _TEXT),
+    "request_reader": (_HANDLE, ReadFunction, c_void_p),
     "request_saved_area": (_HANDLE, c_int),
     "request_string": (_HANDLE, _TEXT, _TEXT),
     "watch_modules": (),

@@ -19,4 +19,4 @@ def test_a_copy_from_pinned_memory_is_refused(adapter):
     def from_host(loss, x):
         return loss * give().to("cuda", non_blocking=True).sum()
 
-    check_refused(adapter, from_host, "copies from host memory")
+    check_refused(adapter, from_host, "copies from host memory", vouch=["itertools.repeat"])

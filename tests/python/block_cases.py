@@ -9,6 +9,7 @@ import copy
 import ctypes
 import functools
 import gc
+import importlib
 import itertools
 import pickle
 import random
@@ -107,9 +108,9 @@ class Branching(Layer):
 def bench(gpu, monkeypatch):
     """Makes twins, and counts what the wrapped one records and launches."""
     inner, counts = gpu.megaaot.torch._block, collections.Counter()
+    importlib.import_module("megaaot.torch._block.record")
     record, launch = inner.record.record, inner.launch.Loaded.launch
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(inner.forward, "_own_areas", itertools.count(1))
     monkeypatch.setattr(inner.record, "record", lambda *a: (counts.update(["record"]), record(*a)))
     monkeypatch.setattr(
         inner.launch.Loaded, "launch", lambda *a: counts.update([a[1]]) or launch(*a)
@@ -180,7 +181,6 @@ def test_a_pass_copies_in_and_out_with_one_launch_each_or_through_pytorch(
 def test_a_hit_never_calls_the_module(bench, monkeypatch):
     bench.train(bench.twins()[1])
     gc.collect()
-    monkeypatch.setattr(bench.inner.forward, "_own_areas", itertools.count(1))
     plain, wrapped = bench.twins(on_miss="error")
     monkeypatch.setattr(bench.inner.passes.Pass, "__init__", None)
     bench.check([plain, wrapped], bench.train)
@@ -292,7 +292,7 @@ def test_under_autocast_the_weights_are_not_copied_in_again(bench):
 
     plain, wrapped = bench.twins(count=1)
     bench.check([plain, wrapped], run)
-    (loaded,) = wrapped[0].forward._by_call.values()
+    (loaded,) = wrapped[0].forward._finder.by_call.values()
     assert "block.norm.weight" in loaded.note.restaged
     assert "block.up.weight" not in loaded.note.restaged
 
@@ -887,7 +887,7 @@ def test_a_shared_bundle_keeps_its_arena_when_the_first_layer_goes(bench):
         second(first(bench.batch()))
     del first
     gc.collect()
-    (loaded,) = second.forward._by_call.values()
+    (loaded,) = second.forward._finder.by_call.values()
     assert list(bench.inner.forward._arenas.values()) == [loaded.arena]
 
 

@@ -109,7 +109,9 @@ def main(directory, device, *cases):
         assert compiles <= 1
         reports[case] = {
             "keys": [
-                one.bundle.key for layer in wrapped for one in layer.forward._by_call.values()
+                one.bundle.key
+                for layer in wrapped
+                for one in layer.forward._finder.by_call.values()
             ],
             "compiles": compiles,
             "gap": max(abs(a - b) for a, b in zip(losses, expected, strict=True)),

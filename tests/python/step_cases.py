@@ -103,12 +103,12 @@ def test_a_miss_names_what_changed(adapter):
     trainer = Trainer(adapter, on_miss="error")
     trainer.step(trainer.x)
     trainer.model[1].p = 0.25
-    with pytest.raises(adapter.MissError, match=r"model\.1 \(wanted .*p=0\.25.*found .*p=0\.5"):
+    with pytest.raises(adapter.MissError, match=r'model\.1\.p \(wanted "0\.25", found "0\.5"'):
         trainer.step(trainer.x)
 
 
-def check_refused(adapter, extra, cause):
-    trainer = Trainer(adapter, extra)
+def check_refused(adapter, extra, cause, **options):
+    trainer = Trainer(adapter, extra, **options)
     before = {name: tensor.clone() for name, tensor in trainer.step.tensors().items()}
     generators = torch.cuda.get_rng_state(), torch.get_rng_state(), random.getstate()
     with pytest.raises(adapter.UsageError, match=cause):
@@ -121,6 +121,18 @@ def check_refused(adapter, extra, cause):
 
 def waits(loss, x):
     return loss * loss.item()
+
+
+def draws(loss, x):
+    return loss * random.random()
+
+
+def draws_in_pytorch(loss, x):
+    return loss * torch.rand(())
+
+
+def changes_its_input(loss, x):
+    return loss + x.clone().sum() + x.data.mul_(2).sum()
 
 
 def counting():
@@ -147,16 +159,24 @@ def hidden_tensor():
     ("make", "cause"),
     [
         (lambda: waits, r"step_cases.py:\d+: `return loss \* loss.item\(\)` can't be captured"),
-        (counting, r"changes counting.extra.calls at every call"),
-        (lambda: lambda loss, x: loss * random.random(), "draws from Python's random"),
-        (lambda: lambda loss, x: loss * torch.rand(()), "draws from PyTorch's CPU generator"),
-        (
-            lambda: lambda loss, x: loss + x.clone().sum() + x.data.mul_(2).sum(),
-            "the step changes x",
-        ),
-        (hidden_counter, "the recording doesn't do what the plain step does"),
-        (hidden_tensor, "may use memory outside the arena"),
+        (counting, r"changes step_cases.counting.extra.calls at every call"),
+        (lambda: draws, r"step_cases.py:\d+: .* a generator of random numbers"),
+        (lambda: draws_in_pytorch, "draws from PyTorch's CPU generator"),
+        (lambda: changes_its_input, "the step changes x"),
+        (hidden_counter, r"step_cases.py:\d+: .* \(generator\), an iterator"),
+        (hidden_tensor, r"step_cases.py:\d+: .* \(repeat\), an iterator"),
     ],
 )
 def test_what_a_graph_would_get_wrong_is_refused_and_changes_nothing(adapter, make, cause):
     check_refused(adapter, make(), cause)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "cause"),
+    [
+        (hidden_counter, "builtins.generator", "the recording doesn't do what the plain step does"),
+        (hidden_tensor, "itertools.repeat", "may use memory outside the arena"),
+    ],
+)
+def test_verification_refuses_what_was_wrongly_vouched_for(adapter, make, name, cause):
+    check_refused(adapter, make(), cause, vouch=[name])

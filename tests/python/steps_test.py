@@ -70,4 +70,9 @@ def test_a_change_misses_by_name_and_is_recorded_under_another_key(recorded):
 
 def test_a_tensor_on_the_host_is_refused_as_an_operand(adapter):
     give = itertools.repeat(simulated_gpu.on_host(torch.ones(2))).__next__
-    check_refused(adapter, lambda loss, x: (loss * give()).sum(), "copies from host memory")
+    check_refused(
+        adapter,
+        lambda loss, x: (loss * give()).sum(),
+        "copies from host memory",
+        vouch=["itertools.repeat"],
+    )

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megaaot._errors import UsageError
 from megaaot._library import library_path
-from megaaot.torch import _code
+from megaaot.torch._key import zones
 
 _C: Any = torch._C
 
@@ -75,14 +75,21 @@ def drop_caches() -> None:
     torch.cuda.empty_cache()
 
 
-def not_capturable(error: BaseException, cause: str) -> UsageError:
+class WaitError(UsageError):
+    """The step waits for the GPU."""
+
+
+def not_capturable(
+    error: BaseException, cause: str, kind: type[UsageError] = UsageError
+) -> UsageError:
     """Points at the last line of the user's that the error passed through."""
     frames = traceback.extract_tb(error.__traceback__)
+    foreign = [f for f in frames if zones.of_file(f.filename) is zones.Zone.FOREIGN]
     users = [
-        f for f in frames if _code.is_user_file(f.filename) and "torchinductor" not in f.filename
+        f for f in foreign if "-packages/" not in f.filename and "torchinductor" not in f.filename
     ]
     place = f"{users[-1].filename}:{users[-1].lineno}: `{users[-1].line}`" if users else "the step"
-    return UsageError(f"{place} can't be captured: {cause}")
+    return kind(f"{place} can't be captured: {cause}")
 
 
 @contextlib.contextmanager
@@ -102,6 +109,7 @@ def refusing_waits() -> Iterator[None]:
             "it waits for the GPU, as .item(), printing a tensor, `if` on a tensor, a shape that "
             "depends on data and a copy from the host all do. Return the tensor and use it outside "
             "the step, or make it before the step",
+            WaitError,
         ) from error
     finally:
         torch.cuda.set_sync_debug_mode(before)

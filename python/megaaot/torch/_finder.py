@@ -1,23 +1,24 @@
-"""Finds the bundle for a call: among those that are loaded, in the caches, or by recording it."""
+"""Finds the bundle for a call of a step or a block: among those that are loaded, in the caches, or
+by recording it."""
 
 import collections
-import functools
 import warnings
-from collections.abc import Callable
-from typing import Any
-
-import torch
+from collections.abc import Callable, Hashable, MutableMapping
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 from megaaot._errors import Error, MissError, UsageError
 from megaaot._handles import Bundle, Communicator, Request, Scalar
-from megaaot.torch import _code, _record, _settings
-from megaaot.torch._launch import Loaded
-from megaaot.torch._record import Subject
+from megaaot.torch import _settings
+from megaaot.torch._key import ambient, reading
+from megaaot.torch._key.reading import Reading, Roots
 
 # A value that brings this many new keys within this many calls is taken to keep changing.
 CHANGES_MAX, CHANGES_WINDOW = 3, 100
+# Training, evaluation and a checkpoint's first pass each have a reading, and they alternate.
+_READINGS_KEPT = 8
 # From a warning up to the trainer's call.
-_TRAINER = 6
+_TRAINER = 7
 
 
 class Changes:
@@ -25,14 +26,14 @@ class Changes:
 
     def __init__(self) -> None:
         self.calls = 0
-        self._values: dict[str, dict[str, int]] = collections.defaultdict(dict)
+        self._values: dict[str, dict[Scalar, int]] = collections.defaultdict(dict)
 
     def check_settled(self, fields: dict[str, Scalar]) -> None:
         """Each new value costs a recording, so one that never settles would stall the run."""
         for name, value in fields.items():
             # When each value was first seen; the first is no change.
             firsts = self._values[name]
-            if repr(value) in firsts:
+            if value in firsts:
                 continue
             recent = [call for call in [*firsts.values()][1:] if call > self.calls - CHANGES_WINDOW]
             if len(recent) + 1 >= CHANGES_MAX:
@@ -40,10 +41,116 @@ class Changes:
                     f"{name} keeps changing (it is now {value}), and each value needs a recording "
                     "of its own; make it a tensor on the GPU, and change that in place"
                 )
-            firsts[repr(value)] = self.calls
+            firsts[value] = self.calls
+
+    def excuse(self, fields: dict[str, Scalar]) -> None:
+        """These values are the step's own work, and were seen to settle when it was recorded."""
+        for name, value in fields.items():
+            self._values[name].setdefault(value, -CHANGES_WINDOW)
 
 
-def obtain(
+class Launchable(Protocol):
+    list_text: str
+
+
+L = TypeVar("L", bound=Launchable)
+
+
+@dataclass(slots=True)
+class Found(Generic[L]):
+    reading: Reading
+    loaded: L | None  # None stands for a miss that is run plainly
+
+
+@dataclass
+class Search(Generic[L]):
+    """What a step or a block gives the finder, for a call that it doesn't know."""
+
+    roots: Roots
+    dims: dict[str, int]
+    fields: dict[str, Scalar]  # of the call itself. With the dims, they make the coarse key
+    request: Callable[[bytes, dict[str, int], dict[str, Scalar]], Request]  # given the source too
+    record: Callable[[Request], None]
+    load: Callable[[Bundle, Reading], L]
+    place: Hashable = None  # what else tells two loaded bundles apart
+    communicator: Communicator | None = None
+
+
+class Finder(Generic[L]):
+    def __init__(self, on_miss: str, loaded: MutableMapping[tuple[str, str], L]) -> None:
+        """`loaded` is by coarse key and reading. Finders may share it."""
+        self.on_miss, self.loaded = _settings.miss_policy(on_miss), loaded
+        self.changes = Changes()
+        self.follows_effects = False  # whether the last launch changed the key
+        self.by_call: dict[tuple[str, Hashable], L | None] = {}
+        self._recent: collections.deque[Reading] = collections.deque(maxlen=_READINGS_KEPT)
+
+    def drop_readings(self) -> None:
+        """They hold the objects that they were made from."""
+        self._recent.clear()
+
+    def known(self, call: Hashable, holding: Reading | None = None) -> Found[L] | None:
+        """`holding` is a reading that has just been checked."""
+        for one in self._recent:
+            if (one.identity, call) in self.by_call and (one is holding or one.watch.holds()):
+                if one is not self._recent[0]:
+                    self._recent.remove(one)
+                    self._recent.appendleft(one)
+                return Found(one, self.by_call[one.identity, call])
+        return None
+
+    def find(self, call: Hashable, search: Search[L]) -> Found[L]:
+        readings: dict[str, Reading] = {}
+
+        def read(text: str) -> Reading:
+            if text not in readings:
+                readings[text] = reading.take(text, search.roots)
+            return readings[text]
+
+        coarse = repr((search.place, search.dims, search.fields))
+        for (other, identity), loaded in list(self.loaded.items()):
+            if other == coarse and read(loaded.list_text).identity == identity:
+                return self._keep(call, Found(read(loaded.list_text), loaded))
+        for one in list(self._recent):
+            is_plain = self.by_call.get((one.identity, call), one) is None
+            if is_plain and read(one.list_text).identity == one.identity:
+                return self._keep(call, Found(read(one.list_text), None))
+        versions = ambient.versions()
+        request = search.request(repr(versions).encode(), search.dims, search.fields | versions)
+        request.read_with(lambda text: read(text).fields)
+
+        def record() -> None:
+            for tried in list(readings.values())[:1]:
+                self._check_settled(tried, search)
+            readings.clear()
+            try:
+                search.record(request)
+            finally:
+                readings.clear()
+
+        bundle = _obtain(request, self.on_miss, record, search.communicator)
+        if bundle is None:
+            return self._keep(call, Found(read(next(iter(readings), reading.NOTHING_READ)), None))
+        now = read(bundle.note("reads"))
+        self._check_settled(now, search)
+        loaded = self.loaded[coarse, now.identity] = search.load(bundle, now)
+        return self._keep(call, Found(now, loaded))
+
+    def _check_settled(self, now: Reading, search: Search[L]) -> None:
+        if self.follows_effects:
+            self.changes.excuse({**now.fields})
+        arguments = {k: v for k, v in search.fields.items() if k.startswith("argument:")}
+        self.changes.check_settled({**now.fields, **arguments})
+
+    def _keep(self, call: Hashable, found: Found[L]) -> Found[L]:
+        for old in [one for one in self._recent if one.identity == found.reading.identity]:
+            self._recent.remove(old)
+        self._recent.appendleft(found.reading)
+        self.by_call[found.reading.identity, call] = found.loaded
+        return found
+
+
+def _obtain(
     request: Request, on_miss: str, record: Callable[[], None], communicator: Communicator | None
 ) -> Bundle | None:
     """None stands for a miss that is to be run plainly."""
@@ -72,68 +179,3 @@ def obtain(
     else:
         watch_and_record()
     return Bundle(request)
-
-
-class Finder:
-    """None stands for a miss that is run plainly."""
-
-    def __init__(self, name: str, on_miss: str) -> None:
-        self.name, self.on_miss = name, _settings.miss_policy(on_miss)
-        self.changes = Changes()
-        self.by_call: dict[tuple[Any, ...], Loaded | None] = {}
-        self.by_fields: dict[str, Loaded | None] = {}
-        self._collectives: dict[tuple[str, bool], str] = {}
-
-    def forget(self) -> None:
-        self.by_call.clear()
-        self.by_fields.clear()
-
-    def find(self, subject: Subject) -> Loaded | None:
-        survey, call, residence = subject.survey, subject.call, subject.residence
-        call.check(residence.device, survey.extras)
-        own, held, parallel = call.fields(), subject.held, subject.parallel
-        if held is not None:
-            own["gradients:held"] = f"{len(held)} {_code.digest(repr(sorted(held)).encode())}"
-        if parallel:
-            own["data_parallel:sync"] = parallel.is_syncing
-        identity = repr((survey.identity, own, call.dims()))
-        if identity in self.by_fields:
-            return self.by_fields[identity]
-        self.changes.check_settled(survey.fields | call.fields())
-        with torch.cuda.device(residence.device):
-            # This makes the context current on this thread.
-            torch.cuda.current_stream().query()
-            torch.cuda.empty_cache()
-            fields = survey.fields | own
-            request = Request(self.name, survey.source, residence.arena, call.dims(), fields)
-            communicator = parallel.communicator if parallel else None
-            if communicator:
-                request.give(communicator)
-            record = functools.partial(_record.record, request, subject)
-            bundle = obtain(request, self.on_miss, record, communicator)
-            loaded = Loaded(bundle, subject) if bundle else None
-        if loaded and parallel:
-            self._check_collectives(loaded, (survey.identity, parallel.is_syncing))
-        self.by_fields[identity] = loaded
-        # So that what was recorded with no accumulation serves any count.
-        if loaded and parallel and loaded.ranks["accumulates"]:
-            with parallel.syncing(not parallel.is_syncing):
-                self.find(subject)
-        return loaded
-
-    def _check_collectives(self, loaded: Loaded, kind: tuple[str, bool]) -> None:
-        """Ranks compare what they load together, and may later launch two different shapes."""
-        buckets = loaded.ranks["buckets"]
-        if self._collectives.setdefault(kind, buckets) != buckets:
-            raise UsageError(
-                f"the step '{self.name}' makes other gradients, or in another order, for these "
-                "arguments than for earlier ones, so two ranks could average unlike things; make "
-                "a step of its own for each"
-            )
-        if loaded.ranks["is_hidden"]:
-            warnings.warn(
-                f"megaaot: the step '{self.name}' compiles its model whole, which hides the "
-                "gradients until the backward pass ends, so averaging them overlaps nothing; "
-                "compile each block instead",
-                stacklevel=_TRAINER,
-            )

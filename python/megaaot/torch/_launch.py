@@ -1,7 +1,6 @@
 """A loaded bundle, and all that has to be done on the host around its launch."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,40 +8,51 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._handles import Bundle
 from megaaot._library import library
-from megaaot.torch import _gradients, _record, _session, _tensors, _trees
+from megaaot.torch import _effects, _gradients, _tensors, _trees
+from megaaot.torch._call import Call
+from megaaot.torch._key.reading import Reading
 from megaaot.torch._parallel import Parallel
 from megaaot.torch._rates import Rate
+from megaaot.torch._residence import Residence
 from megaaot.torch._state import Inventory
+
+GRAPH, BUFFERS = "step", "buffers"
 
 
 class Loaded:
-    def __init__(self, bundle: Bundle, subject: _record.Subject) -> None:
-        residence, inputs = subject.residence, [*subject.call.tensors, *subject.survey.extras]
-
+    def __init__(
+        self,
+        bundle: Bundle,
+        reading: Reading,
+        call: Call,
+        residence: Residence,
+        parallel: Parallel | None,
+    ) -> None:
         def view(name: str) -> torch.Tensor:
             return _tensors.view_of(bundle.tensor(name), residence.device, bundle)
 
-        note = json.loads(bundle.note(_session.NOTE))
-        self.bundle, self.residence = bundle, residence
-        self.graph = bundle.graph(_record.GRAPH)
+        note = json.loads(bundle.note(_effects.NOTE))
+        self.bundle, self.residence, self.list_text = bundle, residence, reading.list_text
+        self.graph = bundle.graph(GRAPH)
         self.use = _gradients.Use.from_json(note["gradients"])
         self.generator = torch.cuda.default_generators[residence.device.index]
+        self.effects: list[_effects.Effect] = note["effects"]
+        self.changes_key: bool = note["changes_key"]
         with torch.inference_mode(False):
+            inputs = [*call.tensors, *reading.extras()]
             self.inputs = [(n, n.encode(), view(n), bundle.tensor(n).bytes) for n in inputs]
             self.make_outputs = _trees.builder(note["outputs"], view)
-        self.parallel, self.ranks = subject.parallel, note.get("ranks", {})
-        self.buffers = bundle.graph(_record.BUFFERS) if self.ranks.get("has_buffers") else None
+            self.assigned = {name: view(name) for name in _effects.tensor_names(self.effects)}
+        self.parallel, self.ranks = parallel, note.get("ranks", {})
+        self.buffers = bundle.graph(BUFFERS) if self.ranks.get("has_buffers") else None
         self.makes_gradients: bool = note["makes_gradients"]
-        self._modes: dict[str, bool] = note["training"]
-        self.attach(subject.inventory)
 
     def attach(self, inventory: Inventory) -> None:
         """A bundle stays right when a part of the state is replaced by one like it."""
         parameters = inventory.trainable()
         names = self.use.takes | self.use.leaves | self.use.clears
-        if not (names <= parameters.keys() and self._modes.keys() <= inventory.modules.keys()):
+        if not names <= parameters.keys():
             return  # it is another key's, and is attached again if that comes back
-        self.modes = [(inventory.modules[name], mode) for name, mode in self._modes.items()]
         self.averaged, self.unaveraged = (
             frozenset(
                 id(parameters[name]) for name in self.ranks.get(key, ()) if name in parameters
@@ -54,7 +64,8 @@ class Loaded:
                 self.use, parameters, self.residence.shown_gradients, self.residence.gradient
             )
 
-    def launch(self, tensors: Mapping[str, torch.Tensor], rates: list[Rate]) -> Any:
+    def launch(self, call: Call, reading: Reading, rates: list[Rate]) -> Any:
+        tensors = call.tensors | reading.extras()
         lib, handle, residence = library(), self.bundle.pointer, self.residence
         stream = residence.order.take_turn("a step")
         if residence.is_scratch_released:
@@ -79,8 +90,9 @@ class Loaded:
         lib.megaaot_launch(self.graph, stream)
         self.generator.set_offset(lib.megaaot_random_offset(handle))
         self.gradients.after()
-        for module, mode in self.modes:
-            module.training = mode
+        if self.effects:
+            _effects.apply(self.effects, reading.objects, lambda name: self.assigned[name].clone())
+        residence.expected_effects.clear()
         residence.is_scratch_released, residence.expected_gradients = False, frozenset()
         return self.make_outputs()
 

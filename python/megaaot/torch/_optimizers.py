@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _classes
+from megaaot.torch._key import classes
 
 # For each state's name: the tensor whose layout it has, which starts as zeros.
 Missing = dict[str, torch.Tensor]
@@ -19,8 +19,8 @@ Missing = dict[str, torch.Tensor]
 
 def _stock_class(optimizer: torch.optim.Optimizer) -> type | None:
     """A subclass counts, as long as it doesn't step in its own way."""
-    kinds = _classes.lineage(type(optimizer))
-    stepper = next(kind for kind in kinds if "step" in _classes.members(kind))
+    kinds = classes.lineage(type(optimizer))
+    stepper = next(kind for kind in kinds if "step" in classes.members(kind))
     return stepper if stepper in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) else None
 
 
@@ -80,6 +80,9 @@ def prepare(name: str, optimizer: torch.optim.Optimizer) -> None:
     # It would otherwise warn of being capturable when it runs plainly, as it does to be verified,
     # and a scheduler would warn that it has never stepped.
     vars(optimizer).update(_warned_capturable_if_run_uncaptured=True, _opt_called=True)
+    # Fused SGD lowers this at its first step, and the steps before and after would have two keys.
+    if "_need_device_dtype_check_for_fused" in vars(optimizer):
+        vars(optimizer)["_need_device_dtype_check_for_fused"] = False
 
 
 def missing_state(

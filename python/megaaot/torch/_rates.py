@@ -52,6 +52,13 @@ class Rate:
             self.store["value"] = value
 
 
+def has_scheduler_mark(optimizer: torch.optim.Optimizer) -> bool:
+    """A scheduler wraps the optimizer's step only to note that it was called."""
+    wrapper = vars(optimizer).get("step")
+    is_wrapped = hasattr(wrapper, "_wrapped_by_lr_sched")
+    return is_wrapped and getattr(wrapper, "__wrapped__", None) is type(optimizer).step
+
+
 def rates_of(name: str, optimizer: torch.optim.Optimizer) -> list[Rate]:
     stores = vars(optimizer).setdefault("_megaaot_rates", {})
     rates = []

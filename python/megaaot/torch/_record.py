@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from megaaot._library import library
 from megaaot.torch import (
     _buckets,
     _capture,
-    _code,
     _gradients,
     _parallel,
     _session,
@@ -26,11 +26,14 @@ from megaaot.torch import (
     _verify,
 )
 from megaaot.torch._call import Call, dense_like, vary
-from megaaot.torch._key import Survey
+from megaaot.torch._host import Host
+from megaaot.torch._key import code
+from megaaot.torch._key.reading import Roots
+from megaaot.torch._launch import BUFFERS, GRAPH
 from megaaot.torch._residence import Residence
 from megaaot.torch._state import Inventory
 
-GRAPH, BUFFERS, OUTPUT = "step", "buffers", "output"
+OUTPUT = "output"
 _LAST_ROUND = 2
 
 
@@ -42,21 +45,27 @@ class Subject:
     parallel: _parallel.Parallel | None
     inventory: Inventory
     residence: Residence
-    survey: Survey
-    survey_again: Callable[[], Survey]
+    roots: Roots
 
 
 class _Recorder(_session.Session):
     def __init__(
-        self, subject: Subject, recording: ctypes.c_void_p, displaced: dict[str, torch.Tensor]
+        self,
+        request: Request,
+        subject: Subject,
+        recording: ctypes.c_void_p,
+        displaced: dict[str, torch.Tensor],
     ) -> None:
-        super().__init__(recording, subject.residence.device)
+        host = Host("the step", subject.roots)
+        super().__init__(request, recording, subject.residence.device, host)
         self.subject = subject
         self.parameters = subject.inventory.trainable()
-        self.extras = subject.survey.extras
-        self.extra_values = {name: tensor.clone() for name, tensor in self.extras.items()}
+        # The GPU tensors that it reads outside its state, which are known after the warm-up.
+        self.extras: dict[str, torch.Tensor] = {}
+        self.extra_values: dict[str, torch.Tensor] = {}
         self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
+        self.results: dict[str, torch.Tensor] = {}  # of the rehearsal
         self.shape: Any = None
         self.use = _gradients.Use()
         self.stand_ins = _gradients.stand_ins(self.parameters)
@@ -105,13 +114,16 @@ class _Recorder(_session.Session):
             for name, value in values.items():
                 self.inputs[name].copy_(value)
 
-    def run(self) -> Any:
+    def run(self, is_plain: bool = False) -> Any:
         args, kwargs = self.subject.call.with_tensors(self.inputs)
-        # The graph is for the modes in its key, whichever an earlier call has left.
-        for name, mode in self.note.get("training", {}).items():
-            self.subject.inventory.modules[name].training = not mode
+        self.host.reset(as_trainer_left=is_plain)
         with _updates.capturable(self.subject.inventory), _parallel.refusing_collectives():
-            return self.subject.function(*args, **kwargs)
+            return self.host.run(functools.partial(self.subject.function, *args, **kwargs))
+
+    def run_again(self) -> None:
+        self.give_gradients()
+        self.run()
+        self.drop_gradients()
 
     def check_inputs_unchanged(self) -> None:
         for name, value in (self.subject.call.tensors | self.extra_values).items():
@@ -148,15 +160,11 @@ class _Recorder(_session.Session):
         The first compiles and initialises, and so may the third.
         """
         self.fill_inputs(0)
+        self.surveyor = _buckets.Surveyor(self.parameters, self.is_syncing)
         _gradients.give(self.parameters, self.stand_ins)
-        modules = self.subject.inventory.modules
-        modes = {name: module.training for name, module in modules.items()}
         self.run()
         self.check_inputs_unchanged()
         self.check_trainable_unchanged()
-        self.note["training"] = {
-            n: not was for n, was in modes.items() if modules[n].training != was
-        }
         _gradients.give(self.parameters, self.stand_ins)
         with _gradients.probing(self.parameters) as probe:
             self.run()
@@ -188,7 +196,7 @@ class _Recorder(_session.Session):
         buckets = [_buckets.pack(self.parameters, order) for order in passes]
         has_forward = bool(probe.produced or not probe.read)
         self.ranks |= {
-            "buckets": _code.digest(repr(buckets).encode()),
+            "buckets": code.digest(repr(buckets)),
             "averaged": sorted({name for order in passes for name in order}),
             "unaveraged": sorted(self.surveyor.waiting),
             "accumulates": bool(probe.produced & self.use.leaves - applied),
@@ -198,24 +206,16 @@ class _Recorder(_session.Session):
             "has_synced": self.surveyor.has_synced_last(),
         }
 
-    def rehearse(self) -> None:
-        """Shows what every later call does."""
-        survey, cure = self.subject.survey_again, "a tensor in `state`"
-        with _session.refusing_host_effects("the step", survey, cure):
-            self.give_gradients()
-            with _capture.refusing_waits():
-                outputs = self.run_reducing()
-            self.drop_gradients()
-            self.outputs = {
-                name: self.declare(name, "output", dense_like(tensor, "meta"))
-                for name, tensor in outputs.items()
-            }
+    def run_as_captured(self) -> None:
+        self.give_gradients()
+        self.results = self.run_reducing()
+        self.drop_gradients()
 
-    def run_whole(self) -> dict[str, torch.Tensor]:
+    def run_whole(self, is_plain: bool = False) -> dict[str, torch.Tensor]:
         """All that the graph does. An output may be part of the state or of an input, so each is
         copied to a place of its own."""
-        result = self.run()
-        tensors: dict[str, torch.Tensor] = {}
+        result = self.run(is_plain)
+        tensors = self.host.assigned()
         _trees.flatten(result, OUTPUT, tensors)
         self.shape = _trees.encode(result, OUTPUT)
         for name, tensor in tensors.items():
@@ -253,7 +253,6 @@ class _Recorder(_session.Session):
 
     def make_inputs(self, call: Any) -> None:
         if call.is_first:
-            self.subject.survey.watch.restore()
             self.generator.manual_seed(call.seed)
         self.fill_inputs(call.round)
 
@@ -266,7 +265,7 @@ class _Recorder(_session.Session):
         # A step that is said to ignore the gradients that it finds is given some.
         for name in self.parameters.keys() - self.use.takes if self.use.needs is None else ():
             self.parameters[name].grad = self.stand_ins[name].detach()
-        self.run_whole()
+        self.run_whole(is_plain=True)
         self.drop_gradients()
         if call.round == _LAST_ROUND:
             _capture.drop_caches()
@@ -276,39 +275,58 @@ class _Recorder(_session.Session):
                 "between calls; return a tensor"
             )
 
+    def declare_inputs(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.inputs[name] = self.declare(name, "input", dense_like(tensor, "meta"))
+
+    def take_extras(self) -> None:
+        self.extras = self.host.reading.extras()
+        self.subject.call.check(self.device, self.extras)
+        self.extra_values = {name: tensor.clone() for name, tensor in self.extras.items()}
+        self.declare_inputs(self.extras)
+        self.fill_inputs(0)
+
     def prepare(self) -> None:
+        self.declare_inputs(self.subject.call.tensors)
         with self.keeping_constants():
-            self.warm_up()
-            self.rehearse()
+            with _traces.refusing_moves(self.subject.inventory):
+                self.host.study(self.warm_up, self.run_again)
+            self.take_extras()
+            with _traces.pointing(self.extras, self.inputs):
+                self.rehearse(self.run_as_captured)
+            self.check_inputs_unchanged()
+            self.outputs = {
+                name: self.declare(name, "output", dense_like(self.results.pop(name), "meta"))
+                for name in list(self.results)
+            }
             if self.ranks.get("has_buffers"):
                 self.broadcast_buffers()
 
     def record(self) -> None:
-        for name, tensor in (self.subject.call.tensors | self.extras).items():
-            self.inputs[name] = self.declare(name, "input", dense_like(tensor, "meta"))
+        self.prepare()
         with _traces.pointing(self.extras, self.inputs):
-            self.prepare()
-            _capture.drop_caches()
             self.give_gradients()
             pool = self.capture(GRAPH, self.run_reducing)
+            self.host.reset(as_trainer_left=True)
             if self.ranks.get("has_buffers"):
                 self.capture(BUFFERS, self.broadcast_buffers)
-            self.subject.survey.watch.restore()
-            _capture.drop_caches()
-            # The plain step has memory of its own, unless it has kept something from the capture.
-            if not _capture.live_blocks(pool):
-                self.subject.residence.release_scratch()
+        self.host.check_unchanged()
+        _capture.drop_caches()
+        # The plain step has memory of its own, unless it has kept something from the capture.
+        if not _capture.live_blocks(pool):
+            self.subject.residence.release_scratch()
+        with _traces.pointing(self.extras, self.inputs):
             self.finish(self.note | {"outputs": self.shape}, self.make_inputs, self.run_plain)
 
 
 def _record(request: Request, subject: Subject, displaced: dict[str, torch.Tensor]) -> None:
     with _session.recording_of(request) as recording:
         if recording:
-            recorder = _Recorder(subject, recording, displaced)
-            parameters = [slot.tensor for slot in subject.inventory.parameters()]
+            recorder = _Recorder(request, subject, recording, displaced)
             with (
-                _traces.leaving_none(parameters, subject.survey.watch),
+                _traces.leaving_none([slot.tensor for slot in subject.inventory.parameters()]),
                 recorder.aside(),
+                recorder.host.undoing(),
                 _verify.verifying_updates(recording, subject.inventory),
             ):
                 recorder.record()

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -10,6 +11,7 @@ from megaaot._handles import Arena
 from megaaot._library import Layout
 from megaaot.torch import _gradients, _tensors
 from megaaot.torch._aliases import Aliases
+from megaaot.torch._key.places import Write
 from megaaot.torch._state import Inventory, Slot
 from megaaot.torch._streams import Order
 
@@ -30,6 +32,8 @@ class Residence:
         self.is_scratch_released = False
         # Which parameters would have a gradient, had the steps that were prepared been called.
         self.expected_gradients: _gradients.Names = frozenset()
+        # And what would make those steps' effects on the host, returning the writes.
+        self.expected_effects: list[Callable[[], list[Write]]] = []
         self.shown_gradients: dict[str, _gradients.Shown] = {}
         # Whether the last gradients were left by a step that isn't data-parallel.
         self.has_local_gradients = False

@@ -11,46 +11,28 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._handles import Request
 from megaaot._library import Call, CallFunction, CTensor, Layout, c_tensors, library
-from megaaot.torch import _capture, _tensors, _traces
-from megaaot.torch._key import Survey
-
-NOTE = "torch"
-_CONSTANTS = range(0x4800_0000_0000, 0x4C00_0000_0000)
+from megaaot.torch import _capture, _effects, _tensors, _traces
+from megaaot.torch._host import Host
 
 
 @contextlib.contextmanager
 def recording_of(request: Request) -> Iterator[ctypes.c_void_p]:
     """It is null if another process has stored the bundle meanwhile."""
     recording = ctypes.c_void_p()
-    library().megaaot_record_begin(request.pointer, request.arena.pointer, recording)
+    with request.reading():
+        library().megaaot_record_begin(request.pointer, request.arena.pointer, recording)
     try:
         yield recording
     finally:
         library().megaaot_record_free(recording)
 
 
-@contextlib.contextmanager
-def refusing_host_effects(who: str, survey: Callable[[], Survey], cure: str) -> Iterator[None]:
-    """For a call after the first, which may fill caches."""
-    before, host_random = survey(), _traces.host_random_text()
-    yield
-    for name, state in _traces.host_random_text().items():
-        if state != host_random.get(name, state):
-            raise UsageError(
-                f"{who} draws from {name}, and a graph would keep one draw for ever; "
-                f"draw on the GPU, or outside {who} and pass the result as a tensor"
-            )
-    changed = before.differences(survey())
-    if changed:
-        raise UsageError(
-            f"{who} changes {', '.join(changed[:4])} at every call, which a graph can't "
-            f"do; keep that outside {who}, or in {cure}"
-        )
-
-
 class Session:
-    def __init__(self, recording: ctypes.c_void_p, device: torch.device) -> None:
-        self.recording, self.device = recording, device
+    def __init__(
+        self, request: Request, recording: ctypes.c_void_p, device: torch.device, host: Host
+    ) -> None:
+        self.request, self.recording, self.device, self.host = request, recording, device, host
+        self._has_withheld = False  # whether the warm-up kept a tensor that may not be stored
         self.generator = torch.cuda.default_generators[device.index]
         self.failure: BaseException | None = None
 
@@ -78,15 +60,32 @@ class Session:
 
     @contextlib.contextmanager
     def keeping_constants(self) -> Iterator[None]:
-        """What a warm-up makes and keeps, such as a table that is cached, becomes a constant."""
+        """What a warm-up makes and keeps, such as a compiler's table, becomes a constant if it is
+        shown to depend on neither weights nor data. Afterwards the key is fixed."""
         pool = _capture.new_pool("megaaot_constant_alloc")
         with _capture.allocating_from(pool, self.device):
             yield
+        self.host.drop_samples()
+        self.host.reset(as_trainer_left=True)
         _capture.drop_caches()
-        # That may have been an earlier recording's warm-up, such as the layer before's.
-        for address, size in _capture.live_blocks():
-            if address in _CONSTANTS and size:
-                library().megaaot_record_constant(self.recording, address, size)
+        pure, others = self.host.origins.settle()
+        self._has_withheld = others > 0
+        for address, size in sorted(pure):
+            library().megaaot_record_constant(self.recording, address, size)
+        with self.request.reading():
+            library().megaaot_record_reads(self.recording, self.host.reading.list_text.encode())
+
+    def rehearse(self, call: Callable[[], None]) -> None:
+        """A call as it will be captured, in which what a capture can't do is an error."""
+        with _traces.refusing_host_draws(self.host.who):
+            try:
+                with _capture.refusing_waits():
+                    call()
+            except _capture.WaitError:
+                if not self.host.start_filled():
+                    raise
+                with _capture.refusing_waits():
+                    call()
 
     def add_graph(self, name: str, run: Callable[[], object], pool: Any, scratch: Any) -> None:
         """The graph's memory comes from `pool`, which serves for one capture, and its seed's from
@@ -124,12 +123,24 @@ class Session:
         return ctypes.cast(send, CallFunction)
 
     def finish(
-        self, note: object, make_inputs: Callable[[Any], None], run_plain: Callable[[Any], None]
+        self,
+        note: dict[str, Any],
+        make_inputs: Callable[[Any], None],
+        run_plain: Callable[[Any], None],
     ) -> None:
-        library().megaaot_record_note(self.recording, NOTE.encode(), json.dumps(note).encode())
+        text = json.dumps(note | self.host.note())
+        library().megaaot_record_note(self.recording, _effects.NOTE.encode(), text.encode())
         callbacks = self._callback(make_inputs), self._callback(run_plain)
         try:
             library().megaaot_record_finish(self.recording, *callbacks, None)
+        except UsageError as error:
+            if not self._has_withheld:
+                raise
+            raise UsageError(
+                f"{error}. An earlier call made a tensor that may depend on weights or data, and "
+                "kept it out of sight. Such a tensor is never stored; if the graph needs it, make "
+                "it beforehand and put it in the state"
+            ) from None
         finally:
             if self.failure is not None:
                 raise self.failure from self.failure.__cause__

@@ -6,11 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from megaaot._errors import UsageError
 from megaaot._library import Layout
 from megaaot.torch import _optimizers, _rates, _tensors
 from megaaot.torch._trees import field_name, name_clash
+
+_ARENAS, _STATE_BYTES = range(0x4000_0000_0000, 0x4800_0000_0000), 1 << 39
+
+# The tensors that launches have assigned to attributes. They are inputs and outputs, and never
+# state. Each maps to the state's tensor whose place it has, or None, so the layout stays as it was.
+assigned = WeakIdKeyDictionary()
 
 
 @dataclass
@@ -34,12 +41,12 @@ class Inventory:
     slots: list[Slot] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
-    modules: dict[str, torch.nn.Module] = field(default_factory=dict)
     rates: list[_rates.Rate] = field(default_factory=list)
     scalers: dict[str, Any] = field(default_factory=dict)
 
     def add(self, name: str, role: str, tensor: torch.Tensor) -> None:
-        if id(tensor) in self.names:
+        tensor = assigned.get(tensor, tensor)
+        if tensor is None or id(tensor) in self.names:
             return
         _tensors.check_plain(name, tensor)
         _tensors.check_memory(name, tensor)
@@ -50,6 +57,25 @@ class Inventory:
         self.names[id(tensor)] = name
         self.slots.append(Slot(name, role, tensor))
 
+    def has_same_tensors(self, other: "Inventory") -> bool:
+        return self.names == other.names and not any(slot.home for slot in self.slots)
+
+    def device(self) -> torch.device:
+        return next(slot.tensor.device for slot in self.slots if not slot.home)
+
+    def arena(self) -> range:
+        """The addresses of the state's part of its arena. A block's tensors are in none."""
+        address = max((slot.tensor.data_ptr() for slot in self.slots if not slot.home), default=0)
+        start = address - address % _STATE_BYTES
+        return range(start, start + _STATE_BYTES) if start in _ARENAS else range(0)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether it is one of the state's tensors, or lies in the arena beside them."""
+        if id(tensor) in self.names:
+            return True
+        is_plain = type(tensor) in _tensors.PLAIN_CLASSES and torch._C._has_storage(tensor)
+        return is_plain and tensor.data_ptr() in _ARENAS
+
     def parameters(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.role == "parameter"]
 
@@ -57,12 +83,12 @@ class Inventory:
         return {slot.name: slot.tensor for slot in self.parameters() if slot.tensor.requires_grad}
 
 
-def _nested_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def nested_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield name, value
     elif isinstance(value, list | tuple | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _nested_tensors(f"{name}.{field_name(key)}", item)
+            yield from nested_tensors(f"{name}.{field_name(key)}", item)
 
 
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
@@ -83,14 +109,13 @@ def check_module(name: str, module: torch.nn.Module) -> None:
 
 def _add_module(inventory: Inventory, name: str, module: torch.nn.Module) -> None:
     check_module(name, module)
-    inventory.modules[f"{name}:{type(module).__name__}"] = module
     for key, parameter in module._parameters.items():
         if parameter is not None:
             inventory.add(f"{name}.{field_name(key)}", "parameter", parameter)
     others = [*module._buffers.items()]
     others += [(key, value) for key, value in vars(module).items() if key not in MODULE_INTERNALS]
     for key, value in others:
-        for path, tensor in _nested_tensors(f"{name}.{key}", value):
+        for path, tensor in nested_tensors(f"{name}.{key}", value):
             # One on the host is a value in the key, and one with a history is remade by each call.
             if _tensors.on_gpu(tensor) and tensor.grad_fn is None:
                 inventory.add(path, "state", tensor)
@@ -106,7 +131,7 @@ def _add_optimizer(inventory: Inventory, name: str, optimizer: torch.optim.Optim
     _optimizers.prepare(name, optimizer)
     for index, group in enumerate(optimizer.param_groups):
         for key, value in group.items():
-            for path, tensor in _nested_tensors(f"{name}.{index}.{key}", value):
+            for path, tensor in nested_tensors(f"{name}.{index}.{key}", value):
                 if key == "params" or _tensors.on_gpu(tensor):
                     inventory.add(path, "parameter" if key == "params" else "state", tensor)
         for parameter in group["params"]:
@@ -114,7 +139,7 @@ def _add_optimizer(inventory: Inventory, name: str, optimizer: torch.optim.Optim
             for key, like in _optimizers.missing_state(optimizer, group, parameter).items():
                 home = (optimizer.state[parameter], key)
                 inventory.slots.append(Slot(f"{prefix}.{key}", "state", like, home))
-            for path, tensor in _nested_tensors(prefix, optimizer.state.get(parameter)):
+            for path, tensor in nested_tensors(prefix, optimizer.state.get(parameter)):
                 inventory.add(path, "state", tensor)
     for rate in _rates.rates_of(name, optimizer):
         inventory.rates.append(rate)

@@ -1,16 +1,21 @@
 """A step: finds the bundle for each call, and launches it."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _gradients, _key, _record, _settings, _state
+from megaaot._handles import Bundle, Request, Scalar
+from megaaot.torch import _effects, _gradients, _settings, _state
 from megaaot.torch._call import Call, parameter_names
-from megaaot.torch._finder import Finder
+from megaaot.torch._finder import Finder, Found, Search
+from megaaot.torch._key import code, places
+from megaaot.torch._key.reading import Reading, Roots, vouched_names
 from megaaot.torch._launch import Loaded
 from megaaot.torch._parallel import Parallel
 from megaaot.torch._residence import Residence, house
@@ -44,13 +49,14 @@ class Step(Generic[P, R]):
         on_miss: str,
         slot: int | None,
         data_parallel: bool,
+        vouch: Iterable[str] = (),
     ) -> None:
-        self._function, self._slot = function, slot
-        self._share, self._config = Share(state), config
-        self._finder = Finder(name, on_miss)
+        self._function, self._name, self._slot = function, name, slot
+        self._share, self._config, self._vouched = Share(state), config, vouched_names(vouch)
+        self._finder: Finder[Loaded] = Finder(on_miss, {})
+        self._buckets: dict[tuple[str, bool], str] = {}  # by reading, and whether it averages
         self._is_disabled = _settings.is_disabled()
         self._names = parameter_names(function)
-        self._survey: _key.Survey | None = None
         self._residence: Residence | None = None
         self._inventory = _state.Inventory()
         self._trainable: dict[str, torch.Tensor] = {}
@@ -72,23 +78,24 @@ class Step(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._is_disabled:
             return self._run_plainly(args, kwargs)
-        survey = self._refresh()
         call = Call(self._names, args, kwargs)
         self._finder.changes.calls += 1
-        loaded = self._select(survey, call, None)
-        if loaded is not None and loaded.use.needs is not None:
-            held = _gradients.held(self._trainable)
-            if not held and loaded.use.needs:
-                raise UsageError(
-                    f"the step '{self._finder.name}' reads gradients, and no parameter has one; "
-                    "run a backward pass before it"
-                )
-            if held != loaded.use.needs:
-                loaded = self._select(survey, call, held)
+        found = self._select_for(call, None)
+        loaded = found.loaded
+        if loaded is not None and loaded.use.needs and not _gradients.held(self._trainable):
+            raise UsageError(
+                f"the step '{self._name}' reads gradients, and no parameter has one; run a "
+                "backward pass before it"
+            )
         self._key = loaded.bundle.key if loaded else None
         if loaded is None:
             return self._run_plainly(args, kwargs)
-        result: R = loaded.launch(call.tensors | survey.extras, self._inventory.rates)
+        result: R = loaded.launch(call, found.reading, self._inventory.rates)
+        self._finder.follows_effects = loaded.changes_key
+        if loaded.changes_key and self._finder.on_miss == "record":
+            # So that a short run in CI records the next call too. A refusal comes again there.
+            with contextlib.suppress(UsageError):
+                self._select_for(call, None)
         return result
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
@@ -100,21 +107,28 @@ class Step(Generic[P, R]):
         """
         if self._is_disabled:
             return
-        survey = self._refresh()
         is_packed = len(args) == 1 and isinstance(args[0], tuple | list)
         if is_packed and _accepts(self._function, args[0], kwargs):
             args = tuple(args[0])
-        call, residence = Call(self._names, args, kwargs), self._residence
-        assert residence is not None
+        call, residence = Call(self._names, args, kwargs), self._refresh()
         held = _gradients.held(self._trainable) or residence.expected_gradients
-        # What the step leaves is what it finds the next time.
-        for _ in range(2):
-            loaded = self._select(survey, call, None)
-            if loaded is not None and held and loaded.use.needs not in (None, held):
-                loaded = self._select(survey, call, held)
-            if loaded is not None:
-                held = held - loaded.use.clears | loaded.use.leaves
-        self._key = loaded.bundle.key if loaded else None
+        first = self._select_for(call, held or None)
+        self._key = first.loaded.bundle.key if first.loaded else None
+        # What the steps that were prepared would leave is what this one finds the next time.
+        may_record, writes = self._finder.on_miss == "record", []
+        try:
+            for make in residence.expected_effects if may_record else ():
+                writes += make()
+            for _ in range(2):
+                self._finder.follows_effects = bool(writes)
+                found = self._select_for(call, held or None)
+                if found.loaded is not None:
+                    held = held - found.loaded.use.clears | found.loaded.use.leaves
+                if found.loaded is not None and found.loaded.changes_key and may_record:
+                    residence.expected_effects.append(_pretence(found.loaded, found.reading))
+                    writes += residence.expected_effects[-1]()
+        finally:
+            places.undo(writes)
         residence.expected_gradients = held
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -134,7 +148,7 @@ class Step(Generic[P, R]):
             residence.release_scratch()
         self._share.leave()
         self._function, self._config, self._parallel = _closed, {}, None
-        self._survey, self._inventory, self._trainable = None, _state.Inventory(), {}
+        self._inventory, self._trainable = _state.Inventory(), {}
 
     def _run_plainly(self, args: Any, kwargs: Any) -> R:
         if self._parallel is None:
@@ -143,53 +157,124 @@ class Step(Generic[P, R]):
         return result
 
     def _move_to(self, residence: Residence | None) -> None:
-        self._finder.forget()
+        self._finder.drop_readings()
+        self._finder.by_call.clear()
+        self._finder.loaded.clear()
         self._residence = residence
 
-    def _take_survey(self) -> _key.Survey:
-        return _key.survey(self._function, self._share.state, self._config, self._inventory)
-
-    def _refresh(self) -> _key.Survey:
-        if self._survey is not None and self._survey.watch.holds():
-            return self._survey
+    def _refresh(self) -> Residence:
+        """Brings the state into its arena, if any of it is elsewhere."""
         if self._function is _closed:
             _closed()
-        # What these hold of replaced tensors would look as if the trainer still used it.
-        self._survey, self._inventory = None, _state.Inventory()
-        self._inventory = _state.take_inventory(self._share.union())
-        residence = house(self._inventory, self._slot)
+        inventory = _state.take_inventory(self._share.union())
+        if not inventory.has_same_tensors(self._inventory):
+            # What these hold of replaced tensors would look as if the trainer still used it.
+            self._finder.drop_readings()
+        self._inventory = inventory
+        residence = house(inventory, self._slot)
         if residence is not self._residence:
             self._move_to(residence)
-        self._trainable = self._inventory.trainable()
-        for loaded in filter(None, self._finder.by_fields.values()):
-            loaded.attach(self._inventory)
-        self._survey = self._take_survey()
-        return self._survey
+        self._trainable = inventory.trainable()
+        for loaded in self._finder.loaded.values():
+            loaded.attach(inventory)
+        return residence
+
+    def _select_for(self, call: Call, held: _gradients.Names | None) -> Found[Loaded]:
+        """For these gradients, or else for those that the parameters have."""
+        found = self._select(call, None, None)
+        needs = None if found.loaded is None else found.loaded.use.needs
+        if needs is None:
+            return found
+        held = _gradients.held(self._trainable) if held is None else held
+        return found if held in (needs, frozenset()) else self._select(call, held, found.reading)
 
     def _select(
-        self, survey: _key.Survey, call: Call, held: _gradients.Names | None
-    ) -> Loaded | None:
+        self, call: Call, held: _gradients.Names | None, holding: Reading | None
+    ) -> Found[Loaded]:
         """`held` asks for a bundle other than the usual one: for these gradients exactly."""
-        known = (
-            survey.identity,
-            call.signature,
-            held,
-            self._parallel and self._parallel.is_syncing,
-        )
-        if known not in self._finder.by_call:
-            assert self._residence is not None
+        parallel = self._parallel
+        known = (call.signature, held, parallel and parallel.is_syncing)
+        found = self._finder.known(known, holding)
+        if found is not None:
+            return found
+        search = self._search(call, held)
+        with torch.cuda.device(self._inventory.device()):
+            found = self._finder.find(known, search)
+        # So that what was recorded with no accumulation serves any count.
+        if parallel and found.loaded and found.loaded.ranks["accumulates"]:
+            with parallel.syncing(not parallel.is_syncing):
+                self._select(call, held, found.reading)
+        return found
+
+    def _search(self, call: Call, held: _gradients.Names | None) -> Search[Loaded]:
+        residence, parallel = self._refresh(), self._parallel
+        inventory, communicator = self._inventory, parallel.communicator if parallel else None
+        roots = Roots(self._share.state, self._function, self._config, self._vouched, inventory)
+        call.check(residence.device, {})
+        fields = call.fields()
+        if held is not None:
+            fields["gradients:held"] = f"{len(held)} {code.digest(repr(sorted(held)))}"
+        if parallel:
+            fields["data_parallel:sync"] = parallel.is_syncing
+
+        def request(source: bytes, dims: dict[str, int], fields: dict[str, Scalar]) -> Request:
+            # This makes the context current on this thread.
+            torch.cuda.current_stream().query()
+            torch.cuda.empty_cache()
+            made = Request(self._name, source, residence.arena, dims, fields)
+            if communicator:
+                made.give(communicator)
+            return made
+
+        def record(made: Request) -> None:
+            # A hit never imports the recorder.
+            from megaaot.torch import _record
+
             subject = _record.Subject(
-                self._function,
-                call,
-                held,
-                self._parallel,
-                self._inventory,
-                self._residence,
-                survey,
-                self._take_survey,
+                self._function, call, held, parallel, inventory, residence, roots
             )
-            self._finder.by_call[known] = self._finder.find(subject)
-        return self._finder.by_call[known]
+            _record.record(made, subject)
+
+        def load(bundle: Bundle, reading: Reading) -> Loaded:
+            call.check(residence.device, reading.extras())
+            loaded = Loaded(bundle, reading, call, residence, parallel)
+            loaded.attach(inventory)
+            if parallel:
+                self._check_collectives(loaded, (reading.identity, parallel.is_syncing))
+            return loaded
+
+        return Search(roots, call.dims(), fields, request, record, load, None, communicator)
+
+    def _check_collectives(self, loaded: Loaded, kind: tuple[str, bool]) -> None:
+        """Ranks compare what they load together, and may later launch two different shapes."""
+        buckets = loaded.ranks["buckets"]
+        if self._buckets.setdefault(kind, buckets) != buckets:
+            raise UsageError(
+                f"the step '{self._name}' makes other gradients, or in another order, for these "
+                "arguments than for earlier ones, so two ranks could average unlike things; make "
+                "a step of its own for each"
+            )
+        if loaded.ranks["is_hidden"]:
+            warnings.warn(
+                f"megaaot: the step '{self._name}' compiles its model whole, which hides the "
+                "gradients until the backward pass ends, so averaging them overlaps nothing; "
+                "compile each block instead",
+                stacklevel=7,
+            )
+
+
+def _pretence(loaded: Loaded, reading: Reading) -> Callable[[], list[places.Write]]:
+    """Makes a bundle's effects with no launch. Its tensors get values that a graph can be verified
+    on: floats near 1, and zeros for what may be indices."""
+
+    def sample(name: str) -> torch.Tensor:
+        view = loaded.assigned[name]
+        made = torch.zeros_like(view)
+        if made.is_floating_point() and made.itemsize > 1:
+            made.copy_(torch.linspace(0.5, 1.5, view.numel(), device=view.device).view(view.shape))
+        return made
+
+    return functools.partial(_effects.apply, loaded.effects, reading.objects, sample)
 
 
 def step(
@@ -201,6 +286,7 @@ def step(
     on_miss: Literal["record", "error", "eager"] = "record",
     slot: int | None = None,
     data_parallel: bool = False,
+    vouch: Iterable[str] = (),
 ) -> Step[P, R]:
     """Wraps a training step, so that it runs as a stored CUDA graph.
 
@@ -210,13 +296,14 @@ def step(
     name: of the program, in the cache and the lock file.
     state: by name, the modules, optimizers, GradScalers and tensors that outlive a call. At the
         first call their tensors move into an arena. Steps with any of them in common share it.
-    config: whatever else the graph depends on that the key can't see.
+    config: more values for the key, such as those behind something that you vouch for.
     on_miss: "record", raise MissError, or run the function ("eager"). MEGAAOT_ON_MISS overrides it.
     slot: the arena's address, from 0 to 7. By default, the first that is free.
     data_parallel: takes the place of DDP. Every rank must make the step, and call it, together.
+    vouch: names, as a refusal or a miss gives them, of what can't affect the GPU's work. They are
+        left out of the key, and are not refused.
     """
     if not callable(function):
         raise UsageError(f"a step is made from a function, not from {type(function).__name__}")
-    return Step(
-        function, name, state, {} if config is None else config, on_miss, slot, data_parallel
-    )
+    config = {} if config is None else config
+    return Step(function, name, state, config, on_miss, slot, data_parallel, vouch)

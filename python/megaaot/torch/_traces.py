@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from megaaot._errors import UsageError
 from megaaot.torch._state import Inventory
-from megaaot.torch._watch import Watch
 
 # What verification uses in place of a rate of 0, and the largest loss scale that it uses.
 _TRIAL_RATE, _TRIAL_SCALE = 1e-4, 256.0
@@ -25,7 +25,7 @@ def _host_random() -> dict[str, Any]:
     return states
 
 
-def host_random_text() -> dict[str, str]:
+def _host_random_text() -> dict[str, str]:
     def text(state: Any) -> str:
         if isinstance(state, tuple):
             return repr([text(part) for part in state])
@@ -35,16 +35,49 @@ def host_random_text() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def leaving_none(parameters: list[torch.Tensor], watch: Watch) -> Iterator[None]:
-    """The library puts the state's values back. This does the same for all that is on the host."""
-    python, pytorch, *numpy = _host_random().values()
-    gradients = [parameter.grad for parameter in parameters]
-    flags = [parameter.requires_grad for parameter in parameters]
-    watch.save()
+def refusing_host_draws(who: str) -> Iterator[None]:
+    """The process's own generators can be drawn from in C, with no instruction that names them."""
+    before = _host_random_text()
+    yield
+    for name, state in _host_random_text().items():
+        if state != before.get(name, state):
+            raise UsageError(
+                f"{who} draws from {name}, and a graph would keep one draw for ever; "
+                f"draw on the GPU, or outside {who} and pass the result as a tensor"
+            )
+
+
+def _place_of(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+@contextlib.contextmanager
+def refusing_moves(inventory: Inventory) -> Iterator[None]:
+    """A graph finds the state where it was, and as it was laid out."""
+    before = [(slot, slot.tensor.data) for slot in inventory.slots]
     try:
         yield
     finally:
-        watch.restore()
+        moved = [(slot, data) for slot, data in before if _place_of(slot.tensor) != _place_of(data)]
+        for slot, data in moved:
+            slot.tensor.data = data
+    for slot, _ in moved:
+        raise UsageError(
+            f"the step gives {slot.name} other memory or another shape, as assigning .data does, "
+            "which a graph can't do; use copy_"
+        )
+
+
+@contextlib.contextmanager
+def leaving_none(parameters: list[torch.Tensor]) -> Iterator[None]:
+    """Puts back the gradients and the host's generators. The library puts back the state's values,
+    and `Host` what Python's objects held."""
+    python, pytorch, *numpy = _host_random().values()
+    gradients = [parameter.grad for parameter in parameters]
+    flags = [parameter.requires_grad for parameter in parameters]
+    try:
+        yield
+    finally:
         for parameter, gradient, flag in zip(parameters, gradients, flags, strict=True):
             parameter.requires_grad_(flag).grad = gradient
         random.setstate(python)

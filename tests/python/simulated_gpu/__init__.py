@@ -69,7 +69,7 @@ def _patch_adapter():
     capture = importlib.import_module("megaaot.torch._capture")
     capture.gc = types.SimpleNamespace(**vars(gc) | {"collect": memory.collect_later})
     blame = capture.not_capturable
-    capture.not_capturable = lambda error, cause: blame(_without_own_frames(error), cause)
+    capture.not_capturable = lambda error, *rest: blame(_without_own_frames(error), *rest)
     library.intercept(importlib.import_module("megaaot._library").library())
     try:
         zones = importlib.import_module("megaaot.torch._key.zones")

@@ -58,7 +58,7 @@ class _Sorting(TorchDispatchMode):
 
     @hidden_from_dynamo
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
         if func.namespace not in _OWN_NAMESPACES:

@@ -9,9 +9,8 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megaaot._errors import UsageError
 from megaaot.torch import _tensors
-from megaaot.torch._block.key import ROOT, Contents
+from megaaot.torch._block.key import Contents
 
 _C: Any = torch._C
 
@@ -121,24 +120,3 @@ def noticing_uses(
         is_declared = tensor.numel() and storage in operators.written
         if name in uses.counted or is_declared or not _equal(tensor, value):
             uses.written.add(name)
-
-
-def _attributes(module: torch.nn.Module) -> dict[str, object]:
-    return {
-        f"{name}.{key}": value
-        for name, part in module.named_modules(prefix=ROOT)
-        for key, value in (vars(part) | part._buffers).items()
-    }
-
-
-@contextlib.contextmanager
-def refusing_assignments(module: torch.nn.Module, contents: Contents) -> Iterator[None]:
-    """A tensor that takes the place of one like it leaves the key as it was."""
-    before = _attributes(module)
-    yield
-    if not contents.survey.watch.holds():
-        names = [name for name, now in _attributes(module).items() if now is not before.get(name)]
-        raise UsageError(
-            f"the block assigns {names[0] if names else 'to a variable outside it'} at every call, "
-            "which a graph can't do; return that tensor, or copy it into a buffer"
-        )

@@ -1,32 +1,29 @@
 """What takes the place of a module's `forward`: it finds the bundle for each call."""
 
-import collections
-import itertools
+import contextlib
 import os
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 import torch
 
 from megaaot._errors import UsageError
-from megaaot._handles import Arena, Request, Scalar
-from megaaot.torch import _finder, _settings, _tensors
-from megaaot.torch._block import key, launch, record
-from megaaot.torch._block.passes import Subject
+from megaaot._handles import Arena, Bundle, Request, Scalar
+from megaaot.torch import _settings
+from megaaot.torch._block import key, launch
 from megaaot.torch._call import Call, parameter_names
+from megaaot.torch._finder import Finder, Found, Search
+from megaaot.torch._key.reading import Reading, vouched_names
 
 M = TypeVar("M", bound=torch.nn.Module)
 
 _C: Any = torch._C
-# Training, evaluation and a reentrant checkpoint's first pass each have a key, and alternate.
-_KEYS_KEPT = 4
-
-# Past the last they are used again, which costs time and nothing else.
-_own_areas = itertools.cycle(range(1, 256))
 _arenas: "weakref.WeakValueDictionary[object, Arena]" = weakref.WeakValueDictionary()
-_loaded: "weakref.WeakValueDictionary[str, launch.Loaded]" = weakref.WeakValueDictionary()
+_loaded: "weakref.WeakValueDictionary[tuple[str, str], launch.Loaded]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 def _arena_for(device: torch.device, slot: int | None) -> Arena:
@@ -53,15 +50,17 @@ class Forward:
         config: dict[str, Any],
         on_miss: str,
         slot: int | None,
+        vouched: tuple[str, ...] = (),
     ) -> None:
-        self._arguments = (module, own, name, config, on_miss, slot)
-        self._module, self._own, self._name, self._config, _, self._slot = self._arguments
-        self._on_miss = _settings.miss_policy(on_miss)
+        self._arguments = (module, own, name, config, on_miss, slot, vouched)
+        self._module, self._own, self._name, self._config = module, own, name, config
+        self._slot, self._vouched = slot, vouched
         self._names = parameter_names(self.__wrapped__)
-        self._area = next(_own_areas)
-        self._recent: collections.deque[key.Contents] = collections.deque(maxlen=_KEYS_KEPT)
-        self._changes = _finder.Changes()
-        self._by_call: dict[object, launch.Loaded | None] = {}
+        self._finder = Finder(on_miss, _loaded)
+        self._contents: key.Contents | None = None
+        self._area = 0  # its own, once it has been called for training
+        # A call that changed its own key under a checkpoint, which has to recompute that very call.
+        self._to_recompute: tuple[launch.Loaded, key.Tensors] | None = None
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -82,87 +81,92 @@ class Forward:
                 f"the block '{self._name}' is called under a TorchDispatchMode, such as selective "
                 "checkpointing, which can't see into a graph; use plain checkpointing"
             )
-        contents, call = self._refresh(), Call(self._names, args, kwargs)
-        self._changes.calls += 1
-        subject = Subject(self._module, self.__wrapped__, call, contents, self._take, None)
-        tensors = subject.tensors()
-        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors.values()):
-            subject.area = launch.SHARED_AREA if _is_checkpointed() else self._area
-        known = (contents.survey.identity, call.signature, subject.area)
-        if known not in self._by_call:
-            self._by_call[known] = self._find(subject)
-        loaded = self._by_call[known]
+        call = Call(self._names, args, kwargs)
+        self._finder.changes.calls += 1
+        found, tensors = self._select(call)
+        loaded, earlier, self._to_recompute = found.loaded, self._to_recompute, None
+        if earlier and _C._current_graph_task_id() != -1:
+            return earlier[0](tensors | earlier[1] | call.tensors, None)
         if loaded is None:
-            return subject.forward(*args, **kwargs)
-        for name in contents.overlapping & loaded.changed.keys():
-            raise UsageError(
-                f"the block changes {name}, which shares memory with another of its tensors; "
-                "give it memory of its own"
-            )
-        return loaded(tensors)
+            return self.__wrapped__(*args, **kwargs)
+        extras = found.reading.extras()
+        result = loaded(tensors | extras | call.tensors, found.reading.objects)
+        self._finder.follows_effects = loaded.note.changes_key
+        if loaded.note.changes_key:
+            self._to_recompute = (loaded, extras) if loaded.area == launch.SHARED_AREA else None
+            if self._finder.on_miss == "record":
+                # So that a short run in CI records the next call too. A refusal comes again there.
+                with contextlib.suppress(UsageError):
+                    self._select(call)
+        return result
 
-    def _take(self) -> key.Contents:
-        return key.take(self._module, self._own, self._config)
+    def _area_for(self, call: Call, contents: key.Contents) -> int | None:
+        tensors = (*contents.parameters.values(), *call.tensors.values())
+        if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
+            return None
+        if _is_checkpointed():
+            return launch.SHARED_AREA
+        self._area = launch.choose_area(self, self._area)
+        return self._area
 
-    def _refresh(self) -> key.Contents:
-        for contents in self._recent:
-            if contents.survey.watch.holds():
-                return contents
-        taken = self._take()
-        # One that holds replaced tensors would keep their memory.
-        ids = [*map(id, (taken.parameters | taken.others).values())]
-        for old in list(self._recent):
-            if [*map(id, (old.parameters | old.others).values())] != ids:
-                self._recent.remove(old)
-        self._recent.appendleft(taken)
-        return taken
-
-    def _fields(self, subject: Subject) -> dict[str, Scalar]:
-        contents, call = subject.contents, subject.call
-        call.check_names(contents.parameters | contents.others)
-        for name, tensor in subject.tensors().items():
-            _tensors.check_plain(name, tensor)
-            _tensors.check_memory(name, tensor)
-            if tensor.device != contents.device:
-                raise UsageError(
-                    f"{name} is on {tensor.device}; move it to {contents.device} before the block"
+    def _select(self, call: Call) -> tuple[Found[launch.Loaded], key.Tensors]:
+        """Also gives the module's tensors."""
+        contents, found = self._contents, None
+        if contents is not None:
+            found = self._finder.known((call.signature, self._area_for(call, contents)))
+        if contents is None or found is None:
+            fresh = key.take(self._module, self._own, self._config, self._vouched)
+            if contents is None or fresh.roots.inventory.names != contents.roots.inventory.names:
+                # One that holds replaced tensors would keep their memory.
+                self._finder.drop_readings()
+            contents = self._contents = fresh
+            area = self._area_for(call, contents)
+            with torch.cuda.device(contents.device):
+                # This makes the context current on this thread.
+                torch.cuda.current_stream().query()
+                found = self._finder.find(
+                    (call.signature, area), self._search(call, contents, area)
                 )
+        return found, contents.parameters | contents.others
+
+    def _search(
+        self, call: Call, contents: key.Contents, area: int | None
+    ) -> Search[launch.Loaded]:
+        key.check_tensors(call, contents)
         flags = {f"requires_grad:{name}": t.requires_grad for name, t in call.tensors.items()}
-        return contents.survey.fields | call.fields() | flags
+        arena = _arena_for(contents.device, self._slot)
 
-    def _find(self, subject: Subject) -> launch.Loaded | None:
-        """None stands for a miss that is run plainly."""
-        device, source = subject.contents.device, subject.contents.survey.source
-        fields, dims = self._fields(subject), subject.call.dims()
-        identity = repr((self._name, device, self._slot, source, fields, dims, subject.area))
-        loaded = _loaded.get(identity)
-        if loaded is not None:
-            return loaded
-        self._changes.check_settled(fields)
-
-        def record_it() -> None:
-            with launch.recording(subject.area):
-                record.record(request, subject)
-
-        with torch.cuda.device(device):
-            # This makes the context current on this thread.
-            torch.cuda.current_stream().query()
+        def request(source: bytes, dims: dict[str, int], fields: dict[str, Scalar]) -> Request:
             # Emptying PyTorch's cache at every layer would slow the first step.
             free, total = torch.cuda.mem_get_info()
             if free < total // 4:
                 torch.cuda.empty_cache()
-            request = Request(self._name, source, _arena_for(device, self._slot), dims, fields)
-            request.set_option("share_modules", "1")
+            made = Request(self._name, source, arena, dims, fields)
+            made.set_option("share_modules", "1")
             # It is one block already, and the loader refuses to split a recording.
             if os.environ.get("MEGAAOT_GRAPHS") == "block":
-                request.set_option("graphs", "whole")
-            if subject.area is not None:
-                request.use_saved_area(subject.area)
-            bundle = _finder.obtain(request, self._on_miss, record_it, None)
-            if bundle is None:
-                return None
-            loaded = _loaded[identity] = launch.Loaded(bundle, request.arena, subject)
-        return loaded
+                made.set_option("graphs", "whole")
+            if area is not None:
+                made.use_saved_area(area)
+            return made
+
+        def record_it(made: Request) -> None:
+            # A hit never imports the recorder.
+            from megaaot.torch._block import passes, record
+            from megaaot.torch._host import Host
+
+            host = Host("the block", contents.roots)
+            subject = passes.Subject(self._module, self.__wrapped__, call, contents, area, host)
+            with launch.recording(area):
+                record.record(made, subject)
+
+        def load(bundle: Bundle, reading: Reading) -> launch.Loaded:
+            key.check_tensors(call, contents.with_extras(reading.extras()))
+            return launch.Loaded(bundle, arena, contents, area, reading.list_text)
+
+        place = self._name, contents.device, self._slot, area
+        fields = call.fields() | flags
+        return Search(contents.roots, call.dims(), fields, request, record_it, load, place)
 
 
 def block(
@@ -172,6 +176,7 @@ def block(
     config: dict[str, Any] | None = None,
     on_miss: Literal["record", "error", "eager"] = "record",
     slot: int | None = None,
+    vouch: Iterable[str] = (),
 ) -> M:
     """Makes a module's forward and backward passes run as stored CUDA graphs, and returns it.
 
@@ -179,9 +184,10 @@ def block(
     be the result of torch.compile. On a hit its own `forward` is never called.
 
     name: of the program, in the cache and the lock file. Give like layers the same one.
-    config: whatever else the graphs depend on that the key can't see.
+    config: more values for the key, such as those behind something that you vouch for.
     on_miss: "record", raise MissError, or run the module ("eager"). MEGAAOT_ON_MISS overrides it.
     slot: of the scratch that blocks share, from 0 to 7. By default, the first that is free.
+    vouch: names, as a refusal or a miss gives them, of what can't affect the GPU's work.
     """
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"a block is made from a module, not from {type(module).__name__}")
@@ -202,7 +208,6 @@ def block(
             'the default mode, or "max-autotune-no-cudagraphs"'
         )
     if not _settings.is_disabled():
-        vars(module)["forward"] = Forward(
-            module, own, name, {} if config is None else config, on_miss, slot
-        )
+        config, vouched = {} if config is None else config, vouched_names(vouch)
+        vars(module)["forward"] = Forward(module, own, name, config, on_miss, slot, vouched)
     return module

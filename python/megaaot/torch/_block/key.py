@@ -1,43 +1,50 @@
-"""A block's key, and the tensors that it holds, as things stand."""
+"""Where a block's key starts from, and the tensors that it holds, as things stand."""
 
-import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _key, _state, _tensors
-from megaaot.torch._reach import MODULE_HOOKS, Reach
+from megaaot.torch import _state, _tensors
+from megaaot.torch._call import Call
+from megaaot.torch._key.reading import Roots
+from megaaot.torch._key.training import MODULE_HOOKS
 
 ROOT = "block"
-# FSDP's notes. The first ends in a word that differs in every process.
-_FSDP_ATTRIBUTES = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
+Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(eq=False)
 class Contents:
-    survey: _key.Survey
+    roots: Roots
     device: torch.device
-    parameters: dict[str, torch.Tensor]
-    others: dict[str, torch.Tensor]  # buffers, and whatever else it reaches on the GPU
-    overlapping: set[str]  # among the others
-    names_data: bool  # whether its code may write through `.data`
+    parameters: Tensors
+    others: Tensors  # buffers, and whatever else it is known to read on the GPU
+
+    def with_extras(self, extras: Tensors) -> "Contents":
+        """A buffer that the block replaces is among the extras, under another name."""
+        ids = set(map(id, extras.values()))
+        others = {name: one for name, one in self.others.items() if id(one) not in ids} | extras
+        for name in (name for name, tensor in others.items() if tensor.requires_grad):
+            raise UsageError(
+                f"the block reaches {name}, which requires a gradient and is not one of its "
+                "parameters; pass it as an argument"
+            )
+        return Contents(self.roots, self.device, self.parameters, others)
 
 
-class _BlockReach(Reach):
-    """The block's own hooks, and its parameters', stay with PyTorch, so they are not in the key."""
-
-    def names(self, word: str) -> bool:
-        return word in self._words
-
-    def _hooks(self, holder: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
-        return []
-
-    def _is_internal(self, attribute: str) -> bool:
-        return super()._is_internal(attribute) or attribute.startswith(_FSDP_ATTRIBUTES)
+def check_tensors(call: Call, contents: Contents) -> None:
+    call.check_names(contents.parameters | contents.others)
+    for name, tensor in (contents.parameters | contents.others | call.tensors).items():
+        _tensors.check_plain(name, tensor)
+        _tensors.check_memory(name, tensor)
+        if tensor.device != contents.device:
+            raise UsageError(
+                f"{name} is on {tensor.device}; move it to {contents.device} before the block"
+            )
 
 
 def _inner_hooks(module: torch.nn.Module) -> list[dict[Any, Any]]:
@@ -57,20 +64,11 @@ def _inner_hooks(module: torch.nn.Module) -> list[dict[Any, Any]]:
     return [table for _, table in tables]
 
 
-def _kinds(tensors: list[torch.Tensor]) -> list[object]:
-    return [(t.dtype, t.shape, t.stride(), t.device, t.requires_grad) for t in tensors]
-
-
-def _layouts_of(tensors: dict[str, torch.Tensor]) -> list[Any]:
-    return [
-        _tensors.layout_of(name, "input", tensor)._replace(bytes=_tensors.span(tensor))
-        for name, tensor in tensors.items()
-        if tensor.numel()
-    ]
-
-
 def take(
-    module: torch.nn.Module, forward: Callable[..., Any] | None, config: dict[str, Any]
+    module: torch.nn.Module,
+    forward: Callable[..., Any] | None,
+    config: dict[str, Any],
+    vouched: tuple[str, ...],
 ) -> Contents:
     """`forward` is the module's own, if it had one besides its class's."""
     hooks = _inner_hooks(module)
@@ -80,26 +78,7 @@ def take(
             "wrap a module that has one"
         )
     inventory = _state.take_inventory({ROOT: module})
-    reach = _BlockReach(inventory)
-    reach.add(ROOT, module)
-    reach.add("config", config)
-    # That of torch.compile's wrapper only calls the module inside.
-    if "_orig_mod" not in module._modules:
-        reach.add("forward", forward)
-    reach.watch.dicts += hooks
-    # They are copied in at each call, and FSDP gives them another address each time.
-    reach.watch.probes.append(functools.partial(_kinds, reach.watch.tensors))
-    reach.watch.follows_addresses = False
-    survey = _key.conclude(reach)
+    roots = Roots({ROOT: module}, forward, config, vouched, inventory, empty_hooks=hooks)
     parameters = {slot.name: slot.tensor for slot in inventory.parameters()}
-    others = {s.name: s.tensor for s in inventory.slots if s.name not in parameters} | survey.extras
-    for name, tensor in others.items():
-        if tensor.requires_grad:
-            raise UsageError(
-                f"the block reaches {name}, which requires a gradient and is not one of its "
-                "parameters; pass it as an argument"
-            )
-    runs = _tensors.overlapping(_layouts_of(others))
-    overlapping = {layout.name for run in runs if len(run) > 1 for layout in run}
-    device = inventory.slots[0].tensor.device
-    return Contents(survey, device, parameters, others, overlapping, reach.names("data"))
+    others = {slot.name: slot.tensor for slot in inventory.slots if slot.name not in parameters}
+    return Contents(roots, inventory.device(), parameters, others).with_extras({})

@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._handles import Arena, Bundle
 from megaaot._library import Layout, library
-from megaaot.torch import _session, _tensors, _trees
-from megaaot.torch._block import branches, effects, record
+from megaaot.torch import _effects, _tensors, _trees
+from megaaot.torch._block import branches, effects
 from megaaot.torch._block.copies import Copier, Fixed
-from megaaot.torch._block.passes import FLAGS, Subject, Tensors
+from megaaot.torch._block.key import Contents, Tensors
+from megaaot.torch._block.note import BACKWARD, FLAGS, FORWARD, Note
 from megaaot.torch._streams import Order
 
 _C: Any = torch._C
@@ -26,6 +27,7 @@ _lock = threading.RLock()
 _is_recording = False
 _order_on = functools.cache(Order)
 _saved_by: dict[int | None, int] = {}  # which call's values each area holds
+_users: dict[int, int] = {}  # the id of the block that last chose each area
 _calls = itertools.count()
 _pending: "weakref.WeakValueDictionary[int, _Pending]" = weakref.WeakValueDictionary()
 
@@ -60,6 +62,19 @@ def _vacate(area: int | None) -> None:
         if pending := _pending.get(_saved_by[area]):
             pending.copy_out()
         del _saved_by[area]
+
+
+def choose_area(block: object, last: int) -> int:
+    """The area for a block's call: its `last`, or else the first, that no other block's backward
+    pass is waiting for. So a model's keys don't depend on what was wrapped or trained before it."""
+
+    def is_free(area: int) -> bool:
+        return _users.get(area) == id(block) or _saved_by.get(area) not in _pending
+
+    # With none free one is shared, which costs time and nothing else.
+    area = last if last and is_free(last) else next(filter(is_free, range(1, 256)), last or 1)
+    _users[area] = id(block)
+    return area
 
 
 def _ticket(call: int, pending: _Pending | None) -> torch.Tensor:
@@ -122,18 +137,20 @@ class Loaded:
     A small block's time is the host's, so a call's tensors go about as a list, in `names`' order.
     """
 
-    def __init__(self, bundle: Bundle, arena: Arena, subject: Subject) -> None:
-        device, weights, area = subject.contents.device, subject.contents.parameters, subject.area
+    def __init__(
+        self, bundle: Bundle, arena: Arena, contents: Contents, area: int | None, list_text: str
+    ) -> None:
+        device, weights, self.list_text = contents.device, contents.parameters, list_text
         # The bundle holds the arena's slot, so later blocks must find that arena.
         self.bundle, self.arena, self.device, self.area = bundle, arena, device, area
-        self.note = note = record.Note.from_json(bundle.note(_session.NOTE))
+        self.note = note = Note.from_json(bundle.note(_effects.NOTE))
         self.generator = torch.cuda.default_generators[device.index]
         self.copier = Copier(device)
         staged = _fixed(note.staged, device, bundle, weights)
         self.names = names = list(staged)
         self.staging = {
             graph: [(staged[name], names.index(name)) for name in read]
-            for graph, read in [(record.FORWARD, names), (record.BACKWARD, note.restaged)]
+            for graph, read in [(FORWARD, names), (BACKWARD, note.restaged)]
         }
         self.outputs = _fixed(note.outputs, device, bundle)
         shared = {alias.name for alias in note.shared}
@@ -152,20 +169,24 @@ class Loaded:
         self.gradients = _fixed(note.gradients, device, bundle, weights)
         self.untrained = [i for i, name in enumerate(names) if name not in self.gradients]
         self.constant = [i for i, name in enumerate(self.outputs) if name not in self.incoming]
-        graphs = [record.FORWARD] if area is None else [record.FORWARD, record.BACKWARD]
+        graphs = [FORWARD] if area is None else [FORWARD, BACKWARD]
         self.graphs = {name: bundle.graph(name) for name in graphs}
         self.may_draw = set(graphs)  # until a launch has drawn no random number
         self.inputs = [(name.encode(), bundle.tensor(name)) for name in note.inputs]
         self.order = _order_on(device)
 
-    def __call__(self, tensors: Tensors) -> Any:
+    def __call__(self, tensors: Tensors, objects: Mapping[str, Any] | None) -> Any:
+        """`objects` are those of the call's reading, or None to leave its effects out."""
         values = [*map(tensors.__getitem__, self.names)]
         # Autograd then sees just what the plain block would have shown it, as DDP needs.
         for place in self.untrained:
             if values[place].requires_grad:
                 values[place] = values[place].detach()
         outputs = _Graphs.apply(self, *values)  # type: ignore[no-untyped-call]
-        return _trees.rebuild(self.note.shape, dict(zip(self.outputs, outputs, strict=True)))
+        named = dict(zip(self.outputs, outputs, strict=True))
+        if self.note.effects and objects is not None:
+            _effects.apply(self.note.effects, objects, named.__getitem__)
+        return _trees.rebuild(self.note.shape, named)
 
     def stage(
         self,
@@ -222,7 +243,7 @@ class Loaded:
 
     def give_back(self, graph: str, values: Sequence[torch.Tensor], stream: int) -> None:
         """Copies back what the graph has changed, or may have."""
-        changed = self.changed_at if graph == record.FORWARD else {}
+        changed = self.changed_at if graph == FORWARD else {}
         quiet = [(fixed, values[at]) for fixed, at in self.exposed[graph] if at not in changed]
         for place, name in changed.items():
             if name in self.note.counted:
@@ -260,14 +281,14 @@ class Loaded:
                 reached.update(self.note.sources[name])
         flags = [(self.flags, self.flags_for(tuple(given)))] if self.flags else []
         reread = zip(self.reread.values(), outputs, strict=True)
-        stream = self.stage(record.BACKWARD, values, [*given.values(), *flags, *reread])
+        stream = self.stage(BACKWARD, values, [*given.values(), *flags, *reread])
         for name, fixed in self.incoming.items():
             if name not in given:
                 fixed.view.zero_()
-        self.launch(record.BACKWARD, stream)
+        self.launch(BACKWARD, stream)
         names = [name for name in self.gradients if name in reached]
         copies = self.copier.take(map(self.gradients.__getitem__, names), stream)
-        self.give_back(record.BACKWARD, values, stream)
+        self.give_back(BACKWARD, values, stream)
         return [*map(dict(zip(names, copies, strict=True)).get, self.names)]
 
 
@@ -287,13 +308,13 @@ class _Graphs(torch.autograd.Function):
         with _lock:
             ctx.loaded, ctx.call = loaded, next(_calls)
             _vacate(area)
-            stream = loaded.stage(record.FORWARD, real)
+            stream = loaded.stage(FORWARD, real)
             if ctx.has_originals:
-                staged = [fixed for fixed, _ in loaded.staging[record.FORWARD]]
+                staged = [fixed for fixed, _ in loaded.staging[FORWARD]]
                 originals = loaded.copier.take(staged, stream)
-            ctx.random = loaded.launch(record.FORWARD, stream)
+            ctx.random = loaded.launch(FORWARD, stream)
             outputs = loaded.take_outputs(real, stream)
-            loaded.give_back(record.FORWARD, real, stream)
+            loaded.give_back(FORWARD, real, stream)
             if area is not None:
                 _saved_by[area] = ctx.call
                 _Graphs.save(ctx, list(real), outputs, originals)
@@ -319,7 +340,7 @@ class _Graphs(torch.autograd.Function):
             if name not in loaded.note.saved:
                 values[place] = values[place].data
         if ctx.has_originals:
-            read = [values[place] for _, place in loaded.staging[record.BACKWARD]]
+            read = [values[place] for _, place in loaded.staging[BACKWARD]]
             ctx.save_for_backward(*reread, *originals, *read, _ticket(ctx.call, None))
             return
         _pending[ctx.call] = pending = _Pending(loaded)
@@ -343,16 +364,19 @@ class _Graphs(torch.autograd.Function):
         originals = values = saved[:count]
         if ctx.has_originals:
             values = list(originals)
-            for (_, place), one in zip(
-                loaded.staging[record.BACKWARD], saved[count:-1], strict=True
-            ):
+            for (_, place), one in zip(loaded.staging[BACKWARD], saved[count:-1], strict=True):
                 values[place] = one
         with _lock:
             pending = _pending.get(call)
+            if pending and pending.loaded is not loaded:
+                raise UsageError(
+                    "the block's key changed between its forward pass and a checkpoint's second "
+                    "one; change nothing that it reads until the backward pass is done"
+                )
             if _saved_by.get(loaded.area) != call:
                 _vacate(loaded.area)
                 # The library wants this launch even if what it saves is then replaced.
-                loaded.launch(record.FORWARD, loaded.stage(record.FORWARD, originals), ctx.random)
+                loaded.launch(FORWARD, loaded.stage(FORWARD, originals), ctx.random)
                 if pending:
                     pending.put_back()
             # The backward graph may use up what was saved.

@@ -4,6 +4,7 @@ Autograd never meets the real ones, so no hook of theirs runs, and no gradient o
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,11 @@ from megaaot._errors import UsageError
 from megaaot.torch import _parallel, _traces, _trees
 from megaaot.torch._block import branches, effects
 from megaaot.torch._block.key import Contents
+from megaaot.torch._block.note import FLAGS
 from megaaot.torch._call import Call
+from megaaot.torch._host import Host
 
-OUTPUT, FLAGS = "output", "flags"
+OUTPUT = "output"
 Tensors = dict[str, torch.Tensor]
 
 _COLLECTIVE_CURE = (
@@ -31,8 +34,8 @@ class Subject:
     forward: Callable[..., Any]
     call: Call
     contents: Contents
-    take_again: Callable[[], Contents]
     area: int | None  # for what it saves, if there is to be a backward pass
+    host: Host
 
     def tensors(self) -> Tensors:
         return self.contents.parameters | self.contents.others | self.call.tensors
@@ -55,8 +58,9 @@ def _identities(args: list[Any], kwargs: dict[str, Any]) -> object:
 class Pass:
     """A forward pass on `values`, which it may change, ready for its backward pass."""
 
-    def __init__(self, subject: Subject, values: Tensors) -> None:
+    def __init__(self, subject: Subject, values: Tensors, is_plain: bool = False) -> None:
         self._subject = subject
+        subject.host.reset(as_trainer_left=is_plain)
         self.given: Tensors = {}
         for name, real in subject.tensors().items():
             given = values[name].detach()
@@ -76,6 +80,7 @@ class Pass:
                 "copy; return what it would put there"
             )
         _trees.flatten(result, OUTPUT, self.outputs)
+        self.outputs |= subject.host.assigned()
         # A buffer that is returned as it is no longer points at its stand-in.
         buffers = {id(real): self.given[name] for name, real in subject.contents.others.items()}
         self.outputs = {name: buffers.get(id(one), one) for name, one in self.outputs.items()}
@@ -83,7 +88,7 @@ class Pass:
 
     def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            return self._subject.forward(*args, **kwargs)
+            return self._subject.host.run(functools.partial(self._subject.forward, *args, **kwargs))
         except RuntimeError as error:
             if "leaf Variable that requires grad is being used in an in-place" not in str(error):
                 raise
@@ -153,12 +158,14 @@ class Pass:
         if FLAGS in incoming:
             branches.add_gates(outputs, incoming[FLAGS])
         with self._standing_in(), torch.autocast(self._subject.contents.device.type, enabled=False):
-            gradients = torch.autograd.grad(
+            differentiate = functools.partial(
+                torch.autograd.grad,
                 list(outputs.values()),
                 [self.given[name] for name in names],
                 [incoming[name] for name in outputs],
                 allow_unused=True,
             )
+            gradients = self._subject.host.run(differentiate)
         return {name: one for name, one in zip(names, gradients, strict=True) if one is not None}
 
 
@@ -179,12 +186,12 @@ def _changes(name: str) -> UsageError:
 
 
 def run_on_copies(
-    subject: Subject, values: Tensors, closely: bool = False
+    subject: Subject, values: Tensors, closely: bool = False, is_plain: bool = False
 ) -> tuple[Pass, effects.Uses]:
     """Also returns what the pass did with the copies. It may change only buffers."""
     copies = {name: value.clone() for name, value in values.items()}
     with effects.noticing_uses(copies, subject.contents, closely) as uses:
-        made = Pass(subject, copies)
+        made = Pass(subject, copies, is_plain)
     for name in sorted(uses.written - subject.contents.others.keys()):
         raise _changes(name)
     return made, uses

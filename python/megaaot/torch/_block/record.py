@@ -3,7 +3,7 @@
 import ctypes
 import json
 import warnings
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,49 +13,16 @@ from megaaot._handles import Request
 from megaaot._library import Layout
 from megaaot.torch import _capture, _session, _tensors, _traces, _trees
 from megaaot.torch._block import aliases, branches, effects
-from megaaot.torch._block.passes import FLAGS, Pass, Subject, Tensors, run_on_copies
+from megaaot.torch._block.key import check_tensors
+from megaaot.torch._block.note import BACKWARD, FLAGS, FORWARD, Note
+from megaaot.torch._block.passes import Pass, Subject, Tensors, run_on_copies
 from megaaot.torch._call import dense_like, vary
 
-FORWARD, BACKWARD = "forward", "backward"
 # Each is one input of the bundle with many tensors in it, which saves a launch many calls.
 STAGED, INCOMING = "staged", "incoming"
 _ALIGNMENT = 512
 _NOISE = 1e-2
 _SAVED = "megaaot_saved_alloc"
-
-
-@dataclass
-class Note:
-    """What a launch has to know. A recording's addresses are the same in every process."""
-
-    inputs: list[str] = field(default_factory=list)
-    staged: list[Layout] = field(default_factory=list)
-    shape: Any = None
-    outputs: list[Layout] = field(default_factory=list)
-    shared: list[aliases.Alias] = field(default_factory=list)
-    changed: list[Layout] = field(default_factory=list)  # buffers, as the forward pass leaves them
-    counted: list[str] = field(default_factory=list)  # those whose change autograd counts
-    # By graph, what it isn't known to change but might, through an extension's kernel.
-    exposed: dict[str, list[str]] = field(default_factory=dict)
-    sources: dict[str, list[str]] = field(default_factory=dict)
-    ties: list[branches.Tie] = field(default_factory=list)
-    saved: list[str] = field(default_factory=list)  # what the plain pass has autograd hold
-    restaged: list[str] = field(default_factory=list)  # what the backward pass reads again
-    reread: list[Layout] = field(
-        default_factory=list
-    )  # outputs, where the backward pass reads them
-    saved_outputs: list[str] = field(default_factory=list)
-    area: list[Layout] = field(default_factory=list)  # all that the forward pass leaves for it
-    incoming: list[Layout] = field(default_factory=list)  # the outputs' gradients, and any FLAGS
-    gradients: list[Layout] = field(default_factory=list)
-
-    @classmethod
-    def from_json(cls, text: str) -> "Note":
-        members = json.loads(text)
-        for name in ("staged", "outputs", "changed", "reread", "area", "incoming", "gradients"):
-            members[name] = [Layout(*layout) for layout in members[name]]
-        members["shared"] = [aliases.Alias(*alias) for alias in members["shared"]]
-        return cls(**members)
 
 
 def _noise_like(tensor: torch.Tensor, seed: int) -> torch.Tensor:
@@ -68,10 +35,11 @@ def _is_wide_float(tensor: torch.Tensor) -> bool:
 
 
 class _Recorder(_session.Session):
-    def __init__(self, subject: Subject, recording: ctypes.c_void_p) -> None:
-        super().__init__(recording, subject.contents.device)
+    def __init__(self, request: Request, subject: Subject, recording: ctypes.c_void_p) -> None:
+        super().__init__(request, recording, subject.contents.device, subject.host)
         self.subject, self.note = subject, Note()
-        self.real = {name: tensor.detach() for name, tensor in subject.tensors().items()}
+        self.real: Tensors = {}
+        self.staged: Tensors = {}
         self.changed: list[str] = []
         self.trained: list[str] = []
         self.incoming: Tensors = {}
@@ -80,6 +48,27 @@ class _Recorder(_session.Session):
         # The given tensors and the outputs that the backward pass reads, though they weren't saved.
         self.unsaved: set[str] = set()
         self.unsaved_outputs: set[str] = set()
+
+    def watched_passes(self) -> None:
+        """On copies, and before it is known what else the block reads on the GPU."""
+        values = {name: tensor.detach() for name, tensor in self.subject.tensors().items()}
+        made, _ = run_on_copies(self.subject, values)
+        forward_writes = self.host.pending_writes()
+        sources = made.sources() if self.subject.area is not None else {}
+        if not sources:
+            return
+        incoming = {name: torch.zeros_like(made.outputs[name]) for name in sources}
+        made.backward(incoming, sorted({name for names in sources.values() for name in names}))
+        known = {(write.place.identity(), id(write.new)) for write in forward_writes}
+        for write in self.host.pending_writes():
+            if (write.place.identity(), id(write.new)) not in known:
+                self.host.forbid(write, "in the block's backward pass")
+
+    def stage_all(self) -> None:
+        subject = self.subject
+        subject.contents = subject.contents.with_extras(self.host.reading.extras())
+        check_tensors(subject.call, subject.contents)
+        self.real = {name: tensor.detach() for name, tensor in subject.tensors().items()}
         self.note.staged = self.stage(STAGED, self.real)
         self.staged = self.views(self.note.staged)
 
@@ -212,17 +201,10 @@ class _Recorder(_session.Session):
             needless = []
         return [name for name in self.staged if name not in needless]
 
-    def rehearse(self) -> None:
-        take = self.subject.take_again
-        self.fill(FORWARD, 1)
-        with (
-            effects.refusing_assignments(self.subject.module, take()),
-            _session.refusing_host_effects("the block", lambda: take().survey, "a buffer"),
-            _capture.refusing_waits(),
-        ):
-            made = Pass(self.subject, self.staged)
-            if self.trained:
-                made.backward(self.incoming, self.trained)
+    def run_as_captured(self) -> None:
+        made = Pass(self.subject, self.staged)
+        if self.trained:
+            made.backward(self.incoming, self.trained)
 
     def capture(self, name: str, allocator: str, run: Any) -> dict[str, Layout]:
         """What `run` returns is an output where it lies, unless it has gaps or isn't its own."""
@@ -297,14 +279,13 @@ class _Recorder(_session.Session):
 
     def make_inputs(self, call: Any) -> None:
         if call.is_first:
-            self.subject.contents.survey.watch.restore()
             self.generator.manual_seed(call.seed)
         self.fill(call.graph.decode(), call.round)
 
     def run_plain(self, call: Any) -> None:
         """In memory of its own, since the scratch is poisoned between the two passes."""
         if call.graph.decode() == FORWARD:
-            made, uses = run_on_copies(self.subject, self.staged)
+            made, uses = run_on_copies(self.subject, self.staged, is_plain=True)
             unforeseen = uses.written - {*self.changed, *self.note.exposed[FORWARD]}
             if json.dumps(made.shape) != json.dumps(self.note.shape) or unforeseen:
                 raise UsageError(
@@ -325,12 +306,17 @@ class _Recorder(_session.Session):
 
     def record(self) -> None:
         with self.keeping_constants():
+            self.host.study(self.watched_passes, self.watched_passes)
+            self.stage_all()
             self.warm_up()
-            self.rehearse()
+            self.fill(FORWARD, 1)
+            self.rehearse(self.run_as_captured)
         try:
             self.capture_both()
         finally:
             self.last = None
+            self.host.reset(as_trainer_left=True)
+        self.host.check_unchanged()
         _capture.drop_caches()
         self.pools.clear()
         self.finish(asdict(self.note), self.make_inputs, self.run_plain)
@@ -347,8 +333,8 @@ def record(request: Request, subject: Subject) -> None:
             _session.recording_of(request) as recording,
         ):
             if recording:
-                recorder = _Recorder(subject, recording)
-                with _traces.leaving_none([], subject.contents.survey.watch), recorder.aside():
+                recorder = _Recorder(request, subject, recording)
+                with _traces.leaving_none([]), recorder.aside(), subject.host.undoing():
                     recorder.record()
                 del recorder
     finally:

@@ -8,17 +8,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-Items = list[Any]  # keys and values in turn
 
-
-def items_of(one: dict[Any, Any]) -> Items:
+def items_of(one: dict[Any, Any]) -> list[Any]:
+    """Its keys and values in turn."""
     return list(chain.from_iterable(dict.items(one)))
 
 
 @functools.cache
 def native() -> Callable[[int, int], int] | None:
     """None in a checkout, where nothing is built, and then every dict has to be looked at."""
-    path = Path(__file__).parents[1] / "libexec/megaaot_dicts.so"
+    path = Path(__file__).parents[2] / "libexec/megaaot_dicts.so"
     if not path.exists():
         return None
     find = ctypes.PyDLL(str(path)).find_changed
@@ -27,19 +26,20 @@ def native() -> Callable[[int, int], int] | None:
 
 
 class Dicts:
+    """It compares addresses. The caller keeps the values that matter alive, so that no other
+    object is given the address of one."""
+
     def __init__(self, dicts: Sequence[dict[Any, Any]]) -> None:
-        # This also keeps every object alive, so that no other is given its address.
-        self._pairs = [(one, items_of(one)) for one in dicts]
+        self._dicts, self._keys = list(dicts), [*chain.from_iterable(map(dict.keys, dicts))]
         self._held = array.array("Q")
-        for one, items in self._pairs:
-            self._held.extend((id(one), *map(id, items), 0))
+        for one in dicts:
+            self._held.extend((id(one), *map(id, items_of(one)), 0))
         self._held.append(0)
 
-    def doubtful(self) -> list[tuple[dict[Any, Any], Items]]:
-        """Each that may not hold the very objects that it did, with what it held."""
+    def doubtful(self) -> Sequence[int]:
+        """The numbers of those that may not hold the very objects that they did."""
         find = native()
         if find is None:
-            return self._pairs
-        numbers = array.array("Q", bytes(8 * len(self._pairs)))
-        count = find(self._held.buffer_info()[0], numbers.buffer_info()[0])
-        return [self._pairs[number] for number in numbers[:count]]
+            return range(len(self._dicts))
+        numbers = array.array("Q", bytes(8 * len(self._dicts)))
+        return numbers[: find(self._held.buffer_info()[0], numbers.buffer_info()[0])]

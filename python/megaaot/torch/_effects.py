@@ -1,0 +1,118 @@
+"""A step's effects on the host: the assignments that a launch makes again after its graph.
+
+An effect names its place by the path of what holds it, so it is bound to a reading's objects. A GPU
+tensor among its values is an output of the graph.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from megaaot.torch import _state, _tensors
+from megaaot.torch._key import values
+from megaaot.torch._key.places import Write
+from megaaot.torch._key.places import Place
+from megaaot.torch._key.reading import Reading, paths_of
+
+NOTE = "torch"  # the name of the bundle's note that holds them, with all else that a launch needs
+Effect = list[Any]  # JSON: the holder's path, how it holds, the key, and the value's tree
+Tensors = dict[str, torch.Tensor]
+
+
+def name_of(path: str, key: object) -> str:
+    holder = path.removesuffix(":cell").removesuffix(":class").removesuffix(":tensor")
+    holder = holder.removesuffix("._buffers")
+    return holder if key is None else f"{holder}.{key}"
+
+
+def _view_tree(tensor: torch.Tensor, bases: Tensors) -> Any:
+    """A view goes on showing its base's values, as a copy would not."""
+    for path, base in bases.items() if tensor.numel() else ():
+        offset = tensor.data_ptr() - base.data_ptr()
+        if 0 <= offset < _tensors.span(base):
+            if tensor.requires_grad or tensor.dtype != base.dtype:
+                raise values.UnstorableError(f"view of {name_of(path, None)}")
+            layout = [list(tensor.shape), list(tensor.stride()), offset // tensor.itemsize]
+            return ["view", path, *layout]
+    return None
+
+
+def encode(path: str, place: Place, value: Any, now: Reading) -> tuple[Effect, Tensors]:
+    """Also gives the GPU tensors that the call made. Raises values.UnstorableError."""
+    tensors: Tensors = {}
+    replaced = now.replaced()
+    # What a replaced place holds is another tensor at each call, so it is copied.
+    lasting = {name: one for name, one in now.objects.items() if id(one) not in replaced}
+    paths = paths_of(lasting)
+    bases = {
+        name: one
+        for name, one in lasting.items()
+        if type(one) in _tensors.PLAIN_CLASSES and _tensors.on_gpu(one) and one.grad_fn is None
+    }
+
+    def known(one: Any) -> Any:
+        if id(one) in paths:
+            return ["object", paths[id(one)]]
+        if not isinstance(one, torch.Tensor) or not _tensors.on_gpu(one):
+            return None
+        if type(one) is not torch.Tensor:
+            raise values.UnstorableError(type(one).__name__)
+        if view := _view_tree(one, bases):
+            return view
+        name = f"{name_of(path, place.key)}:after{len(tensors) or ''}".replace(" ", "_")
+        tensors[name] = one
+        return ["tensor", name]
+
+    if type(place.key) not in (str, int, type(None)):
+        raise values.UnstorableError(f"key of class {type(place.key).__name__}")
+    return [path, place.how, place.key, values.encode(value, known)], tensors
+
+
+def tensor_names(effects: list[Effect]) -> list[str]:
+    def names(tree: Any) -> list[str]:
+        if not isinstance(tree, list):
+            return []
+        return tree[1:] if tree[:1] == ["tensor"] else [n for part in tree for n in names(part)]
+
+    return [name for effect in effects for name in names(effect[3])]
+
+
+def _view(base: torch.Tensor, shape: list[int], strides: list[int], offset: int) -> torch.Tensor:
+    view = base.detach().as_strided(shape, strides, int(base.storage_offset()) + offset)
+    _state.assigned[view] = None
+    return view
+
+
+def _note_successors(old: Any, new: Any) -> None:
+    """Keeps the new tensors out of the state, and any of the state's that they replace in it."""
+    before = dict(_state.nested_tensors("", old))
+    for name, tensor in _state.nested_tensors("", new):
+        former = before.get(name)
+        if former is not None and tensor in _state.assigned:
+            is_state = _tensors.on_gpu(former) and former.grad_fn is None
+            _state.assigned[tensor] = _state.assigned.get(former, former if is_state else None)
+
+
+def apply(
+    effects: list[Effect], objects: Mapping[str, Any], tensor: Callable[[str], torch.Tensor]
+) -> list[Write]:
+    """`tensor` gives each of the graph's results, to be kept. Returns what would undo it all."""
+
+    def keep(name: str) -> torch.Tensor:
+        made = tensor(name)
+        _state.assigned[made] = None
+        return made
+
+    known: dict[str, Callable[..., Any]] = {
+        "object": objects.__getitem__,
+        "tensor": keep,
+        "view": lambda path, *layout: _view(objects[path], *layout),
+    }
+    writes = []
+    for path, how, key, tree in effects:
+        place, value = Place(objects[path], how, key), values.decode(tree, known)
+        writes.append(Write(place, place.get(), value, ""))
+        _note_successors(writes[-1].old, value)
+        place.set(value)
+    return writes

@@ -1,0 +1,275 @@
+"""The host's side of a recording: what the call reads there, and what it writes.
+
+Every call that is made for a recording starts from the host as the trainer left it, and is undone
+afterwards. So the graph is that of the very call that was asked for, even one that lowers a flag or
+fills a cache. If its effects change the key, the call after it gets a recording of its own.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot.torch import _effects, _rates
+from megaaot.torch._effects import Effect, Tensors
+from megaaot.torch._key import ambient, conclude, dynamo, places, reading, values
+from megaaot.torch._key.places import Write
+from megaaot.torch._key.observe import Observer
+from megaaot.torch._key.reading import Reading, Roots
+from megaaot.torch._key.walk import is_vouched
+from megaaot.torch._origins import Origins
+
+R = TypeVar("R")
+
+
+class Host:
+    """`study` gives the `reading` and the `effects`. Put `reset` before each call, and after all."""
+
+    reading: Reading
+
+    def __init__(self, who: str, roots: Roots) -> None:
+        self.who, self._roots = who, roots
+        self.origins = Origins()
+        self.effects: list[Effect] = []
+        self.changes_key = False
+        self._observer = Observer(roots, self.origins.on_compile)
+        self._is_watching = False
+        self._pending: list[Write] | None = None  # of the call that is being watched
+        self._writes: list[Write] = []  # of the last call that was watched
+        self._places: list[tuple[str, Write]] = []  # of the effects, with their holders' paths
+        self._first: Tensors = {}  # what that call assigned
+        self._assigned_again: set[str] = set()  # by the call after it
+        self._forbidden: dict[Any, str] = {}
+        self._starts_filled = False
+
+    def run(self, function: Callable[[], R]) -> R:
+        """For the user's code alone."""
+        if not self._is_watching:
+            return function()
+        try:
+            with self._without_schedulers(), self.origins, self._observer.watching(sys._getframe()):
+                return function()
+        finally:
+            # Now, since the caller is about to take away what it has put in for the call.
+            self._add_writes(self._observer.take_writes())
+
+    def _add_writes(self, writes: list[Write]) -> None:
+        known = {write.place.identity(): write for write in self.pending_writes()}
+        for write in writes:
+            # A GradScaler's and an autocast's notes are of one call, and mean nothing after it.
+            if not isinstance(write.place.holder, torch.GradScaler | torch.autocast):
+                first = known.get(write.place.identity(), write)
+                known[write.place.identity()] = write._replace(old=first.old)
+        self._pending = list(known.values())
+
+    @contextlib.contextmanager
+    def _without_schedulers(self) -> Iterator[None]:
+        """So that a job with another schedule, or none, has the same read list."""
+        marked = filter(_rates.has_scheduler_mark, self._roots.inventory.optimizers.values())
+        hidden = [(vars(optimizer), vars(optimizer).pop("step")) for optimizer in marked]
+        try:
+            yield
+        finally:
+            for holder, wrapper in hidden:
+                holder["step"] = wrapper
+
+    def pending_writes(self) -> list[Write]:
+        """Of the call that is being watched, so far."""
+        return self._pending or []
+
+    def forbid(self, write: Write, where: str) -> None:
+        """The write is refused if it turns out to be an effect."""
+        self._forbidden[write.place.identity()] = where
+
+    def reset(self, as_trainer_left: bool = False) -> None:
+        if self._pending is not None:
+            self._writes, self._pending = self._pending, None
+        places.undo(self._writes)
+        if self._is_watching and self._observer.has_imported():
+            self._observer.take_stock()
+        if self._starts_filled and not as_trainer_left:
+            _effects.apply(self.effects, self.reading.objects, self._first.__getitem__)
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.reset(as_trainer_left=True)
+
+    def _watch(self, calls: Callable[[], None]) -> None:
+        self._observer.take_stock()
+        switches, self._is_watching = ambient.switches(), True
+        try:
+            calls()
+        finally:
+            self.reset()
+            self._is_watching = False
+        if name := ambient.changed_switch(switches):
+            raise UsageError(
+                f"{self.who} leaves PyTorch's setting '{name}' changed, which a graph can't do; "
+                f"set it beforehand, or set it back inside"
+            )
+
+    def _conclude(self, writes: list[Write]) -> None:
+        self._observer.notes.reads.operators |= self.origins.operators
+        self._reads = conclude.read_list(self._observer, writes)
+        self.reading = reading.take(self._reads.to_json(), self._roots)
+
+    def study(self, warm_up: Callable[[], None], call: Callable[[], None]) -> None:
+        """The last of `warm_up`'s calls is the one to be recorded, and `call` makes one like it."""
+        try:
+            while not self._study(warm_up):
+                self._restore_kept()
+                self._observer = Observer(self._roots, self.origins.on_compile)
+            self._observer.keep_traces(self._reads, self.reading.identity)
+            self.effects, self._first = self._encode(self._writes, self.reading, is_strict=True)
+            if self.effects:
+                self._try_successor(call)
+        finally:
+            self._restore_kept()
+
+    def _study(self, warm_up: Callable[[], None]) -> bool:
+        """False if Dynamo has to trace its code again, under watch."""
+        self._watch(warm_up)
+        stale = self._observer.stale_code(None)
+        if not stale:
+            self._conclude(self._writes)
+            stale = self._observer.stale_code(self.reading.identity)
+        for made in stale:
+            dynamo.forget(made)
+        return not stale
+
+    def _restore_kept(self) -> None:
+        for kept in self._observer.notes.kept.values():
+            kept.restore()
+        self._observer.notes.kept.clear()
+        self._observer.notes.old.clear()
+
+    def _encode(
+        self, writes: list[Write], now: Reading, is_strict: bool
+    ) -> tuple[list[Effect], Tensors]:
+        """A write to an object that the walk doesn't reach is to one of Python's own caches."""
+        paths, effects, tensors = reading.paths_of(now.objects), [], {}
+        reached = [
+            (paths[id(write.place.holder)], write)
+            for write in writes
+            if id(write.place.holder) in paths
+            and not any(one is write.place.holder for one in now.vouched_objects)
+        ]
+        vouched = self._roots.vouched
+        reached = [
+            (p, w) for p, w in reached if not is_vouched(_effects.name_of(p, w.place.key), vouched)
+        ]
+        for path, write in reached:
+            name = _effects.name_of(path, write.place.key)
+            if where := self._forbidden.get(write.place.identity()):
+                text = f"{write.line} assigns {name} {where}, which a graph can't do"
+                raise conclude.refusal(text, name)
+            try:
+                effect, made = _effects.encode(path, write.place, write.new, now)
+            except (values.UnstorableError, RecursionError) as error:
+                kind = error if isinstance(error, values.UnstorableError) else "cycle"
+                text = f"{write.line} assigns {name} a {kind}, which a later process couldn't make"
+                raise conclude.refusal(text, name) from None
+            effects.append(effect)
+            tensors |= made
+        if is_strict:
+            self._places = reached
+        return effects, tensors
+
+    def _try_successor(self, call: Callable[[], None]) -> None:
+        """Makes the call that would come next, to see that the effects settle."""
+        text, writes = self.reading.list_text, self._writes
+        kept = {name: tensor.detach().clone() for name, tensor in self._first.items()}
+        trained = [name for name, tensor in self._first.items() if tensor.requires_grad]
+        self._first = {name: tensor.detach() for name, tensor in self._first.items()}
+        first = _effects.apply(self.effects, self.reading.objects, kept.__getitem__)
+        try:
+            after = reading.take(text, self._roots)
+            self.changes_key = after.identity != self.reading.identity
+            if self.changes_key or (trained and after.extras()):
+                self._call_after(after, call, {name: kept[name] for name in trained})
+        finally:
+            places.undo(first)
+            self._writes = writes
+
+    def _call_after(self, after: Reading, call: Callable[[], None], trained: Tensors) -> None:
+        for tensor in trained.values():
+            tensor.requires_grad_()
+        self._writes = []
+        self._watch(call)
+        for name, tensor in trained.items():
+            if tensor.grad is not None:
+                raise UsageError(
+                    f"{self.who} keeps {name.rpartition(':')[0]} with its history, and the next "
+                    "call differentiates through that; detach it, or work it out at each call"
+                )
+            tensor.requires_grad_(False)
+        effects, tensors = self._encode(self._writes, after, is_strict=False)
+        self._assigned_again = set(tensors)
+        second = _effects.apply(effects, after.objects, lambda name: tensors[name].detach())
+        try:
+            changed = after.differences(reading.take(after.list_text, self._roots))
+        finally:
+            places.undo(second)
+        if changed:
+            lines = {write.line for write in self._writes}
+            raise UsageError(
+                f"{self.who} changes {', '.join(changed[:4])} at every call ({min(lines)}), which "
+                f"a graph can't do; keep that outside {self.who}, or in a tensor that it changes in "
+                f"place. If it can't affect what the GPU computes, say so with vouch=[{changed[0]!r}]"
+            )
+
+    def start_filled(self) -> bool:
+        """For a call that fills its caches from the host, which a graph can't. If what it puts there
+        is pure, the graph can be that of the call after it, with the caches as constants. Returns
+        whether that is so; verification then shows that the two calls do the same."""
+        once = [t for name, t in self._first.items() if name not in self._assigned_again]
+        if not self.changes_key or not all(map(self.origins.is_pure, once)):
+            return False
+        if self.origins.has_read_data:
+            return False
+        self.reset()
+        self._conclude(self._writes)
+        self._starts_filled = True
+        return True
+
+    def assigned(self) -> Tensors:
+        """The GPU tensors that the last call has assigned. It must have had the same effects."""
+        tensors: Tensors = {}
+        if self._is_watching:
+            return tensors
+        for (path, write), effect in zip(self._places, self.effects, strict=True):
+            try:
+                now, made = _effects.encode(path, write.place, write.place.get(), self.reading)
+            except values.UnstorableError:
+                now, made = [], {}
+            if repr(now) != repr(effect):
+                raise UsageError(
+                    f"{write.line} assigns {_effects.name_of(path, write.place.key)} a value that "
+                    "differs from call to call, which a graph can't do; assign a tensor on the GPU"
+                )
+            tensors |= made
+        return tensors
+
+    def drop_samples(self) -> None:
+        """Lets go of the tensors that the warm-up assigned, unless they are to be constants."""
+        self._writes = [write._replace(new=None) for write in self._writes]
+        self._places = [(path, write._replace(new=None)) for path, write in self._places]
+        self._first = self._first if self._starts_filled else {}
+
+    def check_unchanged(self) -> None:
+        """After the last reset: a change that no instruction was seen to make would be lost."""
+        changed = self.reading.differences(reading.take(self.reading.list_text, self._roots))
+        if changed:
+            raise UsageError(
+                f"{self.who} changes {', '.join(changed[:4])} in a way that a graph can't; do that "
+                f"outside {self.who}"
+            )
+
+    def note(self) -> dict[str, Any]:
+        return {"effects": self.effects, "changes_key": self.changes_key}

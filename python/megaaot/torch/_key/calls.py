@@ -1,0 +1,88 @@
+"""What a call of a function reads, where that function has no instructions to watch."""
+
+import os
+import types
+from typing import Any
+
+import torch
+
+from megaaot.torch._key import classes, code, zones
+
+# Python's C modules whose functions depend on their arguments alone. Any other may be the clock or
+# the machine, so a call into it is refused.
+_PURE_MODULES = frozenset(
+    "builtins math cmath operator itertools functools collections abc sre re struct json weakref "
+    "warnings heapq bisect hashlib blake2 md5 sha1 sha2 sha3 sha256 sha512 zlib binascii codecs "
+    "string typing types thread queue contextvars io decimal statistics unicodedata array gc sys "
+    "ctypes pickle random datetime stat ast csv symtable opcode".split()
+)
+_HARMLESS = frozenset(["time.sleep", "posix.fspath", "posix._path_normpath", "posix.close"])
+_IMPURE = frozenset(
+    [
+        *("builtins.input", "datetime.datetime.now", "datetime.datetime.utcnow"),
+        *("datetime.date.today", "datetime.datetime.today", "decimal.getcontext"),
+    ]
+)
+# These read the clock or count the processors only to wait for and start threads.
+THREADING_MODULES = ("threading", "queue", "concurrent.futures")
+# Their answers change from one call to the next.
+_VOLATILE = frozenset(
+    f"torch.cuda.memory.{name}"
+    for name in "memory_allocated max_memory_allocated memory_reserved max_memory_reserved "
+    "memory_stats mem_get_info".split()
+) | {f"torch.cuda.random.{name}" for name in ("initial_seed", "manual_seed", "manual_seed_all")}
+# These are asked again at each lookup, since what they read is in C or in the machine.
+_QUESTIONS = frozenset(
+    [
+        *(f"genericpath.{name}" for name in ("exists", "isfile", "isdir", "getsize")),
+        *(f"pathlib.Path.{name}" for name in ("exists", "is_file", "is_dir")),
+        *(f"torch.cuda.{name}" for name in ("get_device_name", "device_count")),
+        *("torch.get_num_threads", "posix.getcwd", "posix.cpu_count"),
+        *(
+            f"torch.distributed.distributed_c10d.{name}"
+            for name in ("is_initialized", "get_rank", "get_world_size", "get_backend")
+        ),
+    ]
+)
+# They look at their arguments' classes or identities, and at nothing in them.
+SHALLOW = (isinstance, issubclass, type, id, callable, super, types.MethodType, eval, exec, print)
+OPENERS = (open, os.open)
+
+
+def name_of(function: Any) -> str:
+    """Such as "time.time". Python's C modules go without the underscore that some begin with."""
+    if type(function) is types.FunctionType:
+        return code.label_of(function)
+    if issubclass(type(function), type):
+        return classes.label(function).lstrip("_")
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    home = getattr(function, "__module__", None)
+    if home is None and owner is not None:
+        kind = owner if issubclass(type(owner), type) else type(owner)
+        home = classes.label(classes.native_base(kind) or kind)
+    return f"{home}.{getattr(function, '__name__', '')}".lstrip("_")
+
+
+def is_question(name: str) -> bool:
+    return name in _QUESTIONS
+
+
+def is_volatile(name: str) -> bool:
+    return name in _VOLATILE or name == f"{torch.random.__name__}.initial_seed"
+
+
+def is_standard(name: str) -> bool:
+    package = name.partition(".")[0]
+    return zones.Zone.STANDARD in (zones.of_module(package), zones.of_module(f"_{package}"))
+
+
+def is_pure(name: str) -> bool:
+    """For one of Python's own C functions."""
+    return name in _HARMLESS or (name.partition(".")[0] in _PURE_MODULES and name not in _IMPURE)
+
+
+def writes_file(function: Any, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    mode = args[1] if len(args) > 1 else kwargs.get("mode", kwargs.get("flags", "r"))
+    if function is os.open:
+        return bool(mode & (os.O_WRONLY | os.O_RDWR))
+    return any(letter in str(mode) for letter in "wax+")

@@ -1,0 +1,88 @@
+"""Names and digests of code that are the same in every process."""
+
+import dis
+import functools
+import hashlib
+from collections.abc import Container, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from megaaot.torch._key import zones
+
+_PADDING = frozenset(["NOP", "EXTENDED_ARG", "NOT_TAKEN", "RESUME", "CACHE"])
+_JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
+
+
+def digest(data: bytes | str) -> str:
+    raw = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    return hashlib.blake2b(raw, digest_size=8).hexdigest()
+
+
+def module_name(name: object) -> str:
+    """A spawned process has the main script under another name."""
+    return "__main__" if name == "__mp_main__" else str(name)
+
+
+def label(code: CodeType, home: dict[str, Any]) -> str:
+    """`home` is the code's globals. Lambdas, and before Python 3.11 methods, can share a label."""
+    name = getattr(code, "co_qualname", code.co_name).replace(".<locals>", "")
+    return f"{module_name(home.get('__name__'))}.{name}"
+
+
+def label_of(function: FunctionType) -> str:
+    return label(function.__code__, function.__globals__)
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The functions, classes and comprehensions that the code itself defines."""
+    return (one for one in code.co_consts if isinstance(one, CodeType))
+
+
+def _constant_text(value: Any) -> str:
+    if isinstance(value, CodeType):
+        return value.co_name
+    if isinstance(value, tuple | frozenset):
+        texts = list(map(_constant_text, value))
+        return f"({','.join(texts if isinstance(value, tuple) else sorted(texts))})"
+    return repr(value)
+
+
+def _instructions_text(code: CodeType) -> str:
+    """Spells out constants and counts jumps in instructions, so that a docstring or a line break,
+    which renumber the first and pad the second, change nothing."""
+    bytecode, numbers, kept = dis.Bytecode(code), {}, []  # type: ignore[var-annotated]
+    for one in bytecode:
+        numbers[one.offset] = len(kept)
+        if one.opname not in _PADDING:
+            kept.append(one)
+    lines = []
+    for one in kept:
+        if one.opcode in dis.hasconst:
+            argument = _constant_text(code.co_consts[one.arg or 0])
+        else:
+            argument = str(numbers[one.argval] if one.opcode in _JUMPS else (one.arg, one.argval))
+        lines.append(f"{one.opname} {argument}")
+    for entry in getattr(bytecode, "exception_entries", ()):
+        lines.append(str([numbers.get(at) for at in (entry.start, entry.end, entry.target)]))
+    return "\n".join(lines)
+
+
+@functools.cache
+def _own_text(code: CodeType) -> str:
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    # The flags for *args and **kwargs.
+    signature = f"{counts} {code.co_flags & 0xC} {code.co_varnames}"
+    if zones.of_file(code.co_filename) is zones.Zone.FOREIGN:
+        return digest(f"{signature} {_instructions_text(code)}")
+    # Nobody reformats PyTorch, and its bytes are a hundred times quicker to read.
+    return digest(f"{signature} {code.co_code!r} {code.co_names} {_constant_text(code.co_consts)}")
+
+
+def code_digest(code: CodeType, home: dict[str, Any], ran: Container[str] | None) -> str:
+    """Of the code, and of what is nested in it and is in `ran`. None stands for all."""
+    inner = [
+        code_digest(one, home, ran)
+        for one in nested(code)
+        if ran is None or label(one, home) in ran
+    ]
+    return digest(f"{_own_text(code)} {inner}") if inner else _own_text(code)

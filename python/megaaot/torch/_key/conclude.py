@@ -1,0 +1,298 @@
+"""Turns the notes of watched calls into a read list, or into a refusal.
+
+The list is right only if the walk, following it, reaches everything that the calls used. So the
+walk is made here, and what it leaves out is either searched for or refused.
+"""
+
+import collections
+import contextlib
+import gc
+import sys
+import types
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from megaaot._errors import UsageError
+from megaaot.torch import _tensors
+from megaaot.torch._key import binaries, classes, code, dynamo, natives, reading, values, zones
+from megaaot.torch._key.places import Write
+from megaaot.torch._key.observe import Observer
+from megaaot.torch._key.read_list import ReadList
+from megaaot.torch._key.walk import is_vouched
+from megaaot.torch._key.watch import ABSENT
+from megaaot.torch._key.zones import Zone
+from megaaot.torch._trees import field_name
+
+_SEARCHED_MAX, _TRAIL_MAX = 300_000, 8
+_OWN_OPERATORS = ("aten", "prim", "prims", "profiler", "inductor", "c10d", "_c10d_functional")
+
+Target = int | str  # an object's id, or a function's label
+
+
+def refusal(text: str, name: str) -> UsageError:
+    return UsageError(
+        f"{text}. Do that outside the step, and pass in what it needs as an argument. If it can't "
+        f"affect what the GPU computes, say so with vouch=[{name!r}]"
+    )
+
+
+def _label_of_cached(function: Any) -> str:
+    inner = getattr(function, "__wrapped__", function)
+    return code.label_of(inner) if type(inner) is types.FunctionType else str(inner.__name__)
+
+
+def _needs_path(value: Any) -> bool:
+    is_named = callable(value) and values.name_of(value)
+    return not is_named and not isinstance(value, (*natives.SELF_EVIDENT, tuple))
+
+
+def _must_be_reached(value: Any) -> bool:
+    """Code, and what never changes, are accounted for in other ways."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        # A graph can't use one on the GPU that is outside the arena, and is refused for that.
+        return not _tensors.on_gpu(value) and not value.is_meta
+    if issubclass(kind, type | types.FunctionType | types.ModuleType | tuple | frozenset):
+        return False
+    if issubclass(kind, (*natives.SELF_EVIDENT, *natives.INERT, *natives.BUILTINS)):
+        return False
+    is_machinery = zones.of_class(kind) is Zone.MACHINERY or kind is natives.CACHED_FUNCTION
+    return not is_machinery and natives.parts(value) is None
+
+
+def _behind(objects: list[Any]) -> set[Target]:
+    """All that these hold, short of modules and classes."""
+    found: set[Target] = set()
+    waiting = list(objects)
+    while waiting and len(found) < _SEARCHED_MAX:
+        one = waiting.pop()
+        if id(one) in found or isinstance(one, types.ModuleType | type):
+            continue
+        found.add(id(one))
+        if type(one) is types.FunctionType:
+            found.add(code.label_of(one))
+            waiting += one.__closure__ or ()
+        else:
+            waiting += gc.get_referents(one)
+        if type(one) is types.GeneratorType and one.gi_frame is not None:
+            found.add(code.label(one.gi_code, one.gi_frame.f_globals))
+    return found
+
+
+class _Conclusion:
+    def __init__(self, observer: Observer, writes: list[Write]) -> None:
+        self._observer, self._writes = observer, writes
+        self._notes, self._reads = observer.notes, observer.notes.reads
+
+    def reach_all(self) -> None:
+        """Each of these can show the walk more, so it is made again until none does."""
+        while True:
+            before = self._progress()
+            self._walk()
+            self._note_kernels()
+            self._note_questions()
+            self._note_replaced()
+            if self._progress() == before:
+                self._find_hidden()
+            if self._progress() == before:
+                return
+
+    def _progress(self) -> object:
+        return self._reads.to_json(), sum(keys is None for keys in self._notes.dict_keys.values())
+
+    def _walk(self) -> None:
+        self._reads.keys.clear()
+        self._walker = reading.new_walker(self._reads, self._observer.roots)
+        self._walker.choose_keys, self._walker.on_attribute = self._choose_keys, self._on_attribute
+        reading.walk(self._walker, self._observer.roots)
+        self._paths = reading.paths_of(self._walker.objects)
+
+    def _choose_keys(self, path: str, holder: dict[Any, Any]) -> None:
+        if (keys := self._notes.dict_keys.get(id(holder))) is not None:
+            self._reads.keys[path] = keys
+
+    def _on_attribute(self, name: Any, value: Any) -> None:
+        """Compiled code is used again for other objects, with no trace of the keys that it reads
+        there. So a dict beneath an attribute that Dynamo read counts whole, unless all share it."""
+        waiting, seen = [value] if name in self._notes.traced else [], set()
+        while waiting:
+            one = waiting.pop()
+            if (
+                isinstance(one, dict | list | tuple)
+                and id(one) not in seen
+                and one is not sys.modules
+            ):
+                seen.add(id(one))
+                if id(one) in self._notes.dict_keys and id(one) not in self._notes.shared:
+                    self._notes.dict_keys[id(one)] = None
+                waiting += dict.values(one) if isinstance(one, dict) else one
+
+    def _note_kernels(self) -> None:
+        for one in self._walker.objects.values():
+            if classes.label(type(one)).startswith("triton.") and hasattr(one, "src"):
+                source = vars(one).get("fn")
+                is_function = type(source) is types.FunctionType
+                if is_function and zones.of_file(source.__code__.co_filename) is not Zone.MACHINERY:
+                    dynamo.note_source(source, self._notes)
+
+    def _note_questions(self) -> None:
+        def known(value: Any) -> Any:
+            is_named = callable(value) and values.name_of(value)
+            is_known = id(value) in self._paths and not is_named
+            return ["object", self._paths[id(value)]] if is_known else None
+
+        questions = self._observer.interpreter.questions
+        for key, question in list(questions.items()):
+            given = (question.function, *question.args, *question.kwargs.values())
+            if all(id(one) in self._paths for one in filter(_needs_path, given)):
+                with contextlib.suppress(values.UnstorableError):
+                    tree = [values.encode(part, known) for part in question[:3]]
+                    self._reads.questions += [] if tree in self._reads.questions else [tree]
+                    del questions[key]
+
+    def _note_replaced(self) -> None:
+        for write in self._writes:
+            holder, how, key = write.place
+            has_tensor = any(map(torch.is_tensor, _pytree.tree_leaves(write.new)))
+            if id(holder) in self._paths and how != "contents" and has_tensor:
+                suffix = "" if how == "cell" else f".{field_name(key)}"
+                self._reads.replaced.add(self._paths[id(holder)] + suffix)
+
+    def _hidden(self) -> set[Target]:
+        """What the calls used, and the walk didn't reach."""
+        notes, functions = self._notes, self._observer.functions
+        hidden: set[Target] = {
+            number
+            for number, use in notes.used.items()
+            if use.is_foreign and _must_be_reached(use.value)
+        }
+        for number, kind in notes.kinds.items():
+            if number in notes.old and zones.of_class(kind) in (Zone.FOREIGN, Zone.PYTORCH):
+                hidden |= {number} if classes.can_change(kind) else set()
+        hidden -= self._paths.keys() | notes.journal.owners.keys()
+        hidden |= {label for label, ran in functions.items() if self._zone(label) is Zone.FOREIGN}
+        # A function that the call makes is in the code of the one that makes it, and so is the text
+        # that `eval` is given.
+        waiting = [ran[:2] for ran in functions.values() if ran.body.co_name == "<module>"]
+        reached = (one for one in self._walker.objects.values() if type(one) is types.FunctionType)
+        waiting += [(one.__code__, one.__globals__) for one in reached]
+        while waiting:
+            body, home = waiting.pop()
+            if code.label(body, home) in self._reads.ran:
+                hidden.discard(code.label(body, home))
+                waiting += [(inner, home) for inner in code.nested(body)]
+        return hidden - _behind(self._walker.vouched_objects)
+
+    def _zone(self, label: str) -> Zone:
+        return zones.of_code(*self._observer.functions[label][:2])
+
+    def _is_fatal(self, target: Target) -> bool:
+        """A class is judged by those of its members that ran."""
+        return target not in self._notes.kinds
+
+    def _named_trail(self, target: Target) -> list[Any] | None:
+        """For a class, or a function that is called by its name and not through a variable."""
+        name: list[str] | None = None
+        if isinstance(target, str):
+            body, home, is_compilers = self._observer.functions[target]
+            if is_compilers:
+                name = [str(home.get("__name__")), getattr(body, "co_qualname", body.co_name)]
+        elif target in self._notes.kinds:
+            name = values.name_of(self._notes.kinds[target])
+        if name is None or "<" in name[1] or name[0] not in sys.modules:
+            return None
+        return [f"module {code.module_name(name[0])}", *(f".{part}" for part in name[1].split("."))]
+
+    def _find_hidden(self) -> None:
+        """C or a compiler fetched these, so they are looked for beneath what has been reached."""
+        hidden, trails = self._hidden(), self._reads.trails
+        count, objects = len(trails), self._walker.objects
+        skipped = set(map(id, self._walker.vouched_objects))
+        waiting = collections.deque(
+            ([p], one) for p, one in objects.items() if id(one) not in skipped
+        )
+        seen = set(self._paths)
+        while waiting and len(seen) < _SEARCHED_MAX and any(map(self._is_fatal, hidden)):
+            trail, holder = waiting.popleft()
+            if isinstance(holder, types.ModuleType) or len(trail) > _TRAIL_MAX:
+                continue
+            for step, one in reading.neighbours(holder):
+                if id(one) in seen or type(one) in natives.SCALARS:
+                    continue
+                seen.add(id(one))
+                target = code.label_of(one) if type(one) is types.FunctionType else id(one)
+                if target in hidden and [*trail, step] not in trails:
+                    trails.append([*trail, step])
+                    hidden.discard(target)
+                else:
+                    waiting.append(([*trail, step], one))
+            # The walk may reach the rest through what has been found.
+            if len(trails) > count:
+                return
+        if len(trails) == count:
+            named = filter(None, map(self._named_trail, hidden))
+            trails += sorted(trail for trail in named if trail not in trails)
+
+    def check(self) -> None:
+        notes, found = self._notes, dict(self._notes.refusals)
+        for problem in self._walker.problems:
+            if problem.value is ABSENT:
+                raise UsageError(problem.text)
+            if (use := notes.used.get(id(problem.value))) is not None:
+                kind = type(problem.value).__qualname__
+                found[problem.path] = f"{use.line} uses {problem.path} ({kind}), {problem.text}"
+        for number, kept in notes.kept.items():
+            if number in self._paths and kept.has_changed():
+                path = self._paths[number]
+                found[path] = f"{notes.used[number].line} changes {path}, which a graph can't do"
+        found |= dict(
+            map(self._hidden_refusal, sorted(filter(self._is_fatal, self._hidden()), key=str))
+        )
+        for label, line in self._unasked().items():
+            found[label] = f"{line} gets a result of {label} that megaaot can't ask for again"
+        for name, text in found.items():
+            if not is_vouched(name, self._observer.roots.vouched):
+                raise refusal(text, name)
+
+    def _hidden_refusal(self, target: Target) -> tuple[str, str]:
+        why = "which only C code holds, so megaaot can't find it again"
+        if isinstance(target, int):
+            use = self._notes.used[target]
+            name = classes.label(type(use.value))
+            return name, f"{use.line} uses a {name}, {why}"
+        body = self._observer.functions[target].body
+        return target, (
+            f"{body.co_filename}:{body.co_firstlineno}: the step runs {target}, {why} (an "
+            "operator's kernel is found if it is registered after megaaot.torch is imported)"
+        )
+
+    def _unasked(self) -> dict[str, str]:
+        """The cached functions whose results were used, neither asked for nor seen to be made."""
+        interpreter = self._observer.interpreter
+        found = {k: line for k, line in interpreter.unanswered.items() if k not in self._reads.ran}
+        found |= {
+            _label_of_cached(one.function): one.line for one in interpreter.questions.values()
+        }
+        for one in self._walker.objects.values():
+            if type(one) is natives.CACHED_FUNCTION and id(one) not in interpreter.called_caches:
+                before = self._observer.cache_calls.get(id(one), sys.maxsize)
+                is_foreign = zones.of_module(str(one.__module__)) is Zone.FOREIGN
+                if is_foreign and sum(one.cache_info()[:2]) > before:
+                    found.setdefault(_label_of_cached(one), "the step")
+        return found
+
+
+def read_list(observer: Observer, writes: list[Write]) -> ReadList:
+    """The calls' writes must have been undone. `writes` are those that a launch is to repeat."""
+    observer.add_earlier_traces()
+    reads = observer.notes.reads
+    reads.operators = {one for one in reads.operators if one.split("::")[0] not in _OWN_OPERATORS}
+    reads.binaries |= binaries.suppliers(reads.operators, observer.interpreter.extensions)
+    # PyTorch imports its parts as they are needed, and recording needs more of them than a hit.
+    reads.imports |= {name for name in reads.modules if name.startswith("torch.")}
+    conclusion = _Conclusion(observer, writes)
+    conclusion.reach_all()
+    conclusion.check()
+    return ReadList.from_json(reads.to_json())

@@ -1,0 +1,335 @@
+"""What each instruction reads and writes, given its operands. It serves for running code and for
+code that Dynamo traces alike.
+
+An instruction that isn't known here is taken to use all of its operands, which is always safe.
+"""
+
+import builtins
+import contextvars
+import functools
+import importlib.util
+import operator
+import os
+import re
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from megaaot.torch._key import binaries, calls, classes, code, natives, zones
+from megaaot.torch._key.notes import UNKNOWN, Notes, Site, Typed
+from megaaot.torch._key.places import Place
+from megaaot.torch._key.read_list import EVERY
+from megaaot.torch._key.stack import EMPTY, Instruction
+from megaaot.torch._key.zones import Zone
+
+# Gives that many operands, with the top of the stack last.
+Operands = Callable[[int], list[Any]]
+
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+CELL_USES = ("LOAD_DEREF", "LOAD_CLASSDEREF", "STORE_DEREF", "DELETE_DEREF")
+# These only move references about.
+_IDLE = (
+    *("LOAD_", "STORE_FAST", "STORE_NAME", "DELETE_FAST", "POP_TOP", "POP_ITER", "POP_BLOCK"),
+    *("COPY", "SWAP", "ROT_", "DUP_", "RETURN_", "YIELD_", "IS_OP", "JUMP_FORWARD", "JUMP_BACK"),
+    *("JUMP_ABSOLUTE", "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "MAP_ADD"),
+    *("LIST_APPEND", "MAKE_", "SET_FUNCTION_", "PUSH_", "NOP", "NOT_TAKEN", "RESUME", "KW_NAMES"),
+    *(
+        "PRECALL",
+        "END_",
+        "POP_EXCEPT",
+        "RERAISE",
+        "RAISE_",
+        "CHECK_E",
+        "SETUP_FINALLY",
+        "GEN_START",
+    ),
+    *("WITH_EXCEPT_", "CLEANUP_", "CALL_INTRINSIC", "EXTENDED_ARG", "JUMP_IF_NOT_EXC"),
+)
+_PUSH_NOTHING = ("POP_JUMP", "JUMP_IF", "LIST_EXTEND", "DICT_", "SET_", "STORE_", "DELETE_")
+_SUBSCRIPT = 26  # Python 3.14's BINARY_OP for it
+_ATTRIBUTE_CALLS = {
+    "getattr": "read",
+    "hasattr": "read",
+    "__getattribute__": "read",
+    "setattr": "write",
+    "__setattr__": "write",
+    "delattr": "delete",
+    "__delattr__": "delete",
+}
+# They read attributes that no instruction names.
+_READ_EVERYTHING = ("dir", "__reduce_ex__", "__reduce__", "__getstate__", "dumps", "dump")
+_WORD = re.compile(r"\w+")
+
+
+def matters(instruction: Instruction) -> bool:
+    name = instruction.name
+    if name in (*_ATTRIBUTE_READS, *_GLOBAL_READS, *CELL_USES, "LOAD_SPECIAL"):
+        return True
+    return not name.startswith(_IDLE) and not name.endswith("_NONE")
+
+
+class Question(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    line: str
+
+
+class Interpreter:
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
+        self.questions: dict[Any, Question] = {}
+        self.answered: set[types.CodeType] = set()  # the code behind the last question
+        # Cached functions whose arguments can't be stored, so that they have to be seen to run.
+        self.unanswered: dict[str, str] = {}
+        self.called_caches: set[int] = set()
+        self.extensions: set[str] = set()
+
+    def run(self, one: Instruction, operands: Operands, site: Site) -> None:
+        notes, name = self._notes, one.name
+        if name in _ATTRIBUTE_READS:
+            self._read_attribute(operands(1)[0], one.argument, site)
+        elif name in _GLOBAL_READS:
+            self.read_global(one.argument, site)
+        elif name.startswith("CALL"):
+            self._call(one, operands(1 - one.effect), site)
+        elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and one.number == _SUBSCRIPT):
+            notes.item(*operands(2), site)  # type: ignore[call-arg]
+        elif name == "CONTAINS_OP":
+            notes.item(*operands(2)[::-1], site)  # type: ignore[call-arg]
+        elif name in ("STORE_ATTR", "DELETE_ATTR"):
+            self._attribute(
+                name[:1] == "S" and "write" or "delete", operands(1)[0], one.argument, site
+            )
+        elif name in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+            if name == "DELETE_SUBSCR":
+                notes.item(*operands(2), site)  # type: ignore[call-arg]
+            notes.assign_item(*operands(2), site)  # type: ignore[call-arg]
+        elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            self._assign_global(one.argument, site)
+        elif name == "IMPORT_NAME":
+            self._import(one.argument, *operands(2), site)  # type: ignore[call-arg]
+        elif name not in CELL_USES:
+            count = -one.effect if name.startswith(_PUSH_NOTHING) else 1 - one.effect
+            notes.use(operands(max(count, 1)), site)
+
+    def cell(self, one: Instruction, cell: types.CellType, site: Site) -> None:
+        if self._notes.touch(cell, site) and not one.name.startswith("LOAD"):
+            self._notes.save(Place(cell, "cell"), site)
+
+    def _read_attribute(self, owner: Any, name: str, site: Site) -> None:
+        self._notes.attribute(owner, name, site)
+        if classes.can_change(type(owner)) and site.frame is not None:
+            member = Place(type(owner), "attribute", name).get()
+            if type(member) is property and type(member.fget) is natives.CACHED_FUNCTION:
+                self._cached_call(member.fget, [owner], {}, site)
+
+    def _module_of(self, site: Site) -> Any:
+        module = sys.modules.get(site.home.get("__name__", ""))
+        return module if getattr(module, "__dict__", None) is site.home else None
+
+    def read_global(self, name: str, site: Site) -> None:
+        if site.zone not in (Zone.FOREIGN, Zone.PYTORCH):
+            return
+        module = self._module_of(site)
+        place = (
+            Place(site.home, "item", name) if module is None else Place(module, "attribute", name)
+        )
+        if not self._notes.journal.has_changed(place):
+            self._notes.module_read(site.home, name, site)
+        if name not in site.home:
+            self._notes.reads.modules["builtins"].add(name)
+
+    def _assign_global(self, name: str, site: Site) -> None:
+        if site.zone is Zone.STANDARD:
+            return
+        if (module := self._module_of(site)) is not None:
+            self._notes.assign_attribute(module, name, site)
+        else:
+            self.read_global(name, site)
+            self._notes.save(Place(site.home, "item", name), site)
+
+    def _import(self, name: str, level: Any, taken: Any, site: Site) -> None:
+        if site.zone in (Zone.FOREIGN, Zone.PYTORCH) and type(level) is int:
+            package = site.home.get("__package__")
+            full = importlib.util.resolve_name("." * level + name, package) if package else name
+            self._notes.reads.imports.add(full)
+            # Whether the import succeeds may choose a path.
+            self._notes.reads.modules[full].update()
+
+    def _attribute(self, action: str, owner: Any, name: Any, site: Site) -> None:
+        if not issubclass(type(name), str):
+            name = EVERY
+        if action != "write":
+            self._read_attribute(owner, name, site)
+        if action != "read":
+            self._notes.assign_attribute(owner, name, site)
+
+    def _call(self, one: Instruction, slots: list[Any], site: Site) -> None:
+        function, *args = [slot for slot in slots if slot is not EMPTY]
+        keywords = args.pop() if one.name.endswith("_KW") else one.keywords
+        kwargs: dict[str, Any] = {}
+        if one.name == "CALL_FUNCTION_EX":
+            packed, args = args, []
+            self._notes.use([part for part in packed if id(part) in self._notes.old], site)
+            args = list(packed[0]) if type(packed[0]) in (tuple, list) else [UNKNOWN]
+            kwargs = dict(packed[1]) if len(packed) > 1 and type(packed[1]) is dict else {}
+        elif type(keywords) is tuple and keywords:
+            kwargs = dict(zip(keywords, args[-len(keywords) :], strict=False))
+            args = args[: -len(keywords)]
+        self.call(function, args, kwargs, site)
+
+    def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], site: Site) -> None:
+        notes, kind = self._notes, type(function)
+        if function is UNKNOWN or kind is Typed:
+            # Dynamo goes through a Python function's instructions, and not through a builtin's.
+            if function is UNKNOWN or function.kind is not types.FunctionType:
+                notes.use([one for one in (*args, *kwargs.values()) if isinstance(one, dict)], site)
+        elif kind is types.MethodType:
+            self.call(function.__func__, [function.__self__, *args], kwargs, site)
+        elif kind is functools.partial:
+            notes.touch(function, site)
+            self.call(function.func, [*function.args, *args], function.keywords | kwargs, site)
+        elif kind is natives.CACHED_FUNCTION:
+            self._cached_call(function, args, kwargs, site)
+        elif kind is types.FunctionType:
+            self._python_call(function, args, kwargs, site)
+        elif kind in natives.BUILTINS:
+            parts = natives.parts(function)
+            self._native_call(function, [parts["of"], *args] if parts else args, kwargs, site)
+        elif issubclass(kind, type):
+            notes.attribute(function, "__init__", site)
+            notes.attribute(function, "__new__", site)
+            if type(function.__init__) is not types.FunctionType:
+                self._native_call(function, args, kwargs, site)
+            elif zones.of_class(function) is Zone.MACHINERY:
+                notes.use([args, kwargs], site)
+        else:
+            self._object_call(function, args, kwargs, site)
+
+    def _object_call(self, function: Any, args: list[Any], kwargs: Any, site: Site) -> None:
+        notes, kind = self._notes, type(function)
+        notes.use(function, site)
+        if kind in (operator.attrgetter, operator.methodcaller):
+            self._words(natives.parts(function)["of"], site)  # type: ignore[index]
+        if zones.of_class(kind) is Zone.MACHINERY or classes.native_base(kind):
+            notes.use([args, kwargs], site)
+        if classes.label(kind).startswith("ctypes."):
+            self.extensions.add(binaries.at_address(function))
+
+    def _python_call(self, function: Any, args: list[Any], kwargs: Any, site: Site) -> None:
+        notes, name = self._notes, calls.name_of(function)
+        if calls.is_question(name) and self._ask(function, args, kwargs, site):
+            return
+        if calls.is_volatile(name) and site.zone is Zone.FOREIGN:
+            notes.refuse(name, site, f"calls {name}, whose answer a graph can't follow")
+        if zones.of_code(function.__code__, function.__globals__) is Zone.MACHINERY:
+            notes.use([args, kwargs], site)
+            # Dynamo's code makes a step's assignments through helpers of its own.
+            is_assignment = "setattr" in function.__name__ and len(args) == 3
+            if is_assignment and type(args[1]) is str:
+                notes.assign_attribute(args[0], args[1], site)
+
+    def _is_storable(self, value: Any) -> bool:
+        if type(value) in (tuple, torch.Size):
+            return all(map(self._is_storable, value))
+        is_plain = issubclass(type(value), (*natives.SCALARS, torch.dtype, torch.device))
+        return is_plain or (id(value) in self._notes.old and not isinstance(value, torch.Tensor))
+
+    def _ask(self, function: Any, args: list[Any], kwargs: dict[str, Any], site: Site) -> bool:
+        """Whether a lookup can make the same call. If so its result is read, and not its code."""
+        given = (*args, *kwargs.values())
+        if not self._is_storable(given):
+            return False
+        identities = [
+            repr(one) if type(one) in (*natives.SCALARS, tuple) else id(one) for one in given
+        ]
+        key = id(function), *kwargs, *identities
+        if key not in self.questions:
+            self.questions[key] = Question(function, tuple(args), kwargs, site.line())
+        inner = function.__wrapped__ if type(function) is natives.CACHED_FUNCTION else function
+        self.answered = {inner.__code__} if type(inner) is types.FunctionType else set()
+        return True
+
+    def _cached_call(self, function: Any, args: list[Any], kwargs: Any, site: Site) -> None:
+        self.called_caches.add(id(function))
+        inner = function.__wrapped__
+        if site.frame is None or type(inner) is not types.FunctionType:
+            self.call(inner, args, kwargs, site)
+        elif zones.of_code(inner.__code__, inner.__globals__) is Zone.FOREIGN:
+            if id(function) not in self._notes.old or not self._ask(function, args, kwargs, site):
+                self.answered = set()
+                self.unanswered.setdefault(code.label_of(inner), site.line())
+        else:
+            # Python's and PyTorch's own caches hold only what would be worked out again.
+            self.answered = {inner.__code__}
+
+    def _words(self, values: Any, site: Site) -> None:
+        """Each word in these strings may be the name of any object's attribute."""
+        for value in values:
+            if type(value) in (list, tuple):
+                self._words(value, site)
+            for word in _WORD.findall(value) if type(value) is str else ():
+                self._notes.attribute(UNKNOWN, word, site)
+
+    def _native_call(self, function: Any, args: list[Any], kwargs: Any, site: Site) -> None:
+        notes, name, word = self._notes, calls.name_of(function), function.__name__
+        first = args[0] if args else None
+        if any(function is one for one in calls.SHALLOW):
+            return
+        if word in _ATTRIBUTE_CALLS and len(args) > 1:
+            self._attribute(_ATTRIBUTE_CALLS[word], first, args[1], site)
+        elif function is builtins.vars and args:
+            notes.attribute(first, "__dict__", site)
+        elif function is builtins.globals:
+            notes.journal.owners.update({id(site.home): m for m in [self._module_of(site)] if m})
+            notes.reads.modules[code.module_name(site.home.get("__name__"))].add(
+                "__name__" if self._module_of(site) else EVERY
+            )
+        elif word in ("get", "__getitem__", "__contains__") and issubclass(type(first), dict):
+            notes.item(first, args[1] if len(args) > 1 else UNKNOWN, site)
+        elif type(first) is contextvars.ContextVar:
+            notes.context_variable(first, site)
+        elif any(function is one for one in calls.OPENERS):
+            self._open(function, args, kwargs, site)
+        elif issubclass(type(first), torch.Generator) and word in ("get_state", "set_state"):
+            notes.used.pop(id(first), None)
+        elif not (calls.is_question(name) and self._ask(function, args, kwargs, site)):
+            self._other_native_call(function, name, args, kwargs, site)
+
+    def _other_native_call(
+        self, function: Any, name: str, args: list[Any], kwargs: Any, site: Site
+    ) -> None:
+        notes, word, given = self._notes, function.__name__, [*args, *kwargs.values()]
+        is_standard = calls.is_standard(name)
+        home = str(site.home.get("__name__"))
+        if is_standard and not calls.is_pure(name) and not home.startswith(calls.THREADING_MODULES):
+            name = name.replace("posix.", "os.")
+            notes.refuse(name, site, f"calls {name}, whose answer a graph can't follow")
+        if name == "random.Random.seed" and args[1:] in ([], [None]):
+            notes.refuse("random.Random", site, "makes a generator of random numbers with no seed")
+        is_getter = function is operator.attrgetter or function is operator.methodcaller
+        if is_getter or any(one is getattr or one is hasattr for one in given):
+            self._words(given, site)
+        if word in ("format", "format_map") and type(args[0] if args else None) is str:
+            self._words(re.findall(r"\{[^}.]*\.([\w.]+)", args[0]), site)
+        if file := binaries.of_module(getattr(function, "__module__", None)):
+            self.extensions.add(file)
+        is_foreign = not is_standard and not name.startswith("torch")
+        notes.use(given, site, is_foreign or word in _READ_EVERYTHING)
+
+    def _open(self, function: Any, args: list[Any], kwargs: Any, site: Site) -> None:
+        path = args[0] if args else kwargs.get("file", kwargs.get("path"))
+        if not isinstance(path, str | bytes | os.PathLike):
+            return
+        name = os.fsdecode(path)
+        if calls.writes_file(function, args, kwargs):
+            self._notes.refuse(f"file:{name}", site, f"writes to {name}, which a graph can't do")
+        elif os.path.exists(name) and (not os.path.isfile(name) or name.startswith("/proc/")):
+            self._notes.refuse(f"file:{name}", site, f"reads {name}, which is not a plain file")
+        else:
+            self._notes.reads.files.add(name)

@@ -1,0 +1,323 @@
+"""Notes of what a call reads and writes, in terms of the objects themselves."""
+
+import collections
+import contextvars
+import gc
+import linecache
+import os
+import sys
+import types
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from itertools import filterfalse
+from typing import Any, NamedTuple
+
+import torch
+
+from megaaot.torch import _rates
+from megaaot.torch._key import classes, code, natives, zones
+from megaaot.torch._key.journal import Journal, Kept
+from megaaot.torch._key.places import Place
+from megaaot.torch._key.read_list import EVERY, ReadList
+from megaaot.torch._key.training import operator_name
+from megaaot.torch._key.walk import CONTAINERS, key_name
+from megaaot.torch._key.watch import ABSENT
+from megaaot.torch._key.zones import Zone
+
+UNKNOWN: Any = object()  # an operand that Dynamo has no object for
+_MUTABLE = (dict, list, set, collections.deque)
+_UNCHANGING = natives.SCALARS | {types.CodeType}
+_FROZEN_BY_PYTHON = 10_000
+_ENVIRONMENT = vars(os.environ)["_data"]
+
+
+class Typed(NamedTuple):
+    """An operand of which Dynamo knows only the class."""
+
+    kind: type
+
+
+@dataclass
+class Site:
+    """Where an instruction is."""
+
+    code: types.CodeType
+    home: dict[str, Any]  # its globals
+    zone: Zone
+    frame: types.FrameType | None = None  # None if Dynamo is tracing it, and it doesn't run
+    line_number: int = 0
+
+    def line(self) -> str:
+        """That of the nearest code which is neither Python's nor PyTorch's."""
+        body, home, number = self.code, self.home, self.line_number
+        frame, first = self.frame, self.frame
+        while frame and zones.of_code(frame.f_code, frame.f_globals) is not Zone.FOREIGN:
+            frame = frame.f_back
+        if frame := frame or first:
+            body, home, number = frame.f_code, frame.f_globals, frame.f_lineno or 0
+        source = linecache.getline(body.co_filename, number).strip()
+        shown = f"`{source}`" if source else code.label(body, home)
+        return f"{body.co_filename}:{number}: {shown}"
+
+
+class Use(NamedTuple):
+    value: Any
+    line: str
+    is_foreign: bool  # whether by code that is neither Python's nor PyTorch's
+
+
+def existing_objects() -> dict[int, Any]:
+    """Every object that can change, by id. What a call makes for itself is then easy to tell, and
+    is never held, which would keep its activations alive."""
+    objects: dict[int, Any] = {}
+    found = [*gc.get_objects(), sys.modules]
+    # The collector lists no dict of numbers, no object that holds no other, and nothing frozen.
+    # Python freezes a few objects of its own, and only a trainer's freeze needs the slower test.
+    has_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
+    is_listed = (lambda one: id(one) in objects) if has_frozen else gc.is_tracked
+    while found:
+        objects.update(zip(map(id, found), found, strict=True))
+        held = filterfalse(is_listed, gc.get_referents(*found))
+        found = [one for one in held if type(one) not in _UNCHANGING]
+        found = [*{id(one): one for one in found}.values()] if has_frozen else found
+    return objects
+
+
+class Notes:
+    def __init__(self, is_state: Callable[[torch.Tensor], bool]) -> None:
+        self.reads = ReadList()
+        self.journal = Journal()
+        self.old: dict[int, Any] = {}
+        self.is_compiling = False
+        self.kinds: dict[int, type] = {}  # the classes of `reads.classes`
+        self.used: dict[int, Use] = {}  # old objects
+        self.kept: dict[int, Kept] = {}
+        self.dict_keys: dict[int, set[str | int] | None] = {}  # None for one that was used whole
+        self.shared: dict[int, Any] = {}  # the dicts that Dynamo read as globals or from classes
+        self.traced: set[str] = set()  # the names of the attributes that Dynamo read
+        self.refusals: dict[str, str] = {}  # by the name that would vouch for each
+        self._is_state = is_state
+
+    def refuse(self, name: str, site: Site, why: str) -> None:
+        if name not in self.refusals:
+            self.refusals[name] = f"{site.line()} {why}"
+
+    def touch(self, value: Any, site: Site) -> bool:
+        """Whether it was there before the call. If so, the walk has to reach it."""
+        if id(value) not in self.old:
+            return False
+        known, is_foreign = self.used.get(id(value)), site.zone is Zone.FOREIGN
+        if known is None or (is_foreign and not known.is_foreign):
+            self.used[id(value)] = Use(value, site.line(), is_foreign)
+        return True
+
+    def _keep(self, value: Any, site: Site) -> None:
+        if id(value) in self.kept or site.frame is None or self.is_compiling:
+            return
+        if not (isinstance(value, torch.Tensor) and self._is_state(value)):
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                self.kept[id(value)] = Kept(value)
+
+    def module_read(self, home: dict[str, Any], name: str, site: Site) -> None:
+        module = code.module_name(home.get("__name__"))
+        self.reads.modules[module].add(name)
+        if site.frame is None:
+            self.traced.add(name)
+        child = home.get(name)
+        if site.frame is None and isinstance(child, dict):
+            self.shared[id(child)] = child
+        # Whether it has been imported yet is an accident.
+        if type(child) is types.ModuleType and child.__name__ == f"{module}.{name}":
+            self.reads.imports.add(child.__name__)
+
+    def class_read(self, kind: type, name: str) -> None:
+        self.kinds[id(kind)] = kind
+        self.reads.classes[classes.label(kind)].add(name)
+
+    def attribute(self, owner: Any, name: str, site: Site) -> None:
+        if type(owner) is super:
+            owner = super.__getattribute__(owner, "__self__")
+        kind = owner.kind if type(owner) is Typed else type(owner)
+        if site.frame is None:
+            self.traced.add(name)
+        if owner is UNKNOWN:
+            self.reads.anywhere.add(name)
+        elif type(owner) is Typed:
+            self.class_read(kind, name)
+        elif issubclass(kind, types.ModuleType):
+            self._module_attribute(owner, name, site)
+        elif kind not in natives.SCALARS and zones.of_class(kind) is not Zone.MACHINERY:
+            self._object_attribute(owner, name, site)
+        elif issubclass(kind, torch.nn.Module):
+            self.class_read(kind, name)
+
+    def _module_attribute(self, module: Any, name: str, site: Site) -> None:
+        home = classes.attributes(module) or {}
+        if zones.of_class(type(module)) is Zone.MACHINERY:
+            self.reads.compiles |= "_config" in home
+        elif name == "__dict__":
+            self.journal.owners[id(home)] = module
+        elif site.zone in (Zone.FOREIGN, Zone.PYTORCH) or zones.of_module(
+            str(home.get("__name__"))
+        ) in (Zone.FOREIGN, Zone.PYTORCH):
+            if not self.journal.has_changed(Place(module, "attribute", name)):
+                self.module_read(home, name, site)
+                self.touch(module, site)
+
+    def _object_attribute(self, owner: Any, name: str, site: Site) -> None:
+        kind, is_class = type(owner), issubclass(type(owner), type)
+        if name == "__dict__" and not is_class:
+            self.own_dict(owner, site)
+            return
+        is_old = self.touch(owner, site)
+        if is_old and self.journal.has_changed(Place(owner, "attribute", name)):
+            return
+        if kind not in CONTAINERS:
+            self.class_read(kind, name)
+        for base in classes.lineage(kind) if site.frame is None else ():
+            if isinstance(member := classes.members(base).get(name), dict):
+                self.shared[id(member)] = member
+        if is_class:
+            self.class_read(owner, EVERY if name == "__dict__" else name)
+        elif kind is types.FunctionType and name == "__code__":
+            self.reads.ran.add(code.label_of(owner))
+        elif name == "_data" and owner is os.environ and site.code.co_name != "__getitem__":
+            self.refuse("os.environ", site, "changes the environment, or reads all of it")
+        elif issubclass(kind, _MUTABLE):
+            # A method of a subclass, or `get`, is judged when it is called.
+            if name != "get" and type(getattr(kind, name, None)) in natives.BUILTINS:
+                self.use(owner, site)
+        elif is_old and classes.native_base(kind) and not self._is_read_through(owner):
+            self._keep(owner, site)
+
+    def _is_read_through(self, value: Any) -> bool:
+        """Whether the walk goes into it, so that there is no value of its own to keep."""
+        kinds = (*natives.SELF_EVIDENT, *natives.INERT, types.FunctionType, types.ModuleType)
+        kinds += (type, tuple, frozenset, types.SimpleNamespace, *natives.BUILTINS)
+        return issubclass(type(value), kinds) or natives.parts(value) is not None
+
+    def own_dict(self, owner: Any, site: Site) -> dict[str, Any] | None:
+        """What is done to an object's dict is done to its attributes."""
+        own = classes.attributes(owner)
+        if own is not None and (self.touch(owner, site) or site.frame is None):
+            self.journal.owners[id(own)] = owner
+        return own
+
+    def item(self, holder: Any, key: Any, site: Site) -> None:
+        """A read of one entry, or a test for it."""
+        name = key_name(key)
+        is_one_of_many = site.frame is None and id(holder) not in self.shared
+        if holder is _ENVIRONMENT and type(key) is bytes:
+            self.reads.variables.add(os.fsdecode(key))
+        elif holder is sys.modules and type(key) is str:
+            if site.zone is not Zone.STANDARD and not key.startswith("torch"):
+                self.reads.loaded.add(code.module_name(key))
+        elif id(holder) in self.journal.owners and type(key) is str:
+            self.attribute(self.journal.owners[id(holder)], key, site)
+        elif not issubclass(type(holder), dict) or name is None or is_one_of_many:
+            self.use(holder, site)
+            self.use(key, site)
+        elif self.touch(holder, site):
+            keys = self.dict_keys.setdefault(id(holder), set())
+            if keys is not None and not self.journal.has_changed(Place(holder, "item", key)):
+                keys.add(name)
+            if issubclass(type(holder), collections.defaultdict):
+                self.save(Place(holder, "item", key), site)
+        if type(key) is str and key in _rates.SCHEDULER_KEYS:
+            self.reads.group_keys.add(key)
+
+    def save(self, place: Place, site: Site) -> None:
+        if site.frame is not None and not self.is_compiling:
+            self.journal.save(place, site.line)
+
+    def assign_attribute(self, owner: Any, name: str, site: Site) -> None:
+        kind = type(owner)
+        if site.frame is None:
+            # Dynamo's own code makes the assignment, and only a change of value shows there.
+            self.attribute(owner, name, site)
+        elif zones.of_class(kind) is Zone.MACHINERY and not issubclass(kind, torch.nn.Module):
+            return
+        elif issubclass(kind, torch.Tensor) and hasattr(torch._C.TensorBase, name):
+            self.use(owner, site)
+        elif self.touch(owner, site) or issubclass(kind, types.ModuleType):
+            if issubclass(kind, types.ModuleType):
+                self.reads.modules[code.module_name(owner.__name__)].update()
+            self.save(Place(owner, "attribute", name), site)
+
+    def assign_item(self, holder: Any, key: Any, site: Site) -> None:
+        if id(holder) in self.journal.owners and type(key) is str:
+            self.assign_attribute(self.journal.owners[id(holder)], key, site)
+        elif not issubclass(type(holder), dict) or type(key) not in (str, int) or not site.frame:
+            self.use(holder, site)
+        elif self.touch(holder, site):
+            self.dict_keys.setdefault(id(holder), set())
+            self.save(Place(holder, "item", key), site)
+
+    def read_place(self, place: Place, site: Site) -> None:
+        if place.how == "attribute":
+            self.attribute(place.holder, place.key, site)
+        elif place.how == "item":
+            self.item(place.holder, place.key, site)
+
+    def use(self, value: Any, site: Site, reads_attributes: bool = False) -> None:
+        """C is given the value, and may read or change all of a container and what it holds. With
+        `reads_attributes`, that goes for an object's attributes too."""
+        waiting, seen = [value], set()
+        while waiting:
+            one = waiting.pop()
+            if type(one) not in natives.SCALARS and one is not UNKNOWN and id(one) not in seen:
+                seen.add(id(one))
+                waiting += self._use_one(one, site, reads_attributes)
+
+    def _use_one(self, value: Any, site: Site, reads_attributes: bool) -> Collection[Any]:
+        kind = type(value)
+        if kind is Typed or issubclass(kind, (*natives.SELF_EVIDENT, *natives.INERT, type)):
+            return ()
+        if issubclass(kind, torch.Tensor):
+            if self.touch(value, site):
+                self._keep(value, site)
+            return ()
+        if issubclass(kind, CONTAINERS):
+            return self._use_container(value, site)
+        if zones.of_class(kind) is Zone.MACHINERY:
+            if name := operator_name(value):
+                self.reads.operators.add(name)
+            self.touch(value, site)
+            return ()
+        is_old, parts = self.touch(value, site), natives.parts(value)
+        if parts is not None:
+            return list(parts.values())
+        if kind is types.SimpleNamespace or (reads_attributes and not classes.native_base(kind)):
+            self.class_read(kind, EVERY)
+        elif is_old and classes.native_base(kind) and not self._is_read_through(value):
+            self._keep(value, site)
+        return ()
+
+    def _use_container(self, value: Any, site: Site) -> Collection[Any]:
+        if value is sys.modules or value is _ENVIRONMENT:
+            return ()
+        owner = self.journal.owners.get(id(value))
+        if owner is not None:
+            self.attribute(owner, EVERY, site)
+        if issubclass(type(value), _MUTABLE) and (self.touch(value, site) or owner is not None):
+            self.dict_keys[id(value)] = None
+            self.save(Place(value, "contents"), site)
+        if issubclass(type(value), dict):
+            return [*dict.keys(value), *dict.values(value)]
+        return list(next(k for k in CONTAINERS if issubclass(type(value), k)).__iter__(value))
+
+    def context_variable(self, variable: "contextvars.ContextVar[Any]", site: Site) -> None:
+        if self.touch(variable, site) and id(variable) not in self.kept and site.frame:
+            self.kept[id(variable)] = _KeptContext(variable)
+
+
+class _KeptContext(Kept):
+    def __init__(self, variable: "contextvars.ContextVar[Any]") -> None:
+        self.value, self._held = variable, natives.context_value(variable)
+
+    def has_changed(self) -> bool:
+        return natives.context_value(self.value) is not self._held
+
+    def restore(self) -> None:
+        if self.has_changed() and self._held not in (LookupError, ABSENT):
+            self.value.set(self._held)

@@ -1,0 +1,69 @@
+"""Where a step was seen to look, without the values. It is stored with the bundle, as JSON."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+EVERY = "*"  # as an attribute's name
+
+
+def _by_name() -> Any:
+    return field(default_factory=lambda: defaultdict(set))
+
+
+@dataclass
+class ReadList:
+    # The labels of the functions that ran, or that a compiler read in place of running them.
+    ran: set[str] = field(default_factory=set)
+    # Attributes' names: of a module, of a class and its instances, and of objects unknown.
+    modules: dict[str, set[str]] = _by_name()
+    classes: dict[str, set[str]] = _by_name()
+    anywhere: set[str] = field(default_factory=set)
+    # By path, the dicts of which only these keys were used. Any other dict counts whole.
+    keys: dict[str, set[str | int]] = _by_name()
+    group_keys: set[str] = field(default_factory=set)  # a scheduler's notes that the step reads
+    imports: set[str] = field(default_factory=set)
+    loaded: set[str] = field(default_factory=set)  # what it looked for in sys.modules
+    variables: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+    operators: set[str] = field(default_factory=set)  # those that aren't PyTorch's
+    binaries: set[str] = field(default_factory=set)  # the shared objects that supply them
+    # The paths of tensors that the step replaces, which are inputs whatever object they are.
+    replaced: set[str] = field(default_factory=set)
+    # Each leads from a path to something that only C or a compiler fetched: [path, *steps].
+    trails: list[list[Any]] = field(default_factory=list)
+    # Calls that are made again at each lookup, for their results: [function, args, kwargs].
+    questions: list[list[Any]] = field(default_factory=list)
+    compiles: bool = False
+
+    def merge(self, other: "ReadList") -> None:
+        for name, theirs in vars(other).items():
+            ours = getattr(self, name)
+            if isinstance(ours, dict):
+                for key, names in theirs.items():
+                    ours[key] |= names
+            elif isinstance(ours, list):
+                ours += [one for one in theirs if one not in ours]
+            else:
+                setattr(self, name, ours | theirs)
+
+    def to_json(self) -> str:
+        """Two processes that saw the same give the same text."""
+        return json.dumps(
+            vars(self),
+            default=lambda names: sorted(names, key=repr),
+            sort_keys=True,
+            separators=(",", ":"),
+        )
+
+    @classmethod
+    def from_json(cls, text: str) -> "ReadList":
+        made = cls()
+        for name, stored in json.loads(text).items():
+            kind = getattr(made, name)
+            if isinstance(kind, dict):
+                kind.update({key: set(names) for key, names in stored.items()})
+            else:
+                setattr(made, name, type(kind)(stored))
+        return made

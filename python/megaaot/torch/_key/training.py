@@ -1,0 +1,304 @@
+"""The walk through PyTorch's own objects, which C and compilers read as well as Python does."""
+
+import functools
+import types
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot.torch import _rates, _tensors, _trees
+from megaaot.torch._key import classes, code, zones
+from megaaot.torch._key.read_list import ReadList
+from megaaot.torch._key.walk import Problem, Walker
+from megaaot.torch._key.watch import ABSENT, cell_value
+from megaaot.torch._state import MODULE_INTERNALS, Inventory, check_module
+from megaaot.torch._trees import field_name
+
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_MODULE_TABLES = MODULE_INTERNALS - {"training", "_is_full_backward_hook"}
+# What decides the code that Triton makes, of its kernels, tuners, configs and constants.
+_TRITON_PARTS = ("fn", "value", "values", "configs", "keys", "kwargs", "pre_hook")
+_TRITON_PARTS += ("num_warps", "num_stages", "num_ctas", "maxnreg")
+# Such a tensor can't be an input, so a graph that used its values would be refused.
+_WITH_HISTORY = "a result of the last call"
+
+
+def _kinds(value: Any, tensors: dict[str, torch.Tensor], name: str) -> object:
+    """A tree without its tensors' identities, or None if it isn't a tree of GPU tensors."""
+    try:
+        shape = _trees.flatten(value, name, tensors)
+    except UsageError:
+        return None
+    if not tensors or not all(map(_tensors.on_gpu, tensors.values())):
+        return None
+    if any(tensor.requires_grad for tensor in tensors.values()):
+        has_history = all(t.grad_fn is not None for t in tensors.values() if t.requires_grad)
+        tensors.clear()
+        return (_WITH_HISTORY,) if has_history else None
+    return shape, [(type(t), t.dtype, t.shape, t.stride()) for t in tensors.values()]
+
+
+class TrainingWalker(Walker):
+    """`extras` are the GPU tensors that the step reads outside its state, which become inputs."""
+
+    def __init__(
+        self, reads: ReadList, vouched: Collection[str], inventory: Inventory, has_hooks: bool
+    ) -> None:
+        super().__init__(reads, vouched)
+        self.extras: dict[str, torch.Tensor] = {}
+        # For each place whose tensors the step replaces: its name, and how to get what is there.
+        self.sources: list[tuple[str, Callable[[], Any]]] = []
+        self._inventory, self._has_hooks = inventory, has_hooks
+        self._state = {id(slot.tensor): slot.name for slot in inventory.slots}
+        self._state_met: set[int] = set()
+        self._device = str(inventory.device())
+        self._arena = inventory.arena()
+        self.watch.tensors += [slot.tensor for slot in inventory.slots if not slot.home]
+
+    def _visitor(self, kind: type) -> Callable[[str, Any], str]:
+        visitors: list[tuple[type, Callable[[str, Any], str]]] = [
+            (torch.Tensor, self._tensor),
+            (torch.nn.Module, self._layer),
+            (torch.optim.Optimizer, self._optimizer),
+            (torch.GradScaler, self._scaler),
+            (torch.autocast, self._autocast),
+        ]
+        found = next((visit for base, visit in visitors if issubclass(kind, base)), None)
+        return found or super()._visitor(kind)
+
+    def _scalar(self, path: str, value: Any) -> str:
+        # Each rank has another, and all have one key.
+        if type(value) in (str, torch.device) and str(value) in (self._device, "cuda"):
+            return "the state's GPU"
+        return repr(value)
+
+    def refuse(self, path: str, text: object) -> str:
+        self.problems.append(Problem(path, str(text)))
+        return "refused"
+
+    def _tensor(self, path: str, tensor: torch.Tensor) -> str:
+        if id(tensor) in self._state:
+            self._state_met.add(id(tensor))
+            name = self._state[id(tensor)]
+            return _tensors.describe(tensor) + ("" if name == path else f" {name}")
+        path = self.claim(path, tensor)
+        try:
+            _tensors.check_plain(path, tensor)
+        except UsageError as error:
+            return self.refuse(path, error)
+        if tensor.is_meta:
+            return _tensors.describe(tensor)
+        if vars(tensor):
+            self.instance(path, tensor)
+        if not _tensors.on_gpu(tensor):
+            return self.by_value(path, tensor)
+        if tensor.grad_fn is not None:
+            return _WITH_HISTORY
+        self.watch.tensors.append(tensor)
+        if tensor.data_ptr() in self._arena:
+            offset = tensor.data_ptr() - self._arena.start
+            return f"{_tensors.describe(tensor)} at {offset} in the state"
+        return self._add_extra(path, tensor)
+
+    def _add_extra(self, name: str, tensor: torch.Tensor) -> str:
+        if name in self.extras or name in self._state.values():
+            return self.refuse(name, _trees.name_clash(name))
+        self.extras[name] = tensor
+        return _tensors.describe(tensor)
+
+    def replaced(self, path: str, fetch: Callable[[], Any]) -> bool:
+        name, tensors = f"{path}:before", {}  # type: ignore[var-annotated]
+        if any(name == known for known, _ in self.sources):
+            return True
+        kinds = _kinds(fetch(), tensors, name)
+        ids = set(map(id, tensors.values()))
+        # One that is also held elsewhere is no longer the same tensor after the first call.
+        if kinds is None or len(ids) < len(tensors) or ids & (self._state_met | self.paths.keys()):
+            return False
+        self.sources.append((name, fetch))
+        self.watch.probes.append(lambda: _kinds(fetch(), {}, name))
+        texts = [self._add_extra(inner, tensor) for inner, tensor in tensors.items()]
+        self.set(path, f"{kinds[0]} {texts}".replace(str(torch.Tensor), "tensor"))  # type: ignore[index]
+        for inner, tensor in tensors.items():
+            self.paths[id(tensor)] = inner
+        return True
+
+    def hooks(
+        self, path: str, holder: Any, names: Iterable[str], flags: Iterable[str] = ()
+    ) -> None:
+        """A hook's key is a counter of the whole process, so only the order counts."""
+        for name in names if self._has_hooks else ():
+            hooks = getattr(holder, name, None)
+            if hooks is None:
+                continue
+            self.watch.whole(hooks)
+            self.claim(f"{path}.{name}", hooks)
+            if hooks:
+                marks = [[key in getattr(holder, flag) for flag in flags] for key in hooks]
+                self.add(
+                    f"{path}.{name}", tuple(zip(hooks.values(), map(tuple, marks), strict=True))
+                )
+
+    def _layer(self, path: str, module: torch.nn.Module) -> str:
+        path, own = self.claim(path, module), vars(module)
+        try:
+            check_module(path, module)
+        except UsageError as error:
+            return self.refuse(path, error)
+        self.hooks(path, module, MODULE_HOOKS, _HOOK_FLAGS)
+        self.watch.entries(own, _MODULE_TABLES)
+        if "_orig_mod" in module._modules:
+            # torch.compile's wrapper adds nothing to a name.
+            self.objects[f"{path}:compiled"] = self.objects.pop(path)
+            self.paths[id(module)] = f"{path}:compiled"
+            self._compiler(path, own.get("dynamo_ctx"))
+            return f"compiled {self.text(path, module._modules['_orig_mod'])}"
+        more = ["forward", "_compiled_call_impl"]
+        zone = zones.of_class(type(module))
+        # A compiler may run one of PyTorch's layers whole, and torch.fx makes code from text.
+        if zone is zones.Zone.MACHINERY or (zone is zones.Zone.PYTORCH and self.reads.compiles):
+            more += ["_code", *(name for name in own if name[0] != "_")]
+        name = self.instance(path, module, more, _MODULE_TABLES)
+        for key, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in self._state:
+                text = f"the step reaches the parameter {path}.{key}; add its module to `state`"
+                self.refuse(path, text)
+        return name + "".join(self._table(path, module, table) for table in _TABLES)
+
+    def _table(self, path: str, module: torch.nn.Module, name: str) -> str:
+        table = vars(module)[name]
+        inner = self.claim(f"{path}.{name}", table)
+        on_host = [k for k, v in table.items() if torch.is_tensor(v) and not _tensors.on_gpu(v)]
+        names = self.names_of(type(module))
+        # A buffer on the host, such as a count, is a value like any other: it counts if it is read.
+        if on_host and (name not in names or self.keys_of(inner, table) is not None):
+            self.entries(inner, table, [k for k in table if k not in on_host or k in names], path)
+            self.watch.probes.append(table.__len__)
+            return f"({', '.join(table)})"
+        return self.whole_dict(inner, table, path)
+
+    def parameters(self) -> None:
+        """Their hooks, and what the user has hung on them."""
+        slots = self._inventory.parameters()
+        self.lineage(torch.Tensor)
+        self.lineage(torch.nn.Parameter)
+        names = {*self.names_of(torch.nn.Parameter), *self.names_of(torch.Tensor)}
+        for slot in self._inventory.slots:
+            if not slot.home:
+                self.objects.setdefault(f"{slot.name}:tensor", slot.tensor)
+        for slot in slots:
+            own = vars(slot.tensor)
+            self.watch.entries(own, ())
+            self.entries(f"{slot.name}:tensor", own, sorted(names & own.keys()), slot.name)
+            self.hooks(slot.name, slot.tensor, _TENSOR_HOOKS)
+            # Until a tensor's first hook, there is nothing of it to watch.
+            for name in _TENSOR_HOOKS if self._has_hooks else ():
+                self.watch.attribute(slot.tensor, name)
+        attributes = [vars(slot.tensor) for slot in slots]
+        self.watch.probes.append(lambda: list(map(len, attributes)))
+
+    def _optimizer(self, path: str, optimizer: torch.optim.Optimizer) -> str:
+        path, own = self.claim(path, optimizer), vars(optimizer)
+        if not any(optimizer is known for known in self._inventory.optimizers.values()):
+            return self.refuse(path, f"the step reaches the optimizer {path}; add it to `state`")
+        # load_state_dict replaces both.
+        groups, state = (self.watch.entry(own, key) for key in ("param_groups", "state"))
+        self.claim(f"{path}.param_groups", groups)
+        self.watch.sequences.append(groups)
+        for index, group in enumerate(groups):
+            self._group(self.claim(f"{path}.{index}", group), group)
+        self.claim(f"{path}.state", state)
+        self.watch.whole(state)
+        for parameter, held in state.items():
+            inner = self.claim(f"{path}.{self._state.get(id(parameter))}", held)
+            self.watch.whole(held)
+            others = [key for key, value in held.items() if id(value) not in self._state]
+            self.entries(inner, held, others, inner)
+        skipped = {"param_groups", "state", "defaults", *_STEP_HOOKS}
+        if _rates.has_scheduler_mark(optimizer):
+            skipped.add("step")
+            self.watch.entry(own, "step")
+        defaults = self.claim(f"{path}.defaults", optimizer.defaults)
+        if "defaults" in self.names_of(type(optimizer)):
+            self.set(defaults, self._dict(defaults, optimizer.defaults))
+        self.hooks(path, optimizer, _STEP_HOOKS)
+        return self.instance(path, optimizer, (), skipped)
+
+    def _group(self, path: str, group: dict[str, Any]) -> None:
+        rates = {rate.key: rate for rate in self._inventory.rates if rate.group is group}
+        self.watch.probes.append(group.__len__)
+        self.claim(f"{path}.params", self.watch.entry(group, "params"))
+        self.watch.sequences.append(group["params"])
+        names = [self._state[id(parameter)] for parameter in group["params"]]
+        self.set(f"{path}.params", f"{len(names)} {code.digest(repr(names))}")
+        for key, rate in rates.items():
+            self.watch.probes += [rate.is_on_host, rate.baked]
+            self.add(f"{path}.{key}", ("any", rate.baked()))
+        idle = {*_rates.SCHEDULER_KEYS, "param_names"} - {*self.reads.group_keys}
+        self.entries(path, group, [k for k in group if k not in {*rates, *idle, "params"}], path)
+
+    def _scaler(self, path: str, scaler: Any) -> str:
+        path, settings = self.claim(path, scaler), ["_enabled"]
+        if scaler.is_enabled():
+            if not any(scaler is known for known in self._inventory.scalers.values()):
+                text = f"the step reaches the GradScaler {path}; add it to `state`"
+                return self.refuse(path, text)
+            settings += ["_scale", "_growth_tracker"]
+            settings += ["_growth_factor", "_backoff_factor", "_growth_interval"]
+            self.watch.probes.append(lambda: len(scaler._per_optimizer_states))
+            self.set(f"{path}.updating", str(bool(scaler._per_optimizer_states)))
+        for key in settings:
+            self.add(f"{path}.{key[1:]}", self.watch.entry(vars(scaler), key))
+        return self.lineage(type(scaler))
+
+    def _autocast(self, path: str, context: Any) -> str:
+        """It notes the modes that it finds each time that it is entered, which are no settings."""
+        path, settings = self.claim(path, context), ["device", "fast_dtype", "_enabled"]
+        self.entries(path, vars(context), [*settings, "_cache_enabled"], path)
+        return self.lineage(type(context))
+
+    def _compiler(self, path: str, context: Any) -> None:
+        """The arguments that torch.compile was given."""
+        backend = getattr(context, "callback", None)
+        while hasattr(backend, "_torchdynamo_orig_backend"):
+            backend = backend._torchdynamo_orig_backend
+        is_wrapper = type(backend).__module__ == "torch"
+        options = dict(vars(backend)) if is_wrapper else {"backend": backend}
+        takes_everything, self.takes_everything = self.takes_everything, True
+        for name, value in sorted(options.items()):
+            self.add(f"{path}:compile.{name}", value)
+        self.takes_everything = takes_everything
+
+    def machinery_function(self, path: str, function: types.FunctionType) -> str:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        context = cell_value(cells["self"]) if "self" in cells else ABSENT
+        if "_torchdynamo_orig_callable" in vars(function) and getattr(context, "callback", None):
+            self._compiler(path, context)
+        return super().machinery_function(path, function)
+
+    def machinery_object(self, path: str, value: Any) -> str:
+        label = classes.label(type(value))
+        if label.startswith("triton."):
+            path, fetch = self.claim(path, value), functools.partial(self.watch.attribute, value)
+            parts = [(name, fetch(name)) for name in _TRITON_PARTS if name in vars(value)]
+            return label + self.items(path, parts or [("name", getattr(value, "name", None))])
+        self.claim(path, value)
+        return f"{label} {operator_name(value) or ''}"
+
+
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def operator_name(value: Any) -> str | None:
+    """Such as "aten::add", if it is an operator."""
+    kind = type(value)
+    if issubclass(kind, torch._ops.OpOverload):
+        return str(value._schema.name)
+    if issubclass(kind, torch._ops.OpOverloadPacket):
+        return str(value._qualified_op_name)
+    return str(value._qualname) if kind is torch._library.custom_ops.CustomOpDef else None

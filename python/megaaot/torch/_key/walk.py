@@ -1,0 +1,475 @@
+"""Follows a read list through Python's objects, and writes down what it finds."""
+
+import collections
+import contextvars
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+from megaaot._errors import UsageError
+from megaaot.torch._key import binaries, classes, code, natives, zones
+from megaaot.torch._key.read_list import EVERY, ReadList
+from megaaot.torch._key.watch import ABSENT, Watch, cell_value
+from megaaot.torch._key.zones import Zone
+from megaaot.torch._trees import field_name
+
+OBJECTS_MAX = 200_000
+TEXT_MAX = 500
+
+CONTAINERS = (dict, list, set, frozenset, tuple, collections.deque)
+# Python and PyTorch call these with no instruction that names them, as they do special methods.
+_CALLED_UNNAMED = frozenset(["forward", "backward", "vjp", "setup_context", "_call_impl"])
+# These special methods count only if they ran: adding one changes nothing else.
+_SPECIAL_AND_IDLE = frozenset(
+    f"__{name}__"
+    for name in "init new repr str del dir sizeof copy deepcopy reduce reduce_ex getstate setstate "
+    "init_subclass class_getitem set_name post_init annotate annotate_func".split()
+)
+# A machine's own details, which code reads to make messages and to find modules.
+_UNKEYED = frozenset(["__dict__", "__class__", "__doc__", "__builtins__", "__spec__", "__path__"])
+_UNKEYED |= {"__loader__", "__cached__", "__weakref__", "_abc_impl", "__firstlineno__"}
+_NO_NAMES: frozenset[str] = frozenset()
+
+
+class Problem(NamedTuple):
+    """A reason to refuse a recording. If it has a `value`, that is so only if the step uses it."""
+
+    path: str
+    text: str
+    value: Any = ABSENT
+
+
+def is_vouched(name: str, vouched: Collection[str]) -> bool:
+    """For a name, or anything beneath one."""
+    return any(name == one or name.startswith(f"{one}.") for one in vouched)
+
+
+def key_name(key: Any) -> str | int | None:
+    """How a read list names a dict's key, or None if it can't."""
+    if type(key) in (str, int):
+        return key  # type: ignore[no-any-return]
+    if issubclass(type(key), type):
+        return f"<class {classes.label(key)}>"
+    if type(key) is types.FunctionType:
+        return f"<function {code.label_of(key)}>"
+    return None
+
+
+class Walker:
+    """`fields` are the values by path. `objects` and `paths` turn one into the other."""
+
+    def __init__(self, reads: ReadList, vouched: Collection[str]) -> None:
+        self.reads, self._vouched = reads, vouched
+        self.fields: dict[str, str] = {}
+        self.objects: dict[str, Any] = {}
+        self.paths: dict[int, str] = {}
+        self.problems: list[Problem] = []
+        self.vouched_objects: list[Any] = []
+        self.watch = Watch()
+        # While a list is being made: what chooses a dict's keys, and what hears of each attribute.
+        self.choose_keys: Callable[[str, dict[Any, Any]], None] | None = None
+        self.on_attribute: Callable[[str, Any], None] | None = None
+        self.takes_everything = False  # whether or not the list names it
+        self._visitors: dict[type, Callable[[str, Any], str]] = {}
+        self._lineages: dict[int, str] = {}
+        self._members_done: set[tuple[int, str]] = set()
+
+    def add(self, path: str, value: Any) -> None:
+        self.set(path, self.text(path, value))
+
+    def set(self, path: str, text: str) -> None:
+        if self._vouched and is_vouched(path, self._vouched):
+            return
+        if len(text) > TEXT_MAX:
+            text = f"{text[: TEXT_MAX - 40]}... {code.digest(text)}"
+        while self.fields.setdefault(path, text) != text:
+            path += "'"
+
+    def claim(self, path: str, value: Any) -> str:
+        """Gives an object a path that no other has."""
+        while self.objects.setdefault(path, value) is not value:
+            path += "'"
+        self.paths.setdefault(id(value), path)
+        if len(self.objects) > OBJECTS_MAX:
+            raise UsageError(
+                f"the step reads too many objects, by way of {path[:200]}; pass it less"
+            )
+        return path
+
+    def text(self, path: str, value: Any) -> str:
+        """What stands for the value where it is held. What it holds gets fields of its own."""
+        kind = type(value)
+        if kind in natives.SCALARS:
+            return self._scalar(path, value)
+        if id(value) in self.paths:
+            return f"<{self.paths[id(value)]}>"
+        if self._vouched and self._is_vouched_for(path, value):
+            self.vouched_objects.append(value)
+            self.claim(path, value)
+            return "vouched for"
+        visit = self._visitors.get(kind) if type(kind) is type else None
+        if visit is None:
+            visit = self._visitor(kind)
+            if type(kind) is type:
+                self._visitors[kind] = visit
+        return visit(path, value)
+
+    def _is_vouched_for(self, path: str, value: Any) -> bool:
+        is_function = type(value) is types.FunctionType
+        label = code.label_of(value) if is_function else classes.label(type(value))
+        return is_vouched(path, self._vouched) or is_vouched(label, self._vouched)
+
+    def _visitor(self, kind: type) -> Callable[[str, Any], str]:
+        # isinstance would believe a proxy's __class__.
+        visitors: list[tuple[Any, Callable[[str, Any], str]]] = [
+            (natives.SELF_EVIDENT, self._scalar),
+            (natives.INERT, self._inert),
+            (types.FunctionType, self._function),
+            (type, self._class),
+            (types.ModuleType, self._module),
+            (CONTAINERS, self._container),
+            (natives.CACHED_FUNCTION, self._cached_function),
+            (contextvars.ContextVar, self._context_variable),
+        ]
+        return next((visit for kinds, visit in visitors if issubclass(kind, kinds)), self._other)
+
+    def _scalar(self, path: str, value: Any) -> str:
+        return repr(value)
+
+    def _inert(self, path: str, value: Any) -> str:
+        self.claim(path, value)
+        return classes.label(type(value))
+
+    def items(self, path: str, items: Iterable[tuple[Any, Any]]) -> str:
+        texts = (f"{name}={self.text(f'{path}.{name}', item)}" for name, item in items)
+        return f"({', '.join(texts)})"
+
+    def entries(self, path: str, holder: dict[Any, Any], keys: Collection[Any], shown: str) -> None:
+        """Each entry that is there gets a field, so that a miss names the one that changed."""
+        replaced, watched = self.reads.replaced, []
+        for key in keys:
+            value, inner = dict.get(holder, key, ABSENT), f"{shown}.{field_name(key)}"
+            if replaced and f"{path}.{field_name(key)}" in replaced:
+                if self.replaced(inner, functools.partial(dict.get, holder, key, ABSENT)):
+                    continue
+            watched.append(key)
+            if value is not ABSENT:
+                self.add(inner, value)
+                if self.on_attribute:
+                    self.on_attribute(key, value)
+        self.watch.entries(holder, watched)
+
+    def replaced(self, path: str, fetch: Callable[[], Any]) -> bool:
+        """Takes a place whose tensors the step replaces. False leaves it to be read as usual."""
+        return False
+
+    def whole_dict(self, path: str, holder: dict[Any, Any], shown: str) -> str:
+        if not any(one.startswith(f"{path}.") for one in self.reads.replaced):
+            self.watch.whole(holder)
+        else:
+            self.watch.probes.append(functools.partial(list, holder))
+        keys = list(holder if isinstance(holder, collections.OrderedDict) else dict.keys(holder))
+        if len(keys) <= 256 and all(type(key) is str for key in keys):
+            self.entries(path, holder, keys, shown)
+            return f"({', '.join(keys)})"
+        pairs = [(key, dict.get(holder, key)) for key in keys]
+        self.watch.whole(holder)
+        return self.items(path, enumerate(pairs))
+
+    def keys_of(self, path: str, holder: dict[Any, Any]) -> Collection[str | int] | None:
+        if self.choose_keys:
+            self.choose_keys(path, holder)
+        return None if self.takes_everything else self.reads.keys.get(path)
+
+    def _dict(self, path: str, holder: dict[Any, Any]) -> str:
+        keys = self.keys_of(path, holder)
+        if keys is None:
+            return self.whole_dict(path, holder, path)
+        self.entries(path, holder, sorted(keys, key=repr), path)
+        if any(str(key).startswith("<") for key in keys):
+            self.watch.whole(holder)
+            for key, item in list(dict.items(holder)):
+                if type(key) is not str and (name := key_name(key)) in keys:
+                    self.add(f"{path}.{field_name(name)}", item)
+        return ""
+
+    def _container(self, path: str, value: Any) -> str:
+        kind = type(value)
+        if value is sys.modules:
+            return self._inert(path, value)
+        # Whether two equal tuples are one object is the compiler's choice.
+        if kind not in (tuple, frozenset):
+            path = self.claim(path, value)
+        name = kind.__name__ if kind in CONTAINERS else self.instance(path, value)
+        if kind is collections.defaultdict:
+            name += self.text(f"{path}.default", value.default_factory)
+        if issubclass(kind, dict):
+            return name + self._dict(path, value)
+        if not issubclass(kind, tuple | frozenset):
+            self.watch.sequences.append(value)
+        base = next(one for one in CONTAINERS if issubclass(kind, one))
+        items = list(base.__iter__(value))
+        if issubclass(kind, set | frozenset):
+            # Its order depends on the process's hash seed.
+            items.sort(key=self._sorting_key)
+        texts = [self.text(f"{path}.{index}", item) for index, item in enumerate(items)]
+        return f"{name}({', '.join(texts)})"
+
+    def _sorting_key(self, item: Any) -> str:
+        if issubclass(type(item), (*natives.SELF_EVIDENT, tuple)):
+            return repr(item)
+        return str(self.paths.get(id(item)) or key_name(item) or classes.label(type(item)))
+
+    def _function(self, path: str, function: types.FunctionType) -> str:
+        """One that didn't run counts only by its name."""
+        body, home = function.__code__, function.__globals__
+        label, zone = code.label(body, home), zones.of_code(body, home)
+        if zone is Zone.MACHINERY:
+            return self.machinery_function(path, function)
+        is_taken = label in self.reads.ran or (self.takes_everything and zone is Zone.FOREIGN)
+        names = self.reads.classes.get("builtins.function", _NO_NAMES)
+        if (
+            not is_taken
+            and names.isdisjoint(vars(function))
+            and "__wrapped__" not in vars(function)
+        ):
+            return label
+        path = self.claim(label, function)
+        self.entries(path, vars(function), sorted(names - _UNKEYED), path)
+        if not is_taken:
+            # Dynamo may go straight to what a decorator wraps.
+            wrapped = vars(function).get("__wrapped__")
+            return label if wrapped is None else f"{label} of {self.text(path, wrapped)}"
+        self._captured(path, function, zone)
+        if zone is Zone.STANDARD:
+            return label
+        if getattr(sys.modules.get(home.get("__name__", "")), "__dict__", None) is not home:
+            self._globals(self.claim(f"{path}.globals", home), home)
+        self.watch.attribute(function, "__code__")
+        ran = None if self.takes_everything else self.reads.ran
+        return f"{label} {code.code_digest(body, home, ran)}"
+
+    def _captured(self, path: str, function: types.FunctionType, zone: Zone) -> None:
+        """Its closure and its defaults."""
+        body = function.__code__
+        for variable, cell in zip(body.co_freevars, function.__closure__ or (), strict=True):
+            inner = self.paths.get(id(cell)) or self.claim(f"{path}.{variable}:cell", cell)
+            fetch = functools.partial(cell_value, cell)
+            if inner in self.reads.replaced and self.replaced(inner.removesuffix(":cell"), fetch):
+                continue
+            self.watch.cells.append(cell)
+            if fetch() is not ABSENT:
+                self.add(f"{path}.{variable}", fetch())
+                if self.on_attribute:
+                    self.on_attribute(variable, fetch())
+        positional = reversed(body.co_varnames[: body.co_argcount])
+        defaults = reversed(self.watch.attribute(function, "__defaults__") or ())
+        for name, value in zip(positional, defaults, strict=False):
+            self.add(f"{path}.{name}", value)
+        if keywords := self.watch.attribute(function, "__kwdefaults__"):
+            self.whole_dict(path, keywords, path)
+
+    def machinery_function(self, path: str, function: types.FunctionType) -> str:
+        """It stands for what it wraps: Dynamo wraps some of PyTorch's methods as it first runs."""
+        self.objects.setdefault(f"{path}:wrapper", function)
+        cells = [cell_value(cell) for cell in function.__closure__ or ()]
+        wrapped = vars(function).get("__wrapped__")
+        if wrapped is None and len(cells) == 1 and type(cells[0]) is types.FunctionType:
+            wrapped = cells[0]
+        if wrapped is None or wrapped is function:
+            return code.label_of(function)
+        return self.text(path, wrapped)
+
+    def _cached_function(self, path: str, function: Any) -> str:
+        """Its results are read through the list's questions."""
+        wrapped = function.__wrapped__
+        label = code.label_of(wrapped) if type(wrapped) is types.FunctionType else path
+        return f"cached {self.text(self.claim(f'{label}:cache', function), wrapped)}"
+
+    def _context_variable(self, path: str, variable: "contextvars.ContextVar[Any]") -> str:
+        value = natives.context_value(variable)
+        self.watch.probes.append(lambda: natives.context_value(variable) is value)
+        return f"ContextVar({self.text(self.claim(path, variable) + '.value', value)})"
+
+    def _globals(self, path: str, home: dict[str, Any]) -> None:
+        names = self.reads.modules.get(code.module_name(home.get("__name__")), _NO_NAMES)
+        if EVERY in names:
+            names = {name for name in home if not name.startswith("__")} | names
+            self.watch.probes.append(home.__len__)
+        self.entries(path, home, sorted((names | self.reads.anywhere) - _UNKEYED), path)
+
+    def _module(self, path: str, module: types.ModuleType) -> str:
+        home = classes.attributes(module) or {}
+        name = code.module_name(home.get("__name__"))
+        path = self.claim(field_name(name), module)
+        if type(module) is not types.ModuleType and zones.of_class(type(module)) is Zone.MACHINERY:
+            return f"module {name}"
+        file = home.get("__file__")
+        if isinstance(file, str) and file.endswith(".so") and zones.of_file(file) is Zone.FOREIGN:
+            self.set(f"binary:{field_name(os.path.basename(file))}", binaries.build_id(file))
+        # A package that imports its parts on demand may not have been asked for these yet.
+        if "__getattr__" in home or hasattr(type(module), "__getattr__"):
+            for lazy in sorted(self.reads.modules.get(name, _NO_NAMES) - home.keys() - {EVERY}):
+                value = getattr(module, lazy, ABSENT)
+                if value is not ABSENT and lazy not in home:
+                    self.add(f"{path}.{lazy}", value)
+        if name in self.reads.modules or zones.of_module(name) is Zone.FOREIGN:
+            self._globals(path, home)
+        return f"module {name}"
+
+    def _class(self, path: str, kind: type) -> str:
+        return self.lineage(kind)
+
+    def names_of(self, kind: type) -> Collection[str]:
+        names = self.reads.classes.get(classes.label(kind), _NO_NAMES)
+        return names | self.reads.anywhere if self.reads.anywhere else names
+
+    def lineage(self, kind: type) -> str:
+        """Takes the members that were read, from the class and from each of its bases."""
+        if id(kind) in self._lineages:
+            return self._lineages[id(kind)]
+        label = self._lineages[id(kind)] = classes.label(kind)
+        bases = [base for base in classes.lineage(kind) if self._has_members(base)]
+        if file := binaries.of_module(kind.__module__):
+            self.set(f"binary:{field_name(os.path.basename(file))}", binaries.build_id(file))
+        self.objects.setdefault(f"{label}:class", kind)
+        if not bases:
+            return label
+        names = {*self.names_of(kind), *_CALLED_UNNAMED}
+        path = self._members(kind, names)
+        self.set(f"{path}.bases", ", ".join(map(classes.label, classes.lineage(kind)[1:-1])))
+        self.watch.probes.append(functools.partial(classes.lineage, kind))
+        for base in bases:
+            self._members(base, names)
+        if self._has_members(type(kind)):
+            self.watch.instances.append(kind)
+            self.set(f"{path}.metaclass", self.lineage(type(kind)))
+        return label
+
+    def _has_members(self, kind: type) -> bool:
+        return classes.can_change(kind) and zones.of_class(kind) in (Zone.PYTORCH, Zone.FOREIGN)
+
+    def _members(self, kind: type, names: Collection[str]) -> str:
+        own, is_new = classes.members(kind), (id(kind), "") not in self._members_done
+        path = self.objects_path(kind)
+        if not self._has_members(kind):
+            return path
+        wanted = {name for name in own if name in names or (EVERY in names and name[:2] != "__")}
+        if is_new:
+            self._members_done.add((id(kind), ""))
+            self.watch.whole(own)
+            wanted.update(name for name in own if name[:2] == "__" and self._is_live(name, own))
+        fresh = sorted(
+            name for name in wanted - _UNKEYED if (id(kind), name) not in self._members_done
+        )
+        self._members_done.update((id(kind), name) for name in fresh)
+        self.entries(path, own, fresh, path)
+        return path
+
+    def objects_path(self, kind: type) -> str:
+        """A class's path. It isn't in `paths`, since a base is met before its own names are."""
+        path = f"{field_name(classes.label(kind))}:class"
+        while self.objects.setdefault(path, kind) is not kind:
+            path += "'"
+        return path
+
+    def _is_live(self, name: str, members: dict[str, Any]) -> bool:
+        """Whether a special member counts, though no instruction named it."""
+        member = members[name]
+        member = member.__func__ if type(member) in (staticmethod, classmethod) else member
+        if type(member) is not types.FunctionType:
+            return callable(member) and not issubclass(type(member), (type, *natives.BUILTINS))
+        zone = zones.of_file(member.__code__.co_filename)
+        inner = getattr(member, "__wrapped__", member) if zone is Zone.MACHINERY else member
+        if type(inner) is types.FunctionType and code.label_of(inner) in self.reads.ran:
+            return zone is not Zone.PYTORCH or name not in _SPECIAL_AND_IDLE
+        is_foreign = zone is not Zone.PYTORCH
+        return is_foreign and name not in _SPECIAL_AND_IDLE
+
+    def instance(
+        self, path: str, value: Any, more: Iterable[str] = (), skipped: Collection[str] = ()
+    ) -> str:
+        """Takes its class and the attributes that were read. `path` has been claimed."""
+        kind = type(value)
+        names, own = {*self.names_of(kind), *more}, classes.attributes(value)
+        takes_all = EVERY in names or self.takes_everything
+        if classes.can_change(kind):
+            self.watch.instances.append(value)
+        for name, slot in classes.slots(kind).items():
+            if takes_all or name in names:
+                self._slot(f"{path}.{name}", value, slot)
+        if own is not None:
+            # One that a class makes as it is read would seem to change at every call.
+            if getattr(kind, "__getattribute__", None) is object.__getattribute__ or not own:
+                if getattr(value, "__dict__", None) is own:
+                    self.watch.attribute(value, "__dict__")
+            else:
+                self.watch.probes.append(lambda: classes.attributes(value) is own)
+            if takes_all:
+                names |= own.keys()
+                self.watch.probes.append(own.__len__)
+            self.entries(path, own, sorted(names - _UNKEYED - {*skipped}, key=str), path)
+        return self.lineage(kind)
+
+    def _slot(self, path: str, owner: object, slot: Any) -> None:
+        def fetch() -> Any:
+            try:
+                return slot.__get__(owner)
+            except AttributeError:
+                return ABSENT
+
+        if path in self.reads.replaced and self.replaced(path, fetch):
+            return
+        value = fetch()
+        self.watch.probes.append(lambda: fetch() is value)
+        if value is not ABSENT:
+            self.add(path, value)
+            if self.on_attribute:
+                self.on_attribute(slot.__name__, value)
+
+    def machinery_object(self, path: str, value: Any) -> str:
+        return self._inert(path, value)
+
+    def by_value(self, path: str, value: Any) -> str:
+        try:
+            text = natives.text_of(value)
+        except natives.UnreadableError as why:
+            self.problems.append(Problem(path, str(why), value))
+            return ""
+
+        def probe() -> str | None:
+            try:
+                return natives.text_of(value)
+            except natives.UnreadableError:
+                return None
+
+        if text:
+            self.watch.probes.append(probe)
+        return text
+
+    def _other(self, path: str, value: Any) -> str:
+        kind = type(value)
+        if natives.is_output_stream(value):
+            self.claim(path, value)
+            return "an output stream"
+        if value is os.environ or value is os.environb:
+            return self._inert(path, value)
+        if (parts := natives.parts(value)) is not None:
+            is_subclass = classes.can_change(kind)
+            path = self.claim(path, value) if is_subclass or kind is functools.partial else path
+            name = self.instance(path, value) if is_subclass else kind.__name__
+            return name + self.items(path, parts.items())
+        if issubclass(kind, natives.BUILTINS):
+            home = getattr(value, "__module__", None)
+            file = binaries.of_module(home)
+            return f"{home}.{value.__qualname__}" + (f" {binaries.build_id(file)}" if file else "")
+        if zones.of_class(kind) is Zone.MACHINERY:
+            return self.machinery_object(path, value)
+        path, base = self.claim(path, value), classes.native_base(kind)
+        name = self.instance(path, value)
+        if base is None or base is types.SimpleNamespace or base.__name__ == "_local":
+            return name
+        return f"{name} {self.by_value(path, value)}"

@@ -1,0 +1,123 @@
+"""Which of the tensors that a warm-up keeps are shown not to depend on weights or data.
+
+Only those may be stored in a bundle as constants. A tensor is *pure* if every operator that made or
+changed it was given only pure tensors and host values, and drew no random number.
+"""
+
+import functools
+import inspect
+import re
+import weakref
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megaaot.torch import _capture, _tensors
+from megaaot.torch._key import dynamo
+
+Storage = torch.UntypedStorage
+
+CONSTANTS = range(0x4800_0000_0000, 0x4C00_0000_0000)
+_BYTES_MAX = 20 << 20  # of a constant
+# These take only a shape or a type from the tensor that they are given.
+_FROM_NOTHING = re.compile(r"aten::(lift_fresh|new_.*|(empty|zeros|ones|full)_like)")
+
+# The address and size of each block that is pure. One may serve later recordings of this process.
+_pure_blocks: set[tuple[int, int]] = set()
+
+
+def _storages(values: Any) -> list[Storage]:
+    """Of the GPU tensors among them."""
+    tensors = (one for one in _pytree.tree_leaves(values) if isinstance(one, torch.Tensor))
+    real = (one for one in tensors if _tensors.on_gpu(one) and not one.is_meta)
+    return [one.untyped_storage() for one in real if torch._C._has_storage(one)]
+
+
+def _bytes_of(storage: Storage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _kept_blocks() -> set[tuple[int, int]]:
+    return {block for block in _capture.live_blocks() if block[0] in CONSTANTS and block[1]}
+
+
+class Origins(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: set[str] = set()
+        self.has_read_data = False  # on the host, after which any number may have come from it
+        # Each pure storage has a copy, which shows a write by a kernel that isn't an operator.
+        self._pure: dict[int, tuple[weakref.ref[Storage], torch.Tensor]] = {}
+        self._before_compiling: set[tuple[int, int]] = set()
+        _pure_blocks.intersection_update(_kept_blocks())
+        dynamo.leave_alone([inspect.unwrap(Origins.__torch_dispatch__).__code__])
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def _is_pure(self, storage: Storage) -> bool:
+        return id(storage) in self._pure and torch.equal(
+            self._pure[id(storage)][1], _bytes_of(storage)
+        )
+
+    def _mark(self, storage: Storage) -> None:
+        pure, number = self._pure, id(storage)
+        pure[number] = (
+            weakref.ref(storage, functools.partial(pure.pop, number)),
+            _bytes_of(storage).clone(),
+        )
+
+    def is_pure(self, tensor: torch.Tensor) -> bool:
+        return not self.has_read_data and all(map(self._is_pure, _storages(tensor)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_operator = isinstance(func, torch._ops.OpOverload)
+        name, given = func._schema.name if is_operator else "", _storages((args, kwargs))
+        self.operators |= {name} - {""}
+        sources = [] if _FROM_NOTHING.fullmatch(name) else given
+        is_pure = all(id(one) in self._pure for one in sources) and all(map(self._is_pure, sources))
+        is_pure &= name.startswith("aten::") and torch.Tag.nondeterministic_seeded not in func.tags
+        result = func(*args, **(kwargs or {}))
+        made = _storages(result)
+        if sources and not is_pure and not made and name.startswith("aten::"):
+            self.has_read_data |= result is not None and not name.startswith("aten::is_")
+        if name.startswith(("aten::empty", "aten::new_empty")):
+            # What it held before may have been weights.
+            for storage in (one for one in made if one.nbytes() <= _BYTES_MAX):
+                _bytes_of(storage).zero_()
+        is_mutable = not is_operator or func._schema.is_mutable
+        fresh = [
+            one for one in made if name == "aten::lift_fresh" or all(one is not g for g in given)
+        ]
+        for storage in fresh + (
+            _storages((args[:1], (kwargs or {}).get("out"))) if is_mutable else []
+        ):
+            if is_pure and storage.nbytes() <= _BYTES_MAX:
+                self._mark(storage)
+            else:
+                self._pure.pop(id(storage), None)
+        return result
+
+    def on_compile(self, is_starting: bool) -> None:
+        """A compiler's own constants come from the source, unless it is freezing the weights."""
+        if is_starting:
+            self._before_compiling = _kept_blocks()
+        elif not torch._inductor.config.freezing:
+            _pure_blocks.update(_kept_blocks() - self._before_compiling)
+
+    def settle(self) -> tuple[set[tuple[int, int]], int]:
+        """The pure blocks among those that are still kept, and how many others there are."""
+        alive = [
+            reference() for reference, _ in list(self._pure.values()) if not self.has_read_data
+        ]
+        pure = [one for one in alive if one is not None and self._is_pure(one)]
+        _pure_blocks.update((storage.data_ptr(), storage.nbytes()) for storage in pure)
+        self._pure.clear()
+        kept = _kept_blocks()
+        _pure_blocks.intersection_update(kept)
+        return set(_pure_blocks), len(kept - _pure_blocks)
