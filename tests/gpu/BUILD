@@ -18,7 +18,16 @@ RECORDING = [
     "//python",
 ]
 
-STEPS = ["//tests/python:step_cases"]
+STEPS = [
+    "//tests/python:key_cases",
+    "//tests/python:step_cases",
+]
+
+python_test(
+    name = "keys_test",
+    size = "large",
+    data = RECORDING + STEPS + ["conftest.py"],
+)
 
 python_test(
     name = "adapter_test",

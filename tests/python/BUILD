@@ -82,6 +82,22 @@ python_test(
 )
 
 filegroup(
+    name = "key_cases",
+    srcs = glob(["changes/*.py"]) + ["key_cases.py"],
+    visibility = ["//tests:__subpackages__"],
+)
+
+python_test(
+    name = "keys_test",
+    size = "large",
+    timeout = "eternal",
+    data = [
+        ":key_cases",
+        ":simulated_gpu",
+    ],
+)
+
+filegroup(
     name = "block_cases",
     srcs = [
         "block_cases.py",
