@@ -51,6 +51,7 @@ def main(size: str) -> None:
     step(*batch)
     loaded = next(filter(None, step._finder.by_call.values()))
     stream = torch.cuda.current_stream().cuda_stream
+    call = Call(step._names, batch, {})
 
     def scheduled() -> None:
         optimizer.param_groups[0]["lr"] *= 0.9999
@@ -60,7 +61,7 @@ def main(size: str) -> None:
         "step_us": host_us(lambda: step(*batch)),
         "scheduled_us": host_us(scheduled),
         "launch_us": host_us(lambda: library().megaaot_launch(loaded.graph, stream)),
-        "guards_us": host_us(step._refresh),
+        "guards_us": host_us(lambda: step._select_for(call, None)),
         "arguments_us": host_us(lambda: Call(step._names, batch, {})),
         "outputs_us": host_us(loaded.make_outputs),
         "waits": waits(scheduled),
