@@ -6,6 +6,11 @@ python_test(
 )
 
 python_test(
+    name = "readings_test",
+    data = ["//python"],
+)
+
+python_test(
     name = "training_test",
     data = ["//python"],
 )
@@ -56,6 +61,7 @@ filegroup(
 filegroup(
     name = "step_cases",
     srcs = [
+        "effect_cases.py",
         "loop_cases.py",
         "step_cases.py",
     ],

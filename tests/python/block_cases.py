@@ -802,19 +802,21 @@ def test_a_changed_buffer_that_is_also_an_argument_is_refused(bench):
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
-        (doing(lambda m, y: setattr(m, "loss", y.sum())), "assigns block.loss at every call"),
-        (doing(lambda m, y: setattr(m, "peak", y.detach().max())), "assigns block.peak at every"),
+        (
+            doing(lambda m, y: y.register_hook(lambda g: setattr(m, "loss", g.sum()))),
+            "assigns block.loss in the block's backward pass",
+        ),
         (doing(lambda m, y: setattr(m.up.bias, "data", m.up.bias.sign())), "block.up.bias.data"),
         (doing(lambda m, y: m.up.bias.data.clamp_(-9, 9)), "changes block.up.bias in place"),
         (
             doing(lambda m, y: y.register_hook(lambda g: (m.peak.copy_(g.max()), g)[1])),
             "backward pass changes block.peak",
         ),
-        (Counting, "the block changes block at every call"),
+        (Counting, "the block changes block.calls at every call"),
         (InPlace, "changes one of its arguments or parameters in place"),
         (Spoiling, "changes a tensor in place that its backward pass needs"),
         (Hiding, "block.hidden.0, which requires a gradient"),
-        (OnHost, "draws from Python's random"),
+        (OnHost, "a generator of random numbers"),
         (nn.ReLU, "has no parameter or buffer on the GPU"),
     ],
 )
@@ -919,3 +921,61 @@ def test_a_global_cannot_stand_in_for_a_buffer_or_an_output_of_its_name(bench, f
     layer.count = home["count"]
     with pytest.raises(bench.refusal, match=rf"two tensors would be named {file}\.gain"):
         bench.wrap(layer)(x)
+
+
+class Routing(Layer):
+    """It leaves a loss for the trainer to add, and keeps a running statistic."""
+
+    def __init__(self):
+        super().__init__()
+        self.loss = None
+        self.register_buffer("mean", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        y = super().forward(x - self.mean)
+        self.loss = y.square().mean()
+        self.mean = 0.5 * self.mean + x.detach().mean(0)
+        return y
+
+
+def test_what_a_block_assigns_is_assigned_again_and_keeps_its_gradient(bench):
+    def run(model):
+        y = model(bench.batch())
+        (y.sum() + 5 * model[0].loss).backward()
+        return y, model[0].loss
+
+    bench.check(bench.twins(Routing, 1), run, steps=3)
+    assert bench.counts["record"] == 1
+
+
+class Caching(Layer):
+    def __init__(self):
+        super().__init__()
+        self.table = None
+        self.register_buffer("rates", torch.linspace(0, 1, WIDTH))
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = self.rates.cos()
+        return super().forward(x * self.table)
+
+
+@pytest.mark.parametrize(
+    "call", [nn.Module.__call__, functools.partial(checkpoint, use_reentrant=False)]
+)
+def test_a_block_fills_its_cache_from_its_own_buffer(bench, call):
+    def run(model):
+        x = bench.batch()
+        y = call(model[0], x)
+        y.square().mean().backward()
+        return y, x.grad, model[0].table
+
+    bench.check(bench.twins(Caching, 1), run, steps=3)
+
+
+def test_a_models_keys_do_not_depend_on_one_that_was_wrapped_and_trained_before(bench):
+    _, earlier = bench.twins()
+    bench.train(earlier)
+    bench.check(bench.twins(on_miss="error"), bench.train)
+    bench.train(earlier)
+    assert bench.counts["record"] == 2

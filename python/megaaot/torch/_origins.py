@@ -23,6 +23,7 @@ CONSTANTS = range(0x4800_0000_0000, 0x4C00_0000_0000)
 _BYTES_MAX = 20 << 20  # of a constant
 # These take only a shape or a type from the tensor that they are given.
 _FROM_NOTHING = re.compile(r"aten::(lift_fresh|new_.*|(empty|zeros|ones|full)_like)")
+_COPIES = ("aten::_to_copy", "aten::copy_")
 
 # The address and size of each block that is pure. One may serve later recordings of this process.
 _pure_blocks: set[tuple[int, int]] = set()
@@ -84,8 +85,9 @@ class Origins(TorchDispatchMode):
         is_pure &= name.startswith("aten::") and torch.Tag.nondeterministic_seeded not in func.tags
         result = func(*args, **(kwargs or {}))
         made = _storages(result)
-        if sources and not is_pure and not made and name.startswith("aten::"):
-            self.has_read_data |= result is not None and not name.startswith("aten::is_")
+        if is_operator and sources and not is_pure:
+            is_download = name in _COPIES and isinstance(result, torch.Tensor) and not made
+            self.has_read_data |= is_download or torch.Tag.data_dependent_output in func.tags
         if name.startswith(("aten::empty", "aten::new_empty")):
             # What it held before may have been weights.
             for storage in (one for one in made if one.nbytes() <= _BYTES_MAX):

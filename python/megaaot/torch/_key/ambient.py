@@ -21,6 +21,15 @@ from megaaot.torch._trees import field_name
 ADAPTER_VERSION = 4
 
 _C: Any = torch._C
+# PyTorch starts with the first, and on some GPUs changes to the second at its first attention.
+_DEFAULT_ORDERS = ([1, 2, 0, 3], [3, 1, 2, 0])
+
+
+def _attention_order() -> object:
+    order = _C._get_sdp_priority_order()
+    return "default" if order[:4] in _DEFAULT_ORDERS else order
+
+
 _SWITCHES: dict[str, Callable[[], object]] = {
     "grad": torch.is_grad_enabled,
     "inference": torch.is_inference_mode_enabled,
@@ -51,7 +60,7 @@ _SWITCHES: dict[str, Callable[[], object]] = {
     "cudnn_attention": _C._get_cudnn_sdp_enabled,
     "math_attention": _C._get_math_sdp_enabled,
     "math_attention_reduction": _C._get_math_sdp_allow_fp16_bf16_reduction,
-    "attention_order": _C._get_sdp_priority_order,
+    "attention_order": _attention_order,
     "torch_function": _C._get_torch_function_state,
 }
 # PyTorch, cuBLAS and cuDNN read these in C, and they change which kernels run.

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 import os
+import re
 import struct
 import sys
 from collections.abc import Iterable
@@ -15,6 +16,9 @@ from megaaot.torch._key import code, zones
 _PT_NOTE, _BUILD_ID = 4, b"\x03\0\0\0GNU\0"  # the note's type and its owner
 # These count by version, or belong to the machine.
 _COMMON = ("/nvidia/", "/x86_64-linux-gnu/", "/lib64/", "/lib-dynload/", "/libcuda", "/libnv")
+_VARIABLE = re.compile(rb"\0([A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+)(?=\0)")
+# These say where a job runs, and differ between any two.
+_OF_THE_JOB = re.compile(r"_(PATH|HOME|DIR|RANK|DEVICES|THREADS)$|^(LD|LC|NCCL|SLURM|MASTER)_")
 
 
 def _mapped(path: str) -> mmap.mmap:
@@ -56,8 +60,19 @@ def _holds(path: str, *texts: str) -> bool:
         return all(image.find(text.encode()) >= 0 for text in texts)
 
 
+@functools.cache
+def variables_in(path: str) -> frozenset[str]:
+    """What an extension may read from the environment in C, where nothing watches it:
+    each of its strings that is spelt as a variable's name is."""
+    if not _holds(path, "getenv") or zones.of_file(path) is not zones.Zone.FOREIGN:
+        return frozenset()
+    with _mapped(path) as image:
+        names = {name.decode() for name in _VARIABLE.findall(image)}
+    return frozenset(name for name in names if not _OF_THE_JOB.search(name))
+
+
 def suppliers(operators: Iterable[str], extensions: Iterable[str]) -> set[str]:
-    """The file names of those that register these operators, and of what they and these extensions
+    """The paths of those that register these operators, and of what they and these extensions
     link with. A file that does either has the name in it as text."""
     operators, waiting = list(operators), list(extensions)
     if not operators and not waiting:
@@ -74,8 +89,8 @@ def suppliers(operators: Iterable[str], extensions: Iterable[str]) -> set[str]:
     found = set()
     while waiting:
         path = waiting.pop()
-        if os.path.basename(path) not in found:
-            found.add(os.path.basename(path))
+        if path not in found and os.path.isfile(path):
+            found.add(path)
             stems = {one: name.partition(".so")[0] + ".so" for name, one in others.items()}
             waiting += [one for one, stem in stems.items() if _holds(path, stem)]
     return found

@@ -7,6 +7,7 @@ walk is made here, and what it leaves out is either searched for or refused.
 import collections
 import contextlib
 import gc
+import os
 import sys
 import types
 from typing import Any
@@ -289,7 +290,9 @@ def read_list(observer: Observer, writes: list[Write]) -> ReadList:
     observer.add_earlier_traces()
     reads = observer.notes.reads
     reads.operators = {one for one in reads.operators if one.split("::")[0] not in _OWN_OPERATORS}
-    reads.binaries |= binaries.suppliers(reads.operators, observer.interpreter.extensions)
+    for path in binaries.suppliers(reads.operators, observer.interpreter.extensions):
+        reads.binaries.add(os.path.basename(path))
+        reads.variables |= binaries.variables_in(path)
     # PyTorch imports its parts as they are needed, and recording needs more of them than a hit.
     reads.imports |= {name for name in reads.modules if name.startswith("torch.")}
     conclusion = _Conclusion(observer, writes)

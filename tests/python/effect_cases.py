@@ -1,0 +1,267 @@
+"""What a step writes on the host, on a GPU and on the simulated one.
+
+Each case needs the fixture `adapter`.
+"""
+
+import functools
+import gc
+import itertools
+import types
+
+import pytest
+import torch
+from torch import nn
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_names = itertools.count()
+
+
+class Net(nn.Module):
+    """`effect` is given the module and its output, and returns the output to go on with."""
+
+    def __init__(self, effect):
+        super().__init__()
+        self.effect, self.linear = effect, nn.Linear(4, 4)
+        self.frozen = nn.Parameter(torch.randn(4, 4), requires_grad=False)
+        self.register_buffer("mean", torch.zeros(4))
+        self.is_first, self.cache, self.seen = True, None, {}
+
+    def forward(self, x):
+        return self.effect(self, self.linear(x))
+
+
+def make(effect, adapter=None, seed=0, **options):
+    gc.collect()
+    torch.manual_seed(seed)
+    model = Net(effect).to(DEVICE)
+    optimizer = torch.optim.SGD(model.linear.parameters(), lr=0.1)
+
+    def function(x):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    state = {"model": model, "optimizer": optimizer}
+    options = {"name": f"effect{next(_names)}"} | options
+    step = adapter.torch.step(function, state=state, **options) if adapter else function
+    return types.SimpleNamespace(model=model, step=step, batches=torch.randn(4, 3, 4).to(DEVICE))
+
+
+def outcome(job, between=lambda model: None):
+    trace = []
+    for x in job.batches:
+        model, loss = job.model, job.step(x)
+        trace.append((loss, model.is_first, model.mean, model.cache is None, dict(model.seen)))
+        between(model)
+    return trace
+
+
+def lowers_a_flag(model, y):
+    was_first, model.is_first = model.is_first, False
+    return y * 3 if was_first else y
+
+
+def keeps_statistics(model, y):
+    model.seen["peak"] = y.detach().max()
+    model.seen["pair"] = y.detach().min(), 2
+    return y
+
+
+def rebinds_a_buffer(model, y):
+    model.mean = 0.5 * model.mean + y.detach().mean(0)
+    return y - model.mean
+
+
+def carries_a_tuple(model, y):
+    if model.cache is not None:
+        y = y + model.cache[0].detach() * model.cache[1]
+    model.cache = y.tanh(), y.detach().mean()
+    return y
+
+
+def caches_weights(model, y):
+    if model.cache is None:
+        model.cache = model.frozen.t().contiguous()
+    return y @ model.cache
+
+
+def caches_a_view(model, y):
+    if model.cache is None:
+        model.cache = model.frozen[1]
+    return y * model.cache
+
+
+def uploads_a_table(model, y):
+    if model.cache is None:
+        model.cache = torch.tensor([1.0, 2.0, 3.0, 4.0], device=y.device).sqrt()
+    return y * model.cache
+
+
+@functools.cache
+def table(size):
+    return torch.arange(size, device=DEVICE).cos()
+
+
+def uses_a_cached_function(model, y):
+    return y * table(4)
+
+
+EFFECTS = [
+    lowers_a_flag,
+    keeps_statistics,
+    rebinds_a_buffer,
+    carries_a_tuple,
+    caches_weights,
+    caches_a_view,
+    uploads_a_table,
+    uses_a_cached_function,
+]
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_one_call_records_all_that_a_job_with_other_weights_needs(adapter, effect):
+    name = f"once{next(_names)}"
+    first = make(effect, adapter, name=name)
+    first.step(first.batches[0])
+    del first
+
+    def between(model):
+        model.frozen.data.mul_(0.5)
+
+    expected = outcome(make(effect, seed=1), between)
+    later = make(effect, adapter, seed=1, name=name, on_miss="error")
+    torch.testing.assert_close(outcome(later, between), expected)
+
+
+@pytest.mark.parametrize("effect", [lowers_a_flag, carries_a_tuple, caches_weights])
+def test_preparing_has_no_effect_and_records_the_call_after_too(adapter, effect):
+    name = f"prepared{next(_names)}"
+    first = make(effect, adapter, name=name)
+    first.step.prepare(first.batches[0])
+    assert (first.model.is_first, first.model.cache) == (True, None)
+    del first
+    later = make(effect, adapter, name=name, on_miss="error")
+    torch.testing.assert_close(outcome(later), outcome(make(effect)))
+
+
+@pytest.mark.parametrize("effect", [keeps_statistics, rebinds_a_buffer])
+def test_an_assignment_at_every_call_needs_one_key_and_no_new_reading(adapter, monkeypatch, effect):
+    job = make(effect, adapter)
+    job.step(job.batches[0])
+    key = job.step.key
+    monkeypatch.setattr(adapter.torch._key.reading, "take", None)
+    outcome(job)
+    assert job.step.key == key
+
+
+def test_a_checkpoint_reaches_a_buffer_that_is_rebound(adapter):
+    def between(model):
+        model.load_state_dict({"mean": torch.ones(4)}, strict=False)
+
+    expected = outcome(make(rebinds_a_buffer), between)
+    torch.testing.assert_close(outcome(make(rebinds_a_buffer, adapter), between), expected)
+
+
+def test_a_state_tensor_that_is_restrided_in_place_is_followed(adapter):
+    def transpose(model):
+        model.linear.weight.data = model.linear.weight.data.t()
+
+    def twice(model):
+        model.seen["count"] = model.seen.get("count", 0) + 1
+        if model.seen["count"] == 2:
+            transpose(model)
+
+    expected = outcome(make(lambda model, y: y), twice)
+    torch.testing.assert_close(outcome(make(lambda model, y: y, adapter), twice), expected)
+
+
+def appends(model, y):
+    model.cache = [*(model.cache or ()), y.detach().sum()]
+    return y
+
+
+def keeps_a_closure(model, y):
+    model.cache = lambda: y
+    return y
+
+
+def keeps_a_history(model, y):
+    if model.cache is None:
+        model.cache = model.linear.bias + 1
+    return y + model.cache
+
+
+def assigns_data(model, y):
+    model.frozen.data = model.frozen.data * 2
+    return y
+
+
+def reads_the_first_batch(model, y):
+    if model.cache is None:
+        model.cache = y.std().item()
+    return y * model.cache
+
+
+def sets_a_switch(model, y):
+    torch.backends.cudnn.benchmark = True
+    return y
+
+
+@pytest.mark.parametrize(
+    ("effect", "cause"),
+    [
+        (appends, r"changes model\.cache.* at every call \(.*effect_cases.py:\d+"),
+        (keeps_a_closure, r"effect_cases.py:\d+.* assigns model\.cache a function"),
+        (keeps_a_history, r"keeps model\.cache with its history"),
+        (assigns_data, r"gives model\.frozen other memory"),
+        (reads_the_first_batch, r"effect_cases.py:\d+.* waits for the GPU"),
+        (sets_a_switch, "leaves PyTorch's setting 'cudnn_benchmark' changed"),
+    ],
+)
+def test_an_effect_that_cannot_be_repeated_is_refused_and_undone(
+    adapter, monkeypatch, effect, cause
+):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    job = make(effect, adapter)
+    before = {name: tensor.clone() for name, tensor in job.step.tensors().items()}
+    with pytest.raises(adapter.UsageError, match=cause):
+        job.step(job.batches[0])
+    assert job.model.cache is None
+    torch.testing.assert_close(job.step.tensors(), before, rtol=0, atol=0)
+
+
+def test_a_refusal_leaves_what_is_outside_the_state_as_it_was(adapter):
+    outside, count = nn.Linear(4, 4).to(DEVICE), torch.zeros(4, device=DEVICE)
+    for effect, cause in [
+        (lambda model, y: outside(y), r"outside\.weight; add its module to `state`"),
+        (lambda model, y: y + count.add_(1), r"changes .*count, of which it gets only a copy"),
+    ]:
+        job = make(effect, adapter)
+        with pytest.raises(adapter.UsageError, match=cause):
+            job.step(job.batches[0])
+    assert outside.weight.grad is None and not count.any()
+
+
+@pytest.mark.parametrize("is_pure", [True, False])
+def test_a_tensor_that_is_kept_out_of_sight_is_stored_only_if_it_is_pure(adapter, is_pure):
+    hidden = {}
+
+    def hiding(model, y):
+        if not hidden:
+            hidden["table"] = torch.arange(4, device=DEVICE) + (1 if is_pure else model.frozen[0])
+        return y * hidden["table"]
+
+    def effect(model, y):
+        return hiding(model, y)
+
+    job = make(
+        effect, adapter, vouch=[f"{__name__}.{hiding.__qualname__.replace('.<locals>', '')}"]
+    )
+    if not is_pure:
+        with pytest.raises(adapter.UsageError, match="may depend on weights or data"):
+            job.step(job.batches[0])
+        return
+    trace = outcome(job)
+    torch.testing.assert_close(trace, outcome(make(effect)))
