@@ -98,12 +98,13 @@ def survey(trainer, **more):
     """The first watches a call, as a recording does. Later ones follow its list, as a lookup does."""
     roots = roots_of(trainer, more)
     if "_list" not in vars(trainer):
-        observer = observe.Observer(roots, lambda is_starting: None)
+        observer = observe.Observer(roots, bool)
         observer.take_stock()
         with observer.watching(sys._getframe()):
             trainer.step()
         writes = observer.take_writes()
         places.undo(writes)
+        trainer.model.zero_grad()
         trainer._list = conclude.read_list(observer, writes).to_json()
     return reading.take(trainer._list, roots)
 

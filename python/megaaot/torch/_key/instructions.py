@@ -185,6 +185,7 @@ class Interpreter:
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], site: Site) -> None:
         notes, kind = self._notes, type(function)
+        notes.old.open(function)
         if function is UNKNOWN or kind is Typed:
             # Dynamo goes through a Python function's instructions, and not through a builtin's.
             if function is UNKNOWN or function.kind is not types.FunctionType:

@@ -2,20 +2,19 @@
 
 import collections
 import contextvars
-import gc
 import linecache
 import os
 import sys
 import types
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
 
 from megaaot.torch import _rates
 from megaaot.torch._key import classes, code, natives, zones
+from megaaot.torch._key.census import Census
 from megaaot.torch._key.journal import Journal, Kept
 from megaaot.torch._key.places import Place
 from megaaot.torch._key.read_list import EVERY, ReadList
@@ -26,8 +25,6 @@ from megaaot.torch._key.zones import Zone
 
 UNKNOWN: Any = object()  # an operand that Dynamo has no object for
 _MUTABLE = (dict, list, set, collections.deque)
-_UNCHANGING = natives.SCALARS | {types.CodeType}
-_FROZEN_BY_PYTHON = 10_000
 _ENVIRONMENT = vars(os.environ)["_data"]
 
 
@@ -66,28 +63,11 @@ class Use(NamedTuple):
     is_foreign: bool  # whether by code that is neither Python's nor PyTorch's
 
 
-def existing_objects() -> dict[int, Any]:
-    """Every object that can change, by id. What a call makes for itself is then easy to tell, and
-    is never held, which would keep its activations alive."""
-    objects: dict[int, Any] = {}
-    found = [*gc.get_objects(), sys.modules]
-    # The collector lists no dict of numbers, no object that holds no other, and nothing frozen.
-    # Python freezes a few objects of its own, and only a trainer's freeze needs the slower test.
-    has_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
-    is_listed = (lambda one: id(one) in objects) if has_frozen else gc.is_tracked
-    while found:
-        objects.update(zip(map(id, found), found, strict=True))
-        held = filterfalse(is_listed, gc.get_referents(*found))
-        found = [one for one in held if type(one) not in _UNCHANGING]
-        found = [*{id(one): one for one in found}.values()] if has_frozen else found
-    return objects
-
-
 class Notes:
     def __init__(self, is_state: Callable[[torch.Tensor], bool]) -> None:
         self.reads = ReadList()
         self.journal = Journal()
-        self.old: dict[int, Any] = {}
+        self.old = Census()
         self.is_compiling = False
         self.kinds: dict[int, type] = {}  # the classes of `reads.classes`
         self.used: dict[int, Use] = {}  # old objects
@@ -106,6 +86,7 @@ class Notes:
         """Whether it was there before the call. If so, the walk has to reach it."""
         if id(value) not in self.old:
             return False
+        self.old.open(value)
         known, is_foreign = self.used.get(id(value)), site.zone is Zone.FOREIGN
         if known is None or (is_foreign and not known.is_foreign):
             self.used[id(value)] = Use(value, site.line(), is_foreign)
@@ -124,6 +105,7 @@ class Notes:
         if site.frame is None:
             self.traced.add(name)
         child = home.get(name)
+        self.old.add(child)
         if site.frame is None and isinstance(child, dict):
             self.shared[id(child)] = child
         # Whether it has been imported yet is an accident.
@@ -174,9 +156,9 @@ class Notes:
             return
         if kind not in CONTAINERS:
             self.class_read(kind, name)
-        for base in classes.lineage(kind) if site.frame is None else ():
-            if isinstance(member := classes.members(base).get(name), dict):
-                self.shared[id(member)] = member
+        for base in (*classes.lineage(kind), *(classes.lineage(owner) if is_class else ())):
+            if classes.can_change(base) and name in classes.members(base):
+                self._class_member(classes.members(base)[name], site)
         if is_class:
             self.class_read(owner, EVERY if name == "__dict__" else name)
         elif kind is types.FunctionType and name == "__code__":
@@ -189,6 +171,11 @@ class Notes:
                 self.use(owner, site)
         elif is_old and classes.native_base(kind) and not self._is_read_through(owner):
             self._keep(owner, site)
+
+    def _class_member(self, member: Any, site: Site) -> None:
+        self.old.add(member)
+        if site.frame is None and isinstance(member, dict):
+            self.shared[id(member)] = member
 
     def _is_read_through(self, value: Any) -> bool:
         """Whether the walk goes into it, so that there is no value of its own to keep."""
@@ -296,6 +283,7 @@ class Notes:
     def _use_container(self, value: Any, site: Site) -> Collection[Any]:
         if value is sys.modules or value is _ENVIRONMENT:
             return ()
+        self.old.open(value)
         owner = self.journal.owners.get(id(value))
         if owner is not None:
             self.attribute(owner, EVERY, site)

@@ -10,7 +10,7 @@ import torch
 
 from megaaot.torch._key import code, dynamo, instructions, natives, stack, tracer, zones
 from megaaot.torch._key.places import Write
-from megaaot.torch._key.notes import Notes, Site, existing_objects
+from megaaot.torch._key.notes import Notes, Site
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.reading import Roots
 from megaaot.torch._key.walk import is_vouched
@@ -99,8 +99,7 @@ class Observer:
 
     def take_stock(self) -> None:
         """Notes which objects there are. Those that later calls make are then their own."""
-        self.notes.old.update(existing_objects())
-        for one in [one for one in self.notes.old.values() if type(one) is natives.CACHED_FUNCTION]:
+        for one in [one for one in self.notes.old.take() if type(one) is natives.CACHED_FUNCTION]:
             self.cache_calls.setdefault(id(one), sum(one.cache_info()[:2]))
 
     def has_imported(self) -> bool:

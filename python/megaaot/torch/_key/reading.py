@@ -139,8 +139,9 @@ def _ask(walker: TrainingWalker, question: list[Any]) -> None:
     first = answer()
     walker.watch.probes.append(lambda: (now := answer()) is first or _are_equal(now, first))
     name = ".".join(question[0][1:]).removesuffix(":cache")
-    suffix = code.digest(repr(question[1:]))[:4] if question[1:] != [["tuple"], ["dict"]] else ""
-    walker.add(f"{_trees.field_name(name)}({suffix})", first)
+    given = [*question[1][1:], *question[2][1:]]
+    shown = ",".join(str(one[-1] if isinstance(one, list) else one) for one in given)
+    walker.add(f"{_trees.field_name(name)}({_trees.field_name(shown)[:200]})", first)
 
 
 def _are_equal(a: Any, b: Any) -> bool:

@@ -287,7 +287,9 @@ class TrainingWalker(Walker):
             path, fetch = self.claim(path, value), functools.partial(self.watch.attribute, value)
             parts = [(name, fetch(name)) for name in _TRITON_PARTS if name in vars(value)]
             return label + self.items(path, parts or [("name", getattr(value, "name", None))])
-        self.claim(path, value)
+        path = self.claim(path, value)
+        if isinstance(value, torch.jit.ScriptFunction):
+            return f"{label} {self.by_value(path, value)}"
         return f"{label} {operator_name(value) or ''}"
 
 

@@ -34,7 +34,7 @@ _TORCH_MACHINERY = (
     *("library.py", "compiler/", "profiler/", "autograd/profiler", "accelerator/"),
     *("utils/_python_dispatch.py", "utils/_sympy/", "utils/_config_module.py", "utils/_triton.py"),
     *(f"cuda/{name}.py" for name in ("__init__", "_utils", "graphs", "memory", "nvtx", "random")),
-    *("cuda/streams.py", "utils/_stats.py"),
+    *("cuda/streams.py", "utils/_stats.py", "utils/hooks.py"),
 )
 # The beginnings of file names.
 MACHINERY = (
