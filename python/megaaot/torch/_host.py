@@ -15,7 +15,7 @@ import torch
 from megaaot._errors import UsageError
 from megaaot.torch import _effects, _rates
 from megaaot.torch._effects import Effect, Tensors
-from megaaot.torch._key import ambient, conclude, dynamo, places, reading, values
+from megaaot.torch._key import ambient, conclude, places, reading, values
 from megaaot.torch._key.places import Write
 from megaaot.torch._key.observe import Observer
 from megaaot.torch._key.reading import Reading, Roots
@@ -23,6 +23,9 @@ from megaaot.torch._key.walk import is_vouched
 from megaaot.torch._origins import Origins
 
 R = TypeVar("R")
+
+# Tracing one function again can bring the next to light.
+_ATTEMPTS = 4
 
 
 class Host:
@@ -122,9 +125,17 @@ class Host:
     def study(self, warm_up: Callable[[], None], call: Callable[[], None]) -> None:
         """The last of `warm_up`'s calls is the one to be recorded, and `call` makes one like it."""
         try:
-            while not self._study(warm_up):
+            for _ in range(_ATTEMPTS):
+                if self._study(warm_up):
+                    break
+                self._observer.forget_compiled_code()
                 self._restore_kept()
                 self._observer = Observer(self._roots, self.origins.on_compile)
+            else:
+                raise UsageError(
+                    f"{self.who} runs compiled code that megaaot can't see being traced; call "
+                    "torch.compiler.reset() before it"
+                )
             self._observer.keep_traces(self._reads, self.reading.identity)
             self.effects, self._first = self._encode(self._writes, self.reading, is_strict=True)
             if self.effects:
@@ -135,13 +146,10 @@ class Host:
     def _study(self, warm_up: Callable[[], None]) -> bool:
         """False if Dynamo has to trace its code again, under watch."""
         self._watch(warm_up)
-        stale = self._observer.stale_code(None)
-        if not stale:
-            self._conclude(self._writes)
-            stale = self._observer.stale_code(self.reading.identity)
-        for made in stale:
-            dynamo.forget(made)
-        return not stale
+        if self._observer.has_stale_code(None):
+            return False
+        self._conclude(self._writes)
+        return not self._observer.has_stale_code(self.reading.identity)
 
     def _restore_kept(self) -> None:
         for kept in self._observer.notes.kept.values():

@@ -7,6 +7,7 @@ changed it was given only pure tensors and host values, and drew no random numbe
 import functools
 import inspect
 import re
+import sys
 import weakref
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megaaot.torch import _capture, _tensors
 from megaaot.torch._key import dynamo
+from megaaot.torch._key.notes import Site
+from megaaot.torch._key.zones import Zone
 
 Storage = torch.UntypedStorage
 
@@ -51,6 +54,7 @@ class Origins(TorchDispatchMode):
         super().__init__()
         self.operators: set[str] = set()
         self.has_read_data = False  # on the host, after which any number may have come from it
+        self.host_draw = ""  # the line that last drew from PyTorch's CPU generator
         # Each pure storage has a copy, which shows a write by a kernel that isn't an operator.
         self._pure: dict[int, tuple[weakref.ref[Storage], torch.Tensor]] = {}
         self._before_compiling: set[tuple[int, int]] = set()
@@ -82,8 +86,13 @@ class Origins(TorchDispatchMode):
         self.operators |= {name} - {""}
         sources = [] if _FROM_NOTHING.fullmatch(name) else given
         is_pure = all(id(one) in self._pure for one in sources) and all(map(self._is_pure, sources))
-        is_pure &= name.startswith("aten::") and torch.Tag.nondeterministic_seeded not in func.tags
+        may_draw = is_operator and torch.Tag.nondeterministic_seeded in func.tags
+        is_pure &= name.startswith("aten::") and not may_draw
+        host_state = torch.get_rng_state() if may_draw else None
         result = func(*args, **(kwargs or {}))
+        if host_state is not None and not torch.equal(host_state, torch.get_rng_state()):
+            frame = sys._getframe()
+            self.host_draw = Site(frame.f_code, frame.f_globals, Zone.MACHINERY, frame).line()
         made = _storages(result)
         if is_operator and sources and not is_pure:
             is_download = name in _COPIES and isinstance(result, torch.Tensor) and not made

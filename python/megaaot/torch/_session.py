@@ -77,7 +77,7 @@ class Session:
 
     def rehearse(self, call: Callable[[], None]) -> None:
         """A call as it will be captured, in which what a capture can't do is an error."""
-        with _traces.refusing_host_draws(self.host.who):
+        with _traces.refusing_host_draws(self.host.who, self.host.origins.host_draw):
             try:
                 with _capture.refusing_waits():
                     call()

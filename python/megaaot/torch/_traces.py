@@ -35,14 +35,14 @@ def _host_random_text() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def refusing_host_draws(who: str) -> Iterator[None]:
+def refusing_host_draws(who: str, line: str) -> Iterator[None]:
     """The process's own generators can be drawn from in C, with no instruction that names them."""
     before = _host_random_text()
     yield
     for name, state in _host_random_text().items():
         if state != before.get(name, state):
             raise UsageError(
-                f"{who} draws from {name}, and a graph would keep one draw for ever; "
+                f"{line or who} draws from {name}, and a graph would keep one draw for ever; "
                 f"draw on the GPU, or outside {who} and pass the result as a tensor"
             )
 

@@ -3,6 +3,7 @@
 import dis
 import functools
 import hashlib
+import re
 from collections.abc import Container, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -10,12 +11,18 @@ from typing import Any
 from megaaot.torch._key import zones
 
 _PADDING = frozenset(["NOP", "EXTENDED_ARG", "NOT_TAKEN", "RESUME", "CACHE"])
+_COMPILERS_NAME = re.compile(r"^__(?!.*__$)|_\d+_c\d+$")
 _JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
 
 
 def digest(data: bytes | str) -> str:
     raw = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     return hashlib.blake2b(raw, digest_size=8).hexdigest()
+
+
+def is_compilers(name: object) -> bool:
+    """Whether it is a name that Dynamo gives to what it keeps among a module's globals."""
+    return isinstance(name, str) and bool(_COMPILERS_NAME.search(name))
 
 
 def module_name(name: object) -> str:

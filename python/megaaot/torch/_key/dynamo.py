@@ -55,7 +55,8 @@ def is_continuation(body: types.CodeType) -> bool:
 
 def forget(made: types.CodeType) -> None:
     """Makes Dynamo trace that function again."""
-    _C._dynamo.eval_frame.reset_code(original_of(made))
+    if (original := original_of(made)) is not None:
+        _C._dynamo.eval_frame.reset_code(original)
 
 
 def leave_alone(callbacks: list[types.CodeType]) -> None:
@@ -133,7 +134,7 @@ class Follower:
         )
         if one.name in instructions.CELL_USES:
             self._notes.traced.add(one.argument)
-        is_own = is_continuation(body) and str(one.argument).startswith("__")
+        is_own = is_continuation(body) and code.is_compilers(one.argument)
         if not instructions.matters(one) or (is_own and "GLOBAL" in one.name):
             return None
 

@@ -287,10 +287,8 @@ class Interpreter:
         elif function is builtins.vars and args:
             notes.attribute(first, "__dict__", site)
         elif function is builtins.globals:
-            notes.journal.owners.update({id(site.home): m for m in [self._module_of(site)] if m})
-            notes.reads.modules[code.module_name(site.home.get("__name__"))].add(
-                "__name__" if self._module_of(site) else EVERY
-            )
+            if self._module_of(site) is None:
+                notes.module_read(site.home, EVERY, site)
         elif word in ("get", "__getitem__", "__contains__") and issubclass(type(first), dict):
             notes.item(first, args[1] if len(args) > 1 else UNKNOWN, site)
         elif type(first) is contextvars.ContextVar:

@@ -3,12 +3,13 @@
 import itertools
 import operator
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from megaaot.torch import _tensors
-from megaaot.torch._key import natives
+from megaaot.torch._key import code, natives
 from megaaot.torch._key.places import Place, Write
 from megaaot.torch._key.watch import ABSENT
 
@@ -31,6 +32,7 @@ def _dict_writes(write: Write, owner: object) -> list[Write]:
         )
         for key in old | new
         if old.get(key, ABSENT) is not new.get(key, ABSENT)
+        and not (type(owner) is ModuleType and code.is_compilers(key))
     ]
 
 

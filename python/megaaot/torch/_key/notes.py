@@ -79,7 +79,8 @@ class Notes:
         self._is_state = is_state
 
     def refuse(self, name: str, site: Site, why: str) -> None:
-        if name not in self.refusals:
+        """What Dynamo can't work out is left to run, and is judged then."""
+        if name not in self.refusals and site.frame is not None:
             self.refusals[name] = f"{site.line()} {why}"
 
     def touch(self, value: Any, site: Site) -> bool:
@@ -164,7 +165,8 @@ class Notes:
         elif kind is types.FunctionType and name == "__code__":
             self.reads.ran.add(code.label_of(owner))
         elif name == "_data" and owner is os.environ and site.code.co_name != "__getitem__":
-            self.refuse("os.environ", site, "changes the environment, or reads all of it")
+            text = f"{site.line()} changes the environment, or reads all of it"
+            self.refusals.setdefault("os.environ", text)
         elif issubclass(kind, _MUTABLE):
             # A method of a subclass, or `get`, is judged when it is called.
             if name != "get" and type(getattr(kind, name, None)) in natives.BUILTINS:
@@ -183,6 +185,15 @@ class Notes:
         kinds += (type, tuple, frozenset, types.SimpleNamespace, *natives.BUILTINS)
         return issubclass(type(value), kinds) or natives.parts(value) is not None
 
+    def owner_of(self, holder: Any) -> Any:
+        """The object or the module whose own dict it is, or None."""
+        if type(holder) is dict and id(holder) not in self.journal.owners:
+            name = holder.get("__name__")
+            module = sys.modules.get(name) if type(name) is str else None
+            if getattr(module, "__dict__", None) is holder:
+                self.journal.owners[id(holder)] = module
+        return self.journal.owners.get(id(holder))
+
     def own_dict(self, owner: Any, site: Site) -> dict[str, Any] | None:
         """What is done to an object's dict is done to its attributes."""
         own = classes.attributes(owner)
@@ -199,7 +210,7 @@ class Notes:
         elif holder is sys.modules and type(key) is str:
             if site.zone is not Zone.STANDARD and not key.startswith("torch"):
                 self.reads.loaded.add(code.module_name(key))
-        elif id(holder) in self.journal.owners and type(key) is str:
+        elif self.owner_of(holder) is not None and type(key) is str:
             self.attribute(self.journal.owners[id(holder)], key, site)
         elif not issubclass(type(holder), dict) or name is None or is_one_of_many:
             self.use(holder, site)
@@ -232,7 +243,7 @@ class Notes:
             self.save(Place(owner, "attribute", name), site)
 
     def assign_item(self, holder: Any, key: Any, site: Site) -> None:
-        if id(holder) in self.journal.owners and type(key) is str:
+        if self.owner_of(holder) is not None and type(key) is str:
             self.assign_attribute(self.journal.owners[id(holder)], key, site)
         elif not issubclass(type(holder), dict) or type(key) not in (str, int) or not site.frame:
             self.use(holder, site)
@@ -284,12 +295,14 @@ class Notes:
         if value is sys.modules or value is _ENVIRONMENT:
             return ()
         self.old.open(value)
-        owner = self.journal.owners.get(id(value))
+        owner = self.owner_of(value)
         if owner is not None:
             self.attribute(owner, EVERY, site)
         if issubclass(type(value), _MUTABLE) and (self.touch(value, site) or owner is not None):
             self.dict_keys[id(value)] = None
             self.save(Place(value, "contents"), site)
+        if isinstance(owner, types.ModuleType):
+            return ()
         if issubclass(type(value), dict):
             return [*dict.keys(value), *dict.values(value)]
         return list(next(k for k in CONTAINERS if issubclass(type(value), k)).__iter__(value))

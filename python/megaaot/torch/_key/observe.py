@@ -55,7 +55,7 @@ class Observer:
 
     def closes(self, frame: types.FrameType) -> bool:
         body = frame.f_code
-        if body in self.interpreter.answered:
+        if (dynamo.original_of(body) or body) in self.interpreter.answered:
             self.interpreter.answered = set()
             return True
         label = code.label(body, frame.f_globals)
@@ -86,8 +86,7 @@ class Observer:
         if original is not None or dynamo.is_continuation(body):
             # Dynamo keeps its graphs and helpers among the function's globals.
             is_own = (
-                str(one.argument).startswith("__")
-                or one.argument not in (original or body).co_names
+                code.is_compilers(one.argument) or one.argument not in (original or body).co_names
             )
             if "GLOBAL" in one.name and is_own:
                 return
@@ -133,18 +132,21 @@ class Observer:
         self.notes.journal.clear()
         return changed
 
-    def stale_code(self, identity: str | None) -> list[types.CodeType]:
-        """Dynamo's earlier code that these calls ran, and that may not be what it would make now.
+    def has_stale_code(self, identity: str | None) -> bool:
+        """Whether these calls ran earlier code of Dynamo's that may not be what it would make now.
 
         Its own guards miss some changes, such as a new hook or a patched layer, and a recording of
         such code would be wrong for every other process.
         """
         traces = dynamo.traces()
-        return [
-            made
+        return any(
+            made not in traces or identity not in (None, traces[made].identity)
             for made in self._made_earlier.values()
-            if made not in traces or identity not in (None, traces[made].identity)
-        ]
+        )
+
+    def forget_compiled_code(self) -> None:
+        for made in (*self._made_earlier.values(), *self._follower.made):
+            dynamo.forget(made)
 
     def add_earlier_traces(self) -> None:
         for made in self._made_earlier.values():

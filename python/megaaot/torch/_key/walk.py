@@ -297,7 +297,7 @@ class Walker:
     def _globals(self, path: str, home: dict[str, Any]) -> None:
         names = self.reads.modules.get(code.module_name(home.get("__name__")), _NO_NAMES)
         if EVERY in names:
-            names = {name for name in home if not name.startswith("__")} | names
+            names = {n for n in home if n[:2] != "__" and not code.is_compilers(n)} | names
             self.watch.probes.append(home.__len__)
         self.entries(path, home, sorted((names | self.reads.anywhere) - _UNKEYED), path)
 
