@@ -95,7 +95,12 @@ def caches_a_view(model, y):
 
 def uploads_a_table(model, y):
     if model.cache is None:
-        model.cache = torch.tensor([1.0, 2.0, 3.0, 4.0], device=y.device).sqrt()
+        values = torch.arange(1.0, 5.0, device=y.device)
+        # The simulation has no uploads, so there it waits in another way.
+        values = (
+            torch.tensor(values.tolist(), device="cuda") if y.is_cuda else values * values[1].item()
+        )
+        model.cache = values.sqrt()
     return y * model.cache
 
 

@@ -32,8 +32,9 @@ class Residence:
         self.is_scratch_released = False
         # Which parameters would have a gradient, had the steps that were prepared been called.
         self.expected_gradients: _gradients.Names = frozenset()
-        # And what would make those steps' effects on the host, returning the writes.
-        self.expected_effects: list[Callable[[], list[Write]]] = []
+        # And what would make those steps' effects on the host. The steps hold these, since they
+        # hold the state, whose memory holds this.
+        self.expected_effects: list[weakref.ref[Callable[[], list[Write]]]] = []
         self.shown_gradients: dict[str, _gradients.Shown] = {}
         # Whether the last gradients were left by a step that isn't data-parallel.
         self.has_local_gradients = False

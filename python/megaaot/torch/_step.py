@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
@@ -55,6 +56,7 @@ class Step(Generic[P, R]):
         self._share, self._config, self._vouched = Share(state), config, vouched_names(vouch)
         self._finder: Finder[Loaded] = Finder(on_miss, {})
         self._buckets: dict[tuple[str, bool], str] = {}  # by reading, and whether it averages
+        self._pretences: list[Callable[[], list[places.Write]]] = []  # of its prepared calls
         self._is_disabled = _settings.is_disabled()
         self._names = parameter_names(function)
         self._residence: Residence | None = None
@@ -117,16 +119,17 @@ class Step(Generic[P, R]):
         # What the steps that were prepared would leave is what this one finds the next time.
         may_record, writes = self._finder.on_miss == "record", []
         try:
-            for make in residence.expected_effects if may_record else ():
-                writes += make()
+            for reference in residence.expected_effects if may_record else ():
+                writes += (reference() or list)()
             for _ in range(2):
                 self._finder.follows_effects = bool(writes)
                 found = self._select_for(call, held or None)
                 if found.loaded is not None:
                     held = held - found.loaded.use.clears | found.loaded.use.leaves
                 if found.loaded is not None and found.loaded.changes_key and may_record:
-                    residence.expected_effects.append(_pretence(found.loaded, found.reading))
-                    writes += residence.expected_effects[-1]()
+                    self._pretences.append(_pretence(found.loaded, found.reading))
+                    residence.expected_effects.append(weakref.ref(self._pretences[-1]))
+                    writes += self._pretences[-1]()
         finally:
             places.undo(writes)
         residence.expected_gradients = held
@@ -158,6 +161,7 @@ class Step(Generic[P, R]):
 
     def _move_to(self, residence: Residence | None) -> None:
         self._finder.drop_readings()
+        self._pretences.clear()
         self._finder.by_call.clear()
         self._finder.loaded.clear()
         self._residence = residence
