@@ -113,7 +113,18 @@ def uses_a_cached_function(model, y):
     return y * table(4)
 
 
+HELPERS = {}
+
+
+def keeps_a_helper(model, y):
+    """As einops does. Its backend holds a module, and is found by the tensor's class."""
+    if type(y) not in HELPERS:
+        HELPERS[type(y)] = lambda x: x.tanh()
+    return HELPERS[type(y)](y)
+
+
 EFFECTS = [
+    keeps_a_helper,
     lowers_a_flag,
     keeps_statistics,
     rebinds_a_buffer,
@@ -128,6 +139,7 @@ EFFECTS = [
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_one_call_records_all_that_a_job_with_other_weights_needs(adapter, effect):
     name = f"once{next(_names)}"
+    HELPERS.clear()
     first = make(effect, adapter, name=name)
     first.step(first.batches[0])
     del first
@@ -136,6 +148,7 @@ def test_one_call_records_all_that_a_job_with_other_weights_needs(adapter, effec
         model.frozen.data.mul_(0.5)
 
     expected = outcome(make(effect, seed=1), between)
+    HELPERS.clear()
     later = make(effect, adapter, seed=1, name=name, on_miss="error")
     torch.testing.assert_close(outcome(later, between), expected)
 
@@ -198,6 +211,13 @@ def keeps_a_history(model, y):
     return y + model.cache
 
 
+def keeps_a_counting_helper(model, y):
+    if "count" not in HELPERS:
+        calls = []
+        HELPERS["count"] = lambda: calls.append(0) or len(calls) > 1000
+    return y * (2 if HELPERS["count"]() else 1)
+
+
 def assigns_data(model, y):
     model.frozen.data = model.frozen.data * 2
     return y
@@ -219,6 +239,7 @@ def sets_a_switch(model, y):
     [
         (appends, r"changes model\.cache.* at every call \(.*effect_cases.py:\d+"),
         (keeps_a_closure, r"effect_cases.py:\d+.* assigns model\.cache a function"),
+        (keeps_a_counting_helper, r"assigns effect_cases\.HELPERS\.count a function"),
         (keeps_a_history, r"keeps model\.cache with its history"),
         (assigns_data, r"gives model\.frozen other memory"),
         (reads_the_first_batch, r"effect_cases.py:\d+.* waits for the GPU"),

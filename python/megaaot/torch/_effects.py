@@ -11,8 +11,7 @@ import torch
 
 from megaaot.torch import _state, _tensors
 from megaaot.torch._key import values
-from megaaot.torch._key.places import Write
-from megaaot.torch._key.places import Place
+from megaaot.torch._key.places import Place, Write
 from megaaot.torch._key.reading import Reading, paths_of
 
 NOTE = "torch"  # the name of the bundle's note that holds them, with all else that a launch needs

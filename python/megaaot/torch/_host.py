@@ -16,11 +16,13 @@ from megaaot._errors import UsageError
 from megaaot.torch import _effects, _rates
 from megaaot.torch._effects import Effect, Tensors
 from megaaot.torch._key import ambient, conclude, places, reading, values
-from megaaot.torch._key.places import Write
 from megaaot.torch._key.observe import Observer
+from megaaot.torch._key.places import Write
 from megaaot.torch._key.reading import Reading, Roots
 from megaaot.torch._key.walk import is_vouched
+from megaaot.torch._key.watch import ABSENT
 from megaaot.torch._origins import Origins
+from megaaot.torch._trees import field_name
 
 R = TypeVar("R")
 
@@ -28,8 +30,17 @@ R = TypeVar("R")
 _ATTEMPTS = 4
 
 
+def _file_of(write: Write) -> str:
+    return write.line.partition(":")[0]
+
+
+def _redo(writes: list[Write]) -> None:
+    for write in writes:
+        write.place.set(write.new)
+
+
 class Host:
-    """`study` gives the `reading` and the `effects`. Put `reset` before each call, and after all."""
+    """`study` gives the `reading` and the `effects`. Put `reset` before each call."""
 
     reading: Reading
 
@@ -45,6 +56,7 @@ class Host:
         self._places: list[tuple[str, Write]] = []  # of the effects, with their holders' paths
         self._first: Tensors = {}  # what that call assigned
         self._assigned_again: set[str] = set()  # by the call after it
+        self._memos: list[Write] = []  # that call's writes that a launch needn't repeat
         self._forbidden: dict[Any, str] = {}
         self._starts_filled = False
 
@@ -87,13 +99,21 @@ class Host:
         """The write is refused if it turns out to be an effect."""
         self._forbidden[write.place.identity()] = where
 
-    def reset(self, as_trainer_left: bool = False) -> None:
+    def undo(self) -> None:
+        """Puts the host back as the trainer left it."""
         if self._pending is not None:
             self._writes, self._pending = self._pending, None
         places.undo(self._writes)
         if self._is_watching and self._observer.has_imported():
             self._observer.take_stock()
-        if self._starts_filled and not as_trainer_left:
+
+    def reset(self, is_plain: bool = False) -> None:
+        """Readies the host for a call. A plain one, for verification, finds each cache in the other
+        state than the captured one did, so that it would show if that mattered."""
+        self.undo()
+        if is_plain:
+            _redo(self._memos)
+        elif self._starts_filled:
             _effects.apply(self.effects, self.reading.objects, self._first.__getitem__)
 
     @contextlib.contextmanager
@@ -101,7 +121,7 @@ class Host:
         try:
             yield
         finally:
-            self.reset(as_trainer_left=True)
+            self.undo()
 
     def _watch(self, calls: Callable[[], None]) -> None:
         self._observer.take_stock()
@@ -109,7 +129,7 @@ class Host:
         try:
             calls()
         finally:
-            self.reset()
+            self.undo()
             self._is_watching = False
         if name := ambient.changed_switch(switches):
             raise UsageError(
@@ -137,7 +157,9 @@ class Host:
                     "torch.compiler.reset() before it"
                 )
             self._observer.keep_traces(self._reads, self.reading.identity)
-            self.effects, self._first = self._encode(self._writes, self.reading, is_strict=True)
+            self._places = self._reached(self._writes, self.reading)
+            self._set_memos_aside(call)
+            self.effects, self._first = self._encode(self._places, self.reading)
             if self.effects:
                 self._try_successor(call)
         finally:
@@ -157,21 +179,57 @@ class Host:
         self._observer.notes.kept.clear()
         self._observer.notes.old.clear()
 
-    def _encode(
-        self, writes: list[Write], now: Reading, is_strict: bool
-    ) -> tuple[list[Effect], Tensors]:
-        """A write to an object that the walk doesn't reach is to one of Python's own caches."""
-        paths, effects, tensors = reading.paths_of(now.objects), [], {}
-        reached = [
-            (paths[id(write.place.holder)], write)
+    def _reached(self, writes: list[Write], now: Reading) -> list[tuple[str, Write]]:
+        """Each with its holder's path. The rest are vouched for, or are to Python's own caches."""
+        paths, vouched = reading.paths_of(now.objects), set(map(id, now.vouched_objects))
+        return [
+            (path, write)
             for write in writes
-            if id(write.place.holder) in paths
-            and not any(one is write.place.holder for one in now.vouched_objects)
+            if id(write.place.holder) not in vouched
+            and (path := paths.get(id(write.place.holder))) is not None
+            and not is_vouched(_effects.name_of(path, write.place.key), self._roots.vouched)
         ]
-        vouched = self._roots.vouched
-        reached = [
-            (p, w) for p, w in reached if not is_vouched(_effects.name_of(p, w.place.key), vouched)
-        ]
+
+    def _is_storable(self, path: str, write: Write) -> bool:
+        try:
+            _effects.encode(path, write.place, write.new, self.reading)
+        except (values.UnstorableError, RecursionError):
+            return False
+        return True
+
+    def _set_memos_aside(self, call: Callable[[], None]) -> None:
+        """A library may work out a helper at its first call and keep it, as einops does. No later
+        process could make that, and none needs to, if it only fills an empty place outside the
+        state, holds no tensor, and is left alone from then on. What the same file notes beside it
+        is left out with it."""
+        state = [field_name(name) for name in self._roots.state]
+        outside = [(path, write) for path, write in self._places if not is_vouched(path, state)]
+        files = {_file_of(write) for path, write in outside if not self._is_storable(path, write)}
+        memos = [write for _, write in outside if _file_of(write) in files]
+        held = conclude.held_by([write.new for write in memos])
+        only_fill = all(any(write.old is one for one in (None, False, ABSENT)) for write in memos)
+        if not memos or not only_fill or any(map(torch.is_tensor, held.values())):
+            return
+        writes, self._writes = self._writes, []
+        _redo(memos)
+        try:
+            self._watch(call)
+            filled = {write.place.identity() for write in memos}
+            is_settled = not any(
+                id(write.place.holder) in held or write.place.identity() in filled
+                for write in self._writes
+            )
+        finally:
+            self._writes = writes
+            places.undo(memos)
+        if is_settled:
+            self._memos = memos
+            self._places = [one for one in self._places if one[1].place.identity() not in filled]
+
+    def _encode(
+        self, reached: list[tuple[str, Write]], now: Reading
+    ) -> tuple[list[Effect], Tensors]:
+        effects, tensors = [], {}
         for path, write in reached:
             name = _effects.name_of(path, write.place.key)
             if where := self._forbidden.get(write.place.identity()):
@@ -185,8 +243,6 @@ class Host:
                 raise conclude.refusal(text, name) from None
             effects.append(effect)
             tensors |= made
-        if is_strict:
-            self._places = reached
         return effects, tensors
 
     def _try_successor(self, call: Callable[[], None]) -> None:
@@ -217,7 +273,9 @@ class Host:
                     "call differentiates through that; detach it, or work it out at each call"
                 )
             tensor.requires_grad_(False)
-        effects, tensors = self._encode(self._writes, after, is_strict=False)
+        memos = {write.place.identity() for write in self._memos}
+        writes = [write for write in self._writes if write.place.identity() not in memos]
+        effects, tensors = self._encode(self._reached(writes, after), after)
         self._assigned_again = set(tensors)
         second = _effects.apply(effects, after.objects, lambda name: tensors[name].detach())
         try:
@@ -225,7 +283,7 @@ class Host:
         finally:
             places.undo(second)
         if changed:
-            lines = {write.line for write in self._writes}
+            lines = {write.line for write in writes}
             raise UsageError(
                 f"{self.who} changes {', '.join(changed[:4])} at every call ({min(lines)}), which "
                 f"a graph can't do; keep that outside {self.who}, or in a tensor that it changes in "
@@ -241,7 +299,7 @@ class Host:
             return False
         if self.origins.has_read_data:
             return False
-        self.reset()
+        self.undo()
         self._conclude(self._writes)
         self._starts_filled = True
         return True

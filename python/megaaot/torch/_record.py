@@ -116,7 +116,7 @@ class _Recorder(_session.Session):
 
     def run(self, is_plain: bool = False) -> Any:
         args, kwargs = self.subject.call.with_tensors(self.inputs)
-        self.host.reset(as_trainer_left=is_plain)
+        self.host.reset(is_plain)
         with _updates.capturable(self.subject.inventory), _parallel.refusing_collectives():
             return self.host.run(functools.partial(self.subject.function, *args, **kwargs))
 
@@ -307,7 +307,7 @@ class _Recorder(_session.Session):
         with _traces.pointing(self.extras, self.inputs):
             self.give_gradients()
             pool = self.capture(GRAPH, self.run_reducing)
-            self.host.reset(as_trainer_left=True)
+            self.host.undo()
             if self.ranks.get("has_buffers"):
                 self.capture(BUFFERS, self.broadcast_buffers)
         self.host.check_unchanged()

@@ -66,7 +66,7 @@ class Session:
         with _capture.allocating_from(pool, self.device):
             yield
         self.host.drop_samples()
-        self.host.reset(as_trainer_left=True)
+        self.host.undo()
         _capture.drop_caches()
         pure, others = self.host.origins.settle()
         self._has_withheld = others > 0

@@ -60,7 +60,7 @@ class Pass:
 
     def __init__(self, subject: Subject, values: Tensors, is_plain: bool = False) -> None:
         self._subject = subject
-        subject.host.reset(as_trainer_left=is_plain)
+        subject.host.reset(is_plain)
         self.given: Tensors = {}
         for name, real in subject.tensors().items():
             given = values[name].detach()

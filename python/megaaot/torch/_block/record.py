@@ -315,7 +315,7 @@ class _Recorder(_session.Session):
             self.capture_both()
         finally:
             self.last = None
-            self.host.reset(as_trainer_left=True)
+            self.host.undo()
         self.host.check_unchanged()
         _capture.drop_caches()
         self.pools.clear()

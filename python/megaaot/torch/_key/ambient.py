@@ -120,6 +120,9 @@ def _saved_tensor_hooks() -> Any:
 
 def take_modes(walker: TrainingWalker, is_block: bool) -> None:
     """A block keeps saved-tensor hooks out of its passes, and runs them outside inference mode."""
+    # It is filled in at its first use, and the calls before and after would have two keys.
+    if checkpoint := sys.modules.get("torch.utils.checkpoint"):
+        checkpoint.DefaultDeviceType.get_device_type()
     walker.watch.probes += [switches, _modes]
     for name, value in zip(_SWITCHES, switches(), strict=True):
         if not (is_block and name == "inference"):

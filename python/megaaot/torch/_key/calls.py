@@ -11,10 +11,7 @@ from megaaot.torch._key import classes, code, zones
 # Python's C modules whose functions depend on their arguments alone. Any other may be the clock or
 # the machine, so a call into it is refused.
 _PURE_MODULES = frozenset(
-    "builtins math cmath operator itertools functools collections abc sre re struct json weakref "
-    "warnings heapq bisect hashlib blake2 md5 sha1 sha2 sha3 sha256 sha512 zlib binascii codecs "
-    "string typing types thread queue contextvars io decimal statistics unicodedata array gc sys "
-    "ctypes pickle random datetime stat ast csv symtable opcode".split()
+    ["builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc", "sre", "re", "struct", "json", "weakref", "warnings", "heapq", "bisect", "hashlib", "blake2", "md5", "sha1", "sha2", "sha3", "sha256", "sha512", "zlib", "binascii", "codecs", "string", "typing", "types", "thread", "queue", "contextvars", "io", "decimal", "statistics", "unicodedata", "array", "gc", "sys", "ctypes", "pickle", "random", "datetime", "stat", "ast", "csv", "symtable", "opcode"]
 )
 _HARMLESS = frozenset(["time.sleep", "posix.fspath", "posix._path_normpath", "posix.close"])
 _IMPURE = frozenset(
@@ -28,8 +25,7 @@ THREADING_MODULES = ("threading", "queue", "concurrent.futures")
 # Their answers change from one call to the next.
 _VOLATILE = frozenset(
     f"torch.cuda.memory.{name}"
-    for name in "memory_allocated max_memory_allocated memory_reserved max_memory_reserved "
-    "memory_stats mem_get_info".split()
+    for name in ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "memory_stats", "mem_get_info"]
 ) | {f"torch.cuda.random.{name}" for name in ("initial_seed", "manual_seed", "manual_seed_all")}
 # These are asked again at each lookup, since what they read is in C or in the machine.
 _QUESTIONS = frozenset(

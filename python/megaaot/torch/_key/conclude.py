@@ -18,8 +18,8 @@ from torch.utils import _pytree
 from megaaot._errors import UsageError
 from megaaot.torch import _tensors
 from megaaot.torch._key import binaries, classes, code, dynamo, natives, reading, values, zones
-from megaaot.torch._key.places import Write
 from megaaot.torch._key.observe import Observer
+from megaaot.torch._key.places import Write
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import is_vouched
 from megaaot.torch._key.watch import ABSENT
@@ -29,7 +29,7 @@ from megaaot.torch._trees import field_name
 _SEARCHED_MAX, _TRAIL_MAX = 300_000, 8
 _OWN_OPERATORS = ("aten", "prim", "prims", "profiler", "inductor", "c10d", "_c10d_functional")
 
-Target = int | str  # an object's id, or a function's label
+Target = int  # the id of an object, or of a function's code
 
 
 def refusal(text: str, name: str) -> UsageError:
@@ -63,22 +63,22 @@ def _must_be_reached(value: Any) -> bool:
     return not is_machinery and natives.parts(value) is None
 
 
-def _behind(objects: list[Any]) -> set[Target]:
-    """All that these hold, short of modules and classes."""
-    found: set[Target] = set()
+def held_by(objects: list[Any]) -> dict[Target, Any]:
+    """These and all that they hold, short of modules, classes and functions' globals."""
+    found: dict[Target, Any] = {}
     waiting = list(objects)
     while waiting and len(found) < _SEARCHED_MAX:
         one = waiting.pop()
         if id(one) in found or isinstance(one, types.ModuleType | type):
             continue
-        found.add(id(one))
+        found[id(one)] = one
         if type(one) is types.FunctionType:
-            found.add(code.label_of(one))
-            waiting += one.__closure__ or ()
-        else:
+            waiting += [one.__code__, *(one.__closure__ or ())]
+        elif type(one) is types.GeneratorType:
+            local = one.gi_frame.f_locals.values() if one.gi_frame else ()
+            waiting += [one.gi_code, *local]
+        elif not isinstance(one, torch.Tensor):
             waiting += gc.get_referents(one)
-        if type(one) is types.GeneratorType and one.gi_frame is not None:
-            found.add(code.label(one.gi_code, one.gi_frame.f_globals))
     return found
 
 
@@ -173,7 +173,11 @@ class _Conclusion:
             if number in notes.old and zones.of_class(kind) in (Zone.FOREIGN, Zone.PYTORCH):
                 hidden |= {number} if classes.can_change(kind) else set()
         hidden -= self._paths.keys() | notes.journal.owners.keys()
-        hidden |= {label for label, ran in functions.items() if self._zone(label) is Zone.FOREIGN}
+        hidden |= {
+            number
+            for number, ran in functions.items()
+            if zones.of_code(ran.body, ran.home) is Zone.FOREIGN
+        }
         # A function that the call makes is in the code of the one that makes it, and so is the text
         # that `eval` is given.
         waiting = [ran[:2] for ran in functions.values() if ran.body.co_name == "<module>"]
@@ -182,12 +186,9 @@ class _Conclusion:
         while waiting:
             body, home = waiting.pop()
             if code.label(body, home) in self._reads.ran:
-                hidden.discard(code.label(body, home))
+                hidden.discard(id(body))
                 waiting += [(inner, home) for inner in code.nested(body)]
-        return hidden - _behind(self._walker.vouched_objects)
-
-    def _zone(self, label: str) -> Zone:
-        return zones.of_code(*self._observer.functions[label][:2])
+        return hidden - held_by(self._walker.vouched_objects).keys()
 
     def _is_fatal(self, target: Target) -> bool:
         """A class is judged by those of its members that ran."""
@@ -196,7 +197,7 @@ class _Conclusion:
     def _named_trail(self, target: Target) -> list[Any] | None:
         """For a class, or a function that is called by its name and not through a variable."""
         name: list[str] | None = None
-        if isinstance(target, str):
+        if target in self._observer.functions:
             body, home, is_compilers = self._observer.functions[target]
             if is_compilers:
                 name = [str(home.get("__name__")), getattr(body, "co_qualname", body.co_name)]
@@ -223,7 +224,7 @@ class _Conclusion:
                 if id(one) in seen or type(one) in natives.SCALARS:
                     continue
                 seen.add(id(one))
-                target = code.label_of(one) if type(one) is types.FunctionType else id(one)
+                target = id(one.__code__ if type(one) is types.FunctionType else one)
                 if target in hidden and [*trail, step] not in trails:
                     trails.append([*trail, step])
                     hidden.discard(target)
@@ -248,9 +249,7 @@ class _Conclusion:
             if number in self._paths and kept.has_changed():
                 path = self._paths[number]
                 found[path] = f"{notes.used[number].line} changes {path}, which a graph can't do"
-        found |= dict(
-            map(self._hidden_refusal, sorted(filter(self._is_fatal, self._hidden()), key=str))
-        )
+        found |= dict(map(self._hidden_refusal, sorted(filter(self._is_fatal, self._hidden()))))
         for label, line in self._unasked().items():
             found[label] = f"{line} gets a result of {label} that megaaot can't ask for again"
         for name, text in found.items():
@@ -259,13 +258,14 @@ class _Conclusion:
 
     def _hidden_refusal(self, target: Target) -> tuple[str, str]:
         why = "which only C code holds, so megaaot can't find it again"
-        if isinstance(target, int):
+        if target in self._notes.used:
             use = self._notes.used[target]
             name = classes.label(type(use.value))
             return name, f"{use.line} uses a {name}, {why}"
-        body = self._observer.functions[target].body
-        return target, (
-            f"{body.co_filename}:{body.co_firstlineno}: the step runs {target}, {why} (an "
+        body, home, _ = self._observer.functions[target]
+        label = code.label(body, home)
+        return label, (
+            f"{body.co_filename}:{body.co_firstlineno}: the step runs {label}, {why} (an "
             "operator's kernel is found if it is registered after megaaot.torch is imported)"
         )
 

@@ -103,7 +103,7 @@ class Interpreter:
             notes.item(*operands(2)[::-1], site)  # type: ignore[call-arg]
         elif name in ("STORE_ATTR", "DELETE_ATTR"):
             self._attribute(
-                name[:1] == "S" and "write" or "delete", operands(1)[0], one.argument, site
+                (name[:1] == "S" and "write") or "delete", operands(1)[0], one.argument, site
             )
         elif name in ("STORE_SUBSCR", "DELETE_SUBSCR"):
             if name == "DELETE_SUBSCR":

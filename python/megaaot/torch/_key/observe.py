@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from megaaot.torch._key import code, dynamo, instructions, natives, stack, tracer, zones
-from megaaot.torch._key.places import Write
 from megaaot.torch._key.notes import Notes, Site
+from megaaot.torch._key.places import Write
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.reading import Roots
 from megaaot.torch._key.walk import is_vouched
@@ -42,7 +42,7 @@ class Observer:
         self.roots = roots
         self.notes = Notes(roots.inventory.holds)
         self.interpreter = instructions.Interpreter(self.notes)
-        self.functions: dict[str, Ran] = {}  # by label
+        self.functions: dict[int, Ran] = {}  # by the id of the code, since lambdas share labels
         self.cache_calls: dict[int, int] = {}  # of each cached function, before it was watched
         self._follower = dynamo.Follower(self.notes, self.interpreter, self._ran, on_compile)
         self._made_earlier: dict[int, types.CodeType] = {}  # by Dynamo, and run by these calls
@@ -71,11 +71,10 @@ class Observer:
             self._ran(Site(body, frame.f_globals, zone, frame))
 
     def _ran(self, site: Site) -> None:
-        label = code.label(site.code, site.home)
-        known = self.functions.get(label)
+        known = self.functions.get(id(site.code))
         if known is None or (known.is_compilers and not self.is_compiling):
-            self.functions[label] = Ran(site.code, site.home, self.is_compiling)
-            self.notes.reads.ran.add(label)
+            self.functions[id(site.code)] = Ran(site.code, site.home, self.is_compiling)
+            self.notes.reads.ran.add(code.label(site.code, site.home))
 
     def wants(self, instruction: stack.Instruction) -> bool:
         return instructions.matters(instruction)

@@ -14,7 +14,6 @@ from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import Problem, Walker
 from megaaot.torch._key.watch import ABSENT, cell_value
 from megaaot.torch._state import MODULE_INTERNALS, Inventory, check_module
-from megaaot.torch._trees import field_name
 
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")

@@ -25,8 +25,7 @@ _CALLED_UNNAMED = frozenset(["forward", "backward", "vjp", "setup_context", "_ca
 # These special methods count only if they ran: adding one changes nothing else.
 _SPECIAL_AND_IDLE = frozenset(
     f"__{name}__"
-    for name in "init new repr str del dir sizeof copy deepcopy reduce reduce_ex getstate setstate "
-    "init_subclass class_getitem set_name post_init annotate annotate_func".split()
+    for name in ["init", "new", "repr", "str", "del", "dir", "sizeof", "copy", "deepcopy", "reduce", "reduce_ex", "getstate", "setstate", "init_subclass", "class_getitem", "set_name", "post_init", "annotate", "annotate_func"]
 )
 # A machine's own details, which code reads to make messages and to find modules.
 _UNKEYED = frozenset(["__dict__", "__class__", "__doc__", "__builtins__", "__spec__", "__path__"])
