@@ -95,7 +95,7 @@ def roots_of(trainer, more):
 
 
 def survey(trainer, **more):
-    """The first watches a call, as a recording does. Later ones follow its list, as a lookup does."""
+    """The first watches a call, as a recording does. Later ones only follow its list."""
     roots = roots_of(trainer, more)
     if "_list" not in vars(trainer):
         observer = observe.Observer(roots, bool)
@@ -207,7 +207,8 @@ def test_what_a_graph_does_not_bake_leaves_the_key_alone(trainer, change):
         ),
         ("pair = (lambda: 1, lambda: 2); f = pair[0]; step = lambda: (pair, f())", "f = pair[1]"),
         (
-            "settings = type('Own', (dict,), {})(); settings.gain = 1; step = lambda: settings.gain",
+            "settings = type('Own', (dict,), {})(); settings.gain = 1\n"
+            "step = lambda: settings.gain",
             "settings.gain = 2",
         ),
         ("step = lambda *, gain=1: gain", "step.__kwdefaults__ = {'gain': 2}"),
@@ -306,7 +307,8 @@ class Table(dict):
     gain = 1
 
 def step():
-    return One, Two, getattr(held, "gain", 0), getattr(held, "twice", 0), held or model(mask.expand(2, 4))
+    read = getattr(held, "gain", 0), getattr(held, "twice", 0)
+    return One, Two, read, held or model(mask.expand(2, 4))
 """
 
 

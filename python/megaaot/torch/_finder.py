@@ -116,7 +116,9 @@ class Finder(Generic[L]):
             if is_plain and read(one.list_text).identity == one.identity:
                 return self._keep(call, Found(read(one.list_text), None))
         versions = ambient.versions()
-        request = search.request(repr(versions).encode(), search.dims, search.fields | versions)
+        request = search.request(
+            repr(versions).encode(), search.dims, {**search.fields, **versions}
+        )
         request.read_with(lambda text: read(text).fields)
 
         def record() -> None:

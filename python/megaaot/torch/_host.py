@@ -229,7 +229,8 @@ class Host:
     def _encode(
         self, reached: list[tuple[str, Write]], now: Reading
     ) -> tuple[list[Effect], Tensors]:
-        effects, tensors = [], {}
+        effects: list[Effect] = []
+        tensors: Tensors = {}
         for path, write in reached:
             name = _effects.name_of(path, write.place.key)
             if where := self._forbidden.get(write.place.identity()):
@@ -286,14 +287,15 @@ class Host:
             lines = {write.line for write in writes}
             raise UsageError(
                 f"{self.who} changes {', '.join(changed[:4])} at every call ({min(lines)}), which "
-                f"a graph can't do; keep that outside {self.who}, or in a tensor that it changes in "
-                f"place. If it can't affect what the GPU computes, say so with vouch=[{changed[0]!r}]"
+                f"a graph can't do; keep that outside {self.who}, or in a tensor that it changes "
+                "in place. If it can't affect what the GPU computes, say so with "
+                f"vouch=[{changed[0]!r}]"
             )
 
     def start_filled(self) -> bool:
-        """For a call that fills its caches from the host, which a graph can't. If what it puts there
-        is pure, the graph can be that of the call after it, with the caches as constants. Returns
-        whether that is so; verification then shows that the two calls do the same."""
+        """For a call that fills its caches from the host, which a graph can't. If what it puts
+        there is pure, the graph can be that of the call after it, with the caches as constants.
+        Returns whether that is so; verification then shows that the two calls do the same."""
         once = [t for name, t in self._first.items() if name not in self._assigned_again]
         if not self.changes_key or not all(map(self.origins.is_pure, once)):
             return False

@@ -87,8 +87,8 @@ kernels: dict[str, dict[str, Any]] = collections.defaultdict(dict)
 
 
 def follow_registrations() -> None:
-    """The dispatcher keeps a kernel where Python can't get it back, so each is noted as it comes."""
-    register = torch.library.Library.impl
+    """Notes each kernel as it is registered, since the dispatcher never gives one back."""
+    register: Any = torch.library.Library.impl
 
     @functools.wraps(register)
     def impl(self: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
@@ -97,7 +97,7 @@ def follow_registrations() -> None:
         key = f"{name.rpartition('::')[2].partition('.')[2]}/{dispatch_key or self.dispatch_key}"
         kernels[f"{self.ns}::{name.rpartition('::')[2].partition('.')[0]}"][key] = fn
 
-    torch.library.Library.impl = impl  # type: ignore[method-assign,assignment]
+    torch.library.Library.impl = impl  # type: ignore[method-assign]
 
 
 def switches() -> list[object]:
@@ -214,7 +214,7 @@ def _overrides(entries: list[Any]) -> list[object]:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Of what isn't watched. cuBLAS, cuDNN and Triton count if they are installed beside PyTorch."""
+    """Of what isn't watched. cuBLAS, cuDNN and Triton count if they lie beside PyTorch."""
     folder = Path(torch.__file__).parent.parent
     beside = (name for name in os.listdir(folder) if name.endswith(".dist-info"))
     wanted = (n for n in beside if n.startswith(("nvidia_cublas", "nvidia_cudnn", "triton")))

@@ -1,17 +1,20 @@
 """What a call of a function reads, where that function has no instructions to watch."""
 
 import os
+import re
 import types
 from typing import Any
-
-import torch
 
 from megaaot.torch._key import classes, code, zones
 
 # Python's C modules whose functions depend on their arguments alone. Any other may be the clock or
 # the machine, so a call into it is refused.
-_PURE_MODULES = frozenset(
-    ["builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc", "sre", "re", "struct", "json", "weakref", "warnings", "heapq", "bisect", "hashlib", "blake2", "md5", "sha1", "sha2", "sha3", "sha256", "sha512", "zlib", "binascii", "codecs", "string", "typing", "types", "thread", "queue", "contextvars", "io", "decimal", "statistics", "unicodedata", "array", "gc", "sys", "ctypes", "pickle", "random", "datetime", "stat", "ast", "csv", "symtable", "opcode"]
+_PURE_MODULES = (
+    *("builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc"),
+    *("sre", "re", "struct", "json", "weakref", "warnings", "heapq", "bisect", "hashlib", "blake2"),
+    *("md5", "sha1", "sha2", "sha3", "sha256", "sha512", "zlib", "binascii", "codecs", "string"),
+    *("typing", "types", "thread", "queue", "contextvars", "io", "decimal", "statistics", "array"),
+    *("unicodedata", "gc", "sys", "ctypes", "pickle", "random", "datetime", "stat", "ast", "csv"),
 )
 _HARMLESS = frozenset(["time.sleep", "posix.fspath", "posix._path_normpath", "posix.close"])
 _IMPURE = frozenset(
@@ -23,10 +26,10 @@ _IMPURE = frozenset(
 # These read the clock or count the processors only to wait for and start threads.
 THREADING_MODULES = ("threading", "queue", "concurrent.futures")
 # Their answers change from one call to the next.
-_VOLATILE = frozenset(
-    f"torch.cuda.memory.{name}"
-    for name in ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "memory_stats", "mem_get_info"]
-) | {f"torch.cuda.random.{name}" for name in ("initial_seed", "manual_seed", "manual_seed_all")}
+_VOLATILE = re.compile(
+    r"torch\.cuda\.memory\.((max_)?memory_(allocated|reserved|stats)|mem_get_info)"
+    r"|torch\.(cuda\.)?random\.(initial_seed|manual_seed(_all)?)"
+)
 # These are asked again at each lookup, since what they read is in C or in the machine.
 _QUESTIONS = frozenset(
     [
@@ -64,7 +67,7 @@ def is_question(name: str) -> bool:
 
 
 def is_volatile(name: str) -> bool:
-    return name in _VOLATILE or name == f"{torch.random.__name__}.initial_seed"
+    return _VOLATILE.fullmatch(name) is not None
 
 
 def is_standard(name: str) -> bool:

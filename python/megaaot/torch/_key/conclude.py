@@ -170,7 +170,7 @@ class _Conclusion:
             if use.is_foreign and _must_be_reached(use.value)
         }
         for number, kind in notes.kinds.items():
-            if number in notes.old and zones.of_class(kind) in (Zone.FOREIGN, Zone.PYTORCH):
+            if number in notes.old and zones.of_class(kind) in zones.WATCHED:
                 hidden |= {number} if classes.can_change(kind) else set()
         hidden -= self._paths.keys() | notes.journal.owners.keys()
         hidden |= {

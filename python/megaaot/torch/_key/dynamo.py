@@ -2,8 +2,8 @@
 
 import contextlib
 import dis
+import functools
 import importlib
-import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -32,20 +32,16 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"torch.{name}")
 
 
-_traces: Any = None
-
-
+@functools.cache
 def traces() -> Any:
-    global _traces
-    if _traces is None:
-        _traces = _module("_dynamo.utils").ExactWeakKeyDictionary()
-    return _traces
+    """By the code that Dynamo made, and for as long as that lives."""
+    return _module("_dynamo.utils").ExactWeakKeyDictionary()
 
 
 def original_of(made: types.CodeType) -> types.CodeType | None:
     """The code that Dynamo made this from, if it did."""
-    originals = _module("_dynamo.utils").orig_code_map
-    return originals[made] if made in originals else None
+    original: types.CodeType | None = _module("_dynamo.utils").orig_code_map.get(made)
+    return original
 
 
 def is_continuation(body: types.CodeType) -> bool:
@@ -73,7 +69,8 @@ def _discard(callbacks: list[Any], ours: Any) -> None:
 
 
 class Follower:
-    """Dynamo's operands are trackers, and each is turned back into the object that it stands for."""
+    """Gives the interpreter each instruction that Dynamo traces. Dynamo's operands are trackers,
+    so each is first turned back into the object that it stands for."""
 
     def __init__(
         self,
@@ -119,7 +116,7 @@ class Follower:
         body, home = translator.f_code, translator.f_globals
         zone = zones.of_code(body, home)
         site = self._site = Site(body, home, zone, None, translator.lineno or 0)
-        if zone in (Zone.FOREIGN, Zone.PYTORCH) and not is_continuation(body):
+        if zone in zones.WATCHED and not is_continuation(body):
             self._on_function(site)
         if zones.is_closed(body, home) or given.opname not in dis.opmap:
             return None
@@ -148,7 +145,7 @@ class Follower:
         if one.argument == "__dict__" and type(owner) is not Typed and owner is not UNKNOWN:
             return classes.attributes(owner)
         is_lookup = one.argument in ("get", "__getattribute__") and type(owner) is not Typed
-        member = getattr(type(owner), one.argument, None) if is_lookup else None
+        member: Any = getattr(type(owner), one.argument, None) if is_lookup else None
         return member.__get__(owner) if type(member) in natives.BUILTINS else None
 
     def _step(self, step: Callable[[Any], bool], translator: Any) -> bool:
@@ -229,9 +226,7 @@ def note_source(function: types.FunctionType, notes: Notes) -> None:
                 value = home.get(one.argval, UNKNOWN)
             elif one.opname in ("LOAD_ATTR", "LOAD_METHOD") and value is not UNKNOWN:
                 notes.attribute(value, one.argval, site)
-                is_module = (
-                    value in sys.modules.values() if type(value) is types.ModuleType else False
-                )
+                is_module = type(value) is types.ModuleType
                 value = vars(value).get(one.argval, UNKNOWN) if is_module else UNKNOWN
             else:
                 value = UNKNOWN

@@ -102,9 +102,8 @@ class Interpreter:
         elif name == "CONTAINS_OP":
             notes.item(*operands(2)[::-1], site)  # type: ignore[call-arg]
         elif name in ("STORE_ATTR", "DELETE_ATTR"):
-            self._attribute(
-                (name[:1] == "S" and "write") or "delete", operands(1)[0], one.argument, site
-            )
+            action = "write" if name == "STORE_ATTR" else "delete"
+            self._attribute(action, operands(1)[0], one.argument, site)
         elif name in ("STORE_SUBSCR", "DELETE_SUBSCR"):
             if name == "DELETE_SUBSCR":
                 notes.item(*operands(2), site)  # type: ignore[call-arg]
@@ -133,7 +132,7 @@ class Interpreter:
         return module if getattr(module, "__dict__", None) is site.home else None
 
     def read_global(self, name: str, site: Site) -> None:
-        if site.zone not in (Zone.FOREIGN, Zone.PYTORCH):
+        if site.zone not in zones.WATCHED:
             return
         module = self._module_of(site)
         place = (
@@ -154,7 +153,7 @@ class Interpreter:
             self._notes.save(Place(site.home, "item", name), site)
 
     def _import(self, name: str, level: Any, taken: Any, site: Site) -> None:
-        if site.zone in (Zone.FOREIGN, Zone.PYTORCH) and type(level) is int:
+        if site.zone in zones.WATCHED and type(level) is int:
             package = site.home.get("__package__")
             full = importlib.util.resolve_name("." * level + name, package) if package else name
             self._notes.reads.imports.add(full)

@@ -43,7 +43,10 @@ BUILTINS = (
     *(types.BuiltinFunctionType, types.MethodWrapperType, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, types.ClassMethodDescriptorType),
 )
-_VIEWS = (types.MappingProxyType, *(type(getattr({}, n)()) for n in ("keys", "values", "items")))
+_VIEWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    *(type(getattr({}, n)()) for n in ("keys", "values", "items")),
+)
 _GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 
 

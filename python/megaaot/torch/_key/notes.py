@@ -138,14 +138,12 @@ class Notes:
         home = classes.attributes(module) or {}
         if zones.of_class(type(module)) is Zone.MACHINERY:
             self.reads.compiles |= "_config" in home
-        elif name == "__dict__":
-            self.journal.owners[id(home)] = module
-        elif site.zone in (Zone.FOREIGN, Zone.PYTORCH) or zones.of_module(
-            str(home.get("__name__"))
-        ) in (Zone.FOREIGN, Zone.PYTORCH):
-            if not self.journal.has_changed(Place(module, "attribute", name)):
-                self.module_read(home, name, site)
-                self.touch(module, site)
+            return
+        # What Python's library reads of its own modules is its own business.
+        is_watched = {site.zone, zones.of_module(str(home.get("__name__")))} & zones.WATCHED
+        is_own_work = self.journal.has_changed(Place(module, "attribute", name))
+        if is_watched and not is_own_work and name != "__dict__":
+            self.module_read(home, name, site)
 
     def _object_attribute(self, owner: Any, name: str, site: Site) -> None:
         kind, is_class = type(owner), issubclass(type(owner), type)

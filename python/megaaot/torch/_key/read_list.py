@@ -8,8 +8,8 @@ from typing import Any
 EVERY = "*"  # as an attribute's name
 
 
-def _by_name() -> Any:
-    return field(default_factory=lambda: defaultdict(set))
+def _sets_by_name() -> dict[str, set[Any]]:
+    return defaultdict(set)
 
 
 @dataclass
@@ -17,11 +17,11 @@ class ReadList:
     # The labels of the functions that ran, or that a compiler read in place of running them.
     ran: set[str] = field(default_factory=set)
     # Attributes' names: of a module, of a class and its instances, and of objects unknown.
-    modules: dict[str, set[str]] = _by_name()
-    classes: dict[str, set[str]] = _by_name()
+    modules: dict[str, set[str]] = field(default_factory=_sets_by_name)
+    classes: dict[str, set[str]] = field(default_factory=_sets_by_name)
     anywhere: set[str] = field(default_factory=set)
     # By path, the dicts of which only these keys were used. Any other dict counts whole.
-    keys: dict[str, set[str | int]] = _by_name()
+    keys: dict[str, set[str | int]] = field(default_factory=_sets_by_name)
     group_keys: set[str] = field(default_factory=set)  # a scheduler's notes that the step reads
     imports: set[str] = field(default_factory=set)
     loaded: set[str] = field(default_factory=set)  # what it looked for in sys.modules

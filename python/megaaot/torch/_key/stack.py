@@ -19,8 +19,10 @@ EMPTY: Any = object()  # a slot that holds no object
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
-_ENDINGS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
-_ENDINGS += ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
+_ENDINGS = (
+    *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
+    *("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"),
+)
 
 
 class Instruction(NamedTuple):

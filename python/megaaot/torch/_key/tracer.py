@@ -25,7 +25,8 @@ _FOR_STEPS = tuple(zones.TORCH + part for part in ("nn/", "optim/", "amp/", "uti
 
 
 class Listener(Protocol):
-    is_compiling: bool
+    @property
+    def is_compiling(self) -> bool: ...
 
     def closes(self, frame: FrameType) -> bool:
         """Whether the frame, and all that runs beneath it, is to go unwatched."""

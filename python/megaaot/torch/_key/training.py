@@ -19,9 +19,10 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_TABLES = MODULE_INTERNALS - {"training", "_is_full_backward_hook"}
 # What decides the code that Triton makes, of its kernels, tuners, configs and constants.
-_TRITON_PARTS = ("fn", "value", "values", "configs", "keys", "kwargs", "pre_hook")
+_TRITON_PARTS: tuple[str, ...] = ("fn", "value", "values", "configs", "keys", "kwargs", "pre_hook")
 _TRITON_PARTS += ("num_warps", "num_stages", "num_ctas", "maxnreg")
 # Such a tensor can't be an input, so a graph that used its values would be refused.
 _WITH_HISTORY = "a result of the last call"
@@ -263,7 +264,7 @@ class TrainingWalker(Walker):
 
     def _compiler(self, path: str, context: Any) -> None:
         """The arguments that torch.compile was given."""
-        backend = getattr(context, "callback", None)
+        backend: Any = getattr(context, "callback", None)
         while hasattr(backend, "_torchdynamo_orig_backend"):
             backend = backend._torchdynamo_orig_backend
         is_wrapper = type(backend).__module__ == "torch"
@@ -290,9 +291,6 @@ class TrainingWalker(Walker):
         if isinstance(value, torch.jit.ScriptFunction):
             return f"{label} {self.by_value(path, value)}"
         return f"{label} {operator_name(value) or ''}"
-
-
-_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def operator_name(value: Any) -> str | None:

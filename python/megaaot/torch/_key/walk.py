@@ -4,6 +4,7 @@ import collections
 import contextvars
 import functools
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable
@@ -23,9 +24,9 @@ CONTAINERS = (dict, list, set, frozenset, tuple, collections.deque)
 # Python and PyTorch call these with no instruction that names them, as they do special methods.
 _CALLED_UNNAMED = frozenset(["forward", "backward", "vjp", "setup_context", "_call_impl"])
 # These special methods count only if they ran: adding one changes nothing else.
-_SPECIAL_AND_IDLE = frozenset(
-    f"__{name}__"
-    for name in ["init", "new", "repr", "str", "del", "dir", "sizeof", "copy", "deepcopy", "reduce", "reduce_ex", "getstate", "setstate", "init_subclass", "class_getitem", "set_name", "post_init", "annotate", "annotate_func"]
+_SPECIAL_AND_IDLE = re.compile(
+    r"__(init|new|repr|str|del|dir|sizeof|(deep)?copy|reduce(_ex)?|[gs]etstate|init_subclass"
+    r"|class_getitem|set_name|post_init|annotate(_func)?)__"
 )
 # A machine's own details, which code reads to make messages and to find modules.
 _UNKEYED = frozenset(["__dict__", "__class__", "__doc__", "__builtins__", "__spec__", "__path__"])
@@ -151,9 +152,11 @@ class Walker:
         replaced, watched = self.reads.replaced, []
         for key in keys:
             value, inner = dict.get(holder, key, ABSENT), f"{shown}.{field_name(key)}"
-            if replaced and f"{path}.{field_name(key)}" in replaced:
-                if self.replaced(inner, functools.partial(dict.get, holder, key, ABSENT)):
-                    continue
+            is_replaced = replaced and f"{path}.{field_name(key)}" in replaced
+            if is_replaced and self.replaced(
+                inner, functools.partial(dict.get, holder, key, ABSENT)
+            ):
+                continue
             watched.append(key)
             if value is not ABSENT:
                 self.add(inner, value)
@@ -349,7 +352,7 @@ class Walker:
         return label
 
     def _has_members(self, kind: type) -> bool:
-        return classes.can_change(kind) and zones.of_class(kind) in (Zone.PYTORCH, Zone.FOREIGN)
+        return classes.can_change(kind) and zones.of_class(kind) in zones.WATCHED
 
     def _members(self, kind: type, names: Collection[str]) -> str:
         own, is_new = classes.members(kind), (id(kind), "") not in self._members_done
@@ -384,9 +387,9 @@ class Walker:
         zone = zones.of_file(member.__code__.co_filename)
         inner = getattr(member, "__wrapped__", member) if zone is Zone.MACHINERY else member
         if type(inner) is types.FunctionType and code.label_of(inner) in self.reads.ran:
-            return zone is not Zone.PYTORCH or name not in _SPECIAL_AND_IDLE
+            return zone is not Zone.PYTORCH or not _SPECIAL_AND_IDLE.fullmatch(name)
         is_foreign = zone is not Zone.PYTORCH
-        return is_foreign and name not in _SPECIAL_AND_IDLE
+        return is_foreign and not _SPECIAL_AND_IDLE.fullmatch(name)
 
     def instance(
         self, path: str, value: Any, more: Iterable[str] = (), skipped: Collection[str] = ()

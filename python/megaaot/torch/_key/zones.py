@@ -20,6 +20,9 @@ class Zone(enum.Enum):
     FOREIGN = enum.auto()
 
 
+WATCHED = frozenset([Zone.PYTORCH, Zone.FOREIGN])
+
+
 def _folder_of(package: str) -> str:
     spec = importlib.util.find_spec(package)
     return f"{Path(spec.origin).parent}/" if spec and spec.origin else f"<no {package}>"
@@ -52,8 +55,10 @@ _TOOLS = (
 )
 
 # Nothing that runs beneath these can affect a tensor, or else its result is read where it is used.
-_CLOSED_MODULES = ("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings")
-_CLOSED_MODULES += ("traceback", "linecache", "pdb")
+_CLOSED_MODULES = (
+    *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "traceback"),
+    *("linecache", "pdb"),
+)
 
 
 @functools.cache
