@@ -13,6 +13,7 @@ import importlib
 import itertools
 import pickle
 import random
+import sys
 import types
 
 import pytest
@@ -909,18 +910,34 @@ def test_an_argument_cannot_stand_in_for_a_parameter_of_its_name(bench):
         bench.wrap(Blocked())(x, {"norm": {"bias": x[0]}})
 
 
-@pytest.mark.parametrize("file", ["block", "output"])
-def test_a_global_cannot_stand_in_for_a_buffer_or_an_output_of_its_name(bench, file):
+def counting_in(file, device, monkeypatch):
+    """A layer with a buffer and an output called gain. It counts in a global of that name."""
+
     class Counting(Normalising):
         def forward(self, x):
             return {"gain": super().forward(x) * self.count()}
 
-    layer, x = Counting(), bench.batch()
-    home = {"__name__": file, "gain": x.new_ones(WIDTH)}
-    exec("def count(): return gain.add_(1)", home)
-    layer.count = home["count"]
-    with pytest.raises(bench.refusal, match=rf"two tensors would be named {file}\.gain"):
-        bench.wrap(layer)(x)
+    layer, home = Counting().to(device), types.ModuleType(file)
+    monkeypatch.setitem(sys.modules, file, home)
+    home.gain = torch.ones(WIDTH, device=device)
+    exec("def count(): return gain.add_(1)", vars(home))
+    layer.count = home.count
+    return layer
+
+
+def test_a_global_does_not_stand_in_for_a_buffer_of_its_name(bench, monkeypatch):
+    x, results = bench.batch(), []
+    for wrap in (lambda layer: layer, bench.wrap):
+        torch.manual_seed(0)
+        layer = wrap(counting_in("block", x.device, monkeypatch))
+        results.append([layer(x), layer(x), layer.gain, sys.modules["block"].gain])
+    torch.testing.assert_close(*results)
+
+
+def test_a_global_cannot_stand_in_for_an_output_of_its_name(bench, monkeypatch):
+    x = bench.batch()
+    with pytest.raises(bench.refusal, match=r"two tensors would be named output\.gain"):
+        bench.wrap(counting_in("output", x.device, monkeypatch))(x)
 
 
 class Routing(Layer):

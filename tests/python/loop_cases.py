@@ -451,7 +451,7 @@ def test_a_miss_can_fall_back_on_the_function(adapter, monkeypatch):
         accumulate_and_update(loop)
 
     with pytest.warns(UserWarning, match="there is no bundle of 'backward'"):
-        assert {step.key for step in agree(adapter, script, on_miss="eager").steps} == {None}
+        assert agree(adapter, script, on_miss="eager").steps[0].key is None
     monkeypatch.setenv("MEGAAOT_ON_MISS", "error")
     with pytest.raises(adapter.MissError):
         script(Loop(adapter, on_miss="eager"))

@@ -57,6 +57,7 @@ class Origins(TorchDispatchMode):
         self.host_draw = ""  # the line that last drew from PyTorch's CPU generator
         # Each pure storage has a copy, which shows a write by a kernel that isn't an operator.
         self._pure: dict[int, tuple[weakref.ref[Storage], torch.Tensor]] = {}
+        self._is_compiling = False
         self._before_compiling: set[tuple[int, int]] = set()
         _pure_blocks.intersection_update(_kept_blocks())
         dynamo.leave_alone([inspect.unwrap(Origins.__torch_dispatch__).__code__])
@@ -81,6 +82,9 @@ class Origins(TorchDispatchMode):
         return not self.has_read_data and all(map(self._is_pure, _storages(tensor)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Dynamo takes every mode away while it traces, except under DistributedDataParallel.
+        if self._is_compiling:
+            return func(*args, **(kwargs or {}))
         is_operator = isinstance(func, torch._ops.OpOverload)
         name, given = func._schema.name if is_operator else "", _storages((args, kwargs))
         self.operators |= {name} - {""}
@@ -116,6 +120,7 @@ class Origins(TorchDispatchMode):
 
     def on_compile(self, is_starting: bool) -> None:
         """A compiler's own constants come from the source, unless it is freezing the weights."""
+        self._is_compiling = is_starting
         if is_starting:
             self._before_compiling = _kept_blocks()
         elif not torch._inductor.config.freezing:

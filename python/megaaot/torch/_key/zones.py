@@ -47,6 +47,9 @@ MACHINERY = (
     *map(_folder_of, ("triton", "sympy", "mpmath", "networkx", "torchgen", "filelock")),
 )
 
+# Dynamo calls these as it looks for code that it has made, and chooses how to make more.
+_DYNAMOS_HELPERS = {"__eq__": "torch", "_get_active_ddp_module": "torch.nn.parallel.distributed"}
+
 # PyTorch's compilers use these packages for their own ends. They are watched if the step does too.
 _TOOLS = (
     *("numpy", "scipy", "jinja2", "markupsafe", "packaging", "setuptools", "pkg_resources", "yaml"),
@@ -81,6 +84,8 @@ def of_code(code: CodeType, home: dict[str, object]) -> Zone:
     """`home` is its globals. Code that a library makes from text has only those to go by."""
     module = home.get("__name__")
     if _is_generated(module):
+        return Zone.MACHINERY
+    if module == _DYNAMOS_HELPERS.get(code.co_name, ...):
         return Zone.MACHINERY
     zone = of_file(code.co_filename)
     if zone is Zone.FOREIGN and code.co_filename.startswith("<"):
