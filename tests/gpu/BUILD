@@ -30,6 +30,15 @@ python_test(
 )
 
 python_test(
+    name = "llama_test",
+    size = "large",
+    data = RECORDING + [
+        "conftest.py",
+        "llama_trainer.py",
+    ],
+)
+
+python_test(
     name = "adapter_test",
     data = RECORDING + STEPS + ["conftest.py"],
 )
