@@ -8,7 +8,8 @@ import pytest
 import torch
 
 sys.path.insert(0, str(Path("tests/python").absolute()))
-pytest.register_assert_rewrite("effect_cases", "step_cases")
+pytest.register_assert_rewrite("argument_cases", "effect_cases", "step_cases")
+from argument_cases import *  # noqa: E402, F403
 from effect_cases import *  # noqa: E402, F403
 from step_cases import *  # noqa: E402, F403
 from step_cases import check_refused  # noqa: E402

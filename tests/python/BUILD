@@ -61,6 +61,7 @@ filegroup(
 filegroup(
     name = "step_cases",
     srcs = [
+        "argument_cases.py",
         "effect_cases.py",
         "loop_cases.py",
         "step_cases.py",

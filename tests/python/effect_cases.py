@@ -123,7 +123,21 @@ def keeps_a_helper(model, y):
     return HELPERS[type(y)](y)
 
 
+def caches_by_shape_and_device(model, y):
+    model.cache = model.cache or {}
+    if (key := (y.shape[-1], y.dtype, y.device)) not in model.cache:
+        model.cache[key] = torch.arange(4, device=y.device).cos()
+    return y * model.cache[key]
+
+
+def maps_a_function(model, y):
+    """PyTorch registers kernels of its own at the first vmap."""
+    return torch.vmap(torch.sin)(y)
+
+
 EFFECTS = [
+    caches_by_shape_and_device,
+    maps_a_function,
     keeps_a_helper,
     lowers_a_flag,
     keeps_statistics,
@@ -172,6 +186,22 @@ def test_an_assignment_at_every_call_needs_one_key_and_no_new_reading(adapter, m
     monkeypatch.setattr(adapter.torch._key.reading, "take", None)
     outcome(job)
     assert job.step.key == key
+
+
+def test_each_assignment_goes_to_its_place_and_one_object_stays_one(adapter):
+    def effect(model, y):
+        model.mean.amax = y.detach().max()
+        model.seen[model.linear] = y.detach().min()
+        model.cache = model.twin = [y.detach().sum()]
+        return y
+
+    def run(job):
+        for x in job.batches:
+            job.step(x)
+        assert job.model.cache is job.model.twin
+        return job.model.mean.amax, job.model.seen[job.model.linear], job.model.cache
+
+    torch.testing.assert_close(run(make(effect, adapter)), run(make(effect)))
 
 
 def test_a_checkpoint_reaches_a_buffer_that_is_rebound(adapter):

@@ -211,12 +211,52 @@ def test_what_a_graph_does_not_bake_leaves_the_key_alone(trainer, change):
             "step = lambda: settings.gain",
             "settings.gain = 2",
         ),
+        (
+            "import enum; task = enum.Enum('Task', 'A', module='trainer').A; task.gain = 1\n"
+            "step = lambda: task.gain",
+            "task.gain = 2",
+        ),
+        ("name = type('Own', (str,), {'gain': 1})(); step = lambda: name.gain", "name.gain = 2"),
+        (
+            "import threading; own = type('Own', (threading.local,), {})(); own.gain = 1\n"
+            "step = lambda: own.gain",
+            "own.gain = 2",
+        ),
+        (
+            "model.norm.running_var.gain = 1; step = lambda: model.norm.running_var.gain",
+            "model.norm.running_var.gain = 2",
+        ),
+        ("step = lambda: getattr(mask, 'gain', 1)", "mask.gain = 2"),
+        (
+            "f = torch.func.grad(torch.dot); step = lambda: f(mask, mask)",
+            "f = torch.func.grad(torch.dot, argnums=1)",
+        ),
+        (
+            "last = model.first.bias * 2; step = lambda: last.shape",
+            "last = model.first.weight * 2",
+        ),
+        (
+            "import logging; logging.getLogger('asked').setLevel(30)\n"
+            "step = lambda: logging.getLogger('asked').isEnabledFor(10)",
+            "logging.getLogger('asked').setLevel(10)",
+        ),
+        ("import logging; log = logging.Logger('read'); step = lambda: log.level", "log.level = 9"),
         ("step = lambda *, gain=1: gain", "step.__kwdefaults__ = {'gain': 2}"),
         ("step = lambda *, gain=1: gain", "step.__kwdefaults__['gain'] = 2"),
     ],
 )
 def test_wrappers_closures_and_subclasses_hide_nothing(trainer, start, change):
     assert_noticed(trainer, start, change)
+
+
+@pytest.mark.parametrize(
+    "read", ["numpy.fromfile(FILE)", "io.FileIO(FILE).close()", "safetensors.numpy.load_file(FILE)"]
+)
+def test_a_file_that_is_opened_outside_python_is_read(trainer, tmp_path, read):
+    trainer.FILE = str(tmp_path / "table")
+    save = "safetensors.numpy.save_file({{'table': numpy.ones({})}}, FILE)"
+    start = f"import io, numpy, safetensors.numpy; {save.format(1)}; step = lambda: {read}"
+    assert_noticed(trainer, start, save.format(2))
 
 
 @pytest.mark.parametrize(

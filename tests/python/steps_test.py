@@ -13,7 +13,8 @@ import pytest
 import simulated_gpu
 import torch
 
-pytest.register_assert_rewrite("effect_cases", "step_cases")
+pytest.register_assert_rewrite("argument_cases", "effect_cases", "step_cases")
+from argument_cases import *  # noqa: E402, F403
 from effect_cases import *  # noqa: E402, F403
 from step_cases import *  # noqa: E402, F403
 from step_cases import check_refused  # noqa: E402

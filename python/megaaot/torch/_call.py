@@ -32,20 +32,24 @@ class Call:
     def __init__(self, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._count = len(args)
         names = names[: len(args)] + [f"arg{i}" for i in range(len(names), len(args))]
-        self._arguments = dict(zip(names, args, strict=True)) | kwargs
-        if len(self._arguments) < len(args) + len(kwargs):
-            name = max(self._arguments, key=[*names, *kwargs].count)
+        self.arguments = dict(zip(names, args, strict=True)) | kwargs
+        if len(self.arguments) < len(args) + len(kwargs):
+            name = max(self.arguments, key=[*names, *kwargs].count)
             raise UsageError(f"two arguments would be named {name}; rename the one with that name")
         self.tensors: dict[str, torch.Tensor] = {}
-        self._rest = [(n, _trees.flatten(v, n, self.tensors)) for n, v in self._arguments.items()]
+        self._rest = [(n, _trees.flatten(v, n, self.tensors)) for n, v in self.arguments.items()]
         kinds = [
             (type(t), t.dtype, t.shape, t.stride(), t.device, t.requires_grad, t.is_conj())
             for t in self.tensors.values()
         ]
         self.signature = (*self._rest, *kinds)
 
-    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
-        items = [(n, _trees.substitute(v, n, tensors)) for n, v in self._arguments.items()]
+    def copies(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """Of the arguments, by name, with these tensors in them."""
+        return {name: _trees.substitute(one, name, tensors) for name, one in self.arguments.items()}
+
+    def split(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        items = list(arguments.items())
         return [value for _, value in items[: self._count]], dict(items[self._count :])
 
     def check_names(self, others: Mapping[str, torch.Tensor]) -> None:

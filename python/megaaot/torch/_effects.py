@@ -4,6 +4,7 @@ An effect names its place by the path of what holds it, so it is bound to a read
 tensor among its values is an output of the graph.
 """
 
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,8 +16,10 @@ from megaaot.torch._key.places import Place, Write
 from megaaot.torch._key.reading import Reading, paths_of
 
 NOTE = "torch"  # the name of the bundle's note that holds them, with all else that a launch needs
-Effect = list[Any]  # JSON: the holder's path, how it holds, the key, and the value's tree
+Effect = list[Any]  # JSON: the holder's path, how it holds, and the trees of the key and the value
 Tensors = dict[str, torch.Tensor]
+# By id, each with the object itself, so that no other is given that id.
+Numbers = dict[int, tuple[int, Any]]
 
 
 def name_of(path: str, key: object) -> str:
@@ -37,8 +40,13 @@ def _view_tree(tensor: torch.Tensor, bases: Tensors) -> Any:
     return None
 
 
-def encode(path: str, place: Place, value: Any, now: Reading) -> tuple[Effect, Tensors]:
-    """Also gives the GPU tensors that the call made. Raises values.UnstorableError."""
+def encode(
+    path: str, place: Place, value: Any, now: Reading, made: Numbers
+) -> tuple[Effect, Tensors]:
+    """Also gives the GPU tensors that the call made. Raises values.UnstorableError.
+
+    `made` numbers the new objects of one call's effects, so that one in two places stays one.
+    """
     tensors: Tensors = {}
     replaced = now.replaced()
     # What a replaced place holds is another tensor at each call, so it is copied.
@@ -53,8 +61,13 @@ def encode(path: str, place: Place, value: Any, now: Reading) -> tuple[Effect, T
     def known(one: Any) -> Any:
         if id(one) in paths:
             return ["object", paths[id(one)]]
+        if id(one) in made:
+            return ["again", made[id(one)][0]]
         if not isinstance(one, torch.Tensor) or not _tensors.on_gpu(one):
-            return None
+            if isinstance(one, tuple | types.MethodType):
+                return None
+            tree = values.encode_new(one, known)
+            return ["first", made.setdefault(id(one), (len(made), one))[0], tree]
         if type(one) is not torch.Tensor:
             raise values.UnstorableError(type(one).__name__)
         if view := _view_tree(one, bases):
@@ -63,9 +76,13 @@ def encode(path: str, place: Place, value: Any, now: Reading) -> tuple[Effect, T
         tensors[name] = one
         return ["tensor", name]
 
-    if type(place.key) not in (str, int, type(None)):
-        raise values.UnstorableError(f"key of class {type(place.key).__name__}")
-    return [path, place.how, place.key, values.encode(value, known)], tensors
+    def known_key(one: Any) -> Any:
+        if id(one) not in paths and type(one).__hash__ is object.__hash__:
+            raise values.UnstorableError(f"key of class {type(one).__name__}")
+        return ["object", paths[id(one)]] if id(one) in paths else None
+
+    key = values.encode(place.key, known_key)
+    return [path, place.how, key, values.encode(value, known)], tensors
 
 
 def tensor_names(effects: list[Effect]) -> list[str]:
@@ -99,18 +116,22 @@ def apply(
     """`tensor` gives each of the graph's results, to be kept. Returns what would undo it all."""
 
     def keep(name: str) -> torch.Tensor:
-        made = tensor(name)
-        _state.assigned[made] = None
-        return made
+        result = tensor(name)
+        _state.assigned[result] = None
+        return result
 
+    made: dict[int, Any] = {}
     known: dict[str, Callable[..., Any]] = {
+        "first": lambda number, tree: made.setdefault(number, values.decode(tree, known)),
+        "again": made.__getitem__,
         "object": objects.__getitem__,
         "tensor": keep,
         "view": lambda path, *layout: _view(objects[path], *layout),
     }
     writes = []
     for path, how, key, tree in effects:
-        place, value = Place(objects[path], how, key), values.decode(tree, known)
+        place = Place(objects[path], how, values.decode(key, known))
+        value = values.decode(tree, known)
         writes.append(Write(place, place.get(), value, ""))
         _note_successors(writes[-1].old, value)
         place.set(value)

@@ -192,7 +192,7 @@ class Host:
 
     def _is_storable(self, path: str, write: Write) -> bool:
         try:
-            _effects.encode(path, write.place, write.new, self.reading)
+            _effects.encode(path, write.place, write.new, self.reading, {})
         except (values.UnstorableError, RecursionError):
             return False
         return True
@@ -231,13 +231,14 @@ class Host:
     ) -> tuple[list[Effect], Tensors]:
         effects: list[Effect] = []
         tensors: Tensors = {}
+        numbers: _effects.Numbers = {}
         for path, write in reached:
             name = _effects.name_of(path, write.place.key)
             if where := self._forbidden.get(write.place.identity()):
                 text = f"{write.line} assigns {name} {where}, which a graph can't do"
                 raise conclude.refusal(text, name)
             try:
-                effect, made = _effects.encode(path, write.place, write.new, now)
+                effect, made = _effects.encode(path, write.place, write.new, now, numbers)
             except (values.UnstorableError, RecursionError) as error:
                 kind = error if isinstance(error, values.UnstorableError) else "cycle"
                 text = f"{write.line} assigns {name} a {kind}, which a later process couldn't make"
@@ -311,9 +312,11 @@ class Host:
         tensors: Tensors = {}
         if self._is_watching:
             return tensors
+        numbers: _effects.Numbers = {}
         for (path, write), effect in zip(self._places, self.effects, strict=True):
             try:
-                now, made = _effects.encode(path, write.place, write.place.get(), self.reading)
+                place = write.place
+                now, made = _effects.encode(path, place, place.get(), self.reading, numbers)
             except values.UnstorableError:
                 now, made = [], {}
             if repr(now) != repr(effect):

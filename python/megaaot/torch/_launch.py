@@ -8,7 +8,7 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._handles import Bundle
 from megaaot._library import library
-from megaaot.torch import _effects, _gradients, _tensors, _trees
+from megaaot.torch import _edits, _effects, _gradients, _tensors, _trees
 from megaaot.torch._call import Call
 from megaaot.torch._key.reading import Reading
 from megaaot.torch._parallel import Parallel
@@ -42,6 +42,7 @@ class Loaded:
             inputs = [*call.tensors, *reading.extras()]
             self.inputs = [(n, n.encode(), view(n), bundle.tensor(n).bytes) for n in inputs]
             self.make_outputs = _trees.builder(note["outputs"], view)
+            self.edit = _edits.maker(note["edits"], view) if note["edits"] else None
             self.assigned = {name: view(name) for name in _effects.tensor_names(self.effects)}
         self.parallel, self.ranks = parallel, note.get("ranks", {})
         self.buffers = bundle.graph(BUFFERS) if self.ranks.get("has_buffers") else None
@@ -92,6 +93,8 @@ class Loaded:
         self.gradients.after()
         if self.effects:
             _effects.apply(self.effects, reading.objects, lambda name: self.assigned[name].clone())
+        if self.edit:
+            self.edit(call.arguments)
         residence.expected_effects.clear()
         residence.is_scratch_released, residence.expected_gradients = False, frozenset()
         return self.make_outputs()

@@ -16,6 +16,7 @@ from megaaot._library import library
 from megaaot.torch import (
     _buckets,
     _capture,
+    _edits,
     _gradients,
     _parallel,
     _session,
@@ -28,7 +29,7 @@ from megaaot.torch import (
 from megaaot.torch._call import Call, dense_like, vary
 from megaaot.torch._host import Host
 from megaaot.torch._key import code
-from megaaot.torch._key.reading import Roots
+from megaaot.torch._key.reading import Roots, paths_of
 from megaaot.torch._launch import BUFFERS, GRAPH
 from megaaot.torch._residence import Residence
 from megaaot.torch._state import Inventory
@@ -66,7 +67,7 @@ class _Recorder(_session.Session):
         self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
         self.results: dict[str, torch.Tensor] = {}  # of the rehearsal
-        self.shape: Any = None
+        self.shape: dict[str, Any] = {}  # of the last call's outputs and edits
         self.use = _gradients.Use()
         self.stand_ins = _gradients.stand_ins(self.parameters)
         self.kept: dict[str, torch.Tensor] = {}  # the gradients in the arena
@@ -114,9 +115,14 @@ class _Recorder(_session.Session):
             for name, value in values.items():
                 self.inputs[name].copy_(value)
 
-    def run(self, is_plain: bool = False) -> Any:
-        args, kwargs = self.subject.call.with_tensors(self.inputs)
+    def run(self, is_plain: bool = False, given: _edits.Containers | None = None) -> Any:
+        """`given` is told of the containers that the call gets."""
+        # First, or the copies could be taken for objects that outlive the call.
         self.host.reset(is_plain)
+        arguments = self.subject.call.copies(self.inputs)
+        if given is not None:
+            given |= _edits.containers(arguments)
+        args, kwargs = self.subject.call.split(arguments)
         with _updates.capturable(self.subject.inventory), _parallel.refusing_collectives():
             return self.host.run(functools.partial(self.subject.function, *args, **kwargs))
 
@@ -214,10 +220,14 @@ class _Recorder(_session.Session):
     def run_whole(self, is_plain: bool = False) -> dict[str, torch.Tensor]:
         """All that the graph does. An output may be part of the state or of an input, so each is
         copied to a place of its own."""
-        result = self.run(is_plain)
+        given: _edits.Containers = {}
+        result = self.run(is_plain, given)
         tensors = self.host.assigned()
         _trees.flatten(result, OUTPUT, tensors)
-        self.shape = _trees.encode(result, OUTPUT)
+        self.shape = {
+            "outputs": _trees.encode(result, OUTPUT),
+            "edits": _edits.find(given, tensors),
+        }
         for name, tensor in tensors.items():
             if tensor.device != self.device:
                 raise UsageError(f"the step returns {name} on {tensor.device}; leave it on the GPU")
@@ -295,6 +305,8 @@ class _Recorder(_session.Session):
             with _traces.pointing(self.extras, self.inputs):
                 self.rehearse(self.run_as_captured)
             self.check_inputs_unchanged()
+            reached = paths_of(self.host.reading.objects)
+            _edits.check_private(self.shape["edits"], self.subject.call.arguments, reached)
             self.outputs = {
                 name: self.declare(name, "output", dense_like(self.results.pop(name), "meta"))
                 for name in list(self.results)
@@ -316,7 +328,7 @@ class _Recorder(_session.Session):
         if not _capture.live_blocks(pool):
             self.subject.residence.release_scratch()
         with _traces.pointing(self.extras, self.inputs):
-            self.finish(self.note | {"outputs": self.shape}, self.make_inputs, self.run_plain)
+            self.finish(self.note | self.shape, self.make_inputs, self.run_plain)
 
 
 def _record(request: Request, subject: Subject, displaced: dict[str, torch.Tensor]) -> None:

@@ -6,7 +6,8 @@ A later process has to rebuild a step's outputs without calling it, so the shape
 import dataclasses
 import enum
 import sys
-from collections.abc import Callable, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,25 +17,94 @@ from megaaot._errors import UsageError
 Tree = Any  # JSON
 
 _CONSTANTS = (type(None), bool, int, float, str)
+_KEYED = (*_CONSTANTS, enum.Enum, torch.dtype, torch.device)
 
 
-def _members(value: Any) -> list[tuple[Any, Any]] | None:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+def members_of(value: Any) -> list[tuple[Any, Any]] | None:
+    """Of a container, by key, position or name. A dataclass has more if they were assigned."""
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, tuple | list):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        names += [name for name in getattr(value, "__dict__", ()) if name not in names]
+        return [(name, getattr(value, name)) for name in names]
     return None
 
 
 def _assemble(kind: Any, members: list[tuple[Any, Any]]) -> Any:
-    if hasattr(kind, "__dataclass_fields__") or hasattr(kind, "_fields"):
-        return kind(**dict(members))
     if issubclass(kind, Mapping):
         mapping: Callable[..., Any] = kind
-        return mapping(dict(members))
-    return kind([value for _, value in members])
+        is_dataclass = hasattr(kind, "__dataclass_fields__")
+        return mapping(**dict(members)) if is_dataclass else mapping(dict(members))
+    if hasattr(kind, "_fields"):
+        return tuple.__new__(kind, [value for _, value in members])
+    if issubclass(kind, tuple | list):
+        return kind([value for _, value in members])
+    # Its __post_init__ has done its work on these members already.
+    made = object.__new__(kind)
+    for name, value in members:
+        object.__setattr__(made, name, value)
+    return made
+
+
+def _remake(name: str, kind: type, members: list[tuple[Any, Any]]) -> Any:
+    """Assembles a container, and checks that its constructor has left the members as they are."""
+    problem = UsageError(
+        f"{name} is a {kind.__qualname__}, which can't be made again from its members; use a dict, "
+        "a list or a dataclass"
+    )
+    try:
+        made = _assemble(kind, members)
+    except Exception as error:
+        raise problem from error
+    if [(k, id(v)) for k, v in members_of(made) or ()] != [(k, id(v)) for k, v in members]:
+        raise problem
+    return made
+
+
+class _Withheld:
+    """Stands, in the copy of an argument, for an attribute that can't be in the key."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UsageError(f"the step uses {self._name}; pass that as an argument of its own")
+
+    __getattr__ = __getitem__ = __call__ = __bool__ = __len__ = __iter__ = __eq__ = _refuse
+    __float__ = __index__ = __add__ = __radd__ = __mul__ = __rmul__ = __rtruediv__ = _refuse
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return isinstance(value, _KEYED)
+
+
+def _attributes(value: Any, members: Iterable[tuple[Any, Any]] = ()) -> dict[str, Any]:
+    """What has been hung on a tensor, a constant or a container, apart from Python's and Dynamo's
+    own notes."""
+    own = getattr(value, "__dict__", None)
+    if not own:
+        return {}
+    taken = {key for key, _ in members} | ({"data"} if isinstance(value, UserDict) else set())
+    return {
+        name: item
+        for name, item in own.items()
+        if name not in taken and not name.startswith("_dynamo") and not name.endswith("_")
+    }
+
+
+def _marked(shape: Any, attributes: dict[str, Any]) -> Any:
+    texts = (f".{k}={v if _is_constant(v) else type(v)!r}" for k, v in attributes.items())
+    return (shape, *texts) if attributes else shape
+
+
+def check_keys(name: str, members: list[tuple[Any, Any]]) -> None:
+    if not all(type(key) in _CONSTANTS for key, _ in members):
+        raise UsageError(f"the keys of {name} must be strings or numbers")
 
 
 def field_name(text: object) -> str:
@@ -58,28 +128,34 @@ def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
         if name in tensors:
             raise name_clash(name)
         tensors[name] = value
-        return torch.Tensor
-    if isinstance(value, (*_CONSTANTS, enum.Enum, torch.dtype, torch.device)):
-        return repr(value)
-    members = _members(value)
+        return _marked(torch.Tensor, _attributes(value))
+    if isinstance(value, _KEYED):
+        return _marked(repr(value), _attributes(value))
+    members = members_of(value)
     if members is None:
         raise UsageError(
             f"{name} is a {type(value).__name__}; a step takes and returns tensors, numbers, "
             "strings and None, in tuples, lists, dicts and dataclasses"
         )
     inner = [(key, flatten(item, f"{name}.{field_name(key)}", tensors)) for key, item in members]
-    return (type(value).__name__, *inner)
+    return _marked((type(value).__name__, *inner), _attributes(value, members))
 
 
 def substitute(value: Any, name: str, tensors: Mapping[str, torch.Tensor]) -> Any:
     """A copy of the value, with other tensors in it."""
+    members = members_of(value)
     if isinstance(value, torch.Tensor):
-        return tensors[name]
-    members = _members(value)
-    if members is None:
+        made = tensors[name]
+    elif members is None:
         return value
-    inner = [(key, substitute(item, f"{name}.{field_name(key)}", tensors)) for key, item in members]
-    return _assemble(type(value), inner)
+    else:
+        inner = [
+            (key, substitute(one, f"{name}.{field_name(key)}", tensors)) for key, one in members
+        ]
+        made = _remake(name, type(value), inner)
+    for key, item in _attributes(value, members or ()).items():
+        vars(made)[key] = item if _is_constant(item) else _Withheld(f"{name}.{key}")
+    return made
 
 
 def _find_class(module: str, qualified: str) -> Any:
@@ -94,14 +170,14 @@ def encode(value: Any, name: str) -> Tree:
         return {"tensor": name}
     if type(value) in _CONSTANTS:
         return {"constant": value}
-    kind, members = type(value), _members(value)
+    kind, members = type(value), members_of(value)
     if members is None or _find_class(kind.__module__, kind.__qualname__) is not kind:
         raise UsageError(
             f"{name} is a {kind.__qualname__}, which a later process couldn't rebuild; "
             "return a tuple, a dict, or a class that is defined at the top of a module"
         )
-    if not all(type(key) in _CONSTANTS for key, _ in members):
-        raise UsageError(f"the keys of {name} must be strings or numbers")
+    check_keys(name, members)
+    _remake(name, kind, members)
     inner = [[key, encode(item, f"{name}.{field_name(key)}")] for key, item in members]
     return {"class": [kind.__module__, kind.__qualname__], "members": inner}
 

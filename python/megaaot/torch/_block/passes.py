@@ -70,7 +70,7 @@ class Pass:
             self.given[name] = given.requires_grad_(real.requires_grad)
         self._saved: set[int | None] = set()
         self.outputs: Tensors = {}
-        args, kwargs = subject.call.with_tensors(self.given)
+        args, kwargs = subject.call.split(subject.call.copies(self.given))
         before = _identities(args, kwargs)
         with self._standing_in():
             result = self._run(args, kwargs)

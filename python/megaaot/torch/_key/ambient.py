@@ -162,7 +162,9 @@ def take_operators(walker: TrainingWalker) -> None:
     registered = torch.library._impls
     walker.watch.probes.append(registered.__len__)
     mine = (one for one in registered if one.startswith("aten/"))
-    replaced = sorted(one for one in mine if not one.endswith(("/Meta", "/MPS", "/XPU")))
+    # PyTorch registers some of its own this way, and those for vmap only when that is first used.
+    others = ("/Meta", "/MPS", "/XPU", "/FuncTorchBatched")
+    replaced = sorted(one for one in mine if not one.endswith(others))
     walker.set("operators.replaced", " ".join(replaced))
     names = walker.reads.operators | {
         f"aten::{one.split('/')[1].split('.')[0]}" for one in replaced

@@ -1,6 +1,8 @@
 """What a call of a function reads, where that function has no instructions to watch."""
 
+import io
 import os
+import pathlib
 import re
 import types
 from typing import Any
@@ -36,6 +38,12 @@ _QUESTIONS = frozenset(
         *(f"genericpath.{name}" for name in ("exists", "isfile", "isdir", "getsize")),
         *(f"pathlib.Path.{name}" for name in ("exists", "is_file", "is_dir")),
         *(f"torch.cuda.{name}" for name in ("get_device_name", "device_count")),
+        # Before Python 3.11 a method's label lacks its class.
+        *(
+            f"logging.{kind}{name}"
+            for kind in ("Logger.", "")
+            for name in ("isEnabledFor", "getEffectiveLevel")
+        ),
         *("torch.get_num_threads", "posix.getcwd", "posix.cpu_count"),
         *(
             f"torch.distributed.distributed_c10d.{name}"
@@ -45,7 +53,15 @@ _QUESTIONS = frozenset(
 )
 # They look at their arguments' classes or identities, and at nothing in them.
 SHALLOW = (isinstance, issubclass, type, id, callable, super, types.MethodType, eval, exec, print)
-OPENERS = (open, os.open)
+_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+OPENERS = (open, os.open, io.FileIO)
+
+
+def _label_of_native(kind: type) -> str:
+    """An extension's class that names no module, as those from Rust do, claims to be a builtin."""
+    label = classes.label(kind)
+    is_extensions = label.startswith("builtins.") and kind.__flags__ & _MADE_AT_RUN_TIME
+    return label.replace("builtins.", "extension.") if is_extensions else label
 
 
 def name_of(function: Any) -> str:
@@ -53,12 +69,12 @@ def name_of(function: Any) -> str:
     if type(function) is types.FunctionType:
         return code.label_of(function)
     if issubclass(type(function), type):
-        return classes.label(function).lstrip("_")
+        return _label_of_native(function).lstrip("_")
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     home = getattr(function, "__module__", None)
     if home is None and owner is not None:
         kind = owner if issubclass(type(owner), type) else type(owner)
-        home = classes.label(classes.native_base(kind) or kind)
+        home = _label_of_native(classes.native_base(kind) or kind)
     return f"{home}.{getattr(function, '__name__', '')}".lstrip("_")
 
 
@@ -78,6 +94,12 @@ def is_standard(name: str) -> bool:
 def is_pure(name: str) -> bool:
     """For one of Python's own C functions."""
     return name in _HARMLESS or (name.partition(".")[0] in _PURE_MODULES and name not in _IMPURE)
+
+
+def files_among(values: list[Any]) -> list[str]:
+    """Those that C code may open, since they name files. A plain word is taken for a word."""
+    names = [os.fspath(one) for one in values if issubclass(type(one), str | pathlib.PurePath)]
+    return [name for name in names if not name.isidentifier() and os.path.isfile(name)]
 
 
 def writes_file(function: Any, args: list[Any], kwargs: dict[str, Any]) -> bool:

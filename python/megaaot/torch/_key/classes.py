@@ -1,6 +1,7 @@
 """Classes and their instances as attribute lookup sees them, whatever they show instead."""
 
 import gc
+import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
@@ -44,15 +45,14 @@ def native_base(kind: type) -> type | None:
 
 def attributes(value: object) -> dict[str, Any] | None:
     """An instance's own dict, got without running any of its code."""
+    # A threading.local has one for each thread, which no descriptor gives.
+    if issubclass(type(value), threading.local):
+        return threading.local.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
     for base in lineage(type(value)):
         getter = members(base).get("__dict__")
         if type(getter) in (GetSetDescriptorType, MemberDescriptorType):
             found = getter.__get__(value)  # type: ignore[union-attr]
             return found if isinstance(found, dict) else None
-    # A threading.local has one for each thread, and no descriptor for it.
-    native = native_base(type(value))
-    if native is not None and native.__name__ == "_local":
-        return native.__getattribute__(value, "__dict__")  # type: ignore[no-any-return,call-arg,arg-type]
     return None
 
 

@@ -7,6 +7,7 @@ walk is made here, and what it leaves out is either searched for or refused.
 import collections
 import contextlib
 import gc
+import logging
 import os
 import sys
 import types
@@ -46,7 +47,7 @@ def _label_of_cached(function: Any) -> str:
 
 def _needs_path(value: Any) -> bool:
     is_named = callable(value) and values.name_of(value)
-    return not is_named and not isinstance(value, (*natives.SELF_EVIDENT, tuple))
+    return not is_named and not isinstance(value, (*natives.SELF_EVIDENT, tuple, logging.Logger))
 
 
 def _must_be_reached(value: Any) -> bool:

@@ -8,6 +8,7 @@ import builtins
 import contextvars
 import functools
 import importlib.util
+import logging
 import operator
 import os
 import re
@@ -223,7 +224,9 @@ class Interpreter:
 
     def _python_call(self, function: Any, args: list[Any], kwargs: Any, site: Site) -> None:
         notes, name = self._notes, calls.name_of(function)
-        if calls.is_question(name) and self._ask(function, args, kwargs, site):
+        # PyTorch asks a logger only whether to log.
+        is_idle = name.startswith("logging.") and site.zone is not Zone.FOREIGN
+        if calls.is_question(name) and not is_idle and self._ask(function, args, kwargs, site):
             return
         if calls.is_volatile(name) and site.zone is Zone.FOREIGN:
             notes.refuse(name, site, f"calls {name}, whose answer a graph can't follow")
@@ -237,7 +240,8 @@ class Interpreter:
     def _is_storable(self, value: Any) -> bool:
         if type(value) in (tuple, torch.Size):
             return all(map(self._is_storable, value))
-        is_plain = issubclass(type(value), (*natives.SCALARS, torch.dtype, torch.device))
+        kinds = (*natives.SCALARS, torch.dtype, torch.device, logging.Logger)
+        is_plain = issubclass(type(value), kinds)
         return is_plain or (id(value) in self._notes.old and not isinstance(value, torch.Tensor))
 
     def _ask(self, function: Any, args: list[Any], kwargs: dict[str, Any], site: Site) -> bool:
@@ -317,6 +321,8 @@ class Interpreter:
             self._words(re.findall(r"\{[^}.]*\.([\w.]+)", args[0]), site)
         if file := binaries.of_module(getattr(function, "__module__", None)):
             self.extensions.add(file)
+        if not is_standard:
+            notes.reads.files.update(calls.files_among(given))
         is_foreign = not is_standard and not name.startswith("torch")
         notes.use(given, site, is_foreign or word in _READ_EVERYTHING)
 

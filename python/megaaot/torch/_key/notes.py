@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import inspect
 import linecache
 import os
 import sys
@@ -25,6 +26,10 @@ from megaaot.torch._key.zones import Zone
 
 UNKNOWN: Any = object()  # an operand that Dynamo has no object for
 _MUTABLE = (dict, list, set, collections.deque)
+# Such as `grad` and `data`, which C keeps. Any other name is an attribute like any object's.
+_TENSOR_PARTS = frozenset(
+    name for name, one in vars(torch._C.TensorBase).items() if inspect.isdatadescriptor(one)
+)
 _ENVIRONMENT = vars(os.environ)["_data"]
 
 
@@ -233,7 +238,7 @@ class Notes:
             self.attribute(owner, name, site)
         elif zones.of_class(kind) is Zone.MACHINERY and not issubclass(kind, torch.nn.Module):
             return
-        elif issubclass(kind, torch.Tensor) and hasattr(torch._C.TensorBase, name):
+        elif issubclass(kind, torch.Tensor) and name in _TENSOR_PARTS:
             self.use(owner, site)
         elif self.touch(owner, site) or issubclass(kind, types.ModuleType):
             if issubclass(kind, types.ModuleType):

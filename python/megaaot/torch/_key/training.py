@@ -38,8 +38,9 @@ def _kinds(value: Any, tensors: dict[str, torch.Tensor], name: str) -> object:
         return None
     if any(tensor.requires_grad for tensor in tensors.values()):
         has_history = all(t.grad_fn is not None for t in tensors.values() if t.requires_grad)
+        kinds = [(t.dtype, list(t.shape)) for t in tensors.values()]
         tensors.clear()
-        return (_WITH_HISTORY,) if has_history else None
+        return (f"{_WITH_HISTORY} {kinds}",) if has_history else None
     return shape, [(type(t), t.dtype, t.shape, t.stride()) for t in tensors.values()]
 
 
@@ -95,10 +96,12 @@ class TrainingWalker(Walker):
             return _tensors.describe(tensor)
         if vars(tensor):
             self.instance(path, tensor)
+        else:
+            self.watch.probes.append(vars(tensor).__len__)
         if not _tensors.on_gpu(tensor):
             return self.by_value(path, tensor)
         if tensor.grad_fn is not None:
-            return _WITH_HISTORY
+            return f"{_WITH_HISTORY}, {tensor.dtype} {list(tensor.shape)}"
         self.watch.tensors.append(tensor)
         if tensor.data_ptr() in self._arena:
             offset = tensor.data_ptr() - self._arena.start
@@ -183,18 +186,16 @@ class TrainingWalker(Walker):
         return self.whole_dict(inner, table, path)
 
     def parameters(self) -> None:
-        """Their hooks, and what the user has hung on them."""
-        slots = self._inventory.parameters()
+        """Their hooks, and what the user has hung on them and on the state's other tensors."""
+        slots = [slot for slot in self._inventory.slots if not slot.home]
         self.lineage(torch.Tensor)
         self.lineage(torch.nn.Parameter)
         names = {*self.names_of(torch.nn.Parameter), *self.names_of(torch.Tensor)}
-        for slot in self._inventory.slots:
-            if not slot.home:
-                self.objects.setdefault(f"{slot.name}:tensor", slot.tensor)
         for slot in slots:
-            own = vars(slot.tensor)
-            self.watch.entries(own, ())
-            self.entries(f"{slot.name}:tensor", own, sorted(names & own.keys()), slot.name)
+            self.objects.setdefault(f"{slot.name}:tensor", slot.tensor)
+            if own := vars(slot.tensor):
+                self.entries(f"{slot.name}:tensor", own, sorted(names & own.keys()), slot.name)
+        for slot in self._inventory.parameters():
             self.hooks(slot.name, slot.tensor, _TENSOR_HOOKS)
             # Until a tensor's first hook, there is nothing of it to watch.
             for name in _TENSOR_HOOKS if self._has_hooks else ():

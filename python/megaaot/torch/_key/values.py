@@ -3,6 +3,7 @@
 import collections
 import enum
 import importlib
+import logging
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -45,10 +46,6 @@ def name_of(value: Any) -> list[str] | None:
 def encode(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
     """`known` gives a tree for the objects that the other process has too, and for GPU tensors."""
     kind = type(value)
-
-    def each(items: Any) -> list[Tree]:
-        return [encode(item, known) for item in items]
-
     if kind in _PLAIN:
         return value
     if value is ABSENT:
@@ -57,8 +54,17 @@ def encode(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
         return ["named", "torch", str(value).removeprefix("torch.")]
     if kind is torch.device:
         return ["device", value.type]
-    if (tree := known(value)) is not None:
-        return tree
+    tree = known(value)
+    return encode_new(value, known) if tree is None else tree
+
+
+def encode_new(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
+    """For an object that the other process is to make."""
+    kind = type(value)
+
+    def each(items: Any) -> list[Tree]:
+        return [encode(item, known) for item in items]
+
     if kind in _SEQUENCES.values():
         items = each(value)
         return [kind.__name__, *(sorted(items, key=repr) if "set" in kind.__name__ else items)]
@@ -66,6 +72,8 @@ def encode(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
         return [kind.__name__, *map(each, value.items())]
     if kind is torch.Tensor and not _tensors.on_gpu(value) and not value.requires_grad:
         return ["host", *each([value.flatten().tolist(), value.dtype, value.shape])]
+    if issubclass(kind, logging.Logger):
+        return ["logger", value.name]
     if kind is types.ModuleType:
         return ["module", value.__name__]
     if issubclass(kind, enum.Enum) and (home := name_of(kind)):
@@ -106,6 +114,7 @@ def _instance(kind: Any, attributes: dict[str, Any]) -> Any:
 _MAKERS: dict[str, Callable[..., Any]] = {
     "absent": lambda: ABSENT,
     "named": find,
+    "logger": logging.getLogger,
     "module": importlib.import_module,
     # Each rank has a GPU of its own, and all have one recording.
     "device": lambda kind: torch.empty(0, device=kind).device,

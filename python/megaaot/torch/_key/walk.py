@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import functools
+import logging
 import os
 import re
 import sys
@@ -125,7 +126,8 @@ class Walker:
     def _visitor(self, kind: type) -> Callable[[str, Any], str]:
         # isinstance would believe a proxy's __class__.
         visitors: list[tuple[Any, Callable[[str, Any], str]]] = [
-            (natives.SELF_EVIDENT, self._scalar),
+            (natives.SELF_EVIDENT, self._constant),
+            (logging.Logger, self._logger),
             (natives.INERT, self._inert),
             (types.FunctionType, self._function),
             (type, self._class),
@@ -138,6 +140,19 @@ class Walker:
 
     def _scalar(self, path: str, value: Any) -> str:
         return repr(value)
+
+    def _constant(self, path: str, value: Any) -> str:
+        """A subclass, such as an enumeration, can give it attributes and methods."""
+        if zones.of_class(type(value)) is not Zone.FOREIGN:
+            return self._scalar(path, value)
+        self.instance(self.claim(path, value), value)
+        return self._scalar(path, value)
+
+    def _logger(self, path: str, logger: logging.Logger) -> str:
+        names = [name for name in ("level", "disabled") if name in self.names_of(type(logger))]
+        path = self.claim(path, logger)
+        self.entries(path, vars(logger), names, path)
+        return classes.label(type(logger))
 
     def _inert(self, path: str, value: Any) -> str:
         self.claim(path, value)
@@ -279,6 +294,11 @@ class Walker:
         self.objects.setdefault(f"{path}:wrapper", function)
         cells = [cell_value(cell) for cell in function.__closure__ or ()]
         wrapped = vars(function).get("__wrapped__")
+        # Those of vmap, grad and their like hold the arguments that they were made with.
+        if function.__code__.co_filename.startswith(f"{zones.TORCH}_functorch/"):
+            path = self.claim(path, function)
+            self._captured(path, function, Zone.MACHINERY)
+            return code.label_of(function)
         if wrapped is None and len(cells) == 1 and type(cells[0]) is types.FunctionType:
             wrapped = cells[0]
         if wrapped is None or wrapped is function:

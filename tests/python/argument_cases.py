@@ -1,0 +1,170 @@
+"""What a step gets of its arguments and leaves in them, on a GPU and on the simulated one.
+
+Each case needs the fixture `adapter`.
+"""
+
+import collections
+import dataclasses
+import enum
+import gc
+import os
+
+import pytest
+import torch
+from torch import nn
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def run_steps(adapter, request, use, wrap):
+    """`use` is given the model and an argument, which `wrap` makes from a batch and its index.
+    Returns each result, and what each argument held afterwards."""
+    gc.collect()
+    torch.manual_seed(0)
+    model, trace = nn.Linear(4, 4).to(DEVICE), []
+
+    def step(given):
+        return use(model, given)
+
+    if adapter:
+        step = adapter.torch.step(step, name=request.node.originalname, state={"model": model})
+    for index, x in enumerate(torch.randn(4, 3, 4).to(DEVICE)):
+        given = wrap(x, index)
+        result = step(given)
+        held = dict(vars(given)) if dataclasses.is_dataclass(given) else given
+        trace.append((vars(result) if dataclasses.is_dataclass(result) else result, held))
+    return trace
+
+
+def check(adapter, request, use, wrap):
+    expected = run_steps(None, request, use, wrap)
+    torch.testing.assert_close(run_steps(adapter, request, use, wrap), expected)
+
+
+@dataclasses.dataclass
+class Halved:
+    x: torch.Tensor
+    mean: torch.Tensor = dataclasses.field(init=False)
+    scale = 1.0
+
+    def __post_init__(self):
+        self.x = self.x / 2
+        self.mean = self.x.mean()
+
+
+class Batch(dict):
+    scale = 1.0
+
+
+def pops_and_assigns(model, given):
+    given["y"] = model(given.pop("x")).detach()
+    given["inner"]["list"].append(given["y"].sum())
+    given["moved"] = given.pop("count")
+    return given["y"] * 2
+
+
+def replaces_a_field(model, given):
+    given.x = model(given.x).detach()
+    del given.mean
+
+
+@pytest.mark.parametrize(
+    ("use", "wrap"),
+    [
+        (pops_and_assigns, lambda x, _: {"x": x, "count": 3, "inner": {"list": [x + 1]}}),
+        (replaces_a_field, lambda x, _: Halved(x)),
+    ],
+)
+def test_what_it_changes_in_an_argument_is_changed_in_the_callers(adapter, request, use, wrap):
+    check(adapter, request, use, wrap)
+
+
+def test_a_state_that_is_carried_in_an_argument_reaches_the_next_call(adapter, request):
+    memory = {}
+
+    def use(model, given):
+        given[1]["h"] = model(given[0] + given[1]["h"]).detach()
+        return given[1]["h"].sum()
+
+    def wrap(x, index):
+        memory["h"] = memory["h"] if index else torch.zeros_like(x)
+        return x, memory
+
+    plain, wrapped = (run_steps(one, request, use, wrap) for one in (None, adapter))
+    torch.testing.assert_close([one[0] for one in wrapped], [one[0] for one in plain])
+
+
+def test_a_dataclass_is_not_initialised_again(adapter, request):
+    def use(model, given):
+        return Halved(model(given.x).detach() + given.mean)
+
+    check(adapter, request, use, lambda x, _: Halved(x))
+
+
+@pytest.mark.parametrize("holder", [Halved, lambda x: Batch(x=x), torch.clone])
+def test_an_arguments_attribute_is_given_and_keyed(adapter, request, holder):
+    def use(model, given):
+        x = given if torch.is_tensor(given) else given["x"] if type(given) is Batch else given.x
+        return model(x).detach() * getattr(given, "scale", 1.0)
+
+    def wrap(x, index):
+        given = holder(x)
+        given.scale = 2.0 + index // 2
+        return given
+
+    check(adapter, request, use, wrap)
+
+
+def test_an_attribute_of_an_enumeration_that_is_given_is_keyed(adapter, request):
+    task = enum.Enum("Task", ["ONLY"]).ONLY
+
+    def wrap(x, index):
+        task.weight = 2.0 + index // 2
+        return x, task
+
+    def use(model, given):
+        return model(given[0]).detach() * given[1].weight
+
+    plain, wrapped = (run_steps(one, request, use, wrap) for one in (None, adapter))
+    torch.testing.assert_close([one[0] for one in wrapped], [one[0] for one in plain])
+
+
+def test_a_step_that_asks_a_question_can_take_a_dict(adapter, request):
+    def use(model, given):
+        return model(given["x"]).detach() * os.path.exists("/")
+
+    check(adapter, request, use, lambda x, _: {"x": x})
+
+
+SHARED = {}
+
+
+def with_weights(x, _):
+    x.weights = [1.0, 2.0]
+    return x
+
+
+def changes_what_it_also_names(model, given):
+    given["x"] = model(given["x"]).detach()
+    return SHARED["x"] + 1
+
+
+@pytest.mark.parametrize(
+    ("use", "wrap", "cause"),
+    [
+        (lambda model, x: model(x) * x.weights[0], with_weights, r"uses given\.weights; pass"),
+        (
+            lambda model, x: collections.defaultdict(list, y=model(x)),
+            lambda x, _: x,
+            "output is a defaultdict, which can't be made again",
+        ),
+        (
+            changes_what_it_also_names,
+            lambda x, _: SHARED.update(x=x) or SHARED,
+            "changes given, .* also has it under another name",
+        ),
+    ],
+)
+def test_what_a_copy_would_lose_is_refused(adapter, request, use, wrap, cause):
+    with pytest.raises(adapter.UsageError, match=cause):
+        run_steps(adapter, request, use, wrap)
