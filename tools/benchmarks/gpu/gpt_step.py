@@ -1,4 +1,4 @@
-"""gpt.py's step, taking its batch as arguments. A recording's key holds this file."""
+"""gpt.py's step, taking its batch as arguments."""
 
 from collections.abc import Callable
 from typing import NamedTuple
