@@ -80,7 +80,7 @@ def test_an_event_does_not_swallow_a_signal():
 
 
 def test_a_signal_during_verification_fails_it_and_is_kept():
-    session, calls = object.__new__(package.torch._session.Session), []
+    session, calls = object.__new__(importlib.import_module("megaaot.torch._session").Session), []
     callback = session._callback(lambda call: calls.append(call.round))
     call = functools.partial(callback, package._library.Call(round=2), None)
     assert (call(), calls) == (0, [2])

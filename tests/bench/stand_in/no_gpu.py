@@ -60,7 +60,7 @@ class CopyingStep(megaaot.torch.Step):
         while self.arena.move(1 << 20):
             pass
         self.given = call.tensors | self.tensors()
-        request = _handles.Request(self._finder.name, b"source", self.arena, call.dims(), {})
+        request = _handles.Request(self._name, b"source", self.arena, call.dims(), {})
         try:
             self.bundle = _handles.Bundle(request)
         except MissError:
