@@ -32,6 +32,8 @@ def test_a_pool_owns_only_its_own_segments(gpu):
 def test_two_ranks_train_under_fsdp2_and_ddp_as_they_do_unwrapped(tmp_path):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(["python", "examples/pytorch"])}
     env["MEGAAOT_CACHE"] = str(tmp_path / "cache")
+    # Python follows the link to a script, out of the tree that Bazel has built.
+    env.setdefault("SIMULATED_GPU_BUILT", os.getcwd())
     cases = ["fsdp", "fsdp_checkpointed", "ddp"]
     reports = start_ranks(tmp_path, env, "cpu", cases)
     assert [sorted(report) for report in reports] == [sorted(cases)] * 2

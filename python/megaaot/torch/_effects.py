@@ -77,8 +77,10 @@ def encode(
         return ["tensor", name]
 
     def known_key(one: Any) -> Any:
-        if id(one) not in paths and type(one).__hash__ is object.__hash__:
-            raise values.UnstorableError(f"key of class {type(one).__name__}")
+        # A new object that is hashed by its identity would be another key in every process.
+        kind: Any = type(one)
+        if id(one) not in paths and kind.__hash__ is object.__hash__:
+            raise values.UnstorableError(f"key of class {kind.__name__}")
         return ["object", paths[id(one)]] if id(one) in paths else None
 
     key = values.encode(place.key, known_key)

@@ -47,7 +47,7 @@ def attributes(value: object) -> dict[str, Any] | None:
     """An instance's own dict, got without running any of its code."""
     # A threading.local has one for each thread, which no descriptor gives.
     if issubclass(type(value), threading.local):
-        return threading.local.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+        return threading.local.__getattribute__(value, "__dict__")  # type: ignore[no-any-return,arg-type]
     for base in lineage(type(value)):
         getter = members(base).get("__dict__")
         if type(getter) in (GetSetDescriptorType, MemberDescriptorType):
