@@ -14,15 +14,15 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "cache/pages.h"
+#include "cache/ownership.h"
 #include "cache/retry.h"
-
-#define GATE "gate"
 
 enum { MAP_HEADROOM = 4 << 20 };
 // File times move in ticks, of up to this many seconds, so a stray write can leave them as they are
 // unless they are further than that from now.
 enum { FILE_TIME_TICK = 2 };
+// Raise it when a check is added, so that files which were stamped without it are checked again.
+enum { CHECKS = 1 };
 
 // The lock and the open database.
 typedef struct {
@@ -32,15 +32,16 @@ typedef struct {
     MDB_env *env;
 } Access;
 
-// The data file as it was when it was last known to be sound. It is kept in the gate file, and
-// saves checking every page at every opening.
+// The data file as it was when it was last known to be sound and megaaot's. It is kept in the gate
+// file, and saves checking every page at every opening.
 typedef struct {
     uint64_t inode, size;
     struct timespec modified, changed;
+    uint64_t checks; // which were made
 } Stamp;
 
 static Stamp stamp_of(const struct stat *info) {
-    return (Stamp){info->st_ino, (uint64_t)info->st_size, info->st_mtim, info->st_ctim};
+    return (Stamp){info->st_ino, (uint64_t)info->st_size, info->st_mtim, info->st_ctim, CHECKS};
 }
 
 static bool is_stamped(const Access *access, const struct stat *info) {
@@ -70,6 +71,47 @@ static void stamp_afresh(const Access *access) {
     if (stat(path, &info) == 0) stamp_if_settled(access, &info);
 }
 
+static Status check_pages(const Access *access, size_t size) {
+    const char *path = access->database->path;
+    if (size == 0) return ownership_check(access->directory, path, (Bytes){0});
+    const int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return SYSTEM_FAILURE(errno, "cannot open %s", path);
+    void *map = mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0);
+    const Status status = map == MAP_FAILED
+                              ? SYSTEM_FAILURE(errno, "cannot map %s", path)
+                              : ownership_check(access->directory, path, (Bytes){map, size});
+    if (map != MAP_FAILED) munmap(map, size);
+    close(descriptor);
+    return status;
+}
+
+static Status check_file(const Access *access, bool trust_stamp) {
+    const char *path = access->database->path;
+    struct stat info;
+    if (stat(path, &info) != 0)
+        return errno == ENOENT ? lmdb_status(MDB_NOTFOUND)
+                               : SYSTEM_FAILURE(errno, "cannot open %s", path);
+    const bool is_regular = S_ISREG(info.st_mode);
+    if (is_regular && trust_stamp && is_stamped(access, &info)) return STATUS_OK;
+    const Status status = check_pages(access, is_regular ? (size_t)info.st_size : 0);
+    if (status == STATUS_CORRUPT && !is_regular)
+        return FAILURE(STATUS_CORRUPT, "%s is not a regular file", path);
+    if (status == STATUS_CORRUPT) failure_prefix("%s is damaged: ", path);
+    if (status == STATUS_OK) stamp_if_settled(access, &info);
+    if (status == STATUS_CORRUPT) write_stamp(access, (Stamp){0});
+    return status;
+}
+
+// A gate is a sign that the directory is megaaot's, so none is made beside another's database.
+static Status check_before_gate(const Access *access) {
+    const Database *database = access->database;
+    if (faccessat(access->directory, GATE, F_OK, 0) == 0) return STATUS_OK;
+    TRY(lock_before(access->directory, LOCK_SH, database->deadline, database->directory));
+    const Status status = check_file(access, false);
+    flock(access->directory, LOCK_UN);
+    return status == STATUS_ENVIRONMENT ? status : STATUS_OK;
+}
+
 // Everyone passes the gate on the way to the lock, and a writer holds it shut while it waits.
 // Otherwise readers that overlap would keep it out for ever.
 static Status take_lock(Access *access) {
@@ -79,6 +121,7 @@ static Status take_lock(Access *access) {
     if (access->directory < 0 && errno == ENOENT && !access->writing)
         return lmdb_status(MDB_NOTFOUND);
     if (access->directory < 0) return SYSTEM_FAILURE(errno, "cannot open %s", database->directory);
+    if (access->writing) TRY(check_before_gate(access));
     access->gate =
         openat(access->directory, GATE, O_RDWR | O_CLOEXEC | (access->writing ? O_CREAT : 0), 0666);
     if (access->gate < 0 && access->writing)
@@ -101,33 +144,6 @@ static void release(Access *access) {
     close_env(access);
     unlock_and_close(access->directory);
     unlock_and_close(access->gate);
-}
-
-static Status check_pages(const char *path, size_t size) {
-    if (size == 0) return FAILURE(STATUS_CORRUPT, "%s is damaged: it is empty", path);
-    const int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return SYSTEM_FAILURE(errno, "cannot open %s", path);
-    void *map = mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0);
-    const Status status = map == MAP_FAILED ? SYSTEM_FAILURE(errno, "cannot map %s", path)
-                                            : pages_check((Bytes){map, size});
-    if (map != MAP_FAILED) munmap(map, size);
-    close(descriptor);
-    if (status == STATUS_CORRUPT) failure_prefix("%s is damaged: ", path);
-    return status;
-}
-
-static Status check_file(const Access *access, bool trust_stamp) {
-    const char *path = access->database->path;
-    struct stat info;
-    if (stat(path, &info) != 0)
-        return errno == ENOENT ? lmdb_status(MDB_NOTFOUND)
-                               : SYSTEM_FAILURE(errno, "cannot open %s", path);
-    if (!S_ISREG(info.st_mode)) return FAILURE(STATUS_CORRUPT, "%s is not a regular file", path);
-    if (trust_stamp && is_stamped(access, &info)) return STATUS_OK;
-    const Status status = check_pages(path, (size_t)info.st_size);
-    if (status == STATUS_OK) stamp_if_settled(access, &info);
-    if (status == STATUS_CORRUPT) write_stamp(access, (Stamp){0});
-    return status;
 }
 
 // Needs the write lock. Afterwards the file is sound, or there is none (STATUS_MISS).

@@ -20,7 +20,8 @@ typedef struct {
 // May be run again, after a passing fault or when the map has to grow.
 typedef Status Transaction(MDB_txn *txn, void *context);
 
-// A damaged file is set aside first, with an event. With no database, reading is STATUS_MISS.
+// A damaged file is set aside first, with an event, and another program's is refused. With no
+// database, reading is STATUS_MISS.
 Status database_read(const Database *database, Transaction *transaction, void *context);
 Status database_write(const Database *database, Transaction *transaction, void *context);
 // Reads single rows with no map, so damage that left the file's times alone can't kill either.

@@ -15,6 +15,8 @@ typedef struct {
     Counts counts; // of the tree that is being walked
     Bytes previous_key;
     bool previous_is_separator;
+    RowWitness *witness;
+    void *context;
 } Walk;
 
 static uint64_t word_at(const uint8_t *at) {
@@ -99,6 +101,11 @@ static bool check_value(Walk *walk, NodeHeader node, const uint8_t *data) {
     return !walk->in_free_tree || check_free_list(walk, value);
 }
 
+static bool show_row(const Walk *walk, NodeHeader node, Bytes key) {
+    const bool is_database = node.flags == NODE_DATABASE && node.low == sizeof(Tree) && !node.high;
+    return walk->in_free_tree || !walk->witness || walk->witness(key, is_database, walk->context);
+}
+
 static bool check_page(Walk *walk, uint64_t number, int depth) {
     const bool leaf = depth == 1;
     PageHeader header;
@@ -121,7 +128,7 @@ static bool check_page(Walk *walk, uint64_t number, int depth) {
         used += size + size % 2;
         // A branch's first key is never read.
         if ((leaf || slot > sizeof header) && !key_follows(walk, key, !leaf)) return false;
-        if (leaf ? !check_value(walk, node, key.data + key.size)
+        if (leaf ? !show_row(walk, node, key) || !check_value(walk, node, key.data + key.size)
                  : !check_page(walk, low_bits | (uint64_t)node.flags << 32, depth - 1))
             return false;
     }
@@ -149,14 +156,20 @@ static bool read_meta(Bytes file, size_t offset, Meta *meta) {
            meta->main.flags == 0 && meta->transaction < INT64_MAX;
 }
 
-Status pages_check(Bytes file) {
+Status pages_check(Bytes file) { return pages_survey(file, NULL, NULL); }
+
+Status pages_survey(Bytes file, RowWitness *witness, void *context) {
     if (file.size == 0) return FAILURE(STATUS_CORRUPT, "it is empty");
     Meta metas[2];
     if (!read_meta(file, 0, &metas[0]) || !read_meta(file, metas[0].free.page_size, &metas[1]) ||
         metas[0].free.page_size != metas[1].free.page_size)
         return FAILURE(STATUS_CORRUPT, "it has no valid LMDB header");
     const size_t newest = metas[0].transaction < metas[1].transaction;
-    Walk walk = {.file = file, .page_size = metas[0].free.page_size, .meta = metas[newest]};
+    Walk walk = {.file = file,
+                 .page_size = metas[0].free.page_size,
+                 .meta = metas[newest],
+                 .witness = witness,
+                 .context = context};
     const uint64_t last_page = walk.meta.last_page, transaction = walk.meta.transaction;
     if (transaction % 2 != newest ||
         transaction - metas[!newest].transaction != (transaction > 0) || last_page < 1)

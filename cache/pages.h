@@ -4,9 +4,15 @@
 #ifndef CACHE_PAGES_H
 #define CACHE_PAGES_H
 
+#include <stdbool.h>
+
 #include "base/pool.h"
 
 // Damage is STATUS_CORRUPT.
 Status pages_check(Bytes file);
+
+// Is shown each row of the unnamed database, up to any damage. Returning false counts as damage.
+typedef bool RowWitness(Bytes key, bool is_database, void *context);
+Status pages_survey(Bytes file, RowWitness *witness, void *context);
 
 #endif

@@ -36,4 +36,9 @@ c_test(
 
 python_test(name = "commands_test")
 
+python_test(
+    name = "foreign_test",
+    data = ["//tests/fake:libcuda.so.1"],
+)
+
 python_test(name = "signing_test")

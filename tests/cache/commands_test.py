@@ -173,6 +173,7 @@ def test_verify_reports_a_damaged_database_and_only_repair_moves_it(megaaot, bui
 
 def test_a_build_sets_a_garbage_database_aside(megaaot, regression):
     megaaot.cache.mkdir()
+    (megaaot.cache / "gate").touch()
     (megaaot.cache / "data.mdb").write_text("garbage" * 5000)
     assert "starts afresh" in megaaot("build", regression).stderr
     megaaot("fetch", "regression.lock")

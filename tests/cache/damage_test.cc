@@ -186,7 +186,8 @@ TEST_F(Damage, SilentDamageNeverKillsALookup) {
                                  info.st_mtim.tv_sec,
                                  info.st_mtim.tv_nsec,
                                  info.st_ctim.tv_sec,
-                                 info.st_ctim.tv_nsec};
+                                 info.st_ctim.tv_nsec,
+                                 1};
         write("cache/gate", {reinterpret_cast<const char *>(stamp), sizeof stamp});
         unlink(path("cache/uses").c_str());
         for (int id = 0; id < ENTRIES; id++) {
@@ -233,6 +234,7 @@ static Status find_some(TreeReader *tree, void *context) {
 TEST_F(Damage, NoHistoryOfLmdbIsRefused) {
     const std::string bytes = noise(1, 300000);
     int short_files = 0, deepest = 0;
+    write("gate", "");
     for (uint64_t seed = 0; seed < 12; seed++) {
         Random random{seed};
         const std::string file = path("history");

@@ -220,6 +220,7 @@ TEST_F(Faults, AnImageLayerNeedsOnlyTheDataFile) {
 
 TEST_F(Faults, DamageInAReadOnlyDirectoryIsRefused) {
     on_own_disk("size=4m", [&] {
+        write("cache/gate", "");
         write("cache/data.mdb", noise(1, 20000));
         make_read_only();
         EXPECT_FAILURE(find(1), STATUS_CORRUPT, "remove it or choose another directory");

@@ -145,6 +145,7 @@ TEST_F(Prefetching, ABundleThatCameAfterAMissIsFound) {
 TEST_F(Prefetching, TheTroubleThatItMetIsReportedByTheLoad) {
     Names seen[2];
     for (const bool prefetches : {false, true}) {
+        write("cache/gate", "");
         write("cache/data.mdb", std::string(20000, 'x'));
         ask_regression();
         megaaot_request_option(request, "events", path("events").c_str());

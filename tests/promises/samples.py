@@ -53,6 +53,7 @@ def prepare(megaaot):
         shutil.copyfile(megaaot.top / "tests/promises/golden" / name, here / name)
     np.save(here / "x.npy", np.zeros((16, 16), np.float32))
     (here / "damaged").mkdir()
+    (here / "damaged/gate").touch()
     (here / "damaged/data.mdb").write_text("not a database")
     megaaot.env |= {
         "LD_LIBRARY_PATH": megaaot.top / "tests/fake",
