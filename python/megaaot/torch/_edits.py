@@ -39,12 +39,12 @@ def find(before: Containers, tensors: dict[str, torch.Tensor]) -> Edits:
         _trees.check_keys(name, new)
         positions, edits[name] = {id(item): place for place, (_, item) in enumerate(old)}, []
         for key, item in new:
-            inner = f"{name}.{_trees.field_name(key)}:after"
-            if id(item) not in positions:
+            if id(item) in positions:
+                edits[name].append([key, positions[id(item)]])
+            else:
+                inner = f"{name}.{_trees.field_name(key)}:after"
                 _trees.flatten(item, inner, tensors)
-            edits[name].append(
-                [key, positions[id(item)] if id(item) in positions else _trees.encode(item, inner)]
-            )
+                edits[name].append([key, _trees.encode(item, inner)])
     return edits
 
 

@@ -158,7 +158,7 @@ def substitute(value: Any, name: str, tensors: Mapping[str, torch.Tensor]) -> An
     return made
 
 
-def _find_class(module: str, qualified: str) -> Any:
+def find_named(module: str, qualified: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in qualified.split("."):
         found = getattr(found, part, None)
@@ -171,7 +171,7 @@ def encode(value: Any, name: str) -> Tree:
     if type(value) in _CONSTANTS:
         return {"constant": value}
     kind, members = type(value), members_of(value)
-    if members is None or _find_class(kind.__module__, kind.__qualname__) is not kind:
+    if members is None or find_named(kind.__module__, kind.__qualname__) is not kind:
         raise UsageError(
             f"{name} is a {kind.__qualname__}, which a later process couldn't rebuild; "
             "return a tuple, a dict, or a class that is defined at the top of a module"
@@ -183,7 +183,7 @@ def encode(value: Any, name: str) -> Tree:
 
 
 def _class_of(tree: Tree) -> type:
-    kind = _find_class(*tree["class"])
+    kind = find_named(*tree["class"])
     if not isinstance(kind, type):
         raise UsageError(f"the step returns a {'.'.join(tree['class'])}; import that module first")
     return kind

@@ -4,7 +4,6 @@ import collections
 import enum
 import importlib
 import logging
-import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from megaaot.torch import _tensors
 from megaaot.torch._key import classes, code
 from megaaot.torch._key.watch import ABSENT
+from megaaot.torch._trees import find_named
 
 Tree = Any  # JSON
 
@@ -27,20 +27,13 @@ class UnstorableError(Exception):
     """Its text is the name of the class."""
 
 
-def find(module: str, qualified: str) -> Any:
-    found: Any = sys.modules.get(module)
-    for part in qualified.split("."):
-        found = getattr(found, part, None)
-    return found
-
-
 def name_of(value: Any) -> list[str] | None:
     """Where a class or a function is found in any process, if it is."""
     name = [
         code.module_name(getattr(value, "__module__", None)),
         getattr(value, "__qualname__", ""),
     ]
-    return name if find(*name) is value else None
+    return name if find_named(*name) is value else None
 
 
 def encode(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
@@ -113,7 +106,7 @@ def _instance(kind: Any, attributes: dict[str, Any]) -> Any:
 
 _MAKERS: dict[str, Callable[..., Any]] = {
     "absent": lambda: ABSENT,
-    "named": find,
+    "named": find_named,
     "logger": logging.getLogger,
     "module": importlib.import_module,
     # Each rank has a GPU of its own, and all have one recording.
