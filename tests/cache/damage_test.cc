@@ -248,6 +248,7 @@ TEST_F(Damage, NoHistoryOfLmdbIsRefused) {
             ASSERT_EQ(mdb_env_open(env, file.c_str(), MDB_NOLOCK | MDB_NOSUBDIR | MDB_NOSYNC, 0600),
                       0);
             ASSERT_OK(lmdb_begin(env, 0, &txn));
+            ASSERT_OK(step ? STATUS_OK : row_put(txn, Row{{ROW_COUNTERS}, 1}, bytes_of_string("")));
             const size_t deletes_in_8 = step / 50 % 2 ? 6 : seed % 4;
             for (size_t n = random.below(random.below(12) ? 8 : 600); n > 0; n--) {
                 const size_t chosen = rows.empty() ? 0 : random.below(rows.size());

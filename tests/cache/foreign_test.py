@@ -82,7 +82,7 @@ def test_every_command_refuses_it(megaaot, manifest, kind):
 
 @pytest.mark.parametrize(
     ("kind", "has_lock"),
-    [("flat", False), ("named", False), ("keys_like_ours", True), ("duplicates", True)],
+    [("flat", False), ("named", False), ("keys_like_ours", False), ("duplicates", True)],
 )
 def test_it_is_refused_where_megaaot_has_worked_before(megaaot, manifest, kind, has_lock):
     MAKERS[kind](megaaot.cache)
