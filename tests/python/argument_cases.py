@@ -101,18 +101,34 @@ def test_a_dataclass_is_not_initialised_again(adapter, request):
     check(adapter, request, use, lambda x, _: Halved(x))
 
 
+@pytest.mark.parametrize("name", ["scale", "scale_", "__scale__"])
 @pytest.mark.parametrize("holder", [Halved, lambda x: Batch(x=x), torch.clone])
-def test_an_arguments_attribute_is_given_and_keyed(adapter, request, holder):
+def test_an_arguments_attribute_is_given_and_keyed(adapter, request, holder, name):
     def use(model, given):
         x = given if torch.is_tensor(given) else given["x"] if type(given) is Batch else given.x
-        return model(x).detach() * getattr(given, "scale", 1.0)
+        return model(x).detach() * getattr(given, name, 1.0)
 
     def wrap(x, index):
         given = holder(x)
-        given.scale = 2.0 + index // 2
+        setattr(given, name, 2.0 + index // 2)
         return given
 
     check(adapter, request, use, wrap)
+
+
+@pytest.mark.parametrize("holder", [lambda y: Batch(y=y), torch.clone])
+def test_a_results_attribute_is_given_back(adapter, request, holder):
+    def use(model, x):
+        result = holder(model(x).detach())
+        result.scale = 3.0
+        return result
+
+    trace = run_steps(adapter, request, use, lambda x, _: x)
+    assert [result.scale for result, _ in trace] == [3.0] * 4
+
+
+def test_an_attribute_that_is_not_read_may_be_anything(adapter, request):
+    check(adapter, request, lambda model, x: model(x).detach(), with_weights)
 
 
 def test_an_attribute_of_an_enumeration_that_is_given_is_keyed(adapter, request):
@@ -144,6 +160,26 @@ def with_weights(x, _):
     return x
 
 
+def asks_for_the_class(model, x):
+    return model(x) * (2 if isinstance(x.weights, list) else 1)
+
+
+def marks(model, given):
+    given.was_seen = True
+
+
+def hangs_a_tensor_on_its_result(model, x):
+    result = model(x).detach()
+    result.peak = result.max()
+    return result
+
+
+def keeps_a_marked_tensor(model, x):
+    result = model(x).detach()
+    result.scale = 2.0
+    model.last = result
+
+
 def changes_what_it_also_names(model, given):
     given["x"] = model(given["x"]).detach()
     return SHARED["x"] + 1
@@ -153,6 +189,11 @@ def changes_what_it_also_names(model, given):
     ("use", "wrap", "cause"),
     [
         (lambda model, x: model(x) * x.weights[0], with_weights, r"uses given\.weights; pass"),
+        (asks_for_the_class, with_weights, r"uses given\.weights; pass"),
+        (marks, lambda x, _: x, r"assigns given\.was_seen, and gets only a copy"),
+        (marks, lambda x, _: Batch(x=x), r"assigns given\.was_seen, and gets only a copy"),
+        (hangs_a_tensor_on_its_result, lambda x, _: x, "output has the attribute peak"),
+        (keeps_a_marked_tensor, lambda x, _: x, "a tensor with the attribute scale"),
         (
             lambda model, x: collections.defaultdict(list, y=model(x)),
             lambda x, _: x,

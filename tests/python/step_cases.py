@@ -57,6 +57,20 @@ def test_a_baked_value_that_changes_selects_another_key(adapter):
     same_losses(adapter, script)
 
 
+@pytest.mark.parametrize(("name", "width"), [("earlier", 4), ("later", 5)])
+def test_a_model_that_was_wrapped_earlier_changes_no_key(adapter, name, width):
+    def called(name, width, **options):
+        model = nn.Linear(width, 1).to(DEVICE).requires_grad_(False)
+        step = adapter.torch.step(model, name=name, state={"model": model}, **options)
+        step(torch.ones(width, device=DEVICE))
+        return step
+
+    gc.collect()
+    alone = called("later", 4).key
+    earlier = called(name, width)
+    assert called("later", 4, on_miss="error").key == alone != earlier.key
+
+
 def test_replaced_tensors_are_taken_back(adapter):
     def script(trainer, step):
         losses = [step(trainer.x) for _ in range(2)]

@@ -238,10 +238,10 @@ def test_a_distributed_checkpoint_is_given_the_state_that_was_made_ahead():
 def test_steps_with_anything_in_common_have_one_state():
     model, stranger = nn.Linear(1, 1), nn.Linear(1, 1)
     optimizer, average = torch.optim.SGD(model.parameters()), copy.deepcopy(model)
-    evaluate = _sharing.Share({"model": average})
-    apart = _sharing.Share({"model": stranger})
-    update = _sharing.Share({"optimizer": optimizer})
-    train = _sharing.Share({"model": model, "copies": [average], "scaler": None})
+    evaluate = _sharing.Share("evaluate", {"model": average})
+    apart = _sharing.Share("apart", {"model": stranger})
+    update = _sharing.Share("update", {"optimizer": optimizer})
+    train = _sharing.Share("train", {"model": model, "copies": [average], "scaler": None})
     union = {"copies.0": average, "model": model, "optimizer": optimizer}
     assert evaluate.union() == update.union() == train.union() == union
     assert apart.union() == {"model": stranger}

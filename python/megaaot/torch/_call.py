@@ -8,7 +8,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot._handles import Scalar
-from megaaot.torch import _tensors, _trees
+from megaaot.torch import _attributes, _tensors, _trees
 
 EXTRA_BYTES_MAX = 64 << 20
 
@@ -55,6 +55,17 @@ class Call:
     def check_names(self, others: Mapping[str, torch.Tensor]) -> None:
         for name in self.tensors.keys() & others.keys():
             raise _trees.name_clash(name)
+
+    def check_withheld(self, was_read: Callable[[type, str], bool]) -> None:
+        """Refuses a call that has read an attribute which its copies lack. The stand-in can't
+        notice every use of itself: `isinstance` and `is` ask it nothing."""
+        for name, value, members in _trees.nodes(self.arguments):
+            if members is None and not isinstance(value, torch.Tensor):
+                continue
+            kind = torch.Tensor if members is None else type(value)
+            for key, item in _attributes.of(value, members or ()).items():
+                if not _attributes.is_constant(item) and was_read(kind, key):
+                    _attributes.Withheld(f"{name}.{key}").refuse()
 
     def check(self, device: torch.device, extras: Mapping[str, torch.Tensor]) -> None:
         self.check_names(extras)

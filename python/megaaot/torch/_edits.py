@@ -3,13 +3,14 @@
 A recorded call gets copies of them, so a launch makes the same changes to the caller's own.
 """
 
-from collections.abc import Callable, Collection, Mapping, MutableMapping, MutableSequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _trees
+from megaaot.torch import _attributes, _trees
 
 # JSON: by a container's name, all of its members afterwards. Each is a key, and either a tree or
 # the position that its value had before.
@@ -19,14 +20,28 @@ Containers = dict[str, tuple[Any, list[tuple[Any, Any]]]]
 
 
 def containers(arguments: Mapping[str, Any]) -> Containers:
-    found: Containers = {}
-    waiting = list(arguments.items())
-    while waiting:
-        name, value = waiting.pop()
-        if (members := _trees.members_of(value)) is not None:
-            found[name] = value, members
-            waiting += [(f"{name}.{_trees.field_name(key)}", item) for key, item in members]
-    return found
+    nodes = _trees.nodes(arguments)
+    return {name: (value, members) for name, value, members in nodes if members is not None}
+
+
+@contextlib.contextmanager
+def refusing_attribute_writes(who: str, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """A launch repeats changes to a container's members, and none to an argument's attributes."""
+    before = [
+        (name, value, _attributes.of(value, members or ()))
+        for name, value, members in _trees.nodes(arguments)
+        if members is not None or isinstance(value, torch.Tensor)
+    ]
+    yield
+    for name, value, old in before:
+        members = _trees.members_of(value) or []
+        new = _attributes.of(value, members)
+        for key in sorted((old.keys() | new.keys()) - dict(members).keys()):
+            if old.get(key, old) is not new.get(key, old):
+                raise UsageError(
+                    f"{who} assigns {name}.{key}, and gets only a copy of {name}; return that "
+                    "value, or assign it outside"
+                )
 
 
 def find(before: Containers, tensors: dict[str, torch.Tensor]) -> Edits:

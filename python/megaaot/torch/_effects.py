@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from megaaot.torch import _state, _tensors
+from megaaot.torch import _attributes, _state, _tensors
 from megaaot.torch._key import values
 from megaaot.torch._key.places import Place, Write
 from megaaot.torch._key.reading import Reading, paths_of
@@ -70,6 +70,8 @@ def encode(
             return ["first", made.setdefault(id(one), (len(made), one))[0], tree]
         if type(one) is not torch.Tensor:
             raise values.UnstorableError(type(one).__name__)
+        if attributes := _attributes.of(one):
+            raise values.UnstorableError(f"tensor with the attribute {min(attributes)}")
         if view := _view_tree(one, bases):
             return view
         name = f"{name_of(path, place.key)}:after{len(tensors) or ''}".replace(" ", "_")

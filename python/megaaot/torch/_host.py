@@ -15,9 +15,10 @@ import torch
 from megaaot._errors import UsageError
 from megaaot.torch import _effects, _rates
 from megaaot.torch._effects import Effect, Tensors
-from megaaot.torch._key import ambient, conclude, places, reading, values
+from megaaot.torch._key import ambient, classes, conclude, places, reading, values
 from megaaot.torch._key.observe import Observer
 from megaaot.torch._key.places import Write
+from megaaot.torch._key.read_list import EVERY
 from megaaot.torch._key.reading import Reading, Roots
 from megaaot.torch._key.walk import is_vouched
 from megaaot.torch._key.watch import ABSENT
@@ -164,6 +165,11 @@ class Host:
                 self._try_successor(call)
         finally:
             self._restore_kept()
+
+    def has_read(self, kind: type, name: str) -> bool:
+        """Whether the calls that were studied may have read this attribute of such an object."""
+        names = {*self._reads.classes.get(classes.label(kind), ()), *self._reads.anywhere}
+        return name in names or EVERY in names
 
     def _study(self, warm_up: Callable[[], None]) -> bool:
         """False if Dynamo has to trace its code again, under watch."""

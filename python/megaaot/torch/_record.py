@@ -123,7 +123,11 @@ class _Recorder(_session.Session):
         if given is not None:
             given |= _edits.containers(arguments)
         args, kwargs = self.subject.call.split(arguments)
-        with _updates.capturable(self.subject.inventory), _parallel.refusing_collectives():
+        with (
+            _edits.refusing_attribute_writes(self.host.who, arguments),
+            _updates.capturable(self.subject.inventory),
+            _parallel.refusing_collectives(),
+        ):
             return self.host.run(functools.partial(self.subject.function, *args, **kwargs))
 
     def run_again(self) -> None:
@@ -301,6 +305,7 @@ class _Recorder(_session.Session):
         with self.keeping_constants():
             with _traces.refusing_moves(self.subject.inventory):
                 self.host.study(self.warm_up, self.run_again)
+            self.subject.call.check_withheld(self.host.has_read)
             self.take_extras()
             with _traces.pointing(self.extras, self.inputs):
                 self.rehearse(self.run_as_captured)

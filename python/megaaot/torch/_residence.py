@@ -7,24 +7,27 @@ from collections.abc import Callable
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from megaaot._errors import Error
 from megaaot._handles import Arena
 from megaaot._library import Layout
 from megaaot.torch import _gradients, _tensors
 from megaaot.torch._aliases import Aliases
+from megaaot.torch._key import code
 from megaaot.torch._key.places import Write
 from megaaot.torch._state import Inventory, Slot
 from megaaot.torch._streams import Order
 
 # The most of a state that is on the GPU twice, unless one tensor is larger.
 _MOVE_BYTES = 1 << 30
+# Slot 0 is left for blocks, which take the first that is free.
+_STATE_SLOTS = range(1, 8)
 
 
 class Residence:
     """An arena, and what lives in it. It lasts as long as any tensor or step uses it."""
 
-    def __init__(self, layouts: list[Layout], device: torch.device, slot: int | None) -> None:
-        self.arena = Arena(layouts, slot)
-        self.device = device
+    def __init__(self, arena: Arena, device: torch.device) -> None:
+        self.arena, self.device = arena, device
         self.layouts = {layout.name: layout for layout in self.arena.layouts}
         self.addresses = {layout.address for layout in self.arena.layouts if layout.bytes}
         self.storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}
@@ -146,7 +149,18 @@ def _find(slots: list[Slot], layouts: list[Layout]) -> Residence | None:
     return None
 
 
-def house(inventory: Inventory, slot: int | None) -> Residence:
+def _default_arena(layouts: list[Layout], name: str) -> Arena:
+    """The slot is in the key, so it follows from the state itself, and not from what else the
+    process has wrapped. If another state has that slot, this one takes the first that is free."""
+    shapes = [(layout.name, layout.shape) for layout in layouts]
+    number = int(code.digest(repr((name, sorted(shapes)))), 16)
+    try:
+        return Arena(layouts, _STATE_SLOTS[number % len(_STATE_SLOTS)])
+    except Error:
+        return Arena(layouts, None)
+
+
+def house(inventory: Inventory, slot: int | None, state_name: Callable[[], str]) -> Residence:
     """Steps over the same tensors get the same residence."""
     layouts = [held.layout() for held in inventory.slots]
     for parameter in inventory.trainable().values():
@@ -167,7 +181,8 @@ def house(inventory: Inventory, slot: int | None) -> Residence:
         # This makes the context current on this thread.
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
-        residence = Residence(layouts, device, slot)
+        arena = _default_arena(layouts, state_name()) if slot is None else Arena(layouts, slot)
+        residence = Residence(arena, device)
         _move_in(inventory.slots, residence)
     _residences.add(residence)
     return residence

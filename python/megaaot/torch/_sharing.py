@@ -36,8 +36,8 @@ def _identities(objects: Objects) -> set[int]:
 class Share:
     """One step's part in a state."""
 
-    def __init__(self, state: Mapping[str, object]) -> None:
-        self.state = dict(state)
+    def __init__(self, name: str, state: Mapping[str, object]) -> None:
+        self.name, self.state = name, dict(state)
         # It outlasts the steps that brought parts of it, so the others needn't be recorded again.
         self._union: Objects = {}
         _shares[self] = None
@@ -53,10 +53,17 @@ class Share:
             reached = reached.union(*(part for part in parts.values() if part & reached))
         return [share for share, part in parts.items() if part & reached or share is self]
 
+    def _largest_first(self) -> list["Share"]:
+        """The largest names the state and its parts, so a step that uses only some of them changes
+        no key."""
+        return sorted(self._relatives(), key=lambda one: -len(objects_of(one.state)))
+
+    def state_name(self) -> str:
+        return self._largest_first()[0].name
+
     def _join(self) -> Objects:
         union: Objects = {}
-        # The largest names the parts, so a step that uses only some of them changes no key.
-        for share in sorted(self._relatives(), key=lambda one: -len(objects_of(one.state))):
+        for share in self._largest_first():
             for name, value in objects_of(share.state).items():
                 if not any(value is known for known in union.values()):
                     while name in union:

@@ -53,7 +53,7 @@ class Step(Generic[P, R]):
         vouch: Iterable[str] = (),
     ) -> None:
         self._function, self._name, self._slot = function, name, slot
-        self._share, self._config, self._vouched = Share(state), config, vouched_names(vouch)
+        self._share, self._config, self._vouched = Share(name, state), config, vouched_names(vouch)
         self._finder: Finder[Loaded] = Finder(on_miss, {})
         self._buckets: dict[tuple[str, bool], str] = {}  # by reading, and whether it averages
         self._pretences: list[Callable[[], list[places.Write]]] = []  # of its prepared calls
@@ -175,7 +175,7 @@ class Step(Generic[P, R]):
             # What these hold of replaced tensors would look as if the trainer still used it.
             self._finder.drop_readings()
         self._inventory = inventory
-        residence = house(inventory, self._slot)
+        residence = house(inventory, self._slot, self._share.state_name)
         if residence is not self._residence:
             self._move_to(residence)
         self._trainable = inventory.trainable()
@@ -302,7 +302,7 @@ def step(
         first call their tensors move into an arena. Steps with any of them in common share it.
     config: more values for the key, such as those behind something that you vouch for.
     on_miss: "record", raise MissError, or run the function ("eager"). MEGAAOT_ON_MISS overrides it.
-    slot: the arena's address, from 0 to 7. By default, the first that is free.
+    slot: the arena's address, from 0 to 7. By default, one that follows from `name` and the state.
     data_parallel: takes the place of DDP. Every rank must make the step, and call it, together.
     vouch: names, as a refusal or a miss gives them, of what can't affect the GPU's work. They are
         left out of the key, and are not refused.

@@ -4,20 +4,16 @@ A later process has to rebuild a step's outputs without calling it, so the shape
 """
 
 import dataclasses
-import enum
 import sys
-from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from megaaot._errors import UsageError
+from megaaot.torch import _attributes
 
 Tree = Any  # JSON
-
-_CONSTANTS = (type(None), bool, int, float, str)
-_KEYED = (*_CONSTANTS, enum.Enum, torch.dtype, torch.device)
 
 
 def members_of(value: Any) -> list[tuple[Any, Any]] | None:
@@ -64,46 +60,18 @@ def _remake(name: str, kind: type, members: list[tuple[Any, Any]]) -> Any:
     return made
 
 
-class _Withheld:
-    """Stands, in the copy of an argument, for an attribute that can't be in the key."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise UsageError(f"the step uses {self._name}; pass that as an argument of its own")
-
-    __getattr__ = __getitem__ = __call__ = __bool__ = __len__ = __iter__ = __eq__ = _refuse
-    __float__ = __index__ = __add__ = __radd__ = __mul__ = __rmul__ = __rtruediv__ = _refuse
-
-
-def _is_constant(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_constant, value))
-    return isinstance(value, _KEYED)
-
-
-def _attributes(value: Any, members: Iterable[tuple[Any, Any]] = ()) -> dict[str, Any]:
-    """What has been hung on a tensor, a constant or a container, apart from Python's and Dynamo's
-    own notes."""
-    own = getattr(value, "__dict__", None)
-    if not own:
-        return {}
-    taken = {key for key, _ in members} | ({"data"} if isinstance(value, UserDict) else set())
-    return {
-        name: item
-        for name, item in own.items()
-        if name not in taken and not name.startswith("_dynamo") and not name.endswith("_")
-    }
-
-
-def _marked(shape: Any, attributes: dict[str, Any]) -> Any:
-    texts = (f".{k}={v if _is_constant(v) else type(v)!r}" for k, v in attributes.items())
-    return (shape, *texts) if attributes else shape
+def nodes(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any, list[tuple[Any, Any]] | None]]:
+    """Each value at any depth, with its name, and with its members if it is a container."""
+    waiting = list(arguments.items())
+    while waiting:
+        name, value = waiting.pop()
+        members = members_of(value)
+        yield name, value, members
+        waiting += [(f"{name}.{field_name(key)}", item) for key, item in members or ()]
 
 
 def check_keys(name: str, members: list[tuple[Any, Any]]) -> None:
-    if not all(type(key) in _CONSTANTS for key, _ in members):
+    if not all(type(key) in _attributes.JSON_CONSTANTS for key, _ in members):
         raise UsageError(f"the keys of {name} must be strings or numbers")
 
 
@@ -128,9 +96,9 @@ def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
         if name in tensors:
             raise name_clash(name)
         tensors[name] = value
-        return _marked(torch.Tensor, _attributes(value))
-    if isinstance(value, _KEYED):
-        return _marked(repr(value), _attributes(value))
+        return _attributes.marked(torch.Tensor, _attributes.of(value))
+    if isinstance(value, _attributes.CONSTANTS):
+        return _attributes.marked(repr(value), _attributes.of(value))
     members = members_of(value)
     if members is None:
         raise UsageError(
@@ -138,7 +106,7 @@ def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
             "strings and None, in tuples, lists, dicts and dataclasses"
         )
     inner = [(key, flatten(item, f"{name}.{field_name(key)}", tensors)) for key, item in members]
-    return _marked((type(value).__name__, *inner), _attributes(value, members))
+    return _attributes.marked((type(value).__name__, *inner), _attributes.of(value, members))
 
 
 def substitute(value: Any, name: str, tensors: Mapping[str, torch.Tensor]) -> Any:
@@ -153,8 +121,7 @@ def substitute(value: Any, name: str, tensors: Mapping[str, torch.Tensor]) -> An
             (key, substitute(one, f"{name}.{field_name(key)}", tensors)) for key, one in members
         ]
         made = _remake(name, type(value), inner)
-    for key, item in _attributes(value, members or ()).items():
-        vars(made)[key] = item if _is_constant(item) else _Withheld(f"{name}.{key}")
+    _attributes.give(made, name, _attributes.of(value, members or ()))
     return made
 
 
@@ -167,8 +134,8 @@ def find_named(module: str, qualified: str) -> Any:
 
 def encode(value: Any, name: str) -> Tree:
     if isinstance(value, torch.Tensor):
-        return {"tensor": name}
-    if type(value) in _CONSTANTS:
+        return {"tensor": name} | _attributes.to_json(name, _attributes.of(value))
+    if type(value) in _attributes.JSON_CONSTANTS:
         return {"constant": value}
     kind, members = type(value), members_of(value)
     if members is None or find_named(kind.__module__, kind.__qualname__) is not kind:
@@ -179,7 +146,8 @@ def encode(value: Any, name: str) -> Tree:
     check_keys(name, members)
     _remake(name, kind, members)
     inner = [[key, encode(item, f"{name}.{field_name(key)}")] for key, item in members]
-    return {"class": [kind.__module__, kind.__qualname__], "members": inner}
+    attributes = _attributes.to_json(name, _attributes.of(value, members))
+    return {"class": [kind.__module__, kind.__qualname__], "members": inner, **attributes}
 
 
 def _class_of(tree: Tree) -> type:
@@ -192,19 +160,20 @@ def _class_of(tree: Tree) -> type:
 def builder(tree: Tree, find: Callable[[str], torch.Tensor]) -> Callable[[], Any]:
     """A function that makes the outputs anew, from copies of the tensors that `find` gives."""
     if "tensor" in tree:
-        return find(tree["tensor"]).clone
+        tensor = find(tree["tensor"])
+        return lambda: _attributes.restored(tensor.clone(), tree)
     if "constant" in tree:
         return lambda: tree["constant"]
     kind = _class_of(tree)
     parts = [(key, builder(item, find)) for key, item in tree["members"]]
-    return lambda: _assemble(kind, [(key, make()) for key, make in parts])
+    return lambda: _attributes.restored(_assemble(kind, [(k, make()) for k, make in parts]), tree)
 
 
 def rebuild(tree: Tree, tensors: Mapping[str, torch.Tensor]) -> Any:
     """The outputs, with these very tensors in them."""
     if "tensor" in tree:
-        return tensors[tree["tensor"]]
+        return _attributes.restored(tensors[tree["tensor"]], tree)
     if "constant" in tree:
         return tree["constant"]
     members = [(key, rebuild(item, tensors)) for key, item in tree["members"]]
-    return _assemble(_class_of(tree), members)
+    return _attributes.restored(_assemble(_class_of(tree), members), tree)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _parallel, _traces, _trees
+from megaaot.torch import _edits, _parallel, _traces, _trees
 from megaaot.torch._block import branches, effects
 from megaaot.torch._block.key import Contents
 from megaaot.torch._block.note import FLAGS
@@ -70,9 +70,10 @@ class Pass:
             self.given[name] = given.requires_grad_(real.requires_grad)
         self._saved: set[int | None] = set()
         self.outputs: Tensors = {}
-        args, kwargs = subject.call.split(subject.call.copies(self.given))
+        arguments = subject.call.copies(self.given)
+        args, kwargs = subject.call.split(arguments)
         before = _identities(args, kwargs)
-        with self._standing_in():
+        with _edits.refusing_attribute_writes(subject.host.who, arguments), self._standing_in():
             result = self._run(args, kwargs)
         if _identities(args, kwargs) != before:
             raise UsageError(

@@ -307,6 +307,7 @@ class _Recorder(_session.Session):
     def record(self) -> None:
         with self.keeping_constants():
             self.host.study(self.watched_passes, self.watched_passes)
+            self.subject.call.check_withheld(self.host.has_read)
             self.stage_all()
             self.warm_up()
             self.fill(FORWARD, 1)

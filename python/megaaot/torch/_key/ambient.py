@@ -18,7 +18,7 @@ from megaaot.torch._key.training import TrainingWalker
 from megaaot.torch._trees import field_name
 
 # Raise this when a step's recording can change though nothing else in its key does.
-ADAPTER_VERSION = 4
+ADAPTER_VERSION = 5
 
 _C: Any = torch._C
 # PyTorch starts with the first, and on some GPUs changes to the second at its first attention.
