@@ -37,7 +37,7 @@ class Arena(Handle):
         library().megaaot_arena_reserve(wanted, tensors, len(tensors), size, self.pointer)
         self._own(library().megaaot_arena_free)
         self.layouts = [
-            layout._replace(address=tensor.data or 0, bytes=tensor.bytes)
+            Layout(*layout[:5], tensor.data or 0, tensor.bytes)
             for layout, tensor in zip(layouts, tensors, strict=True)
         ]
 

@@ -42,12 +42,16 @@ class CTensor(ctypes.Structure):
 
 
 def c_tensors(layouts: Sequence[Layout]) -> "ctypes.Array[CTensor]":
+    # A model has few shapes, and ctypes is slow to make an array.
+    @functools.cache
+    def numbers(values: tuple[int, ...]) -> Any:
+        return ctypes.cast((c_int64 * len(values))(*values), POINTER(c_int64))
+
     array = (CTensor * len(layouts))()
     for tensor, layout in zip(array, layouts, strict=True):
-        numbers = c_int64 * len(layout.shape)
         tensor.name, tensor.role = layout.name.encode(), layout.role.encode()
         tensor.type, tensor.rank = layout.type.encode(), len(layout.shape)
-        tensor.shape, tensor.strides = numbers(*layout.shape), numbers(*layout.strides)
+        tensor.shape, tensor.strides = numbers(layout.shape), numbers(layout.strides)
         tensor.data = layout.address
     return array
 

@@ -86,7 +86,7 @@ def test_the_text_example_from_ci_to_a_pre_empted_job(recorder, precision):
     print(f"{sum(overflows[0])} steps overflow")
     assert overflows[0] == overflows[1]
     assert any(overflows[0]) == (precision == "fp16")
-    assert re.search(r"MissError.*flags\.clip \(wanted 0\.5, found 1\.0\)", clipped())
+    assert re.search(r'MissError.*flags\.clip \(wanted "0\.5", found "1\.0"\)', clipped())
     assert re.search(
         rf"MissError.*flags\.precision \(wanted .*fp32.*found .*{precision}", widened()
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 def items_of(one: dict[Any, Any]) -> list[Any]:
     """Its keys and values in turn."""
-    return list(chain.from_iterable(dict.items(one)))
+    return list(chain.from_iterable(dict.items(one))) if dict.__len__(one) else []
 
 
 @functools.cache
@@ -31,10 +31,10 @@ class Dicts:
 
     def __init__(self, dicts: Sequence[dict[Any, Any]]) -> None:
         self._dicts, self._keys = list(dicts), [*chain.from_iterable(map(dict.keys, dicts))]
-        self._held = array.array("Q")
+        addresses: list[int] = []
         for one in dicts:
-            self._held.extend((id(one), *map(id, items_of(one)), 0))
-        self._held.append(0)
+            addresses += (id(one), *map(id, items_of(one)), 0)
+        self._held = array.array("Q", [*addresses, 0])
 
     def doubtful(self) -> Sequence[int]:
         """The numbers of those that may not hold the very objects that they did."""
