@@ -1,6 +1,5 @@
 """The walk through PyTorch's own objects, which C and compilers read as well as Python does."""
 
-import functools
 import types
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -23,7 +22,7 @@ _TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_TABLES = MODULE_INTERNALS - {"training", "_is_full_backward_hook"}
 # What decides the code that Triton makes, of its kernels, tuners, configs and constants.
 _TRITON_PARTS: tuple[str, ...] = ("fn", "value", "values", "configs", "keys", "kwargs", "pre_hook")
-_TRITON_PARTS += ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_TRITON_PARTS += ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_run_hooks", "debug")
 # Such a tensor can't be an input, so a graph that used its values would be refused.
 _WITH_HISTORY = "a result of the last call"
 
@@ -282,12 +281,23 @@ class TrainingWalker(Walker):
             self._compiler(path, context)
         return super().machinery_function(path, function)
 
+    def _triton_object(self, path: str, value: Any) -> str:
+        """Triton isn't watched, so all that it may read counts: a config's arguments whole, and a
+        kernel's annotations, which give its parameters' types."""
+        own = vars(value)
+        names = [name for name in _TRITON_PARTS if name in own]
+        parts = {name: self.watch.attribute(value, name) for name in names}
+        if type(parts.get("kwargs")) is dict:
+            self.watch.whole(own["kwargs"])
+            parts["kwargs"] = tuple(own["kwargs"].items())
+        if type(own.get("fn")) is types.FunctionType:
+            parts["annotations"] = repr(own["fn"].__annotations__)
+        return self.items(path, parts.items() or [("name", getattr(value, "name", None))])
+
     def machinery_object(self, path: str, value: Any) -> str:
         label = classes.label(type(value))
         if label.startswith("triton."):
-            path, fetch = self.claim(path, value), functools.partial(self.watch.attribute, value)
-            parts = [(name, fetch(name)) for name in _TRITON_PARTS if name in vars(value)]
-            return label + self.items(path, parts or [("name", getattr(value, "name", None))])
+            return label + self._triton_object(self.claim(path, value), value)
         path = self.claim(path, value)
         if isinstance(value, torch.jit.ScriptFunction):
             return f"{label} {self.by_value(path, value)}"
