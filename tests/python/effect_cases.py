@@ -259,6 +259,21 @@ def reads_the_first_batch(model, y):
     return y * model.cache
 
 
+def retains_a_gradient(model, y):
+    y.retain_grad()
+    model.cache = y
+    return y
+
+
+@functools.cache
+def doubled(layer):
+    return layer.weight.square()
+
+
+def caches_a_result_of_the_weights(model, y):
+    return y @ doubled(model.linear)
+
+
 def sets_a_switch(model, y):
     torch.backends.cudnn.benchmark = True
     return y
@@ -273,6 +288,8 @@ def sets_a_switch(model, y):
         (keeps_a_history, r"keeps model\.cache with its history"),
         (assigns_data, r"gives model\.frozen other memory"),
         (reads_the_first_batch, r"effect_cases.py:\d+.* waits for the GPU"),
+        (retains_a_gradient, r"assigns model\.cache a tensor that gets a gradient"),
+        (caches_a_result_of_the_weights, r"computes from the state in effect_cases\.doubled"),
         (sets_a_switch, "leaves PyTorch's setting 'cudnn_benchmark' changed"),
     ],
 )
@@ -321,3 +338,55 @@ def test_a_tensor_that_is_kept_out_of_sight_is_stored_only_if_it_is_pure(adapter
         return
     trace = outcome(job)
     torch.testing.assert_close(trace, outcome(make(effect)))
+
+
+class Notes(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_statistic_is_kept_by_a_layer_of_a_sequential(adapter, is_compiled):
+    def loads(wrap):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        layers = nn.Sequential(Net(keeps_statistics)).to(DEVICE).requires_grad_(False)
+        step = wrap(torch.compile(layers, backend="eager") if is_compiled else layers, layers)
+        return [(step(x), layers[0].seen["peak"]) for x in torch.randn(3, 3, 4).to(DEVICE)]
+
+    def recorded(forward, layers):
+        return adapter.torch.step(forward, name=f"effect{next(_names)}", state={"model": layers})
+
+    torch.testing.assert_close(loads(recorded), loads(lambda forward, _: forward))
+
+
+def test_a_tensor_in_two_places_stays_one_and_an_attribute_may_be_an_item(adapter):
+    def effect(model, y):
+        model.notes.first = model.notes.second = y.detach() * 2
+        return y
+
+    plain, recorded = make(effect), make(effect, adapter)
+    for job in plain, recorded:
+        job.model.notes = Notes()
+        outcome(job)
+    assert recorded.model.notes.first is recorded.model.notes.second
+    torch.testing.assert_close(recorded.model.notes, plain.model.notes)
+
+
+@pytest.mark.parametrize("key", [id, lambda parameter: parameter], ids=["id", "itself"])
+def test_a_dict_may_keep_a_tensor_for_each_parameter(adapter, key):
+    def effect(model, y):
+        for parameter in model.linear.parameters():
+            model.means[key(parameter)] = (model.means[key(parameter)] + parameter.detach()) / 2
+        return y
+
+    def means(job):
+        parameters = job.model.linear.parameters()
+        job.model.means = means = {}
+        means.update({key(one): torch.zeros_like(one) for one in parameters})
+        outcome(job)
+        return list(means.values())
+
+    name = f"effect{next(_names)}"
+    expected = means(make(effect))
+    torch.testing.assert_close(means(make(effect, adapter, name=name)), expected)
+    torch.testing.assert_close(means(make(effect, adapter, name=name, on_miss="error")), expected)

@@ -11,7 +11,7 @@ import functools
 import os
 
 import pytest
-from changes import harmless, llama, reads, refused, running
+from changes import harmless, llama, reads, refused, running, unnamed
 from changes.kind import OWN
 from changes.runner import Workers
 
@@ -30,7 +30,7 @@ def workers():
     started.close()
 
 
-@in_ways(reads.KINDS + running.KINDS + llama.HARMFUL)
+@in_ways(reads.KINDS + running.KINDS + unnamed.KINDS + llama.HARMFUL)
 def test_a_harmful_change_misses_by_name(run, kind, way):
     check_harmful(run, kind, way)
 

@@ -194,3 +194,39 @@ def test_what_a_graph_would_get_wrong_is_refused_and_changes_nothing(adapter, ma
 )
 def test_verification_refuses_what_was_wrongly_vouched_for(adapter, make, name, cause):
     check_refused(adapter, make(), cause, vouch=[name])
+
+
+def test_a_launch_advances_the_versions_of_what_it_writes(adapter):
+    trainer = Trainer(adapter)
+    trainer.model[2].requires_grad_(False)
+    trainer.step(trainer.x)
+    trained, frozen = trainer.model[0].weight, trainer.model[2].weight
+    before = trained._version, frozen._version
+    trainer.step(trainer.x)
+    assert trained._version > before[0] and frozen._version == before[1]
+
+
+def test_a_question_about_the_class_of_a_rate_is_refused(adapter):
+    def extra(loss, x):
+        return loss * (2 if isinstance(trainer.optimizer.param_groups[0]["lr"], float) else 1)
+
+    trainer = Trainer(adapter, extra)
+    with pytest.raises(adapter.UsageError, match=r"asks for the class of optimizer\.0\.lr"):
+        trainer.step(trainer.x)
+
+
+def test_one_tensor_under_two_names_is_refused_if_the_step_could_tell(adapter):
+    gc.collect()
+    model, x = nn.Linear(2, 2).to(DEVICE).requires_grad_(False), torch.ones(2, device=DEVICE)
+    blind, telling = (
+        adapter.torch.step(function, name=name, state={"model": model})
+        for name, function in [
+            ("blind", lambda a, b: model(a) - b),
+            ("telling", lambda a, b: model(a) - (0 if a is b else b)),
+        ]
+    )
+    torch.testing.assert_close(blind(x, x), model(x) - x)
+    torch.testing.assert_close(telling(x, x.clone()), model(x) - x)
+    for _ in range(2):
+        with pytest.raises(adapter.UsageError, match="a and b are one tensor"):
+            telling(x, x)

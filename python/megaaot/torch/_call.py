@@ -42,7 +42,8 @@ class Call:
             (type(t), t.dtype, t.shape, t.stride(), t.device, t.requires_grad, t.is_conj())
             for t in self.tensors.values()
         ]
-        self.signature = (*self._rest, *kinds)
+        has_twins = len(set(map(id, self.tensors.values()))) < len(self.tensors)
+        self.signature = (*self._rest, *kinds, has_twins)
 
     def copies(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """Of the arguments, by name, with these tensors in them."""
@@ -55,6 +56,16 @@ class Call:
     def check_names(self, others: Mapping[str, torch.Tensor]) -> None:
         for name in self.tensors.keys() & others.keys():
             raise _trees.name_clash(name)
+
+    def check_twins(self, identity_tests: set[str]) -> None:
+        """A recording has a copy for each name of a tensor, so `a is b` was false there."""
+        firsts: dict[int, str] = {}
+        for name, tensor in self.tensors.items() if identity_tests else ():
+            if (first := firsts.setdefault(id(tensor), name)) != name:
+                raise UsageError(
+                    f"{first} and {name} are one tensor, and {min(identity_tests)} asks whether "
+                    "two tensors are, which a graph can't tell; pass it once, or pass a clone"
+                )
 
     def check_withheld(self, was_read: Callable[[type, str], bool]) -> None:
         """Refuses a call that has read an attribute which its copies lack. The stand-in can't

@@ -25,7 +25,9 @@ Numbers = dict[int, tuple[int, Any]]
 def name_of(path: str, key: object) -> str:
     holder = path.removesuffix(":cell").removesuffix(":class").removesuffix(":tensor")
     holder = holder.removesuffix("._buffers")
-    return holder if key is None else f"{holder}.{key}"
+    if key is None:
+        return holder
+    return f"{holder}.{type(key).__name__ if isinstance(key, torch.Tensor) else key}"
 
 
 def _view_tree(tensor: torch.Tensor, bases: Tensors) -> Any:
@@ -59,6 +61,8 @@ def encode(
     }
 
     def known(one: Any) -> Any:
+        if type(one) is int:
+            return ["id", paths[one]] if one in paths else None
         if id(one) in paths:
             return ["object", paths[id(one)]]
         if id(one) in made:
@@ -72,15 +76,23 @@ def encode(
             raise values.UnstorableError(type(one).__name__)
         if attributes := _attributes.of(one):
             raise values.UnstorableError(f"tensor with the attribute {min(attributes)}")
+        if one.retains_grad or (one.is_leaf and one.grad is not None):
+            raise values.UnstorableError("tensor that gets a gradient")
         if view := _view_tree(one, bases):
             return view
-        name = f"{name_of(path, place.key)}:after{len(tensors) or ''}".replace(" ", "_")
+        number = made.setdefault(id(one), (len(made), one))[0]
+        # Two other keys can read alike, as two parameters do, or 1 and "1".
+        is_plain_key = place.key is None or type(place.key) is str
+        suffix = (len(tensors) or "") if is_plain_key else f"#{number}"
+        name = f"{name_of(path, place.key)}:after{suffix}".replace(" ", "_")
         tensors[name] = one
-        return ["tensor", name]
+        return ["first", number, ["tensor", name]]
 
     def known_key(one: Any) -> Any:
         # A new object that is hashed by its identity would be another key in every process.
         kind: Any = type(one)
+        if kind is int:
+            return known(one)
         if id(one) not in paths and kind.__hash__ is object.__hash__:
             raise values.UnstorableError(f"key of class {kind.__name__}")
         return ["object", paths[id(one)]] if id(one) in paths else None
@@ -129,6 +141,7 @@ def apply(
         "first": lambda number, tree: made.setdefault(number, values.decode(tree, known)),
         "again": made.__getitem__,
         "object": objects.__getitem__,
+        "id": lambda path: id(objects[path]),
         "tensor": keep,
         "view": lambda path, *layout: _view(objects[path], *layout),
     }

@@ -10,6 +10,7 @@ from typing import Generic, Protocol, TypeVar
 from megaaot._errors import Error, MissError, UsageError
 from megaaot._handles import Bundle, Communicator, Request, Scalar
 from megaaot.torch import _settings
+from megaaot.torch._call import Call
 from megaaot.torch._key import ambient, reading
 from megaaot.torch._key.reading import Reading, Roots
 
@@ -67,8 +68,8 @@ class Search(Generic[L]):
     """What a step or a block gives the finder, for a call that it doesn't know."""
 
     roots: Roots
-    dims: dict[str, int]
-    fields: dict[str, Scalar]  # of the call itself. With the dims, they make the coarse key
+    call: Call
+    fields: dict[str, Scalar]  # of the call itself. With its dims, they make the coarse key
     request: Callable[[bytes, dict[str, int], dict[str, Scalar]], Request]  # given the source too
     record: Callable[[Request], None]
     load: Callable[[Bundle, Reading], L]
@@ -100,6 +101,12 @@ class Finder(Generic[L]):
         return None
 
     def find(self, call: Hashable, search: Search[L]) -> Found[L]:
+        found = self._look_up(call, search)
+        if found.loaded is not None:
+            search.call.check_twins(found.reading.identity_tests())
+        return self._keep(call, found)
+
+    def _look_up(self, call: Hashable, search: Search[L]) -> Found[L]:
         readings: dict[str, Reading] = {}
 
         def read(text: str) -> Reading:
@@ -107,17 +114,17 @@ class Finder(Generic[L]):
                 readings[text] = reading.take(text, search.roots)
             return readings[text]
 
-        coarse = repr((search.place, search.dims, search.fields))
+        coarse = repr((search.place, search.call.dims(), search.fields))
         for (other, identity), loaded in list(self.loaded.items()):
             if other == coarse and read(loaded.list_text).identity == identity:
-                return self._keep(call, Found(read(loaded.list_text), loaded))
+                return Found(read(loaded.list_text), loaded)
         for one in list(self._recent):
             is_plain = self.by_call.get((one.identity, call), one) is None
             if is_plain and read(one.list_text).identity == one.identity:
-                return self._keep(call, Found(read(one.list_text), None))
+                return Found(read(one.list_text), None)
         versions = ambient.versions()
         request = search.request(
-            repr(versions).encode(), search.dims, {**search.fields, **versions}
+            repr(versions).encode(), search.call.dims(), {**search.fields, **versions}
         )
         request.read_with(lambda text: read(text).fields)
 
@@ -132,11 +139,11 @@ class Finder(Generic[L]):
 
         bundle = _obtain(request, self.on_miss, record, search.communicator)
         if bundle is None:
-            return self._keep(call, Found(read(next(iter(readings), reading.NOTHING_READ)), None))
+            return Found(read(next(iter(readings), reading.NOTHING_READ)), None)
         now = read(bundle.note("reads"))
         self._check_settled(now, search)
         loaded = self.loaded[coarse, now.identity] = search.load(bundle, now)
-        return self._keep(call, Found(now, loaded))
+        return Found(now, loaded)
 
     def _check_settled(self, now: Reading, search: Search[L]) -> None:
         if self.follows_effects:

@@ -23,7 +23,7 @@ from megaaot.torch._key.reading import Reading, Roots
 from megaaot.torch._key.walk import is_vouched
 from megaaot.torch._key.watch import ABSENT
 from megaaot.torch._origins import Origins
-from megaaot.torch._trees import field_name
+from megaaot.torch._trees import field_name, name_clash
 
 R = TypeVar("R")
 
@@ -47,7 +47,7 @@ class Host:
 
     def __init__(self, who: str, roots: Roots) -> None:
         self.who, self._roots = who, roots
-        self.origins = Origins()
+        self.origins = Origins(lambda tensors: self._observer.on_operands(tensors))
         self.effects: list[Effect] = []
         self.changes_key = False
         self._observer = Observer(roots, self.origins.on_compile)
@@ -129,6 +129,10 @@ class Host:
         switches, self._is_watching = ambient.switches(), True
         try:
             calls()
+        except RuntimeError:
+            # Making the call a second time can fail for the very thing that is refused.
+            conclude.raise_any(self._observer.notes.refusals, self._roots.vouched)
+            raise
         finally:
             self.undo()
             self._is_watching = False
@@ -248,8 +252,12 @@ class Host:
             except (values.UnstorableError, RecursionError) as error:
                 kind = error if isinstance(error, values.UnstorableError) else "cycle"
                 text = f"{write.line} assigns {name} a {kind}, which a later process couldn't make"
+                if callable(write.new) and (write.old is ABSENT or write.old is None):
+                    text += " (if only the model's first call does so, make one such call first)"
                 raise conclude.refusal(text, name) from None
             effects.append(effect)
+            for clash in made.keys() & tensors.keys():
+                raise name_clash(clash)
             tensors |= made
         return effects, tensors
 

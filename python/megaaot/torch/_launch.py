@@ -47,9 +47,11 @@ class Loaded:
         self.parallel, self.ranks = parallel, note.get("ranks", {})
         self.buffers = bundle.graph(BUFFERS) if self.ranks.get("has_buffers") else None
         self.makes_gradients: bool = note["makes_gradients"]
+        self._written_names = frozenset(note["written"])
 
     def attach(self, inventory: Inventory) -> None:
         """A bundle stays right when a part of the state is replaced by one like it."""
+        self._written = [one.tensor for one in inventory.slots if one.name in self._written_names]
         parameters = inventory.trainable()
         names = self.use.takes | self.use.leaves | self.use.clears
         if not names <= parameters.keys():
@@ -91,6 +93,8 @@ class Loaded:
         lib.megaaot_launch(self.graph, stream)
         self.generator.set_offset(lib.megaaot_random_offset(handle))
         self.gradients.after()
+        # Autograd and users' caches tell by this that a tensor has been changed in place.
+        torch.autograd.graph.increment_version(self._written)
         if self.effects:
             _effects.apply(self.effects, reading.objects, lambda name: self.assigned[name].clone())
         if self.edit:

@@ -9,6 +9,7 @@ import inspect
 import re
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,10 +33,13 @@ _COPIES = ("aten::_to_copy", "aten::copy_")
 _pure_blocks: set[tuple[int, int]] = set()
 
 
+def _tensors_among(values: Any) -> list[torch.Tensor]:
+    return [one for one in _pytree.tree_leaves(values) if isinstance(one, torch.Tensor)]
+
+
 def _storages(values: Any) -> list[Storage]:
     """Of the GPU tensors among them."""
-    tensors = (one for one in _pytree.tree_leaves(values) if isinstance(one, torch.Tensor))
-    real = (one for one in tensors if _tensors.on_gpu(one) and not one.is_meta)
+    real = (one for one in _tensors_among(values) if _tensors.on_gpu(one) and not one.is_meta)
     return [one.untyped_storage() for one in real if torch._C._has_storage(one)]
 
 
@@ -50,8 +54,9 @@ def _kept_blocks() -> set[tuple[int, int]]:
 class Origins(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, on_operands: Callable[[list[torch.Tensor]], None]) -> None:
         super().__init__()
+        self._on_operands = on_operands
         self.operators: set[str] = set()
         self.has_read_data = False  # on the host, after which any number may have come from it
         self.host_draw = ""  # the line that last drew from PyTorch's CPU generator
@@ -88,6 +93,8 @@ class Origins(TorchDispatchMode):
         is_operator = isinstance(func, torch._ops.OpOverload)
         name, given = func._schema.name if is_operator else "", _storages((args, kwargs))
         self.operators |= {name} - {""}
+        if not _FROM_NOTHING.fullmatch(name):
+            self._on_operands(_tensors_among((args, kwargs)))
         sources = [] if _FROM_NOTHING.fullmatch(name) else given
         is_pure = all(id(one) in self._pure for one in sources) and all(map(self._is_pure, sources))
         may_draw = is_operator and torch.Tag.nondeterministic_seeded in func.tags

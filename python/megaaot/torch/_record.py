@@ -217,9 +217,12 @@ class _Recorder(_session.Session):
         }
 
     def run_as_captured(self) -> None:
+        slots = [one for one in self.subject.inventory.slots if not one.tensor.is_inference()]
+        versions = [(one, one.tensor._version) for one in slots]
         self.give_gradients()
         self.results = self.run_reducing()
         self.drop_gradients()
+        self.note["written"] = [one.name for one, old in versions if one.tensor._version != old]
 
     def run_whole(self, is_plain: bool = False) -> dict[str, torch.Tensor]:
         """All that the graph does. An output may be part of the state or of an input, so each is

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from megaaot._errors import UsageError
 from megaaot._library import Layout
-from megaaot.torch import _optimizers, _rates, _tensors
+from megaaot.torch import _attributes, _optimizers, _rates, _tensors
 from megaaot.torch._trees import field_name, name_clash
 
 _ARENAS, _STATE_BYTES = range(0x4000_0000_0000, 0x4800_0000_0000), 1 << 39
@@ -76,6 +76,10 @@ class Inventory:
         is_plain = type(tensor) in _tensors.PLAIN_CLASSES and torch._C._has_storage(tensor)
         return is_plain and tensor.data_ptr() in _ARENAS
 
+    def is_state(self, tensor: torch.Tensor) -> bool:
+        """Whether it is one of the state's tensors, or a view of one."""
+        return id(tensor) in self.names or id(tensor._base) in self.names
+
     def parameters(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.role == "parameter"]
 
@@ -83,12 +87,20 @@ class Inventory:
         return {slot.name: slot.tensor for slot in self.parameters() if slot.tensor.requires_grad}
 
 
+def _is_nameable(key: Any) -> bool:
+    """Whether a dict's key reads the same in every process. A parameter and its `id` don't."""
+    is_address = type(key) is int and key >= 1 << 32
+    return _attributes.is_constant(key) and not is_address
+
+
 def nested_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield name, value
     elif isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from nested_tensors(f"{name}.{field_name(key)}", item)
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for place, (key, item) in enumerate(items):
+            shown = field_name(key) if _is_nameable(key) else f"#{place}"
+            yield from nested_tensors(f"{name}.{shown}", item)
 
 
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))

@@ -247,7 +247,7 @@ class Step(Generic[P, R]):
                 self._check_collectives(loaded, (reading.identity, parallel.is_syncing))
             return loaded
 
-        return Search(roots, call.dims(), fields, request, record, load, None, communicator)
+        return Search(roots, call, fields, request, record, load, None, communicator)
 
     def _check_collectives(self, loaded: Loaded, kind: tuple[str, bool]) -> None:
         """Ranks compare what they load together, and may later launch two different shapes."""

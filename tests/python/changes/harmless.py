@@ -14,6 +14,35 @@ KINDS = [
         """,
     ),
     Kind(
+        "lambda_that_did_not_run",
+        "acts = [lambda x: x.sin(), lambda x: x.$v()]\ndef term(x): return acts[0](x)",
+        a="cos",
+        b="tan",
+    ),
+    Kind(
+        "unread_item_of_a_dict_with_attributes",
+        """
+        class Settings(dict):
+            __getattr__ = dict.__getitem__
+        settings = Settings(weight=2.0, folder="$v")
+        def term(x): return x * settings.weight
+        """,
+        ways=OWN,
+    ),
+    Kind(
+        "addresses_of_parameters",
+        "def term(x): return x * len(frozen) * scales[id(first)]",
+        setup="""
+        spacing = [nn.Linear(1, 1) for _ in range($v)]
+        model, optimizer = with_optimizer(nn.Sequential(*(nn.Linear(4, 4) for _ in range(5))))
+        subject.frozen, subject.first = set(model.parameters()), model[0].weight
+        subject.scales = {id(one): 0.1 for one in model.parameters()}
+        """,
+        a="1",
+        b="77",
+        ways=OWN,
+    ),
+    Kind(
         "comment",
         """
         $v

@@ -16,6 +16,8 @@ KINDS = [
     _kind("clock_by_another_name", "from time import monotonic as now", "now()", "monotonic"),
     # Dynamo can't compile this one.
     _kind("date", "import datetime", "datetime.datetime.now().hour", r"datetime\.now", ways=EAGER),
+    _kind("version_of_a_tensor", "kept = torch.ones(1)", "kept._version", "_version", ways=EAGER),
+    _kind("subclasses", "class Base: pass", "len(Base.__subclasses__())", "subclasses", ways=EAGER),
     _kind("entropy", "import os", "os.urandom(1)[0]", "urandom"),
     _kind(
         "python_generator", "counts = (n for n in range(999))", "next(counts)", "counts|generator"

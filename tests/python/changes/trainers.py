@@ -10,6 +10,52 @@ _AS_A_LAYER = "model, optimizer = with_optimizer(nn.Sequential(subject.Layer(), 
 
 SAME = [
     Kind(
+        "functions_of_numpy",
+        """
+        import numpy as np
+        def term(x): return x / float(np.prod(x.shape) * np.linspace(0, $v, 3).clip(1).mean())
+        """,
+        ways=OWN,
+    ),
+    Kind(
+        "combination_of_flags",
+        """
+        import enum
+        class Part(enum.Flag): BIAS, NORM = 1, 2
+        def term(x): return x * ($v if Part.BIAS & (Part.BIAS | Part.NORM) else 1)
+        """,
+        ways=OWN,
+    ),
+    Kind(
+        "pruned_layer",
+        setup="from torch.nn.utils import prune\nprune.l1_unstructured(model[0], 'weight', $v/10)",
+        ways=OWN,
+    ),
+    Kind(
+        "cache_that_is_filled_under_autocast",
+        """
+        import functools
+        @functools.cache
+        def table(device):
+            column = torch.arange(4.0, device=device)[:, None] * 1.2345
+            return column @ column.t()
+        def term(x):
+            with torch.autocast(x.device.type, torch.bfloat16):
+                made = table(x.device)
+            return (x @ made.float()).sin() * $v
+        """,
+        ways=OWN,
+    ),
+    Kind(
+        "lambda_before_a_graph_break",
+        """
+        def term(x):
+            x.register_hook(lambda gradient: gradient * $v)
+            return x
+        """,
+        ways=(Way(is_compiled=True),),
+    ),
+    Kind(
         "helper_of_a_loss_chosen_by_name",
         """
         import penalties

@@ -166,7 +166,7 @@ class Forward:
 
         place = self._name, contents.device, self._slot, area
         fields = call.fields() | flags
-        return Search(contents.roots, call.dims(), fields, request, record_it, load, place)
+        return Search(contents.roots, call, fields, request, record_it, load, place)
 
 
 def block(

@@ -45,6 +45,7 @@ _QUESTIONS = frozenset(
             for name in ("isEnabledFor", "getEffectiveLevel")
         ),
         *("torch.get_num_threads", "posix.getcwd", "posix.cpu_count"),
+        *("importlib.util.find_spec", "importlib.metadata.version"),
         *(
             f"torch.distributed.distributed_c10d.{name}"
             for name in ("is_initialized", "get_rank", "get_world_size", "get_backend")

@@ -1,5 +1,6 @@
 """Classes and their instances as attribute lookup sees them, whatever they show instead."""
 
+import abc
 import gc
 import threading
 from collections.abc import Callable
@@ -25,6 +26,11 @@ def members(kind: type) -> dict[str, Any]:
     own: dict[str, Any]
     (own,) = gc.get_referents(_members_of(kind))
     return own
+
+
+def member(kind: type, name: str) -> Any:
+    """Its own or a base's, or None."""
+    return next((members(base)[name] for base in lineage(kind) if name in members(base)), None)
 
 
 def can_change(kind: type) -> bool:
@@ -54,6 +60,12 @@ def attributes(value: object) -> dict[str, Any] | None:
             found = getter.__get__(value)  # type: ignore[union-attr]
             return found if isinstance(found, dict) else None
     return None
+
+
+def registered(kind: type) -> list[str]:
+    """The labels of the classes that an abstract one's `register` was given."""
+    references = vars(abc)["_get_dump"](kind)[0]
+    return sorted(label(one) for reference in references if (one := reference()))
 
 
 def slots(kind: type) -> dict[str, MemberDescriptorType]:

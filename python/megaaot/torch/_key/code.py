@@ -85,11 +85,20 @@ def _own_text(code: CodeType) -> str:
     return digest(f"{signature} {code.co_code!r} {code.co_names} {_constant_text(code.co_consts)}")
 
 
+def mark(code: CodeType, home: dict[str, Any]) -> str:
+    """How a read list names code that ran: by its label, and a lambda by its text too."""
+    name = label(code, home)
+    return f"{name} {_own_text(code)}" if code.co_name == "<lambda>" else name
+
+
+def mark_of(function: FunctionType) -> str:
+    return mark(function.__code__, function.__globals__)
+
+
 def code_digest(code: CodeType, home: dict[str, Any], ran: Container[str] | None) -> str:
     """Of the code, and of what is nested in it and is in `ran`. None stands for all."""
     inner = [
-        code_digest(one, home, ran)
+        code_digest(one, home, ran) if ran is None or mark(one, home) in ran else ""
         for one in nested(code)
-        if ran is None or label(one, home) in ran
     ]
-    return digest(f"{_own_text(code)} {inner}") if inner else _own_text(code)
+    return digest(f"{_own_text(code)} {inner}") if any(inner) else _own_text(code)

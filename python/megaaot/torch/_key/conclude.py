@@ -18,7 +18,17 @@ from torch.utils import _pytree
 
 from megaaot._errors import UsageError
 from megaaot.torch import _tensors
-from megaaot.torch._key import binaries, classes, code, dynamo, natives, reading, values, zones
+from megaaot.torch._key import (
+    binaries,
+    classes,
+    code,
+    dynamo,
+    imports,
+    natives,
+    reading,
+    values,
+    zones,
+)
 from megaaot.torch._key.observe import Observer
 from megaaot.torch._key.places import Write
 from megaaot.torch._key.read_list import ReadList
@@ -40,6 +50,12 @@ def refusal(text: str, name: str) -> UsageError:
     )
 
 
+def raise_any(refusals: dict[str, str], vouched: tuple[str, ...]) -> None:
+    for name, text in refusals.items():
+        if not is_vouched(name, vouched):
+            raise refusal(text, name)
+
+
 def _label_of_cached(function: Any) -> str:
     inner = getattr(function, "__wrapped__", function)
     return code.label_of(inner) if type(inner) is types.FunctionType else str(inner.__name__)
@@ -48,6 +64,11 @@ def _label_of_cached(function: Any) -> str:
 def _needs_path(value: Any) -> bool:
     is_named = callable(value) and values.name_of(value)
     return not is_named and not isinstance(value, (*natives.SELF_EVIDENT, tuple, logging.Logger))
+
+
+def _is_numpys(home: dict[str, Any]) -> bool:
+    """NumPy's C calls many of its Python functions. Those count by its version."""
+    return str(home.get("__name__")).partition(".")[0] == "numpy"
 
 
 def _must_be_reached(value: Any) -> bool:
@@ -150,7 +171,7 @@ class _Conclusion:
             given = (question.function, *question.args, *question.kwargs.values())
             if all(id(one) in self._paths for one in filter(_needs_path, given)):
                 with contextlib.suppress(values.UnstorableError):
-                    tree = [values.encode(part, known) for part in question[:3]]
+                    tree = question.to_json(known)
                     self._reads.questions += [] if tree in self._reads.questions else [tree]
                     del questions[key]
 
@@ -177,7 +198,7 @@ class _Conclusion:
         hidden |= {
             number
             for number, ran in functions.items()
-            if zones.of_code(ran.body, ran.home) is Zone.FOREIGN
+            if zones.of_code(ran.body, ran.home) is Zone.FOREIGN and not _is_numpys(ran.home)
         }
         # A function that the call makes is in the code of the one that makes it, and so is the text
         # that `eval` is given.
@@ -186,7 +207,7 @@ class _Conclusion:
         waiting += [(one.__code__, one.__globals__) for one in reached]
         while waiting:
             body, home = waiting.pop()
-            if code.label(body, home) in self._reads.ran:
+            if code.mark(body, home) in self._reads.ran:
                 hidden.discard(id(body))
                 waiting += [(inner, home) for inner in code.nested(body)]
         return hidden - held_by(self._walker.vouched_objects).keys()
@@ -253,9 +274,7 @@ class _Conclusion:
         found |= dict(map(self._hidden_refusal, sorted(filter(self._is_fatal, self._hidden()))))
         for label, line in self._unasked().items():
             found[label] = f"{line} gets a result of {label} that megaaot can't ask for again"
-        for name, text in found.items():
-            if not is_vouched(name, self._observer.roots.vouched):
-                raise refusal(text, name)
+        raise_any(found, self._observer.roots.vouched)
 
     def _hidden_refusal(self, target: Target) -> tuple[str, str]:
         why = "which only C code holds, so megaaot can't find it again"
@@ -273,7 +292,8 @@ class _Conclusion:
     def _unasked(self) -> dict[str, str]:
         """The cached functions whose results were used, neither asked for nor seen to be made."""
         interpreter = self._observer.interpreter
-        found = {k: line for k, line in interpreter.unanswered.items() if k not in self._reads.ran}
+        ran = {mark.partition(" ")[0] for mark in self._reads.ran}
+        found = {k: line for k, line in interpreter.unanswered.items() if k not in ran}
         found |= {
             _label_of_cached(one.function): one.line for one in interpreter.questions.values()
         }
@@ -296,6 +316,9 @@ def read_list(observer: Observer, writes: list[Write]) -> ReadList:
         reads.variables |= binaries.variables_in(path)
     # PyTorch imports its parts as they are needed, and recording needs more of them than a hit.
     reads.imports |= {name for name in reads.modules if name.startswith("torch.")}
+    imports.drop_found_names(reads)
+    if any(_is_numpys(ran.home) and not ran.is_compilers for ran in observer.functions.values()):
+        reads.modules["numpy"].add("__version__")
     conclusion = _Conclusion(observer, writes)
     conclusion.reach_all()
     conclusion.check()

@@ -217,7 +217,7 @@ def note_source(function: types.FunctionType, notes: Notes) -> None:
     site = Site(function.__code__, home, Zone.FOREIGN)
     while waiting:
         body = waiting.pop()
-        notes.reads.ran.add(code.label(body, home))
+        notes.reads.ran.add(code.mark(body, home))
         waiting += code.nested(body)
         value = UNKNOWN
         for one in dis.get_instructions(body):

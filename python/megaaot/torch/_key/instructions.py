@@ -7,7 +7,7 @@ An instruction that isn't known here is taken to use all of its operands, which 
 import builtins
 import contextvars
 import functools
-import importlib.util
+import importlib
 import logging
 import operator
 import os
@@ -15,13 +15,14 @@ import re
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from megaaot.torch._key import binaries, calls, classes, code, natives, zones
+from megaaot.torch._key import binaries, calls, classes, code, imports, natives, questions, zones
 from megaaot.torch._key.notes import UNKNOWN, Notes, Site, Typed
 from megaaot.torch._key.places import Place
+from megaaot.torch._key.questions import Question
 from megaaot.torch._key.read_list import EVERY
 from megaaot.torch._key.stack import EMPTY, Instruction
 from megaaot.torch._key.zones import Zone
@@ -35,7 +36,7 @@ CELL_USES = ("LOAD_DEREF", "LOAD_CLASSDEREF", "STORE_DEREF", "DELETE_DEREF")
 # These only move references about.
 _IDLE = (
     *("LOAD_", "STORE_FAST", "STORE_NAME", "DELETE_FAST", "POP_TOP", "POP_ITER", "POP_BLOCK"),
-    *("COPY", "SWAP", "ROT_", "DUP_", "RETURN_", "YIELD_", "IS_OP", "JUMP_FORWARD", "JUMP_BACK"),
+    *("COPY", "SWAP", "ROT_", "DUP_", "RETURN_", "YIELD_", "JUMP_FORWARD", "JUMP_BACK"),
     *("JUMP_ABSOLUTE", "BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "MAP_ADD"),
     *("LIST_APPEND", "MAKE_", "SET_FUNCTION_", "PUSH_", "NOP", "NOT_TAKEN", "RESUME", "KW_NAMES"),
     *(
@@ -63,7 +64,6 @@ _ATTRIBUTE_CALLS = {
 }
 # They read attributes that no instruction names.
 _READ_EVERYTHING = ("dir", "__reduce_ex__", "__reduce__", "__getstate__", "dumps", "dump")
-_WORD = re.compile(r"\w+")
 
 
 def matters(instruction: Instruction) -> bool:
@@ -71,13 +71,6 @@ def matters(instruction: Instruction) -> bool:
     if name in (*_ATTRIBUTE_READS, *_GLOBAL_READS, *CELL_USES, "LOAD_SPECIAL"):
         return True
     return not name.startswith(_IDLE) and not name.endswith("_NONE")
-
-
-class Question(NamedTuple):
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    line: str
 
 
 class Interpreter:
@@ -113,6 +106,10 @@ class Interpreter:
             self._assign_global(one.argument, site)
         elif name == "IMPORT_NAME":
             self._import(one.argument, *operands(2), site)  # type: ignore[call-arg]
+        elif name == "IS_OP":
+            self._test_identity(operands(2), site)
+        elif name == "MATCH_CLASS":
+            self._match_class(one.number, *operands(3), site)  # type: ignore[call-arg]
         elif name not in CELL_USES:
             count = -one.effect if name.startswith(_PUSH_NOTHING) else 1 - one.effect
             notes.use(operands(max(count, 1)), site)
@@ -128,6 +125,18 @@ class Interpreter:
             if type(member) is property and type(member.fget) is natives.CACHED_FUNCTION:
                 self._cached_call(member.fget, [owner], {}, site)
 
+    def _test_identity(self, pair: list[Any], site: Site) -> None:
+        kinds = [one.kind if type(one) is Typed else type(one) for one in pair]
+        if site.zone is Zone.FOREIGN and kinds == [torch.Tensor, torch.Tensor]:
+            self._notes.reads.identity_tests.add(code.label(site.code, site.home))
+
+    def _match_class(self, count: int, subject: Any, kind: Any, names: Any, site: Site) -> None:
+        """For a pattern such as `case Scaled(first, weight=w)`, which reads attributes in C."""
+        self._notes.attribute(kind, "__match_args__", site)
+        self._notes.use(subject, site)
+        for name in (*getattr(kind, "__match_args__", ())[:count], *names):
+            self._read_attribute(subject, name, site)
+
     def _module_of(self, site: Site) -> Any:
         module = sys.modules.get(site.home.get("__name__", ""))
         return module if getattr(module, "__dict__", None) is site.home else None
@@ -136,6 +145,12 @@ class Interpreter:
         if site.zone not in zones.WATCHED:
             return
         module = self._module_of(site)
+        # Text that is given to `eval` reads the dicts that were given with it.
+        if site.frame is not None and site.code.co_filename == "<string>":
+            if site.code.co_name == "<module>" and site.frame.f_locals is not site.home:
+                self._notes.item(site.frame.f_locals, name, site)
+            if "__name__" not in site.home:
+                self._notes.item(site.home, name, site)
         place = (
             Place(site.home, "item", name) if module is None else Place(module, "attribute", name)
         )
@@ -155,11 +170,7 @@ class Interpreter:
 
     def _import(self, name: str, level: Any, taken: Any, site: Site) -> None:
         if site.zone in zones.WATCHED and type(level) is int:
-            package = site.home.get("__package__")
-            full = importlib.util.resolve_name("." * level + name, package) if package else name
-            self._notes.reads.imports.add(full)
-            # Whether the import succeeds may choose a path.
-            self._notes.reads.modules[full].update()
+            imports.note(self._notes.reads, "." * level + name, site.home.get("__package__"), taken)
 
     def _attribute(self, action: str, owner: Any, name: Any, site: Site) -> None:
         if not issubclass(type(name), str):
@@ -215,8 +226,6 @@ class Interpreter:
     def _object_call(self, function: Any, args: list[Any], kwargs: Any, site: Site) -> None:
         notes, kind = self._notes, type(function)
         notes.use(function, site)
-        if kind in (operator.attrgetter, operator.methodcaller):
-            self._words(natives.parts(function)["of"], site)  # type: ignore[index]
         if zones.of_class(kind) is Zone.MACHINERY or classes.native_base(kind):
             notes.use([args, kwargs], site)
         if classes.label(kind).startswith("ctypes."):
@@ -224,6 +233,8 @@ class Interpreter:
 
     def _python_call(self, function: Any, args: list[Any], kwargs: Any, site: Site) -> None:
         notes, name = self._notes, calls.name_of(function)
+        if function is importlib.import_module and args and site.zone is Zone.FOREIGN:
+            imports.note(notes.reads, args[0], args[1] if len(args) > 1 else kwargs.get("package"))
         # PyTorch asks a logger only whether to log.
         is_idle = name.startswith("logging.") and site.zone is not Zone.FOREIGN
         if calls.is_question(name) and not is_idle and self._ask(function, args, kwargs, site):
@@ -253,9 +264,11 @@ class Interpreter:
             repr(one) if type(one) in (*natives.SCALARS, tuple) else id(one) for one in given
         ]
         key = id(function), *kwargs, *identities
+        is_cached = type(function) is natives.CACHED_FUNCTION
         if key not in self.questions:
-            self.questions[key] = Question(function, tuple(args), kwargs, site.line())
-        inner = function.__wrapped__ if type(function) is natives.CACHED_FUNCTION else function
+            modes = questions.current_modes() if is_cached else None
+            self.questions[key] = Question(function, tuple(args), kwargs, modes, site.line())
+        inner = function.__wrapped__ if is_cached else function
         self.answered = {inner.__code__} if type(inner) is types.FunctionType else set()
         return True
 
@@ -272,20 +285,17 @@ class Interpreter:
             # Python's and PyTorch's own caches hold only what would be worked out again.
             self.answered = {inner.__code__}
 
-    def _words(self, values: Any, site: Site) -> None:
-        """Each word in these strings may be the name of any object's attribute."""
-        for value in values:
-            if type(value) in (list, tuple):
-                self._words(value, site)
-            for word in _WORD.findall(value) if type(value) is str else ():
-                self._notes.attribute(UNKNOWN, word, site)
-
     def _native_call(self, function: Any, args: list[Any], kwargs: Any, site: Site) -> None:
         notes, name, word = self._notes, calls.name_of(function), function.__name__
         first = args[0] if args else None
         if any(function is one for one in calls.SHALLOW):
-            return
-        if word in _ATTRIBUTE_CALLS and len(args) > 1:
+            if function is isinstance or function is type:
+                notes.class_test(first, site)
+        elif function is builtins.__import__:
+            imports.note(notes.reads, first, None)
+        elif word == "__subclasses__" and site.zone is Zone.FOREIGN:
+            notes.refuse("type.__subclasses__", site, "lists subclasses, which a lookup can't find")
+        elif word in _ATTRIBUTE_CALLS and len(args) > 1:
             self._attribute(_ATTRIBUTE_CALLS[word], first, args[1], site)
         elif function is builtins.vars and args:
             notes.attribute(first, "__dict__", site)
@@ -316,9 +326,9 @@ class Interpreter:
             notes.refuse("random.Random", site, "makes a generator of random numbers with no seed")
         is_getter = function is operator.attrgetter or function is operator.methodcaller
         if is_getter or any(one is getattr or one is hasattr for one in given):
-            self._words(given, site)
+            notes.words(given, site)
         if word in ("format", "format_map") and type(args[0] if args else None) is str:
-            self._words(re.findall(r"\{[^}.]*\.([\w.]+)", args[0]), site)
+            notes.words(re.findall(r"\{[^}.]*\.([\w.]+)", args[0]), site)
         if file := binaries.of_module(getattr(function, "__module__", None)):
             self.extensions.add(file)
         if not is_standard:

@@ -47,7 +47,7 @@ _VIEWS: tuple[type, ...] = (
     types.MappingProxyType,
     *(type(getattr({}, n)()) for n in ("keys", "values", "items")),
 )
-_GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
+GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 
 
 class UnreadableError(Exception):
@@ -81,7 +81,7 @@ def parts(value: Any) -> Mapping[str, Any] | None:
         return {"of": gc.get_referents(value)[0]}
     if kind is slice:
         return {"start": value.start, "stop": value.stop, "step": value.step}
-    if kind in _GETTERS:
+    if kind in GETTERS:
         return {"of": value.__reduce__()[1]}
     return None
 
@@ -152,8 +152,9 @@ def text_of(value: Any) -> str:
     is_pytorchs = classes.label(base).startswith(("torch.", "pybind11_builtins."))
     is_handle = classes.label(kind).startswith("torch.") and "Storage" not in kind.__name__
     if is_pytorchs and is_handle and not issubclass(kind, torch.ScriptObject):
-        # Streams, events and dispatch keys are handles, and an enumeration's member has a name.
-        return repr(value) if hasattr(kind, "__members__") else ""
+        # A `finfo` or an enumeration's member shows its value. The others are only handles.
+        is_local = any(word in kind.__name__ for word in ("Stream", "Event", "DeviceProperties"))
+        return "" if is_local or " at 0x" in (shown := repr(value)) else shown
     return _pickled(value)
 
 

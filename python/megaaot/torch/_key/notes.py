@@ -4,10 +4,12 @@ import collections
 import contextvars
 import inspect
 import linecache
+import operator
 import os
+import re
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from megaaot.torch._key.training import operator_name
 from megaaot.torch._key.walk import CONTAINERS, key_name
 from megaaot.torch._key.watch import ABSENT
 from megaaot.torch._key.zones import Zone
+from megaaot.torch._state import Inventory
 
 UNKNOWN: Any = object()  # an operand that Dynamo has no object for
 _MUTABLE = (dict, list, set, collections.deque)
@@ -30,7 +33,15 @@ _MUTABLE = (dict, list, set, collections.deque)
 _TENSOR_PARTS = frozenset(
     name for name, one in vars(torch._C.TensorBase).items() if inspect.isdatadescriptor(one)
 )
+_ASSIGNERS = ("__setattr__", "__delattr__")
 _ENVIRONMENT = vars(os.environ)["_data"]
+
+
+def _is_redirected(kind: type, special: str) -> bool:
+    """Whether a special method is another of C's, as with `__getattr__ = dict.get`. Then an
+    attribute is an item, or the reverse, and no instruction shows it."""
+    member = classes.member(kind, special)
+    return type(member) in natives.BUILTINS and member.__name__ != special
 
 
 class Typed(NamedTuple):
@@ -69,7 +80,7 @@ class Use(NamedTuple):
 
 
 class Notes:
-    def __init__(self, is_state: Callable[[torch.Tensor], bool]) -> None:
+    def __init__(self, inventory: Inventory) -> None:
         self.reads = ReadList()
         self.journal = Journal()
         self.old = Census()
@@ -81,7 +92,8 @@ class Notes:
         self.shared: dict[int, Any] = {}  # the dicts that Dynamo read as globals or from classes
         self.traced: set[str] = set()  # the names of the attributes that Dynamo read
         self.refusals: dict[str, str] = {}  # by the name that would vouch for each
-        self._is_state = is_state
+        self._is_state = inventory.holds
+        self._rates = {id(rate.store.get("tensor")): rate.name for rate in inventory.rates}
 
     def refuse(self, name: str, site: Site, why: str) -> None:
         """What Dynamo can't work out is left to run, and is judged then."""
@@ -122,12 +134,28 @@ class Notes:
         self.kinds[id(kind)] = kind
         self.reads.classes[classes.label(kind)].add(name)
 
+    def class_test(self, value: Any, site: Site) -> None:
+        if value is not None and id(value) in self._rates and site.zone is Zone.FOREIGN:
+            name = self._rates[id(value)]
+            self.refuse(name, site, f"asks for the class of {name}, a tensor in a recorded step")
+
+    def words(self, values: Any, site: Site) -> None:
+        """Each word in these strings may be the name of any object's attribute."""
+        for value in values:
+            if type(value) in (list, tuple):
+                self.words(value, site)
+            for word in re.findall(r"\w+", value) if type(value) is str else ():
+                self.attribute(UNKNOWN, word, site)
+
     def attribute(self, owner: Any, name: str, site: Site) -> None:
         if type(owner) is super:
             owner = super.__getattribute__(owner, "__self__")
         kind = owner.kind if type(owner) is Typed else type(owner)
         if site.frame is None:
             self.traced.add(name)
+        if name == "_version" and issubclass(kind, torch.Tensor) and site.zone is Zone.FOREIGN:
+            text = f"{site.line()} reads a tensor's _version, which a graph can't follow"
+            self.refusals.setdefault("torch.Tensor._version", text)
         if owner is UNKNOWN:
             self.reads.anywhere.add(name)
         elif type(owner) is Typed:
@@ -141,7 +169,7 @@ class Notes:
 
     def _module_attribute(self, module: Any, name: str, site: Site) -> None:
         home = classes.attributes(module) or {}
-        if zones.of_class(type(module)) is Zone.MACHINERY:
+        if zones.is_compilers_settings(module):
             self.reads.compiles |= "_config" in home
             return
         # What Python's library reads of its own modules is its own business.
@@ -162,11 +190,13 @@ class Notes:
             self.class_read(kind, name)
         for base in (*classes.lineage(kind), *(classes.lineage(owner) if is_class else ())):
             if classes.can_change(base) and name in classes.members(base):
-                self._class_member(classes.members(base)[name], site)
+                self._class_member(owner, classes.members(base)[name], site)
+        if issubclass(kind, dict) and _is_redirected(kind, "__getattr__"):
+            self._entry(owner, name, site)
         if is_class:
             self.class_read(owner, EVERY if name == "__dict__" else name)
         elif kind is types.FunctionType and name == "__code__":
-            self.reads.ran.add(code.label_of(owner))
+            self.reads.ran.add(code.mark_of(owner))
         elif name == "_data" and owner is os.environ and site.code.co_name != "__getitem__":
             text = f"{site.line()} changes the environment, or reads all of it"
             self.refusals.setdefault("os.environ", text)
@@ -177,8 +207,10 @@ class Notes:
         elif is_old and classes.native_base(kind) and not self._is_read_through(owner):
             self._keep(owner, site)
 
-    def _class_member(self, member: Any, site: Site) -> None:
+    def _class_member(self, owner: Any, member: Any, site: Site) -> None:
         self.old.add(member)
+        if type(member) is property and type(member.fget) in natives.GETTERS:
+            self.use([member.fget, owner], site)
         if site.frame is None and isinstance(member, dict):
             self.shared[id(member)] = member
 
@@ -206,8 +238,6 @@ class Notes:
 
     def item(self, holder: Any, key: Any, site: Site) -> None:
         """A read of one entry, or a test for it."""
-        name = key_name(key)
-        is_one_of_many = site.frame is None and id(holder) not in self.shared
         if holder is _ENVIRONMENT and type(key) is bytes:
             self.reads.variables.add(os.fsdecode(key))
         elif holder is sys.modules and type(key) is str:
@@ -215,7 +245,22 @@ class Notes:
                 self.reads.loaded.add(code.module_name(key))
         elif self.owner_of(holder) is not None and type(key) is str:
             self.attribute(self.journal.owners[id(holder)], key, site)
-        elif not issubclass(type(holder), dict) or name is None or is_one_of_many:
+        elif type(key) is str and _is_redirected(type(holder), "__getitem__"):
+            self.attribute(holder, key, site)
+            self._entry(holder, key, site)
+        else:
+            self._entry(holder, key, site)
+        if type(key) is str and key in _rates.SCHEDULER_KEYS:
+            self.reads.group_keys.add(key)
+
+    def _is_address(self, key: Any) -> bool:
+        """As `id` gives it. A read list can't name it, since it is another in each process."""
+        return type(key) is int and key in self.old
+
+    def _entry(self, holder: Any, key: Any, site: Site) -> None:
+        name = None if self._is_address(key) else key_name(key)
+        is_one_of_many = site.frame is None and id(holder) not in self.shared
+        if not issubclass(type(holder), dict) or name is None or is_one_of_many:
             self.use(holder, site)
             self.use(key, site)
         elif self.touch(holder, site):
@@ -224,8 +269,6 @@ class Notes:
                 keys.add(name)
             if issubclass(type(holder), collections.defaultdict):
                 self.save(Place(holder, "item", key), site)
-        if type(key) is str and key in _rates.SCHEDULER_KEYS:
-            self.reads.group_keys.add(key)
 
     def save(self, place: Place, site: Site) -> None:
         if site.frame is not None and not self.is_compiling:
@@ -238,6 +281,8 @@ class Notes:
             self.attribute(owner, name, site)
         elif zones.of_class(kind) is Zone.MACHINERY and not issubclass(kind, torch.nn.Module):
             return
+        elif issubclass(kind, dict) and any(_is_redirected(kind, one) for one in _ASSIGNERS):
+            self._assign_entry(owner, name, site)
         elif issubclass(kind, torch.Tensor) and name in _TENSOR_PARTS:
             self.use(owner, site)
         elif self.touch(owner, site) or issubclass(kind, types.ModuleType):
@@ -248,7 +293,13 @@ class Notes:
     def assign_item(self, holder: Any, key: Any, site: Site) -> None:
         if self.owner_of(holder) is not None and type(key) is str:
             self.assign_attribute(self.journal.owners[id(holder)], key, site)
-        elif not issubclass(type(holder), dict) or type(key) not in (str, int) or not site.frame:
+        elif type(key) is str and _is_redirected(type(holder), "__setitem__"):
+            self.assign_attribute(holder, key, site)
+        else:
+            self._assign_entry(holder, key, site)
+
+    def _assign_entry(self, holder: Any, key: Any, site: Site) -> None:
+        if not issubclass(type(holder), dict) or type(key) not in (str, int) or not site.frame:
             self.use(holder, site)
         elif self.touch(holder, site):
             self.dict_keys.setdefault(id(holder), set())
@@ -287,6 +338,8 @@ class Notes:
             return ()
         is_old, parts = self.touch(value, site), natives.parts(value)
         if parts is not None:
+            if kind in (operator.attrgetter, operator.methodcaller):
+                self.words(parts["of"], site)
             return list(parts.values())
         if kind is types.SimpleNamespace or (reads_attributes and not classes.native_base(kind)):
             self.class_read(kind, EVERY)

@@ -40,7 +40,7 @@ class Observer:
 
     def __init__(self, roots: Roots, on_compile: Callable[[bool], None]) -> None:
         self.roots = roots
-        self.notes = Notes(roots.inventory.holds)
+        self.notes = Notes(roots.inventory)
         self.interpreter = instructions.Interpreter(self.notes)
         self.functions: dict[int, Ran] = {}  # by the id of the code, since lambdas share labels
         self.cache_calls: dict[int, int] = {}  # of each cached function, before it was watched
@@ -48,15 +48,35 @@ class Observer:
         self._made_earlier: dict[int, types.CodeType] = {}  # by Dynamo, and run by these calls
         self._originals: dict[int, types.CodeType] = {}
         self._modules = frozenset(sys.modules)
+        self._answering: types.FrameType | None = None  # of a cached function that is running
 
     @property
     def is_compiling(self) -> bool:
         return self.notes.is_compiling
 
+    def is_compilers_work(self, body: types.CodeType) -> bool:
+        return dynamo.original_of(body) is not None
+
+    def on_operands(self, tensors: list[torch.Tensor]) -> None:
+        """Refuses a cached function that computes from the state. A lookup would call it before
+        the step, where the state may not be as the step's own call finds it."""
+        answering, frame = self._answering, sys._getframe()
+        if answering is None:
+            return
+        while frame is not answering and frame.f_back:
+            frame = frame.f_back
+        is_foreign = zones.of_code(answering.f_code, answering.f_globals) is Zone.FOREIGN
+        if frame is not answering or not is_foreign:
+            self._answering = None
+        elif any(map(self.roots.inventory.is_state, tensors)):
+            label = code.label(frame.f_code, frame.f_globals)
+            site = Site(frame.f_code, frame.f_globals, Zone.FOREIGN, frame)
+            self.notes.refuse(label, site, f"computes from the state in {label}, which is cached")
+
     def closes(self, frame: types.FrameType) -> bool:
         body = frame.f_code
         if (dynamo.original_of(body) or body) in self.interpreter.answered:
-            self.interpreter.answered = set()
+            self.interpreter.answered, self._answering = set(), frame
             return True
         label = code.label(body, frame.f_globals)
         return _is_lazy_import(frame) or is_vouched(label, self.roots.vouched)
@@ -74,7 +94,7 @@ class Observer:
         known = self.functions.get(id(site.code))
         if known is None or (known.is_compilers and not self.is_compiling):
             self.functions[id(site.code)] = Ran(site.code, site.home, self.is_compiling)
-            self.notes.reads.ran.add(code.label(site.code, site.home))
+            self.notes.reads.ran.add(code.mark(site.code, site.home))
 
     def wants(self, instruction: stack.Instruction) -> bool:
         return instructions.matters(instruction)
@@ -124,6 +144,7 @@ class Observer:
     def take_writes(self) -> list[Write]:
         """Since the last time. One that changed nothing is right only from the same value."""
         changed, unchanged = self.notes.journal.writes()
+        self._answering = None
         self.notes.journal.clear()
         site = Site(Observer.take_writes.__code__, {}, Zone.PYTORCH, sys._getframe())
         for place in unchanged:

@@ -12,11 +12,8 @@ How = Literal["attribute", "item", "cell", "contents"]
 
 def _descriptor(holder: object, name: str) -> Any:
     """That of a slot, or of an attribute that C keeps."""
-    for base in classes.lineage(type(holder)):
-        if name in classes.members(base):
-            member = classes.members(base)[name]
-            return member if type(member) in (GetSetDescriptorType, MemberDescriptorType) else None
-    return None
+    member = classes.member(type(holder), name)
+    return member if type(member) in (GetSetDescriptorType, MemberDescriptorType) else None
 
 
 def _base_of(container: Any) -> Any:

@@ -14,7 +14,7 @@ def _sets_by_name() -> dict[str, set[Any]]:
 
 @dataclass
 class ReadList:
-    # The labels of the functions that ran, or that a compiler read in place of running them.
+    # The marks of the functions that ran, or that a compiler read in place of running them.
     ran: set[str] = field(default_factory=set)
     # Attributes' names: of a module, of a class and its instances, and of objects unknown.
     modules: dict[str, set[str]] = field(default_factory=_sets_by_name)
@@ -33,8 +33,10 @@ class ReadList:
     replaced: set[str] = field(default_factory=set)
     # Each leads from a path to something that only C or a compiler fetched: [path, *steps].
     trails: list[list[Any]] = field(default_factory=list)
-    # Calls that are made again at each lookup, for their results: [function, args, kwargs].
+    # Calls that are made again at each lookup, for their results: [function, args, kwargs, modes].
     questions: list[list[Any]] = field(default_factory=list)
+    # The functions that asked whether two tensors are one object.
+    identity_tests: set[str] = field(default_factory=set)
     compiles: bool = False
 
     def merge(self, other: "ReadList") -> None:

@@ -1,8 +1,6 @@
 """A reading: the values that a read list points at now. With the list, they make the key."""
 
-import contextlib
 import functools
-import importlib
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +11,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch import _trees
-from megaaot.torch._key import ambient, classes, code, natives, values
+from megaaot.torch._key import ambient, classes, code, imports, natives, questions
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.training import TrainingWalker
 from megaaot.torch._key.watch import ABSENT, Watch, cell_value
@@ -56,6 +54,9 @@ class Reading:
         for name, fetch in self._sources:
             _trees.flatten(fetch(), name, current)
         return self._extras | current if current else self._extras
+
+    def identity_tests(self) -> set[str]:
+        return _parsed(self.list_text).identity_tests
 
     def replaced(self) -> set[int]:
         """The ids of the tensors that are in the places which the step assigns to."""
@@ -125,35 +126,9 @@ def _step(holder: Any, step: Any) -> Any:
     return next((one for name, one in neighbours(holder) if name == step), None)
 
 
-def _ask(walker: TrainingWalker, question: list[Any]) -> None:
-    """A list may be another program's, so any error is an answer too."""
-    known = {"object": lambda path: walker.objects[path]}
-
-    def answer() -> Any:
-        try:
-            function, args, kwargs = (values.decode(part, known) for part in question)
-            return function(*args, **kwargs)
-        except Exception as error:
-            return type(error)
-
-    first = answer()
-    walker.watch.probes.append(lambda: (now := answer()) is first or _are_equal(now, first))
-    name = ".".join(question[0][1:]).removesuffix(":cache")
-    given = [*question[1][1:], *question[2][1:]]
-    shown = ",".join(str(one[-1] if isinstance(one, list) else one) for one in given)
-    walker.add(f"{_trees.field_name(name)}({_trees.field_name(shown)[:200]})", first)
-
-
-def _are_equal(a: Any, b: Any) -> bool:
-    return type(a) is type(b) and type(a) in (*natives.SCALARS, torch.dtype) and bool(a == b)
-
-
 def walk(walker: TrainingWalker, roots: Roots) -> None:
     reads = walker.reads
-    # On a hit the function isn't called, so what it imports may not have been imported.
-    for name in sorted(reads.imports - sys.modules.keys()):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
+    imports.make(walker)
     try:
         # The state goes first, so that its parts have its names wherever else they are reached.
         for name, value in sorted(roots.state.items()):
@@ -168,7 +143,7 @@ def walk(walker: TrainingWalker, roots: Roots) -> None:
         for name in sorted(reads.modules):
             walker.text(name, walker.watch.entry(sys.modules, name) or None)
         for question in reads.questions:
-            _ask(walker, question)
+            questions.take(walker, question)
         for trail in reads.trails:
             _follow(walker, *trail)
     except RecursionError:

@@ -62,9 +62,18 @@ def _depths(code: CodeType, instructions: list[dis.Instruction]) -> dict[int, in
     return depths
 
 
-@functools.lru_cache(maxsize=4096)
+# By the code's id, since code that Dynamo makes may hold a dict, and then can't be hashed.
+_decoded: dict[int, tuple[CodeType, dict[int, Instruction]]] = {}
+
+
 def instructions_of(code: CodeType) -> dict[int, Instruction]:
     """By offset. A tracer may be told only of an instruction's prefix, so that maps to it too."""
+    if id(code) not in _decoded:
+        _decoded[id(code)] = code, _decode(code)
+    return _decoded[id(code)][1]
+
+
+def _decode(code: CodeType) -> dict[int, Instruction]:
     instructions = list(dis.get_instructions(code))
     depths, found = _depths(code, instructions), {}
     cells = code.co_cellvars

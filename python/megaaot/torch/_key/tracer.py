@@ -28,6 +28,9 @@ class Listener(Protocol):
     @property
     def is_compiling(self) -> bool: ...
 
+    def is_compilers_work(self, code: CodeType) -> bool:
+        """Whether Dynamo made it from other code."""
+
     def closes(self, frame: FrameType) -> bool:
         """Whether the frame, and all that runs beneath it, is to go unwatched."""
 
@@ -72,6 +75,10 @@ class Tracer:
         facts = self._facts.get(id(code))
         if facts is None:
             zone, home = zones.of_code(code, frame.f_globals), frame.f_globals
+            # Dynamo compiles a Sequential or a partial inside a wrapper of its own, and the code
+            # that it makes has that wrapper's file.
+            if zone is Zone.MACHINERY and self._listener.is_compilers_work(code):
+                zone = Zone.FOREIGN
             is_own = zone is Zone.FOREIGN and not zones.is_tool(home)
             is_own |= zone is Zone.PYTORCH and code.co_filename.startswith(_FOR_STEPS)
             facts = self._facts[id(code)] = _Facts(code, zone, zones.is_closed(code, home), is_own)

@@ -75,7 +75,10 @@ class TrainingWalker(Walker):
         # Each rank has another, and all have one key.
         if type(value) in (str, torch.device) and str(value) in (self._device, "cuda"):
             return "the state's GPU"
-        return repr(value)
+        return super()._scalar(path, value)
+
+    def name_by_id(self, number: int) -> str | None:
+        return self._state.get(number) or self.paths.get(number)
 
     def refuse(self, path: str, text: object) -> str:
         self.problems.append(Problem(path, str(text)))
@@ -122,7 +125,8 @@ class TrainingWalker(Walker):
         # One that is also held elsewhere is no longer the same tensor after the first call.
         if kinds is None or len(ids) < len(tensors) or ids & (self._state_met | self.paths.keys()):
             return False
-        self.sources.append((name, fetch))
+        if tensors:
+            self.sources.append((name, fetch))
         self.watch.probes.append(lambda: _kinds(fetch(), {}, name))
         texts = [self._add_extra(inner, tensor) for inner, tensor in tensors.items()]
         self.set(path, f"{kinds[0]} {texts}".replace(str(torch.Tensor), "tensor"))  # type: ignore[index]
@@ -301,7 +305,8 @@ class TrainingWalker(Walker):
         path = self.claim(path, value)
         if isinstance(value, torch.jit.ScriptFunction):
             return f"{label} {self.by_value(path, value)}"
-        return f"{label} {operator_name(value) or ''}"
+        is_overload = issubclass(type(value), torch._ops.OpOverload)
+        return f"{label} {value.name() if is_overload else operator_name(value) or ''}"
 
 
 def operator_name(value: Any) -> str | None:

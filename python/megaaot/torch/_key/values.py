@@ -37,10 +37,11 @@ def name_of(value: Any) -> list[str] | None:
 
 
 def encode(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
-    """`known` gives a tree for the objects that the other process has too, and for GPU tensors."""
+    """`known` gives a tree for the objects that the other process has too, for their ids, and
+    for GPU tensors."""
     kind = type(value)
     if kind in _PLAIN:
-        return value
+        return (known(value) or value) if kind is int else value
     if value is ABSENT:
         return ["absent"]
     if kind in _TORCH_CONSTANTS:
@@ -70,6 +71,9 @@ def encode_new(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
     if kind is types.ModuleType:
         return ["module", value.__name__]
     if issubclass(kind, enum.Enum) and (home := name_of(kind)):
+        # A combination of flags has no name of its own.
+        if value.name not in kind.__members__:
+            return ["member", *each([kind, value.value])]
         return ["named", home[0], f"{home[1]}.{value.name}"]
     if kind is types.MethodType:
         return ["method", *each([value.__func__, value.__self__])]
@@ -112,6 +116,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     # Each rank has a GPU of its own, and all have one recording.
     "device": lambda kind: torch.empty(0, device=kind).device,
     "host": lambda items, dtype, shape: torch.tensor(items, dtype=dtype, device="cpu").view(shape),
+    "member": lambda kind, value: kind(value),
     "method": types.MethodType,
     "record": lambda kind, *items: kind._make(items),
     "instance": _instance,

@@ -1,5 +1,6 @@
 """Follows a read list through Python's objects, and writes down what it finds."""
 
+import abc
 import collections
 import contextvars
 import functools
@@ -139,7 +140,12 @@ class Walker:
         return next((visit for kinds, visit in visitors if issubclass(kind, kinds)), self._other)
 
     def _scalar(self, path: str, value: Any) -> str:
-        return repr(value)
+        # An object's id, as in a set of parameters' ids, is another number in each process.
+        name = self.name_by_id(value) if type(value) is int else None
+        return repr(value) if name is None else f"id of {name}"
+
+    def name_by_id(self, number: int) -> str | None:
+        return self.paths.get(number)
 
     def _constant(self, path: str, value: Any) -> str:
         """A subclass, such as an enumeration, can give it attributes and methods."""
@@ -237,8 +243,8 @@ class Walker:
 
     def _sorting_key(self, item: Any) -> str:
         if issubclass(type(item), (*natives.SELF_EVIDENT, tuple)):
-            return repr(item)
-        return str(self.paths.get(id(item)) or key_name(item) or classes.label(type(item)))
+            return self._scalar("", item)
+        return str(self.name_by_id(id(item)) or key_name(item) or classes.label(type(item)))
 
     def _function(self, path: str, function: types.FunctionType) -> str:
         """One that didn't run counts only by its name."""
@@ -246,8 +252,11 @@ class Walker:
         label, zone = code.label(body, home), zones.of_code(body, home)
         if zone is Zone.MACHINERY:
             return self.machinery_function(path, function)
-        is_taken = label in self.reads.ran or (self.takes_everything and zone is Zone.FOREIGN)
+        is_taken = code.mark_of(function) in self.reads.ran
+        is_taken |= self.takes_everything and zone is Zone.FOREIGN
         names = self.reads.classes.get("builtins.function", _NO_NAMES)
+        if "__name__" in names and function.__name__ != body.co_name:
+            label += f":{field_name(function.__name__)}"
         if (
             not is_taken
             and names.isdisjoint(vars(function))
@@ -327,7 +336,7 @@ class Walker:
         home = classes.attributes(module) or {}
         name = code.module_name(home.get("__name__"))
         path = self.claim(field_name(name), module)
-        if type(module) is not types.ModuleType and zones.of_class(type(module)) is Zone.MACHINERY:
+        if type(module) is not types.ModuleType and zones.is_compilers_settings(module):
             return f"module {name}"
         file = home.get("__file__")
         if isinstance(file, str) and file.endswith(".so") and zones.of_file(file) is Zone.FOREIGN:
@@ -336,8 +345,9 @@ class Walker:
         if "__getattr__" in home or hasattr(type(module), "__getattr__"):
             for lazy in sorted(self.reads.modules.get(name, _NO_NAMES) - home.keys() - {EVERY}):
                 value = getattr(module, lazy, ABSENT)
-                if value is not ABSENT and lazy not in home:
-                    self.add(f"{path}.{lazy}", value)
+                if lazy not in home:
+                    self.watch.attribute(module, lazy)
+                    self.add(f"{path}.{lazy}", None if value is ABSENT else (value,))
         if name in self.reads.modules or zones.of_module(name) is Zone.FOREIGN:
             self._globals(path, home)
         return f"module {name}"
@@ -353,11 +363,11 @@ class Walker:
         """Takes the members that were read, from the class and from each of its bases."""
         if id(kind) in self._lineages:
             return self._lineages[id(kind)]
-        label = self._lineages[id(kind)] = classes.label(kind)
+        # Two classes from one factory have one label, and their paths tell them apart.
+        label = self._lineages[id(kind)] = self.objects_path(kind).replace(":class", "")
         bases = [base for base in classes.lineage(kind) if self._has_members(base)]
         if file := binaries.of_module(kind.__module__):
             self.set(f"binary:{field_name(os.path.basename(file))}", binaries.build_id(file))
-        self.objects.setdefault(f"{label}:class", kind)
         if not bases:
             return label
         names = {*self.names_of(kind), *_CALLED_UNNAMED}
@@ -366,6 +376,9 @@ class Walker:
         self.watch.probes.append(functools.partial(classes.lineage, kind))
         for base in bases:
             self._members(base, names)
+        if type(kind) is abc.ABCMeta and zones.of_class(kind) is Zone.FOREIGN:
+            self.set(f"{path}.registered", ", ".join(classes.registered(kind)))
+            self.watch.probes.append(abc.get_cache_token)
         if self._has_members(type(kind)):
             self.watch.instances.append(kind)
             self.set(f"{path}.metaclass", self.lineage(type(kind)))
@@ -403,10 +416,12 @@ class Walker:
         member = members[name]
         member = member.__func__ if type(member) in (staticmethod, classmethod) else member
         if type(member) is not types.FunctionType:
-            return callable(member) and not issubclass(type(member), (type, *natives.BUILTINS))
+            if issubclass(type(member), natives.BUILTINS):
+                return bool(member.__name__ != name)  # as in `__getattr__ = dict.get`
+            return callable(member) and not issubclass(type(member), type)
         zone = zones.of_file(member.__code__.co_filename)
         inner = getattr(member, "__wrapped__", member) if zone is Zone.MACHINERY else member
-        if type(inner) is types.FunctionType and code.label_of(inner) in self.reads.ran:
+        if type(inner) is types.FunctionType and code.mark_of(inner) in self.reads.ran:
             return zone is not Zone.PYTORCH or not _SPECIAL_AND_IDLE.fullmatch(name)
         is_foreign = zone is not Zone.PYTORCH
         return is_foreign and not _SPECIAL_AND_IDLE.fullmatch(name)

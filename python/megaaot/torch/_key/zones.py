@@ -6,7 +6,7 @@ import importlib.util
 import sys
 import sysconfig
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 
 
 class Zone(enum.Enum):
@@ -61,6 +61,10 @@ _TOOLS = (
 _CLOSED_MODULES = (
     *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "traceback"),
     *("linecache", "pdb"),
+)
+# These parts of importlib read a package's files for their caller.
+_OPEN_MODULES = tuple(
+    f"importlib.{part}" for part in ("metadata", "resources", "readers", "_common")
 )
 
 
@@ -118,6 +122,12 @@ def of_class(kind: type) -> Zone:
     return of_module(module) if isinstance(module, str) else Zone.FOREIGN
 
 
+def is_compilers_settings(module: ModuleType) -> bool:
+    """PyTorch gives such modules a class of its own, and so may a package that imitates it."""
+    is_special = of_class(type(module)) is Zone.MACHINERY
+    return is_special and of_module(module.__name__) is not Zone.FOREIGN
+
+
 def is_tool(home: dict[str, object]) -> bool:
     """Code with no module's name was made from text by whatever calls it, such as Triton."""
     return "__name__" not in home or str(home["__name__"]).partition(".")[0] in _TOOLS
@@ -130,4 +140,5 @@ def is_closed(code: CodeType, home: dict[str, object]) -> bool:
         return True
     if of_file(code.co_filename) is not Zone.STANDARD:
         return False
-    return str(home.get("__name__")).partition(".")[0] in _CLOSED_MODULES
+    name = str(home.get("__name__"))
+    return name.partition(".")[0] in _CLOSED_MODULES and not name.startswith(_OPEN_MODULES)
