@@ -120,6 +120,14 @@ static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
     const char *name = "";
     TRY(cursor_name(cursor, "a number or a name", &name));
     if (cursor_accept(cursor, '(')) return parse_call(cursor, place, name, out);
+    // One of Triton's types, such as tl.bfloat16, is a string that needs no quotes.
+    if (strcmp(name, "tl") == 0 && cursor_accept(cursor, '.')) {
+        TRY(cursor_name(cursor, "one of Triton's types", &name));
+        NEED(name = pool_format(cursor->pool, "tl.%s", name));
+        return make(
+            cursor,
+            (Expression){.operation = LITERAL, .place = place, .literal = value_string(name)}, out);
+    }
     const Field *field = field_find(cursor->fields, cursor->field_count, name);
     if (field)
         return make(cursor,

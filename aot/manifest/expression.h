@@ -6,7 +6,7 @@
 //     sum        = product {("+" | "-") product}
 //     product    = unary {("*" | "/" | "%") unary}
 //     unary      = ("-" | "+") unary | number | string | name | "(" condition ")"
-//                | function "(" sum {"," sum} ")"
+//                | function "(" sum {"," sum} ")" | "tl." name
 #ifndef AOT_MANIFEST_EXPRESSION_H
 #define AOT_MANIFEST_EXPRESSION_H
 
