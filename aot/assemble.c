@@ -64,14 +64,6 @@ static Status place_kernel(Pool *pool, const Recipe *recipe, size_t index, Diges
     Key without_entries;
     TRY(kernel_entry(pool, kernel, fields, &entry));
     TRY(kernel_options(pool, kernel, fields, &wanted.options, &wanted.option_count));
-    // NVRTC reads an absolute path from the disk, and the revision wouldn't cover that file.
-    for (size_t i = 0; wanted.sources->includes_by_macro && i < wanted.option_count; i++)
-        if (strstr(wanted.options[i], "\"/") || strstr(wanted.options[i], "</"))
-            return MISTAKE(
-                kernel->source_place,
-                "%s includes a header through a macro, which %s could point outside the revision; "
-                "list the directory under `include`, and #include the header by name",
-                kernel->source, wanted.options[i]);
     TRY(unit_key(pool, recipe->toolkit, &wanted, &without_entries));
     if (!digest_map_find(modules, without_entries.digest)) {
         units[assembly->module_count] = wanted;

@@ -7,6 +7,14 @@ genrule(
     cmd = "(echo 'const char triton_driver[] = {'; od -An -v -td1 $< | sed 's/[0-9]\\b/&,/g'; echo '0};') >$@",
 )
 
+genrule(
+    name = "stand_in_files",
+    srcs = glob(["stand_ins/*.cuh"]),
+    outs = ["stand_in_files.c"],
+    cmd = "$(location embed.sh) stand_in_files $(SRCS) >$@",
+    tools = ["embed.sh"],
+)
+
 # All that a manifest's reader needs of this folder.
 cc_library(
     name = "source_kind",
@@ -20,7 +28,10 @@ cc_library(
     srcs = glob(
         ["*.c"],
         exclude = ["source_kind.c"],
-    ) + ["triton_text.c"],
+    ) + [
+        "stand_in_files.c",
+        "triton_text.c",
+    ],
     hdrs = glob(["*.h"]),
     visibility = [
         "//aot:__subpackages__",

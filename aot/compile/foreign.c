@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "aot/compile/fatbin.h"
+#include "aot/compile/file_guard.h"
 #include "aot/compile/tool.h"
 #include "base/codec.h"
 #include "base/file.h"
@@ -91,8 +92,11 @@ static Status run_tool(Pool *pool, const Unit *unit, const char *const start[4],
 
 static Status assemble(Pool *pool, const Unit *unit, UnitResult *result) {
     const char *arch = pool_format(pool, "-arch=%s", target_name(unit->target).text);
+    const char *named;
     ToolRun run;
     NEED(arch);
+    TRY(file_guard_named(pool, unit, &named));
+    if (named) return file_guard_explain(pool, named, result);
     TRY(run_tool(pool, unit, (const char *[]){arch, TOOL_INPUT, "-o", TOOL_OUTPUT}, &run));
     Text log = {.pool = pool};
     for (const char *at; (at = strstr(run.log, TOOL_INPUT)); run.log = at + strlen(TOOL_INPUT))

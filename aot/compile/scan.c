@@ -160,11 +160,12 @@ static Status read_word(Scanner *scanner) {
         scanner->at = skip_raw_literal(scanner->at);
     } else if (word[0] == '_' && word_is(word, "__global__")) {
         return read_kernel(scanner);
-    } else if (word[0] == '_' && word_is(word, "__has_include") &&
+    } else if (word[0] == '_' &&
+               (word_is(word, "__has_include") || word_is(word, "__has_include_next")) &&
                *skip_blank(scanner->at) == '(') {
         const char *name = skip_blank(skip_blank(scanner->at) + 1);
         const size_t start = (size_t)(word - scanner->text);
-        if (*name != '"' && *name != '<')
+        if (!word_is(word, "__has_include") || (*name != '"' && *name != '<'))
             return add(scanner,
                        (Mention){.kind = MENTION_PROBE, .start = start, .end = start + length});
         return read_header(scanner, name, (Mention){.kind = MENTION_HEADER});

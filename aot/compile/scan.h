@@ -10,7 +10,7 @@ typedef enum {
     MENTION_COMPUTED, // #include MACRO, #include MACRO(argument), or one that can't be followed
     MENTION_MACRO,    // #define MACRO <name> or #define MACRO(argument) <name>, or with quotes
     MENTION_PART,     // #define MACRO some/path, which may be part of such a <name>
-    MENTION_PROBE,    // the word __has_include, where no header's name follows it
+    MENTION_PROBE,    // __has_include where no header's name follows it, or __has_include_next
     MENTION_KERNEL,   // the name in a __global__ function's declaration
 } MentionKind;
 

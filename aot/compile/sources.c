@@ -169,6 +169,12 @@ static bool exists_in(const char *directory, const char *written, char path[PATH
            file_is_regular(path);
 }
 
+static bool is_toolkit_top(const Toolkit *toolkit, const char *directory) {
+    for (size_t i = 0; i < toolkit->include_count; i++)
+        if (strcmp(directory, toolkit->include[i]) == 0) return true;
+    return false;
+}
+
 // The user's files are named from "./", so that no #include which was left as written can match
 // one.
 static Status resolve(Closure *closure, Reached from, const char *written, bool quoted,
@@ -177,12 +183,14 @@ static Status resolve(Closure *closure, Reached from, const char *written, bool 
     const Toolkit *toolkit = closure->reader->toolkit;
     char path[PATH_MAX];
     *name = NULL;
-    if (written[0] == '/')
-        return file_is_regular(written)
-                   ? reach(closure, written, pool_format(pool, "./%s", path_name(written)), false,
-                           name)
-                   : STATUS_OK;
-    if (quoted && exists_in(from.directory, written, path)) {
+    if (written[0] == '/') {
+        if (!file_is_regular(written)) return STATUS_OK;
+        return reach(closure, written, pool_format(pool, "./%s", path_name(written)), false, name);
+    }
+    // A stand-in comes before a neighbour in the toolkit, as for the "cuda.h" of cudaEGL.h.
+    const EmbeddedFile *stand_in = host_header_stand_in(written);
+    const bool is_replaced = stand_in && from.in_toolkit && is_toolkit_top(toolkit, from.directory);
+    if (quoted && !is_replaced && exists_in(from.directory, written, path)) {
         const int folder = (int)(path_name(from.name) - from.name);
         return reach(closure, path,
                      pool_format(pool, "%s%.*s%s", folder || from.in_toolkit ? "" : "./", folder,
@@ -192,11 +200,10 @@ static Status resolve(Closure *closure, Reached from, const char *written, bool 
     for (size_t i = 0; i < closure->include_count; i++)
         if (exists_in(closure->include[i], written, path))
             return reach(closure, path, pool_format(pool, "./%s", written), false, name);
-    // The toolkit's headers know NVRTC, and must find what they expect of it.
-    const char *stand_in = from.in_toolkit ? NULL : host_header_text(written);
-    if (stand_in)
-        return reach_text(closure, pool_format(pool, "megaaot/host/%s", written), stand_in, true,
-                          name);
+    // A stand-in that includes its own name gets the toolkit's header.
+    if (stand_in && stand_in->text != from.file->text)
+        return reach_text(closure, pool_format(pool, "megaaot/host/%s.h", stand_in->name),
+                          stand_in->text, true, name);
     for (size_t i = 0; i < toolkit->include_count; i++)
         if (exists_in(toolkit->include[i], written, path))
             return reach(closure, path, written, true, name);
@@ -208,8 +215,11 @@ static Status follow_headers(Closure *closure, size_t *next) {
         const Reached from = closure->reached[*next];
         for (size_t i = 0; i < from.file->mention_count; i++) {
             const Mention *mention = &from.file->mentions[i];
-            if (mention->kind == MENTION_HEADER)
-                TRY(resolve(closure, from, mention->name, mention->quoted, &from.targets[i]));
+            if (mention->kind != MENTION_HEADER) continue;
+            TRY(resolve(closure, from, mention->name, mention->quoted, &from.targets[i]));
+            // Left as it is, NVRTC would look for it on the disk, where it may be by then.
+            if (!from.targets[i] && mention->name[0] == '/')
+                NEED(from.targets[i] = pool_format(closure->pool, "absent:%s", mention->name));
         }
     }
     return STATUS_OK;
@@ -367,9 +377,9 @@ static Status gather(Closure *closure, Sources *sources) {
         const Reached *reached = &closure->reached[i];
         sources->names[i] = reached->name;
         TRY(rewrite(pool, reached, &sources->texts[i]));
+        if (reached->in_toolkit) TRY(host_header_adapt(pool, reached->name, &sources->texts[i]));
         for (size_t m = 0; m < reached->file->mention_count && !reached->in_toolkit; m++) {
             const Mention *mention = &reached->file->mentions[m];
-            sources->includes_by_macro |= mention->kind == MENTION_COMPUTED;
             if (mention->kind == MENTION_KERNEL)
                 APPEND(pool, sources->kernels, sources->kernel_count, mention->name);
         }

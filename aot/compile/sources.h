@@ -4,6 +4,7 @@
 // bytes that it compiles are the bytes that were hashed. It matches headers by the name as written,
 // which would confuse two util.h in different directories, so each file gets one name of its own,
 // with no absolute path in it, and each #include is rewritten to that name.
+// file_guard.h refuses any file that NVRTC would still open by itself.
 #ifndef AOT_COMPILE_SOURCES_H
 #define AOT_COMPILE_SOURCES_H
 
@@ -19,7 +20,6 @@ typedef struct {
     Digest digest;
     const char **kernels; // the names of the __global__ functions in the user's files
     size_t kernel_count;
-    bool includes_by_macro; // in the user's files
     // Any kind but CUDA has only a name, a digest and these.
     SourceKind kind;
     Bytes bytes;

@@ -62,6 +62,14 @@ static Status identify(Pool *pool, const struct link_map *library, Toolkit *tool
     if (!build.id.data) TRY(file_read(pool, library->l_name, SIZE_MAX, &build.id));
     NEED(toolkit->identity = pool_format(pool, "nvrtc %d.%d %s", toolkit->major, toolkit->minor,
                                          digest_hex(digest_of(build.id)).text));
+    // NVRTC's undocumented variables. The first chooses its optimizer as the library is opened.
+    static const char *const variables[] = {"NV_NVVM_VERSION", "NVRTC_APPEND_FLAGS", "NVRTCWIZ"};
+    for (size_t i = 0; i < LENGTH(variables); i++) {
+        const char *value = getenv(variables[i]);
+        if (value)
+            NEED(toolkit->identity =
+                     pool_format(pool, "%s %s=%s", toolkit->identity, variables[i], value));
+    }
     return STATUS_OK;
 }
 

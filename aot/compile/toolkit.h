@@ -32,6 +32,7 @@ typedef struct {
     const char *path; // of the library
     int major, minor;
     // The same for every copy of one release of NVRTC, and different for every other release.
+    // It includes the variables that change NVRTC's code, where they are set.
     const char *identity;
     const char **include;
     size_t include_count;

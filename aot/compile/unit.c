@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "aot/compile/file_guard.h"
 #include "aot/compile/foreign.h"
 #include "base/codec.h"
 
@@ -177,12 +178,13 @@ Status unit_compile(Pool *pool, const Toolkit *toolkit, const Unit *unit, UnitRe
     if (unit->sources->kind != SOURCE_CUDA) return foreign_compile(pool, unit, result);
     Run run = {.pool = pool, .nvrtc = &toolkit->nvrtc, .unit = unit};
     Status status;
+    TRY(file_guard_start(&toolkit->nvrtc));
     do {
         status = run_once(&run, result);
         if (run.program) run.nvrtc->nvrtcDestroyProgram(&run.program);
         run.program = NULL;
     } while (!status && (drop_unknown_wish(&run, result) || drop_signatures(&run, result)));
-    return status;
+    return file_guard_refused() ? file_guard_explain(pool, file_guard_refused(), result) : status;
 }
 
 static void code_entry(Codec *codec, CompiledEntry *entry) {

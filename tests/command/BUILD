@@ -43,13 +43,20 @@ python_test(
     ],
 )
 
-python_test(
-    name = "foreign_test",
-    data = [
-        "helpers.py",
-        "//tests/programs:foreign",
-    ],
-)
+[
+    python_test(
+        name = name,
+        data = [
+            "helpers.py",
+            "//tests/programs:foreign",
+        ],
+    )
+    for name in [
+        "foreign_test",
+        "outside_files_test",
+        "stand_ins_test",
+    ]
+]
 
 python_test(
     name = "matmul_test",

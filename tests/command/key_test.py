@@ -15,8 +15,8 @@ GOLDEN = {
         "digests": ["2b4d2d14b444dbc45a6e7c97f54545f1", "b5200c8601d1f90c98b94a836a8f38d6"],
     },
     "collectives": {
-        "revision": "46cf08103509268b77a23c01829f8699",
-        "digests": ["1760780eaad3d330912cc3e79a6799f4", "dda4c5751525710813c41401cf8a5625"],
+        "revision": "5466d9c80320341eef0a3d25130a3017",
+        "digests": ["6e63a715488b49cb747e7209b5d51edc", "1fe5ace8f9d445ac6a5e0bb58eb54fe5"],
     },
 }
 

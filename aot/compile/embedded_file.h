@@ -1,0 +1,12 @@
+// Files of this folder that embed.sh puts into the program, so that it needs none beside it.
+#ifndef AOT_COMPILE_EMBEDDED_FILE_H
+#define AOT_COMPILE_EMBEDDED_FILE_H
+
+typedef struct {
+    const char *name; // without the directory and the suffix. NULL ends a table
+    const char *text;
+} EmbeddedFile;
+
+extern const EmbeddedFile stand_in_files[];
+
+#endif

@@ -1,0 +1,2 @@
+// assert.h and cassert. NVRTC has assert built in.
+#pragma once

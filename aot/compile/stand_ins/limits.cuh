@@ -1,0 +1,3 @@
+// limits.h and climits.
+#pragma once
+#include <cuda/std/climits>

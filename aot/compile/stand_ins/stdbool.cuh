@@ -1,0 +1,2 @@
+// stdbool.h and cstdbool. C++ has bool built in.
+#pragma once
