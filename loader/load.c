@@ -105,6 +105,7 @@ static Status start(Load *load) {
     if (request->settings.given[SETTING_RANK_TIMEOUT])
         TRY(settings_seconds(&request->settings, SETTING_RANK_TIMEOUT, &load->vote.patience));
     TRY(read_options(&request->settings, &load->bundle->program.options));
+    TRY(communicators_check(&request->communicators));
     TRY(device_open(&load->device));
     if (!load->wanted.identity.target.sm) load->wanted.device_sm = load->device.sm;
     return request_open_cache(request, &load->bundle->pool, &load->events, &load->cache);

@@ -12,9 +12,20 @@ cc_library(
     ],
 )
 
+genrule(
+    name = "confirm_code",
+    srcs = ["confirm.ptx"],
+    outs = ["confirm_code.c"],
+    cmd = "$(location embed_confirm.sh) $(location @deps//:ptxas) $< >$@",
+    tools = [
+        "embed_confirm.sh",
+        "@deps//:ptxas",
+    ],
+)
+
 cc_library(
     name = "runtime",
-    srcs = glob(["*.c"]),
+    srcs = glob(["*.c"]) + ["confirm_code.c"],
     hdrs = glob(["*.h"]),
     visibility = [
         "//aot:__subpackages__",

@@ -1,10 +1,12 @@
 #include "runtime/collectives.h"
 
+#include <string.h>
+
 #include "runtime/capture.h"
 #include "runtime/watchdog.h"
 
 static Status check_one(Pool *pool, const Device *device, const Communicators *communicators,
-                        const Node *node) {
+                        const Node *node, uint32_t *used) {
     Collective collective;
     TRY(collective_from_node(pool, node, &collective));
     const char *name = collective.communicator;
@@ -27,18 +29,21 @@ static Status check_one(Pool *pool, const Device *device, const Communicators *c
     if (size > 1 && communicator->device.context != device->context)
         return FAILURE(STATUS_INVALID, "the communicator '%s' was made in another CUDA context",
                        name);
+    for (size_t i = 0; size > 1 && i < communicators->count; i++)
+        if (strcmp(communicators->items[i].name, name) == 0) *used |= 1U << i;
     return STATUS_OK;
 }
 
 Status collectives_check(const Device *device, const Communicators *communicators,
-                         const Graph *graph, const Block *block, bool *has_any) {
+                         const Graph *graph, const Block *block, bool *has_any, uint32_t *used) {
     Pool pool = {0};
     Status status = STATUS_OK;
     *has_any = false;
+    *used = 0;
     for (size_t i = block->first; i < block->first + block->count && !status; i++) {
         if (!node_is_collective(&graph->nodes[i])) continue;
         *has_any = true;
-        status = check_one(&pool, device, communicators, &graph->nodes[i]);
+        status = check_one(&pool, device, communicators, &graph->nodes[i], used);
     }
     pool_free(&pool);
     return status;
@@ -75,12 +80,9 @@ static int call_nccl(const Communicator *communicator, const Memory *memory,
 
 Status collective_run(Communicator *communicator, const Memory *memory,
                       const Collective *collective, const char *what, CUstream stream) {
-    double deadline;
-    TRY(communicator_begin_call(communicator, &deadline));
+    TRY(communicator_begin_call(communicator));
     const int result = call_nccl(communicator, memory, collective, stream);
-    return communicator_end_call(
-        communicator,
-        nccl_finish(&communicator->nccl, communicator->data.comm, result, what, deadline));
+    return communicator_end_call(communicator, &communicator->data, result, what);
 }
 
 // The last nodes of one captured collective.

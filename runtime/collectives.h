@@ -5,9 +5,10 @@
 #include "bundle/collective.h"
 #include "runtime/nodes.h"
 
-// Refuses a block that needs a communicator which isn't there, or one of another size.
+// Refuses a block that needs a communicator which isn't there, or one of another size. Bit i of
+// `used` is set if the block uses the list's item i, and that has several ranks.
 Status collectives_check(const Device *device, const Communicators *communicators,
-                         const Graph *graph, const Block *block, bool *has_any);
+                         const Graph *graph, const Block *block, bool *has_any, uint32_t *used);
 
 // NULL for a rank that is by itself.
 Communicator *collective_peers(const Linkage *linkage, const Collective *collective);

@@ -1,12 +1,11 @@
 #include "runtime/communicator.h"
 
-#include <limits.h>
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "bundle/collective.h"
 #include "runtime/exchange.h"
+#include "runtime/join.h"
 #include "runtime/watchdog.h"
 
 static void let_go(Communicator *self) {
@@ -47,35 +46,7 @@ static bool helper_finish(Helper *helper, double seconds) {
            thread_finish(helper->thread, &helper->done, clock_now() + seconds);
 }
 
-static Status split(const Communicator *self, NcclComm parent, NcclConfig *config,
-                    NcclComm *child) {
-    const Nccl *nccl = &self->nccl;
-    // A non-blocking parent fills this in from a thread of NCCL's.
-    NcclComm volatile made = NULL;
-    int result = nccl->ncclCommSplit(parent, 0, self->rank, (NcclComm *)&made, config);
-    if (result == NCCL_SUCCESS && !made) result = NCCL_IN_PROGRESS;
-    TRY(nccl_finish(nccl, parent, result, "ncclCommSplit", INFINITY));
-    while (!made) clock_sleep(1e-3);
-    *child = made;
-    return nccl_finish(nccl, made, NCCL_IN_PROGRESS, "ncclCommSplit", INFINITY);
-}
-
-static Status join_ranks(const Communicator *self, NcclComm *data, NcclComm *control) {
-    // One block is enough for messages, and NCCL sets buffers aside for each.
-    NcclConfig narrow = {sizeof narrow, 0xcafebeef, 21700, INT_MIN, INT_MIN, 1, 1, NULL};
-    TRY(CUDA(&self->device.driver, cuCtxSetCurrent, self->device.context));
-    if (self->parent) {
-        TRY(split(self, self->parent, NULL, data));
-    } else {
-        NcclComm made = NULL;
-        const int result = self->nccl.ncclCommInitRank(&made, self->size, self->id, self->rank);
-        TRY(nccl_finish(&self->nccl, made, result, "ncclCommInitRank", INFINITY));
-        *data = made;
-    }
-    return split(self, *data, &narrow, control);
-}
-
-// NCCL waits for a missing rank without any limit, and has nothing yet that could be aborted.
+// This has a thread, because a trainer's blocking communicator waits for a missing rank for ever.
 static void found(void *argument) {
     Communicator *self = argument;
     NcclComm data = NULL, control = NULL;
@@ -124,6 +95,7 @@ static Status connect_ranks(Communicator *self, int rank, int size) {
     self->rank = rank;
     self->size = size;
     TRY(exchange_allocate(self));
+    TRY(confirm_allocate(self));
     TRY(helper_start(&self->founder));
     if (!helper_finish(&self->founder, self->timeout)) {
         failure_set(0,
@@ -134,6 +106,7 @@ static Status connect_ranks(Communicator *self, int rank, int size) {
     }
     TRY(communicator_check(self));
     TRY(helper_start(&self->watchdog));
+    TRY(confirm_capture(self));
     return exchange_connect(self);
 }
 
@@ -184,18 +157,34 @@ Status communicator_from_nccl(NcclComm parent, double timeout, Communicator **ma
 
 void communicator_retain(Communicator *communicator) { communicator->users++; }
 
-// Destroying may wait for peers, so it is left to threads, as aborting is.
-static void dismantle(Communicator *self) {
-    flag_raise(&self->is_closing);
-    helper_finish(&self->watchdog, WIND_DOWN_SECONDS);
+// Destroying may wait for peers, so it is left to threads, as aborting is. Returns whether NCCL
+// has let go of everything.
+static bool end_nccl(Communicator *self) {
+    const double patience =
+        communicator_has_failed_launch(self) ? WIND_DOWN_FAILED_SECONDS : WIND_DOWN_SECONDS;
+    if (self->founder.is_started && !flag_wait(&self->founder.done, clock_now() + patience))
+        return false;
     if (self->is_broken) communicator_abort(self);
     helper_start(&self->data.ending);
-    const bool data_has_ended = helper_finish(&self->data.ending, WIND_DOWN_SECONDS);
+    const bool data_has_ended = helper_finish(&self->data.ending, patience);
     helper_start(&self->control.ending);
-    const bool control_has_ended =
-        helper_finish(&self->control.ending, data_has_ended ? WIND_DOWN_SECONDS : 0);
+    return helper_finish(&self->control.ending, data_has_ended ? patience : 0) && data_has_ended;
+}
+
+static void dismantle(Communicator *self) {
+    bool pushed;
+    flag_raise(&self->is_closing);
+    helper_finish(&self->watchdog, WIND_DOWN_SECONDS);
+    communicator_check(self); // which notices a launch that has only just failed
+    device_enter(&self->device, &pushed);
+    confirm_destroy_graph(self);
+    const bool has_ended = end_nccl(self);
     // Freeing waits for the GPU, where a kernel that NCCL could not end may still run.
-    if (!self->is_broken || (data_has_ended && control_has_ended)) exchange_free(self);
+    if (!self->is_broken || (has_ended && exchange_is_idle(self))) {
+        confirm_free(self);
+        exchange_free(self);
+    }
+    device_leave(&self->device, pushed);
 }
 
 void communicator_release(Communicator *communicator) {

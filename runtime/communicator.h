@@ -6,13 +6,15 @@
 #define RUNTIME_COMMUNICATOR_H
 
 #include "base/thread.h"
+#include "runtime/confirm.h"
 #include "runtime/device.h"
 #include "runtime/membership.h"
 #include "runtime/nccl.h"
 
 enum { LAUNCHES_AHEAD = 4 };
-// How long NCCL gets to wind down, in seconds, before what it holds is left behind.
-enum { WIND_DOWN_SECONDS = 10 };
+// How long NCCL gets to wind down, in seconds, before what it holds is left behind. Once the
+// context has failed it gets less, since it may be waiting for graphs that CUDA can't destroy.
+enum { WIND_DOWN_SECONDS = 10, WIND_DOWN_FAILED_SECONDS = 3 };
 
 // A thread that may never return from NCCL. It keeps the communicator's host memory alive.
 typedef struct {
@@ -39,7 +41,7 @@ struct megaaot_communicator {
     Device device;
     Nccl nccl;
     NcclId id;
-    NcclComm parent; // the trainer's, while it is being split
+    NcclComm parent; // the trainer's, while the ranks join through it
     Channel data, control;
     Helper founder, watchdog;
     Flag is_closing;
@@ -50,10 +52,12 @@ struct megaaot_communicator {
     uint8_t *pinned;
     uint64_t exchange_count;
 
+    Confirmation confirmation;
+
     // For watchdog.h. Launches are numbered, and the GPU writes each one's number to its slot.
     _Atomic uint32_t launched, *finished;
     pthread_mutex_t mutex; // for the rest
-    double call_deadline;  // of the NCCL call in progress, or 0
+    bool is_in_call;       // the trainer's thread is using NCCL
     _Atomic bool is_broken;
     SavedFailure failure;
 };

@@ -1,5 +1,6 @@
 #include "runtime/exchange.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -34,14 +35,16 @@ Status exchange_allocate(Communicator *communicator) {
     return STATUS_OK;
 }
 
+bool exchange_is_idle(const Communicator *communicator) {
+    return !communicator->stream ||
+           communicator->device.driver.cuStreamQuery(communicator->stream) != CUDA_ERROR_NOT_READY;
+}
+
 void exchange_free(Communicator *communicator) {
     const Driver *driver = &communicator->device.driver;
-    bool pushed;
-    device_enter(&communicator->device, &pushed);
     if (communicator->staged) driver->cuMemFree(communicator->staged);
     if (communicator->pinned) driver->cuMemFreeHost(communicator->pinned);
     if (communicator->stream) driver->cuStreamDestroy(communicator->stream);
-    device_leave(&communicator->device, pushed);
 }
 
 static Status await_stream(Communicator *self, double patience) {
@@ -62,6 +65,21 @@ static Status await_stream(Communicator *self, double patience) {
     return communicator_check(self);
 }
 
+Status exchange_id(Communicator *communicator, NcclComm comm, NcclId *id) {
+    const Driver *driver = &communicator->device.driver;
+    const CUdeviceptr staged = communicator->staged + CHUNK_AT;
+    void *pinned = memcpy(communicator->pinned + CHUNK_AT, id, sizeof *id);
+    CUstream stream = communicator->stream;
+    TRY(CUDA(driver, cuMemcpyHtoDAsync, staged, pinned, sizeof *id, stream));
+    const int result = communicator->nccl.ncclBroadcast((void *)staged, (void *)staged, sizeof *id,
+                                                        NCCL_U8, 0, comm, stream);
+    TRY(communicator_await_call(communicator, comm, result, "ncclBroadcast", INFINITY));
+    TRY(CUDA(driver, cuMemcpyDtoHAsync, pinned, staged, sizeof *id, stream));
+    TRY(await_stream(communicator, INFINITY));
+    memcpy(id, pinned, sizeof *id);
+    return STATUS_OK;
+}
+
 // A run of the buffer, which is at the same offset on the host and on the device.
 typedef struct {
     size_t at, size;
@@ -74,15 +92,13 @@ static Status call_nccl(Communicator *self, int root, Span sent, Span received) 
     const void *from = (void *)(self->staged + sent.at);
     void *to = (void *)(self->staged + received.at);
     NcclComm comm = self->control.comm;
-    double deadline;
-    TRY(communicator_begin_call(self, &deadline));
+    TRY(communicator_begin_call(self));
     const int result =
         root == FROM_ALL
             ? nccl->ncclAllGather(from, to, sent.size, NCCL_U8, comm, self->stream)
             : nccl->ncclBroadcast(from, to, sent.size, NCCL_U8, root, comm, self->stream);
-    return communicator_end_call(
-        self, nccl_finish(nccl, comm, result, root == FROM_ALL ? "ncclAllGather" : "ncclBroadcast",
-                          deadline));
+    return communicator_end_call(self, &self->control, result,
+                                 root == FROM_ALL ? "ncclAllGather" : "ncclBroadcast");
 }
 
 static Status carry(Communicator *self, int root, Span sent, Span received, double patience) {

@@ -9,7 +9,11 @@ enum { EXCHANGE_NOTE_BYTES = 56 };
 
 // All the memory is taken at the start, so that no rank can drop out later for want of it.
 Status exchange_allocate(Communicator *communicator);
+bool exchange_is_idle(const Communicator *communicator);
+// The context must be current.
 void exchange_free(Communicator *communicator);
+// For joining, while there is no watchdog: gives rank 0's `id` to the others, through `comm`.
+Status exchange_id(Communicator *communicator, NcclComm comm, NcclId *id);
 // NCCL connects ranks at a collective's first use. This gets that done while all are known to be
 // here.
 Status exchange_connect(Communicator *communicator);

@@ -60,6 +60,8 @@ Status program_write(Program *program, size_t tensor, const void *source, CUstre
         status =
             CUDA(&program->device.driver, cuMemcpyAsync, to, from, tensor_bytes(described), stream);
     device_leave(&program->device, pushed);
+    // A launch that failed its confirmation fails every copy, and CUDA can't say why.
+    if (status) TRY(communicators_check(&program->communicators));
     if (status || !arena) return status;
     if (tensor_is_given_state(program->plan, described))
         mark_given(&arena->given[program->state_index[tensor]], &arena->given_count);
@@ -132,6 +134,7 @@ static Status queue(const Program *program, const LiveGraph *graph, const LiveBl
         return plain_run(&linkage, graph->planned, &block->nodes, graph->plain, stream);
     }
     TRY(CUDA(&program->device.driver, cuGraphLaunch, block->executable, stream));
+    TRY(confirm_launch_on(&program->communicators, block->communicators_used, stream));
     for (size_t i = 0; block->has_collectives && i < program->communicators.count; i++)
         TRY(communicator_watch_launch(program->communicators.items[i].communicator, stream));
     return STATUS_OK;

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "bundle/collective.h"
-#include "runtime/communicator.h"
+#include "runtime/watchdog.h"
 
 Status communicators_put(Communicators *list, const char *name, Communicator *communicator) {
     TRY(communicator_name_check(name));
@@ -28,6 +28,11 @@ Communicator *communicators_find(const Communicators *list, const char *name) {
     for (size_t i = 0; i < list->count; i++)
         if (strcmp(list->items[i].name, name) == 0) return list->items[i].communicator;
     return NULL;
+}
+
+Status communicators_check(const Communicators *list) {
+    for (size_t i = 0; i < list->count; i++) TRY(communicator_check(list->items[i].communicator));
+    return STATUS_OK;
 }
 
 void communicators_copy(Communicators *copy, const Communicators *list) {

@@ -25,6 +25,8 @@ typedef struct {
 Status communicators_put(Communicators *list, const char *name, Communicator *communicator);
 // NULL if there is none of that name.
 Communicator *communicators_find(const Communicators *list, const char *name);
+// Fails, with its first cause, if any of them is broken.
+Status communicators_check(const Communicators *list);
 void communicators_copy(Communicators *copy, const Communicators *list);
 void communicators_release(Communicators *list);
 

@@ -2,14 +2,12 @@
 
 #include <dlfcn.h>
 
-#include "base/clock.h"
-
 #define SYMBOL(function) LIBRARY_SYMBOL(Nccl, function)
 #define LIBRARY "libnccl.so.2"
 
 static Status find_library(bool must_be_loaded, void **handle) {
     *handle = RTLD_DEFAULT;
-    if (dlsym(RTLD_DEFAULT, "ncclCommInitRank")) return STATUS_OK;
+    if (dlsym(RTLD_DEFAULT, "ncclCommInitRankConfig")) return STATUS_OK;
     // Python loads PyTorch's copy without making its symbols global.
     *handle = dlopen(LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
     if (*handle) return STATUS_OK;
@@ -40,13 +38,4 @@ Status nccl_status(const Nccl *nccl, int result, const char *function) {
     failure_set(0, "%s failed (%s)", function, nccl->ncclGetErrorString(result));
     if (detail && detail[0]) failure_append(": %s", detail);
     return STATUS_ENVIRONMENT;
-}
-
-Status nccl_finish(const Nccl *nccl, NcclComm comm, int result, const char *function,
-                   double deadline) {
-    while (result == NCCL_IN_PROGRESS && clock_now() < deadline) {
-        clock_sleep(1e-4);
-        TRY(NCCL(nccl, ncclCommGetAsyncError, comm, &result));
-    }
-    return nccl_status(nccl, result, function);
 }

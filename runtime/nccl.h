@@ -40,8 +40,7 @@ enum {
 
 // These declarations give the table its types. Nothing links against them.
 int ncclGetUniqueId(NcclId *id);
-int ncclCommInitRank(NcclComm *comm, int size, NcclId id, int rank);
-int ncclCommSplit(NcclComm parent, int colour, int key, NcclComm *comm, NcclConfig *config);
+int ncclCommInitRankConfig(NcclComm *comm, int size, NcclId id, int rank, NcclConfig *config);
 int ncclCommDestroy(NcclComm comm);
 int ncclCommAbort(NcclComm comm);
 int ncclCommCount(NcclComm comm, int *size);
@@ -62,9 +61,9 @@ int ncclBroadcast(const void *from, void *to, size_t count, int type, int root, 
 // clang-format off
 #define NCCL_FUNCTIONS(X) \
     X(ncclAllGather) X(ncclAllReduce) X(ncclBroadcast) X(ncclCommAbort) X(ncclCommCount) \
-    X(ncclCommCuDevice) X(ncclCommDestroy) X(ncclCommGetAsyncError) X(ncclCommInitRank) \
-    X(ncclCommSplit) X(ncclCommUserRank) X(ncclGetErrorString) X(ncclGetLastError) \
-    X(ncclGetUniqueId) X(ncclReduceScatter)
+    X(ncclCommCuDevice) X(ncclCommDestroy) X(ncclCommGetAsyncError) X(ncclCommInitRankConfig) \
+    X(ncclCommUserRank) X(ncclGetErrorString) X(ncclGetLastError) X(ncclGetUniqueId) \
+    X(ncclReduceScatter)
 // clang-format on
 
 typedef struct {
@@ -76,10 +75,6 @@ typedef struct {
 Status nccl_open(Nccl *nccl, bool must_be_loaded);
 // A result as a Status. `function` is for the message.
 Status nccl_status(const Nccl *nccl, int result, const char *function);
-// The same for a call on `comm`, which a trainer may have made non-blocking. Then this waits for
-// the call to be carried out, until `deadline` on clock_now's clock.
-Status nccl_finish(const Nccl *nccl, NcclComm comm, int result, const char *function,
-                   double deadline);
 
 // Calls NCCL, and is a Status.
 #define NCCL(nccl, function, ...) nccl_status((nccl), (nccl)->function(__VA_ARGS__), #function)

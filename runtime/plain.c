@@ -102,6 +102,7 @@ static Status queue_copy(const Linkage *linkage, const Copy *copy, CUstream stre
 static Status run_collective(const Linkage *linkage, const PlainNode *plain, CUstream stream) {
     TRY(communicator_make_room(plain->peers));
     TRY(collective_run(plain->peers, linkage->memory, &plain->collective, "NCCL's launch", stream));
+    TRY(confirm_launch(plain->peers, stream));
     TRY(communicator_watch_launch(plain->peers, stream));
     return communicator_drain(plain->peers);
 }

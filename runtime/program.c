@@ -117,7 +117,7 @@ static Status set_blocks(Pool *pool, const Program *program, LiveGraph *graph, c
     for (size_t i = 0; i < count; i++) graph->blocks[i].nodes = blocks[i];
     for (LiveBlock *block = graph->blocks; block < graph->blocks + count; block++) {
         TRY(collectives_check(&program->device, &program->communicators, graph->planned,
-                              &block->nodes, &block->has_collectives));
+                              &block->nodes, &block->has_collectives, &block->communicators_used));
         graph->has_collectives |= block->has_collectives;
     }
     return STATUS_OK;

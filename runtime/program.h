@@ -21,7 +21,8 @@ typedef struct {
 typedef struct {
     Block nodes;
     bool has_collectives;
-    CUgraph built; // only while loading
+    uint32_t communicators_used; // as collectives_check gives them
+    CUgraph built;               // only while loading
     CUgraphExec executable;
 } LiveBlock;
 

@@ -6,39 +6,82 @@
 #include "base/clock.h"
 
 #define TICK_SECONDS 0.05
-// A caller gives up at its deadline if it can. The thread steps in this much later.
-#define OVERDUE_SECONDS 0.5
+// How long an abort gets to stop the thread with which NCCL carries out a call.
+#define CANCEL_SECONDS 1.0
 
 #define DAMAGE                                                                                     \
-    ". What this rank's graphs have written since the ranks last met is not to be trusted: save "  \
-    "nothing, and start the job again from a checkpoint"
+    ". The launch is lost, and CUDA fails every wait and copy that follows it with a device-side " \
+    "assert; start the job again from a checkpoint"
+
+bool communicator_has_failed_launch(const Communicator *communicator) {
+    const ConfirmFlags *flags = communicator->confirmation.flags;
+    return flags && flags->has_failed;
+}
 
 Status communicator_break(Communicator *communicator) {
+    // Any other failure is then only a consequence.
+    if (communicator_has_failed_launch(communicator))
+        failure_set(0,
+                    "rank %d could not confirm a launch with the others. One has given up, or has "
+                    "launched something else; see that rank's own error" DAMAGE,
+                    communicator->rank);
     pthread_mutex_lock(&communicator->mutex);
-    if (!communicator->is_broken) failure_save(&communicator->failure, STATUS_ENVIRONMENT);
-    communicator->is_broken = true;
+    if (!communicator->is_broken) {
+        failure_save(&communicator->failure, STATUS_ENVIRONMENT);
+        // The GPU has to know before anything is aborted.
+        if (communicator->confirmation.flags) communicator->confirmation.flags->is_broken = 1;
+        communicator->is_broken = true;
+    }
     pthread_mutex_unlock(&communicator->mutex);
     return failure_restore(&communicator->failure);
 }
 
 Status communicator_check(Communicator *communicator) {
-    return communicator->is_broken ? failure_restore(&communicator->failure) : STATUS_OK;
+    if (communicator->is_broken) return failure_restore(&communicator->failure);
+    return communicator_has_failed_launch(communicator) ? communicator_break(communicator)
+                                                        : STATUS_OK;
 }
 
-Status communicator_begin_call(Communicator *communicator, double *deadline) {
-    *deadline = clock_now() + communicator->timeout;
-    pthread_mutex_lock(&communicator->mutex);
-    const Status status = communicator_check(communicator);
-    if (!status) communicator->call_deadline = *deadline;
-    pthread_mutex_unlock(&communicator->mutex);
-    return status;
+Status communicator_lose_launch(Communicator *communicator) {
+    failure_append(". What the launch has written is not to be trusted; start the job again from "
+                   "a checkpoint");
+    return communicator_break(communicator);
 }
 
-Status communicator_end_call(Communicator *communicator, Status status) {
+Status communicator_begin_call(Communicator *communicator) {
     pthread_mutex_lock(&communicator->mutex);
-    communicator->call_deadline = 0;
+    const bool may_call = communicator->is_in_call = !communicator->is_broken;
     pthread_mutex_unlock(&communicator->mutex);
-    return status ? communicator_break(communicator) : communicator_check(communicator);
+    return may_call ? STATUS_OK : communicator_check(communicator);
+}
+
+Status communicator_await_call(Communicator *communicator, NcclComm comm, int result,
+                               const char *function, double seconds) {
+    for (const double start = clock_now(); result == NCCL_IN_PROGRESS;) {
+        TRY(communicator_check(communicator));
+        if (clock_now() - start > seconds)
+            return FAILURE(STATUS_ENVIRONMENT,
+                           "NCCL on rank %d has waited %g s (MEGAAOT_RANK_TIMEOUT) to connect to "
+                           "another rank, which may have died; see that rank's own error",
+                           communicator->rank, seconds);
+        poll_pause(start);
+        TRY(NCCL(&communicator->nccl, ncclCommGetAsyncError, comm, &result));
+    }
+    return nccl_status(&communicator->nccl, result, function);
+}
+
+Status communicator_end_call(Communicator *communicator, Channel *channel, int result,
+                             const char *function) {
+    const Status status = communicator_await_call(communicator, channel->comm, result, function,
+                                                  communicator->timeout);
+    if (status) communicator_break(communicator);
+    pthread_mutex_lock(&communicator->mutex);
+    communicator->is_in_call = false;
+    pthread_mutex_unlock(&communicator->mutex);
+    // NCCL's thread may still hold the stream, which the caller is about to destroy.
+    if (status && result == NCCL_IN_PROGRESS)
+        flag_wait(&channel->ending.done, clock_now() + CANCEL_SECONDS);
+    return communicator_check(communicator);
 }
 
 // Numbers wrap around. The slots start as zeros, so numbers up to 0 count as finished.
@@ -70,13 +113,21 @@ typedef struct {
     double since;
 } Progress;
 
-static Status look(const Communicator *self, Progress *progress) {
+// A thread that is in a call does its own polling.
+static Status ask_nccl_if_free(Communicator *self) {
+    pthread_mutex_lock(&self->mutex);
+    Status status = self->is_in_call ? STATUS_OK : ask_nccl(self, &self->data);
+    if (!status && !self->is_in_call) status = ask_nccl(self, &self->control);
+    pthread_mutex_unlock(&self->mutex);
+    return status;
+}
+
+static Status look(Communicator *self, Progress *progress) {
     uint32_t oldest;
     const bool is_waiting = find_unfinished(self, &oldest);
     if (!is_waiting || !progress->is_waiting || oldest != progress->launch)
         *progress = (Progress){is_waiting, oldest, clock_now()};
-    Status status = ask_nccl(self, &self->data);
-    if (!status) status = ask_nccl(self, &self->control);
+    Status status = ask_nccl_if_free(self);
     if (!status && is_waiting && clock_now() - progress->since > self->timeout)
         status = FAILURE(STATUS_ENVIRONMENT,
                          "a launch on rank %d has waited %g s (MEGAAOT_RANK_TIMEOUT) for the other "
@@ -91,19 +142,12 @@ void watchdog_run(void *communicator) {
     Communicator *self = communicator;
     Progress progress = {0};
     while (!flag_wait(&self->is_closing, clock_now() + TICK_SECONDS)) {
-        if (!self->is_broken && look(self, &progress)) communicator_break(self);
+        if (!communicator_check(self) && look(self, &progress)) communicator_break(self);
+        // No call begins once it is broken.
         pthread_mutex_lock(&self->mutex);
-        const bool is_in_call = self->call_deadline != 0, was_broken = self->is_broken,
-                   is_overdue = is_in_call && clock_now() > self->call_deadline + OVERDUE_SECONDS;
+        const bool may_abort = self->is_broken && !self->is_in_call;
         pthread_mutex_unlock(&self->mutex);
-        if (is_overdue) {
-            failure_set(0,
-                        "NCCL on rank %d has waited %g s (MEGAAOT_RANK_TIMEOUT) to connect to "
-                        "another rank, which may have died; see that rank's own error",
-                        self->rank, self->timeout);
-            communicator_break(self);
-        }
-        if ((is_overdue || (was_broken && !is_in_call)) && communicator_abort(self)) return;
+        if (may_abort && communicator_abort(self)) return;
     }
 }
 
@@ -140,10 +184,8 @@ Status communicator_watch_launch(Communicator *communicator, CUstream stream) {
     if (communicator->size == 1) return STATUS_OK;
     const uint32_t launch = communicator->launched + 1;
     if (CUDA(&communicator->device.driver, cuStreamWriteValue32, stream,
-             (CUdeviceptr)&communicator->finished[launch % LAUNCHES_AHEAD], launch, 0)) {
-        failure_append(DAMAGE);
-        return communicator_break(communicator);
-    }
+             (CUdeviceptr)&communicator->finished[launch % LAUNCHES_AHEAD], launch, 0))
+        return communicator_lose_launch(communicator);
     communicator->launched = launch;
     return STATUS_OK;
 }

@@ -1,6 +1,6 @@
 // Puts a time limit on all that waits for other ranks. A communicator that fails is *broken* for
 // good: a thread aborts it, which lets its kernels end, and every later use reports the first
-// cause.
+// cause. confirm.h keeps the trainer from reading what those kernels have left.
 #ifndef RUNTIME_WATCHDOG_H
 #define RUNTIME_WATCHDOG_H
 
@@ -14,11 +14,20 @@ void watchdog_run(void *communicator);
 Status communicator_break(Communicator *communicator);
 Status communicator_check(Communicator *communicator);
 
-// Go around a call into NCCL, which can block on a peer. Between them the communicator isn't
-// aborted (and so freed) before the deadline. Ending takes the call's status, and breaks it on a
-// failure.
-Status communicator_begin_call(Communicator *communicator, double *deadline);
-Status communicator_end_call(Communicator *communicator, Status status);
+// Whether a launch has failed its confirmation, and the context with it.
+bool communicator_has_failed_launch(const Communicator *communicator);
+// Breaks it, because CUDA has failed between a launch and the end of its watch.
+Status communicator_lose_launch(Communicator *communicator);
+
+// Go around a call into NCCL, which lets only one thread use a communicator: between them the
+// watchdog neither polls nor aborts. Ending takes the call's result and its name, waits for it to
+// be carried out, and breaks the communicator on a failure or at the timeout.
+Status communicator_begin_call(Communicator *communicator);
+Status communicator_end_call(Communicator *communicator, Channel *channel, int result,
+                             const char *function);
+// The wait alone, for up to `seconds`, or until the communicator is broken.
+Status communicator_await_call(Communicator *communicator, NcclComm comm, int result,
+                               const char *function, double seconds);
 
 // Go around the launch of a graph that has collectives. The first waits while LAUNCHES_AHEAD are
 // unfinished: an aborted NCCL serves its queue no more, and launches that overflow it never end.

@@ -155,7 +155,7 @@ static float rate_at(const Options *options, long step) {
     return (float)(options->rate * (0.55 + 0.45 * cos(M_PI * done)));
 }
 
-// Waiting for the stream alone would succeed even if another rank had died half-way.
+// If another rank has died, the copy would fail too, but the meeting says why.
 static float read_loss(const Trainer *trainer) {
     float loss;
     MEGAAOT(megaaot_meet(trainer->world, NULL, 0));

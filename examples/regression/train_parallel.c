@@ -79,7 +79,7 @@ int main(int argc, char **argv) {
     MEGAAOT(megaaot_launch(start, NULL));
     for (long i = 0; i < steps; i++) MEGAAOT(megaaot_launch(step, NULL));
 
-    // Waiting for the stream alone would succeed even if a rank had died half-way.
+    // If a rank has died, the copies below would fail too, but this says why.
     MEGAAOT(megaaot_meet(world, NULL, 0));
     if (rank == 0) {
         download(bundle, "loss", &loss);

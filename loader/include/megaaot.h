@@ -28,7 +28,9 @@
  * CAVEATS
  *
  * - Nothing is ever compiled here, by megaaot or by the driver. A bundle that isn't in a cache is a
- *   MEGAAOT_MISS, and the message says how it differs from the nearest one that is.
+ *   MEGAAOT_MISS, and the message says how it differs from the nearest one that is. The one
+ * exception is a few lines of PTX, which a driver before CUDA 13 compiles for a communicator of
+ * several ranks.
  * - A graph's pointers and arguments are fixed at load. To change a value between steps, such as a
  *   learning rate, write to its tensor on the stream that you launch on.
  * - A request remembers its first failure, and megaaot_load returns it. So it is enough to check
@@ -193,8 +195,10 @@ megaaot_status megaaot_request_reader(megaaot_request *request, megaaot_read_fun
  * - All ranks must launch graphs with the same collectives, in one order.
  * - No wait for other ranks lasts longer than the timeout. After that, or when NCCL reports a lost
  *   peer, the communicator is *broken* for good, and every later load, launch and meeting fails.
- *   Breaking ends the graphs that were waiting, so the trainer's own cudaStreamSynchronize returns,
- *   BUT WITH SUCCESS, over tensors that are garbage. Call megaaot_meet before saving anything.
+ * - No rank gets a result of a launch that a lost peer has spoilt. On the GPU, the ranks confirm
+ * each launch that has collectives before any work that follows it. If they can't, a device-side
+ * assert fails: cudaStreamSynchronize, cudaMemcpy and the rest return cudaErrorAssert from then on,
+ * and the process must end. megaaot_communicator_check gives the cause.
  * - One thread at a time may load or launch with a communicator. It can't be used after fork.
  */
 
@@ -224,9 +228,9 @@ megaaot_status megaaot_communicator_from_id(const megaaot_id *id, int rank, int 
 megaaot_status megaaot_communicator_from_file(const char *path, int rank, int size, double timeout,
                                               megaaot_communicator **communicator);
 
-/* Takes the ranks and the settings of an ncclComm_t that has nothing in flight. It is split, not
- * borrowed: afterwards it is the trainer's to use or destroy, and megaaot never aborts it. If
- * this times out, though, a thread is still inside ncclCommSplit, so end the process. */
+/* Takes the ranks of an ncclComm_t that has nothing in flight, and uses it for one broadcast.
+ * Nothing is shared with it, not even its config: afterwards it is the trainer's to use, abort or
+ * destroy. If this times out, though, that broadcast may still be waiting, so end the process. */
 struct ncclComm;
 megaaot_status megaaot_communicator_from_nccl(struct ncclComm *comm, double timeout,
                                               megaaot_communicator **communicator);
@@ -326,7 +330,8 @@ megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, mega
  * cudaStream_t or CUstream of the bundle's context; NULL is the legacy default stream. As with any
  * CUDA work, a fault inside a kernel is reported by a later call.
  *
- * With several ranks, a graph that has collectives waits while four earlier ones are unfinished. */
+ * With several ranks, a graph that has collectives waits while four earlier ones are unfinished,
+ * and is followed by their confirmation (see RANKS). */
 megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream);
 
 /* GRAPH MODES -----------------------------------------------------------------------------------

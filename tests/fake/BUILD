@@ -7,6 +7,7 @@ package(
 cc_binary(
     name = "libcuda.so.1",
     srcs = [
+        "confirm.cc",
         "driver.cc",
         "driver.h",
         "graph.cc",

@@ -62,6 +62,11 @@ FakeCall::FakeCall(const char *function) {
     FakeDriver &fake = fake_driver();
     fails = ++fake.calls == fake.failing_call;
     if (fails) fake.failed_function = function;
+    // Choosing the current context still works.
+    if (fake.has_asserted && !std::strstr(function, "Current")) {
+        fails = true;
+        error = CUDA_ERROR_ASSERT;
+    }
 }
 
 size_t FakeDriver::live_objects() const {
@@ -253,6 +258,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
 }
 
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
+    fake_await(nullptr);
     FAKE_CALL();
     const uint8_t *bytes = fake_driver().bytes_at(from, size);
     if (bytes) std::memcpy(to, bytes, size);

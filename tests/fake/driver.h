@@ -84,6 +84,8 @@ struct FakeDriver {
     std::map<std::string, std::vector<size_t>> parameter_sizes;
     // A kernel has faulted, and so every wait for a stream fails.
     bool has_faulted = false;
+    // A kernel has failed an assert. Queued work is dropped, and nearly every call fails.
+    bool has_asserted = false;
     // The one context keeps its handle when it is destroyed and made again, and gets a new id.
     unsigned long long context_id = 1;
     // What is mapped at a fixed address is the host's memory at that address, so that the program
@@ -124,11 +126,14 @@ void fake_report_module(CUmodule module, bool gives_handle);
 
 // Makes the node that launch, with a copy of its arguments.
 void fake_take_kernel(const CUDA_KERNEL_NODE_PARAMS &parameters, CUgraphNode node);
+// Does what a kernel of runtime/confirm.ptx does, if the node is one.
+void fake_run_confirmation(const CUgraphNode_st &node);
 // Returns false if the node's work has to wait.
 bool fake_run(const CUgraphNode_st &node);
 
 // Does the work now if the stream is idle and it needn't wait, and otherwise on a thread.
 void fake_enqueue(CUstream stream, const FakeWork &work);
+void fake_await(CUstream stream);
 void fake_await_all();
 // Adds the node to the stream's capture. Returns false if there is none.
 bool fake_capture(CUstream stream, CUgraphNode_st node);
@@ -146,6 +151,7 @@ class FakeCall {
 public:
     explicit FakeCall(const char *function);
     bool fails = false;
+    CUresult error = CUDA_ERROR_UNKNOWN;
 
 private:
     FakeLock lock;
@@ -153,7 +159,7 @@ private:
 
 #define FAKE_CALL()                                                                                \
     const FakeCall call(__func__);                                                                 \
-    if (call.fails) return CUDA_ERROR_UNKNOWN
+    if (call.fails) return call.error
 
 // A call that frees something does so even when it is made to fail.
 template <class Object>

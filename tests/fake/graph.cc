@@ -69,6 +69,7 @@ bool fake_run(const CUgraphNode_st &node) {
     if (node.type == CU_GRAPH_NODE_TYPE_MEMCPY) run_copy(node.copy);
     if (node.type == CU_GRAPH_NODE_TYPE_KERNEL && fake_driver().run_kernel)
         fake_driver().run_kernel(node);
+    if (node.type == CU_GRAPH_NODE_TYPE_KERNEL) fake_run_confirmation(node);
     return !node.work || node.work();
 }
 

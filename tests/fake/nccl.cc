@@ -9,6 +9,7 @@
 #include <cstring>
 #include <fstream>
 #include <random>
+#include <set>
 
 #include "tests/fake/driver.h"
 
@@ -49,8 +50,6 @@ bool fails(const char *function) {
     return true;
 }
 
-int queued() { return fake_nccl().is_non_blocking ? NCCL_IN_PROGRESS : NCCL_SUCCESS; }
-
 template <class T>
 void reduce(const Board &board, int size, int how, size_t at, size_t count, T *to) {
     for (size_t i = 0; i < count; i++) {
@@ -72,7 +71,12 @@ struct ncclComm {
     std::string name;
     int rank = 0, size = 0, splits = 0;
     Board *board = nullptr;
-    std::atomic<bool> is_aborted{false};
+    bool is_blocking = true;
+    std::set<std::pair<size_t, size_t>> connections = {};
+    // What is left of the last call. It returns NCCL_IN_PROGRESS until it is done.
+    std::function<int()> job = nullptr;
+    std::atomic<int> threads_inside{0};
+    std::shared_ptr<std::atomic<bool>> is_aborted = std::make_shared<std::atomic<bool>>(false);
     std::atomic<int> error{NCCL_SUCCESS};
     // Each graph, and each kernel in flight, holds a copy.
     std::shared_ptr<int> users = std::make_shared<int>();
@@ -96,14 +100,23 @@ struct ncclComm {
                 std::memcpy(to + peer * count, board->data[peer], count);
         else if (type == NCCL_F32)
             reduce(*board, size, static_cast<int>(how), at, count, reinterpret_cast<float *>(to));
+        else if (type == NCCL_U64)
+            reduce(*board, size, static_cast<int>(how), at, count,
+                   reinterpret_cast<uint64_t *>(to));
         else
             reduce(*board, size, static_cast<int>(how), at, count, reinterpret_cast<int *>(to));
     }
 
-    // One poll of a kernel. It reduces only f32 and i32, and moves only bytes.
+    // One poll of a kernel. It reduces only f32, i32 and u64, and moves only bytes.
     bool advance(const Shape &shape, CUdeviceptr from, CUdeviceptr to) {
-        if (is_aborted) return !fake_nccl().ignores_abort;
-        const size_t piece = shape[1] * (shape[2] == NCCL_U8 ? 1 : 4), done = board->taken[rank];
+        if (*is_aborted && fake_nccl().ignores_abort) return false;
+        if (*is_aborted) {
+            board->shapes[rank] = shape;
+            board->posted[rank] = ++board->taken[rank];
+            return true;
+        }
+        const size_t element = shape[2] == NCCL_U8 ? 1 : shape[2] == NCCL_U64 ? 8 : 4;
+        const size_t piece = shape[1] * element, done = board->taken[rank];
         if (board->posted[rank] == board->taken[rank]) {
             if (!all_reach(board->taken, static_cast<long>(done))) return false;
             const size_t bytes = piece * (shape[0] == REDUCE_SCATTER ? size : 1);
@@ -113,7 +126,8 @@ struct ncclComm {
         }
         if (!all_reach(board->posted, board->posted[rank])) return false;
         fake_nccl().mismatches += std::count(board->shapes, board->shapes + size, shape) != size;
-        deliver(shape, fake_driver().bytes_at(to, piece * (shape[0] == ALL_GATHER ? size : 1)));
+        if (!fake_nccl().loses_results)
+            deliver(shape, fake_driver().bytes_at(to, piece * (shape[0] == ALL_GATHER ? size : 1)));
         board->taken[rank]++;
         return true;
     }
@@ -121,40 +135,62 @@ struct ncclComm {
 
 namespace {
 
-int join(const std::string &name, int rank, int size, NcclComm *made) {
+// Notes that a thread is inside a communicator, for as long as it lasts.
+class Visit {
+public:
+    explicit Visit(NcclComm comm) : comm(comm) { fake_nccl().overlaps += comm->threads_inside++; }
+    ~Visit() { comm->threads_inside--; }
+
+private:
+    NcclComm comm;
+};
+
+// A blocking communicator does the job at once. Another does it as it is polled.
+int carry_out(NcclComm comm, const std::function<int()> &job) {
+    const Visit visit(comm);
+    int result = NCCL_IN_PROGRESS;
+    if (!comm->is_blocking) comm->job = job;
+    while (comm->is_blocking && (result = job()) == NCCL_IN_PROGRESS) usleep(200);
+    return result;
+}
+
+int join(const std::string &name, int rank, int size, bool is_blocking, NcclComm *made) {
     const int file = open(board_path(name).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (file < 0 || ftruncate(file, sizeof(Board)) != 0) return SYSTEM_ERROR;
-    auto *comm = new ncclComm{name, rank, size};
+    auto *comm = *made = new ncclComm{name, rank, size};
     comm->board = static_cast<Board *>(
         mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
     close(file);
+    comm->is_blocking = is_blocking;
     comm->board->pids[rank] = getpid();
-    while (!comm->all_reach(comm->board->pids, 1)) usleep(200);
-    unlink(board_path(name).c_str());
     fake_nccl().live++;
-    *made = comm;
-    return queued();
+    return carry_out(comm, [comm] {
+        if (!comm->all_reach(comm->board->pids, 1)) return NCCL_IN_PROGRESS;
+        unlink(board_path(comm->name).c_str());
+        return NCCL_SUCCESS;
+    });
 }
 
 int collective(const char *function, NcclComm comm, Shape shape, const void *from, void *to,
                CUstream stream) {
     if (fails(function)) return SYSTEM_ERROR;
-    // The first call connects the ranks, and blocks the host until it has.
-    const std::shared_ptr<int> user = comm->users;
-    comm->board->connected[comm->rank] = 1;
-    while (!comm->all_reach(comm->board->connected, 1)) {
-        if (comm->is_aborted || comm->error) return REMOTE_ERROR;
-        usleep(200);
-    }
     CUgraphNode_st node = {};
     node.type = CU_GRAPH_NODE_TYPE_HOST;
     node.symbol = function;
-    node.work = [comm, user, shape, from, to] {
+    node.work = [comm, user = comm->users, shape, from, to] {
         return comm->advance(shape, reinterpret_cast<CUdeviceptr>(from),
                              reinterpret_cast<CUdeviceptr>(to));
     };
-    if (!fake_capture(stream, node)) fake_enqueue(stream, node.work);
-    return queued();
+    // The first call for each kind and type connects the ranks, and isn't done until it has.
+    const bool connects = comm->connections.insert({shape[0], shape[2]}).second;
+    if (connects) comm->board->connected[comm->rank]++;
+    return carry_out(comm, [=]() -> int {
+        if (connects &&
+            !comm->all_reach(comm->board->connected, comm->board->connected[comm->rank]))
+            return *comm->is_aborted || comm->error ? REMOTE_ERROR : NCCL_IN_PROGRESS;
+        if (!fake_capture(stream, node)) fake_enqueue(stream, node.work);
+        return NCCL_SUCCESS;
+    });
 }
 
 Shape shape_of(Kind kind, size_t count, int type, int how) {
@@ -175,16 +211,22 @@ int ncclGetUniqueId(NcclId *id) {
     return NCCL_SUCCESS;
 }
 
-int ncclCommInitRank(NcclComm *comm, int size, NcclId id, int rank) {
-    return fails(__func__) ? SYSTEM_ERROR : join(id.bytes, rank, size, comm);
+int ncclCommInitRankConfig(NcclComm *comm, int size, NcclId id, int rank, NcclConfig *config) {
+    const bool is_blocking = !config || config->blocking != 0;
+    return fails(__func__) ? SYSTEM_ERROR : join(id.bytes, rank, size, is_blocking, comm);
 }
 
-int ncclCommSplit(NcclComm parent, int, int key, NcclComm *comm, NcclConfig *) {
-    if (fails(__func__)) return SYSTEM_ERROR;
-    return join(parent->name + "." + std::to_string(parent->splits++), key, parent->size, comm);
+// As with a parent that has `splitShare`: aborting either ends the kernels of both.
+extern "C" int ncclCommSplit(NcclComm parent, int, int key, NcclComm *comm, NcclConfig *) {
+    const std::string name = parent->name + "." + std::to_string(parent->splits++);
+    const int result = join(name, key, parent->size, true, comm);
+    if (result == NCCL_SUCCESS) (*comm)->is_aborted = parent->is_aborted;
+    return result;
 }
 
 int ncclCommDestroy(NcclComm comm) {
+    fake_nccl().overlaps += comm->threads_inside;
+    comm->job = nullptr;
     while (comm->users.use_count() > 1) usleep(200);
     // It frees device memory, which waits for all kernels.
     fake_await_all();
@@ -196,7 +238,8 @@ int ncclCommDestroy(NcclComm comm) {
 
 int ncclCommAbort(NcclComm comm) {
     fake_nccl().aborted++;
-    comm->is_aborted = true;
+    fake_nccl().overlaps += comm->threads_inside;
+    *comm->is_aborted = true;
     return ncclCommDestroy(comm);
 }
 
@@ -216,7 +259,11 @@ int ncclCommCuDevice(NcclComm, int *ordinal) {
 }
 
 int ncclCommGetAsyncError(NcclComm comm, int *result) {
-    *result = comm->error;
+    const Visit visit(comm);
+    *result = comm->job ? comm->job() : comm->error.load();
+    if (*result != NCCL_IN_PROGRESS) comm->job = nullptr;
+    // Long enough for a thread that doesn't take turns to be caught.
+    if (*result == NCCL_IN_PROGRESS) usleep(200);
     return NCCL_SUCCESS;
 }
 

@@ -1,6 +1,7 @@
 // A stand-in for libnccl.so.2 over the fake driver, whose ranks are processes that share memory. It
 // has the habits that matter to megaaot: calls and kernels wait for their peers without a limit,
-// ending a communicator waits for its graphs, and an abort lets kernels end with nothing done.
+// ending a communicator waits for its graphs, and an abort lets kernels end with nothing done, and
+// pass on whatever is at hand.
 #ifndef TESTS_FAKE_NCCL_H
 #define TESTS_FAKE_NCCL_H
 
@@ -10,10 +11,10 @@
 struct FakeNccl {
     // As over a network. Over NVLink a dead peer is just one that never comes.
     bool reports_dead_peers = true;
-    // Calls say that they are in progress, as those on a non-blocking communicator do.
-    bool is_non_blocking = false;
     // An abort leaves kernels waiting.
     bool ignores_abort = false;
+    // Collectives end without writing their results, as when a peer has passed on stale data.
+    std::atomic<bool> loses_results{false};
 
     // The call with this number, counting from 1, fails. Polls and endings aren't counted.
     std::atomic<long> calls{0}, failing_call{0};
@@ -22,6 +23,8 @@ struct FakeNccl {
     std::atomic<int> live{0}, aborted{0};
     // Collectives that were paired with a different one.
     std::atomic<int> mismatches{0};
+    // Calls, polls and aborts that came while another thread was inside the same communicator.
+    std::atomic<int> overlaps{0};
 };
 
 FakeNccl &fake_nccl();

@@ -29,7 +29,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
         node.attributes[config->attrs[i].id] = config->attrs[i].value;
     if (extra && node.attributes.count(CU_LAUNCH_ATTRIBUTE_COOPERATIVE))
         return CUDA_ERROR_INVALID_VALUE;
-    return enqueue(node, config->hStream);
+    return fake_capture(config->hStream, node) ? CUDA_SUCCESS : enqueue(node, config->hStream);
 }
 
 CUresult cuMemsetD16Async(CUdeviceptr to, unsigned short value, size_t count, CUstream stream) {

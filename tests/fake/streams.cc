@@ -22,7 +22,7 @@ void serve(CUstream stream) {
     await([stream] {
         const FakeLock lock;
         std::deque<FakeWork> &queue = fake_driver().queues[stream];
-        while (!queue.empty() && queue.front()()) queue.pop_front();
+        while (!queue.empty() && (fake_driver().has_asserted || queue.front()())) queue.pop_front();
         return queue.empty() && fake_driver().queues.erase(stream);
     });
 }
@@ -32,9 +32,13 @@ void serve(CUstream stream) {
 void fake_enqueue(CUstream stream, const FakeWork &work) {
     const FakeLock lock;
     const bool was_idle = is_idle(stream);
-    if (was_idle && work()) return;
+    if (fake_driver().has_asserted || (was_idle && work())) return;
     fake_driver().queues[stream].push_back(work);
     if (was_idle) std::thread(serve, stream).detach();
+}
+
+void fake_await(CUstream stream) {
+    await([stream] { return is_idle(stream); });
 }
 
 void fake_await_all() {
@@ -67,7 +71,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-    await([stream] { return is_idle(stream); });
+    fake_await(stream);
     FAKE_CALL();
     return fake_driver().has_faulted ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }

@@ -1,6 +1,10 @@
 load("//tests:rules.bzl", "c_test", "python_test")
 
-exports_files(["ranks.py"])
+exports_files([
+    "dead_peer.py",
+    "ranks.py",
+    "unwary_trainer.py",
+])
 
 PROGRAMS = [
     "conftest.py",
@@ -214,7 +218,17 @@ RANKS = [
     ":ranks_cases",
     "//examples/regression:train_parallel",
     "//tests/ranks:any_nccl_test.cc",
+    "//tests/ranks:unwary_trainer",
 ]
+
+python_test(
+    name = "dead_peer_test",
+    data = PROGRAMS + RANKS + RECORDING + [
+        "dead_peer.py",
+        "ranks.py",
+        "unwary_trainer.py",
+    ],
+)
 
 python_test(
     name = "ranks_test",

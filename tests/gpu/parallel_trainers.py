@@ -210,13 +210,14 @@ def break_up(case, disturb):
     accumulate(batch)
     update().item()
     start = time.monotonic()
+    # The very step fails: in megaaot if it knows by then, and otherwise in PyTorch's read.
+    with pytest.raises(RuntimeError):
+        accumulate(disturb(batch) if RANK == 1 else batch)
+        update().item()
     with pytest.raises(megaaot.MachineError) as raised:
-        for _ in range(3):
-            accumulate(disturb(batch) if RANK == 1 else batch)
-            update().item()
-    with pytest.raises(megaaot.MachineError):
         model.state_dict()
     report(case, f"raised after {time.monotonic() - start:.1f} s: {raised.value}")
+    os._exit(0)  # PyTorch's process group can't be shut down in a context that has failed
 
 
 def lone_shape():

@@ -21,6 +21,7 @@ c_test(
     srcs = [
         "agree_test.cc",
         "any_nccl_test.cc",
+        "confirm_test.cc",
         "fake_fixture.h",
         "fault_test.cc",
         "modes_test.cc",
@@ -39,13 +40,37 @@ c_test(
     ],
 )
 
+cc_binary(
+    name = "unwary_trainer",
+    srcs = ["unwary_trainer.c"],
+    visibility = ["//tests/gpu:__pkg__"],
+    deps = [
+        "//loader:static",
+        "@deps//:cuda_driver",
+    ],
+)
+
 python_test(
     name = "command_test",
     data = [
+        ":unwary_trainer",
         "//examples/regression:train_parallel",
         "//tests/fake:libcuda.so.1",
         "//tests/fake:libnccl.so.2",
+        "//tests/gpu:dead_peer.py",
         "//tests/gpu:ranks.py",
         "//tests/programs:bundles",
+    ],
+)
+
+python_test(
+    name = "adapter_test",
+    data = [
+        "simulated_ranks.py",
+        "//tests/fake:libnccl.so.2",
+        "//tests/gpu:dead_peer.py",
+        "//tests/gpu:ranks.py",
+        "//tests/gpu:unwary_trainer.py",
+        "//tests/python:simulated_gpu",
     ],
 )

@@ -312,7 +312,6 @@ TEST_F(Agreement, AMeetingCanWaitLongerThanTheTimeout) {
 
 TEST_F(Agreement, ALaunchAllocatesNothingAndCallsNoNccl) {
     run(2, [this] {
-        nccl.is_non_blocking = true;
         join();
         store({});
         ask({});

@@ -94,13 +94,28 @@ protected:
 
     // Nothing is allowed after a failure, and all of it says why.
     void expect_broken() {
-        EXPECT_FAILURE(megaaot_communicator_check(world), MEGAAOT_ENVIRONMENT, "save nothing");
+        EXPECT_FAILURE(megaaot_communicator_check(world), MEGAAOT_ENVIRONMENT,
+                       "start the job again");
         printf("rank %d: %s\n", rank, megaaot_last_error());
-        EXPECT_FAILURE(launch(), MEGAAOT_ENVIRONMENT, "save nothing");
-        EXPECT_FAILURE(launch("local"), MEGAAOT_ENVIRONMENT, "save nothing");
-        EXPECT_FAILURE(megaaot_meet(world, nullptr, 0), MEGAAOT_ENVIRONMENT, "save nothing");
-        EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT, "save nothing");
+        EXPECT_FAILURE(launch(), MEGAAOT_ENVIRONMENT, "start the job again");
+        EXPECT_FAILURE(launch("local"), MEGAAOT_ENVIRONMENT, "start the job again");
+        EXPECT_FAILURE(megaaot_meet(world, nullptr, 0), MEGAAOT_ENVIRONMENT, "start the job again");
+        EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT, "start the job again");
         expect_quick_teardown();
+    }
+
+    // CUDA's own calls fail, and megaaot's say why.
+    void expect_no_result() const {
+        const megaaot_tensor *total;
+        float values[4] = {};
+        ASSERT_OK(megaaot_find_tensor(bundle, "total", &total));
+        EXPECT_EQ(device.driver.cuStreamSynchronize(stream), CUDA_ERROR_ASSERT);
+        EXPECT_EQ(device.driver.cuMemcpyDtoH(values, reinterpret_cast<CUdeviceptr>(total->data),
+                                             sizeof values),
+                  CUDA_ERROR_ASSERT);
+        EXPECT_FAILURE(megaaot_write_tensor(bundle, "x", values, sizeof values, stream),
+                       MEGAAOT_ENVIRONMENT, "rank ");
+        printf("rank %d: %s\n", rank, megaaot_last_error());
     }
 
     bool saw(const char *event) const { return std::count(events.begin(), events.end(), event); }
@@ -182,20 +197,15 @@ TEST_F(AnyNccl, ALoadThatOneRankMakesAloneFailsOnBoth) {
     });
 }
 
-TEST_F(AnyNccl, AKilledPeerEndsTheTrainersOwnWait) {
+TEST_F(AnyNccl, AKilledPeerFailsTheTrainersOwnWait) {
     const int killed = run(3, [this] {
         ASSERT_NO_FATAL_FAILURE(load_sum(short_timeout()));
         line_up();
         if (rank == 1) raise(SIGKILL);
-        // The failure may be known before the last of these.
-        for (int i = 0; i < 3; i++) launch();
-        const double start = clock_now();
-        EXPECT_EQ(device.driver.cuStreamSynchronize(stream), 0);
-        EXPECT_LT(clock_now() - start, short_timeout() + 5);
-        // What a peer's aborted kernel passes on can end this rank's, with no error here.
-        const bool is_known = megaaot_communicator_check(world) != MEGAAOT_OK;
-        printf("rank %d waited %.1f s: %s\n", rank, clock_now() - start,
-               is_known ? megaaot_last_error() : "only the meeting can tell");
+        // The failure may be known before any of these, and then nothing is launched.
+        int launches = 0;
+        for (int i = 0; i < 3; i++) launches += launch() == MEGAAOT_OK;
+        if (launches) expect_no_result();
         EXPECT_EQ(megaaot_meet(world, nullptr, 0), MEGAAOT_ENVIRONMENT);
         EXPECT_EQ(launch("local"), MEGAAOT_ENVIRONMENT);
         expect_quick_teardown();
@@ -203,8 +213,21 @@ TEST_F(AnyNccl, AKilledPeerEndsTheTrainersOwnWait) {
     EXPECT_EQ(killed, 1);
 }
 
-TEST_F(AnyNccl, TheTrainersOwnCommunicatorIsSplitAndLeftAlone) {
+// The rank that gives up passes garbage to the late one, whose NCCL may see nothing wrong.
+TEST_F(AnyNccl, ARankThatComesAfterTheOtherHasGivenUpGetsNoResultEither) {
     run(2, [this] {
+        ASSERT_NO_FATAL_FAILURE(load_sum(short_timeout()));
+        if (rank == 1) line_up();
+        if (launch() == MEGAAOT_OK) expect_no_result();
+        if (rank == 0) line_up();
+        EXPECT_EQ(megaaot_meet(world, nullptr, 0), MEGAAOT_ENVIRONMENT);
+        line_up();
+    });
+}
+
+TEST_F(AnyNccl, TheTrainersOwnCommunicatorSharesNothingWithOurs) {
+    run(2, [this] {
+        setenv("NCCL_COMM_SPLIT_SHARE_RESOURCES", "1", 1);
         Nccl nccl;
         NcclId id;
         NcclComm own;
@@ -215,7 +238,7 @@ TEST_F(AnyNccl, TheTrainersOwnCommunicatorIsSplitAndLeftAlone) {
         }
         line_up();
         read_file(path("id")).copy(id.bytes, sizeof id.bytes);
-        ASSERT_EQ(nccl.ncclCommInitRank(&own, size, id, rank), 0);
+        ASSERT_EQ(nccl.ncclCommInitRankConfig(&own, size, id, rank, nullptr), 0);
         ASSERT_OK(megaaot_communicator_from_nccl(own, 60, &world));
         store({});
         ask({});
@@ -226,7 +249,9 @@ TEST_F(AnyNccl, TheTrainersOwnCommunicatorIsSplitAndLeftAlone) {
         ASSERT_EQ(nccl.ncclAllReduce(total->data, total->data, 4, NCCL_F32, NCCL_SUM, own, stream),
                   0);
         EXPECT_EQ(get("total"), std::vector<float>(4, 6));
-        ASSERT_EQ(nccl.ncclCommDestroy(own), 0);
+        line_up();
+        ASSERT_EQ(nccl.ncclCommAbort(own), 0);
+        put("total", std::vector<float>(4));
         expect_sum();
     });
 }

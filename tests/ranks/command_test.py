@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -72,3 +73,24 @@ def test_the_example_trainer_splits_its_samples(fake):
     results = run_ranks(fake, 4, *arguments, env=only_the_last_has_it)
     assert "10 steps on 4 ranks" in results[0].stdout
     assert (fake.directory / "w").stat().st_size == 2560
+
+
+def test_a_trainer_that_never_asks_reads_nothing_of_a_step_whose_peer_died(fake):
+    fake.program = sys.executable
+    arguments = ["tests/gpu/dead_peer.py", "--language=c", "--trials=6", "--jobs=2"]
+    assert "c: 0 of 7 runs failed" in fake(*arguments, cwd=fake.top).stdout
+
+
+def test_a_run_whose_peer_stops_early_saves_nothing_and_says_why(fake):
+    fake.env |= {"MEGAAOT_SHARED": f"{BUNDLES}/shared", "MEGAAOT_RANK_TIMEOUT": "5s"}
+    np.save(fake.directory / "x.npy", np.ones((448, 64), np.float32))
+    np.save(fake.directory / "y.npy", np.zeros(448, np.int32))
+    run = ["run", f"{BUNDLES}/parallel.lock", "--set=batch=448", "--graph=step", *RUN[3:]]
+    ranks = [
+        fake.start(*run, f"--steps={1 + rank}", env={"RANK": rank, "WORLD_SIZE": 2})
+        for rank in range(2)
+    ]
+    errors = [rank.communicate(timeout=100)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [5, 5]
+    assert "The launch is lost" in errors[1]
+    assert not list(fake.directory.glob("after*"))

@@ -18,6 +18,7 @@ protected:
         EXPECT_EQ(fake.misuses, 0);
         EXPECT_EQ(nccl.live, 0);
         EXPECT_EQ(nccl.mismatches, 0);
+        EXPECT_EQ(nccl.overlaps, 0);
     }
 
     FakeDriver &fake = fake_driver();

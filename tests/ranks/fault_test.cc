@@ -69,7 +69,7 @@ TEST_F(RankFaults, EachNcclCallFailsInTurn) {
     const auto reported = sweep([this](long number) { nccl.calls = 0, nccl.failing_call = number; },
                                 [this] { return nccl.failed_function; });
     EXPECT_EQ(reported, (std::set<std::string>{"ncclAllGather", "ncclAllReduce", "ncclBroadcast",
-                                               "ncclCommInitRank", "ncclCommSplit"}));
+                                               "ncclCommInitRankConfig"}));
 }
 
 TEST_F(RankFaults, EachDriverCallFailsInTurn) {
@@ -166,7 +166,7 @@ TEST_F(RankFaults, APeerThatFailsBeforeItConnectsEndsTheCapture) {
 }
 
 TEST_F(RankFaults, TeardownEndsEvenIfAbortingDoesNot) {
-    at_the_end = [this] { EXPECT_EQ(fake.executables.size(), 2U) << "they must be left alone"; };
+    at_the_end = [this] { EXPECT_EQ(fake.executables.size(), 3U) << "they must be left alone"; };
     run(2, [this] {
         nccl.ignores_abort = true;
         ASSERT_NO_FATAL_FAILURE(load_sum());

@@ -34,7 +34,7 @@ TEST_F(RankModes, AllGiveTheSameSums) {
         join();
         for (const auto &[mode, graphs] : {std::pair{"whole", 2U}, {"block", 3U}, {"off", 0U}}) {
             ASSERT_OK(load_in(mode, twice()));
-            EXPECT_EQ(fake.executables.size(), graphs);
+            EXPECT_EQ(fake.executables.size(), graphs + 1) << "one is the communicator's";
             // More than may be unfinished at once.
             for (const float value : {1.F, 2.F, 3.F, 4.F, 5.F, 6.F}) {
                 put("x", std::vector<float>(4, value * static_cast<float>(rank + 1)));

@@ -19,7 +19,7 @@ c_test(
 # driver's may outlast a case. So there is a shard for each.
 c_test(
     name = "watchdog_test",
-    shard_count = 2,
+    shard_count = 3,
     tags = ["threads"],
     deps = [
         "//tests/fake:nccl",

@@ -1,4 +1,4 @@
-// A communicator's watchdog against the trainer's thread. The peer is a process that only joins.
+// A communicator's watchdog against the trainer's thread. The peer is another process.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -10,21 +10,23 @@
 // runtime/watchdog.h has C's atomics, which C++ can't read.
 extern "C" {
 #include "base/clock.h"
+#include "runtime/collectives.h"
 
 Status communicator_check(Communicator *communicator);
-Status communicator_begin_call(Communicator *communicator, double *deadline);
-Status communicator_end_call(Communicator *communicator, Status status);
 Status communicator_make_room(Communicator *communicator);
 Status communicator_watch_launch(Communicator *communicator, CUstream stream);
 Status communicator_drain(Communicator *communicator);
+Status confirm_launch(Communicator *communicator, CUstream stream);
 }
 
 class Watchdog : public FakeLoadingTest {
 protected:
-    void join(double timeout) {
+    // The peer meets this rank that many times, and then does nothing.
+    void join(double timeout, int meetings) {
         const std::string id = path("id");
         peer = spawn([&]() -> int {
             megaaot_communicator_from_file(id.c_str(), 1, 2, 60, &world);
+            for (int i = 0; i < meetings; i++) megaaot_meet(world, nullptr, 0);
             for (;;) pause();
         });
         ASSERT_OK(megaaot_communicator_from_file(id.c_str(), 0, 2, timeout, &world));
@@ -36,18 +38,17 @@ protected:
         if (stream) cuStreamDestroy(stream);
         if (peer > 0) kill(peer, SIGKILL);
         waitpid(peer, nullptr, 0);
+        EXPECT_EQ(fake_nccl().overlaps, 0);
         FakeLoadingTest::TearDown();
     }
 
     // What a launch and a call into NCCL each do with the watchdog's state.
     Status step() {
-        double deadline;
         TRY(communicator_make_room(world));
         const double until = clock_now() + 0.002;
         fake_enqueue(stream, [until] { return clock_now() > until; });
         TRY(communicator_watch_launch(world, stream));
-        TRY(communicator_begin_call(world, &deadline));
-        return communicator_end_call(world, STATUS_OK);
+        return static_cast<Status>(megaaot_meet(world, nullptr, 0));
     }
 
     pid_t peer = 0;
@@ -56,22 +57,26 @@ protected:
 };
 
 TEST_F(Watchdog, LooksOnWhileLaunchesAndCallsComeAndGo) {
-    ASSERT_NO_FATAL_FAILURE(join(60));
-    for (const double end = clock_now() + 0.3; clock_now() < end;) ASSERT_OK(step());
+    ASSERT_NO_FATAL_FAILURE(join(60, 100));
+    for (int i = 0; i < 100; i++) ASSERT_OK(step());
     EXPECT_OK(communicator_drain(world));
 }
 
-TEST_F(Watchdog, BreaksTheCommunicatorUnderTheTrainer) {
-    ASSERT_NO_FATAL_FAILURE(join(2));
-    fake_enqueue(stream, [this] { return communicator_check(world) != STATUS_OK; });
+TEST_F(Watchdog, BreaksTheCommunicatorUnderATrainerThatWaitsForTheGpu) {
+    ASSERT_NO_FATAL_FAILURE(join(2, 0));
+    ASSERT_OK(confirm_launch(world, stream));
     ASSERT_OK(communicator_watch_launch(world, stream));
-    Status status;
-    do {
-        double deadline;
-        status = communicator_begin_call(world, &deadline);
-        clock_sleep(0.001);
-        if (!status) status = communicator_end_call(world, STATUS_OK);
-    } while (!status);
-    EXPECT_FAILURE(status, STATUS_ENVIRONMENT, "has waited 2 s");
-    fake_await_all();
+    EXPECT_EQ(cuStreamSynchronize(stream), CUDA_ERROR_ASSERT);
+    EXPECT_FAILURE(communicator_check(world), STATUS_ENVIRONMENT, "has waited 2 s");
+}
+
+// The peer never connects for this collective, so the call stays in progress until the timeout.
+TEST_F(Watchdog, NeitherPollsNorAbortsWhileTheTrainerIsInsideNccl) {
+    ASSERT_NO_FATAL_FAILURE(join(2, 0));
+    const Collective sum = {COLLECTIVE_ALL_REDUCE, WORLD, {}, {}, 0, TYPE_F32, REDUCE_SUM, 0, 0};
+    CUdeviceptr addresses[1] = {};
+    Memory memory = {};
+    memory.tensors = memory.regions = addresses;
+    EXPECT_FAILURE(collective_run(world, &memory, &sum, "the call", stream), STATUS_ENVIRONMENT,
+                   "has waited 2 s (MEGAAOT_RANK_TIMEOUT) to connect");
 }

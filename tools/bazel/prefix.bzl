@@ -53,7 +53,7 @@ cc_library(
     linkopts = ["-L{prefix}/lib", "-lc10", "-Wl,-rpath,{prefix}/lib"],
 )
 
-exports_files(["fatbinary"])
+exports_files(["fatbinary", "ptxas"])
 
 cc_library(
     name = "gtest",
@@ -76,7 +76,8 @@ def _prefix_repository(ctx):
     for folder in ["c10", "torch/headeronly"]:
         ctx.symlink("%s/include/%s" % (prefix, folder), "torch/include/" + folder)
     ctx.symlink(cuda + "/include", "cuda/include")
-    ctx.symlink(prefix + "/bin/fatbinary", "fatbinary")
+    for tool in ["fatbinary", "ptxas"]:
+        ctx.symlink("%s/bin/%s" % (prefix, tool), tool)
     build.append(_REST.format(prefix = prefix, cuda = cuda))
     ctx.file("BUILD", "\n".join(build))
     ctx.file("prefix.bzl", "PREFIX = %r\n" % prefix)

@@ -84,7 +84,10 @@ Status run_fill(Run *run) {
 
 Status run_launch(const Run *run, megaaot_graph *graph, int64_t steps) {
     for (int64_t step = 0; step < steps; step++) TRY((Status)megaaot_launch(graph, NULL));
-    return device_synchronise(&run->device);
+    const Status status = device_synchronise(&run->device);
+    // A lost peer fails the wait, and only the communicator knows that it is the cause.
+    if (status && run->communicator) TRY((Status)megaaot_communicator_check(run->communicator));
+    return status;
 }
 
 void run_end(Run *run) {

@@ -66,6 +66,8 @@ class Loaded:
             )
 
     def launch(self, call: Call, reading: Reading, rates: list[Rate]) -> Any:
+        if self.parallel:
+            self.parallel.check()
         tensors = call.tensors | reading.extras()
         lib, handle, residence = library(), self.bundle.pointer, self.residence
         stream = residence.order.take_turn("a step")

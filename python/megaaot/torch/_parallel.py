@@ -58,12 +58,15 @@ def _connect(device: torch.device, size: int) -> Communicator:
 
 
 class _Guard:
-    """A graph whose peer has died ends as if all were well, so a checkpoint has to ask."""
+    """Fails a model's `state_dict` once a peer is lost. Reading its tensors would fail too, but
+    only after `torch.save` had emptied the last checkpoint's file, and without the cause."""
 
     def __call__(self, *_: Any) -> None:
         if _communicator is not None:
-            torch.cuda.synchronize()
-            _communicator.check()
+            try:
+                torch.cuda.synchronize()
+            finally:
+                _communicator.check()
 
     def __reduce__(self) -> Any:
         """A model that is saved whole must load without megaaot, so this becomes an idle call."""
@@ -121,6 +124,11 @@ class Parallel:
                 and _GUARD not in one._state_dict_pre_hooks.values()
             ):
                 one._state_dict_pre_hooks[id(_GUARD)] = _GUARD
+
+    def check(self) -> None:
+        """Raises the cause if a peer is lost. PyTorch would only report a device-side assert."""
+        if self.communicator is not None and self.size > 1:
+            self.communicator.check()
 
     def _weights(self) -> dict[str, torch.Tensor]:
         found: list[torch.Tensor] = []
