@@ -6,6 +6,7 @@
 
 #include "base/digest_map.h"
 #include "base/file.h"
+#include "base/json_strings.h"
 #include "base/lookalikes.h"
 #include "base/suggest.h"
 
@@ -63,6 +64,8 @@ static Status syntax_error(const Parser *parser) {
     const char *at = text_at(parser, yaml->problem_mark), found = *at;
     const char *hint = "";
     if (found == '\t') hint = "; indent with spaces, not tabs";
+    if (strstr(yaml->problem, "Unicode character escape"))
+        hint = "; it is no character, or half of a surrogate pair, so write the whole character";
     if ((found == '[' || found == '{') && yaml->context && strstr(yaml->context, "flow"))
         hint = "; inside { } or [ ], YAML misreads a value with brackets unless it is quoted, as "
                "in \"f32[a, b]\"";
@@ -255,6 +258,7 @@ static Status parse_stream(Parser *parser, const Item **root) {
 }
 
 Status document_parse(Pool *pool, const char *file, const char *text, const Item **root) {
+    TRY(json_strings_mend(pool, text, &text));
     Parser parser = {.pool = pool, .text = text, .anchor_index = {.pool = pool}};
     NEED(parser.file = pool_string(pool, file));
     NEED(yaml_parser_initialize(&parser.yaml));

@@ -17,6 +17,14 @@ size_t utf8_length(const char *at) {
     return code < smallest[length] || code > 0x10ffff || surrogate ? 0 : length;
 }
 
+uint32_t utf8_code(const char *at) {
+    const size_t length = utf8_length(at);
+    if (length <= 1) return length ? (uint8_t)at[0] : 0;
+    uint32_t code = (uint8_t)at[0] & (0x7fU >> length);
+    for (size_t i = 1; i < length; i++) code = code << 6 | (at[i] & 0x3f);
+    return code;
+}
+
 bool utf8_is_valid(const char *string) {
     for (size_t length; *string; string += length) {
         length = utf8_length(string);

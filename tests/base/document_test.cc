@@ -44,6 +44,35 @@ TEST_F(Documents, AreTheSameInYamlAndJsonInAnyOrder) {
         EXPECT_EQ(parse(text), "{a=x b=[2 1]}");
 }
 
+TEST_F(Documents, TakeEveryJsonString) {
+    const std::string cases[][2] = {
+        {R"({"\ud83d\ude80":"é\uD83D\uDE80\ud800\udc00.\udbff\udfff"})",
+         "{🚀=é🚀\U00010000.\U0010ffff}"},
+        {R"(["\\\ud83d\ude80", "\\ud83d\\ude80", "\"\ud83d\ude80"])", R"([\🚀 \ud83d\ude80 "🚀])"},
+        {"{\"a\u2028b\": \"\x7f \u0085 \u009f \u2029 \uffff\"}",
+         "{a\u2028b=\x7f \u0085 \u009f \u2029 \uffff}"},
+        // Elsewhere in YAML a backslash is only itself.
+        {"a: '\\ud83d\\ude80' # \"\nb: x \"\\ud83d\\ude80\"\nc: \"\\ud83d\\ude80\"",
+         R"({a=\ud83d\ude80 b=x "\ud83d\ude80" c=🚀})"},
+    };
+    for (const auto &[text, tree] : cases) EXPECT_EQ(parse(text), tree);
+    parse(R"(["\ud83d\ude80\ud83d\ude80", "here"])");
+    EXPECT_EQ(root->items[1]->place.column, 30U);
+}
+
+TEST_F(Documents, NameTheRealMistakeBesideASurrogatePair) {
+    const std::string cases[][2] = {
+        {R"(["\ud83d"])", "half of a surrogate pair"},
+        {R"(["\ude80\ud83d"])", "half of a surrogate pair"},
+        {R"(["\ud83d\ude80\ud83d\u0041"])", "half of a surrogate pair"},
+        {R"(["\ud83d\ude80", "\q"])", "unknown escape"},
+        {R"(["\ud83d\ude80\ud83d\ude)", "f:1:"},
+        {R"(["\ud83d\ude80", )" + std::string(1 << 20, '['), "nested more than"},
+    };
+    for (const auto &[text, message] : cases)
+        EXPECT_NE(parse(text).find(message), std::string::npos) << failure_message();
+}
+
 TEST_F(Documents, ResolveAnchorsAndMerges) {
     EXPECT_EQ(parse("[&a [1], *a, &a 2, *a]"), "[[1] [1] 2 2]");
     EXPECT_EQ(parse("[&a {x: 1, y: 1}, &b {y: 2, z: 2}, {<<: [*a, *b], x: 0}]"),

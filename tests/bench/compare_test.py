@@ -152,3 +152,7 @@ def test_what_is_not_a_whole_receipt_is_refused(compare, megaaot):
         assert "b.json" in compare(whole, damaged, code=2).stderr
     for path in ("absent.json", "."):
         assert path in megaaot("compare", "a.json", path, code=2).stderr
+
+
+def test_a_label_may_hold_a_surrogate_pair(compare):
+    assert "run \U0001f680" in compare(receipt(label="run \U0001f680"), receipt(FAST)).stdout

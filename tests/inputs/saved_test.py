@@ -144,6 +144,21 @@ def test_a_tool_may_write_a_lock_file_again(megaaot, build):
     assert megaaot.json("fetch", lock)["bundles"][0]["key"] == key
 
 
+def test_json_from_python_may_hold_any_character(megaaot):
+    note = "run \U0001f680 \x85\u2028 é"
+    manifest = {"name": "z", "arch": "sm_90", "config": {"note": note}}
+    manifest |= {"buffers": {"output": {"y": "f32[4]"}}, "graphs": {"step": [{"zero": "y"}]}}
+    keys = set()
+    for is_ascii in (True, False):
+        save(megaaot.directory, {"m.json": json.dumps(manifest, ensure_ascii=is_ascii)})
+        keys.add(megaaot.json("build", "m.json")["bundles"][0]["key"])
+        lock = json.loads((megaaot.directory / "z.lock").read_text())
+        assert lock["bundles"][0]["config"]["note"] == note
+        save(megaaot.directory, {"again.lock": json.dumps(lock, ensure_ascii=is_ascii)})
+        keys.add(megaaot.json("fetch", "again.lock")["bundles"][0]["key"])
+    assert len(keys) == 1
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
