@@ -1,5 +1,6 @@
 #include "aot/passes/nccl_tests.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/file.h"
@@ -15,11 +16,42 @@ typedef struct {
 
 // What the lines so far have said of the rows that follow.
 typedef struct {
-    int kind; // or -1
-    uint32_t ranks;
+    int kind;        // or -1
+    uint32_t ranks;  // of the whole job, until the first row; then of one communicator
+    int64_t *groups; // of each rank that is listed with one
+    size_t listed;
     bool has_rows;
     size_t time_column, column_count;
 } Run;
+
+static const char *skip_range(const char *at, char first, char last) {
+    while (*at >= first && *at <= last) at++;
+    return at;
+}
+
+// `at` follows an ESC. The forms are ECMA-48's. One that is cut short ends with its line.
+static const char *skip_terminal_code(const char *at) {
+    if (*at == ']') { // a title or a link, up to a BEL or the next code
+        at += strcspn(at, "\a\033\n");
+        return at + (*at == '\a');
+    }
+    at = *at == '[' ? skip_range(at + 1, ' ', '?') : skip_range(at, ' ', '/');
+    return at + (*at >= '0' && *at <= '~');
+}
+
+char *without_terminal_codes(Pool *pool, const char *text) {
+    char *copy = pool_string(pool, text), *to = copy;
+    if (!copy) return NULL;
+    while (*text) {
+        const char next = *text++;
+        if (next == '\033')
+            text = skip_terminal_code(text);
+        else if (next != '\017') // with which some terminals' reset ends
+            *to++ = next;
+    }
+    *to = '\0';
+    return copy;
+}
 
 bool is_nccl_tests_output(const char *text) {
     return strstr(text, "nThread ") && strstr(text, " minBytes ");
@@ -48,8 +80,8 @@ static bool is_count(const char *word, Value *value) {
     return value_parse(word, value) == STATUS_OK && value->type == VALUE_INT && value->integer >= 0;
 }
 
-static Status read_heading(const Line *line, Run *run) {
-    Value rank;
+static Status read_heading(Pool *pool, const Line *line, Run *run) {
+    Value rank, group;
     if (starts(line, "Collective", "test") && strcmp(line->words[2], "starting:") == 0) {
         run->kind = kind_named_in(line->words[3]);
         if (run->kind < 0)
@@ -63,11 +95,40 @@ static Status read_heading(const Line *line, Run *run) {
     } else if (starts(line, "Rank", NULL) && is_count(line->words[1], &rank)) {
         if (rank.integer < RANKS_MAX && rank.integer >= run->ranks)
             run->ranks = (uint32_t)rank.integer + 1;
+        if (strcmp(line->words[2], "Group") == 0 && is_count(line->words[3], &group))
+            APPEND(pool, run->groups, run->listed, group.integer);
     } else if (starts(line, "size", "count")) {
         run->column_count = line->count;
         for (size_t i = line->count; i-- > 0;)
             if (strcmp(line->words[i], "time") == 0) run->time_column = i;
     }
+    return STATUS_OK;
+}
+
+static int compare_groups(const void *a, const void *b) {
+    const int64_t first = *(const int64_t *)a, second = *(const int64_t *)b;
+    return (first > second) - (first < second);
+}
+
+// With NCCL_TESTS_SPLIT each group is a communicator, and a row is the mean of them all.
+static Status narrow_to_group(Place place, Run *run) {
+    if (!run->listed) return STATUS_OK;
+    qsort(run->groups, run->listed, sizeof *run->groups, compare_groups);
+    size_t size = 1;
+    while (size < run->listed && run->groups[size] == run->groups[0]) size++;
+    if (size == run->listed) return STATUS_OK;
+    if (run->listed != run->ranks)
+        return MISTAKE(place,
+                       "this run was split into groups, and lists %zu of its %u ranks; save "
+                       "the whole output",
+                       run->listed, run->ranks);
+    bool is_even = run->listed % size == 0;
+    for (size_t i = 1; i < run->listed; i++)
+        is_even &= (run->groups[i] != run->groups[i - 1]) == (i % size == 0);
+    if (!is_even)
+        return MISTAKE(place, "this run was split into groups of different sizes, so its times are "
+                              "no one size's; choose an NCCL_TESTS_SPLIT that divides it evenly");
+    run->ranks = (uint32_t)size;
     return STATUS_OK;
 }
 
@@ -83,6 +144,7 @@ static Status read_row(Pool *pool, const Line *line, uint64_t bytes, Run *run, P
         !profile_is_time(time))
         return MISTAKE(line->place, "this row doesn't match its heading; run the test again "
                                     "without NCCL_DEBUG, or remove the row");
+    if (!run->has_rows) TRY(narrow_to_group(line->place, run));
     run->has_rows = true;
     if (bytes)
         APPEND(pool, profile->collectives, profile->collective_count,
@@ -101,7 +163,7 @@ Status nccl_tests_read(Pool *pool, const char *path, const char *text, Profile *
         if (!line.is_comment && is_count(line.words[0], &bytes) && is_count(line.words[1], &count))
             TRY(read_row(pool, &line, (uint64_t)bytes.integer, &run, profile));
         else
-            TRY(read_heading(&line, &run));
+            TRY(read_heading(pool, &line, &run));
     }
     if (profile->collective_count > count_before) return STATUS_OK;
     return FAILURE(STATUS_INVALID,

@@ -132,7 +132,10 @@ static Status read_document(Pool *pool, const char *path, const char *text, Prof
 Status profile_read(Pool *pool, const char *path, Profile *profile) {
     const char *text;
     TRY(file_read_text(pool, path, DOCUMENT_BYTES_MAX, &text));
-    TRY((is_nccl_tests_output(text) ? nccl_tests_read : read_document)(pool, path, text, profile));
+    const char *plain = without_terminal_codes(pool, text);
+    NEED(plain);
+    TRY(is_nccl_tests_output(plain) ? nccl_tests_read(pool, path, plain, profile)
+                                    : read_document(pool, path, text, profile));
     if (profile->kernels)
         qsort(profile->kernels, profile->kernel_count, sizeof(KernelTiming), compare_kernels);
     if (profile->collectives)

@@ -1,4 +1,5 @@
 #include <array>
+#include <regex>
 
 #include "tests/support/support.h"
 
@@ -43,6 +44,15 @@ protected:
         std::string text = table;
         return text.replace(text.find(from), from.size(), to);
     }
+    // The table, as from a run whose ranks are in these groups.
+    static std::string split(const std::vector<int> &groups) {
+        std::string list, text = table;
+        for (size_t rank = 0; rank < groups.size(); rank++)
+            list += "#  Rank " + std::to_string(rank) + " Group " + std::to_string(groups[rank]) +
+                    " Pid 11 on node device 0\n";
+        const size_t first = text.find("#  Rank");
+        return text.replace(first, text.find("node:11") - first, list);
+    }
     Profile profile = {};
 };
 
@@ -83,6 +93,30 @@ TEST_F(Profiles, ReadWhatNcclTestsPrint) {
     EXPECT_EQ(time(COLLECTIVE_REDUCE_SCATTER, 1, 64), 3.5);
 }
 
+TEST_F(Profiles, ReadALogWithATerminalsCodesAsThePlainOne) {
+    const char *const styles[][3] = {
+        {"[^\n]+", "\033[1;32m", "\033[0m"},
+        {"[^ \n]+", "\033[01;31m\033[K", "\033[m\033[K"},
+        {"1024|Thread|Rank  1", "\033[38:5:208m", "\033(B\033[m"},
+        {"4096|10.50", "\033]0;a title\a\033[?25l", "\033]8;;\033\\\033[m\017"},
+    };
+    for (const auto &[pattern, before, after] : styles) {
+        const std::string around = std::string(before) + "$&" + after;
+        ASSERT_OK(
+            read("all_reduce", std::regex_replace(table, std::regex(pattern), around) + "\033["));
+        EXPECT_EQ(profile.collective_count, 2U) << pattern;
+        EXPECT_EQ(time(COLLECTIVE_ALL_REDUCE, 2, 2048), 14) << pattern;
+        profile = {};
+    }
+}
+
+TEST_F(Profiles, TakeASplitRunForTheSizeOfItsGroups) {
+    ASSERT_OK(read("all_reduce", split({0, 1, 2, 0, 1, 2}) + split({7, 7, 7, 7, 15, 15, 15, 15}) +
+                                     split({1, 1, 1})));
+    for (uint32_t ranks = 1; ranks <= 8; ranks++)
+        EXPECT_EQ(time(COLLECTIVE_ALL_REDUCE, ranks, 4096), ranks >= 2 && ranks <= 4 ? 21 : -1);
+}
+
 TEST_F(Profiles, RefuseWhatTheyCannotBeSureOf) {
     const std::string whole = table, heading = whole.substr(0, whole.find("      0         0"));
     const std::string cases[][3] = {
@@ -91,6 +125,9 @@ TEST_F(Profiles, RefuseWhatTheyCannotBeSureOf) {
         {"all_reduce", edited("10.50", "NCCL INFO 10.50"), ":12:1: this row doesn't match"},
         {"all_reduce", edited("10.50", "10,50"), ":12:1: this row doesn't match"},
         {"all_reduce", edited("#  size", "#"), "lacks the list of ranks or a heading"},
+        {"all_reduce", split({0, 1, 0}), "groups of different sizes"},
+        {"all_reduce", split({0, 1, 1, 1}), "groups of different sizes"},
+        {"all_reduce", edited("Rank  1 Group  0", "Rank  7 Group  1"), "lists 2 of its 8 ranks"},
         {"all_reduce", heading, "has no row of timings"},
         {"all_reduce", heading + whole, "several processes ran alone"},
         {"p", "1024 256 float 10.5", "isn't the whole output of nccl-tests"},
