@@ -12,7 +12,7 @@
 
 // Raise this when a manifest's bundle can change though nothing else in its revision does.
 // The golden bundle's test fails until it is.
-enum { RECIPE_VERSION = 3 };
+enum { RECIPE_VERSION = 4 };
 
 Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, Recipe *recipe) {
     *recipe = (Recipe){.manifest = manifest, .toolkit = toolkit};
@@ -155,7 +155,7 @@ Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,
         const Placement placement = assembly->placements[i];
         const UnitResult *result = &batch->tasks[placement.task].result;
         kernels[i] = (CompiledKernel){placement.module, result->entries[placement.entry].symbol,
-                                      result->entries[placement.entry].parameter_kinds,
+                                      result->entries[placement.entry].prototype,
                                       result->entries[placement.entry].shared};
         if (!plan.modules[placement.module].size)
             plan.modules[placement.module] =

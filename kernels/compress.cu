@@ -5,6 +5,10 @@
 
 constexpr int per_thread = 4;
 
+struct bf16 {
+    unsigned short bits;
+};
+
 // To the nearest, ties to even; a NaN stays one.
 __device__ unsigned short narrow(float value) {
     unsigned short bits;
@@ -18,23 +22,23 @@ __device__ size_t first_element() {
     return (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * per_thread;
 }
 
-extern "C" __global__ void to_bf16(const float *from, unsigned short *to, size_t count) {
+extern "C" __global__ void to_bf16(const float *from, bf16 *to, size_t count) {
     size_t i = first_element();
     if (i + per_thread <= count) {
         const float4 in = *reinterpret_cast<const float4 *>(from + i);
         *reinterpret_cast<ushort4 *>(to + i) =
             {narrow(in.x), narrow(in.y), narrow(in.z), narrow(in.w)};
     } else {
-        for (; i < count; i++) to[i] = narrow(from[i]);
+        for (; i < count; i++) to[i].bits = narrow(from[i]);
     }
 }
 
-extern "C" __global__ void from_bf16(const unsigned short *from, float *to, size_t count) {
+extern "C" __global__ void from_bf16(const bf16 *from, float *to, size_t count) {
     size_t i = first_element();
     if (i + per_thread <= count) {
         const ushort4 in = *reinterpret_cast<const ushort4 *>(from + i);
         *reinterpret_cast<float4 *>(to + i) = {widen(in.x), widen(in.y), widen(in.z), widen(in.w)};
     } else {
-        for (; i < count; i++) to[i] = widen(from[i]);
+        for (; i < count; i++) to[i] = widen(from[i].bits);
     }
 }

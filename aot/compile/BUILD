@@ -40,6 +40,7 @@ cc_library(
     ],
     deps = [
         ":source_kind",
+        "//aot/prototype",
         "//base",
         "//bundle",
         "//cache",

@@ -5,6 +5,9 @@
 #include "aot/compile/fatbin.h"
 #include "aot/compile/file_guard.h"
 #include "aot/compile/tool.h"
+#include "aot/prototype/debug_types.h"
+#include "aot/prototype/mangled.h"
+#include "aot/prototype/ptx_reach.h"
 #include "base/codec.h"
 #include "base/file.h"
 #include "bundle/cubin.h"
@@ -129,13 +132,27 @@ static Status check_cubin(Bytes image, Target target) {
     return STATUS_OK;
 }
 
+// Machine code tells only what its mangled names do. PTX also shows what it loads and stores.
+static Status declare(Pool *pool, const Sources *sources, CompiledEntry *entry) {
+    Demangled demangled;
+    bool is_whole;
+    TRY(demangle(pool, entry->symbol, &demangled));
+    TRY(prototype_from_types(pool, demangled.parameters, &entry->prototype, &is_whole));
+    if (sources->kind != SOURCE_PTX) return STATUS_OK;
+    const char *ptx = (const char *)sources->bytes.data;
+    TRY(prototype_from_debug(pool, ptx, entry->symbol, &entry->prototype));
+    return prototype_add_ptx(pool, ptx, entry->symbol, &entry->prototype);
+}
+
 Status foreign_compile(Pool *pool, const Unit *unit, UnitResult *result) {
     const Sources *sources = unit->sources;
     if (sources->kind == SOURCE_TRITON) return compile_triton(pool, unit, result);
     *result = (UnitResult){.log = "", .cubin = sources->bytes, .entry_count = unit->entry_count};
     NEW(pool, result->entries, unit->entry_count);
-    for (size_t i = 0; i < unit->entry_count; i++)
-        result->entries[i] = (CompiledEntry){.symbol = unit->entries[i], .parameter_kinds = ""};
+    for (size_t i = 0; i < unit->entry_count; i++) {
+        result->entries[i] = (CompiledEntry){.symbol = unit->entries[i]};
+        TRY(declare(pool, sources, &result->entries[i]));
+    }
     Status status = STATUS_OK;
     if (sources->kind == SOURCE_PTX) TRY(assemble(pool, unit, result));
     if (sources->kind == SOURCE_FATBIN)

@@ -18,6 +18,8 @@
     X(nvrtcGetCUBINSize) \
     X(nvrtcGetErrorString) \
     X(nvrtcGetLoweredName) \
+    X(nvrtcGetPTX) \
+    X(nvrtcGetPTXSize) \
     X(nvrtcGetProgramLog) \
     X(nvrtcGetProgramLogSize) \
     X(nvrtcVersion)

@@ -26,6 +26,9 @@ from pathlib import Path
 from typing import Any
 
 UNIT_COMPILED, UNIT_IS_UNUSABLE = 0, 3
+# From aot/prototype/prototype.h.
+DECLARED_POINTER, DECLARED_INTEGER, DECLARED_FLOAT = 1, 2, 3
+DECLARED_16, DECLARED_HIDDEN = 2, 4
 OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")
 PARAMETER = re.compile(r"(\*\w+|fp32|fp64|[iu](?:8|16|32|64))(:16)?")
 
@@ -42,6 +45,11 @@ def encode(*values: int | str | bytes) -> bytes:
         else struct.pack("<I", len(field)) + field
         for field in fields
     )
+
+
+def declaration(kind: int, pointee: str = "", reach: int = 0, flags: int = 0) -> bytes:
+    """One parameter, as prototype_code reads it."""
+    return encode(kind, pointee, reach, flags, 0, "", 0, 0, 0)
 
 
 def import_triton() -> Any:
@@ -127,7 +135,7 @@ def find_function(triton: Any, module: object, name: str) -> Any:
 
 
 def specialise(triton: Any, function: Any, written: str, defines: dict[str, object]) -> Any:
-    """The source to compile, and a letter for each parameter, as in CompiledEntry."""
+    """The source to compile, and a declaration for each parameter."""
     names = [parameter.name for parameter in function.params]
     for name in defines.keys() - set(names):
         raise UnusableError(f"the define {name} is none of its parameters, which are {names}")
@@ -140,14 +148,14 @@ def specialise(triton: Any, function: Any, written: str, defines: dict[str, obje
     types = written.replace(",", " ").split()
     if len(types) != len(left):
         raise UnusableError(f"`signature` has {len(types)} types for the parameters {left}")
-    signature, hints, kinds = dict.fromkeys(names, "constexpr"), {}, ""
+    signature, hints, kinds = dict.fromkeys(names, "constexpr"), {}, []
     for name, text in zip(left, types, strict=True):
         match = PARAMETER.fullmatch(text)
         if not match or (match[2] and text[0] == "f"):
             raise UnusableError(f"'{text}' is not a type like *bf16, *fp32:16, i32:16 or fp32")
         signature[name] = match[1]
-        kind = {"*": "p", "f": "f"}.get(text[0], "i")
-        kinds += kind.upper() if match[2] else kind
+        kind = {"*": DECLARED_POINTER, "f": DECLARED_FLOAT}.get(text[0], DECLARED_INTEGER)
+        kinds.append(declaration(kind, flags=DECLARED_16 if match[2] else 0))
         if match[2]:
             hints[(names.index(name),)] = [["tt.divisibility", 16]]
     return triton.compiler.ASTSource(function, signature, defines, hints), kinds
@@ -199,7 +207,9 @@ def compile_in(folder: str, target: str, words: list[str]) -> bytes:
     if facts.global_scratch_size or facts.profile_scratch_size:
         raise UnusableError("it needs Triton's allocator, as tl.make_tensor_descriptor does")
     # Triton adds a pointer to each of those two scratch areas.
-    return encode(UNIT_COMPILED, "", 1, facts.name, kinds + "00", facts.shared, kernel.asm["cubin"])
+    kinds += 2 * [declaration(DECLARED_POINTER, flags=DECLARED_HIDDEN)]
+    start = encode(UNIT_COMPILED, "", 1, facts.name, len(kinds))
+    return start + b"".join(kinds) + encode(facts.shared, kernel.asm["cubin"])
 
 
 def compile_unit(target: str, *words: str) -> bytes:

@@ -5,27 +5,20 @@
 
 #include "aot/compile/file_guard.h"
 #include "aot/compile/foreign.h"
+#include "aot/prototype/debug_types.h"
+#include "aot/prototype/mangled.h"
+#include "aot/prototype/ptx_reach.h"
 #include "base/codec.h"
 
 // Raise this when a unit's result can change though nothing else in its key does.
-enum { UNIT_VERSION = 3 };
+enum { UNIT_VERSION = 4 };
 
-// Machine code gives the sizes of parameters, but not whether 4 bytes are an int or a float. So an
-// empty kernel is instantiated for each entry, with those kinds spelt out in its mangled name.
-// The kinds are enumerators, because even a constant would give the module a variable.
+// Machine code gives the sizes of parameters, but not their types, and nor does the name of an
+// extern "C" kernel. So an empty kernel is instantiated for each entry, with those types as its
+// template's arguments, which its mangled name spells out.
 static const char signature_source[] =
     "\n\n#line 1 \"megaaot\"\n"
-    "template <char...> struct __megaaot_kinds {};\n"
-    "template <class __T> struct __megaaot_kind {\n"
-    "    enum { __value = __is_class(__T) || __is_union(__T) ? '?' : 'i' };\n"
-    "};\n"
-    "template <class __T> struct __megaaot_kind<__T *> { enum { __value = 'p' }; };\n"
-    "template <class __T> struct __megaaot_kind<__T *__restrict__> { enum { __value = 'p' }; };\n"
-    "template <class __T> struct __megaaot_kind<__T &> { enum { __value = 'p' }; };\n"
-    "template <> struct __megaaot_kind<float> { enum { __value = 'f' }; };\n"
-    "template <> struct __megaaot_kind<double> { enum { __value = 'f' }; };\n"
-    "template <class... __T> __device__ __megaaot_kinds<__megaaot_kind<__T>::__value...> "
-    "__megaaot_kinds_of(void (*)(__T...));\n"
+    "template <class... __T> __device__ void (*__megaaot_pointer(void (*)(__T...)))(__T...);\n"
     "template <class> __global__ void __megaaot_signature() {}\n";
 
 // Older releases lack these, and are then run without them.
@@ -56,6 +49,9 @@ typedef struct {
     const Unit *unit;
     bool unwanted[LENGTH(wishes)];
     bool without_signatures;
+    // Whether names alone leave some types unknown, and whether this is the run that finds those.
+    bool needs_debug, is_debug;
+    const char *ptx; // of the machine code
     nvrtcProgram program;
     const char **signatures; // the name expression for each entry, or NULL
 } Run;
@@ -83,7 +79,7 @@ static Status create(Run *run) {
         TRY(check(run, run->nvrtc->nvrtcAddNameExpression(run->program, unit->entries[i])));
         if (run->without_signatures) continue;
         NEED(run->signatures[i] =
-                 pool_format(run->pool, "__megaaot_signature<decltype(__megaaot_kinds_of(%s))>",
+                 pool_format(run->pool, "__megaaot_signature<decltype(__megaaot_pointer(%s))>",
                              unit->entries[i]));
         TRY(check(run, run->nvrtc->nvrtcAddNameExpression(run->program, run->signatures[i])));
     }
@@ -92,10 +88,12 @@ static Status create(Run *run) {
 
 static Status list_options(const Run *run, const char ***options, size_t *count) {
     const char *arch =
-        pool_format(run->pool, "--gpu-architecture=%s", target_name(run->unit->target).text);
+        pool_format(run->pool, "--gpu-architecture=%s%s", run->is_debug ? "compute" : "sm",
+                    strchr(target_name(run->unit->target).text, '_'));
     NEED(arch);
     APPEND(run->pool, *options, *count, arch);
     APPEND(run->pool, *options, *count, "--no-source-include");
+    if (run->is_debug) APPEND(run->pool, *options, *count, "--device-debug");
     for (size_t i = 0; i < LENGTH(wishes); i++)
         if (!run->unwanted[i]) APPEND(run->pool, *options, *count, wishes[i]);
     for (size_t i = 0; i < run->unit->option_count; i++)
@@ -103,15 +101,39 @@ static Status list_options(const Run *run, const char ***options, size_t *count)
     return STATUS_OK;
 }
 
-// In a mangled name, the character 'p' as a template argument is Lc112E.
-static Status read_kinds(Pool *pool, const char *mangled, const char **kinds) {
-    Text text = {.pool = pool};
-    for (const char *at = mangled; (at = strstr(at, "Lc")); at += 2)
-        text_format(&text, "%c", (int)strtol(at + 2, NULL, 10));
-    return text_to_string(&text, kinds);
+static Status symbol_of(const Run *run, size_t entry, const char **symbol) {
+    *symbol = run->unit->entries[entry];
+    if (is_mangled(*symbol)) return STATUS_OK;
+    return check(run, run->nvrtc->nvrtcGetLoweredName(run->program, *symbol, symbol));
 }
 
-static Status collect(const Run *run, UnitResult *result) {
+static Status get_ptx(const Run *run, const char **ptx) {
+    size_t size = 0;
+    char *text;
+    TRY(check(run, run->nvrtc->nvrtcGetPTXSize(run->program, &size)));
+    NEW(run->pool, text, size + 1);
+    *ptx = text;
+    return size ? check(run, run->nvrtc->nvrtcGetPTX(run->program, text)) : STATUS_OK;
+}
+
+// From the mangled name of the entry's empty kernel or, without one, from its own.
+static Status name_types(Run *run, size_t index, CompiledEntry *entry) {
+    const char *name = entry->symbol;
+    Demangled demangled;
+    bool is_whole;
+    if (run->signatures[index])
+        TRY(check(run,
+                  run->nvrtc->nvrtcGetLoweredName(run->program, run->signatures[index], &name)));
+    TRY(demangle(run->pool, name, &demangled));
+    if (run->signatures[index] && demangled.template_arguments.count)
+        TRY(spellings_of_parameters(run->pool, demangled.template_arguments.items[0],
+                                    &demangled.parameters));
+    TRY(prototype_from_types(run->pool, demangled.parameters, &entry->prototype, &is_whole));
+    run->needs_debug |= !is_whole || !demangled.name || !is_mangled(name);
+    return STATUS_OK;
+}
+
+static Status collect(Run *run, UnitResult *result) {
     const Nvrtc *nvrtc = run->nvrtc;
     uint8_t *cubin;
     TRY(check(run, nvrtc->nvrtcGetCUBINSize(run->program, &result->cubin.size)));
@@ -121,17 +143,12 @@ static Status collect(const Run *run, UnitResult *result) {
     result->entry_count = run->unit->entry_count;
     NEW(run->pool, result->entries, result->entry_count);
     for (size_t i = 0; i < result->entry_count; i++) {
-        const char *symbol = run->unit->entries[i], *signature = "";
-        if (!is_mangled(symbol))
-            TRY(check(run,
-                      nvrtc->nvrtcGetLoweredName(run->program, run->unit->entries[i], &symbol)));
-        if (run->signatures[i])
-            TRY(check(run,
-                      nvrtc->nvrtcGetLoweredName(run->program, run->signatures[i], &signature)));
+        const char *symbol;
+        TRY(symbol_of(run, i, &symbol));
         NEED(result->entries[i].symbol = pool_string(run->pool, symbol));
-        TRY(read_kinds(run->pool, signature, &result->entries[i].parameter_kinds));
+        TRY(name_types(run, i, &result->entries[i]));
     }
-    return STATUS_OK;
+    return get_ptx(run, &run->ptx);
 }
 
 static Status run_once(Run *run, UnitResult *result) {
@@ -155,6 +172,36 @@ static Status run_once(Run *run, UnitResult *result) {
     return collect(run, result);
 }
 
+// Compiles again, only as far as PTX, for its debug information. Code that compiles only when it is
+// optimised keeps the types that its names gave.
+static Status run_for_debug(Run *run, UnitResult *result) {
+    const char **options = NULL, *ptx, *symbol;
+    size_t count = 0;
+    run->is_debug = run->without_signatures = true;
+    TRY(create(run));
+    TRY(list_options(run, &options, &count));
+    const nvrtcResult compiled = run->nvrtc->nvrtcCompileProgram(run->program, (int)count, options);
+    if (compiled == NVRTC_ERROR_COMPILATION || compiled == NVRTC_ERROR_INVALID_OPTION)
+        return STATUS_OK;
+    TRY(check(run, compiled));
+    TRY(get_ptx(run, &ptx));
+    for (size_t i = 0; i < result->entry_count; i++) {
+        TRY(symbol_of(run, i, &symbol));
+        TRY(prototype_from_debug(run->pool, ptx, symbol, &result->entries[i].prototype));
+    }
+    return STATUS_OK;
+}
+
+static Status finish_prototypes(Run *run, UnitResult *result) {
+    const Status status = run->needs_debug ? run_for_debug(run, result) : STATUS_OK;
+    if (run->program) run->nvrtc->nvrtcDestroyProgram(&run->program);
+    TRY(status);
+    for (CompiledEntry *entry = result->entries; entry < result->entries + result->entry_count;
+         entry++)
+        TRY(prototype_add_ptx(run->pool, run->ptx, entry->symbol, &entry->prototype));
+    return STATUS_OK;
+}
+
 static bool drop_unknown_wish(Run *run, const UnitResult *result) {
     for (size_t i = 0; i < LENGTH(wishes) && result->outcome == UNIT_HAS_BAD_OPTION; i++) {
         if (run->unwanted[i] ||
@@ -167,7 +214,7 @@ static bool drop_unknown_wish(Run *run, const UnitResult *result) {
 }
 
 // A wrong entry or an unclosed brace gives errors in the added source too, which would bury the
-// user's own. If the added source alone is at fault, as in C++03, the kinds go unchecked.
+// user's own. If the added source alone is at fault, as in C++03, the entries do without it.
 static bool drop_signatures(Run *run, const UnitResult *result) {
     if (run->without_signatures || result->outcome != UNIT_HAS_ERRORS) return false;
     run->without_signatures = strstr(result->log, "__megaaot_") != NULL;
@@ -184,12 +231,13 @@ Status unit_compile(Pool *pool, const Toolkit *toolkit, const Unit *unit, UnitRe
         if (run.program) run.nvrtc->nvrtcDestroyProgram(&run.program);
         run.program = NULL;
     } while (!status && (drop_unknown_wish(&run, result) || drop_signatures(&run, result)));
+    if (!status && result->outcome == UNIT_COMPILED) status = finish_prototypes(&run, result);
     return file_guard_refused() ? file_guard_explain(pool, file_guard_refused(), result) : status;
 }
 
 static void code_entry(Codec *codec, CompiledEntry *entry) {
     codec_string(codec, &entry->symbol);
-    codec_string(codec, &entry->parameter_kinds);
+    prototype_code(codec, &entry->prototype);
     codec_u32(codec, &entry->shared);
 }
 

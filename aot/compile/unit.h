@@ -3,6 +3,7 @@
 #define AOT_COMPILE_UNIT_H
 
 #include "aot/compile/sources.h"
+#include "aot/prototype/prototype.h"
 #include "bundle/key.h"
 
 typedef struct {
@@ -16,10 +17,7 @@ typedef struct {
 
 typedef struct {
     const char *symbol;
-    // For each parameter: p for a pointer, i an integer, f a float, ? anything else. "" if they
-    // aren't known, as for an entry that was given mangled. Triton's may also be P or I, which
-    // must be a multiple of 16, and end with a 0 for each null pointer that a launch leaves unsaid.
-    const char *parameter_kinds;
+    Prototype prototype;
     uint32_t shared; // the dynamic shared memory that the compiler chose, as Triton does
 } CompiledEntry;
 

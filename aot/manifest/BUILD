@@ -10,6 +10,7 @@ cc_library(
     deps = [
         "//aot/compile:source_kind",
         "//aot/passes",
+        "//aot/prototype",
         "//base",
         "//bundle",
         "//kernels",

@@ -1,15 +1,11 @@
 #include "aot/manifest/arguments.h"
 
-#include <ctype.h>
 #include <math.h>
 #include <string.h>
 
+#include "aot/manifest/declarations.h"
 #include "aot/manifest/launch.h"
 #include "aot/manifest/tensor_maps.h"
-#include "base/round.h"
-
-// As CUDA 13 declares CUtensorMap.
-enum { TENSOR_MAP_ALIGNMENT = 128 };
 
 static Status write_float(const Lowering *lowering, Type type, const Expression *expression,
                           uint8_t *to) {
@@ -56,43 +52,11 @@ Status value_encode(const Lowering *lowering, Type type, const Expression *expre
     return (is_float(type) ? write_float : write_integer)(lowering, type, expression, to);
 }
 
-// An argument as C lays it out. A struct is `length` of the step's arguments.
-typedef struct {
-    uint64_t size, alignment;
-    size_t length;
-} Layout;
-
-static Layout layout_of(const Argument *argument) {
-    if (argument->map) return (Layout){TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT, 1};
-    if (argument->use == USE_VALUE)
-        return (Layout){type_size(argument->type), type_size(argument->type), 1};
-    if (argument->use != USE_OPEN) return (Layout){sizeof(uint64_t), sizeof(uint64_t), 1};
-    Layout whole = {0, 1, 1};
-    while (argument[whole.length].use != USE_CLOSE) {
-        const Layout member = layout_of(&argument[whole.length]);
-        whole.size = round_up(whole.size, member.alignment) + member.size;
-        whole.length += member.length;
-        if (member.alignment > whole.alignment) whole.alignment = member.alignment;
-    }
-    return (Layout){round_up(whole.size, whole.alignment), whole.alignment, whole.length + 1};
-}
-
-static Status write_argument(const Lowering *lowering, const Argument *argument, uint32_t at,
-                             uint8_t *block, Launch *launch) {
+static Status write_leaf(const Lowering *lowering, const Argument *argument, uint32_t at,
+                         uint8_t *block, Launch *launch) {
     if (argument->use == USE_VALUE)
         return value_encode(lowering, argument->type, argument->value, block + at);
     if (argument->use == USE_NULL) return STATUS_OK;
-    if (argument->use == USE_OPEN) {
-        uint64_t offset = 0;
-        for (const Argument *member = argument + 1; member->use != USE_CLOSE;) {
-            const Layout layout = layout_of(member);
-            offset = round_up(offset, layout.alignment);
-            TRY(write_argument(lowering, member, at + (uint32_t)offset, block, launch));
-            offset += layout.size;
-            member += layout.length;
-        }
-        return STATUS_OK;
-    }
     Relocation relocation = {.at = at, .address = lowering_address(lowering, argument)};
     if (argument->map) {
         TRY(launch_needs_hopper(lowering, argument->place, "a tensor map"));
@@ -105,53 +69,11 @@ static Status write_argument(const Lowering *lowering, const Argument *argument,
     return STATUS_OK;
 }
 
-static char kind_of(const Argument *argument) {
-    if (argument->use == USE_VALUE)
-        return is_float(argument->type) ? PARAMETER_FLOAT : PARAMETER_INTEGER;
-    return argument->map || argument->use == USE_OPEN ? PARAMETER_OTHER : PARAMETER_POINTER;
-}
-
-static const char *kind_name(char kind) {
-    switch (kind) {
-    case PARAMETER_POINTER: return "a pointer";
-    case PARAMETER_FLOAT: return "a float";
-    case PARAMETER_INTEGER: return "an integer";
-    default: return "a struct";
-    }
-}
-
-static const char *argument_name(const Argument *argument) {
-    if (argument->map) return "tensor map";
-    if (argument->use == USE_VALUE) return type_names[argument->type];
-    if (argument->use == USE_NULL) return "null pointer";
-    return argument->use == USE_OPEN ? "struct" : "tensor's pointer";
-}
-
-static Status check_argument(const Lowering *lowering, const Step *step, const Argument *argument,
-                             size_t index) {
-    const char *kernel = lowering->manifest->kernels[step->kernel].name,
-               *kinds = lowering->kernels[step->kernel].parameter_kinds;
-    const uint64_t given = layout_of(argument).size;
-    const uint32_t taken = lowering->details[step->kernel].parameters[index].size;
-    if (given != taken)
-        return MISTAKE(argument->place, "argument %zu of '%s' is %u byte%s, and this %s is %zu",
-                       index + 1, kernel, taken, taken == 1 ? "" : "s", argument_name(argument),
-                       (size_t)given);
-    if (index < strlen(kinds) && kinds[index] != PARAMETER_OTHER &&
-        tolower(kinds[index]) != kind_of(argument))
-        return MISTAKE(argument->place, "argument %zu of '%s' is %s, and this is %s", index + 1,
-                       kernel, kind_name((char)tolower(kinds[index])),
-                       kind_name(kind_of(argument)));
-    return STATUS_OK;
-}
-
-// A capital letter is a promise in a Triton signature, which the machine code relies on.
-static Status check_promise(const Lowering *lowering, const Step *step, const Argument *argument,
-                            size_t index, const uint8_t *written) {
-    const char *kinds = lowering->kernels[step->kernel].parameter_kinds;
-    if (index >= strlen(kinds) || !isupper(kinds[index])) return STATUS_OK;
+// A Triton signature can promise multiples of 16, which the machine code then relies on.
+static Status check_promise(const Lowering *lowering, const Argument *argument, size_t index,
+                            const uint8_t *written) {
     uint64_t bits = written[0];
-    if (argument->use != USE_VALUE && argument->use != USE_NULL) {
+    if (is_tensor(argument)) {
         const Address address = lowering_address(lowering, argument);
         bits = address.offset;
         if (address.kind == ADDRESS_TENSOR)
@@ -166,21 +88,20 @@ static Status check_promise(const Lowering *lowering, const Step *step, const Ar
 
 Status arguments_lower(const Lowering *lowering, const Step *step, Launch *launch) {
     const CubinKernel *kernel = &lowering->details[step->kernel];
-    size_t count = 0;
-    for (size_t i = 0; i < step->argument_count; i += layout_of(&step->arguments[i]).length)
-        count++;
-    if (count != kernel->parameter_count)
-        return MISTAKE(step->place, "'%s' takes %zu argument%s, and this gives %zu",
-                       lowering->manifest->kernels[step->kernel].name, kernel->parameter_count,
-                       kernel->parameter_count == 1 ? "" : "s", count);
+    const Prototype *prototype = &lowering->kernels[step->kernel].prototype;
+    Leaf *leaves;
+    size_t count;
     uint8_t *block;
+    TRY(leaves_list(lowering->pool, step, &leaves, &count));
+    TRY(declarations_check(lowering, step, leaves, count));
     NEW(lowering->pool, block, kernel->argument_bytes);
     launch->arguments = (Bytes){block, kernel->argument_bytes};
-    const Argument *argument = step->arguments;
-    for (size_t i = 0; i < count; i++, argument += layout_of(argument).length) {
-        TRY(check_argument(lowering, step, argument, i));
-        TRY(write_argument(lowering, argument, kernel->parameters[i].offset, block, launch));
-        TRY(check_promise(lowering, step, argument, i, block + kernel->parameters[i].offset));
+    for (const Leaf *leaf = leaves; leaf < leaves + count; leaf++) {
+        const uint32_t at = kernel->parameters[leaf->parameter].offset + (uint32_t)leaf->offset;
+        TRY(write_leaf(lowering, leaf->argument, at, block, launch));
+        if (leaf->parameter < prototype->count &&
+            prototype->parameters[leaf->parameter].flags & DECLARED_16)
+            TRY(check_promise(lowering, leaf->argument, leaf->parameter, block + at));
     }
     return STATUS_OK;
 }

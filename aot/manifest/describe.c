@@ -64,6 +64,7 @@ static void write_arguments(Text *text, const Step *step) {
                     is_typed ? type_names[argument->type] : uses[argument->use]);
         write_optional(text, " ", argument->value);
         if (is_tensor(argument)) write_reference(text, argument->reference);
+        if (argument->is_cast) text_format(text, " cast %s", type_names[argument->type]);
         if (argument->map) text_format(text, " as %s", argument->map->name);
     }
     text_add(text, ")");

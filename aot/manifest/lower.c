@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "aot/manifest/collectives.h"
+#include "aot/manifest/declarations.h"
 #include "aot/manifest/globals.h"
 #include "aot/manifest/gradients.h"
 #include "aot/manifest/launch.h"
@@ -80,9 +81,10 @@ static Status lower_kernels(Lowering *lowering) {
                      cubin_kernel(lowering->pool, &lowering->cubins[compiled->module],
                                   compiled->symbol, &lowering->details[i])));
         // Triton's own last parameters stay null.
-        const char *unsaid = strchr(compiled->parameter_kinds, '0');
-        if (unsaid)
-            lowering->details[i].parameter_count = (size_t)(unsaid - compiled->parameter_kinds);
+        for (size_t p = compiled->prototype.count; p-- > 0;)
+            if (compiled->prototype.parameters[p].flags & DECLARED_HIDDEN &&
+                p < lowering->details[i].parameter_count)
+                lowering->details[i].parameter_count = p;
     }
     return STATUS_OK;
 }
@@ -95,6 +97,13 @@ Address lowering_address(const Lowering *lowering, const Argument *argument) {
         return (Address){ADDRESS_REGION, bucket->region, 0};
     const uint32_t size = type_size(lowering->plan->tensors[argument->tensor].type);
     return (Address){ADDRESS_TENSOR, (uint32_t)argument->tensor, argument->view.offset * size};
+}
+
+Type lowering_type(const Lowering *lowering, const Argument *argument) {
+    if (argument->is_cast) return argument->type;
+    const Address address = lowering_address(lowering, argument);
+    return address.kind == ADDRESS_TENSOR ? lowering->plan->tensors[address.index].type
+                                          : lowering->bucket->type;
 }
 
 static Status lower_matmul(const Lowering *lowering, const Step *step, Node *node, double *flops) {
@@ -163,6 +172,7 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
     TRY(lower_kernels(&lowering));
     for (size_t i = 0; i < program->tensor_count; i++)
         APPEND(pool, plan->tensors, plan->tensor_count, program->tensors[i]);
+    TRY(declarations_bind(&lowering));
     TRY(sync_place(pool, program, identity->fields, plan, &lowered->gradients));
     TRY(sync_check(&lowering, lowered->gradients));
     TRY(globals_lower(&lowering));

@@ -5,20 +5,13 @@
 #include "aot/manifest/unroll.h"
 #include "aot/passes/marks.h"
 #include "aot/passes/report.h"
-
-// What a kernel's source says of a parameter, which its machine code doesn't.
-enum {
-    PARAMETER_POINTER = 'p',
-    PARAMETER_INTEGER = 'i',
-    PARAMETER_FLOAT = 'f',
-    PARAMETER_OTHER = '?'
-};
+#include "aot/prototype/prototype.h"
 
 typedef struct {
     uint32_t module;
     const char *symbol;
-    const char *parameter_kinds; // a letter for each, or "" if they aren't known
-    uint32_t shared;             // the dynamic shared memory that its compiler chose
+    Prototype prototype;
+    uint32_t shared; // the dynamic shared memory that its compiler chose
 } CompiledKernel;
 
 // A kernel's entry and its options, with the values filled in.

@@ -27,5 +27,7 @@ typedef struct {
 } Lowering;
 
 Address lowering_address(const Lowering *lowering, const Argument *argument);
+// The type that a tensor is passed as: its own, or that of its cast.
+Type lowering_type(const Lowering *lowering, const Argument *argument);
 
 #endif

@@ -235,6 +235,29 @@ static Status unknown_start(Place place, const char *word) {
     return status;
 }
 
+// After `as` comes a tensor map or, if none has that name, a type to cast to.
+static Status read_as(const Manifest *manifest, Cursor *cursor, Argument *argument) {
+    const Place place = cursor_place(cursor);
+    const char *name;
+    TRY(cursor_name(cursor, "a type, or the name of a tensor map", &name));
+    argument->map = find(NAMED(manifest->tensor_maps, manifest->tensor_map_count), name);
+    if (argument->map) return STATUS_OK;
+    const int type = name_index(type_names, name);
+    argument->is_cast = type >= 0;
+    if (argument->is_cast) {
+        argument->type = (Type)type;
+        return STATUS_OK;
+    }
+    Suggestion suggestion = {.wanted = name};
+    for (size_t i = 0; i < manifest->tensor_map_count; i++)
+        suggestion_offer(&suggestion, manifest->tensor_maps[i].name);
+    for (const char *const *known = type_names; *known; known++)
+        suggestion_offer(&suggestion, *known);
+    const Status status = MISTAKE(place, "there is no tensor map or type '%s'", name);
+    suggestion_explain(&suggestion);
+    return status;
+}
+
 static Status read_argument(const Scope *scope, Cursor *cursor, int depth, Step *step) {
     Argument argument = {cursor_place(cursor), .use = USE_OPEN};
     const char *word;
@@ -255,8 +278,7 @@ static Status read_argument(const Scope *scope, Cursor *cursor, int depth, Step 
         if (use >= 0) {
             TRY(scope_read_tensor(scope, cursor, argument.place, (Use)use, step));
             if (step->kind != STEP_LAUNCH || !cursor_accept_word(cursor, "as")) return STATUS_OK;
-            return tensor_map_find(scope->manifest, cursor,
-                                   &step->arguments[step->argument_count - 1].map);
+            return read_as(scope->manifest, cursor, &step->arguments[step->argument_count - 1]);
         }
         if (name_index(value_types, word) < 0) return unknown_start(argument.place, word);
         argument.use = USE_VALUE;

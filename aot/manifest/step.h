@@ -4,6 +4,7 @@
 
 #include "aot/manifest/matmul.h"
 #include "aot/manifest/view.h"
+#include "aot/prototype/prototype.h"
 
 typedef struct Layer Layer;
 typedef struct Routine Routine;
@@ -48,16 +49,26 @@ typedef enum { USE_IN, USE_OUT, USE_INOUT, USE_VALUE, USE_NULL, USE_OPEN, USE_CL
 typedef struct {
     Place place;
     Use use;
-    Type type; // of a value
+    Type type;    // of a value, or what a tensor is cast to
+    bool is_cast; // as in `in x as f16`
     const Expression *value;
     const Reference *reference;
     const TensorMapSpec *map; // that the tensor is passed through, or NULL
     // Once it is unrolled.
     size_t tensor;
     View view;
+    // Once its kernel is compiled: the parameter or member that a tensor is passed for, or NULL.
+    const Declaration *declaration;
 } Argument;
 
 static inline bool is_tensor(const Argument *argument) { return argument->use <= USE_INOUT; }
+
+// Whether the step must be ordered as a writer of the tensor. `in` is believed only if the kernel
+// bears it out.
+static inline bool may_write(const Argument *argument) {
+    return argument->use != USE_IN ||
+           (argument->declaration && declaration_may_write(argument->declaration));
+}
 
 typedef struct {
     Place place;

@@ -242,7 +242,7 @@ static bool conflicts(const Step *step, const GraphSpec *hook) {
             for (size_t a = 0; a < step->argument_count; a++) {
                 const Argument *theirs = &step->arguments[a];
                 if (is_tensor(theirs) && theirs->tensor == ours->tensor &&
-                    (ours->use != USE_IN || theirs->use != USE_IN))
+                    (may_write(ours) || may_write(theirs)))
                     return true;
             }
         }

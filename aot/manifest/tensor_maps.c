@@ -38,17 +38,6 @@ Status tensor_maps_read(Pool *pool, const Item *mapping, Manifest *manifest) {
     return STATUS_OK;
 }
 
-Status tensor_map_find(const Manifest *manifest, Cursor *cursor, const TensorMapSpec **map) {
-    const Place place = cursor_place(cursor);
-    const char *name;
-    size_t index;
-    TRY(cursor_name(cursor, "the name of a tensor map", &name));
-    TRY(at_place(place, named_find(NAMED(manifest->tensor_maps, manifest->tensor_map_count),
-                                   "tensor map", name, &index)));
-    *map = &manifest->tensor_maps[index];
-    return STATUS_OK;
-}
-
 // CUtensorMapDataType's number. A type that it lacks moves as an unsigned one of its size.
 static uint32_t driver_type(uint32_t type) {
     switch (type) {

@@ -13,8 +13,6 @@ struct TensorMapSpec {
 };
 
 Status tensor_maps_read(Pool *pool, const Item *mapping, Manifest *manifest);
-// Reads the name of one.
-Status tensor_map_find(const Manifest *manifest, Cursor *cursor, const TensorMapSpec **map);
 // Adds the argument's map to the plan, as its last.
 Status tensor_map_lower(Pool *pool, const Argument *argument, Address address, const Field *fields,
                         Plan *plan);

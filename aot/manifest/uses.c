@@ -9,6 +9,10 @@ typedef struct UseSource {
     Access access;
 } UseSource;
 
+static bool is_declared_write(const UseSource *source) {
+    return source->argument ? source->argument->use != USE_IN : source->access.writes;
+}
+
 static Status add(Pool *pool, UseSource source, uint64_t first, uint64_t end, Uses *uses) {
     size_t count = uses->count;
     APPEND(pool, uses->sources, count, source);
@@ -18,7 +22,10 @@ static Status add(Pool *pool, UseSource source, uint64_t first, uint64_t end, Us
 
 static Status add_view(const Lowering *lowering, UseSource source, View view, Uses *uses) {
     Tensor *tensor = &lowering->plan->tensors[source.access.resource];
-    if (source.access.writes) tensor->flags |= TENSOR_WRITTEN;
+    const Declaration *declaration = source.argument ? source.argument->declaration : NULL;
+    // The flag limits what a trainer can bind, so a write that is only possible doesn't set it.
+    if (is_declared_write(&source) || (declaration && declaration->reach == REACH_WRITES))
+        tensor->flags |= TENSOR_WRITTEN;
     source.access.bytes = view_count(view) * type_size(tensor->type);
     return add(lowering->pool, source, view.offset, view_end(view), uses);
 }
@@ -32,10 +39,10 @@ static Status add_argument(const Lowering *lowering, UseSource source, Uses *use
     const Argument *argument = source.argument;
     const Address address = lowering_address(lowering, argument);
     source.access.resource = address.index;
-    source.access.writes = argument->use != USE_IN;
+    source.access.writes = may_write(argument);
     for (size_t i = 0; i < lowering->global_count; i++)
         if (lowering->globals[i].tensor == argument->tensor && lowering->globals[i].is_constant &&
-            source.access.writes && source.step->kind != STEP_COPY)
+            argument->use != USE_IN && source.step->kind != STEP_COPY)
             return MISTAKE(argument->place, "'%s' is __constant__, so only a copy can write it",
                            argument->reference->name);
     if (argument->tensor < TENSOR_WIRE) return add_view(lowering, source, argument->view, uses);
@@ -119,8 +126,9 @@ Status uses_finish(const Lowering *lowering, const Uses *uses, Accesses *whole, 
         const UseSource *source = &uses->sources[i];
         const Range range = uses->ranges[i];
         // A step's own writes don't count for its reads.
-        for (; noted < pieces->count && pieces->items[noted].node < source->access.node; noted++)
-            is_written[pieces->items[noted].resource] |= pieces->items[noted].writes;
+        for (; uses->sources[noted].access.node < source->access.node; noted++)
+            for (uint64_t p = uses->ranges[noted].first; p < uses->ranges[noted].end; p++)
+                is_written[p] |= is_declared_write(&uses->sources[noted]);
         TRY(check_written(plan, source, range, is_written));
         APPEND(pool, whole->items, whole->count, source->access);
         for (uint64_t p = range.first; p < range.end; p++)

@@ -11,8 +11,8 @@ from tests.gpu.ranks import run_ranks
 
 BUNDLES = os.path.abspath("tests/programs/bundles")
 SOURCE = """
-__global__ void one(float *) {}
-__global__ void two(float *, float *) {}
+__global__ void one(void *) {}
+__global__ void two(void *, void *) {}
 """
 MIB = 1 << 18  # floats
 

@@ -31,11 +31,11 @@ def test_an_a_variant_has_its_own_instructions(megaaot, tmp_path):
         ("static " + KERNEL, "k", "1kPf"),
         (f"namespace a::b {{ {KERNEL} }}", "a::b::k", "_ZN1a1b1kEPf"),
         (f"namespace {{ {KERNEL} }}", "k", "_GLOBAL__N_"),
-        (KERNEL + "__global__ void k(int *) {}", "_Z1kPi", "_Z1kPi"),
+        (KERNEL + "__global__ void k(void *) {}", "_Z1kPv", "_Z1kPv"),
         (
-            "template <class T, int N, bool B> __global__ void k(T *) {}",
+            "template <class T, int N, bool B> __global__ void k(float *) {}",
             "k<{type}, {n * 2}, {fast}>",
-            "_Z1kIjLi8ELb1EEvPT_",
+            "_Z1kIjLi8ELb1EEvPf",
         ),
     ],
 )
@@ -121,7 +121,7 @@ def test_toolkit_headers(megaaot, tmp_path):
             const auto i = cooperative_groups::this_thread_block().thread_rank();
             *y = Reduce(storage).Sum(i < n ? __half2float(x[i]) : 0.0f);
         }"""
-    manifest = small(tmp_path, source, arguments="in x, out y, i64 4", block=128)
+    manifest = small(tmp_path, source, arguments="in x as f16, out y as bf16, i64 4", block=128)
     (bundle,) = build_and_inspect(megaaot, manifest)
     assert bundle["kernels"][0]["static_shared"] > 0
 

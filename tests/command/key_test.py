@@ -11,12 +11,12 @@ from helpers import KERNEL, digests, edit, keys, small, use_scripted_nvrtc, writ
 GOLDEN_COMPILER = "nvrtc 13.0 4b2ee653c9eaa4d1ca9a2c1630448577"
 GOLDEN = {
     "regression": {
-        "revision": "1ea9aadea611eca669a83a7c5a83dd21",
-        "digests": ["2b4d2d14b444dbc45a6e7c97f54545f1", "b5200c8601d1f90c98b94a836a8f38d6"],
+        "revision": "45c6449a7180f9cf0a57a89a10708cea",
+        "digests": ["60bec5efa6ea23c434f04940a41bbc68", "4bd898339ce4bb4c98060d77660e0df0"],
     },
     "collectives": {
-        "revision": "5466d9c80320341eef0a3d25130a3017",
-        "digests": ["6e63a715488b49cb747e7209b5d51edc", "1fe5ace8f9d445ac6a5e0bb58eb54fe5"],
+        "revision": "ec694cdccb7fdce22d74247bf8bdd96e",
+        "digests": ["2767a262ee45e025671a2172480637c0", "236211309f74456764ca8368642f2638"],
     },
 }
 

@@ -48,6 +48,8 @@ FORWARD(nvrtcGetCUBIN, (program, cubin), nvrtcProgram program, char *cubin)
 FORWARD(nvrtcGetCUBINSize, (program, size), nvrtcProgram program, size_t *size)
 FORWARD(nvrtcGetLoweredName, (program, name, lowered), nvrtcProgram program, const char *name,
         const char **lowered)
+FORWARD(nvrtcGetPTX, (program, ptx), nvrtcProgram program, char *ptx)
+FORWARD(nvrtcGetPTXSize, (program, size), nvrtcProgram program, size_t *size)
 FORWARD(nvrtcGetProgramLog, (program, log), nvrtcProgram program, char *log)
 FORWARD(nvrtcGetProgramLogSize, (program, size), nvrtcProgram program, size_t *size)
 FORWARD(nvrtcVersion, (major, minor), int *major, int *minor)

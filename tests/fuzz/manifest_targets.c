@@ -47,7 +47,7 @@ static Status place_kernels(const Input *input, const Manifest *manifest, Batch 
         const Module *module = &plan->modules[kernel->module];
         UnitResult *result = &batch->tasks[i].result;
         NEW(pool, result->entries, 1);
-        result->entries[0] = (CompiledEntry){kernel->symbol, "", 0};
+        result->entries[0] = (CompiledEntry){.symbol = kernel->symbol};
         result->cubin = module->image;
         if (!digest_map_find(&modules, module->digest))
             TRY(digest_map_put(&modules, module->digest, assembly->module_count++));

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from cases import CASES, try_attention
-from trial import Trial
+from trial import Tensor, Trial
 
 
 def one_launch_of_each(trial):
@@ -30,7 +30,9 @@ def test_every_kernel_compiles_with_no_warning_and_no_variable(megaaot):
     trial = Trial(one_launch_of_each)
     # With no tensor in common, only a module's variables could order two launches.
     for launch in trial.launches:
-        launch.arguments = [a if isinstance(a, str) else trial.scratch(1) for a in launch.arguments]
+        launch.arguments = [
+            trial.given(a.type, a.value) if isinstance(a, Tensor) else a for a in launch.arguments
+        ]
     result = megaaot("build", trial.write_manifest(megaaot.directory), "--arch=sm_80,sm_90")
     assert "warning" not in result.stderr
     for arch in ("sm_80", "sm_90"):

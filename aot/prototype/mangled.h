@@ -1,0 +1,28 @@
+// What a mangled name tells of a kernel: its template's arguments, and its parameters' types.
+#ifndef AOT_PROTOTYPE_MANGLED_H
+#define AOT_PROTOTYPE_MANGLED_H
+
+#include "aot/prototype/prototype.h"
+
+typedef struct {
+    const char **items;
+    size_t count;
+} Spellings;
+
+// Of `void norm<768, float>(float const*, int)`: "norm", {"768", "float"}, {"float const*", "int"}.
+typedef struct {
+    const char *name; // NULL if the symbol can't be demangled
+    Spellings template_arguments, parameters;
+} Demangled;
+
+// A symbol that isn't mangled is its own name, with empty lists.
+Status demangle(Pool *pool, const char *symbol, Demangled *demangled);
+
+// Of a type such as `void (*)(float const*, int)`.
+Status spellings_of_parameters(Pool *pool, const char *type, Spellings *parameters);
+
+// From types as the demangler spells them. `is_whole` is false if one is a struct, or has a name
+// that isn't known, so that debug information could tell more.
+Status prototype_from_types(Pool *pool, Spellings types, Prototype *prototype, bool *is_whole);
+
+#endif

@@ -1,0 +1,20 @@
+// Finds in a kernel's PTX which of its pointers it reads through, and which it writes through.
+//
+// Each load and store marks the registers of its address, and the marks flow back through the
+// instructions that made those registers, to the parameters. The order of instructions is ignored,
+// so a mark may be needless and is never missing. A pointer that is stored or passed to a function
+// is lost from sight, and its reach stays unknown.
+#ifndef AOT_PROTOTYPE_PTX_REACH_H
+#define AOT_PROTOTYPE_PTX_REACH_H
+
+#include "aot/prototype/prototype.h"
+
+// Sets `reach` throughout the prototype. An empty one gets what else PTX tells: which values are
+// floats, and the type of a pointer whose loads and stores all have one. Text that can't be
+// followed leaves it as it is.
+Status prototype_add_ptx(Pool *pool, const char *ptx, const char *symbol, Prototype *prototype);
+
+// 0 if there is no such kernel.
+Status ptx_parameter_count(Pool *pool, const char *ptx, const char *symbol, size_t *count);
+
+#endif
