@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/launcher.h"
+#include "base/secret.h"
 
 static int open_log(const char *path) {
     return open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
@@ -38,7 +39,9 @@ static void write_attribute(Json *json, const Attribute *attribute) {
 }
 
 // `line` ends with a newline, which the callback doesn't get.
-static void deliver(const Events *events, const char *name, char *line, size_t size) {
+static void deliver(const Events *events, const char *name, char *line) {
+    secret_hide(line);
+    const size_t size = strlen(line);
     // One appending write for each line, so that processes can share a file.
     const int descriptor = events->path ? open_log(events->path) : -1;
     if (descriptor >= 0) {
@@ -67,8 +70,7 @@ void events_send(const Events *events, const char *name, const Attribute *attrib
     json_end_object(&json);
     json_end_object(&json);
     Bytes line;
-    if (text_to_bytes(&json.text, &line) == STATUS_OK)
-        deliver(events, name, json.text.data, line.size);
+    if (text_to_bytes(&json.text, &line) == STATUS_OK) deliver(events, name, json.text.data);
     pool_free(&pool);
     failure_restore(&saved);
 }
@@ -78,7 +80,7 @@ void events_pass_on(const Events *events, const char *name, const char *json) {
     failure_save(&saved, STATUS_INVALID);
     Pool pool = {0};
     char *line = pool_format(&pool, "%s\n", json);
-    if (events && line) deliver(events, name, line, strlen(line));
+    if (events && line) deliver(events, name, line);
     pool_free(&pool);
     failure_restore(&saved);
 }

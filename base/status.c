@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/secret.h"
+
 static _Thread_local char message[FAILURE_MESSAGE_MAX];
 static _Thread_local int message_errno;
 
@@ -12,6 +14,7 @@ static void append(char *to, const char *text) {
     const size_t used = strlen(to), length = strnlen(text, FAILURE_MESSAGE_MAX - 1 - used);
     memcpy(to + used, text, length);
     to[used + length] = '\0';
+    secret_hide(to);
 }
 
 static const char *cure(int error) {

@@ -8,8 +8,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-
-#define SECRET_KEY_PREFIX "megaaot-secret-key-"
+#include "base/secret.h"
 
 enum { KEY_BYTES = 32, KEY_FILE_BYTES_MAX = 1 << 20 };
 
@@ -84,13 +83,18 @@ static Status trust_file(Pool *pool, const char *path, Trust *trust) {
 static Status trust_item(Pool *pool, const char *item, Trust *trust) {
     PublicKey key;
     if (parse_key(item, PUBLIC_KEY_PREFIX, key.bytes)) return trust_add(pool, trust, key);
-    if (strstr(item, SECRET_KEY_PREFIX))
+    if (strstr(item, SECRET_KEY_PREFIX) && access(item, F_OK) != 0)
         return FAILURE(STATUS_INVALID, "it holds a secret key; give the public one");
     if (strncmp(item, PUBLIC_KEY_PREFIX, strlen(PUBLIC_KEY_PREFIX)) == 0 && access(item, F_OK) != 0)
         return FAILURE(STATUS_INVALID,
                        "'%s' is neither a file nor a key; a key is " PUBLIC_KEY_PREFIX
                        " and 64 hex digits, and ':' separates keys",
                        item);
+    if (secret_is_likely(item))
+        return FAILURE(
+            STATUS_INVALID,
+            "an item is neither a file nor a public key, and isn't shown in case it is a "
+            "secret; a public key is " PUBLIC_KEY_PREFIX " and 64 hex digits");
     return trust_file(pool, item, trust);
 }
 
@@ -173,9 +177,10 @@ Status signer_create(Pool *pool, const char *path, PublicKey *public_key) {
 
 Status signer_load(Pool *pool, const char *path, Signer *signer) {
     TRY(start_sodium());
-    if (strstr(path, SECRET_KEY_PREFIX) && !file_is_regular(path))
-        return FAILURE(STATUS_INVALID,
-                       "give the path of the secret key's file, not the key itself");
+    if (secret_is_likely(path))
+        return FAILURE(
+            STATUS_INVALID,
+            "there is no such file; give the path of the secret key's file, not the key itself");
     char *rest;
     TRY(read_key_file(pool, path, &rest));
     uint8_t seed[KEY_BYTES];
@@ -185,6 +190,10 @@ Status signer_load(Pool *pool, const char *path, Signer *signer) {
             "%s is not a secret key; use the file without .pub that `megaaot keygen` wrote", path);
     crypto_sign_seed_keypair(signer->public_key.bytes, signer->secret, seed);
     return STATUS_OK;
+}
+
+bool signer_has_signed(const Signer *signer, const Signature *signature) {
+    return memcmp(signer->public_key.bytes, signature->signer, KEY_BYTES) == 0;
 }
 
 void signer_sign(const Signer *signer, SignedThing thing, Bytes bytes, Signature *signature) {

@@ -36,6 +36,8 @@ bool signature_holds(const Signature *signature, SignedThing thing, Bytes bytes)
 // Writes the secret key to `path` and the public key to `path`.pub, and overwrites neither.
 Status signer_create(Pool *pool, const char *path, PublicKey *public_key);
 Status signer_load(Pool *pool, const char *path, Signer *signer);
+// Whether the signature names this signer. It is not checked.
+bool signer_has_signed(const Signer *signer, const Signature *signature);
 void signer_sign(const Signer *signer, SignedThing thing, Bytes bytes, Signature *signature);
 
 // "ed25519:" would collide with the separator of MEGAAOT_TRUSTED_KEYS.

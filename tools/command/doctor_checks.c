@@ -90,6 +90,11 @@ static Status check_settings(const Check *check, Pool *pool, Finding *finding) {
     TRY(settings_bytes(check->settings, SETTING_CACHE_SIZE, &bytes));
     TRY(check_choices(check->settings));
     TRY(trust_load(pool, check->settings, &trust));
+    const char *signing_key = settings_get(check->settings, SETTING_SIGNING_KEY);
+    if (signing_key && signer_load(pool, signing_key, &(Signer){0})) {
+        failure_prefix("MEGAAOT_SIGNING_KEY: ");
+        return STATUS_INVALID;
+    }
     TRY(launcher_place(&place));
     finding_say(finding, "rank %d of %d, with %zu trusted key%s", place.rank, place.size,
                 trust.count, plural(trust.count));

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/secret.h"
+#include "cache/signature.h"
 #include "tools/command/command.h"
 #include "tools/command/output.h"
 #include "tools/command/printable.h"
@@ -32,16 +34,35 @@ static void show(const char *name, const char *value, const char *source, void *
     json_end_object(json);
 }
 
-static void show_settings(const Settings *settings, Json *json) {
-    for (Setting setting = 0; setting < SETTING_COUNT; setting++)
-        show(setting_variable(setting), settings_get(settings, setting),
-             settings_source(settings, setting), json);
+// The output's guard hides a secret key as keygen writes it. In the settings that are about keys,
+// this also hides one in another form.
+static Status shown_value(Pool *pool, const Settings *settings, Setting setting,
+                          const char **value) {
+    *value = settings_get(settings, setting);
+    if (setting != SETTING_SIGNING_KEY && setting != SETTING_TRUSTED_KEYS) return STATUS_OK;
+    const char **items;
+    size_t count;
+    TRY(settings_list(pool, settings, setting, &items, &count));
+    for (size_t i = 0; i < count; i++)
+        if (strncmp(items[i], PUBLIC_KEY_PREFIX, strlen(PUBLIC_KEY_PREFIX)) != 0 &&
+            secret_is_likely(items[i]))
+            *value = SECRET_HIDDEN;
+    return STATUS_OK;
+}
+
+static Status show_settings(const Invocation *call, Json *json) {
+    for (Setting setting = 0; setting < SETTING_COUNT; setting++) {
+        const char *value;
+        TRY(shown_value(call->pool, &call->settings, setting, &value));
+        show(setting_variable(setting), value, settings_source(&call->settings, setting), json);
+    }
     for (size_t i = 0; i < LENGTH(python_settings); i++) {
         const char *name = python_settings[i][0], *value = getenv(name);
         const bool is_set = value && value[0];
         show(name, is_set ? value : python_settings[i][1], is_set ? "environment" : "default",
              json);
     }
+    return STATUS_OK;
 }
 
 static Status run(Invocation *call) {
@@ -50,14 +71,14 @@ static Status run(Invocation *call) {
                           : (Status)megaaot_apply_env_defaults(print_export, NULL);
     if (!call->json) {
         puts("Settings");
-        show_settings(&call->settings, NULL);
+        TRY(show_settings(call, NULL));
         puts("\nDefaults for graphs, as `eval \"$(megaaot env --export)\"` would leave them");
         return (Status)megaaot_apply_env_defaults(show, NULL);
     }
     Json json = {.text = {.pool = call->pool}};
     json_begin_object(&json, NULL);
     json_begin_array(&json, "settings");
-    show_settings(&call->settings, &json);
+    TRY(show_settings(call, &json));
     json_end_array(&json);
     json_begin_array(&json, "defaults");
     TRY((Status)megaaot_apply_env_defaults(show, &json));

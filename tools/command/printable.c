@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/secret.h"
 #include "base/unicode.h"
 
 typedef struct {
@@ -56,16 +57,26 @@ typedef struct {
     int error;
     char held[5]; // a character can arrive in two writes
     size_t held_size;
+    SecretFilter secrets;
 } Guard;
 
 static Guard output, messages;
+
+static void pass_on(Guard *guard, const char *data, size_t size) {
+    char shown[SECRET_DIGITS_MIN];
+    for (size_t i = 0; i < size; i++) {
+        const size_t count = secret_filter_put(&guard->secrets, data[i], shown);
+        for (size_t at = 0; at < count; at++) putc(shown[at], guard->raw);
+    }
+}
 
 static void release(Guard *guard) {
     guard->held[guard->held_size] = '\0';
     for (size_t at = 0; at < guard->held_size;) {
         const Character character = first_character(guard->held + at);
         const bool is_layout = guard->held[at] == '\n' || guard->held[at] == '\t';
-        fputs(is_layout ? guard->held + at : character.text, guard->raw);
+        const char *text = is_layout ? guard->held + at : character.text;
+        pass_on(guard, text, strlen(text));
         at += character.taken;
     }
     guard->held_size = 0;
@@ -110,7 +121,9 @@ void stream_write_raw(FILE *stream, Bytes bytes) {
     if (!guard->raw) guard->raw = stream;
     fflush(stream);
     release(guard);
-    fwrite(bytes.data, 1, bytes.size, guard->raw);
+    pass_on(guard, (const char *)bytes.data, bytes.size);
+    char rest[SECRET_DIGITS_MIN];
+    fwrite(rest, 1, secret_filter_end(&guard->secrets, rest), guard->raw);
     flush(guard);
 }
 

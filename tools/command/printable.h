@@ -8,8 +8,9 @@
 #include "base/text.h"
 
 // From now on this holds for all that is written to stdout and stderr, but for newlines and tabs.
+// Secret keys are hidden there too.
 Status streams_guard(void);
-// Writes to one of the two past its guard.
+// Writes to one of the two with nothing escaped. Secret keys are still hidden.
 void stream_write_raw(FILE *stream, Bytes bytes);
 // Flushes stdout, and fails if anything written to it was lost.
 Status streams_finish(void);
