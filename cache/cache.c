@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,6 +10,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "cache/collect.h"
+#include "cache/local_file.h"
 #include "cache/local_index.h"
 #include "cache/location.h"
 #include "cache/sealed.h"
@@ -37,7 +37,7 @@ Status cache_open(Pool *pool, const Settings *settings, Events *events, Cache *c
     TRY(read_shared_tiers(pool, settings, cache));
     TRY(trust_load(pool, settings, &cache->trust));
     const double start = clock_now();
-    TRY(location_choose(pool, settings, start + fmax(cache->timeout / 4, 1),
+    TRY(location_choose(pool, settings, start + fmax(cache->timeout / 4, 1), true,
                         &cache->local.directory, &cache->moved));
     NEED(cache->local.path = path_join(pool, cache->local.directory, "data.mdb"));
     if (cache->moved) {
@@ -142,7 +142,7 @@ static bool search_tier(Search *search, SharedTier *tier, double deadline) {
     if (!status && !only)
         status = cache_watch(tier, shared_programs(&directory, search->pool, &names, &name_count));
     if (status) return is_hit(search, status, query->keys[0]);
-    for (size_t i = 0; i < name_count * query->key_count && status != STATUS_ENVIRONMENT; i++) {
+    for (size_t i = 0; i < name_count * query->key_count; i++) {
         const char *name = names[i / query->key_count];
         const Digest key = query->keys[i % query->key_count];
         const char *path = shared_path(search->pool, tier->root, name, key);
@@ -150,13 +150,16 @@ static bool search_tier(Search *search, SharedTier *tier, double deadline) {
         status = cache_watch(tier, shared_get(&directory, search->pool, name, key,
                                               &search->cache->trust, &search->hit->entry));
         status = cache_accept(search->pool, query->judge, status, key, search->hit);
+        // One file's permissions say nothing of the next one's. Other faults are the mount's.
+        const bool gives_up = status == STATUS_ENVIRONMENT && failure_errno() != EACCES;
         if (is_hit(search, status, key)) return true;
+        if (gives_up) break;
     }
     return false;
 }
 
 static Status put_within_limit(Cache *cache, const Database *database, const Entry *entry) {
-    TRY(local_put(database, entry));
+    TRY(local_put_all(database, &cache->trust, entry, 1));
     if (database_size(database) > cache->local_limit && collect_overflow(cache, entry->key.digest))
         events_fault(cache->events, database->path);
     return STATUS_OK;
@@ -165,14 +168,13 @@ static Status put_within_limit(Cache *cache, const Database *database, const Ent
 // The ranks of a node miss together. This lets one of them read the shared tier while the others
 // wait for its copy. Returns -1 if there is no lock to be had, and then each reads for itself.
 static int take_copy_lock(const Search *search) {
-    const char *directory = search->cache->local.directory;
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/copying.%x", directory,
-             search->query->keys[0].bytes[0] % COPY_LOCKS);
+    const Database *database = &search->cache->local;
+    char name[16];
+    snprintf(name, sizeof name, "copying.%x", search->query->keys[0].bytes[0] % COPY_LOCKS);
     const int descriptor =
-        directory_create(directory) ? -1 : open(path, O_RDONLY | O_CREAT | O_CLOEXEC, 0666);
+        database_prepare(database) ? -1 : local_file_open(database->directory, name, O_RDONLY);
     if (descriptor >= 0 &&
-        lock_before(descriptor, LOCK_EX, share_of_time(search, 3), path) == STATUS_OK)
+        lock_before(descriptor, LOCK_EX, share_of_time(search, 3), name) == STATUS_OK)
         return descriptor;
     unlock_and_close(descriptor);
     return -1;
@@ -214,15 +216,12 @@ Status cache_find(Cache *cache, Pool *pool, const Query *query, Hit *hit) {
 }
 
 void cache_count(const Cache *cache, const Query *query, const Hit *hit) {
-    SavedFailure saved;
-    failure_save(&saved, STATUS_INVALID);
     if (hit)
         local_note(&cache->local,
                    hit->path == cache->local.path ? OUTCOME_LOCAL_HIT : OUTCOME_SHARED_HIT,
                    hit->entry.key.digest);
-    else if (!query->is_repeat && directory_create(cache->local.directory) == STATUS_OK)
+    else if (!query->is_repeat)
         local_note(&cache->local, OUTCOME_MISS, query->keys[0]);
-    failure_restore(&saved);
 }
 
 Status cache_index(Cache *cache, Pool *pool, size_t tier, const Query *query, size_t choice,
@@ -265,7 +264,7 @@ Status cache_find_local(Cache *cache, Pool *pool, Digest key, Hit *hit) {
 }
 
 Status cache_store_local(Cache *cache, Entry *entry) {
-    if (cache->signer && !signature_is_present(&entry->signature)) {
+    if (cache->signer && (cache->signs_anew || !signature_is_present(&entry->signature))) {
         // Signing the sealed form now lets the entry be pushed later without the key.
         Pool scratch = {0};
         Bytes file;
@@ -275,14 +274,15 @@ Status cache_store_local(Cache *cache, Entry *entry) {
     }
     const Database database = cache_local(cache);
     TRY(put_within_limit(cache, &database, entry));
-    if (entry->identity.name) local_note(&database, OUTCOME_STORED, entry->key.digest);
+    if (entry->identity.name && !cache->signs_anew)
+        local_note(&database, OUTCOME_STORED, entry->key.digest);
     return STATUS_OK;
 }
 
 static Status offer_shared(const Cache *cache, const Directory *directory, Pool *pool,
                            Nearest *nearest) {
     Listing listing = {0};
-    TRY(shared_list_program(directory, pool, nearest->wanted->name, &listing, NULL));
+    TRY(shared_list_program(directory, pool, nearest->wanted->name, &listing, NULL, NULL));
     Status status = STATUS_OK;
     for (size_t i = 0; i < listing.count && i < SHARED_SAMPLE && status != STATUS_ENVIRONMENT;
          i++) {
@@ -327,8 +327,7 @@ Status cache_lease_init(const Cache *cache, Pool *pool, const char *name, Digest
 }
 
 bool cache_lease_try(Cache *cache, Lease *lease) {
-    if (cache->shared_count ? cache->shared[0].hangs
-                            : directory_create(cache->local.directory) != STATUS_OK)
+    if (cache->shared_count ? cache->shared[0].hangs : database_prepare(&cache->local) != STATUS_OK)
         return true;
     const Directory directory = lease_directory(cache);
     lease->stopped = &cache->stopped_holder;

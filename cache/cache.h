@@ -24,6 +24,8 @@ typedef struct {
     size_t shared_count;
     Trust trust;
     const Signer *signer;
+    bool
+        signs_anew; // what is stored or published gets the signer's signature in place of any other
 } Cache;
 
 // All that it needs is in `pool`, so there is nothing to close.
@@ -80,7 +82,7 @@ Status cache_peek(const Cache *cache, Pool *pool, size_t tier, const char *name,
 
 // For a compiler's results, which stay on this machine. Finding gives STATUS_MISS for any fault.
 Status cache_find_local(Cache *cache, Pool *pool, Digest key, Hit *hit);
-// Signs the entry if there is a signer, and keeps the tier under its limit.
+// Signs the entry if there is a signer, and keeps the tier under its limit. See local_put_all.
 Status cache_store_local(Cache *cache, Entry *entry);
 
 // Offers stored bundles to explain a miss. Shared tiers are sampled, and only if `widely`.

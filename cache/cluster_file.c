@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "cache/entry.h"
+#include "cache/ownership.h"
 
 enum { NEW_ROOT_MODE = 02775 };
 
@@ -124,8 +125,10 @@ const char *cluster_hidden_name(Pool *pool, const char *path, const char *suffix
 // So only a fault that passes is a failure.
 static Status inherit(int descriptor, const char *path, const struct stat *root, mode_t mask) {
     const mode_t mode = root->st_mode | S_IRWXU | S_IRGRP | S_IXGRP;
+    const bool is_for_another = geteuid() == 0 && root->st_uid != 0;
     if ((fchown(descriptor, (uid_t)-1, root->st_gid) != 0 && error_passes(errno)) ||
-        (fchmod(descriptor, mode & mask) != 0 && error_passes(errno)))
+        (fchmod(descriptor, mode & mask) != 0 && error_passes(errno)) ||
+        (is_for_another && fchown(descriptor, root->st_uid, (gid_t)-1) != 0 && error_passes(errno)))
         return SYSTEM_FAILURE(errno, "cannot set the permissions of %s", path);
     return STATUS_OK;
 }
@@ -261,13 +264,19 @@ Status cluster_remove(Errand *errand) {
     return SYSTEM_FAILURE(errno, "cannot remove %s", errand->path);
 }
 
+Status cluster_check_ownership(Errand *errand) { return ownership_check_named(errand->path); }
+
 static double seconds_of(struct timespec time) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
 static ClusterFile file_of(const char *name, const struct stat *info) {
-    return (ClusterFile){name, (uint64_t)info->st_size, seconds_of(info->st_mtim),
-                         S_ISDIR(info->st_mode)};
+    return (ClusterFile){.name = name,
+                         .size = (uint64_t)info->st_size,
+                         .modified = seconds_of(info->st_mtim),
+                         .changed = seconds_of(info->st_ctim),
+                         .owner = info->st_uid,
+                         .is_directory = S_ISDIR(info->st_mode)};
 }
 
 Status cluster_describe(Errand *errand) {
@@ -297,6 +306,8 @@ Status cluster_list(Errand *errand) {
         struct stat info = {0};
         if (errand->flag || stat(path, &info) == 0)
             files[found++] = file_of(names[i], &info);
+        else if (errno == EACCES || errno == ELOOP || errno == ENOTDIR)
+            files[found++] = (ClusterFile){.name = names[i], .error = errno};
         else if (!is_absent(errno) && errno != ESTALE)
             return SYSTEM_FAILURE(errno, "cannot open %s", path);
     }

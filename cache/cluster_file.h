@@ -3,6 +3,8 @@
 #ifndef CACHE_CLUSTER_FILE_H
 #define CACHE_CLUSTER_FILE_H
 
+#include <sys/types.h>
+
 #include "cache/errand.h"
 
 // The endings of files that are not yet published, and of those that a collector has moved aside.
@@ -19,7 +21,8 @@ Status cluster_read_afresh(Errand *errand);
 
 // Writes `input` under a random name, syncs it, and links it to `path`. If something else is there,
 // that stays and is returned in `output`, and `flag` comes back false. Directories are made as
-// needed. Whatever the umask, all that is made gets the root's group and permissions.
+// needed. Whatever the umask, all that is made gets the root's group and permissions, and
+// what root makes gets its owner too.
 Status cluster_publish(Errand *errand);
 // The same, but it takes the place of what is there.
 Status cluster_replace(Errand *errand);
@@ -27,12 +30,17 @@ Status cluster_replace(Errand *errand);
 Status cluster_touch(Errand *errand);
 // An absent file is no failure.
 Status cluster_remove(Errand *errand);
+// Fails if the file is another program's database, which must be neither removed nor replaced.
+Status cluster_check_ownership(Errand *errand);
 
 typedef struct {
     const char *name;
     uint64_t size;
     double modified;
+    double changed; // when the filesystem last changed the file or its times, which can't be set
+    uid_t owner;
     bool is_directory;
+    int error; // in a listing, the errno of a file of which only the name could be had
 } ClusterFile;
 
 // `output` is an array of ClusterFile, in order of name. With `flag`, only the names are filled in.

@@ -6,7 +6,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/file.h"
+#include "cache/ownership.h"
 #include "cache/shared_index.h"
 
 // Each step gets a whole timeout, since a large tier takes many.
@@ -14,27 +16,42 @@ static Directory directory_of(const Cache *cache, const char *root) {
     return cache_directory(cache, root ? root : cache->local.directory);
 }
 
+static Status find_litter(const Cache *cache, Pool *pool, const char *path,
+                          Collection *collection) {
+    const Directory directory = directory_of(cache, collection->root);
+    return skipped_note(collection->skipped,
+                        shared_find_litter(&directory, pool, path, &collection->litter));
+}
+
 static Status list_shared(const Cache *cache, Pool *pool, Collection *collection) {
     Directory directory = directory_of(cache, collection->root);
     TRY(shared_programs(&directory, pool, &collection->programs, &collection->program_count));
-    TRY(shared_find_litter(&directory, pool,
-                           pool_format(pool, "%s/v%d", directory.root, FORMAT_VERSION),
-                           &collection->litter));
-    TRY(shared_find_litter(&directory, pool, directory.root, &collection->litter));
+    TRY(find_litter(cache, pool, pool_format(pool, "%s/v%d", directory.root, FORMAT_VERSION),
+                    collection));
+    TRY(find_litter(cache, pool, directory.root, collection));
+    size_t listed = 0;
     for (size_t i = 0; i < collection->program_count; i++) {
         directory = directory_of(cache, collection->root);
-        TRY(shared_list_program(&directory, pool, collection->programs[i], &collection->listing,
-                                &collection->litter));
+        const Status status =
+            shared_list_program(&directory, pool, collection->programs[i], &collection->listing,
+                                &collection->litter, collection->skipped);
+        if (!status) collection->programs[listed++] = collection->programs[i];
+        TRY(skipped_note(collection->skipped, status));
     }
+    collection->program_count = listed;
     return STATUS_OK;
 }
 
 static Status list_local(const Cache *cache, Pool *pool, Collection *collection) {
     const Database database = cache_local(cache);
-    const Directory directory = directory_of(cache, NULL);
+    const char *aside = pool_format(pool, "%s" DAMAGED_SUFFIX, database.path);
+    NEED(aside);
+    // This comes before the listing, so that a database which that sets aside stays for now. An
+    // earlier release may have given the name to another program's database.
+    if (file_is_regular(aside) && ownership_check_named(aside) == STATUS_OK)
+        APPEND(pool, collection->litter.paths, collection->litter.count, aside);
     TRY(local_list(&database, pool, &collection->listing));
-    return shared_find_litter(&directory, pool, pool_format(pool, "%s/leases", directory.root),
-                              &collection->litter);
+    return find_litter(cache, pool, pool_format(pool, "%s/leases", database.directory), collection);
 }
 
 static Status survey(const Cache *cache, Pool *pool, Limits limits, const Digest *also_kept,
@@ -42,15 +59,15 @@ static Status survey(const Cache *cache, Pool *pool, Limits limits, const Digest
     TRY(collection->root ? list_shared(cache, pool, collection)
                          : list_local(cache, pool, collection));
     const Directory directory = directory_of(cache, collection->root);
-    DigestMap pins;
-    TRY(pins_read(&directory, pool, &pins, &collection->litter));
-    if (also_kept) TRY(digest_map_put(&pins, *also_kept, 0));
-    return listing_choose(pool, &collection->listing, &pins, limits, &collection->kept_bytes);
+    Pinned pinned;
+    TRY(pins_read(&directory, pool, &pinned, &collection->litter, collection->skipped));
+    if (also_kept) TRY(digest_map_put(&pinned.keys, *also_kept, 0));
+    return listing_choose(pool, &collection->listing, &pinned, limits, &collection->kept_bytes);
 }
 
 Status collect_survey(const Cache *cache, Pool *pool, const char *root, Limits limits,
-                      Collection *collection) {
-    *collection = (Collection){.root = root};
+                      Skipped *skipped, Collection *collection) {
+    *collection = (Collection){.root = root, .skipped = skipped};
     return survey(cache, pool, limits, NULL, collection);
 }
 
@@ -80,6 +97,7 @@ typedef struct {
     Pool *pool;
     const char *root;
     bool despite_pins;
+    Skipped *skipped;
 } Sweep;
 
 static Status run(const Sweep *sweep, ErrandWork *work, Errand *errand) {
@@ -96,7 +114,7 @@ static Status restore(const Sweep *sweep, const char *aside, const char *path) {
 static Status judge_again(const Sweep *sweep, const char *path, Listed *item) {
     Errand errand = {.path = path};
     const Status status = run(sweep, cluster_describe, &errand);
-    item->doomed = !status && ((const ClusterFile *)errand.output.data)->modified <= item->time;
+    item->doomed = !status && ((const ClusterFile *)errand.output.data)->modified == item->time;
     return status == STATUS_MISS ? STATUS_OK : status;
 }
 
@@ -110,8 +128,16 @@ static Status move_aside(const Sweep *sweep, Withdrawal *file) {
     NEED(file->path = shared_path(sweep->pool, sweep->root, file->item->name, file->item->key));
     TRY(judge_again(sweep, file->path, file->item));
     if (!file->item->doomed) return STATUS_OK;
+    TRY(run(sweep, cluster_check_ownership, &(Errand){.path = file->path}));
     NEED(file->aside = cluster_hidden_name(sweep->pool, file->path, WITHDRAWN_SUFFIX));
-    TRY(run(sweep, withdraw, &(Errand){.path = file->path, .input = bytes_of_string(file->aside)}));
+    const Status status =
+        run(sweep, withdraw, &(Errand){.path = file->path, .input = bytes_of_string(file->aside)});
+    // On a full disk even a longer name may not fit, and the file has to be deleted where it is.
+    if (status && (failure_errno() == ENOSPC || failure_errno() == EDQUOT)) {
+        file->aside = NULL;
+        return STATUS_OK;
+    }
+    TRY(status);
     TRY(judge_again(sweep, file->aside, file->item));
     if (file->item->doomed) return STATUS_OK;
     TRY(restore(sweep, file->aside, file->path));
@@ -119,23 +145,35 @@ static Status move_aside(const Sweep *sweep, Withdrawal *file) {
     return STATUS_OK;
 }
 
+// Deletes the file if it is doomed, and otherwise puts it back if it is aside.
+static Status settle(const Sweep *sweep, const Withdrawal *file) {
+    if (!file->item->doomed)
+        return file->aside ? restore(sweep, file->aside, file->path) : STATUS_OK;
+    const Status status =
+        run(sweep, cluster_remove, &(Errand){.path = file->aside ? file->aside : file->path});
+    if (status) file->item->doomed = false;
+    return status;
+}
+
 // Deleting by name could take a file that was published or pinned a moment ago. So files are first
 // moved aside, where nothing more can happen to them, then judged again, and put back if need be.
 // What a failure leaves aside, the next collector puts back.
 static Status remove_batch(const Sweep *sweep, Withdrawal *batch, size_t count) {
     Status status = STATUS_OK;
-    for (size_t i = 0; i < count && !status; i++) status = move_aside(sweep, &batch[i]);
-    DigestMap pins = {0};
+    for (size_t i = 0; i < count && !status; i++) {
+        status = move_aside(sweep, &batch[i]);
+        if (status) batch[i].item->doomed = false;
+        status = skipped_note(sweep->skipped, status);
+    }
+    Pinned pinned = {0};
     const Directory directory = directory_of(sweep->cache, sweep->root);
-    if (!status && !sweep->despite_pins) status = pins_read(&directory, sweep->pool, &pins, NULL);
+    if (!status && !sweep->despite_pins)
+        status = pins_read(&directory, sweep->pool, &pinned, NULL, sweep->skipped);
     SavedFailure first;
     failure_save(&first, status);
     for (size_t i = 0; i < count && !(status && failure_errno() == ETIMEDOUT); i++) {
-        const Withdrawal *file = &batch[i];
-        if (first.status || digest_map_find(&pins, file->item->key)) file->item->doomed = false;
-        if (!file->aside) continue;
-        status = file->item->doomed ? run(sweep, cluster_remove, &(Errand){.path = file->aside})
-                                    : restore(sweep, file->aside, file->path);
+        if (first.status || listed_is_pinned(batch[i].item, &pinned)) batch[i].item->doomed = false;
+        status = skipped_note(sweep->skipped, settle(sweep, &batch[i]));
         if (!first.status) failure_save(&first, status);
     }
     return failure_restore(&first);
@@ -151,7 +189,7 @@ static Status remove_shared(const Cache *cache, bool despite_pins, Collection *c
                 batch[count++] = (Withdrawal){.item = &listing->items[next]};
         if (count == 0) break;
         Pool pool = {0};
-        const Sweep sweep = {cache, &pool, collection->root, despite_pins};
+        const Sweep sweep = {cache, &pool, collection->root, despite_pins, collection->skipped};
         const Status status = remove_batch(&sweep, batch, count);
         pool_free(&pool);
         TRY(status);
@@ -184,55 +222,77 @@ static Status sweep_indexes(const Cache *cache, Pool *pool, const Collection *co
             TRY(digest_map_put(&kept, key, 0));
     for (size_t i = 0; i < collection->program_count; i++)
         TRY(shared_index_sweep(directory_of(cache, collection->root), cache->timeout, pool,
-                               collection->programs[i], &kept));
+                               collection->programs[i], &kept, collection->skipped));
+    return STATUS_OK;
+}
+
+// A file whose times are all in the future would never grow old, so its age starts now.
+static Status correct_dates(const Sweep *sweep, const Listing *listing) {
+    const double now = clock_wall();
+    for (size_t i = 0; i < listing->count; i++) {
+        const Listed *item = &listing->items[i];
+        if (item->doomed || !time_is_in_future(fmin(item->time, item->changed), now)) continue;
+        const char *path = shared_path(sweep->pool, sweep->root, item->name, item->key);
+        const Status status = run(sweep, cluster_touch, &(Errand){.path = path});
+        if (status != STATUS_MISS) TRY(skipped_note(sweep->skipped, status));
+    }
     return STATUS_OK;
 }
 
 static Status remove_local(const Cache *cache, Pool *pool, Collection *collection) {
-    Database database = cache_local(cache);
+    const Database database = cache_local(cache);
     const uint64_t size = database_size(&database);
-    bool any = false;
-    for (size_t i = 0; i < collection->listing.count; i++)
-        any |= collection->listing.items[i].doomed;
-    // Copying the file is worth it only if that frees something.
-    if (size == 0 ||
-        (!any && size <= collection->kept_bytes + collection->kept_bytes / 4 + (64 << 10)))
-        return STATUS_OK;
-    TRY(local_remove(&database, pool, &collection->listing));
-    database = cache_local(cache);
-    return database_compact(&database);
+    const char *copy = pool_format(pool, "%s" COPY_SUFFIX, database.path);
+    NEED(copy);
+    // Copying the file is worth it only if that frees something or corrects a date. It also
+    // replaces the copy that a dead collector left.
+    bool is_needed = size > collection->kept_bytes + collection->kept_bytes / 4 + (64 << 10) ||
+                     file_is_regular(copy);
+    const double now = clock_wall();
+    for (size_t i = 0; i < collection->listing.count; i++) {
+        const Listed *item = &collection->listing.items[i];
+        is_needed |= item->doomed || time_is_in_future(item->time, now);
+    }
+    return is_needed ? local_remove(&database, pool, &collection->listing) : STATUS_OK;
 }
 
 Status collect_remove(const Cache *cache, Pool *pool, bool despite_pins, Collection *collection) {
-    const Sweep sweep = {.cache = cache, .pool = pool, .root = collection->root};
-    // A leftover that can't be removed is reported, but mustn't keep the tier from shrinking.
-    SavedFailure first = {0};
-    for (size_t i = 0; i < collection->litter.count; i++) {
-        const Status status = remove_litter(&sweep, collection->litter.paths[i]);
-        if (status && failure_errno() == ETIMEDOUT) return status;
-        if (!first.status) failure_save(&first, status);
+    const Sweep sweep = {cache, pool, collection->root, despite_pins, collection->skipped};
+    Litter *litter = &collection->litter;
+    Litter removed = {0};
+    for (size_t i = 0; i < litter->count; i++) {
+        const Status status = remove_litter(&sweep, litter->paths[i]);
+        if (!status) APPEND(pool, removed.paths, removed.count, litter->paths[i]);
+        TRY(skipped_note(sweep.skipped, status));
     }
-    TRY(collection->root ? remove_shared(cache, despite_pins, collection)
-                         : remove_local(cache, pool, collection));
-    TRY(sweep_indexes(cache, pool, collection));
-    return failure_restore(&first);
+    if (collection->root) {
+        TRY(remove_shared(cache, despite_pins, collection));
+        TRY(correct_dates(&sweep, &collection->listing));
+        TRY(sweep_indexes(cache, pool, collection));
+    } else {
+        TRY(remove_local(cache, pool, collection));
+    }
+    *litter = removed;
+    return STATUS_OK;
 }
 
 Status collect_overflow(const Cache *cache, Digest newest) {
     Pool pool = {0};
-    Collection collection = {0};
+    Skipped skipped = {.pool = &pool};
+    Collection collection = {.skipped = &skipped};
     // Going well under the limit keeps the next stores from each paying for a collection.
     Status status =
         survey(cache, &pool, (Limits){.max_size = cache->local_limit / 4 * 3, .max_age = INFINITY},
                &newest, &collection);
     if (!status) status = collect_remove(cache, &pool, false, &collection);
+    if (!status) status = skipped_result(&skipped);
     pool_free(&pool);
     return status;
 }
 
 Status collect_pin(const Cache *cache, Pool *pool, const char *root, PinSet set, int64_t *expires) {
     // Left to the pin, a new local directory would get a shared one's permissions.
-    if (!root) TRY(directory_create(cache->local.directory));
+    if (!root) TRY(database_prepare(&cache->local));
     const Directory directory = directory_of(cache, root);
     TRY(pins_add(&directory, pool, set, expires));
     // A collector that is at work sees a file's time before it moves it, and the pin only after.

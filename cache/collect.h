@@ -12,14 +12,16 @@ typedef struct {
     uint64_t kept_bytes;
     const char **programs; // a shared tier's directories
     size_t program_count;
+    Skipped *skipped;
 } Collection;
 
-// Lists the tier, and marks what is pinned and what the limits would remove.
+// Lists the tier, and marks what is pinned and what the limits would remove. What this or
+// collect_remove can't read or remove goes to `skipped`; if that is NULL, it is a failure.
 Status collect_survey(const Cache *cache, Pool *pool, const char *root, Limits limits,
-                      Collection *collection);
+                      Skipped *skipped, Collection *collection);
 // Removes the litter and the doomed entries, except those that have been used, published or (unless
-// `despite_pins`) pinned since the survey. Afterwards only what was removed is marked as doomed.
-// What is gone leaves the tier's index.
+// `despite_pins`) pinned since the survey. Afterwards only what was removed is marked as doomed,
+// or listed as litter. What is gone leaves the tier's index.
 Status collect_remove(const Cache *cache, Pool *pool, bool despite_pins, Collection *collection);
 
 // See pins_add. In a shared tier it also renews the age of the bundles.

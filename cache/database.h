@@ -4,11 +4,18 @@
 // readers, confuses containers that share a PID and needs a writable directory. So the database is
 // opened with MDB_NOLOCK for each transaction, inside a flock on its directory: shared to read,
 // exclusive to write. Nothing stays open between calls, and the kernel frees a dead holder's lock.
+//
+// LMDB also trusts its file, and crashes on a damaged one. So each page is checked in the same
+// transaction, before LMDB first reads it (pages.h).
 #ifndef CACHE_DATABASE_H
 #define CACHE_DATABASE_H
 
 #include "base/events.h"
 #include "cache/schema.h"
+
+// After the data file's name: one that was set aside, and a copy that is about to replace it.
+#define DAMAGED_SUFFIX ".damaged"
+#define COPY_SUFFIX ".compact"
 
 typedef struct {
     const char *directory;
@@ -17,20 +24,24 @@ typedef struct {
     double deadline;
 } Database;
 
-// May be run again, after a passing fault or when the map has to grow.
+// May be run again, after a passing fault, when the map has to grow, or on a fresh database.
 typedef Status Transaction(MDB_txn *txn, void *context);
 
 // A damaged file is set aside first, with an event, and another program's is refused. With no
 // database, reading is STATUS_MISS.
 Status database_read(const Database *database, Transaction *transaction, void *context);
 Status database_write(const Database *database, Transaction *transaction, void *context);
-// Reads single rows with no map, so damage that left the file's times alone can't kill either.
+// Writes, and gives the space of deleted rows back to the filesystem, even if that is full. With
+// no database it does nothing.
+Status database_rewrite(const Database *database, Transaction *transaction, void *context);
+// Reads single rows with no map and no LMDB, which is quicker.
 typedef Status Look(TreeReader *tree, void *context);
 Status database_look(const Database *database, Look *look, void *context);
-// Gives the space of deleted rows back to the filesystem.
-Status database_compact(const Database *database);
 // Checks every page now, and sets nothing aside.
 Status database_verify(const Database *database);
+// Comes before writing any other file in the directory. Makes it, and fails if it can't be written
+// or holds another program's database.
+Status database_prepare(const Database *database);
 
 uint64_t database_size(const Database *database);
 

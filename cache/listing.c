@@ -1,13 +1,33 @@
 #include "cache/listing.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
 
-static int most_wanted_first(const void *left, const void *right) {
+enum { CLOCK_DIFFERENCE_MAX = 15 * 60 };
+
+bool listed_is_pinned(const Listed *item, const Pinned *pinned) {
+    if (digest_map_find(&pinned->keys, item->key)) return true;
+    return item->name &&
+           (pinned->everything ||
+            digest_map_find(&pinned->programs, digest_of(bytes_of_string(item->name))));
+}
+
+bool time_is_in_future(double time, double now) { return time > now + CLOCK_DIFFERENCE_MAX; }
+
+static double age_of(const Listed *item, double now) {
+    const bool is_misdated = time_is_in_future(item->time, now);
+    return fmax(now - (is_misdated && item->changed ? item->changed : item->time), 0);
+}
+
+static int most_wanted_first(const void *left, const void *right, void *context) {
     const Listed *a = left, *b = right;
+    const double now = *(const double *)context;
     if (a->pinned != b->pinned) return a->pinned ? -1 : 1;
+    if (time_is_in_future(a->time, now) != time_is_in_future(b->time, now))
+        return a->time < b->time ? -1 : 1;
     if (a->time != b->time) return a->time > b->time ? -1 : 1;
     return memcmp(a->key.bytes, b->key.bytes, sizeof a->key);
 }
@@ -31,13 +51,14 @@ static Status added_cost(DigestMap *counted, const Listed *item, uint64_t *cost)
     return STATUS_OK;
 }
 
-Status listing_choose(Pool *pool, Listing *listing, const DigestMap *pins, Limits limits,
+Status listing_choose(Pool *pool, Listing *listing, const Pinned *pinned, Limits limits,
                       uint64_t *kept_bytes) {
     for (size_t i = 0; i < listing->count; i++)
-        listing->items[i].pinned = digest_map_find(pins, listing->items[i].key);
-    if (listing->count) qsort(listing->items, listing->count, sizeof(Listed), most_wanted_first);
+        listing->items[i].pinned = listed_is_pinned(&listing->items[i], pinned);
+    double now = clock_wall();
+    if (listing->count)
+        qsort_r(listing->items, listing->count, sizeof(Listed), most_wanted_first, &now);
     DigestMap counted = {.pool = pool};
-    const double now = clock_wall();
     bool full = false;
     *kept_bytes = 0;
     for (size_t i = 0; i < listing->count; i++) {
@@ -45,7 +66,7 @@ Status listing_choose(Pool *pool, Listing *listing, const DigestMap *pins, Limit
         uint64_t cost;
         TRY(added_cost(&counted, item, &cost));
         full |= *kept_bytes + cost > limits.max_size;
-        item->doomed = !item->pinned && (full || now - item->time > limits.max_age);
+        item->doomed = !item->pinned && (full || age_of(item, now) >= limits.max_age);
         if (!item->doomed) *kept_bytes += cost;
     }
     return STATUS_OK;

@@ -60,9 +60,8 @@ static Status get_entry(RowSource source, Pool *pool, Digest key, const Trust *t
     return schema_get(source, pool, key, trust, &signature, record_only, entry);
 }
 
-// For the transactions that fold the journal.
-static Status write_folding(Work *work, Transaction *transaction) {
-    const Status status = database_write(work->database, transaction, work);
+// Follows a transaction that folds the journal, and returns its `status`.
+static Status keep_journal(const Work *work, Status status) {
     if (status) usage_give_back(work->database->directory, &work->usage);
     return status;
 }
@@ -91,8 +90,42 @@ static Status fold(MDB_txn *txn, void *context) {
     return usage_fold(txn, &work->usage);
 }
 
-static Status put_entry(MDB_txn *txn, Pool *pool, const Entry *entry) {
+// Whether the key holds an entry that is whole, and whose signature is its signer's.
+static Status find_signed(MDB_txn *txn, Pool *pool, Digest key, Entry *held, bool *is_found) {
+    const RowSource source = {.txn = txn};
+    Signature signature;
+    Bytes *parts;
+    *is_found = false;
+    Status status = get_signature(source, pool, key, &signature);
+    if (!status && !signature_is_present(&signature)) return STATUS_OK;
+    if (!status) status = schema_get(source, pool, key, &anyone, &signature, false, held);
+    if (!status) status = entry_unpack(pool, held, &parts);
+    *is_found = !status && signature_holds(&signature, SIGNED_RECORD, held->record);
+    return status == STATUS_ENVIRONMENT ? status : STATUS_OK;
+}
+
+// Keeping a signed entry is no failure if it serves as well as the unsigned one would have. A
+// compiler's result that doesn't is only compiled again.
+static Status keep_signed(MDB_txn *txn, const Work *work, const Entry *held, const Entry *entry) {
+    const bool serves =
+        digest_equal(held->content, entry->content) &&
+        trust_check(work->trust, &held->signature, SIGNED_RECORD, held->record) == STATUS_OK;
+    if (serves || !entry->identity.name) return usage_touch(txn, held->key.digest, clock_wall());
+    return FAILURE(STATUS_CORRUPT,
+                   "%s in %s is signed by %s, and an unsigned bundle never replaces a signed one; "
+                   "use --sign, or another local cache",
+                   digest_hex(held->key.digest).text, work->database->path,
+                   public_key_text(held->signature.signer).text);
+}
+
+static Status put_entry(MDB_txn *txn, const Work *work, const Entry *entry) {
+    Pool *pool = work->pool;
     const Digest key = entry->key.digest;
+    Entry held;
+    bool would_unsign = false;
+    if (!signature_is_present(&entry->signature))
+        TRY(find_signed(txn, pool, key, &held, &would_unsign));
+    if (would_unsign) return keep_signed(txn, work, &held, entry);
     TRY(schema_put(txn, entry));
     TRY(put_signature(txn, key, &entry->signature));
     if (entry->identity.name)
@@ -104,32 +137,41 @@ static Status put_entry(MDB_txn *txn, Pool *pool, const Entry *entry) {
 static Status put(MDB_txn *txn, void *context) {
     const Work *work = context;
     TRY(fold(txn, context));
-    for (size_t i = 0; i < work->entry_count; i++)
-        TRY(put_entry(txn, work->pool, &work->entries[i]));
+    for (size_t i = 0; i < work->entry_count; i++) TRY(put_entry(txn, work, &work->entries[i]));
     return STATUS_OK;
 }
 
 Status local_put(const Database *database, const Entry *entry) {
-    return local_put_all(database, entry, 1);
+    return local_put_all(database, &anyone, entry, 1);
 }
 
-Status local_put_all(const Database *database, const Entry *entries, size_t count) {
+Status local_put_all(const Database *database, const Trust *trust, const Entry *entries,
+                     size_t count) {
     Pool pool = {0};
-    Work work = {.database = database, .pool = &pool, .entries = entries, .entry_count = count};
-    const Status status = write_folding(&work, put);
+    Work work = {.database = database,
+                 .pool = &pool,
+                 .trust = trust,
+                 .entries = entries,
+                 .entry_count = count};
+    const Status status = keep_journal(&work, database_write(database, put, &work));
     pool_free(&pool);
     return status;
 }
 
 void local_note(const Database *database, Outcome outcome, Digest key) {
-    if (!usage_note(database->directory, outcome, key)) return;
     SavedFailure saved;
     failure_save(&saved, STATUS_INVALID);
-    Pool pool = {0};
-    Database hurried = *database;
-    hurried.deadline = clock_now() + 0.01;
-    write_folding(&(Work){.database = &hurried, .pool = &pool}, fold);
-    pool_free(&pool);
+    // These outcomes come from the database itself, so the directory is known to be megaaot's.
+    const bool is_ready = outcome == OUTCOME_LOCAL_HIT || outcome == OUTCOME_COMPILE_HIT ||
+                          outcome == OUTCOME_STORED || database_prepare(database) == STATUS_OK;
+    if (is_ready && usage_note(database->directory, outcome, key)) {
+        Pool pool = {0};
+        Database hurried = *database;
+        hurried.deadline = clock_now() + 0.01;
+        Work work = {.database = &hurried, .pool = &pool};
+        keep_journal(&work, database_write(&hurried, fold, &work));
+        pool_free(&pool);
+    }
     failure_restore(&saved);
 }
 
@@ -164,6 +206,8 @@ static Status list(MDB_txn *txn, void *context) {
     Work *work = context;
     Listing *listing = work->listing;
     Row *rows;
+    // Whoever lists the tier should hear of damage anywhere in it.
+    TRY(row_check_all(txn));
     TRY(usage_read(work->pool, work->database->directory, false, &work->usage));
     size_t count;
     TRY(scan_kind(txn, work->pool, ROW_RECORD, &rows, &count));
@@ -224,9 +268,12 @@ static Status sweep(MDB_txn *txn, const Work *work) {
                           .pool = work->pool,
                           .listing = &kept,
                           .usage = work->usage}));
+    const double now = clock_wall();
     DigestMap needed = {.pool = work->pool};
     for (size_t i = 0; i < kept.count; i++) {
         const Entry *entry = kept.items[i].entry;
+        // An entry that is dated in the future would never grow old.
+        if (kept.items[i].time > now) TRY(usage_touch(txn, kept.items[i].key, now));
         TRY(digest_map_put(&needed, kept.items[i].key, 0));
         for (size_t p = 0; entry && p < entry->part_count; p++)
             TRY(digest_map_put(&needed, entry->parts[p].address, 0));
@@ -243,7 +290,7 @@ static Status remove_doomed(MDB_txn *txn, void *context) {
     Usage usage = work->usage;
     for (size_t i = 0; i < work->listing->count; i++) {
         Listed *item = &work->listing->items[i];
-        if (usage_last(txn, &usage, item->key) > item->time) item->doomed = false;
+        if (usage_last(txn, &usage, item->key) != item->time) item->doomed = false;
         if (!item->doomed) continue;
         TRY(row_delete(txn, row_of(ROW_RECORD, item->key)));
         usage.counts[OUTCOME_EVICTED] += item->name != NULL;
@@ -254,6 +301,6 @@ static Status remove_doomed(MDB_txn *txn, void *context) {
 
 Status local_remove(const Database *database, Pool *pool, Listing *listing) {
     if (database_size(database) == 0) return STATUS_OK;
-    return write_folding(&(Work){.database = database, .pool = pool, .listing = listing},
-                         remove_doomed);
+    Work work = {.database = database, .pool = pool, .listing = listing};
+    return keep_journal(&work, database_rewrite(database, remove_doomed, &work));
 }

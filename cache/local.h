@@ -9,10 +9,12 @@
 
 Status local_get(const Database *database, Pool *pool, Digest key, const Trust *trust,
                  Entry *entry);
-// Replaces whatever the key holds.
+// Replaces whatever the key holds, except that an unsigned entry never replaces a sound signed one.
+// That is STATUS_CORRUPT if the signed bundle has other contents.
 Status local_put(const Database *database, const Entry *entry);
-// The same for many, in one transaction.
-Status local_put_all(const Database *database, const Entry *entries, size_t count);
+// The same for many, in one transaction. It also fails if `trust` refuses the bundle that stays.
+Status local_put_all(const Database *database, const Trust *trust, const Entry *entries,
+                     size_t count);
 // Never fails: see usage.h.
 void local_note(const Database *database, Outcome outcome, Digest key);
 
@@ -22,7 +24,7 @@ Status local_offer(const Database *database, Pool *pool, const Trust *trust, Nea
 Status local_list(const Database *database, Pool *pool, Listing *listing);
 Status local_counters(const Database *database, Pool *pool, uint64_t totals[OUTCOME_COUNT]);
 // Deletes the doomed entries that haven't been used since they were listed, and every part that no
-// entry needs. An entry that is spared is no longer marked.
+// entry needs, and shrinks the file. An entry that is spared is no longer marked.
 Status local_remove(const Database *database, Pool *pool, Listing *listing);
 
 #endif

@@ -1,6 +1,7 @@
 #include "cache/location.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,16 +70,26 @@ static Status network_filesystem(Pool *pool, const char *path, double deadline, 
     return hangs ? STATUS_OK : status;
 }
 
+static bool may(const char *path, int mode) {
+    return faccessat(AT_FDCWD, path, mode, AT_EACCESS) == 0;
+}
+
+// A shared cache may be closed to outsiders, and its bundles are copied here.
+static bool close_to_others(const char *path, const struct stat *info) {
+    return !(info->st_mode & (S_IRWXG | S_IRWXO)) || chmod(path, info->st_mode & S_IRWXU) == 0;
+}
+
 // Anyone can write beside it, and what is in it runs on the GPU, so it must be this user's alone.
-static bool is_private(const char *path) {
+static bool is_private(const char *path, bool make) {
     struct stat info;
-    mkdir(path, 0700);
+    mkdir(path, S_IRWXU);
     return lstat(path, &info) == 0 && S_ISDIR(info.st_mode) && info.st_uid == geteuid() &&
-           !(info.st_mode & (S_IWGRP | S_IWOTH));
+           !(info.st_mode & (S_IWGRP | S_IWOTH)) && may(path, W_OK) &&
+           (!make || close_to_others(path, &info));
 }
 
 // TMPDIR is left out: schedulers give each job its own, and a cache has to outlast the job.
-static Status choose_local_disk(Pool *pool, const char **directory) {
+static Status choose_local_disk(Pool *pool, bool make, const char **directory) {
     static const char *const parents[] = {"/var/tmp", "/tmp", "/dev/shm"};
     for (size_t i = 0; i < LENGTH(parents); i++) {
         Errand errand = {.path = parents[i]};
@@ -86,40 +97,75 @@ static Status choose_local_disk(Pool *pool, const char **directory) {
         pool_free(&errand.pool);
         TRY(status);
         NEED(*directory = pool_format(pool, "%s/megaaot-%u", parents[i], geteuid()));
-        if (!errand.output.data && is_private(*directory)) return STATUS_OK;
+        if (!errand.output.data && is_private(*directory, make)) return STATUS_OK;
     }
     return FAILURE(
         STATUS_ENVIRONMENT,
         "there is no place for the local cache; set MEGAAOT_CACHE to a directory on local disk");
 }
 
-Status location_choose(Pool *pool, const Settings *settings, double deadline,
-                       const char **directory, const char **moved) {
-    const char *named = settings_get(settings, SETTING_CACHE), *xdg = getenv("XDG_CACHE_HOME"),
-               *home = getenv("HOME");
-    *moved = NULL;
-    if (named)
-        *directory = pool_string(pool, named);
-    else if (xdg && xdg[0] == '/')
-        *directory = path_join(pool, xdg, "megaaot");
-    else if (home && home[0] == '/')
-        *directory = path_join(pool, home, ".cache/megaaot");
-    else
-        return choose_local_disk(pool, directory);
-    NEED(*directory);
-    const char *network, *usual = *directory;
-    TRY(network_filesystem(pool, usual, deadline, &network));
+// Whether the nearest directory above `path` that exists can be written.
+static bool could_make(Pool *pool, const char *path) {
+    while (path && !may(path, F_OK) && errno == ENOENT && strcmp(path, "/") != 0)
+        path = path_directory(pool, path);
+    return path && file_is_directory(path) && may(path, W_OK | X_OK);
+}
+
+// Whether a default directory, which is on local disk, can serve this user.
+static bool can_use_default(Pool *pool, const char *path, bool make) {
+    struct stat info;
+    if (stat(path, &info) != 0) {
+        if (!make) return could_make(pool, path);
+        const char *parent = path_directory(pool, path);
+        if (parent && directory_create(parent) == STATUS_OK) mkdir(path, S_IRWXU);
+        if (stat(path, &info) != 0) return false;
+    }
+    const uid_t user = geteuid();
+    if (!S_ISDIR(info.st_mode) || (user != 0 && info.st_uid != user && info.st_uid != 0))
+        return false;
+    // A read-only cache, as in an image, still serves hits.
+    const char *database = path_join(pool, path, "data.mdb");
+    if (!may(path, W_OK | X_OK)) return database && may(database, R_OK);
+    // Root may tidy a user's cache. Some filesystems have no modes to set.
+    if (make && info.st_uid == user) close_to_others(path, &info);
+    return user == 0 || info.st_uid == user;
+}
+
+static Status check_named(Pool *pool, const char *named, double deadline) {
+    const char *network;
+    TRY(network_filesystem(pool, named, deadline, &network));
     if (!network) return STATUS_OK;
-    if (named)
-        return FAILURE(STATUS_ENVIRONMENT,
-                       "the local cache %s is on a network filesystem (%s), where a live database "
-                       "is unsafe; put it on local disk, and share bundles with --shared or "
-                       "MEGAAOT_SHARED",
-                       named, network);
-    TRY(choose_local_disk(pool, directory));
-    NEED(*moved = pool_format(pool,
-                              "%s is on a network filesystem (%s), so the local cache is %s; set "
-                              "MEGAAOT_CACHE to choose",
-                              usual, network, *directory));
-    return STATUS_OK;
+    return FAILURE(
+        STATUS_ENVIRONMENT,
+        "the local cache %s is on a network filesystem (%s), where a live database is "
+        "unsafe; put it on local disk, and share bundles with --shared or MEGAAOT_SHARED",
+        named, network);
+}
+
+Status location_choose(Pool *pool, const Settings *settings, double deadline, bool make,
+                       const char **directory, const char **moved) {
+    static const struct {
+        const char *variable, *below;
+    } defaults[] = {{"XDG_CACHE_HOME", "megaaot"}, {"HOME", ".cache/megaaot"}};
+    const char *named = settings_get(settings, SETTING_CACHE);
+    *moved = NULL;
+    if (named) {
+        NEED(*directory = pool_string(pool, named));
+        return check_named(pool, named, deadline);
+    }
+    for (size_t i = 0; i < LENGTH(defaults); i++) {
+        const char *parent = getenv(defaults[i].variable), *usual, *network;
+        if (!parent || parent[0] != '/') continue;
+        NEED(*directory = usual = path_join(pool, parent, defaults[i].below));
+        TRY(network_filesystem(pool, usual, deadline, &network));
+        if (!network && can_use_default(pool, usual, make)) return STATUS_OK;
+        if (!network) continue;
+        TRY(choose_local_disk(pool, make, directory));
+        NEED(*moved = pool_format(pool,
+                                  "%s is on a network filesystem (%s), so the local cache is %s; "
+                                  "set MEGAAOT_CACHE to choose",
+                                  usual, network, *directory));
+        return STATUS_OK;
+    }
+    return choose_local_disk(pool, make, directory);
 }

@@ -1,5 +1,5 @@
-// Whether a data.mdb is megaaot's. That is LMDB's name for every database, so one that is found in
-// the cache's directory may be somebody's data set.
+// Whether an LMDB file is megaaot's. data.mdb is LMDB's name for every database, so one that is
+// found in the cache's directory may be somebody's data set.
 #ifndef CACHE_OWNERSHIP_H
 #define CACHE_OWNERSHIP_H
 
@@ -10,8 +10,12 @@
 // The file that megaaot makes in a directory before it first writes there.
 #define GATE "gate"
 
-// Checks every page. Damage to megaaot's own file is STATUS_CORRUPT, and any other file is
-// STATUS_ENVIRONMENT. `directory` is a descriptor.
+// For the live database. Checks every page. Damage to megaaot's own file is STATUS_CORRUPT, and any
+// other file is STATUS_ENVIRONMENT with no errno. `directory` is a descriptor.
 Status ownership_check(int directory, const char *path, Bytes file);
+
+// For a file that has one of megaaot's own names, and is about to be removed or replaced. Fails
+// only if it is plainly another program's database, or can't be read. It may hang with the mount.
+Status ownership_check_named(const char *path);
 
 #endif

@@ -5,7 +5,16 @@
 
 #include "cache/page_layout.h"
 
+#define LMDB_MAGIC 0xbeefc0de
+
+// A leaf of the main tree whose check has been put off.
 typedef struct {
+    uint64_t number;
+    Bytes separator; // none of its keys is lower; empty for the first leaf
+    bool is_checked;
+} Leaf;
+
+typedef struct PageCheck {
     Bytes file;
     size_t page_size;
     Meta meta;
@@ -17,7 +26,16 @@ typedef struct {
     bool previous_is_separator;
     RowWitness *witness;
     void *context;
+    Leaf *leaves; // in order; NULL if each is checked as it is met
+    bool is_complete, is_damaged;
 } Walk;
+
+typedef struct {
+    NodeHeader header;
+    Bytes key;
+    uint64_t low_bits; // a leaf's size of value, or the low bits of a branch's page number
+    size_t at, end;    // in the page
+} Node;
 
 static uint64_t word_at(const uint8_t *at) {
     uint64_t word;
@@ -43,11 +61,17 @@ static bool take_written(Walk *walk, uint64_t first, uint64_t count) {
     return take(walk, first, count) && first + count <= walk->file.size / walk->page_size;
 }
 
-static const uint8_t *open_page(Walk *walk, uint64_t number, uint16_t flags, PageHeader *header) {
-    if (!take_written(walk, number, 1)) return NULL;
+// The page must lie within the file.
+static const uint8_t *open_page(const Walk *walk, uint64_t number, uint16_t flags,
+                                PageHeader *header) {
     const uint8_t *page = walk->file.data + number * walk->page_size;
     memcpy(header, page, sizeof *header);
     return header->number == number && header->flags == flags ? page : NULL;
+}
+
+static int compare_keys(Bytes a, Bytes b) {
+    const int order = memcmp(a.data, b.data, a.size < b.size ? a.size : b.size);
+    return order ? order : (int)a.size - (int)b.size;
 }
 
 static bool key_follows(Walk *walk, Bytes key, bool is_separator) {
@@ -62,11 +86,9 @@ static bool key_follows(Walk *walk, Bytes key, bool is_separator) {
         order = (word_at(key.data) > word_at(previous.data)) -
                 (word_at(key.data) < word_at(previous.data));
     } else if (previous.data) {
-        order =
-            memcmp(key.data, previous.data, key.size < previous.size ? key.size : previous.size);
-        if (order == 0) order = (int)key.size - (int)previous.size;
+        order = compare_keys(key, previous);
     }
-    const bool follows = order > 0 || (order == 0 && walk->previous_is_separator);
+    const bool follows = order > 0 || (order == 0 && walk->previous_is_separator && !is_separator);
     walk->previous_key = key;
     walk->previous_is_separator = is_separator;
     return follows;
@@ -83,105 +105,257 @@ static bool check_free_list(Walk *walk, Bytes list) {
     return true;
 }
 
-static bool check_value(Walk *walk, NodeHeader node, const uint8_t *data) {
-    Bytes value = {data, node.low | (size_t)node.high << 16};
-    if (node.flags == NODE_OVERFLOWS) {
+static bool check_value(Walk *walk, const Node *node) {
+    Bytes value = {node->key.data + node->key.size, node->low_bits};
+    if (node->header.flags == NODE_OVERFLOWS) {
         PageHeader header;
-        const uint8_t *page = open_page(walk, word_at(data), PAGE_OVERFLOW, &header);
+        const uint64_t number = word_at(value.data);
+        const uint8_t *page =
+            take_written(walk, number, 1) ? open_page(walk, number, PAGE_OVERFLOW, &header) : NULL;
         if (!page) return false;
         const uint64_t count = header.lower | (uint64_t)header.upper << 16;
         if (count * walk->page_size < sizeof header + value.size) return false;
-        if (count > 1 && !take_written(walk, header.number + 1, count - 1)) return false;
+        if (count > 1 && !take_written(walk, number + 1, count - 1)) return false;
         walk->counts.overflows += count;
         value.data = page + sizeof header;
-    } else if (node.flags) {
+    } else if (node->header.flags) {
         return false;
     }
     walk->counts.rows++;
     return !walk->in_free_tree || check_free_list(walk, value);
 }
 
-static bool show_row(const Walk *walk, NodeHeader node, Bytes key) {
-    const bool is_database = node.flags == NODE_DATABASE && node.low == sizeof(Tree) && !node.high;
-    return walk->in_free_tree || !walk->witness || walk->witness(key, is_database, walk->context);
+static bool show_row(const Walk *walk, const Node *node) {
+    const bool is_database = node->header.flags == NODE_DATABASE && node->low_bits == sizeof(Tree);
+    return walk->in_free_tree || !walk->witness ||
+           walk->witness(node->key, node->low_bits, is_database, walk->context);
+}
+
+// `slot` is the place in the page of the node's offset. Fails if the node leaves the page.
+static bool read_node(const Walk *walk, const uint8_t *page, size_t slot, bool leaf, Node *node) {
+    *node = (Node){.at = page[slot] | (size_t)page[slot + 1] << 8};
+    if (node->at % 2 || node->at + sizeof node->header > walk->page_size) return false;
+    memcpy(&node->header, page + node->at, sizeof node->header);
+    node->key = (Bytes){page + node->at + sizeof node->header, node->header.key_size};
+    node->low_bits = node->header.low | (uint64_t)node->header.high << 16;
+    size_t size = sizeof node->header + node->key.size;
+    if (leaf) size += node->header.flags == NODE_OVERFLOWS ? sizeof(uint64_t) : node->low_bits;
+    node->end = node->at + size + size % 2;
+    return node->key.size <= KEY_BYTES_MAX && node->end <= walk->page_size;
+}
+
+static void toggle(uint64_t *edges, size_t at) { edges[at / 128] ^= UINT64_C(1) << at / 2 % 64; }
+
+// The nodes must fill the end of the page exactly, since LMDB moves them about by their sizes. They
+// do if their sizes add up, and each one's edges meet a neighbour's.
+static bool is_well_formed(const Walk *walk, const uint8_t *page, PageHeader header) {
+    if (header.lower % 2 || header.upper % 2 || header.lower < sizeof header + 2 ||
+        header.lower > header.upper || header.upper > walk->page_size)
+        return false;
+    uint64_t edges[PAGE_BYTES_MAX / 128 + 1], unmatched = 0;
+    const size_t words = walk->page_size / 128 + 1;
+    memset(edges, 0, words * sizeof *edges);
+    toggle(edges, header.upper);
+    toggle(edges, walk->page_size);
+    size_t used = 0;
+    for (size_t slot = sizeof header; slot < header.lower; slot += 2) {
+        Node node;
+        if (!read_node(walk, page, slot, header.flags == PAGE_LEAF, &node)) return false;
+        toggle(edges, node.at);
+        toggle(edges, node.end);
+        used += node.end - node.at;
+    }
+    for (size_t i = 0; i < words; i++) unmatched |= edges[i];
+    return !unmatched && used == walk->page_size - header.upper;
+}
+
+static bool check_leaf(Walk *walk, uint64_t number) {
+    PageHeader header;
+    const uint8_t *page = open_page(walk, number, PAGE_LEAF, &header);
+    if (!page || !is_well_formed(walk, page, header)) return false;
+    for (size_t slot = sizeof header; slot < header.lower; slot += 2) {
+        Node node;
+        if (!read_node(walk, page, slot, true, &node) || !key_follows(walk, node.key, false) ||
+            !show_row(walk, &node) || !check_value(walk, &node))
+            return false;
+    }
+    return true;
+}
+
+static bool meet_leaf(Walk *walk, uint64_t number) {
+    const uint64_t index = walk->counts.leaves++;
+    if (walk->in_free_tree || !walk->leaves) return check_leaf(walk, number);
+    if (index >= walk->meta.main.counts.leaves) return false;
+    walk->leaves[index] = (Leaf){number, walk->previous_key, false};
+    return true;
 }
 
 static bool check_page(Walk *walk, uint64_t number, int depth) {
-    const bool leaf = depth == 1;
+    if (!take_written(walk, number, 1)) return false;
+    if (depth == 1) return meet_leaf(walk, number);
     PageHeader header;
-    const uint8_t *page = open_page(walk, number, leaf ? PAGE_LEAF : PAGE_BRANCH, &header);
-    if (!page || header.lower % 2 || header.lower > header.upper || header.upper > walk->page_size)
-        return false;
-    if (header.lower < sizeof header + (leaf || walk->in_free_tree ? 2 : 4)) return false;
-    *(leaf ? &walk->counts.leaves : &walk->counts.branches) += 1;
-    size_t used = 0;
+    const uint8_t *page = open_page(walk, number, PAGE_BRANCH, &header);
+    if (!page || !is_well_formed(walk, page, header)) return false;
+    if (!walk->in_free_tree && header.lower < sizeof header + 4) return false;
+    walk->counts.branches++;
     for (size_t slot = sizeof header; slot < header.lower; slot += 2) {
-        const size_t at = page[slot] | (size_t)page[slot + 1] << 8;
-        NodeHeader node;
-        if (at % 2 || at < header.upper || at + sizeof node > walk->page_size) return false;
-        memcpy(&node, page + at, sizeof node);
-        const Bytes key = {page + at + sizeof node, node.key_size};
-        const uint64_t low_bits = node.low | (uint64_t)node.high << 16;
-        size_t size = sizeof node + key.size;
-        if (leaf) size += node.flags == NODE_OVERFLOWS ? sizeof(uint64_t) : low_bits;
-        if (key.size > KEY_BYTES_MAX || at + size > walk->page_size) return false;
-        used += size + size % 2;
+        Node node;
+        if (!read_node(walk, page, slot, false, &node)) return false;
         // A branch's first key is never read.
-        if ((leaf || slot > sizeof header) && !key_follows(walk, key, !leaf)) return false;
-        if (leaf ? !show_row(walk, node, key) || !check_value(walk, node, key.data + key.size)
-                 : !check_page(walk, low_bits | (uint64_t)node.flags << 32, depth - 1))
+        if (slot > sizeof header && !key_follows(walk, node.key, true)) return false;
+        if (!check_page(walk, node.low_bits | (uint64_t)node.header.flags << 32, depth - 1))
             return false;
     }
-    return used == walk->page_size - header.upper;
+    return true;
 }
 
 static bool check_tree(Walk *walk, const Tree *tree) {
     walk->in_free_tree = tree == &walk->meta.free;
     walk->previous_key = (Bytes){0};
     walk->counts = (Counts){0};
-    const bool sound = tree->root == UINT64_MAX ? tree->depth == 0
-                                                : tree->depth >= 1 && tree->depth <= DEPTH_MAX &&
-                                                      check_page(walk, tree->root, tree->depth);
-    // Compacting works out where the root will be from the counts.
-    return sound && memcmp(&walk->counts, &tree->counts, sizeof(Counts)) == 0;
+    return tree->root == UINT64_MAX ? tree->depth == 0
+                                    : tree->depth >= 1 && tree->depth <= DEPTH_MAX &&
+                                          check_page(walk, tree->root, tree->depth);
+}
+
+static bool counts_match(const Walk *walk, const Tree *tree) {
+    return memcmp(&walk->counts, &tree->counts, sizeof(Counts)) == 0;
+}
+
+static bool is_page_size(uint32_t size) {
+    return size >= PAGE_BYTES_MIN && size <= PAGE_BYTES_MAX && !(size & (size - 1));
+}
+
+static bool copy_meta(Bytes file, size_t offset, Meta *meta) {
+    if (file.size < offset + sizeof *meta) return false;
+    memcpy(meta, file.data + offset, sizeof *meta);
+    return meta->header.flags == PAGE_META && meta->magic == LMDB_MAGIC;
+}
+
+static bool has_own_format(const Meta *meta) {
+    return meta->version == 1 && !meta->address && is_page_size(meta->free.page_size) &&
+           (meta->free.flags & ~NO_SUBDIRECTORY) == INTEGER_KEYS && meta->main.flags == 0;
 }
 
 static bool read_meta(Bytes file, size_t offset, Meta *meta) {
-    if (file.size < offset + sizeof *meta) return false;
-    memcpy(meta, file.data + offset, sizeof *meta);
-    const uint32_t size = meta->free.page_size;
-    return meta->header.flags == PAGE_META && meta->magic == 0xbeefc0de && meta->version == 1 &&
-           !meta->address && size >= PAGE_BYTES_MIN && size <= PAGE_BYTES_MAX &&
-           !(size & (size - 1)) && (meta->free.flags & ~NO_SUBDIRECTORY) == INTEGER_KEYS &&
-           meta->main.flags == 0 && meta->transaction < INT64_MAX;
+    return copy_meta(file, offset, meta) && has_own_format(meta) && meta->transaction < INT64_MAX;
 }
 
-Status pages_check(Bytes file) { return pages_survey(file, NULL, NULL); }
+static Status damaged(const Walk *walk) {
+    const bool is_whole = walk->meta.last_page < walk->file.size / walk->page_size;
+    return FAILURE(STATUS_CORRUPT, is_whole ? "its pages are damaged" : "it is cut short");
+}
 
-Status pages_survey(Bytes file, RowWitness *witness, void *context) {
+static Status start_walk(Pool *pool, Walk *walk) {
+    const Bytes file = walk->file;
     if (file.size == 0) return FAILURE(STATUS_CORRUPT, "it is empty");
     Meta metas[2];
     if (!read_meta(file, 0, &metas[0]) || !read_meta(file, metas[0].free.page_size, &metas[1]) ||
         metas[0].free.page_size != metas[1].free.page_size)
         return FAILURE(STATUS_CORRUPT, "it has no valid LMDB header");
     const size_t newest = metas[0].transaction < metas[1].transaction;
-    Walk walk = {.file = file,
-                 .page_size = metas[0].free.page_size,
-                 .meta = metas[newest],
-                 .witness = witness,
-                 .context = context};
-    const uint64_t last_page = walk.meta.last_page, transaction = walk.meta.transaction;
+    walk->page_size = metas[0].free.page_size;
+    walk->meta = metas[newest];
+    const uint64_t last_page = walk->meta.last_page, transaction = walk->meta.transaction;
     if (transaction % 2 != newest ||
         transaction - metas[!newest].transaction != (transaction > 0) || last_page < 1)
         return FAILURE(STATUS_CORRUPT, "it has no valid LMDB header");
-    const char *damage =
-        last_page < file.size / walk.page_size ? "its pages are damaged" : "it is cut short";
     // Even a free page takes a word of the file.
-    if (last_page > file.size / sizeof(uint64_t)) return FAILURE(STATUS_CORRUPT, "%s", damage);
-    Pool pool = {0};
-    NEW(&pool, walk.taken, last_page + 1);
-    const bool sound = check_tree(&walk, &walk.meta.main) && check_tree(&walk, &walk.meta.free) &&
-                       walk.taken_count == last_page - 1;
-    pool_free(&pool);
-    return sound ? STATUS_OK : FAILURE(STATUS_CORRUPT, "%s", damage);
+    if (last_page > file.size / sizeof(uint64_t)) return damaged(walk);
+    NEW(pool, walk->taken, last_page + 1);
+    return STATUS_OK;
 }
+
+Status pages_check(Bytes file) { return pages_survey(file, NULL, NULL); }
+
+Status pages_survey(Bytes file, RowWitness *witness, void *context) {
+    Pool pool = {0};
+    Walk walk = {.file = file, .witness = witness, .context = context};
+    const Meta *meta = &walk.meta;
+    Status status = start_walk(&pool, &walk);
+    if (!status && !(check_tree(&walk, &meta->main) && counts_match(&walk, &meta->main) &&
+                     check_tree(&walk, &meta->free) && counts_match(&walk, &meta->free) &&
+                     walk.taken_count == meta->last_page - 1))
+        status = damaged(&walk);
+    pool_free(&pool);
+    return status;
+}
+
+// What the first header says, or else the usual one.
+static size_t likely_page_size(Bytes file) {
+    Meta meta;
+    return copy_meta(file, 0, &meta) && is_page_size(meta.free.page_size) ? meta.free.page_size
+                                                                          : PAGE_BYTES_MIN;
+}
+
+void pages_glean(Bytes file, RowWitness *witness, void *context) {
+    const Walk walk = {
+        .file = file, .page_size = likely_page_size(file), .witness = witness, .context = context};
+    const size_t size = file.size < GLEANED_BYTES_MAX ? file.size : GLEANED_BYTES_MAX;
+    for (uint64_t number = 2; number < size / walk.page_size; number++) {
+        PageHeader header;
+        const uint8_t *page = open_page(&walk, number, PAGE_LEAF, &header);
+        if (!page || !is_well_formed(&walk, page, header)) continue;
+        for (size_t slot = sizeof header; slot < header.lower; slot += 2) {
+            Node node;
+            if (!read_node(&walk, page, slot, true, &node) || !show_row(&walk, &node)) return;
+        }
+    }
+}
+
+bool pages_have_other_format(Bytes file) {
+    Meta meta;
+    return (copy_meta(file, 0, &meta) && !has_own_format(&meta)) ||
+           (copy_meta(file, likely_page_size(file), &meta) && !has_own_format(&meta));
+}
+
+Status pages_begin(Pool *pool, Bytes file, PageCheck **check) {
+    Walk *walk;
+    NEW(pool, walk, 1);
+    walk->file = file;
+    TRY(start_walk(pool, walk));
+    const Meta *meta = &walk->meta;
+    const Counts *claimed = &meta->main.counts;
+    if (claimed->leaves > file.size / walk->page_size) return damaged(walk);
+    NEW(pool, walk->leaves, claimed->leaves + 1);
+    // The main tree goes last, so that the walk is left in it for the leaves.
+    const bool sound = check_tree(walk, &meta->free) && counts_match(walk, &meta->free) &&
+                       check_tree(walk, &meta->main) && walk->counts.leaves == claimed->leaves &&
+                       walk->counts.branches == claimed->branches &&
+                       meta->last_page - 1 - walk->taken_count == claimed->overflows;
+    if (!sound) return damaged(walk);
+    *check = walk;
+    return STATUS_OK;
+}
+
+static void check_leaves(Walk *walk, size_t first, size_t count) {
+    const size_t total = walk->counts.leaves;
+    for (size_t i = first; i < total && i - first < count && !walk->is_damaged; i++) {
+        Leaf *leaf = &walk->leaves[i];
+        if (leaf->is_checked) continue;
+        leaf->is_checked = true;
+        walk->previous_key = leaf->separator;
+        walk->previous_is_separator = true;
+        walk->is_damaged = !check_leaf(walk, leaf->number) ||
+                           (i + 1 < total && !key_follows(walk, leaf[1].separator, true));
+    }
+}
+
+Status pages_check_leaves(PageCheck *check, Bytes key, size_t count) {
+    size_t low = 0, high = check->counts.leaves;
+    while (high - low > 1) {
+        const size_t middle = (low + high) / 2;
+        *(compare_keys(check->leaves[middle].separator, key) <= 0 ? &low : &high) = middle;
+    }
+    check_leaves(check, low, count);
+    return check->is_damaged ? damaged(check) : STATUS_OK;
+}
+
+Status pages_check_rest(PageCheck *check) {
+    if (!check->is_complete) check_leaves(check, 0, SIZE_MAX);
+    check->is_complete = true;
+    check->is_damaged |= !counts_match(check, &check->meta.main);
+    return check->is_damaged ? damaged(check) : STATUS_OK;
+}
+
+bool pages_are_damaged(const PageCheck *check) { return check->is_damaged; }

@@ -1,9 +1,11 @@
 #include "cache/pins.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/file.h"
@@ -14,9 +16,12 @@
 // a live one.
 enum { EXPIRED_PIN_GRACE = 24 * 3600, HEX_LENGTH = sizeof(DigestHex) - 1 };
 
-// A file named PROGRAM.SET.EXPIRES.pin, where SET is the digest of what it holds.
+// A file named PROGRAM@USER.SET.EXPIRES.pin, where SET is the digest of what it holds. Earlier
+// releases left out @USER.
 typedef struct {
     const char *path;
+    Bytes program;
+    int64_t user; // -1 if the name has none
     DigestHex set;
     int64_t expires;
 } Pin;
@@ -29,7 +34,26 @@ static bool parse_name(const char *name, Pin *pin) {
     char *end;
     pin->expires = strtoll(dot + 1, &end, 10);
     memcpy(pin->set.text, dot - HEX_LENGTH, HEX_LENGTH);
+    const size_t before_set = (size_t)(dot - name) - HEX_LENGTH - 1;
+    const char *at = memchr(name, '@', before_set);
+    pin->program = (Bytes){(const uint8_t *)name, at ? (size_t)(at - name) : before_set};
+    pin->user = at ? strtoll(at + 1, NULL, 10) : -1;
     return end == suffix && digest_parse(pin->set.text, &(Digest){{0}});
+}
+
+// Seconds since the pin expired, which are negative while it holds.
+static double time_overdue(const Pin *pin) {
+    return pin->expires ? clock_wall() - (double)pin->expires : -1;
+}
+
+// A pin whose name has no user belongs to the file's owner.
+static Status is_own(const Directory *directory, Pool *pool, const Pin *pin, bool *own) {
+    *own = pin->user == geteuid();
+    if (pin->user >= 0) return STATUS_OK;
+    Errand errand = {.path = pin->path};
+    const Status status = directory_run(directory, pool, "read pin", cluster_describe, &errand);
+    *own = !status && ((const ClusterFile *)errand.output.data)->owner == geteuid();
+    return status == STATUS_MISS || (status && failure_errno() == EACCES) ? STATUS_OK : status;
 }
 
 static const char *folder_of(const Directory *directory, Pool *pool) {
@@ -75,26 +99,39 @@ Status pins_add(const Directory *directory, Pool *pool, PinSet set, int64_t *exp
     size_t count;
     TRY(describe(pool, set, &lines, &digest));
     TRY(list_pins(directory, pool, &digest, &pins, &count));
-    for (size_t i = 0; i < count; i++)
-        if (*expires && (pins[i].expires == 0 || pins[i].expires > *expires))
-            *expires = pins[i].expires;
-    const char *path = pool_format(pool, "%s/pins/%s.%s.%" PRId64 SUFFIX, directory->root, set.name,
-                                   digest.text, *expires);
+    for (size_t i = 0; i < count; i++) {
+        const Pin *pin = &pins[i];
+        bool own;
+        TRY(is_own(directory, pool, pin, &own));
+        if (own && *expires && (pin->expires == 0 || pin->expires > *expires))
+            *expires = pin->expires;
+    }
+    const char *path = pool_format(pool, "%s/pins/%s@%u.%s.%" PRId64 SUFFIX, directory->root,
+                                   set.name, geteuid(), digest.text, *expires);
     return directory_run(directory, pool, "pin", cluster_replace,
                          &(Errand){.path = path, .input = lines});
 }
 
-Status pins_remove(const Directory *directory, Pool *pool, PinSet set) {
+Status pins_remove(const Directory *directory, Pool *pool, PinSet set, const char **others) {
     Bytes lines;
     DigestHex digest;
     Pin *pins;
     size_t count;
     TRY(describe(pool, set, &lines, &digest));
     TRY(list_pins(directory, pool, &digest, &pins, &count));
-    for (size_t i = 0; i < count; i++)
-        TRY(directory_run(directory, pool, "unpin", cluster_remove,
-                          &(Errand){.path = pins[i].path}));
-    return count ? STATUS_OK : FAILURE(STATUS_MISS, "%s is not pinned", set.name);
+    bool any = false;
+    *others = NULL;
+    for (size_t i = 0; i < count; i++) {
+        bool own;
+        TRY(is_own(directory, pool, &pins[i], &own));
+        if (own)
+            TRY(directory_run(directory, pool, "unpin", cluster_remove,
+                              &(Errand){.path = pins[i].path}));
+        else if (time_overdue(&pins[i]) < 0)
+            *others = pins[i].path;
+        any |= own;
+    }
+    return any ? STATUS_OK : FAILURE(STATUS_MISS, "%s is not pinned", set.name);
 }
 
 static Status read_keys(const Directory *directory, Pool *pool, const Pin *pin, DigestMap *keys) {
@@ -115,17 +152,30 @@ static Status read_keys(const Directory *directory, Pool *pool, const Pin *pin, 
     return STATUS_OK;
 }
 
-Status pins_read(const Directory *directory, Pool *pool, DigestMap *keys, Litter *litter) {
-    *keys = (DigestMap){.pool = pool};
+Status pins_read(const Directory *directory, Pool *pool, Pinned *pinned, Litter *litter,
+                 Skipped *skipped) {
+    *pinned = (Pinned){.keys.pool = pool, .programs.pool = pool};
     Pin *pins;
     size_t count;
-    TRY(list_pins(directory, pool, NULL, &pins, &count));
-    for (size_t i = 0; i < count; i++) {
-        const double overdue = pins[i].expires ? clock_wall() - (double)pins[i].expires : -1;
-        if (overdue < 0) TRY(read_keys(directory, pool, &pins[i], keys));
-        if (litter && overdue > EXPIRED_PIN_GRACE)
-            APPEND(pool, litter->paths, litter->count, pins[i].path);
+    Status status = list_pins(directory, pool, NULL, &pins, &count);
+    if (status) {
+        pinned->everything = true;
+        failure_append("; until then, every bundle counts as pinned");
+        return skipped_note(skipped, status);
     }
-    return litter ? shared_find_litter(directory, pool, folder_of(directory, pool), litter)
-                  : STATUS_OK;
+    for (size_t i = 0; i < count; i++) {
+        const Pin *pin = &pins[i];
+        const double overdue = time_overdue(pin);
+        if (litter && overdue > EXPIRED_PIN_GRACE)
+            APPEND(pool, litter->paths, litter->count, pin->path);
+        status = overdue < 0 ? read_keys(directory, pool, pin, &pinned->keys) : STATUS_OK;
+        if (!status) continue;
+        failure_append("; until then, every bundle of %.*s counts as pinned",
+                       (int)pin->program.size, (const char *)pin->program.data);
+        TRY(skipped_note(skipped, status));
+        TRY(digest_map_put(&pinned->programs, digest_of(pin->program), 0));
+    }
+    if (!litter) return STATUS_OK;
+    return skipped_note(skipped,
+                        shared_find_litter(directory, pool, folder_of(directory, pool), litter));
 }

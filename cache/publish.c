@@ -34,7 +34,8 @@ static Status write_file(Publication *work, const Directory *directory, ErrandWo
 
 // Reads what the tier has. Renewing its age comes first, so that a collector either sees the new
 // age or has taken the file away before it is read.
-static Status look(Publication *work, const Directory *directory, const Trust *trust, Hit *theirs) {
+static Status look(Publication *work, const Directory *directory, const Trust *trust, Judge judge,
+                   Hit *theirs) {
     const Entry *entry = &work->ours->entry;
     const char *name = entry->identity.name;
     NEED(theirs->path = shared_path(work->pool, directory->root, name, entry->key.digest));
@@ -43,42 +44,77 @@ static Status look(Publication *work, const Directory *directory, const Trust *t
     if (!status)
         status = shared_get_afresh(directory, work->pool, name, entry->key.digest, trust,
                                    &theirs->entry);
-    return cache_accept(work->pool, work->judge, status, entry->key.digest, theirs);
+    return cache_accept(work->pool, judge, status, entry->key.digest, theirs);
 }
 
 static Status adopt(Publication *work, Hit *theirs) {
     const bool same = digest_equal(theirs->entry.content, work->ours->entry.content);
     *work->ours = *theirs;
-    return same ? STATUS_OK : cache_store_local(work->cache, &work->ours->entry);
+    const Status status = same ? STATUS_OK : cache_store_local(work->cache, &work->ours->entry);
+    // The local tier keeps a signed copy of its own, and lookups go on to the shared one.
+    if (status == STATUS_CORRUPT) events_fault(work->cache->events, work->cache->local.path);
+    return status == STATUS_CORRUPT ? STATUS_OK : status;
+}
+
+static Status replace(Publication *work, const Directory *directory) {
+    Errand errand;
+    return write_file(work, directory, cluster_replace, &errand);
+}
+
+// Follows a refusal of the file at `path`, and is STATUS_OK if that file may be replaced. A sound
+// one that only this machine refuses may be trusted by others. So only a signer replaces it if it
+// is signed, and only a signed one if it is not.
+static Status may_replace(Publication *work, const Directory *directory, const char *path) {
+    const Cache *cache = work->cache;
+    SavedFailure refusal;
+    failure_save(&refusal, STATUS_CORRUPT);
+    Hit theirs;
+    const Status status = look(work, directory, &(Trust){0}, (Judge){0}, &theirs);
+    if (status == STATUS_CORRUPT)
+        TRY(directory_run(directory, work->pool, "read", cluster_check_ownership,
+                          &(Errand){.path = path}));
+    else
+        TRY(status);
+    const Entry *entry = &theirs.entry;
+    const bool is_signed = !status && signature_is_present(&entry->signature) &&
+                           signature_holds(&entry->signature, SIGNED_RECORD, entry->record);
+    const bool lacks_trust = !status && trust_check(&cache->trust, &entry->signature, SIGNED_RECORD,
+                                                    entry->record) != STATUS_OK;
+    failure_restore(&refusal);
+    // A later directory is somebody else's, and keeps it in any case.
+    if (directory->root != cache->shared[0].root && (is_signed || lacks_trust)) return STATUS_MISS;
+    const bool is_kept =
+        is_signed || (lacks_trust && !signature_is_present(&work->ours->entry.signature));
+    if (cache->signer || !is_kept) return STATUS_OK;
+    failure_append("; %spublish with --sign to replace it",
+                   is_signed && lacks_trust ? "add that key to MEGAAOT_TRUSTED_KEYS, or " : "");
+    return STATUS_CORRUPT;
+}
+
+static bool needs_new_signature(const Cache *cache, const Entry *entry) {
+    return cache->signs_anew && !signer_has_signed(cache->signer, &entry->signature);
 }
 
 // STATUS_MISS if the tier has nothing under the key.
 static Status keep_or_mend(Publication *work, const Directory *directory) {
     const Cache *cache = work->cache;
     Hit theirs;
-    const Status status = look(work, directory, &cache->trust, &theirs);
-    if (status == STATUS_OK) return adopt(work, &theirs);
+    const Status status = look(work, directory, &cache->trust, work->judge, &theirs);
+    if (status == STATUS_OK && !needs_new_signature(cache, &theirs.entry))
+        return adopt(work, &theirs);
+    if (status == STATUS_OK)
+        return directory->root == cache->shared[0].root ? replace(work, directory) : STATUS_MISS;
     if (status != STATUS_CORRUPT) return status;
-    SavedFailure refusal;
-    failure_save(&refusal, status);
-    // A sound file that lacks only this machine's trust may have others'. Only a signed one
-    // replaces it.
-    const bool unsigned_ours =
-        !cache->signer && !signature_is_present(&work->ours->entry.signature);
-    // A later directory is somebody else's, and keeps it in any case.
-    const bool is_later = directory->root != cache->shared[0].root;
-    if (cache->trust.count && (unsigned_ours || is_later) &&
-        look(work, directory, &(Trust){0}, &theirs) == STATUS_OK) {
-        if (is_later) return STATUS_MISS;
-        failure_restore(&refusal);
-        failure_append("; publish with --sign to replace it");
-        return STATUS_CORRUPT;
-    }
-    failure_restore(&refusal);
+    SavedFailure kept;
+    failure_save(&kept, may_replace(work, directory, theirs.path));
+    // What has to stay may be a signed copy that another host has just mended the file with.
+    if (kept.status == STATUS_CORRUPT &&
+        look(work, directory, &cache->trust, work->judge, &theirs) == STATUS_OK)
+        return adopt(work, &theirs);
+    TRY(failure_restore(&kept));
     failure_append("; replacing it");
     events_fault(cache->events, theirs.path);
-    Errand errand;
-    return write_file(work, directory, cluster_replace, &errand);
+    return replace(work, directory);
 }
 
 static Status publish_first(Publication *work, const Directory *directory) {

@@ -3,9 +3,6 @@
 #include <errno.h>
 #include <string.h>
 
-// mdb_dbi_open gives this for the unnamed database, always.
-enum { MAIN_DATABASE = 1 };
-
 Row row_of(RowKind kind, Digest digest) {
     Row row = {{(uint8_t)kind}, 1 + sizeof digest};
     memcpy(row.bytes + 1, digest.bytes, sizeof digest);
@@ -43,6 +40,14 @@ Status lmdb_status(int result) {
     }
 }
 
+Status lmdb_open(const char *path, uint64_t map_size, unsigned flags, PageCheck *pages,
+                 MDB_env **env) {
+    TRY(lmdb_status(mdb_env_create(env)));
+    TRY(lmdb_status(mdb_env_set_mapsize(*env, map_size)));
+    TRY(lmdb_status(mdb_env_set_userctx(*env, pages)));
+    return lmdb_status(mdb_env_open(*env, path, flags | MDB_NOLOCK | MDB_NOSUBDIR, 0666));
+}
+
 Status lmdb_begin(MDB_env *env, unsigned flags, MDB_txn **txn) {
     TRY(lmdb_status(mdb_txn_begin(env, NULL, flags, txn)));
     // This sets up the comparison of keys, and can't fail for the unnamed database.
@@ -51,27 +56,47 @@ Status lmdb_begin(MDB_env *env, unsigned flags, MDB_txn **txn) {
     return STATUS_OK;
 }
 
+static PageCheck *pages_of(MDB_txn *txn) { return mdb_env_get_userctx(mdb_txn_env(txn)); }
+
+// Finding or storing a row takes LMDB to one leaf. A store may split that leaf, but moves no row to
+// another that the file had.
+static Status check_leaves(MDB_txn *txn, MDB_val key, size_t count) {
+    PageCheck *pages = pages_of(txn);
+    return pages ? pages_check_leaves(pages, (Bytes){key.mv_data, key.mv_size}, count) : STATUS_OK;
+}
+
+Status row_check_all(MDB_txn *txn) {
+    return pages_of(txn) ? pages_check_rest(pages_of(txn)) : STATUS_OK;
+}
+
 Status row_get(MDB_txn *txn, Row row, Bytes *value) {
     MDB_val found;
+    TRY(check_leaves(txn, (MDB_val){row.size, row.bytes}, 1));
     TRY(lmdb_status(mdb_get(txn, MAIN_DATABASE, &(MDB_val){row.size, row.bytes}, &found)));
     *value = (Bytes){found.mv_data, found.mv_size};
     return STATUS_OK;
 }
 
 Status row_put(MDB_txn *txn, Row row, Bytes value) {
+    TRY(check_leaves(txn, (MDB_val){row.size, row.bytes}, 1));
     return lmdb_status(mdb_put(txn, MAIN_DATABASE, &(MDB_val){row.size, row.bytes},
                                &(MDB_val){value.size, (void *)value.data}, 0));
 }
 
 Status row_delete(MDB_txn *txn, Row row) {
-    const int result = mdb_del(txn, MAIN_DATABASE, &(MDB_val){row.size, row.bytes}, NULL);
-    return result == MDB_NOTFOUND ? STATUS_OK : lmdb_status(result);
+    const Status status = row_get(txn, row, &(Bytes){0});
+    if (status) return status == STATUS_MISS ? STATUS_OK : status;
+    // Deleting merges leaves, and so can reach any of them.
+    TRY(row_check_all(txn));
+    return lmdb_status(mdb_del(txn, MAIN_DATABASE, &(MDB_val){row.size, row.bytes}, NULL));
 }
 
 static Status scan(MDB_cursor *cursor, Pool *pool, Row prefix, size_t limit, Row **rows,
                    size_t *count) {
     MDB_val key = {prefix.size, prefix.bytes}, value;
     for (size_t i = 0; i < limit; i++) {
+        // The next row is in this key's leaf, or in the one after it.
+        TRY(check_leaves(mdb_cursor_txn(cursor), key, 2));
         const int result = mdb_cursor_get(cursor, &key, &value, i ? MDB_NEXT : MDB_SET_RANGE);
         if (result == MDB_NOTFOUND) break;
         TRY(lmdb_status(result));

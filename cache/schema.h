@@ -4,8 +4,12 @@
 
 #include <lmdb.h>
 
+#include "cache/pages.h"
 #include "cache/signature.h"
 #include "cache/tree.h"
+
+// mdb_dbi_open gives this for the unnamed database, always.
+enum { MAIN_DATABASE = 1 };
 
 // The first byte of a row's key. All rows are in the unnamed database.
 typedef enum {
@@ -31,6 +35,10 @@ Digest row_digest(Row row);
 
 // Turns an LMDB result into a failure. Damage is STATUS_CORRUPT, and a full map has errno EFBIG.
 Status lmdb_status(int result);
+// Opens a file with no lock table. The functions below use `pages` to check each page before LMDB
+// reads it; it is NULL for a new file. Even after a failure, `env` must be closed if it is set.
+Status lmdb_open(const char *path, uint64_t map_size, unsigned flags, PageCheck *pages,
+                 MDB_env **env);
 Status lmdb_begin(MDB_env *env, unsigned flags, MDB_txn **txn);
 
 // An absent row is STATUS_MISS. The value lasts until the transaction writes or ends.
@@ -39,6 +47,8 @@ Status row_put(MDB_txn *txn, Row row, Bytes value);
 Status row_delete(MDB_txn *txn, Row row);
 // Appends up to `limit` rows that start with `prefix`.
 Status row_scan(MDB_txn *txn, Pool *pool, Row prefix, size_t limit, Row **rows, size_t *count);
+// Checks all the pages that haven't been yet. After that, LMDB may be called directly.
+Status row_check_all(MDB_txn *txn);
 
 // Where rows are read from: a transaction, or else a file.
 typedef struct {

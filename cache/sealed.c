@@ -30,13 +30,10 @@ static Status private_open(Private *copy, uint64_t map_size) {
     *copy = (Private){.descriptor = memfd_create("megaaot", MFD_CLOEXEC)};
     if (copy->descriptor < 0) return SYSTEM_FAILURE(errno, "cannot make a file in memory");
     snprintf(copy->path, sizeof copy->path, "/proc/self/fd/%d", copy->descriptor);
-    TRY(lmdb_status(mdb_env_create(&copy->env)));
-    TRY(lmdb_status(mdb_env_set_mapsize(copy->env, map_size)));
-    const int result =
-        mdb_env_open(copy->env, copy->path, MDB_NOSYNC | MDB_NOLOCK | MDB_NOSUBDIR, 0600);
-    if (result == ENOENT)
+    const Status status = lmdb_open(copy->path, map_size, MDB_NOSYNC, NULL, &copy->env);
+    if (status == STATUS_ENVIRONMENT && failure_errno() == ENOENT)
         return FAILURE(STATUS_ENVIRONMENT, "signing and publishing need /proc to be mounted");
-    TRY(lmdb_status(result));
+    TRY(status);
     return lmdb_begin(copy->env, 0, &copy->txn);
 }
 
@@ -82,6 +79,10 @@ Status sealed_write(Pool *pool, Entry *entry, const Signer *signer, Bytes *file)
            sizeof(Digest));
     *file = (Bytes){data, size};
     return STATUS_OK;
+}
+
+bool sealed_is_end(Bytes end) {
+    return end.size == SEALED_END_BYTES && memcmp(end.data, MAGIC, strlen(MAGIC)) == 0;
 }
 
 Status sealed_read(Pool *pool, Bytes file, Digest key, const Trust *trust, Entry *entry) {

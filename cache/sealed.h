@@ -10,4 +10,8 @@ Status sealed_write(Pool *pool, Entry *entry, const Signer *signer, Bytes *file)
 // Checks the checksum, the signature and the pages before any row is read.
 Status sealed_read(Pool *pool, Bytes file, Digest key, const Trust *trust, Entry *entry);
 
+// Whether a file's last bytes are those of a sealed one: the magic, and room for the checksum.
+enum { SEALED_END_BYTES = 24 };
+bool sealed_is_end(Bytes end);
+
 #endif

@@ -1,5 +1,6 @@
 #include "cache/shared.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -66,7 +67,8 @@ Status shared_programs(const Directory *directory, Pool *pool, const char ***nam
     *names = NULL;
     *count = 0;
     for (size_t i = 0; i < file_count; i++)
-        if (files[i].is_directory && program_name_check(files[i].name) == STATUS_OK)
+        if ((files[i].is_directory || files[i].error) &&
+            program_name_check(files[i].name) == STATUS_OK)
             APPEND(pool, *names, *count, files[i].name);
     return STATUS_OK;
 }
@@ -102,10 +104,12 @@ bool shared_is_withdrawn(const char *name, Digest *key) {
            strncmp(rest, ".mdb.", 5) == 0 && strlen(rest) == 5 + 16 + strlen(WITHDRAWN_SUFFIX);
 }
 
-// Only names that megaaot gives are ever removed.
+// Only names that megaaot gives are ever removed. A time far in the future counts as an old one,
+// or the file would stay for ever. If its writer lives after all, that only has to try again.
 static Status note_litter(Pool *pool, const char *path, const ClusterFile *file, Litter *litter) {
+    if (file->error) return STATUS_OK;
     const bool is_abandoned = (is_hidden(file->name, TEMPORARY_SUFFIX) || is_lease(file->name)) &&
-                              clock_wall() - file->modified >= LITTER_AGE;
+                              fabs(clock_wall() - file->modified) >= LITTER_AGE;
     if (!is_abandoned && !shared_is_withdrawn(file->name, &(Digest){{0}})) return STATUS_OK;
     NEED(path = path_join(pool, path, file->name));
     APPEND(pool, litter->paths, litter->count, path);
@@ -113,18 +117,26 @@ static Status note_litter(Pool *pool, const char *path, const ClusterFile *file,
 }
 
 Status shared_list_program(const Directory *directory, Pool *pool, const char *name,
-                           Listing *listing, Litter *litter) {
+                           Listing *listing, Litter *litter, Skipped *skipped) {
     const char *path = pool_format(pool, "%s/v%d/%s", directory->root, FORMAT_VERSION, name), *rest;
     const ClusterFile *files;
     size_t count;
     TRY(directory_files(directory, pool, path, !litter, &files, &count));
     for (size_t i = 0; i < count; i++) {
-        Listed item = {.name = name, .time = files[i].modified, .stored_bytes = files[i].size};
-        if (shared_split_key(files[i].name, &item.key, &rest) && strcmp(rest, ".mdb") == 0 &&
-            !files[i].is_directory)
+        const ClusterFile *file = &files[i];
+        Listed item = {.name = name,
+                       .time = file->modified,
+                       .changed = file->changed,
+                       .stored_bytes = file->size};
+        const bool is_bundle = shared_split_key(file->name, &item.key, &rest) &&
+                               strcmp(rest, ".mdb") == 0 && !file->is_directory;
+        if (is_bundle && file->error)
+            TRY(skipped_note(skipped,
+                             SYSTEM_FAILURE(file->error, "cannot open %s/%s", path, file->name)));
+        else if (is_bundle)
             APPEND(pool, listing->items, listing->count, item);
         else if (litter)
-            TRY(note_litter(pool, path, &files[i], litter));
+            TRY(note_litter(pool, path, file, litter));
     }
     return STATUS_OK;
 }

@@ -5,6 +5,7 @@
 #include "cache/cluster_file.h"
 #include "cache/listing.h"
 #include "cache/signature.h"
+#include "cache/skipped.h"
 
 // A directory that is reached through errands, and the patience for it.
 typedef struct {
@@ -30,6 +31,7 @@ Status shared_get(const Directory *directory, Pool *pool, const char *name, Dige
 Status shared_get_afresh(const Directory *directory, Pool *pool, const char *name, Digest key,
                          const Trust *trust, Entry *entry);
 
+// The names of the programs' directories, and of what may be one but can't be looked at.
 Status shared_programs(const Directory *directory, Pool *pool, const char ***names, size_t *count);
 // Appends one program's bundles. If `litter` is not NULL, it gets the paths of the temporary files
 // and leases that dead writers left, and of what collectors have moved aside; if it is NULL, only
@@ -39,7 +41,7 @@ typedef struct {
     size_t count;
 } Litter;
 Status shared_list_program(const Directory *directory, Pool *pool, const char *name,
-                           Listing *listing, Litter *litter);
+                           Listing *listing, Litter *litter, Skipped *skipped);
 // Appends what dead writers left in any directory.
 Status shared_find_litter(const Directory *directory, Pool *pool, const char *path, Litter *litter);
 // Whether a file's name starts with a key. `rest` is what follows it.

@@ -85,6 +85,7 @@ typedef struct {
     Pool *pool;
     const char *name;
     const DigestMap *kept;
+    Skipped *skipped;
 } Sweep;
 
 static const Directory *with_new_deadline(Sweep *sweep) {
@@ -117,7 +118,8 @@ static Status sweep_marker(Sweep *sweep, const char *parent, IndexItem item) {
 static Status sweep_litter(Sweep *sweep, const char *path) {
     Litter litter = {0};
     TRY(shared_find_litter(with_new_deadline(sweep), sweep->pool, path, &litter));
-    for (size_t i = 0; i < litter.count; i++) TRY(run(sweep, cluster_remove, litter.paths[i]));
+    for (size_t i = 0; i < litter.count; i++)
+        TRY(skipped_note(sweep->skipped, run(sweep, cluster_remove, litter.paths[i])));
     return STATUS_OK;
 }
 
@@ -127,7 +129,7 @@ static Status sweep_coarse_key(Sweep *sweep, const char *path) {
     TRY(list_markers(with_new_deadline(sweep), sweep->pool, path, true, &index));
     for (size_t i = 0; i < index.count; i++) {
         const bool is_kept = digest_map_find(sweep->kept, index.items[i].key);
-        if (!is_kept) TRY(sweep_marker(sweep, path, index.items[i]));
+        if (!is_kept) TRY(skipped_note(sweep->skipped, sweep_marker(sweep, path, index.items[i])));
         any_kept |= is_kept;
     }
     TRY(sweep_litter(sweep, path));
@@ -135,15 +137,17 @@ static Status sweep_coarse_key(Sweep *sweep, const char *path) {
 }
 
 Status shared_index_sweep(Directory directory, double timeout, Pool *pool, const char *name,
-                          const DigestMap *kept) {
-    Sweep sweep = {directory, timeout, pool, name, kept};
+                          const DigestMap *kept, Skipped *skipped) {
+    Sweep sweep = {directory, timeout, pool, name, kept, skipped};
     const char *path = index_path(pool, directory.root, name), *rest;
     const ClusterFile *files;
     size_t count;
-    TRY(list_files(with_new_deadline(&sweep), pool, path, false, &files, &count));
+    TRY(skipped_note(skipped,
+                     list_files(with_new_deadline(&sweep), pool, path, false, &files, &count)));
     for (size_t i = 0; i < count; i++)
         if (files[i].is_directory && shared_split_key(files[i].name, &(Digest){{0}}, &rest) &&
             !rest[0])
-            TRY(sweep_coarse_key(&sweep, path_join(pool, path, files[i].name)));
-    return count ? sweep_litter(&sweep, path) : STATUS_OK;
+            TRY(skipped_note(skipped,
+                             sweep_coarse_key(&sweep, path_join(pool, path, files[i].name))));
+    return count ? skipped_note(skipped, sweep_litter(&sweep, path)) : STATUS_OK;
 }

@@ -18,6 +18,6 @@ Status shared_index_add(const Directory *directory, Pool *pool, const Entry *ent
 // Removes the markers of one program's bundles that are gone, and what dead writers left among
 // them. `kept` has keys that are known to be there. Each step gets `timeout` seconds.
 Status shared_index_sweep(Directory directory, double timeout, Pool *pool, const char *name,
-                          const DigestMap *kept);
+                          const DigestMap *kept, Skipped *skipped);
 
 #endif

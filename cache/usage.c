@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "cache/local_file.h"
 #include "cache/retry.h"
 
 enum { JOURNAL_FOLD_BYTES = 256 << 10, JOURNAL_BYTES_MAX = 64 << 20 };
@@ -27,7 +28,8 @@ typedef struct {
 static int open_journal(const char *directory, int flags, int lock) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/uses", directory);
-    const int descriptor = open(path, flags | O_NONBLOCK | O_CLOEXEC, 0666);
+    const int descriptor = flags & O_APPEND ? local_file_open(directory, "uses", flags | O_NONBLOCK)
+                                            : open(path, flags | O_NONBLOCK | O_CLOEXEC);
     SavedFailure saved;
     if (descriptor < 0 || flock(descriptor, lock | LOCK_NB) == 0) return descriptor;
     failure_save(&saved, STATUS_INVALID);
@@ -38,7 +40,7 @@ static int open_journal(const char *directory, int flags, int lock) {
 
 // Returns the journal's size, or 0 if it can't be written.
 static off_t append(const char *directory, const void *lines, size_t size) {
-    const int descriptor = open_journal(directory, O_WRONLY | O_CREAT | O_APPEND, LOCK_SH);
+    const int descriptor = open_journal(directory, O_WRONLY | O_APPEND, LOCK_SH);
     if (descriptor < 0) return 0;
     const off_t end =
         write(descriptor, lines, size) == (ssize_t)size ? lseek(descriptor, 0, SEEK_CUR) : 0;
@@ -102,9 +104,11 @@ void usage_totals(MDB_txn *txn, const Usage *usage, uint64_t totals[OUTCOME_COUN
     for (int i = 0; i < OUTCOME_COUNT; i++) totals[i] += usage->counts[i];
 }
 
+// A stored time that is still to come was taken from a wrong clock, so any use replaces it.
 static double later_of(const Usage *usage, Digest key, uint64_t stored) {
     const size_t *noted = digest_map_find(&usage->times, key);
-    return (double)(noted && *noted > stored ? *noted : stored) / 1e6;
+    const bool is_replaced = noted && (*noted > stored || (double)stored > clock_wall() * 1e6);
+    return (double)(is_replaced ? *noted : stored) / 1e6;
 }
 
 double usage_last(MDB_txn *txn, const Usage *usage, Digest key) {

@@ -30,6 +30,11 @@ c_test(
 )
 
 c_test(
+    name = "secret_filter_test",
+    deps = ["//base"],
+)
+
+c_test(
     name = "sealed_test",
     deps = [":fixture"],
 )
@@ -41,4 +46,11 @@ python_test(
     data = ["//tests/fake:libcuda.so.1"],
 )
 
+python_test(name = "secrets_test")
+
 python_test(name = "signing_test")
+
+python_test(
+    name = "silent_damage_test",
+    data = ["//tests/fake:libcuda.so.1"],
+)

@@ -158,8 +158,6 @@ TEST_F(Damage, SeededDamageNeverKillsAndNeverGivesAWrongByte) {
         }
         ASSERT_OK(store(ENTRIES + 1));
         ASSERT_OK(remove([](Digest key) { return key.bytes[1] % 2; }));
-        const Database database = cache_local(&cache);
-        ASSERT_OK(database_compact(&database));
         ASSERT_OK(store(0));
         ASSERT_OK(find(0));
         ASSERT_OK(verify());
@@ -171,14 +169,10 @@ TEST_F(Damage, SeededDamageNeverKillsAndNeverGivesAWrongByte) {
 }
 
 // As a failing disk would do it: the gate's stamp still says that the file is sound.
-TEST_F(Damage, SilentDamageNeverKillsALookup) {
-    const std::string sound = used_database();
-    std::vector<Parts> expected(ENTRIES);
-    for (int id = 0; id < ENTRIES; id++) expected[id] = parts_of(id);
-    for (int seed = 0; seed < 500; seed++) {
-        Random random{static_cast<uint64_t>(seed)};
-        std::string file = sound;
-        spoil(file, seed % 10, random);
+class SilentDamage : public Damage {
+protected:
+    void install(const std::string &file) {
+        std::string gate = read_file(path("cache/gate"));
         struct stat info = {};
         ASSERT_EQ(stat(write("cache/data.mdb", file).c_str(), &info), 0);
         const int64_t stamp[] = {static_cast<int64_t>(info.st_ino),
@@ -186,17 +180,90 @@ TEST_F(Damage, SilentDamageNeverKillsALookup) {
                                  info.st_mtim.tv_sec,
                                  info.st_mtim.tv_nsec,
                                  info.st_ctim.tv_sec,
-                                 info.st_ctim.tv_nsec,
-                                 1};
-        write("cache/gate", {reinterpret_cast<const char *>(stamp), sizeof stamp});
+                                 info.st_ctim.tv_nsec};
+        write("cache/gate",
+              gate.replace(0, sizeof stamp, reinterpret_cast<const char *>(stamp), sizeof stamp));
         unlink(path("cache/uses").c_str());
-        for (int id = 0; id < ENTRIES; id++) {
-            const Status status = find(id, expected[id]);
-            ASSERT_TRUE(status == STATUS_OK || status == STATUS_MISS || status == STATUS_CORRUPT)
-                << seed << failure_message();
+    }
+
+    void explain_miss() {
+        Pool scratch = {};
+        const Entry entry = pack(&scratch, -1, {"plan"});
+        Nearest nearest = {};
+        nearest.wanted = &entry.identity;
+        cache_offer(&cache, &scratch, true, &nearest);
+        pool_free(&scratch);
+    }
+
+    // Each of these is the first to meet the damage in its turn.
+    void meet_damage(int way) {
+        switch (way) {
+        case 0: explain_miss(); break;
+        case 1: ASSERT_OK(store(ENTRIES)); break;
+        case 2:
+            for (int id = 0; id < ENTRIES; id += 7) ASSERT_OK(store(id));
+            break;
+        case 3: ASSERT_OK(remove([](Digest key) { return key.bytes[1] % 4 == 0; })); break;
+        case 4: counter(OUTCOME_MISS); break;
+        default: break; // the lookups that follow
         }
     }
-    EXPECT_GT(event_count("aot_cache_fault", "starts afresh"), 100U);
+};
+
+// DAMAGE_ROUNDS in the environment sets the number of seeds.
+TEST_F(SilentDamage, NeverKillsAndNeverGivesAWrongByte) {
+    const int ways = 6, kinds = 7;
+    const char *asked = getenv("DAMAGE_ROUNDS");
+    const int rounds = asked ? std::stoi(asked) : 10 * kinds;
+    const std::string sound = used_database();
+    std::vector<Parts> expected(ENTRIES);
+    for (int id = 0; id < ENTRIES; id++) expected[id] = parts_of(id);
+    for (int seed = 0; seed < rounds; seed++) {
+        SCOPED_TRACE(seed);
+        Random random{static_cast<uint64_t>(seed)};
+        std::string file = sound;
+        spoil(file, 2 + seed % kinds, random);
+        ASSERT_EQ(file.size(), sound.size());
+        for (int way = 0; way < ways; way++) {
+            install(file);
+            ASSERT_NO_FATAL_FAILURE(meet_damage(way));
+            for (int id = 0; id < ENTRIES; id++) {
+                const Status status = find(id, expected[id]);
+                ASSERT_TRUE(status == STATUS_OK || status == STATUS_MISS ||
+                            status == STATUS_CORRUPT)
+                    << failure_message();
+            }
+        }
+    }
+    EXPECT_GT(event_count("aot_cache_fault", "starts afresh"), static_cast<size_t>(rounds));
+}
+
+// So that the time of a store doesn't grow with the cache. It also shows that `install` is silent.
+TEST_F(SilentDamage, AStoreChecksOnlyTheLeavesThatItUsesAndAListingChecksAll) {
+    for (int id = 0; id < 300; id++) ASSERT_OK(store(id, {noise(id, 1500)}));
+    ASSERT_OK(compact());
+    std::string file = read_file(cache.local.path);
+    const size_t value = file.find(noise(7, 1500));
+    ASSERT_NE(value, std::string::npos);
+    install(file.replace(value / PAGE * PAGE, PAGE, PAGE, '\0'));
+    ASSERT_OK(store(1000, {"plan"}));
+    EXPECT_OK(find(8, {noise(8, 1500)}));
+    EXPECT_TRUE(log.empty());
+    ASSERT_OK(compact());
+    EXPECT_EQ(event_count("aot_cache_fault", "starts afresh"), 1U);
+}
+
+// The sizes still add up and the keys are in order, but moving these nodes would spoil the page.
+TEST_F(Damage, NodesThatOverlapAreRefused) {
+    ASSERT_OK(store(1, {"plan"}));
+    ASSERT_OK(compact());
+    std::string file = read_file(cache.local.path);
+    ASSERT_OK(pages_check(bytes_of(file)));
+    uint16_t nodes[2];
+    std::memcpy(nodes, &file[2 * PAGE + 16], sizeof nodes);
+    file[2 * PAGE + nodes[0]] = static_cast<char>(file[2 * PAGE + nodes[0]] - 2);
+    file[2 * PAGE + nodes[1]] = static_cast<char>(file[2 * PAGE + nodes[1]] + 2);
+    EXPECT_EQ(pages_check(bytes_of(file)), STATUS_CORRUPT);
 }
 
 // All but the address of the page, its padding, and the size of the map, which is set at opening.
@@ -230,9 +297,19 @@ static Status find_some(TreeReader *tree, void *context) {
     return right ? STATUS_OK : FAILURE(STATUS_INVALID, "the tree reader and LMDB disagree");
 }
 
+// The same through LMDB, with the pages checked in steps.
+static Status get_some(MDB_txn *txn, void *context) {
+    const std::vector<Row> &rows = *static_cast<std::vector<Row> *>(context);
+    Bytes value;
+    for (size_t i = 0; i < rows.size(); i += 16)
+        if (row_get(txn, rows[i], &value)) return FAILURE(STATUS_INVALID, "row %zu is lost", i);
+    return row_check_all(txn);
+}
+
 // LMDB is driven directly, with no syncing, to get through many more shapes of tree and free list.
 TEST_F(Damage, NoHistoryOfLmdbIsRefused) {
     const std::string bytes = noise(1, 300000);
+    const Usage no_usage = {};
     int short_files = 0, deepest = 0;
     write("gate", "");
     for (uint64_t seed = 0; seed < 12; seed++) {
@@ -248,7 +325,7 @@ TEST_F(Damage, NoHistoryOfLmdbIsRefused) {
             ASSERT_EQ(mdb_env_open(env, file.c_str(), MDB_NOLOCK | MDB_NOSUBDIR | MDB_NOSYNC, 0600),
                       0);
             ASSERT_OK(lmdb_begin(env, 0, &txn));
-            ASSERT_OK(step ? STATUS_OK : row_put(txn, Row{{ROW_COUNTERS}, 1}, bytes_of_string("")));
+            ASSERT_OK(step ? STATUS_OK : usage_fold(txn, &no_usage));
             const size_t deletes_in_8 = step / 50 % 2 ? 6 : seed % 4;
             for (size_t n = random.below(random.below(12) ? 8 : 600); n > 0; n--) {
                 const size_t chosen = rows.empty() ? 0 : random.below(rows.size());
@@ -278,7 +355,8 @@ TEST_F(Damage, NoHistoryOfLmdbIsRefused) {
             mdb_env_close(env);
             ASSERT_OK(database_verify(&database)) << " seed " << seed << ", step " << step;
             ASSERT_OK(database_look(&database, find_some, &rows));
-            ASSERT_OK(random.below(100) ? STATUS_OK : database_compact(&database));
+            ASSERT_OK(database_read(&database, get_some, &rows));
+            ASSERT_OK(random.below(100) ? STATUS_OK : database_rewrite(&database, get_some, &rows));
         }
     }
     EXPECT_GT(short_files, 0) << "no history ended in pages that LMDB never wrote";
@@ -291,9 +369,8 @@ TEST_F(Damage, NoHistoryOfTheTierIsRefusedOrLosesAnEntry) {
     for (int step = 0; step < 800; step++) {
         const size_t action = random.below(40);
         const int id = static_cast<int>(random.below(150));
-        const Database database = cache_local(&cache);
         if (action == 0) {
-            ASSERT_OK(database_compact(&database));
+            ASSERT_OK(compact());
         } else if (action < 3) {
             const auto is_doomed = [&](Digest key) { return key.bytes[step % 16] < 2 * id; };
             ASSERT_OK(remove(is_doomed));

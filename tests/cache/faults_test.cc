@@ -157,8 +157,7 @@ TEST_F(Faults, WritersKilledAtAnyMomentLoseNothingAcknowledged) {
             for (int id = before + 1;; id++) {
                 TRY(store(id));
                 acknowledged = id;
-                const Database database = cache_local(&cache);
-                if (id % 16 == 0) TRY(database_compact(&database));
+                if (id % 16 == 0) TRY(compact());
             }
         });
         // Every other child gets as far as one store, however busy the machine is.
@@ -239,8 +238,7 @@ TEST_F(Faults, AFullDiskFailsClearlyAndLosesNothing) {
         while (stored < 1000 && store(stored) == STATUS_OK) stored++;
         EXPECT_FAILURE(store(stored), STATUS_ENVIRONMENT, "No space left on device");
         EXPECT_GT(stored, 50);
-        const Database database = cache_local(&cache);
-        EXPECT_FAILURE(database_compact(&database), STATUS_ENVIRONMENT, "free some space");
+        EXPECT_OK(compact());
         EXPECT_NE(access(path("cache/data.mdb.compact").c_str(), F_OK), 0);
         write("ballast", large[1]);
         ASSERT_EQ(free_bytes(), 0U);
@@ -248,6 +246,23 @@ TEST_F(Faults, AFullDiskFailsClearlyAndLosesNothing) {
         ASSERT_EQ(mount(nullptr, directory.c_str(), nullptr, MS_REMOUNT, "size=2m"), 0);
         EXPECT_OK(store(stored));
         EXPECT_OK(verify());
+        EXPECT_TRUE(log.empty());
+    });
+}
+
+TEST_F(Faults, CollectingFreesAFullDiskAndKeepsTheRest) {
+    on_own_disk("size=1m", [&] {
+        int stored = 0;
+        while (stored < 1000 && store(stored) == STATUS_OK) stored++;
+        const auto is_doomed = [](Digest key) { return key.bytes[0] % 4 == 0; };
+        write("ballast", noise(1, 1 << 20));
+        ASSERT_EQ(free_bytes(), 0U);
+        ASSERT_OK(remove(is_doomed));
+        EXPECT_GT(free_bytes(), 50000U);
+        for (int id = 0; id < stored; id++)
+            EXPECT_EQ(find(id), is_doomed(digest_of_id(id)) ? STATUS_MISS : STATUS_OK);
+        EXPECT_OK(verify());
+        EXPECT_OK(store(stored));
         EXPECT_TRUE(log.empty());
     });
 }

@@ -47,6 +47,9 @@ protected:
     Status find(int id) { return find(id, parts_of(id)); }
 
     Status remove(const std::function<bool(Digest)> &is_doomed);
+    Status compact() {
+        return remove([](Digest) { return false; });
+    }
     Status verify();
     uint64_t size() const { return database_size(&cache.local); }
     uint64_t counter(Outcome outcome);

@@ -1,5 +1,7 @@
 """Another program's data.mdb in the cache's directory is never changed, collected or renamed."""
 
+import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -13,8 +15,8 @@ MANIFEST = 'name: z\nbuffers: {output: {y: "f32[4]"}}\ngraphs: {step: [{zero: y}
 ROWS = ["image-000000001", "num-samples", "sample_0001", "utt_1"]
 
 
-def load(directory, keys, *options, header=""):
-    rows = "".join(f" {key}\n value\n" for key in keys)
+def load(directory, keys, *options, header="", value="value"):
+    rows = "".join(f" {key}\n {value}\n" for key in keys)
     text = f"VERSION=3\nformat=print\ntype=btree\n{header}HEADER=END\n{rows}DATA=END\n"
     program = Path(sys.executable).with_name("mdb_load")
     subprocess.run([program, *options, directory], input=text, text=True, check=True)
@@ -31,11 +33,23 @@ def load_and_cut(directory):
         file.truncate(9000)
 
 
+def load_many_and_cut(directory):
+    """As a copy that is still under way: the leaves are there, and the root is not."""
+    load(directory, [f"{n:08}" for n in range(2000)], value="x" * 100)
+    os.truncate(directory / "data.mdb", (directory / "data.mdb").stat().st_size // 2)
+
+
+NUMBERS = [f"\\{n:02x}" + "\\00" * 7 for n in range(9)]
 MAKERS = {
     "flat": lambda directory: load(directory, ROWS),
     "named": lambda directory: load(directory, ROWS, "-s", "train"),
     "keys_like_ours": lambda directory: load(directory, [f"sample_{n:010}" for n in range(9)]),
     "duplicates": lambda directory: load(directory, ROWS, header="dupsort=1\n"),
+    "letters": lambda directory: load(directory, "abcd", value="x" * 100),
+    "only_c": lambda directory: load(directory, "c"),
+    "numbers": lambda directory: load(directory, NUMBERS),
+    "integer_keys": lambda directory: load(directory, NUMBERS, header="integerkey=1\n"),
+    "half_copied": load_many_and_cut,
     "no_rows": lambda directory: load(directory, []),
     "cut_short": load_and_cut,
     "directory": load_beneath,
@@ -44,9 +58,8 @@ MAKERS = {
 
 
 def contents(directory):
-    files = (path for path in directory.rglob("*") if path.is_file())
-    kept = (path for path in files if "data.mdb" in str(path.relative_to(directory)))
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in kept}
+    paths = directory.rglob("*")
+    return {path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
 
 
 @pytest.fixture
@@ -58,9 +71,16 @@ def manifest(megaaot, tmp_path):
 
 
 def assert_left_alone(megaaot, manifest):
+    megaaot("build", manifest, "--cache", "ci", "--shared", "shared")
     before = contents(megaaot.cache)
     for words in (
         ["build", manifest],
+        ["fetch", "z.lock"],
+        ["fetch", "z.lock", "--shared", "shared"],
+        ["inspect", "z.lock"],
+        ["cache", "stats"],
+        ["cache", "pin", "z.lock"],
+        ["cache", "push", "--shared", "shared"],
         ["cache", "list"],
         ["cache", "gc", "--max-size", "1"],
         ["cache", "verify", "--repair"],
@@ -69,6 +89,7 @@ def assert_left_alone(megaaot, manifest):
     ):
         result = megaaot(*words, code=ENVIRONMENT)
         assert REFUSAL in " ".join((result.stdout + result.stderr).split()), words
+    megaaot("cache", "unpin", "z.lock")
     assert before and contents(megaaot.cache) == before
 
 
@@ -80,18 +101,24 @@ def test_every_command_refuses_it(megaaot, manifest, kind):
     assert not (megaaot.cache / "gate").exists()
 
 
-@pytest.mark.parametrize(
-    ("kind", "has_lock"),
-    [("flat", False), ("named", False), ("keys_like_ours", False), ("duplicates", True)],
-)
-def test_it_is_refused_where_megaaot_has_worked_before(megaaot, manifest, kind, has_lock):
+# With nothing in them to go by, these are told from a damaged cache only by LMDB's lock file.
+NAMELESS = ("no_rows", "cut_short", "directory", "not_lmdb")
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("checks", [b"", struct.pack("q", 1)], ids=["no_checks", "first_checks"])
+def test_it_is_refused_where_megaaot_has_worked_before(megaaot, manifest, kind, checks):
     MAKERS[kind](megaaot.cache)
-    if not has_lock:
+    if kind in NAMELESS:
+        (megaaot.cache / "lock.mdb").touch()
+    else:
         (megaaot.cache / "lock.mdb").unlink()
-    # The stamp that says only that the pages are sound.
+    # The stamps of earlier releases, which checked less.
     info = (megaaot.cache / "data.mdb").stat()
     times = (*divmod(info.st_mtime_ns, 10**9), *divmod(info.st_ctime_ns, 10**9))
-    (megaaot.cache / "gate").write_bytes(struct.pack("6q", info.st_ino, info.st_size, *times))
+    (megaaot.cache / "gate").write_bytes(
+        struct.pack("6q", info.st_ino, info.st_size, *times) + checks
+    )
     assert_left_alone(megaaot, manifest)
 
 
@@ -113,3 +140,40 @@ def test_our_own_is_recognised_alone_and_beside_a_lock_file(megaaot, manifest):
     manifest.write_text(MANIFEST.replace("[4]", "[8]"))
     megaaot("build", manifest)
     assert len(megaaot.json("cache", "list")["tiers"][0]["bundles"]) == 2
+
+
+def test_it_is_refused_with_rows_of_ours_in_it(megaaot, manifest):
+    megaaot("build", manifest)
+    load(megaaot.cache, ROWS)
+    (megaaot.cache / "lock.mdb").unlink()
+    assert_left_alone(megaaot, manifest)
+
+
+def test_one_that_an_earlier_release_set_aside_is_kept(megaaot, manifest, tmp_path):
+    load(tmp_path, ROWS)
+    megaaot("build", manifest)
+    aside = shutil.copy(tmp_path / "data.mdb", megaaot.cache / "data.mdb.damaged")
+    os.truncate(megaaot.cache / "data.mdb", 100)
+    assert "starts afresh" in megaaot("build", manifest).stderr
+    megaaot("cache", "gc", "--max-size", 0)
+    assert aside.read_bytes() == (tmp_path / "data.mdb").read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["flat", "named", "keys_like_ours", "numbers", "half_copied"])
+def test_it_is_kept_under_a_bundles_name_in_a_shared_cache(megaaot, manifest, tmp_path, kind):
+    MAKERS[kind](tmp_path)
+    megaaot.env["MEGAAOT_SHARED"] = tmp_path / "shared"
+    megaaot("build", manifest)
+    (file,) = tmp_path.glob("shared/v1/z/*.mdb")
+    shutil.copy(file, file.with_stem("f" * 32))
+    shutil.copy(tmp_path / "data.mdb", file)
+    for words in (
+        ["cache", "gc", "--tier", "shared", "--max-size", 0],
+        ["cache", "verify", "--repair"],
+        ["cache", "push"],
+        ["build", manifest],
+    ):
+        result = megaaot(*words, code=None)
+        assert result.returncode and REFUSAL in result.stderr, words
+        assert list(file.parent.iterdir()) == [file]
+        assert file.read_bytes() == (tmp_path / "data.mdb").read_bytes()

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cmath>
 #include <thread>
 
 #include "tests/cache/fixture.h"
@@ -149,6 +150,47 @@ TEST_F(Local, SparesAnEntryThatIsUsedAfterItWasListed) {
     EXPECT_EQ(find(2), STATUS_MISS);
 }
 
+TEST_F(Local, AnEntryDatedInTheFutureIsTheFirstToGoAndStillGrowsOld) {
+    const auto misdate = [&](int id) {
+        const auto microseconds = static_cast<uint64_t>((clock_wall() + 1e8) * 1e6);
+        edit_row(row_of(ROW_USED, digest_of_id(id)), [&](std::string &value) {
+            value.assign(reinterpret_cast<const char *>(&microseconds), sizeof microseconds);
+        });
+    };
+    const auto collect = [&](Limits limits) {
+        Collection collection;
+        EXPECT_OK(collect_survey(&cache, &pool, nullptr, limits, nullptr, &collection));
+        EXPECT_OK(collect_remove(&cache, &pool, false, &collection));
+        return collection.listing;
+    };
+    const auto parts = [](int id) { return Parts{"plan", noise(id, 100000)}; };
+    for (int id = 1; id <= 4; id++) ASSERT_OK(store(id, parts(id)));
+    misdate(2);
+    misdate(3);
+    ASSERT_OK(find(3, parts(3)));
+    collect({350000, INFINITY});
+    EXPECT_EQ(find(2, parts(2)), STATUS_MISS);
+    EXPECT_EQ(row_count(ROW_RECORD), 3U) << "a use corrects the date";
+
+    misdate(1);
+    collect({UINT64_MAX, 3600});
+    const Listing listing = collect({UINT64_MAX, 3600});
+    ASSERT_EQ(listing.count, 3U);
+    for (size_t i = 0; i < listing.count; i++) EXPECT_LE(listing.items[i].time, clock_wall());
+
+    misdate(4);
+    collect({UINT64_MAX, 0});
+    EXPECT_EQ(row_count(ROW_RECORD), 0U);
+}
+
+TEST_F(Local, RewritesMoreThanOneBatchOfRows) {
+    const auto parts = [](int id) { return Parts{"plan", noise(id, 23 << 20)}; };
+    for (int id = 0; id < 4; id++) ASSERT_OK(store(id, parts(id)));
+    ASSERT_OK(compact());
+    EXPECT_OK(verify());
+    for (int id = 0; id < 4; id++) EXPECT_OK(find(id, parts(id)));
+}
+
 TEST_F(Local, LosesNothingAmongManyProcessesAndThreads) {
     const int processes = 6, threads = 4, each = 10, total = processes * threads * each;
     ASSERT_OK(store(total));
@@ -161,9 +203,7 @@ TEST_F(Local, LosesNothingAmongManyProcessesAndThreads) {
                 const Status status = find(static_cast<int>(random.below(total)));
                 if (status != STATUS_MISS) TRY(status);
             }
-            const Database database = cache_local(&cache);
-            if (id % 20 == 0) TRY(database_compact(&database));
-            if (id % 20 == 10) TRY(remove([](Digest) { return false; }));
+            if (id % 10 == 0) TRY(compact());
         }
         return STATUS_OK;
     };

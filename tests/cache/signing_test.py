@@ -131,3 +131,61 @@ def test_build_never_signs_what_it_found(megaaot, regression, keys, signing):
     # Its own compiles it does reuse.
     more = megaaot.json("build", regression, "--sign", "ours", "--set", "batch=256,512")
     assert (more["compiled"], statuses(more)) == (0, ["cached", "built"])
+
+
+@pytest.fixture
+def small(tmp_path):
+    path = tmp_path / "z.yaml"
+    path.write_text('name: z\nbuffers: {output: {y: "f32[4]"}}\ngraphs: {step: [{zero: y}]}\n')
+    return path
+
+
+@pytest.mark.parametrize(
+    "words", [("build", "z.yaml"), ("cache", "push"), ("cache", "push", "z.lock")], ids=" ".join
+)
+def test_a_rotation_is_not_undone_without_a_key(megaaot, small, keys, tmp_path, words):
+    megaaot.env["MEGAAOT_SHARED"] = "shared"
+    megaaot("build", small, "--sign", "other")
+    megaaot("build", small, "--sign", "ours", "--cache", "ci")
+    rotated = sealed_files(tmp_path / "shared")
+    error = megaaot(*words, env={TRUSTED: "other.pub"}, code=4).stderr
+    assert keys["ours"] in error and f"add that key to {TRUSTED}" in error
+    megaaot("cache", "verify", "--repair", env={TRUSTED: "other.pub"}, code=4)
+    megaaot(*words)
+    assert sealed_files(tmp_path / "shared") == rotated
+    # A node that has moved on replaces its own copy with the one that it trusts.
+    for status in ("fetched", "cached"):
+        assert statuses(megaaot.json("fetch", "z.lock", env={TRUSTED: "ours.pub"})) == [status]
+
+
+@pytest.mark.parametrize("shared", [None, "shared"])
+def test_an_unsigned_build_leaves_a_signed_local_entry(megaaot, regression, keys, shared):
+    megaaot("build", regression, "--sign", "ours")
+    env = {TRUSTED: "other.pub", "MEGAAOT_SHARED": shared}
+    result = megaaot("build", regression, env=env, code=0 if shared else 4)
+    assert f"is signed by {keys['ours']}, and an unsigned bundle never" in result.stderr
+    assert signers(megaaot) == [keys["ours"]] * 2
+    # The compiled kernels have kept their signatures too.
+    assert megaaot.json("build", regression, "--sign", "ours", "--set", "batch=8")["compiled"] == 0
+
+
+def test_an_unsigned_build_replaces_a_damaged_signed_entry(megaaot, small, keys, tmp_path):
+    megaaot.env["MEGAAOT_SHARED"] = "shared"
+    megaaot("build", small, "--sign", "ours")
+    for path in [megaaot.cache / "data.mdb", *tmp_path.glob("shared/v1/*/*.mdb")]:
+        path.write_bytes(path.read_bytes().replace(b"sm_", b"SM_"))
+    megaaot("build", small)
+    assert signers(megaaot) == [None] * 2
+    megaaot("cache", "verify")
+
+
+@pytest.mark.parametrize("trusted", [None, "other.pub", "other.pub:ours.pub"])
+@pytest.mark.parametrize("roots", ["shared", "first:shared"])
+def test_push_with_a_key_signs_anew(megaaot, small, keys, trusted, roots):
+    megaaot("build", small, "--sign", "other", "--shared", "shared")
+    push = ("cache", "push", "--sign", "ours", "--shared", roots)
+    assert statuses(megaaot.json(*push, env={TRUSTED: trusted})) == ["pushed"]
+    expected = ["ours", "ours"] + ["other"] * roots.count(":")
+    assert signers(megaaot, "--shared", roots) == [keys[name] for name in expected]
+    assert statuses(megaaot.json(*push, env={TRUSTED: trusted})) == ["present"]
+    megaaot("fetch", "z.lock", "--cache", "node", "--shared", roots, env={TRUSTED: "ours.pub"})

@@ -91,6 +91,50 @@ def mounts(tmp_path, megaaot):
 
 
 @pytest.fixture
+def local_disk(mounts):
+    """Where a default cache moves to, with the real /var/tmp out of sight."""
+    if any(path.resolve().is_relative_to("/var/tmp") for path in (mounts.directory, Path())):
+        pytest.skip("runs from /var/tmp")
+    place = mounts.mount("-t", "tmpfs", "none", at=Path("/var/tmp"))
+    return place / f"megaaot-{os.geteuid()}"
+
+
+class Users:
+    """Runs the command as other users, in a directory that they can reach."""
+
+    GROUP = 61000
+
+    def __init__(self, megaaot, place):
+        self.place = place
+        self.command = copy.copy(megaaot)
+        self.command.program = shutil.copy(megaaot.program, place)
+        self.command.directory = place
+        self.command.env = megaaot.env | {"MEGAAOT_EVENTS": None, "XDG_CACHE_HOME": None}
+
+    def directory(self, name, owner, mode):
+        path = self.place / name
+        path.mkdir()
+        os.chown(path, owner, self.GROUP)
+        path.chmod(mode)
+        return path
+
+    def run(self, user, *words, env=None, **more):
+        """All but root are in GROUP. Each has a local cache of its own, unless told otherwise."""
+        who = {"user": user, "group": user, "extra_groups": [self.GROUP]} if user else {}
+        env = {"MEGAAOT_CACHE": self.place / f"cache{user}"} | (env or {})
+        return self.command(*words, env=env, **({"umask": 0o022} | who | more))
+
+
+@pytest.fixture
+def users(megaaot, mounts, manifest):
+    """Its directory has `shared`, with three bundles, and their lock file `tiny.lock`."""
+    users = Users(megaaot, mounts.mount("-t", "tmpfs", "none", at=Path("/mnt")))
+    users.directory("shared", 0, 0o2770)
+    users.run(0, "build", manifest, "--set", "n=1,2,3", "--shared", "shared")
+    return users
+
+
+@pytest.fixture
 def shared(tmp_path):
     return tmp_path / "shared"
 

@@ -94,15 +94,6 @@ def test_a_read_only_mount_serves_readers_and_cached_builds(node, mounts, shared
     assert node(shared.with_name("mine"), root).json("build", manifest, "--set", "n=1,2")
 
 
-@pytest.fixture
-def local_disk(mounts):
-    """Where a default cache moves to, with the real /var/tmp out of sight."""
-    if any(path.resolve().is_relative_to("/var/tmp") for path in (mounts.directory, Path())):
-        pytest.skip("runs from /var/tmp")
-    place = mounts.mount("-t", "tmpfs", "none", at=Path("/var/tmp"))
-    return place / f"megaaot-{os.geteuid()}"
-
-
 def at_home(home):
     return {"MEGAAOT_CACHE": None, "XDG_CACHE_HOME": None, "HOME": home}
 

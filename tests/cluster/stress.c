@@ -185,7 +185,7 @@ static void collect(const Cache *cache) {
     Pool pool = {0};
     Collection collection;
     Status status = collect_survey(cache, &pool, cache->shared[0].root,
-                                   (Limits){UINT64_MAX, MAX_AGE}, &collection);
+                                   (Limits){UINT64_MAX, MAX_AGE}, NULL, &collection);
     if (!status) status = collect_remove(cache, &pool, false, &collection);
     for (size_t i = 0; !status && i < collection.listing.count; i++)
         board->collected += collection.listing.items[i].doomed;

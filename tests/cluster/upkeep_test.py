@@ -170,8 +170,10 @@ def test_a_build_renews_a_file_that_its_host_remembers_as_absent(client, mounts,
     assert time.time() - file.stat().st_mtime < 86400
 
 
-def test_a_damaged_pin_stops_gc(three, shared):
+def test_a_damaged_pin_keeps_its_program_and_no_other(three, shared, manifest):
     command, found = three
+    manifest.write_text(manifest.read_text().replace("tiny", "tiny.other"))
+    command("build", manifest)
     command("cache", "pin", 0)
     (pin,) = (shared / "pins").iterdir()
     pin.write_text("")
@@ -204,6 +206,61 @@ def test_a_leftover_that_stays_does_not_stop_gc(three, shared, age):
     age(stuck, 100)
     result = three[0]("cache", "gc", "--tier", "shared", "--max-size", 0, code=ENVIRONMENT)
     assert str(stuck) in result.stderr and held(shared) == []
+
+
+def test_gc_goes_on_past_a_loop_of_links(three, shared):
+    for link in (shared / "v1/loop", shared / f"v1/tiny/{'1' * 32}.mdb", shared / "loop"):
+        link.symlink_to(link)
+    result = three[0]("cache", "gc", "--tier", "shared", "--max-size", 0, code=ENVIRONMENT)
+    assert "removed 3 bundles" in result.stdout and result.stderr.count("symbolic links") == 2
+
+
+def test_gc_deletes_where_a_full_disk_has_no_room_for_a_new_name(three, tamper, shared):
+    command, found = three
+    command("cache", "pin", 0)
+    gc(command, "shared", "--max-size", 0, prefix=tamper("-c", "rename", "-e", errno.ENOSPC))
+    assert held(shared) == [found[0]]
+
+
+def test_gc_frees_a_full_local_disk(megaaot, mounts, manifest):
+    disk = mounts.mount("-t", "tmpfs", "-o", "size=1m", "none")
+    megaaot.env["MEGAAOT_CACHE"] = disk
+    megaaot("build", manifest, "--set", "n=" + ",".join(map(str, range(1, 100))))
+    megaaot("build", manifest, "--set", "n=1,2")
+    megaaot("cache", "pin", "tiny.lock")
+    with pytest.raises(OSError, match="No space"):
+        (disk / "ballast").write_bytes(bytes(1 << 20))
+    before = (disk / "data.mdb").stat().st_size
+    assert len(gc(megaaot, "local", "--max-age", 0)["removed"]) == 97
+    assert (disk / "data.mdb").stat().st_size < before / 2
+    megaaot("fetch", "tiny.lock")
+    megaaot("cache", "verify")
+
+
+def test_gc_removes_a_damaged_database_and_a_dead_collectors_copy(megaaot, manifest):
+    megaaot("build", manifest)
+    leftovers = [megaaot.cache / f"data.mdb.{suffix}" for suffix in ("damaged", "compact")]
+    for path in leftovers:
+        path.write_bytes((megaaot.cache / "data.mdb").read_bytes()[:-100])
+    assert gc(megaaot, "local")["kept"] == 1
+    assert not any(path.exists() for path in leftovers)
+
+
+def test_gc_is_not_fooled_by_a_date_in_the_future(three, shared, age):
+    command, (oldest, middle, newest) = three
+    folder = shared / "v1/tiny"
+    litter = folder / f".{oldest}.mdb.{RANDOM}.tmp"
+    litter.touch()
+    for path in (litter, folder / f"{middle}.mdb"):
+        age(path, -365)
+    # This host's clock may well be a minute behind the server's.
+    age(folder / f"{newest}.mdb", -1 / 1440)
+    assert removed(gc(command, "shared", "--max-age", "40d")) == [] and not litter.exists()
+    size = (folder / f"{oldest}.mdb").stat().st_size
+    assert removed(gc(command, "shared", "--max-size", 2 * size, "--dry-run")) == [middle]
+    # Its age counts from when the date was set.
+    assert removed(gc(command, "shared", "--max-age", "1ms")) == sorted([oldest, middle])
+    assert removed(gc(command, "shared", "--max-age", 0)) == [newest]
 
 
 def modes(root):

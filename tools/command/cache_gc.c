@@ -9,7 +9,7 @@ static Status collect_tier(const Tier *tier) {
     const Limits limits = *(const Limits *)tier->context;
     const char *verb = dry_run ? "would remove" : "removed";
     Collection collection;
-    TRY(collect_survey(tier->cache, tier->pool, tier->root, limits, &collection));
+    TRY(collect_survey(tier->cache, tier->pool, tier->root, limits, tier->skipped, &collection));
     if (!dry_run) TRY(collect_remove(tier->cache, tier->pool, false, &collection));
     size_t removed = 0, kept = 0;
     json_value(tier->json, "dry_run", value_bool(dry_run));
@@ -34,7 +34,9 @@ static Status collect_tier(const Tier *tier) {
     text_format(tier->text, "  %s %zu bundle%s and %zu leftover file%s; %zu kept, %s%s\n", verb,
                 removed, plural(removed), collection.litter.count, plural(collection.litter.count),
                 kept, show_size(collection.kept_bytes).text,
-                collection.kept_bytes > limits.max_size ? " (pins hold it above the limit)" : "");
+                collection.kept_bytes > limits.max_size && !tier->skipped->count
+                    ? " (pins hold it above the limit)"
+                    : "");
     return STATUS_OK;
 }
 

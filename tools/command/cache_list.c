@@ -58,7 +58,7 @@ static Status list_tier(const Tier *tier) {
     json_begin_array(tier->json, "bundles");
     for (size_t i = 0; i < collection.listing.count && !status; i++) {
         Pool pool = {0};
-        status = list_item(tier, &pool, &collection.listing.items[i]);
+        status = skipped_note(tier->skipped, list_item(tier, &pool, &collection.listing.items[i]));
         pool_free(&pool);
     }
     json_end_array(tier->json);

@@ -66,11 +66,14 @@ static Status pin(Invocation *call) {
 static Status unpin_tier(const Tier *tier) {
     const Pinning *pinning = tier->context;
     const Directory directory = cache_directory(tier->cache, tier->path);
-    const Status status = pins_remove(&directory, tier->pool, pinning->set);
+    const char *others;
+    const Status status = pins_remove(&directory, tier->pool, pinning->set, &others);
     if (status != STATUS_MISS) TRY(status);
     json_count(tier->json, "unpinned", status ? 0 : pinning->set.key_count);
-    text_format(tier->text, status ? "  this lock file of %s was not pinned\n" : "  unpinned %s\n",
+    text_format(tier->text,
+                status ? "  this lock file of %s was not pinned by you\n" : "  unpinned %s\n",
                 pinning->set.name);
+    if (others) text_format(tier->text, "  another user's pin still holds it: %s\n", others);
     return STATUS_OK;
 }
 
@@ -99,8 +102,8 @@ const Command pin_command = {
 const Command unpin_command = {
     .name = "cache unpin",
     .operands = "LOCK",
-    .summary = "Take a lock file's pin away",
-    .details = "Bundles that another lock file's pin lists stay pinned.",
+    .summary = "Take your pin of a lock file away",
+    .details = "Bundles that another user's pin or another lock file's lists stay pinned.",
     .example = "megaaot cache unpin model.lock",
     .least_operands = 1,
     .most_operands = 1,

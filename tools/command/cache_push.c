@@ -8,7 +8,7 @@
 typedef struct {
     const Invocation *call;
     Cache *cache;
-    Trust readers; // what the local cache must satisfy, which doesn't include the key of --sign
+    Trust readers; // what the local cache must satisfy
     Json json;
 } Push;
 
@@ -21,6 +21,11 @@ static Status push_one(void *context, Pool *pool, const Wanted *wanted) {
     Found found;
     bool wrote;
     TRY(lookup(&source, pool, wanted, &found));
+    // The local copy is signed too, or a machine that trusts only the new key would refuse it. That
+    // comes first, because publishing may put the shared cache's copy in `found`.
+    if (source.signer && !signer_has_signed(source.signer, &found.hit.entry.signature) &&
+        cache_store_local(push->cache, &found.hit.entry))
+        events_fault(source.events, source.local.path);
     TRY(cache_publish(push->cache, pool, lookup_judge(&found), &found.hit, &wrote));
     const Entry *entry = &found.hit.entry;
     json_begin_object(&push->json, NULL);
@@ -61,6 +66,9 @@ static Status run(Invocation *call) {
     if (option_value(call, "sign"))
         TRY(about_option("sign",
                          cache_sign_with(push.cache, call->pool, option_value(call, "sign"))));
+    // With no trusted keys any local bundle will do, and with some, so will this key's.
+    if (push.cache->signer && push.readers.count) push.readers = push.cache->trust;
+    push.cache->signs_anew = push.cache->signer != NULL;
     json_begin_object(&push.json, NULL);
     json_begin_array(&push.json, "bundles");
     if (call->operand_count == 0) TRY(push_everything(&push));
@@ -84,7 +92,7 @@ const Command push_command = {
             ARCH_OPTION,
             {.name = "sign",
              .value = "KEY",
-             .help = "sign them as they are in the local cache, with this secret key file"},
+             .help = "sign them anew, as they are in the local cache, with this secret key file"},
             {0},
         },
     .run = run,

@@ -53,6 +53,14 @@ static Status check(const Tier *tier, const Listed *item, const Trust *trust, bo
     return status;
 }
 
+// A shared file that fails its checks may be another program's, which is no damage to repair.
+static Status check_ownership(const Tier *tier, const Listed *item) {
+    if (!tier->root) return STATUS_OK;
+    const Directory directory = cache_directory(tier->cache, tier->root);
+    Errand errand = {.path = shared_path(tier->pool, tier->root, item->name, item->key)};
+    return directory_run(&directory, tier->pool, "read", cluster_check_ownership, &errand);
+}
+
 static Status find_problems(const Tier *tier, Listing *listing, Problems *problems) {
     for (size_t i = 0; i < listing->count; i++) {
         Problem problem = {.item = &listing->items[i]};
@@ -61,9 +69,12 @@ static Status find_problems(const Tier *tier, Listing *listing, Problems *proble
         const Status status =
             check(tier, problem.item, is_compiled ? &(Trust){0} : &tier->cache->trust,
                   &problem.is_unindexed);
-        if (status == STATUS_ENVIRONMENT) return status;
+        if (status == STATUS_ENVIRONMENT) TRY(skipped_note(tier->skipped, status));
         if (status != STATUS_CORRUPT) continue;
         NEED(problem.cause = pool_string(tier->pool, failure_message()));
+        const Status ownership = check_ownership(tier, problem.item);
+        TRY(skipped_note(tier->skipped, ownership));
+        if (ownership) continue;
         problem.is_damaged = !problem.is_unindexed &&
                              (tier->cache->trust.count == 0 ||
                               check(tier, problem.item, &(Trust){0}, NULL) == STATUS_CORRUPT);

@@ -47,8 +47,8 @@ Status check_local(const Check *check, Pool *pool, Finding *finding) {
     const char *moved, *existing;
     const double timeout = check_timeout(check->settings);
     Database database = {.deadline = clock_now() + timeout / 2};
-    TRY(location_choose(pool, check->settings, clock_now() + timeout / 2, &database.directory,
-                        &moved));
+    TRY(location_choose(pool, check->settings, clock_now() + timeout / 2, false,
+                        &database.directory, &moved));
     NEED(database.path = path_join(pool, database.directory, "data.mdb"));
     TRY(find_existing(pool, database.directory, &existing));
     const bool is_there = existing == database.directory;

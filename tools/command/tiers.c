@@ -26,7 +26,9 @@ static Status check_exists(const Tier *tier) {
 static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
     Pool pool = {0};
     Text text = {.pool = &pool};
+    Skipped skipped = {.pool = &pool};
     tier.pool = &pool;
+    tier.skipped = &skipped;
     tier.text = &text;
     tier.kind = tier.root ? "shared" : "local";
     tier.path = tier.root ? tier.root : tier.cache->local.directory;
@@ -35,6 +37,9 @@ static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
     json_string(tier.json, "path", tier.path);
     Status status = tier.root ? check_exists(&tier) : STATUS_OK;
     if (!status) status = visit(&tier);
+    // The first is the tier's failure, unless it has another.
+    for (size_t i = !status; i < skipped.count; i++) print_warning(skipped.causes[i]);
+    if (!status) status = skipped_result(&skipped);
     if (status) json_string(tier.json, "error", failure_message());
     json_end_object(tier.json);
     if (!tier.call->json && (text.size || !status))
@@ -73,7 +78,7 @@ Status for_each_tier(Invocation *call, const char *by_default, Status (*visit)(c
 
 Status tier_survey(const Tier *tier, Collection *collection) {
     return collect_survey(tier->cache, tier->pool, tier->root, (Limits){UINT64_MAX, INFINITY},
-                          collection);
+                          tier->skipped, collection);
 }
 
 Status tier_read(const Tier *tier, Pool *pool, const Listed *item, const Trust *trust, Hit *hit) {

@@ -14,8 +14,9 @@ typedef struct {
     Pool *pool;
     const char *root; // NULL for the local tier
     const char *kind, *path;
-    Json *json; // inside the tier's object
-    Text *text; // printed unless --json was given
+    Json *json;       // inside the tier's object
+    Text *text;       // printed unless --json was given
+    Skipped *skipped; // reported after the visit, and then the tier has failed
     void *context;
 } Tier;
 
