@@ -4,13 +4,16 @@ load("@deps//:prefix.bzl", "PREFIX")
 
 _ENV = {"MEGAAOT_TOOLKIT": PREFIX}
 
-def c_test(name, deps = [], data = [], srcs = None, **kwargs):
+def c_test(name, deps = [], data = [], srcs = None, linkopts = [], **kwargs):
     """A GoogleTest program from NAME.cc, which can use tests/support/support.h."""
     native.cc_test(
         name = name,
         srcs = srcs or [name + ".cc"],
         data = data,
         env = _ENV,
+        # Before the compiler's static libsupc++. Its `new` would call the malloc that
+        # tests/fake/allocations wraps, and so a test's own allocations would be counted and failed.
+        linkopts = ["-lstdc++"] + linkopts,
         deps = deps + ["//tests/support", "@deps//:gtest"],
         **kwargs
     )
