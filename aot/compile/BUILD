@@ -1,19 +1,16 @@
-exports_files(["triton_driver.py"])
-
-genrule(
-    name = "triton_text",
-    srcs = ["triton_driver.py"],
-    outs = ["triton_text.c"],
-    cmd = "(echo 'const char triton_driver[] = {'; od -An -v -td1 $< | sed 's/[0-9]\\b/&,/g'; echo '0};') >$@",
-)
-
-genrule(
-    name = "stand_in_files",
-    srcs = glob(["stand_ins/*.cuh"]),
-    outs = ["stand_in_files.c"],
-    cmd = "$(location embed.sh) stand_in_files $(SRCS) >$@",
-    tools = ["embed.sh"],
-)
+[
+    genrule(
+        name = table,
+        srcs = glob([pattern]),
+        outs = [table + ".c"],
+        cmd = "$(location embed.sh) %s $(SRCS) >$@" % table,
+        tools = ["embed.sh"],
+    )
+    for table, pattern in [
+        ("stand_in_files", "stand_ins/*.cuh"),
+        ("triton_driver_files", "triton_driver/*.py"),
+    ]
+]
 
 # All that a manifest's reader needs of this folder.
 cc_library(
@@ -30,7 +27,7 @@ cc_library(
         exclude = ["source_kind.c"],
     ) + [
         "stand_in_files.c",
-        "triton_text.c",
+        "triton_driver_files.c",
     ],
     hdrs = glob(["*.h"]),
     visibility = [

@@ -7,6 +7,6 @@ typedef struct {
     const char *text;
 } EmbeddedFile;
 
-extern const EmbeddedFile stand_in_files[];
+extern const EmbeddedFile stand_in_files[], triton_driver_files[];
 
 #endif

@@ -5,17 +5,14 @@
 #include "aot/compile/fatbin.h"
 #include "aot/compile/file_guard.h"
 #include "aot/compile/tool.h"
+#include "aot/compile/triton.h"
 #include "aot/prototype/debug_types.h"
 #include "aot/prototype/mangled.h"
 #include "aot/prototype/ptx_reach.h"
-#include "base/codec.h"
 #include "base/file.h"
 #include "bundle/cubin.h"
 
 enum { FILE_BYTES_MAX = 1 << 30 };
-
-// The text of triton_driver.py, which documents what passes between it and this file.
-extern const char triton_driver[];
 
 static Status find_assembler(SourceReader *reader) {
     ToolRun run;
@@ -33,29 +30,6 @@ static Status find_assembler(SourceReader *reader) {
     return STATUS_OK;
 }
 
-// Only Python can tell which of the user's other files this one imports.
-static Status gather_triton(SourceReader *reader, const char *path, const char *const *include,
-                            size_t include_count, Sources *sources, const char **version) {
-    const char *start[] = {reader->toolkit->python, "-c", triton_driver, "gather", path}, **words;
-    NEW(reader->pool, words, LENGTH(start) + include_count + 1);
-    for (size_t i = 0; i < LENGTH(start) + include_count; i++)
-        words[i] = i < LENGTH(start) ? start[i] : include[i - LENGTH(start)];
-    ToolRun run;
-    Status status = tool_run(reader->pool, words, (Bytes){0}, &run);
-    if (!status && !run.output.size)
-        status = FAILURE(STATUS_ENVIRONMENT, "%s says: %s", words[0], run.log);
-    if (status)
-        return FAILURE(STATUS_ENVIRONMENT,
-                       "%s needs a Python that has Triton 3.6 or later; name one with "
-                       "MEGAAOT_PYTHON\n  %s",
-                       path, failure_message());
-    Codec codec = codec_reader(reader->pool, run.output);
-    codec_string(&codec, &sources->tool);
-    codec_string(&codec, version);
-    codec_bytes(&codec, &sources->bytes);
-    return codec_read_all(&codec);
-}
-
 Status foreign_read(SourceReader *reader, const char *path, const char *const *include,
                     size_t include_count, Sources *sources) {
     Pool *pool = reader->pool;
@@ -69,7 +43,7 @@ Status foreign_read(SourceReader *reader, const char *path, const char *const *i
         return STATUS_INVALID;
     }
     if (sources->kind == SOURCE_TRITON)
-        TRY(gather_triton(reader, path, include, include_count, sources, &version));
+        return triton_read(reader, path, include, include_count, sources);
     if (sources->kind == SOURCE_PTX) {
         TRY(find_assembler(reader));
         sources->tool = reader->toolkit->ptxas;
@@ -110,16 +84,6 @@ static Status assemble(Pool *pool, const Unit *unit, UnitResult *result) {
     return text_to_string(&log, &result->log);
 }
 
-static Status compile_triton(Pool *pool, const Unit *unit, UnitResult *result) {
-    const TargetName target = target_name(unit->target);
-    ToolRun run;
-    TRY(run_tool(pool, unit, (const char *[]){"-c", triton_driver, "compile", target.text}, &run));
-    *result = (UnitResult){.outcome = UNIT_HAS_ERRORS, .log = run.log};
-    if (run.succeeded) TRY(unit_result_decode(pool, run.output, result));
-    if (result->outcome == UNIT_COMPILED) result->log = run.log;
-    return STATUS_OK;
-}
-
 static Status check_cubin(Bytes image, Target target) {
     Cubin cubin;
     if (cubin_open(image, &cubin))
@@ -146,7 +110,7 @@ static Status declare(Pool *pool, const Sources *sources, CompiledEntry *entry) 
 
 Status foreign_compile(Pool *pool, const Unit *unit, UnitResult *result) {
     const Sources *sources = unit->sources;
-    if (sources->kind == SOURCE_TRITON) return compile_triton(pool, unit, result);
+    if (sources->kind == SOURCE_TRITON) return triton_compile(pool, unit, result);
     *result = (UnitResult){.log = "", .cubin = sources->bytes, .entry_count = unit->entry_count};
     NEW(pool, result->entries, unit->entry_count);
     for (size_t i = 0; i < unit->entry_count; i++) {
