@@ -18,7 +18,10 @@ def c_test(name, deps = [], data = [], srcs = None, linkopts = [], **kwargs):
         **kwargs
     )
 
-def python_test(name, data = [], **kwargs):
+# Where ./dev installs what tests/triton/requirements.txt lists.
+TRITON_ENV = {"TRITON_PYTHON": PREFIX + ".triton/bin/python"}
+
+def python_test(name, data = [], env = {}, **kwargs):
     """A pytest run of NAME.py, which can use the fixtures of tests/conftest.py."""
     native.sh_test(
         name = name,
@@ -30,6 +33,6 @@ def python_test(name, data = [], **kwargs):
             "//tests:conftest.py",
             "//tools/command:megaaot",
         ],
-        env = _ENV,
+        env = _ENV | env,
         **kwargs
     )

@@ -1,9 +1,6 @@
 load("//tests:rules.bzl", "c_test", "python_test")
 
-python_test(
-    name = "saved_test",
-    data = ["//aot/compile:triton_driver.py"],
-)
+python_test(name = "saved_test")
 
 python_test(name = "names_test")
 

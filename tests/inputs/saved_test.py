@@ -1,6 +1,5 @@
 """Files as people save them give the clean file's keys and bytes, or a message with the cause."""
 
-import importlib.util
 import json
 
 import pytest
@@ -227,15 +226,3 @@ def test_so_is_what_git_did_to_a_lock_file_and_a_build_mends_a_conflict(megaaot,
         assert cause in megaaot("fetch", lock, code=2).stderr
     build()
     assert lock.read_text() == clean
-
-
-def test_triton_sources_are_gathered_alike(megaaot):
-    spec = importlib.util.spec_from_file_location("d", megaaot.top / "aot/compile/triton_driver.py")
-    driver = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(driver)
-    texts = {"rows.py": f"import other  # {COMMENT}\n", "other.py": "X = 1\n"}
-    for encoding in ENCODINGS.keys() - {"no-mark"}:
-        save(megaaot.directory, {name: ENCODINGS[encoding](text) for name, text in texts.items()})
-        files = {}
-        driver.collect(["rows"], [megaaot.directory], files)
-        assert files == texts, encoding
