@@ -261,12 +261,39 @@ template <int Heads, int Size, int Rows> struct Head {
     }
 };
 
+/* contract
+kernel: attention<Heads, HeadSize, Rows>(in qkv, out y, out log_sums, sequence)
+sizes:
+  qkv: grid_x / Heads, sequence, 3 * Heads * HeadSize
+  y: grid_x / Heads, sequence, Heads * HeadSize
+  log_sums: grid_x / Heads, Heads, sequence
+whole: qkv, y, log_sums
+unaligned: log_sums
+grid: max(qkv / (3 * Heads * HeadSize * max(sequence, 1)), 1) * Heads, ceil_div(sequence, Rows)
+block: 128
+free: grid_x
+require: [sequence > 0, grid_x % Heads == 0]
+*/
 template <int Heads, int HeadSize, int Rows>
 __global__ void __launch_bounds__(128, (Head<Heads, HeadSize, Rows>::crowded ? 2 : 4))
     attention(const bf16 *qkv, bf16 *y, f32 *log_sums, int sequence) {
     Head<Heads, HeadSize, Rows>(sequence, true).forward(qkv, y, log_sums);
 }
 
+/* contract
+kernel: attention_backward_q<Heads, HeadSize, Rows>(in dy, in qkv, in y, in log_sums,
+  out deltas, out dqkv, sequence)
+sizes:
+  qkv, dqkv: grid_x / Heads, sequence, 3 * Heads * HeadSize
+  dy, y: grid_x / Heads, sequence, Heads * HeadSize
+  log_sums, deltas: grid_x / Heads, Heads, sequence
+whole: qkv, dqkv, dy, y, log_sums, deltas
+unaligned: log_sums, deltas
+grid: max(qkv / (3 * Heads * HeadSize * max(sequence, 1)), 1) * Heads, ceil_div(sequence, Rows)
+block: 128
+free: grid_x
+require: [sequence > 0, grid_x % Heads == 0]
+*/
 template <int Heads, int HeadSize, int Rows>
 __global__ void __launch_bounds__(128, (Head<Heads, HeadSize, Rows>::crowded ? 2 : 3))
     attention_backward_q(const bf16 *dy, const bf16 *qkv, const bf16 *y, const f32 *log_sums,
@@ -274,6 +301,20 @@ __global__ void __launch_bounds__(128, (Head<Heads, HeadSize, Rows>::crowded ? 2
     Head<Heads, HeadSize, Rows>(sequence, true).backward_q(dy, qkv, y, log_sums, deltas, dqkv);
 }
 
+/* contract
+kernel: attention_backward_kv<Heads, HeadSize, Rows>(in dy, in qkv, in log_sums, in deltas,
+  inout dqkv, sequence)
+sizes:
+  qkv, dqkv: grid_x / Heads, sequence, 3 * Heads * HeadSize
+  dy: grid_x / Heads, sequence, Heads * HeadSize
+  log_sums, deltas: grid_x / Heads, Heads, sequence
+whole: qkv, dqkv, dy, log_sums, deltas
+unaligned: log_sums, deltas
+grid: max(qkv / (3 * Heads * HeadSize * max(sequence, 1)), 1) * Heads, ceil_div(sequence, Rows)
+block: 128
+free: grid_x
+require: [sequence > 0, grid_x % Heads == 0]
+*/
 template <int Heads, int HeadSize, int Rows>
 __global__ void __launch_bounds__(128, (Head<Heads, HeadSize, Rows>::crowded ? 2 : 3))
     attention_backward_kv(const bf16 *dy, const bf16 *qkv, const f32 *log_sums, const f32 *deltas,

@@ -22,6 +22,14 @@ __device__ size_t first_element() {
     return (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * per_thread;
 }
 
+/* contract
+kernel: to_bf16(in x, out copy, count)
+sizes: {x: count, copy: count}
+grid: ceil_div(count, 4 * block_x)
+block: 256
+free: grid_x, block_x
+require: grid_x * block_x * 4 >= count
+*/
 extern "C" __global__ void to_bf16(const float *from, bf16 *to, size_t count) {
     size_t i = first_element();
     if (i + per_thread <= count) {
@@ -33,6 +41,14 @@ extern "C" __global__ void to_bf16(const float *from, bf16 *to, size_t count) {
     }
 }
 
+/* contract
+kernel: from_bf16(in copy, out x, count)
+sizes: {x: count, copy: count}
+grid: ceil_div(count, 4 * block_x)
+block: 256
+free: grid_x, block_x
+require: grid_x * block_x * 4 >= count
+*/
 extern "C" __global__ void from_bf16(const bf16 *from, float *to, size_t count) {
     size_t i = first_element();
     if (i + per_thread <= count) {

@@ -92,12 +92,34 @@ template <int Vocabulary, int Width> struct Logits {
     }
 };
 
+/* contract
+kernel: cross_entropy<Vocabulary, Width>(in logits, in targets, out losses)
+sizes:
+  logits: grid_x, Width
+  targets, losses: grid_x
+whole: logits, targets, losses
+unaligned: targets, losses
+grid: logits / Width
+block: 512
+free: grid_x
+*/
 template <int Vocabulary, int Width>
 __global__ void __launch_bounds__(512, 2)
     cross_entropy(const bf16 *logits, const int *targets, f32 *losses) {
     Logits<Vocabulary, Width>(logits).score(targets[blockIdx.x], losses);
 }
 
+/* contract
+kernel: cross_entropy_backward<Vocabulary, Width>(inout logits, in targets, out losses, scale)
+sizes:
+  logits: grid_x, Width
+  targets, losses: grid_x
+whole: logits, targets, losses
+unaligned: targets, losses
+grid: logits / Width
+block: 512
+free: grid_x
+*/
 template <int Vocabulary, int Width>
 __global__ void __launch_bounds__(512, 2)
     cross_entropy_backward(bf16 *logits, const int *targets, f32 *losses, float scale) {
@@ -110,6 +132,15 @@ __global__ void __launch_bounds__(512, 2)
                                              : not_a_number());
 }
 
+/* contract
+kernel: sum_losses(in losses, out loss, rows, scale, accumulate)
+sizes: {losses: rows, loss: 1}
+unaligned: losses
+adds: {loss: accumulate}
+in_place: losses, loss
+grid: 1
+block: 256
+*/
 __global__ void __launch_bounds__(256)
     sum_losses(const f32 *losses, f32 *loss, int rows, float scale, bool accumulate) {
     const float sum = sum_in_block(losses, rows);

@@ -1,6 +1,19 @@
 // Token and position embeddings.
 #include "values.cuh"
 
+/* contract
+kernel: embedding<Vocabulary, Width, T>(in ids, in tokens, in positions?, out x, rows, sequence)
+sizes:
+  ids: rows
+  tokens: Vocabulary, Width
+  positions: min(rows, sequence), Width
+  x: rows, Width
+unaligned: ids
+grid: ceil_div(rows, 8)
+block: 256
+free: grid_x
+require: sequence > 0 or positions == 0
+*/
 template <int Vocabulary, int Width, class T>
 __global__ void __launch_bounds__(256)
     embedding(const int *ids, const f32 *tokens, const f32 *positions, T *x, int rows,
@@ -63,6 +76,21 @@ __device__ inline void add_token(const T *dx, const int *ids, f32 *dtoken, int r
     }
 }
 
+/* contract
+kernel: embedding_backward<Vocabulary, Width, T>(in dx, in ids, inout dtokens, out dpositions?,
+  rows, sequence, accumulate)
+sizes:
+  dx: rows, Width
+  ids: rows
+  dtokens: Vocabulary, Width
+  dpositions: min(rows, sequence), Width
+unaligned: ids
+adds: {dpositions: accumulate}
+grid: rows
+block: 256
+free: grid_x
+require: sequence > 0 or dpositions == 0
+*/
 template <int Vocabulary, int Width, class T>
 __global__ void __launch_bounds__(256)
     embedding_backward(const T *dx, const int *ids, f32 *dtokens, f32 *dpositions, int rows,

@@ -8,6 +8,14 @@
 
 __device__ inline float gelu_gate(float x) { return sigmoid(x * (LINEAR + CUBIC * x * x)); }
 
+/* contract
+kernel: gelu(in x, out y, count)
+sizes: {x: count, y: count}
+in_place: x, y
+grid: ceil_div(count, 4096)
+block: 256
+free: grid_x, block_x
+*/
 __global__ void __launch_bounds__(256) gelu(const bf16 *x, bf16 *y, i64 count) {
     for_each_piece<8>(count, [=](Piece<8> piece) {
         auto values = piece.load(x);
@@ -16,6 +24,19 @@ __global__ void __launch_bounds__(256) gelu(const bf16 *x, bf16 *y, i64 count) {
     });
 }
 
+/* contract
+kernel: gelu_backward<Width>(in dy, in x, out dx, out partials?, rows)
+sizes:
+  dy, x, dx: rows, Width
+  partials: grid_y, Width
+whole: partials
+in_place: dy, x, dx
+# A block for each row of the partials or, without them, 128.
+grid: ceil_div(Width, 256), max(partials / Width, 128 - 128 * partials)
+block: 256
+free: grid_x, grid_y
+require: grid_x * 256 >= Width
+*/
 template <int Width>
 __global__ void __launch_bounds__(256)
     gelu_backward(const bf16 *dy, const bf16 *x, bf16 *dx, f32 *partials, int rows) {

@@ -1,6 +1,19 @@
 // LayerNorm of x + branch.
 #include "norm.cuh"
 
+/* contract
+kernel: layer_norm<Width, T>(in x, in branch?, out sum?, in weight, in bias, out y,
+  out statistics?, rows, epsilon)
+sizes:
+  x, branch, sum, y: rows, Width
+  weight, bias: Width
+  statistics: rows, 2
+unaligned: statistics
+in_place: x, branch, sum, y
+grid: ceil_div(rows, 8)
+block: 256
+free: grid_x
+*/
 template <int Width, class T>
 __global__ void __launch_bounds__(256)
     layer_norm(const T *x, const bf16 *branch, T *sum, const f32 *weight, const f32 *bias, bf16 *y,
@@ -8,6 +21,21 @@ __global__ void __launch_bounds__(256)
     Norm<Width, T, true>::forward(x, branch, sum, weight, bias, y, statistics, rows, epsilon);
 }
 
+/* contract
+kernel: layer_norm_backward<Width, T>(in dy, in sum, in weight, in statistics, in dsum?, out dx,
+  out dbranch?, out partials, rows)
+sizes:
+  dy, sum, dsum, dx, dbranch: rows, Width
+  weight: Width
+  statistics: rows, 2
+  partials: 3, grid_x, Width
+whole: partials
+unaligned: statistics
+in_place: dy, sum, dsum, dx, dbranch
+grid: partials / (3 * Width)
+block: 256
+free: grid_x
+*/
 template <int Width, class T>
 __global__ void __launch_bounds__(256, 1)
     layer_norm_backward(const bf16 *dy, const T *sum, const f32 *weight, const float2 *statistics,
@@ -15,6 +43,20 @@ __global__ void __launch_bounds__(256, 1)
     Norm<Width, T, true>::backward(dy, sum, weight, statistics, dsum, dx, dbranch, partials, rows);
 }
 
+/* contract
+kernel: layer_norm_gradients<Width>(in partials, out dweight?, out dbias?, out dbranch_bias?,
+  parts, accumulate)
+sizes:
+  partials: 3, parts, Width
+  dweight, dbias, dbranch_bias: Width
+whole: partials
+adds:
+  dweight, dbias, dbranch_bias: accumulate
+grid: ceil_div(Width, 32)
+block: 256
+free: grid_x
+require: grid_x * 32 >= Width
+*/
 template <int Width>
 __global__ void __launch_bounds__(256)
     layer_norm_gradients(const f32 *partials, f32 *dweight, f32 *dbias, f32 *dbranch_bias,

@@ -32,6 +32,13 @@ __device__ inline void fill(f32 *x, bf16 *copy, u64 seed, unsigned stream, i64 c
     });
 }
 
+/* contract
+kernel: fill_uniform(out x, out copy?, in seed, stream, count, low, high)
+sizes: {x: count, copy: count, seed: 1}
+grid: ceil_div(count, 1024)
+block: 256
+free: grid_x, block_x
+*/
 __global__ void __launch_bounds__(256)
     fill_uniform(f32 *x, bf16 *copy, const u64 *seed, unsigned stream, i64 count, float low,
                  float high) {
@@ -40,6 +47,13 @@ __global__ void __launch_bounds__(256)
     });
 }
 
+/* contract
+kernel: fill_normal(out x, out copy?, in seed, stream, count, mean, deviation)
+sizes: {x: count, copy: count, seed: 1}
+grid: ceil_div(count, 1024)
+block: 256
+free: grid_x, block_x
+*/
 // By the Box-Muller transform of each pair.
 __global__ void __launch_bounds__(256)
     fill_normal(f32 *x, bf16 *copy, const u64 *seed, unsigned stream, i64 count, float mean,

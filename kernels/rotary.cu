@@ -32,11 +32,29 @@ __device__ inline void turn(bf16 *qkv, int rows, int sequence, float base, float
     }
 }
 
+/* contract
+kernel: rotary<Heads, HeadSize>(inout qkv, rows, sequence, base)
+sizes:
+  qkv: rows, 3 * Heads * HeadSize
+grid: rows
+block: 128
+free: grid_x, block_x
+require: sequence > 0 and base > 0
+*/
 template <int Heads, int HeadSize>
 __global__ void __launch_bounds__(128) rotary(bf16 *qkv, int rows, int sequence, float base) {
     turn<Heads, HeadSize>(qkv, rows, sequence, base, 1);
 }
 
+/* contract
+kernel: rotary_backward<Heads, HeadSize>(inout dqkv, rows, sequence, base)
+sizes:
+  dqkv: rows, 3 * Heads * HeadSize
+grid: rows
+block: 128
+free: grid_x, block_x
+require: sequence > 0 and base > 0
+*/
 template <int Heads, int HeadSize>
 __global__ void __launch_bounds__(128)
     rotary_backward(bf16 *dqkv, int rows, int sequence, float base) {

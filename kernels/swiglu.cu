@@ -10,6 +10,15 @@ template <int Width, class Visit> __device__ inline void for_each_gate(int rows,
     });
 }
 
+/* contract
+kernel: swiglu<Width>(in x, out y, rows)
+sizes:
+  x: rows, 2 * Width
+  y: rows, Width
+grid: ceil_div(rows * Width, 2048)
+block: 256
+free: grid_x, block_x
+*/
 template <int Width>
 __global__ void __launch_bounds__(256) swiglu(const bf16 *x, bf16 *y, int rows) {
     for_each_gate<Width>(rows, [=](Piece<8> output, Piece<8> gates, Piece<8> values) {
@@ -20,6 +29,16 @@ __global__ void __launch_bounds__(256) swiglu(const bf16 *x, bf16 *y, int rows) 
     });
 }
 
+/* contract
+kernel: swiglu_backward<Width>(in dy, in x, out dx, rows)
+sizes:
+  dy: rows, Width
+  x, dx: rows, 2 * Width
+in_place: x, dx
+grid: ceil_div(rows * Width, 2048)
+block: 256
+free: grid_x, block_x
+*/
 template <int Width>
 __global__ void __launch_bounds__(256)
     swiglu_backward(const bf16 *dy, const bf16 *x, bf16 *dx, int rows) {

@@ -170,8 +170,8 @@ static bool is_only_read(const Declaration *pointer) {
     return pointer->flags & DECLARED_CONST || pointer->reach == REACH_READS;
 }
 
-// `inout` on what is only read just orders more steps. But beside an `in` that is written, it shows
-// two arguments in each other's place.
+// `inout` on what is only read just orders more steps. But beside an `in` that may be written, it
+// shows two arguments in each other's place.
 static Status check_directions(Checked launch, const Leaf *leaves, size_t count) {
     const Leaf *only_read = NULL, *written = NULL;
     for (const Leaf *leaf = leaves; leaf < leaves + count; leaf++) {
@@ -185,11 +185,14 @@ static Status check_directions(Checked launch, const Leaf *leaves, size_t count)
                            title(launch, leaf, pointer),
                            pointer->flags & DECLARED_CONST ? "points to const" : "is only read",
                            argument->reference->name);
+        const bool is_own = pointer->kind == DECLARED_POINTER || leaf->size == leaf->whole_size;
+        if (argument->use == USE_IN && is_own && pointer->reach == REACH_WRITES)
+            return MISTAKE(argument->place,
+                           "%s is written, and '%s' is marked `in`; check the order of the "
+                           "arguments, or mark this out or inout",
+                           title(launch, leaf, pointer), argument->reference->name);
         if (argument->use == USE_INOUT && is_only_read(pointer)) only_read = leaf;
-        if (argument->use == USE_IN && may_write(argument) &&
-            (pointer->kind == DECLARED_POINTER ||
-             (pointer->reach == REACH_WRITES && !pointer->kind)))
-            written = leaf;
+        if (argument->use == USE_IN && is_own && may_write(argument)) written = leaf;
     }
     if (!only_read || !written) return STATUS_OK;
     return MISTAKE(only_read->argument->place,

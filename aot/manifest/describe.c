@@ -71,8 +71,8 @@ static void write_arguments(Text *text, const Step *step) {
 }
 
 static void write_launch(Text *text, const LaunchSpec *launch) {
-    write_list(text, " grid", launch->grid.sizes, 3);
-    write_list(text, " block", launch->block.sizes, 3);
+    if (launch->grid.sizes[0]) write_list(text, " grid", launch->grid.sizes, 3);
+    if (launch->block.sizes[0]) write_list(text, " block", launch->block.sizes, 3);
     if (launch->cluster.sizes[0]) write_list(text, " cluster", launch->cluster.sizes, 3);
     write_expression(text, " shared ", launch->shared, "0");
     write_optional(text, " flops ", launch->flops);

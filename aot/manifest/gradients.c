@@ -181,12 +181,9 @@ static Status read_group(Pool *pool, const Item *item, size_t index, Manifest *m
 // The bf16 hook is one that a user could have written.
 static Status add_compression(Pool *pool, Place place, Manifest *manifest) {
     static const char steps[] = "- launch: to_bf16(in bucket, out wire, u64 bucket_length)\n"
-                                "  grid: ceil_div(bucket_length, 1024)\n"
-                                "  block: 256\n"
-                                "- launch: from_bf16(in wire, out bucket, u64 bucket_length)\n"
-                                "  grid: ceil_div(bucket_length, 1024)\n"
-                                "  block: 256\n";
-    KernelSpec own[] = {{.name = "from_bf16"}, {.name = "to_bf16"}};
+                                "- launch: from_bf16(in wire, out bucket, u64 bucket_length)\n";
+    KernelSpec own[] = {{.name = "from_bf16", .text = embedded_compress},
+                        {.name = "to_bf16", .text = embedded_compress}};
     // It must not meet the user's names, but its expressions take the user's fields.
     Manifest alone = {.kernels = own, .kernel_count = LENGTH(own)};
     for (size_t i = 0; i < manifest->field_count; i++)

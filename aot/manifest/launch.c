@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "aot/manifest/arguments.h"
+#include "aot/manifest/contract_checks.h"
 
 // Every GPU with clusters has the first, and some the second.
 enum { CLUSTER_PORTABLE = 8, CLUSTER_MAX = 16 };
@@ -39,9 +40,11 @@ static Status read_size(const Scope *scope, Cursor *cursor, void *context) {
     return expression_parse(cursor, &sizes->extents->sizes[sizes->count++]);
 }
 
-static Status read_extents(const Scope *scope, const Item *step, const char *key,
+static Status read_extents(const Scope *scope, const Item *step, const char *key, bool is_required,
                            Extents *extents) {
     const Item *item;
+    extents->place = step->place;
+    if (!is_required && !item_member(step, key)) return STATUS_OK;
     TRY(item_require(step, "a launch", key, &item));
     extents->place = item->place;
     return scope_read_list(scope, item, key, "give one to three sizes", read_size,
@@ -53,9 +56,11 @@ Status launch_read(const Scope *scope, const Item *item, GraphSpec *graph) {
     NEW(scope->pool, spec, 1);
     Step step = {STEP_LAUNCH, .launch = spec};
     TRY(read_call(scope, item_member(item, "launch"), &step));
-    TRY(read_extents(scope, item, "grid", &spec->grid));
-    TRY(read_extents(scope, item, "block", &spec->block));
-    if (item_member(item, "cluster")) TRY(read_extents(scope, item, "cluster", &spec->cluster));
+    // A built-in kernel's contract has its grid and block.
+    const bool is_users = !scope->manifest->kernels[step.kernel].text;
+    TRY(read_extents(scope, item, "grid", is_users, &spec->grid));
+    TRY(read_extents(scope, item, "block", is_users, &spec->block));
+    TRY(read_extents(scope, item, "cluster", false, &spec->cluster));
     TRY(scope_optional(scope, item, "shared", &spec->shared));
     TRY(scope_optional(scope, item, "flops", &spec->flops));
     TRY(scope_flag(scope, item, "cooperative", &spec->cooperative));
@@ -131,8 +136,9 @@ Status launch_lower(const Lowering *lowering, const Step *step, Launch *launch, 
     *launch = (Launch){.kernel = (uint32_t)step->kernel};
     TRY(arguments_lower(lowering, step, launch));
     TRY(lower_extents(lowering, &spec->grid, "a grid's size", INT32_MAX, launch->grid));
-    TRY(at_place(spec->grid.place, kernel_check_grid(details, launch->grid)));
     TRY(lower_extents(lowering, &spec->block, "a block's size", INT32_MAX, launch->block));
+    if (lowering->contracts[step->kernel]) TRY(contract_apply(lowering, step, launch));
+    TRY(at_place(spec->grid.place, kernel_check_grid(details, launch->grid)));
     TRY(at_place(spec->block.place, kernel_check_block(details, launch->block)));
     TRY(lower_shared(lowering, step, launch));
     TRY(lower_cluster(lowering, &spec->cluster, launch));

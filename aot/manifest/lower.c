@@ -11,6 +11,7 @@
 #include "aot/manifest/sync_checks.h"
 #include "aot/manifest/transfers.h"
 #include "aot/manifest/uses.h"
+#include "aot/manifest/zeroing.h"
 
 // As source text: a string stands for itself, so it can name a type.
 static Status write_evaluated(Text *text, const Expression *expression, const Field *fields) {
@@ -72,6 +73,7 @@ static Status lower_kernels(Lowering *lowering) {
     plan->kernel_count = lowering->manifest->kernel_count;
     NEW(lowering->pool, plan->kernels, plan->kernel_count);
     NEW(lowering->pool, lowering->details, plan->kernel_count);
+    NEW(lowering->pool, lowering->contracts, plan->kernel_count);
     for (size_t i = 0; i < plan->kernel_count; i++) {
         const KernelSpec *spec = &lowering->manifest->kernels[i];
         const CompiledKernel *compiled = &lowering->kernels[i];
@@ -80,6 +82,9 @@ static Status lower_kernels(Lowering *lowering) {
         TRY(at_place(spec->entry_place,
                      cubin_kernel(lowering->pool, &lowering->cubins[compiled->module],
                                   compiled->symbol, &lowering->details[i])));
+        if (spec->text)
+            TRY(at_place(spec->entry_place, contract_read(lowering->pool, spec, compiled->symbol,
+                                                          &lowering->contracts[i])));
         // Triton's own last parameters stay null.
         for (size_t p = compiled->prototype.count; p-- > 0;)
             if (compiled->prototype.parameters[p].flags & DECLARED_HIDDEN &&
@@ -184,5 +189,6 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
     NEW(pool, lowered->marks, plan->graph_count);
     for (size_t i = 0; i < plan->graph_count; i++)
         TRY(lower_graph(&lowering, hook_fields, lowered, i));
-    return STATUS_OK;
+    // After the graphs, whose check on the number of slices bounds its work.
+    return zeroing_check(&lowering);
 }

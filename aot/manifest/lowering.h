@@ -2,6 +2,7 @@
 #ifndef AOT_MANIFEST_LOWERING_H
 #define AOT_MANIFEST_LOWERING_H
 
+#include "aot/manifest/contract.h"
 #include "aot/manifest/lower.h"
 #include "bundle/cubin.h"
 
@@ -18,6 +19,7 @@ typedef struct {
     const CompiledKernel *kernels;
     Cubin *cubins;
     CubinKernel *details;
+    const Contract **contracts; // for each kernel; NULL unless it is built in
     PlacedGlobal *globals;
     size_t global_count;
     Plan *plan;

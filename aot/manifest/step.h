@@ -59,6 +59,8 @@ typedef struct {
     View view;
     // Once its kernel is compiled: the parameter or member that a tensor is passed for, or NULL.
     const Declaration *declaration;
+    // The bytes at the end of a tensor or slice that a built-in kernel leaves alone.
+    uint64_t spare_bytes;
 } Argument;
 
 static inline bool is_tensor(const Argument *argument) { return argument->use <= USE_INOUT; }

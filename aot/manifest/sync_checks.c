@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "aot/manifest/gradient_uses.h"
 #include "bundle/collective.h"
 
 // What all the graphs do with one gradient.
@@ -19,14 +20,6 @@ typedef struct {
     bool *will_sync, *has_synced; // for each group, from 1
     bool *is_used, *is_fresh;     // for each tensor; it is fresh if this graph started it anew
 } Walk;
-
-static const Argument *updated_weight(const Unrolled *program, const Step *step) {
-    for (const Argument *one = step->arguments; one < step->arguments + step->argument_count; one++)
-        if (is_tensor(one) && one->use != USE_IN && step_computes(step) &&
-            program->tensors[one->tensor].role == ROLE_PARAMETER)
-            return one;
-    return NULL;
-}
 
 static Status check_use(Walk *walk, const Step *step, const Argument *argument, size_t group) {
     const Unrolled *program = walk->program;

@@ -22,12 +22,13 @@ static Status add(Pool *pool, UseSource source, uint64_t first, uint64_t end, Us
 
 static Status add_view(const Lowering *lowering, UseSource source, View view, Uses *uses) {
     Tensor *tensor = &lowering->plan->tensors[source.access.resource];
-    const Declaration *declaration = source.argument ? source.argument->declaration : NULL;
     // The flag limits what a trainer can bind, so a write that is only possible doesn't set it.
-    if (is_declared_write(&source) || (declaration && declaration->reach == REACH_WRITES))
-        tensor->flags |= TENSOR_WRITTEN;
+    if (is_declared_write(&source)) tensor->flags |= TENSOR_WRITTEN;
     source.access.bytes = view_count(view) * type_size(tensor->type);
-    return add(lowering->pool, source, view.offset, view_end(view), uses);
+    const uint64_t spare = source.argument && source.argument->tensor < TENSOR_WIRE
+                               ? source.argument->spare_bytes / type_size(tensor->type)
+                               : 0;
+    return add(lowering->pool, source, view.offset, view_end(view) - spare, uses);
 }
 
 static Status add_whole(const Lowering *lowering, UseSource source, uint32_t tensor, Uses *uses) {

@@ -33,7 +33,7 @@ typedef enum {
     REACH_UNKNOWN, // it may write
     REACH_NOTHING, // it certainly neither reads nor writes
     REACH_READS,   // it reads, and certainly never writes. `out` is refused
-    REACH_WRITES,  // it has a store or an atomic there
+    REACH_WRITES,  // it certainly has a store or an atomic there. `in` is refused
 } Reach;
 
 enum {

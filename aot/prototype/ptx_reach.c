@@ -20,7 +20,15 @@ enum {
 
 typedef struct {
     size_t from, to; // `to` is computed from `from`
+    bool is_exact;   // by copying or adding, so that it points into the same memory
 } Flow;
+
+// Which pointer a register holds: a parameter and an offset in it, or one of these.
+enum { ORIGIN_NONE, ORIGIN_SEVERAL, ORIGIN_FIRST };
+
+static uint64_t origin_at(size_t parameter, uint64_t offset) {
+    return ORIGIN_FIRST + ((uint64_t)parameter << 32) + offset;
+}
 
 // Some bytes of a parameter, loaded into a register.
 typedef struct {
@@ -40,6 +48,8 @@ typedef struct {
     size_t flow_count;
     Fetch *fetches;
     size_t fetch_count;
+    uint64_t *written; // the origins that a store's address certainly has
+    size_t written_count;
 } Reader;
 
 static Status number_of(Reader *reader, size_t *number) {
@@ -171,6 +181,8 @@ static Status note(Reader *reader, const Instruction *instruction) {
     if (first == end || ptx_has(operation, "setp")) return STATUS_OK;
     if (is_load(operation) && end[-1].bracket && end[-1].number < reader->listed.count)
         return note_fetches(reader, instruction);
+    const bool is_exact = ptx_has(operation, "mov") || ptx_has(operation, "cvta") ||
+                          ptx_has(operation, "add") || ptx_has(operation, "selp");
     const bool is_opaque = instruction->bracket_count || ptx_has(operation, "call");
     for (const Operand *operand = first; operand < end; operand++) {
         if (operand->bracket)
@@ -180,7 +192,8 @@ static Status note(Reader *reader, const Instruction *instruction) {
         if (is_opaque || operand->is_first) continue;
         for (const Operand *result = first; result->is_first; result++)
             APPEND(reader->pool, reader->flows, reader->flow_count,
-                   (Flow){operand->number, result->number});
+                   (Flow){operand->number, result->number,
+                          is_exact || (ptx_has(operation, "mad") && operand == end - 1)});
     }
     return STATUS_OK;
 }
@@ -213,6 +226,36 @@ static Status read_body(Reader *reader, bool *is_whole) {
     return STATUS_OK;
 }
 
+// Returns whether that is news.
+static bool add_origin(uint64_t *origin, uint64_t more) {
+    if (more == ORIGIN_NONE || more == *origin || *origin == ORIGIN_SEVERAL) return false;
+    *origin = *origin == ORIGIN_NONE ? more : ORIGIN_SEVERAL;
+    return true;
+}
+
+// Before the marks are spread, while they are still on the addresses themselves.
+static Status find_written(Reader *reader) {
+    uint64_t *origins;
+    NEW(reader->pool, origins, reader->name_count);
+    for (size_t i = 0; i < reader->listed.count; i++) origins[i] = origin_at(i, 0);
+    for (size_t i = 0; i < reader->fetch_count; i++) {
+        const Fetch fetch = reader->fetches[i];
+        if (fetch.size == sizeof(uint64_t))
+            add_origin(&origins[fetch.into], origin_at(fetch.parameter, fetch.offset));
+    }
+    for (bool has_changed = true; has_changed;) {
+        has_changed = false;
+        for (size_t i = 0; i < reader->flow_count; i++) {
+            const Flow flow = reader->flows[i];
+            if (flow.is_exact) has_changed |= add_origin(&origins[flow.to], origins[flow.from]);
+        }
+    }
+    for (size_t i = 0; i < reader->name_count; i++)
+        if (reader->marks[i] & MARK_WRITTEN && origins[i] >= ORIGIN_FIRST)
+            APPEND(reader->pool, reader->written, reader->written_count, origins[i]);
+    return STATUS_OK;
+}
+
 // Most registers are made before they are used, so going backwards takes few rounds.
 static void spread_marks(const Reader *reader) {
     for (bool has_changed = true; has_changed;) {
@@ -238,9 +281,10 @@ static uint32_t marks_of(const Reader *reader, size_t parameter, uint64_t offset
     return marks;
 }
 
-static Reach reach_of(uint32_t marks) {
-    if (marks & MARK_WRITTEN) return REACH_WRITES;
-    if (marks & MARK_LOST) return REACH_UNKNOWN;
+static Reach reach_of(const Reader *reader, uint64_t origin, uint32_t marks) {
+    for (size_t i = 0; i < reader->written_count; i++)
+        if (reader->written[i] == origin) return REACH_WRITES;
+    if (marks & (MARK_WRITTEN | MARK_LOST)) return REACH_UNKNOWN;
     return marks & (MARK_LOADED | MARK_COPIED) ? REACH_READS : REACH_NOTHING;
 }
 
@@ -266,19 +310,21 @@ Status prototype_add_ptx(Pool *pool, const char *ptx, const char *symbol, Protot
     const bool is_new = prototype->count == 0;
     if (!is_whole || (!is_new && prototype->count != reader.listed.count)) return STATUS_OK;
     if (is_new) *prototype = reader.listed;
+    TRY(find_written(&reader));
     spread_marks(&reader);
     for (size_t i = 0; i < prototype->count; i++) {
         Declaration *parameter = &prototype->parameters[i];
         const uint32_t marks = marks_of(&reader, i, 0, UINT64_MAX);
         // TMA is given the address of a tensor map.
-        parameter->reach = reach_of(marks | reader.marks[i]);
+        parameter->reach = reach_of(&reader, origin_at(i, 0), marks | reader.marks[i]);
         // The pointers of one struct may have different types.
         if (is_new && !marks_of(&reader, i, 8, UINT64_MAX)) parameter->pointee = pointee_of(marks);
         for (size_t m = 0; m < parameter->member_count; m++) {
             Declaration *member = &parameter->members[m];
             if (member->kind == DECLARED_POINTER)
                 member->reach =
-                    reach_of(marks_of(&reader, i, member->offset, member->offset + member->size));
+                    reach_of(&reader, origin_at(i, member->offset),
+                             marks_of(&reader, i, member->offset, member->offset + member->size));
         }
     }
     return STATUS_OK;

@@ -2,8 +2,10 @@
 //
 // Each load and store marks the registers of its address, and the marks flow back through the
 // instructions that made those registers, to the parameters. The order of instructions is ignored,
-// so a mark may be needless and is never missing. A pointer that is stored or passed to a function
-// is lost from sight, and its reach stays unknown.
+// so a mark may be needless and is never missing. A pointer is known to be written only if a
+// store's address is that pointer, and no other, plus an offset. Its reach stays unknown if it has
+// a part in a store's address in any other way, or is lost from sight by being stored or passed to
+// a function.
 #ifndef AOT_PROTOTYPE_PTX_REACH_H
 #define AOT_PROTOTYPE_PTX_REACH_H
 

@@ -61,17 +61,11 @@ layers:
     routines:
       init(stream):
         - launch: fill_normal(out value, out half, in seed, u32 stream, i64 height * length, f32 center, f32 deviation)
-          grid: ceil_div(height * length, 1024)
-          block: 256
       measure(out sums):
         - launch: sum_squares(in gradient, out sums, i64 height * length)
-          grid: shares
-          block: 256
       update(in clipping):
         - launch: adamw(inout value, out half, in gradient, inout mean, inout variance, in step, in rate,
             in clipping, i64 height * length, f32 0.9, f32 0.999, f32 1e-8, f32 weight_decay)
-          grid: ceil_div(height * length, 2048)
-          block: 256
         - zero: gradient
 
   # The bias's gradient is left to the kernel that makes dy, which can sum it on the way.
@@ -101,17 +95,11 @@ layers:
     routines:
       forward(in x, in branch, out sum, out y):
         - launch: norm(in x, in branch, out sum, in weight.value, in bias.value, out y, out statistics, i32 rows, f32 1e-5)
-          grid: ceil_div(rows, 8)
-          block: 256
       backward(in sum, in dy, out dbranch, inout dbranch_bias):
         - launch: norm_backward(in dy, in sum, in weight.value, in statistics, in dstream, out dstream,
             out dbranch, out partials, i32 rows)
-          grid: shares
-          block: 256
         - launch: norm_gradients(in partials, inout weight.gradient, inout bias.gradient, inout dbranch_bias,
             i32 shares, bool true)
-          grid: ceil_div(width, 32)
-          block: 256
 
   attention:
     parts:
@@ -131,23 +119,13 @@ layers:
       forward(in x, out y):
         - run: qkv.forward(in x, out packed)
         - launch: attend(in packed, out mixed, out log_sums, i32 sequence)
-          grid: batch * heads, ceil_div(sequence, 64)
-          block: 128
         - run: proj.forward(in mixed, out y)
       backward(in x, in dy, out dx):
         - run: proj.backward(in mixed, in dy, out dmixed)
         - launch: attend_backward_q(in dmixed, in packed, in mixed, in log_sums, out deltas, out dpacked, i32 sequence)
-          grid: batch * heads, ceil_div(sequence, 64)
-          block: 128
         - launch: attend_backward_kv(in dmixed, in packed, in log_sums, in deltas, inout dpacked, i32 sequence)
-          grid: batch * heads, ceil_div(sequence, 64)
-          block: 128
         - launch: qkv_bias_backward(in dpacked, out partials, i32 rows)
-          grid: ceil_div(3 * width, 256), shares
-          block: 256
         - launch: sum_qkv_bias(in partials, inout qkv.bias.gradient, i32 shares, bool true)
-          grid: ceil_div(3 * width, 32)
-          block: 256
         - run: qkv.backward(in x, in dpacked, out dx)
 
   mlp:
@@ -172,17 +150,11 @@ layers:
           steps:
             - run: up.forward(in x, out raised)
             - launch: gelu(in raised, out hidden, i64 rows * 4 * width)
-              grid: ceil_div(rows * 4 * width, 4096)
-              block: 256
         - run: down.forward(in hidden, out y)
       backward(in x, in dy, out dx):
         - run: down.backward(in hidden, in dy, out dhidden)
         - launch: gelu_backward(in dhidden, in raised, out dhidden, out partials, i32 rows)
-          grid: ceil_div(4 * width, 256), shares
-          block: 256
         - launch: sum_up_bias(in partials, inout up.bias.gradient, i32 shares, bool true)
-          grid: ceil_div(4 * width, 32)
-          block: 256
         - run: up.backward(in x, in dhidden, out dx)
 
   # From stream[i] and normed[i] to those of i + 1. A norm is fused with the add before it, so a
@@ -246,8 +218,6 @@ gradients:
 routines:
   forward:
     - launch: embed(in ids, in tokens.value, in positions.value, out stream[0], i32 rows, i32 sequence)
-      grid: ceil_div(rows, 8)
-      block: 256
     - run: first_norm.forward(in stream[0], null, null, out normed[0])
     - repeat: depth
       as: i
@@ -256,11 +226,7 @@ routines:
     - matmul: logits = normed[depth] @ tokens.half^T
   backward:
     - launch: entropy_backward(inout logits, in targets, out losses, f32 loss_scale)
-      grid: rows
-      block: 512
     - launch: sum_losses(in losses, inout loss_so_far, i32 rows, f32 loss_scale, bool true)
-      grid: 1
-      block: 256
     - matmul: tokens.gradient += logits^T @ normed[depth]
     # Overwriting its operand makes this wait for the product above, so that the rest of the
     # backward can have the logits' memory.
@@ -275,8 +241,6 @@ routines:
     - run: first_norm.backward(in stream[0], in dnormed, null, null)
     - launch: embed_backward(in dstream, in ids, inout tokens.gradient, inout positions.gradient,
         i32 rows, i32 sequence, bool true)
-      grid: rows
-      block: 256
 
 graphs:
   init:
@@ -291,7 +255,7 @@ graphs:
       reduction: average
     - zero: loss_so_far
     - launch: count_step(inout step)
-      grid: 1
+      grid: 1           # as for any kernel; a built-in one can also do without
       block: 1
     - if: max_norm <= 0
       each: update(null)
@@ -300,16 +264,10 @@ graphs:
         - each: measure(out squares[n])
           as: n
         - launch: clip_factor(in squares, out gradient_norm, out factor, i32 tensors * shares, f32 max_norm)
-          grid: 1
-          block: 256
         - each: update(in factor)
   eval:
     - run: forward
     - launch: entropy(in logits, in targets, out losses)
-      grid: rows
-      block: 512
     - launch: sum_losses(in losses, out loss, i32 rows, f32 1.0 / rows, bool false)
-      grid: 1
-      block: 256
     - all_reduce: inout loss
       reduction: average

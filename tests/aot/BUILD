@@ -47,3 +47,16 @@ python_test(
         "//tests/programs:launches",
     ],
 )
+
+exports_files(["checks.py"])
+
+[
+    python_test(
+        name = name,
+        data = ["checks.py"],
+    )
+    for name in [
+        "prototypes_test",
+        "zeroing_test",
+    ]
+]

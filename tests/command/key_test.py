@@ -15,8 +15,8 @@ GOLDEN = {
         "digests": ["60bec5efa6ea23c434f04940a41bbc68", "4bd898339ce4bb4c98060d77660e0df0"],
     },
     "collectives": {
-        "revision": "ec694cdccb7fdce22d74247bf8bdd96e",
-        "digests": ["2767a262ee45e025671a2172480637c0", "236211309f74456764ca8368642f2638"],
+        "revision": "3d3fdda11afc7f7e0c9af48605c6f536",
+        "digests": ["622a27734d1458727b968a0c79866a94", "d623bd80a79746d50d39a4c39ff58b3d"],
     },
 }
 

@@ -28,6 +28,7 @@ cc_library(
         "//aot/compile",
         "//aot/manifest",
         "//aot/passes",
+        "//aot/prototype",
         "//base",
         "//bundle",
         "//cache",

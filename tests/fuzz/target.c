@@ -4,9 +4,9 @@
 #include <stdlib.h>
 
 const FuzzTarget *const fuzz_targets[] = {
-    &fuzz_manifest, &fuzz_expression, &fuzz_lock,  &fuzz_key,    &fuzz_profile,
-    &fuzz_scanner,  &fuzz_bundle,     &fuzz_cubin, &fuzz_fatbin, &fuzz_compiled,
-    &fuzz_npy,      &fuzz_sealed,     &fuzz_pages, NULL};
+    &fuzz_manifest, &fuzz_expression, &fuzz_lock,  &fuzz_key,       &fuzz_profile,
+    &fuzz_scanner,  &fuzz_bundle,     &fuzz_cubin, &fuzz_fatbin,    &fuzz_compiled,
+    &fuzz_npy,      &fuzz_sealed,     &fuzz_pages, &fuzz_prototype, NULL};
 
 Status corpus_add(Corpus *corpus, Bytes bytes) {
     NEED(bytes.data = pool_copy(corpus->pool, bytes.data, bytes.size));

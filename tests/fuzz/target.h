@@ -27,7 +27,7 @@ typedef struct {
 
 extern const FuzzTarget fuzz_manifest, fuzz_expression, fuzz_lock, fuzz_key, fuzz_profile,
     fuzz_scanner, fuzz_bundle, fuzz_cubin, fuzz_fatbin, fuzz_compiled, fuzz_npy, fuzz_sealed,
-    fuzz_pages;
+    fuzz_pages, fuzz_prototype;
 // Ends with NULL.
 extern const FuzzTarget *const fuzz_targets[];
 

@@ -30,3 +30,11 @@ python_test(
     name = "reference_test",
     data = ["reference.py"],
 )
+
+python_test(
+    name = "contracts_test",
+    data = [
+        ":cases",
+        "//tests/aot:checks.py",
+    ],
+)

@@ -1,0 +1,93 @@
+"""A gradient must be zeroed between updates, and not before one has read it."""
+
+import pytest
+from checks import build, launch
+
+SOURCE = """
+__global__ void sgd(float *w, const float *g) { *w -= *g; }
+__global__ void borrowed(float *w, float *g) { *w -= *g; }
+__global__ void fused(float *w, float *g) { *w -= *g; *g = 0; }
+__global__ void add(const float *x, float *g) { *g += *x; }
+__global__ void clear(float *g) { *g = 0; }
+"""
+KERNELS = {name: {"source": "k.cu"} for name in ("sgd", "borrowed", "fused", "add", "clear")}
+KERNELS["clip"] = {"source": "megaaot/clip.cu", "entry": "clip<f32>"}
+SQUARE = "f32[8, 8]"
+BUFFERS = {
+    "input": {"x": SQUARE},
+    "parameter": {"w": SQUARE},
+    "state": {"g": SQUARE, "h": SQUARE, "norm": "f32[]"},
+}
+
+ADD, MAKE, SYNC = {"matmul": "g += x^T @ x"}, {"matmul": "g = x^T @ x"}, {"sync": "model"}
+ACCUMULATE, ZERO = SYNC | {"no_sync": "accumulate"}, {"zero": "g"}
+UPDATE, NORM = launch("sgd(inout w, in g)"), launch("add(in g, inout norm)")
+CLIP = {"launch": "clip(inout g, in norm, i64 64)"}
+INIT = [launch("clear(out w)"), ZERO]
+
+
+def zero(text):
+    return {"zero": text}
+
+
+RIGHT = {
+    "after the update": [ADD, ACCUMULATE, CLIP, UPDATE, ZERO],
+    "at the start": [ZERO, ADD, SYNC, UPDATE],
+    "replaced": [MAKE, ADD, SYNC, UPDATE],
+    "by the optimizer": [ADD, ACCUMULATE, launch("fused(inout w, inout g)")],
+    "by a kernel": [ADD, SYNC, UPDATE, launch("clear(out g)")],
+    "in rows": [ADD, SYNC, UPDATE, zero("g[:3], g[3:]")],
+    "in columns": [ADD, SYNC, UPDATE, zero("g[:, :3], g[:, 3:]")],
+    "with frozen weights": [ADD, SYNC, zero("g[0], g[:, 0], g[:, 7]"), UPDATE, ZERO],
+    "in its own graph": {"step": [ADD, SYNC, UPDATE], "clear": [ZERO], "init": INIT},
+    "with the update": {"backward": [ADD, SYNC], "update": [CLIP, UPDATE, ZERO]},
+    "by the first micro-batch": {"first": [MAKE], "last": [ADD, SYNC, UPDATE]},
+    "by the trainer, which alone reads it": [ADD, ACCUMULATE],
+    "in a branch that is skipped": {
+        "both": [ZERO, ADD, SYNC, UPDATE],
+        "one": [ZERO, {"matmul": "h = x @ x"}, SYNC, UPDATE],
+    },
+}
+NEVER = {
+    "at all": [ADD, ACCUMULATE, UPDATE],
+    "with no accumulation": [launch("add(in x, inout g)"), SYNC, UPDATE],
+    "as in and out": [launch("add(in g, out g)"), SYNC, UPDATE],
+    "but clipped": {"backward": [ADD, SYNC, CLIP], "update": [UPDATE]},
+    "by an optimizer that only could": [ADD, SYNC, launch("borrowed(inout w, inout g)")],
+    "in some rows": [ADD, SYNC, UPDATE, zero("g[:7]")],
+    "in some columns": [ADD, SYNC, UPDATE, zero("g[:, 0], g[:, 7]")],
+    "but another is": [ADD, SYNC, UPDATE, zero("h")],
+    "in this bundle": [ADD, SYNC, UPDATE, ZERO | {"if": "1 > 2"}],
+    "after the start": {"init": INIT, "step": [ADD, SYNC, UPDATE]},
+    "in one of two steps": {"a": [ADD, SYNC, UPDATE, ZERO], "b": [ADD, SYNC, UPDATE]},
+}
+EARLY = {
+    "after the sync": [ADD, ACCUMULATE, ZERO, UPDATE],
+    "before the sync": [ADD, ZERO, SYNC, UPDATE],
+    "in the backward": [ADD, ZERO, ADD, SYNC, UPDATE],
+    "after its norm": [ADD, SYNC, NORM, CLIP, ZERO, UPDATE],
+    "in rows": [ADD, SYNC, zero("g[:3], g[3:]"), UPDATE],
+    "by a kernel": [ADD, SYNC, launch("clear(out g)"), UPDATE],
+    "in the update's graph": {"backward": [ADD, SYNC], "update": [NORM, ZERO, UPDATE]},
+    "in the backward's graph": {"backward": [ADD, SYNC, NORM, ZERO], "update": [UPDATE]},
+}
+
+
+def attempt(megaaot, graphs, code):
+    (megaaot.directory / "k.cu").write_text(SOURCE)
+    return build(megaaot, KERNELS, BUFFERS, graphs, code, gradients={"model": {"tensors": "g, h"}})
+
+
+def test_each_right_way_builds(megaaot):
+    for name, graphs in RIGHT.items():
+        assert attempt(megaaot, graphs, 0)["graphs"], name
+
+
+@pytest.mark.parametrize(
+    ("cases", "message"),
+    [(NEVER, "is never zeroed between updates"), (EARLY, "'g' before ")],
+    ids=["never", "early"],
+)
+def test_each_wrong_way_is_refused(megaaot, cases, message):
+    for name, graphs in cases.items():
+        assert message in attempt(megaaot, graphs, 2), name
