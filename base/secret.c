@@ -21,7 +21,7 @@ static bool is_digit_up_to(char character, char last_letter) {
 
 size_t secret_filter_end(SecretFilter *filter, char shown[SECRET_DIGITS_MIN]) {
     const bool is_key = filter->digit_count == SECRET_DIGITS_MIN;
-    const size_t count = is_key ? strlen(SECRET_HIDDEN) : filter->digit_count;
+    const size_t count = is_key ? sizeof SECRET_HIDDEN - 1 : filter->digit_count;
     memcpy(shown, is_key ? SECRET_HIDDEN : filter->digits, count);
     filter->digit_count = 0;
     return count;

@@ -102,6 +102,7 @@ Status access_check_and_mend(Access *access, bool thoroughly) {
     const Database *database = access->database;
     SavedFailure damage;
     failure_save(&damage, access_check(access, thoroughly));
+    access->is_new = damage.status == STATUS_MISS;
     if (damage.status != STATUS_CORRUPT) return damage.status;
     access->met_damage = false;
     char aside[PATH_MAX + 16];
@@ -115,6 +116,7 @@ Status access_check_and_mend(Access *access, bool thoroughly) {
         failure_append("; remove it");
         return STATUS_CORRUPT;
     }
+    access->is_new = true;
     failure_append("; it is now %s, and the local cache starts afresh", aside);
     events_fault(database->events, database->path);
     return lmdb_status(MDB_NOTFOUND);
@@ -175,9 +177,9 @@ Status access_begin(Access *access, uint64_t headroom) {
     const Database *database = access->database;
     const uint64_t size = database_size(database);
     TRY(map_file(database->path, size, &access->map));
-    // A writer that starts a database has an empty file, with no pages to check.
+    // A writer that starts a database has no pages to check.
     const Status status =
-        size ? pages_begin(&access->pool, access->map, &access->pages) : STATUS_OK;
+        access->is_new ? STATUS_OK : pages_begin(&access->pool, access->map, &access->pages);
     access->met_damage = status == STATUS_CORRUPT;
     TRY(status);
     const unsigned flags = access->writing ? 0 : MDB_RDONLY;

@@ -9,6 +9,7 @@ typedef struct {
     const Database *database;
     bool writing;
     int directory, gate;
+    bool is_new;     // a writer found no file, or has set it aside
     bool met_damage; // a check has failed, so the file should be set aside
     // These are set between access_begin and access_end.
     MDB_env *env;

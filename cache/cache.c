@@ -171,8 +171,9 @@ static int take_copy_lock(const Search *search) {
     const Database *database = &search->cache->local;
     char name[16];
     snprintf(name, sizeof name, "copying.%x", search->query->keys[0].bytes[0] % COPY_LOCKS);
-    const int descriptor =
-        database_prepare(database) ? -1 : local_file_open(database->directory, name, O_RDONLY);
+    const int descriptor = database_prepare(database)
+                               ? -1
+                               : local_file_open(database->directory, name, O_RDONLY | O_NONBLOCK);
     if (descriptor >= 0 &&
         lock_before(descriptor, LOCK_EX, share_of_time(search, 3), name) == STATUS_OK)
         return descriptor;

@@ -62,8 +62,7 @@ static Status name_full_disk(const Database *database, Status status) {
 
 static Status write_rows(Access *access, Request request) {
     const Database *database = access->database;
-    const bool is_new = database_size(database) == 0;
-    if (is_new) {
+    if (access->is_new) {
         const int file = local_file_open(database->directory, path_name(database->path), O_WRONLY);
         if (file < 0) return SYSTEM_FAILURE(errno, "cannot write %s", database->path);
         close(file);
@@ -76,7 +75,7 @@ static Status write_rows(Access *access, Request request) {
     } while (status == STATUS_ENVIRONMENT && failure_errno() == EFBIG &&
              headroom < 64 * ENTRY_BYTES_MAX);
     status = name_full_disk(database, status);
-    if (status && is_new)
+    if (status && access->is_new)
         unlink(database->path);
     else if (status && !access->met_damage)
         cut_unused_tail(access);
@@ -86,9 +85,8 @@ static Status write_rows(Access *access, Request request) {
 // The transaction is never committed, so it needs no room on the disk.
 static Status rewrite_rows(Access *access, Request request) {
     const Database *database = access->database;
-    const uint64_t size = database_size(database);
-    if (size == 0) return STATUS_OK;
-    Status status = access_begin(access, size + MAP_HEADROOM);
+    if (access->is_new) return STATUS_OK;
+    Status status = access_begin(access, database_size(database) + MAP_HEADROOM);
     if (!status) status = request.transaction(access->txn, request.context);
     if (!status) status = rewrite_file(database, access->txn);
     return name_full_disk(database, access_end(access, status, false));

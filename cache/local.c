@@ -158,21 +158,32 @@ Status local_put_all(const Database *database, const Trust *trust, const Entry *
     return status;
 }
 
-void local_note(const Database *database, Outcome outcome, Digest key) {
+// The next two leave the current failure as it is.
+static bool prepare_quietly(const Database *database) {
     SavedFailure saved;
     failure_save(&saved, STATUS_INVALID);
+    const bool is_ready = database_prepare(database) == STATUS_OK;
+    failure_restore(&saved);
+    return is_ready;
+}
+
+static void fold_quietly(const Database *database) {
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
+    Pool pool = {0};
+    Database hurried = *database;
+    hurried.deadline = clock_now() + 0.01;
+    Work work = {.database = &hurried, .pool = &pool};
+    keep_journal(&work, database_write(&hurried, fold, &work));
+    pool_free(&pool);
+    failure_restore(&saved);
+}
+
+void local_note(const Database *database, Outcome outcome, Digest key) {
     // These outcomes come from the database itself, so the directory is known to be megaaot's.
     const bool is_ready = outcome == OUTCOME_LOCAL_HIT || outcome == OUTCOME_COMPILE_HIT ||
-                          outcome == OUTCOME_STORED || database_prepare(database) == STATUS_OK;
-    if (is_ready && usage_note(database->directory, outcome, key)) {
-        Pool pool = {0};
-        Database hurried = *database;
-        hurried.deadline = clock_now() + 0.01;
-        Work work = {.database = &hurried, .pool = &pool};
-        keep_journal(&work, database_write(&hurried, fold, &work));
-        pool_free(&pool);
-    }
-    failure_restore(&saved);
+                          outcome == OUTCOME_STORED || prepare_quietly(database);
+    if (is_ready && usage_note(database->directory, outcome, key)) fold_quietly(database);
 }
 
 static Status offer(MDB_txn *txn, void *context) {

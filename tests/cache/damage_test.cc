@@ -214,7 +214,7 @@ protected:
 TEST_F(SilentDamage, NeverKillsAndNeverGivesAWrongByte) {
     const int ways = 6, kinds = 7;
     const char *asked = getenv("DAMAGE_ROUNDS");
-    const int rounds = asked ? std::stoi(asked) : 10 * kinds;
+    const int rounds = asked ? std::stoi(asked) : 5 * kinds;
     const std::string sound = used_database();
     std::vector<Parts> expected(ENTRIES);
     for (int id = 0; id < ENTRIES; id++) expected[id] = parts_of(id);

@@ -113,7 +113,7 @@ def test_no_load_or_command_crashes_hangs_or_gives_a_wrong_bundle(victim):
     published = victim.megaaot.directory / "sound/v1/tiny"
     counts = collections.Counter()
     for seed in range(ROUNDS):
-        print("seed", seed, end="\r")
+        print("seed", seed)  # shown if the test fails
         data, size = spoil(victim.sound, seed), SIZES[seed % len(SIZES)]
 
         # Loads: a hit, a miss that is explained, and a shared hit that is stored.

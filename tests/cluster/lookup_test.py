@@ -1,9 +1,7 @@
 """What a lookup asks of a shared directory, and where the local cache goes."""
 
 import errno
-import os
 import re
-from pathlib import Path
 
 import pytest
 
