@@ -12,7 +12,7 @@
 
 // Raise this when a manifest's bundle can change though nothing else in its revision does.
 // The golden bundle's test fails until it is.
-enum { RECIPE_VERSION = 3 };
+enum { RECIPE_VERSION = 4 };
 
 Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, Recipe *recipe) {
     *recipe = (Recipe){.manifest = manifest, .toolkit = toolkit};
@@ -64,14 +64,6 @@ static Status place_kernel(Pool *pool, const Recipe *recipe, size_t index, Diges
     Key without_entries;
     TRY(kernel_entry(pool, kernel, fields, &entry));
     TRY(kernel_options(pool, kernel, fields, &wanted.options, &wanted.option_count));
-    // NVRTC reads an absolute path from the disk, and the revision wouldn't cover that file.
-    for (size_t i = 0; wanted.sources->includes_by_macro && i < wanted.option_count; i++)
-        if (strstr(wanted.options[i], "\"/") || strstr(wanted.options[i], "</"))
-            return MISTAKE(
-                kernel->source_place,
-                "%s includes a header through a macro, which %s could point outside the revision; "
-                "list the directory under `include`, and #include the header by name",
-                kernel->source, wanted.options[i]);
     TRY(unit_key(pool, recipe->toolkit, &wanted, &without_entries));
     if (!digest_map_find(modules, without_entries.digest)) {
         units[assembly->module_count] = wanted;
@@ -163,7 +155,7 @@ Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,
         const Placement placement = assembly->placements[i];
         const UnitResult *result = &batch->tasks[placement.task].result;
         kernels[i] = (CompiledKernel){placement.module, result->entries[placement.entry].symbol,
-                                      result->entries[placement.entry].parameter_kinds,
+                                      result->entries[placement.entry].prototype,
                                       result->entries[placement.entry].shared};
         if (!plan.modules[placement.module].size)
             plan.modules[placement.module] =

@@ -4,18 +4,24 @@ load("@deps//:prefix.bzl", "PREFIX")
 
 _ENV = {"MEGAAOT_TOOLKIT": PREFIX}
 
-def c_test(name, deps = [], data = [], srcs = None, **kwargs):
+def c_test(name, deps = [], data = [], srcs = None, linkopts = [], **kwargs):
     """A GoogleTest program from NAME.cc, which can use tests/support/support.h."""
     native.cc_test(
         name = name,
         srcs = srcs or [name + ".cc"],
         data = data,
         env = _ENV,
+        # Before the compiler's static libsupc++. Its `new` would call the malloc that
+        # tests/fake/allocations wraps, and so a test's own allocations would be counted and failed.
+        linkopts = ["-lstdc++"] + linkopts,
         deps = deps + ["//tests/support", "@deps//:gtest"],
         **kwargs
     )
 
-def python_test(name, data = [], **kwargs):
+# Where ./dev installs what tests/triton/requirements.txt lists.
+TRITON_ENV = {"TRITON_PYTHON": PREFIX + ".triton/bin/python"}
+
+def python_test(name, data = [], env = {}, **kwargs):
     """A pytest run of NAME.py, which can use the fixtures of tests/conftest.py."""
     native.sh_test(
         name = name,
@@ -27,6 +33,6 @@ def python_test(name, data = [], **kwargs):
             "//tests:conftest.py",
             "//tools/command:megaaot",
         ],
-        env = _ENV,
+        env = _ENV | env,
         **kwargs
     )

@@ -1,11 +1,16 @@
-exports_files(["triton_driver.py"])
-
-genrule(
-    name = "triton_text",
-    srcs = ["triton_driver.py"],
-    outs = ["triton_text.c"],
-    cmd = "(echo 'const char triton_driver[] = {'; od -An -v -td1 $< | sed 's/[0-9]\\b/&,/g'; echo '0};') >$@",
-)
+[
+    genrule(
+        name = table,
+        srcs = glob([pattern]),
+        outs = [table + ".c"],
+        cmd = "$(location embed.sh) %s $(SRCS) >$@" % table,
+        tools = ["embed.sh"],
+    )
+    for table, pattern in [
+        ("stand_in_files", "stand_ins/*.cuh"),
+        ("triton_driver_files", "triton_driver/*.py"),
+    ]
+]
 
 # All that a manifest's reader needs of this folder.
 cc_library(
@@ -20,7 +25,10 @@ cc_library(
     srcs = glob(
         ["*.c"],
         exclude = ["source_kind.c"],
-    ) + ["triton_text.c"],
+    ) + [
+        "stand_in_files.c",
+        "triton_driver_files.c",
+    ],
     hdrs = glob(["*.h"]),
     visibility = [
         "//aot:__subpackages__",
@@ -29,6 +37,7 @@ cc_library(
     ],
     deps = [
         ":source_kind",
+        "//aot/prototype",
         "//base",
         "//bundle",
         "//cache",

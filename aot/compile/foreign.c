@@ -3,15 +3,16 @@
 #include <string.h>
 
 #include "aot/compile/fatbin.h"
+#include "aot/compile/file_guard.h"
 #include "aot/compile/tool.h"
-#include "base/codec.h"
+#include "aot/compile/triton.h"
+#include "aot/prototype/debug_types.h"
+#include "aot/prototype/mangled.h"
+#include "aot/prototype/ptx_reach.h"
 #include "base/file.h"
 #include "bundle/cubin.h"
 
 enum { FILE_BYTES_MAX = 1 << 30 };
-
-// The text of triton_driver.py, which documents what passes between it and this file.
-extern const char triton_driver[];
 
 static Status find_assembler(SourceReader *reader) {
     ToolRun run;
@@ -29,29 +30,6 @@ static Status find_assembler(SourceReader *reader) {
     return STATUS_OK;
 }
 
-// Only Python can tell which of the user's other files this one imports.
-static Status gather_triton(SourceReader *reader, const char *path, const char *const *include,
-                            size_t include_count, Sources *sources, const char **version) {
-    const char *start[] = {reader->toolkit->python, "-c", triton_driver, "gather", path}, **words;
-    NEW(reader->pool, words, LENGTH(start) + include_count + 1);
-    for (size_t i = 0; i < LENGTH(start) + include_count; i++)
-        words[i] = i < LENGTH(start) ? start[i] : include[i - LENGTH(start)];
-    ToolRun run;
-    Status status = tool_run(reader->pool, words, (Bytes){0}, &run);
-    if (!status && !run.output.size)
-        status = FAILURE(STATUS_ENVIRONMENT, "%s says: %s", words[0], run.log);
-    if (status)
-        return FAILURE(STATUS_ENVIRONMENT,
-                       "%s needs a Python that has Triton 3.6 or later; name one with "
-                       "MEGAAOT_PYTHON\n  %s",
-                       path, failure_message());
-    Codec codec = codec_reader(reader->pool, run.output);
-    codec_string(&codec, &sources->tool);
-    codec_string(&codec, version);
-    codec_bytes(&codec, &sources->bytes);
-    return codec_read_all(&codec);
-}
-
 Status foreign_read(SourceReader *reader, const char *path, const char *const *include,
                     size_t include_count, Sources *sources) {
     Pool *pool = reader->pool;
@@ -65,7 +43,7 @@ Status foreign_read(SourceReader *reader, const char *path, const char *const *i
         return STATUS_INVALID;
     }
     if (sources->kind == SOURCE_TRITON)
-        TRY(gather_triton(reader, path, include, include_count, sources, &version));
+        return triton_read(reader, path, include, include_count, sources);
     if (sources->kind == SOURCE_PTX) {
         TRY(find_assembler(reader));
         sources->tool = reader->toolkit->ptxas;
@@ -91,8 +69,11 @@ static Status run_tool(Pool *pool, const Unit *unit, const char *const start[4],
 
 static Status assemble(Pool *pool, const Unit *unit, UnitResult *result) {
     const char *arch = pool_format(pool, "-arch=%s", target_name(unit->target).text);
+    const char *named;
     ToolRun run;
     NEED(arch);
+    TRY(file_guard_named(pool, unit, &named));
+    if (named) return file_guard_explain(pool, named, result);
     TRY(run_tool(pool, unit, (const char *[]){arch, TOOL_INPUT, "-o", TOOL_OUTPUT}, &run));
     Text log = {.pool = pool};
     for (const char *at; (at = strstr(run.log, TOOL_INPUT)); run.log = at + strlen(TOOL_INPUT))
@@ -101,16 +82,6 @@ static Status assemble(Pool *pool, const Unit *unit, UnitResult *result) {
     result->outcome = run.succeeded ? UNIT_COMPILED : UNIT_HAS_ERRORS;
     result->cubin = run.output;
     return text_to_string(&log, &result->log);
-}
-
-static Status compile_triton(Pool *pool, const Unit *unit, UnitResult *result) {
-    const TargetName target = target_name(unit->target);
-    ToolRun run;
-    TRY(run_tool(pool, unit, (const char *[]){"-c", triton_driver, "compile", target.text}, &run));
-    *result = (UnitResult){.outcome = UNIT_HAS_ERRORS, .log = run.log};
-    if (run.succeeded) TRY(unit_result_decode(pool, run.output, result));
-    if (result->outcome == UNIT_COMPILED) result->log = run.log;
-    return STATUS_OK;
 }
 
 static Status check_cubin(Bytes image, Target target) {
@@ -125,13 +96,27 @@ static Status check_cubin(Bytes image, Target target) {
     return STATUS_OK;
 }
 
+// Machine code tells only what its mangled names do. PTX also shows what it loads and stores.
+static Status declare(Pool *pool, const Sources *sources, CompiledEntry *entry) {
+    Demangled demangled;
+    bool is_whole;
+    TRY(demangle(pool, entry->symbol, &demangled));
+    TRY(prototype_from_types(pool, demangled.parameters, &entry->prototype, &is_whole));
+    if (sources->kind != SOURCE_PTX) return STATUS_OK;
+    const char *ptx = (const char *)sources->bytes.data;
+    TRY(prototype_from_debug(pool, ptx, entry->symbol, &entry->prototype));
+    return prototype_add_ptx(pool, ptx, entry->symbol, &entry->prototype);
+}
+
 Status foreign_compile(Pool *pool, const Unit *unit, UnitResult *result) {
     const Sources *sources = unit->sources;
-    if (sources->kind == SOURCE_TRITON) return compile_triton(pool, unit, result);
+    if (sources->kind == SOURCE_TRITON) return triton_compile(pool, unit, result);
     *result = (UnitResult){.log = "", .cubin = sources->bytes, .entry_count = unit->entry_count};
     NEW(pool, result->entries, unit->entry_count);
-    for (size_t i = 0; i < unit->entry_count; i++)
-        result->entries[i] = (CompiledEntry){.symbol = unit->entries[i], .parameter_kinds = ""};
+    for (size_t i = 0; i < unit->entry_count; i++) {
+        result->entries[i] = (CompiledEntry){.symbol = unit->entries[i]};
+        TRY(declare(pool, sources, &result->entries[i]));
+    }
     Status status = STATUS_OK;
     if (sources->kind == SOURCE_PTX) TRY(assemble(pool, unit, result));
     if (sources->kind == SOURCE_FATBIN)

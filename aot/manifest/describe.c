@@ -64,14 +64,15 @@ static void write_arguments(Text *text, const Step *step) {
                     is_typed ? type_names[argument->type] : uses[argument->use]);
         write_optional(text, " ", argument->value);
         if (is_tensor(argument)) write_reference(text, argument->reference);
+        if (argument->is_cast) text_format(text, " cast %s", type_names[argument->type]);
         if (argument->map) text_format(text, " as %s", argument->map->name);
     }
     text_add(text, ")");
 }
 
 static void write_launch(Text *text, const LaunchSpec *launch) {
-    write_list(text, " grid", launch->grid.sizes, 3);
-    write_list(text, " block", launch->block.sizes, 3);
+    if (launch->grid.sizes[0]) write_list(text, " grid", launch->grid.sizes, 3);
+    if (launch->block.sizes[0]) write_list(text, " block", launch->block.sizes, 3);
     if (launch->cluster.sizes[0]) write_list(text, " cluster", launch->cluster.sizes, 3);
     write_expression(text, " shared ", launch->shared, "0");
     write_optional(text, " flops ", launch->flops);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "aot/manifest/collectives.h"
+#include "aot/manifest/declarations.h"
 #include "aot/manifest/globals.h"
 #include "aot/manifest/gradients.h"
 #include "aot/manifest/launch.h"
@@ -10,6 +11,7 @@
 #include "aot/manifest/sync_checks.h"
 #include "aot/manifest/transfers.h"
 #include "aot/manifest/uses.h"
+#include "aot/manifest/zeroing.h"
 
 // As source text: a string stands for itself, so it can name a type.
 static Status write_evaluated(Text *text, const Expression *expression, const Field *fields) {
@@ -71,6 +73,7 @@ static Status lower_kernels(Lowering *lowering) {
     plan->kernel_count = lowering->manifest->kernel_count;
     NEW(lowering->pool, plan->kernels, plan->kernel_count);
     NEW(lowering->pool, lowering->details, plan->kernel_count);
+    NEW(lowering->pool, lowering->contracts, plan->kernel_count);
     for (size_t i = 0; i < plan->kernel_count; i++) {
         const KernelSpec *spec = &lowering->manifest->kernels[i];
         const CompiledKernel *compiled = &lowering->kernels[i];
@@ -79,10 +82,14 @@ static Status lower_kernels(Lowering *lowering) {
         TRY(at_place(spec->entry_place,
                      cubin_kernel(lowering->pool, &lowering->cubins[compiled->module],
                                   compiled->symbol, &lowering->details[i])));
+        if (spec->text)
+            TRY(at_place(spec->entry_place, contract_read(lowering->pool, spec, compiled->symbol,
+                                                          &lowering->contracts[i])));
         // Triton's own last parameters stay null.
-        const char *unsaid = strchr(compiled->parameter_kinds, '0');
-        if (unsaid)
-            lowering->details[i].parameter_count = (size_t)(unsaid - compiled->parameter_kinds);
+        for (size_t p = compiled->prototype.count; p-- > 0;)
+            if (compiled->prototype.parameters[p].flags & DECLARED_HIDDEN &&
+                p < lowering->details[i].parameter_count)
+                lowering->details[i].parameter_count = p;
     }
     return STATUS_OK;
 }
@@ -95,6 +102,13 @@ Address lowering_address(const Lowering *lowering, const Argument *argument) {
         return (Address){ADDRESS_REGION, bucket->region, 0};
     const uint32_t size = type_size(lowering->plan->tensors[argument->tensor].type);
     return (Address){ADDRESS_TENSOR, (uint32_t)argument->tensor, argument->view.offset * size};
+}
+
+Type lowering_type(const Lowering *lowering, const Argument *argument) {
+    if (argument->is_cast) return argument->type;
+    const Address address = lowering_address(lowering, argument);
+    return address.kind == ADDRESS_TENSOR ? lowering->plan->tensors[address.index].type
+                                          : lowering->bucket->type;
 }
 
 static Status lower_matmul(const Lowering *lowering, const Step *step, Node *node, double *flops) {
@@ -163,6 +177,7 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
     TRY(lower_kernels(&lowering));
     for (size_t i = 0; i < program->tensor_count; i++)
         APPEND(pool, plan->tensors, plan->tensor_count, program->tensors[i]);
+    TRY(declarations_bind(&lowering));
     TRY(sync_place(pool, program, identity->fields, plan, &lowered->gradients));
     TRY(sync_check(&lowering, lowered->gradients));
     TRY(globals_lower(&lowering));
@@ -174,5 +189,6 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
     NEW(pool, lowered->marks, plan->graph_count);
     for (size_t i = 0; i < plan->graph_count; i++)
         TRY(lower_graph(&lowering, hook_fields, lowered, i));
-    return STATUS_OK;
+    // After the graphs, whose check on the number of slices bounds its work.
+    return zeroing_check(&lowering);
 }

@@ -1,9 +1,7 @@
 """What a lookup asks of a shared directory, and where the local cache goes."""
 
 import errno
-import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -92,15 +90,6 @@ def test_a_read_only_mount_serves_readers_and_cached_builds(node, mounts, shared
     result = node(root)("build", manifest, "--set", "n=2", code=ENVIRONMENT)
     assert "Read-only file system" in result.stderr and str(root) in result.stderr
     assert node(shared.with_name("mine"), root).json("build", manifest, "--set", "n=1,2")
-
-
-@pytest.fixture
-def local_disk(mounts):
-    """Where a default cache moves to, with the real /var/tmp out of sight."""
-    if any(path.resolve().is_relative_to("/var/tmp") for path in (mounts.directory, Path())):
-        pytest.skip("runs from /var/tmp")
-    place = mounts.mount("-t", "tmpfs", "none", at=Path("/var/tmp"))
-    return place / f"megaaot-{os.geteuid()}"
 
 
 def at_home(home):

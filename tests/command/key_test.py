@@ -11,12 +11,12 @@ from helpers import KERNEL, digests, edit, keys, small, use_scripted_nvrtc, writ
 GOLDEN_COMPILER = "nvrtc 13.0 4b2ee653c9eaa4d1ca9a2c1630448577"
 GOLDEN = {
     "regression": {
-        "revision": "1ea9aadea611eca669a83a7c5a83dd21",
-        "digests": ["2b4d2d14b444dbc45a6e7c97f54545f1", "b5200c8601d1f90c98b94a836a8f38d6"],
+        "revision": "45c6449a7180f9cf0a57a89a10708cea",
+        "digests": ["60bec5efa6ea23c434f04940a41bbc68", "4bd898339ce4bb4c98060d77660e0df0"],
     },
     "collectives": {
-        "revision": "46cf08103509268b77a23c01829f8699",
-        "digests": ["1760780eaad3d330912cc3e79a6799f4", "dda4c5751525710813c41401cf8a5625"],
+        "revision": "3d3fdda11afc7f7e0c9af48605c6f536",
+        "digests": ["622a27734d1458727b968a0c79866a94", "d623bd80a79746d50d39a4c39ff58b3d"],
     },
 }
 

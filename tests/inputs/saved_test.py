@@ -1,6 +1,5 @@
 """Files as people save them give the clean file's keys and bytes, or a message with the cause."""
 
-import importlib.util
 import json
 
 import pytest
@@ -144,6 +143,21 @@ def test_a_tool_may_write_a_lock_file_again(megaaot, build):
     assert megaaot.json("fetch", lock)["bundles"][0]["key"] == key
 
 
+def test_json_from_python_may_hold_any_character(megaaot):
+    note = "run \U0001f680 \x85\u2028 é"
+    manifest = {"name": "z", "arch": "sm_90", "config": {"note": note}}
+    manifest |= {"buffers": {"output": {"y": "f32[4]"}}, "graphs": {"step": [{"zero": "y"}]}}
+    keys = set()
+    for is_ascii in (True, False):
+        save(megaaot.directory, {"m.json": json.dumps(manifest, ensure_ascii=is_ascii)})
+        keys.add(megaaot.json("build", "m.json")["bundles"][0]["key"])
+        lock = json.loads((megaaot.directory / "z.lock").read_text())
+        assert lock["bundles"][0]["config"]["note"] == note
+        save(megaaot.directory, {"again.lock": json.dumps(lock, ensure_ascii=is_ascii)})
+        keys.add(megaaot.json("fetch", "again.lock")["bundles"][0]["key"])
+    assert len(keys) == 1
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
@@ -212,15 +226,3 @@ def test_so_is_what_git_did_to_a_lock_file_and_a_build_mends_a_conflict(megaaot,
         assert cause in megaaot("fetch", lock, code=2).stderr
     build()
     assert lock.read_text() == clean
-
-
-def test_triton_sources_are_gathered_alike(megaaot):
-    spec = importlib.util.spec_from_file_location("d", megaaot.top / "aot/compile/triton_driver.py")
-    driver = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(driver)
-    texts = {"rows.py": f"import other  # {COMMENT}\n", "other.py": "X = 1\n"}
-    for encoding in ENCODINGS.keys() - {"no-mark"}:
-        save(megaaot.directory, {name: ENCODINGS[encoding](text) for name, text in texts.items()})
-        files = {}
-        driver.collect(["rows"], [megaaot.directory], files)
-        assert files == texts, encoding
