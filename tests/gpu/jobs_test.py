@@ -87,9 +87,9 @@ def test_the_text_example_from_ci_to_a_pre_empted_job(recorder, precision):
     assert overflows[0] == overflows[1]
     assert any(overflows[0]) == (precision == "fp16")
     assert re.search(r'MissError.*flags\.clip \(wanted "0\.5", found "1\.0"\)', clipped())
-    assert re.search(
-        rf"MissError.*flags\.precision \(wanted .*fp32.*found .*{precision}", widened()
-    )
+    # Only with fp16 does the scaler have tensors.
+    differs = r"state:scaler" if precision == "fp16" else r"flags\.precision \(wanted .*fp32.*bf16"
+    assert re.search(f"MissError.*{differs}", widened())
 
 
 def test_a_model_that_fills_the_gpu_misses_and_then_hits(recorder):

@@ -121,6 +121,17 @@ def test_a_miss_names_what_changed(adapter):
         trainer.step(trainer.x)
 
 
+def test_a_miss_names_the_object_whose_tensors_differ(adapter):
+    def call(width, on_miss):
+        model = nn.Linear(4, width).to(DEVICE).requires_grad_(False)
+        step = adapter.torch.step(model, name="widened", state={"net": model}, on_miss=on_miss)
+        step(torch.ones(4, device=DEVICE))
+
+    call(1, "record")
+    with pytest.raises(adapter.MissError, match=r'state:net \(wanted "2 tensors, 10 elements"'):
+        call(2, "error")
+
+
 def check_refused(adapter, extra, cause, **options):
     trainer = Trainer(adapter, extra, **options)
     before = {name: tensor.clone() for name, tensor in trainer.step.tensors().items()}

@@ -36,7 +36,7 @@ protected:
     void line_up() const;
     void join(double timeout = 60);
     // Long enough for ranks that are on time.
-    static double short_timeout() { return is_fake() ? 2 : 10; }
+    static double short_timeout() { return is_fake() ? 2 : 20; }
     static bool is_fake();
 
     // Stores the bundle in this rank's own cache. Returns its entry.

@@ -1,6 +1,6 @@
 """The state: every tensor that outlives a step, by name."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,6 +79,16 @@ class Inventory:
     def is_state(self, tensor: torch.Tensor) -> bool:
         """Whether it is one of the state's tensors, or a view of one."""
         return id(tensor) in self.names or id(tensor._base) in self.names
+
+    def sizes(self) -> dict[str, str]:
+        """Fields for the key. The layout is there as a digest, and these let a miss name the object
+        whose tensors differ."""
+        counts: dict[str, list[int]] = defaultdict(list)
+        for slot in self.slots:
+            counts[slot.name.partition(".")[0]].append(slot.tensor.numel())
+        return {
+            f"state:{n}": f"{len(one)} tensors, {sum(one)} elements" for n, one in counts.items()
+        }
 
     def parameters(self) -> list[Slot]:
         return [slot for slot in self.slots if slot.role == "parameter"]

@@ -215,7 +215,7 @@ class Step(Generic[P, R]):
         inventory, communicator = self._inventory, parallel.communicator if parallel else None
         roots = Roots(self._share.state, self._function, self._config, self._vouched, inventory)
         call.check(residence.device, {})
-        fields = call.fields()
+        fields = call.fields() | inventory.sizes()
         if held is not None:
             fields["gradients:held"] = f"{len(held)} {code.digest(repr(sorted(held)))}"
         if parallel:

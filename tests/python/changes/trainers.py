@@ -29,6 +29,8 @@ SAME = [
     Kind(
         "pruned_layer",
         setup="from torch.nn.utils import prune\nprune.l1_unstructured(model[0], 'weight', $v/10)",
+        # Pruning leaves a tensor with a history, whose autograd nodes belong to the default stream.
+        may_refuse="legacy stream",
         ways=OWN,
     ),
     Kind(

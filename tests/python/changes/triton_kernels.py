@@ -4,9 +4,9 @@ Python, so these are judged by their losses, on a GPU."""
 from changes.kind import OWN, Kind
 
 _SUBJECT = """
-import helpers
 import triton
 import triton.language as tl
+from helpers import squash
 
 SHIFT = tl.constexpr({shift})
 
@@ -16,7 +16,7 @@ SHIFT = tl.constexpr({shift})
 def target(x, y, count, third: {kind}, GAIN: tl.constexpr,
            POWER: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)
-    value = helpers.squash(tl.load(x + at, at < count)) * GAIN * POWER + SHIFT
+    value = squash(tl.load(x + at, at < count)) * GAIN * POWER + SHIFT
     # This is 0 in single precision, and about 1 in double.
     lost = ((third + 1e-9) - third) * 1e9
     tl.store(y + at, value * {factor} + lost, at < count)
