@@ -72,7 +72,7 @@ static Status redirect(const struct link_map *library, ElfW(Sxword) table, ElfW(
     const char *names = (const char *)dynamic_entry(library, DT_STRTAB);
     const size_t count = dynamic_entry(library, size) / sizeof *relocations;
     const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; relocations && symbols && i < count; i++) {
         const size_t symbol = ELF64_R_SYM(relocations[i].r_info);
         const uintptr_t function = symbol ? replacement(names + symbols[symbol].st_name) : 0;
         const uintptr_t slot = library->l_addr + relocations[i].r_offset;

@@ -49,7 +49,7 @@ TOOLKITS += ["cuda/std/limits", "cuda/std/cfloat", "cuda_pipeline.h"]
 
 def build(megaaot, headers, statements):
     source = "".join(f"#include <{name}>\n" for name in headers)
-    source += f"__global__ void k(float *x) {{\n{statements}\n}}"
+    source += f"__global__ void k(float *x) {{\n{statements}\n*x += 1;\n}}"
     assert "warning" not in megaaot("build", small(megaaot.directory, source)).stderr
 
 

@@ -42,6 +42,7 @@ PACKAGE = """
     @triton.jit
     def device():
         return 107
+    device.extra = 108
 """
 READER = """
     import json, os, pathlib, subprocess
@@ -57,7 +58,7 @@ READER = """
         return getattr(package, name.upper()) + LAZY
 """
 SUM = "package.CONSTANT + package.FROM_VARIABLE + computed() + device() + late('by_name')"
-SUM += " + FROM_FILE + FROM_VARIABLE + FROM_PROGRAM"
+SUM += " + device.extra + FROM_FILE + FROM_VARIABLE + FROM_PROGRAM"
 
 
 def test_each_value_that_reaches_a_kernel_changes_its_code(project):
@@ -70,7 +71,7 @@ def test_each_value_that_reaches_a_kernel_changes_its_code(project):
     changes = [
         *(
             lambda n=n: project.edit("site-packages/package.py", str(n), str(n + 100))
-            for n in range(101, 108)
+            for n in range(101, 109)
         ),
         lambda: project.write("site-packages/lazy.py", "LAZY = 2"),
         lambda: project.write("kernels/tuned.json", "5"),
@@ -130,6 +131,12 @@ def test_what_the_revision_cannot_hold_is_refused(project, expression, message):
     assert message in project.refusal()
 
 
+def test_an_error_does_not_print_the_environment(project):
+    project.kernel("import os", "os.environ.get('SCALE')")
+    error = project.refusal(code=1, env={"TOKEN": "private"})
+    assert "os.environ" in error and "private" not in error
+
+
 def test_a_kernel_cannot_read_a_file_itself(project):
     top = """
         import pathlib
@@ -156,9 +163,8 @@ def test_what_a_kernel_does_not_use_leaves_the_revision_alone(project):
 
 def test_the_tools_that_are_used_are_in_the_revision(project):
     project.kernel("from triton.language.extra import libdevice", "libdevice.asin(tl.load(y))")
-    (nvidia,) = (
-        Path(project.megaaot.env["MEGAAOT_PYTHON"]).parents[1].glob("lib/*/*/triton/*/nvidia")
-    )
+    prefix = Path(project.megaaot.env["MEGAAOT_PYTHON"]).parents[1]
+    nvidia = next(prefix.glob("lib/*/*/triton/backends/nvidia"))
     usual = project.code("--arch=sm_100")
     script = f'#!/bin/sh\nexec {nvidia}/bin/ptxas-blackwell "$@" -O0'
     project.write("ptxas", script).chmod(0o755)

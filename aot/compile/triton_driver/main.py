@@ -186,6 +186,8 @@ def compile_unit(target: str, *words: str) -> bytes:
 
 
 def main(command: str, *words: str) -> None:
+    # Triton's message about a kernel that calls os.environ.get would print every variable.
+    type(os.environ).__repr__ = lambda _: "os.environ"  # type: ignore[method-assign]
     result = (gather if command == "gather" else compile_unit)(*words)
     with open(3, "wb") as output:
         output.write(result)

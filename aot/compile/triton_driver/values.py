@@ -199,6 +199,8 @@ class Description:
         yield from (type(function), function.__module__, function.__qualname__)
         if library_of(function.fn.__code__.co_filename) == "triton":
             return
+        usual = vars(self.triton.language.sum)
+        yield {name: value for name, value in vars(function).items() if name not in usual}
         if not isinstance(function, self.triton.JITFunction):
             yield from self.parts_of_function(function.fn, is_known=False)
             return
@@ -229,7 +231,8 @@ class Description:
         yield vars(function)
         for code in code_within(function.__code__):
             self.code.add(code)
-            self.attribute_names.update(code.co_names)
+            strings = (each for each in code.co_consts if isinstance(each, str))
+            self.attribute_names.update(code.co_names, strings)
             for chain in chains_in_code(code):
                 yield from self.look_up(chain, function.__globals__)
             yield from imports_in_code(code, function.__globals__)
@@ -280,4 +283,7 @@ class Description:
             ) from None
         if isinstance(saved, str):
             return [kind, saved, origin_of(getattr(value, "__module__", kind.__module__))[1]]
-        return [kind, *(list(part) if isinstance(part, Iterator) else part for part in saved)]
+        # A class may leave attributes out of what is saved.
+        attributes = None if origin_of(kind.__module__)[0] else getattr(value, "__dict__", None)
+        parts = (list(part) if isinstance(part, Iterator) else part for part in saved)
+        return [kind, attributes, *parts]
