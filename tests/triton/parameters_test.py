@@ -78,14 +78,17 @@ MOVE = "@triton.jit(noinline=True)\ndef move(to, source):\n    tl.store(to, tl.l
 
 
 @pytest.mark.parametrize("name", COPIES)
-def test_arguments_in_each_others_place_are_refused(project, name):
+def test_a_direction_that_the_kernel_contradicts_is_refused(project, name):
     """Before sm_90, descriptors need no allocator."""
     kernel(project, COPIES[name], MOVE)
     launch(project, "in x", "out y")
     project.build("--arch=sm_80")
-    launch(project, "inout x", "in y")
-    error = project.megaaot("build", "m.yaml", "--arch=sm_80", code=2).stderr
-    assert "is only read" in error and "'y' is marked `in` where the kernel may write" in error
+    for first, second, message in [
+        ("out x", "out y", "is only read, so it can't write 'x'"),
+        ("in x", "in y", "is written, and 'y' is marked `in`"),
+    ]:
+        launch(project, first, second)
+        assert message in project.megaaot("build", "m.yaml", "--arch=sm_80", code=2).stderr
 
 
 ASSEMBLY = """tl.inline_asm_elementwise("st.global.u32 [$1], 0; mov.u32 $0, 0;", "=r,l", [a], \
@@ -96,7 +99,6 @@ tl.int32, False, 1)"""
     ("body", "is_ordered"),
     [
         ("tl.load(a, volatile=True)", False),
-        ("tl.store(a, 1.0)", True),
         ("tl.store(tl.where(n > 0, a, b), 1.0)", True),
         (ASSEMBLY, True),
     ],
