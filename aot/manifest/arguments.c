@@ -92,7 +92,7 @@ Status arguments_lower(const Lowering *lowering, const Step *step, Launch *launc
     Leaf *leaves;
     size_t count;
     uint8_t *block;
-    TRY(leaves_list(lowering->pool, step, &leaves, &count));
+    TRY(leaves_list(lowering->step_pool, step, &leaves, &count));
     TRY(declarations_check(lowering, step, leaves, count));
     NEW(lowering->pool, block, kernel->argument_bytes);
     launch->arguments = (Bytes){block, kernel->argument_bytes};

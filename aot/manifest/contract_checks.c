@@ -222,7 +222,8 @@ Status contract_apply(const Lowering *lowering, const Step *step, Launch *launch
     Binding binding = {lowering, step, contract, NULL};
     if (step->argument_count != count)
         return MISTAKE(step->place, "%s takes %zu arguments, and no struct", contract->name, count);
-    TRY(fields_extend(lowering->pool, contract->fields, contract->field_count, 0, &binding.fields));
+    TRY(fields_extend(lowering->step_pool, contract->fields, contract->field_count, 0,
+                      &binding.fields));
     for (size_t i = 0; i < count; i++) {
         if ((step->arguments[i].use == USE_VALUE) != (term_of(&binding, i)->use == USE_VALUE))
             return MISTAKE(step->arguments[i].place, "this is not what %s takes for `%s`",

@@ -36,11 +36,12 @@ static Status bind_steps(const Lowering *lowering, const GraphSpec *graph) {
         Leaf *leaves;
         size_t count;
         if (step->kind != STEP_LAUNCH) continue;
-        TRY(leaves_list(lowering->pool, step, &leaves, &count));
+        TRY(leaves_list(lowering->step_pool, step, &leaves, &count));
         for (const Leaf *leaf = leaves; leaf < leaves + count; leaf++)
             if (is_tensor(leaf->argument))
                 leaf->argument->declaration =
                     declaration_of(parameter_of(lowering, step, leaf->parameter), leaf);
+        pool_free(lowering->step_pool);
     }
     return STATUS_OK;
 }

@@ -158,29 +158,23 @@ static Status lower_graph(Lowering *lowering, Field *hook_fields, const Lowered 
         TRY(step_explain(step, lower_step(lowering, step, &graph->nodes[i],
                                           &lowered->flops[index][i], &lowered->marks[index][i])));
         TRY(step_explain(step, uses_add(lowering, step, i, &uses)));
+        pool_free(lowering->step_pool);
     }
     return uses_finish(lowering, &uses, &lowered->accesses[index], &lowered->pieces[index]);
 }
 
-Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *program,
-                      const Identity *identity, const CompiledKernel *kernels, Plan *plan,
-                      Lowered *lowered) {
-    Field *hook_fields;
-    TRY(gradients_hook_fields(pool, identity->fields, identity->field_count, &hook_fields));
-    Lowering lowering = {.pool = pool,
-                         .manifest = manifest,
-                         .program = program,
-                         .target = identity->target,
-                         .kernels = kernels,
-                         .plan = plan,
-                         .fields = hook_fields};
-    TRY(lower_kernels(&lowering));
+static Status lower_program(Lowering *lowering, const Field *fields, Field *hook_fields,
+                            Lowered *lowered) {
+    Pool *pool = lowering->pool;
+    const Unrolled *program = lowering->program;
+    Plan *plan = lowering->plan;
+    TRY(lower_kernels(lowering));
     for (size_t i = 0; i < program->tensor_count; i++)
         APPEND(pool, plan->tensors, plan->tensor_count, program->tensors[i]);
-    TRY(declarations_bind(&lowering));
-    TRY(sync_place(pool, program, identity->fields, plan, &lowered->gradients));
-    TRY(sync_check(&lowering, lowered->gradients));
-    TRY(globals_lower(&lowering));
+    TRY(declarations_bind(lowering));
+    TRY(sync_place(pool, program, fields, plan, &lowered->gradients));
+    TRY(sync_check(lowering, lowered->gradients));
+    TRY(globals_lower(lowering));
     plan->graph_count = program->graph_count;
     NEW(pool, plan->graphs, plan->graph_count);
     NEW(pool, lowered->accesses, plan->graph_count);
@@ -188,7 +182,26 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
     NEW(pool, lowered->flops, plan->graph_count);
     NEW(pool, lowered->marks, plan->graph_count);
     for (size_t i = 0; i < plan->graph_count; i++)
-        TRY(lower_graph(&lowering, hook_fields, lowered, i));
+        TRY(lower_graph(lowering, hook_fields, lowered, i));
     // After the graphs, whose check on the number of slices bounds its work.
-    return zeroing_check(&lowering);
+    return zeroing_check(lowering);
+}
+
+Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *program,
+                      const Identity *identity, const CompiledKernel *kernels, Plan *plan,
+                      Lowered *lowered) {
+    Field *hook_fields;
+    TRY(gradients_hook_fields(pool, identity->fields, identity->field_count, &hook_fields));
+    Pool step_pool = {0};
+    Lowering lowering = {.pool = pool,
+                         .step_pool = &step_pool,
+                         .manifest = manifest,
+                         .program = program,
+                         .target = identity->target,
+                         .kernels = kernels,
+                         .plan = plan,
+                         .fields = hook_fields};
+    const Status status = lower_program(&lowering, identity->fields, hook_fields, lowered);
+    pool_free(&step_pool);
+    return status;
 }

@@ -24,6 +24,7 @@ typedef struct {
     size_t global_count;
     Plan *plan;
     // Of the step at hand.
+    Pool *step_pool; // freed after it
     const Field *fields;
     const PlacedBucket *bucket; // or NULL
 } Lowering;
