@@ -145,7 +145,9 @@ static Status list_abbreviations(Pool *pool, Bytes section, Stream **starts, siz
         APPEND(pool, *starts, *count, stream);
         take_leb128(&stream);
         take(&stream, 1);
-        while (take_leb128(&stream) | take_leb128(&stream)) continue;
+        // The list ends with a name and a form of 0.
+        while (take_leb128(&stream)) take_leb128(&stream);
+        take_leb128(&stream);
     }
     return STATUS_OK;
 }
