@@ -14,9 +14,10 @@
 // The golden bundle's test fails until it is.
 enum { RECIPE_VERSION = 4 };
 
-Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, Recipe *recipe) {
+Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, double time_limit,
+                   Recipe *recipe) {
     *recipe = (Recipe){.manifest = manifest, .toolkit = toolkit};
-    SourceReader reader = {.pool = pool, .toolkit = toolkit};
+    SourceReader reader = {.pool = pool, .toolkit = toolkit, .time_limit = time_limit};
     Text text = {.pool = pool};
     text_format(&text, "recipe %d\ncompiler %s\n", RECIPE_VERSION, toolkit->identity);
     NEW(pool, recipe->sources, manifest->kernel_count);

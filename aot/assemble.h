@@ -14,8 +14,9 @@ typedef struct {
     Digest revision;
 } Recipe;
 
-// Reads every source, once. Nothing is compiled.
-Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, Recipe *recipe);
+// Reads every source, once. Nothing is compiled. `time_limit` is for importing a Triton file.
+Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, double time_limit,
+                   Recipe *recipe);
 
 // Where one kernel of one bundle is compiled.
 typedef struct {

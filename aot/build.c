@@ -206,7 +206,7 @@ static Status list_bundles(Build *build, Lock *lock) {
 Status build_manifest(Pool *pool, Cache *cache, const Toolkit *toolkit, const Manifest *manifest,
                       const BuildOptions *options, BuildResult *result) {
     Build build = {.pool = pool, .cache = cache, .options = options, .result = result};
-    TRY(recipe_make(pool, manifest, toolkit, &build.recipe));
+    TRY(recipe_make(pool, manifest, toolkit, options->limits.time_limit, &build.recipe));
     *result = (BuildResult){.revision = build.recipe.revision};
     Lock lock = {.path = options->lock_path, .name = manifest->name, .revision = result->revision};
     TRY(stage_old_lock(pool, options->lock_path, &build.old_lock));

@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     Pool *pool;
     const Toolkit *toolkit;
+    double time_limit; // for importing a Triton file, in seconds, or 0 for none
     DigestMap by_path, by_request;
     const struct SourceFile **files;
     size_t file_count;

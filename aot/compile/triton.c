@@ -48,7 +48,9 @@ Status triton_read(SourceReader *reader, const char *path, const char *const *in
     CommandLine command = {0};
     ToolRun run;
     TRY(list_targets(pool, &targets));
-    TRY(add_words(pool, &command, (const char *[]){"gather", targets, path}, 3));
+    const char *milliseconds = pool_format(pool, "%.0f", reader->time_limit * 1000);
+    NEED(milliseconds);
+    TRY(add_words(pool, &command, (const char *[]){"gather", targets, milliseconds, path}, 4));
     TRY(add_words(pool, &command, include, include_count));
     Status status = run_driver(pool, python, &command, (Bytes){0}, &run);
     if (!status && !run.output.size)

@@ -80,3 +80,11 @@ def test_a_file_builds_as_editors_save_it(project):
             path.write_text(text, encoding, newline="\r\n")
         # The comment can't be read in the last, so it has another revision.
         assert (project.build()["revision"] == clean["revision"]) == (encoding != "cp1252")
+
+
+def test_an_import_that_never_ends_is_stopped(project):
+    project.kernel(
+        "import signal\ntriton.runtime.driver.active.get_current_target()\nsignal.pause()"
+    )
+    error = project.megaaot("build", "m.yaml", "--time-limit=1", "--retries=0", code=1).stderr
+    assert "ran past the time limit" in error

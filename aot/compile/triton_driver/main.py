@@ -1,8 +1,10 @@
 """The driver's commands. Results go to descriptor 3, in the encoding of base/codec.h.
 
-gather TARGETS FILE DIRECTORY...  gives the interpreter, the description that enters the revision,
-                                  and a request that has it beside where everything was found.
-compile TARGET OPTION...          takes that request as its input, and gives a UnitResult (unit.h).
+gather TARGETS MILLISECONDS FILE DIRECTORY...
+    Gives the interpreter, the description that enters the revision, and a request that has it
+    beside where everything was found. The import may take that long.
+compile TARGET OPTION...
+    Takes that request as its input, and gives a UnitResult (unit.h).
 
 TARGETS is every target's number, as in 80,86. The description must hold for them all, since builds
 for different targets share a revision.
@@ -11,6 +13,7 @@ for different targets share a revision.
 import contextlib
 import json
 import os
+import signal
 import sys
 import tempfile
 import traceback
@@ -28,6 +31,7 @@ from .values import Description
 from .watch import watching
 
 UNIT_COMPILED, UNIT_IS_UNUSABLE = 0, 3
+YEAR = 365 * 86400  # a timer can't be set to just any time
 
 
 def kernels_in(triton: Any, module: ModuleType) -> dict[str, Any]:
@@ -69,10 +73,12 @@ class Branches:
     def ask(self) -> int:
         if self.target is None:
             self.results = {sm: tempfile.TemporaryFile() for sm in self.targets}  # noqa: SIM115
+            left, _ = signal.getitimer(signal.ITIMER_REAL)
             for sm in self.targets[1:]:
                 self.target = sm
                 self.children.append(os.fork())
                 if self.children[-1] == 0:
+                    signal.setitimer(signal.ITIMER_REAL, left)  # a fork doesn't keep it
                     return self.target
             self.target = self.targets[0]
         return self.target
@@ -93,7 +99,7 @@ class Branches:
         return {str(sm): json.loads(file.read() or "{}") for sm, file in self.results.items()}
 
 
-def gather(numbers: str, path: str, *include: str) -> bytes:
+def gather(numbers: str, milliseconds: str, path: str, *include: str) -> bytes:
     targets = list(map(int, numbers.split(",")))
     request = {"directory": os.getcwd(), "path": list(sys.path), "targets": targets}
     triton = import_triton()
@@ -101,10 +107,13 @@ def gather(numbers: str, path: str, *include: str) -> bytes:
     describe_compiler(triton, targets)
     source, branches = Source(path, list(include)), Branches(targets)
     gpu.stand_in(triton, branches.ask)
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("out of time"))
     try:
+        signal.setitimer(signal.ITIMER_REAL, min(int(milliseconds) / 1000, YEAR))
         digests = describe(triton, source, source.load(), targets)
     except (Exception, SystemExit):
-        digests = {}  # A compile meets the same error, and reports it.
+        digests = {}  # A compile meets the same error or time limit, and reports it.
+    signal.setitimer(signal.ITIMER_REAL, 0)
     described = branches.join(digests)
     description = json.dumps(described, sort_keys=True)
     whole = request | {"file": path, "include": include, "described": described}
@@ -150,7 +159,7 @@ def compile_in(folder: str, sm: int, words: tuple[str, ...]) -> bytes:
         raise UnusableError(
             "two imports of it gave the kernel different code or constants. If a file was saved "
             "meanwhile, build again; if a value comes from the time or from chance, give it under "
-            "`defines`"
+            "`defines`; if the import takes about as long as --time-limit, raise that"
         )
     specialised = specialise(triton, function, request)
     specialised.make_ir = watching(triton, description.code)(specialised.make_ir)
