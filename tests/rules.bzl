@@ -18,7 +18,7 @@ def c_test(name, deps = [], data = [], srcs = None, linkopts = [], **kwargs):
         **kwargs
     )
 
-# Where ./dev installs what tests/triton/requirements.txt lists.
+# Where ./dev installs what tests/triton_builds/requirements.txt lists.
 TRITON_ENV = {"TRITON_PYTHON": PREFIX + ".triton/bin/python"}
 
 def python_test(name, data = [], env = {}, **kwargs):
