@@ -1,8 +1,16 @@
 """One exception for each of the C library's statuses."""
 
+import re
+
+# People put a secret key where its path should go, and a message may quote a setting's value.
+_SECRET_KEY = re.compile(r"(megaaot-secret-key-)[0-9a-f]{16,}", re.IGNORECASE)
+
 
 class Error(RuntimeError):
     """The base of all that megaaot raises. The message says what to do."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(_SECRET_KEY.sub(r"\1(hidden)", message))
 
 
 class UsageError(Error):

@@ -176,3 +176,11 @@ def test_disabled_it_just_calls_the_function(monkeypatch):
     assert megaaot.torch.step(lambda x: x + 1, name="x", state={})(1) == 2
     with pytest.raises(megaaot.UsageError, match="on_miss must be one of"):
         megaaot.torch.step(print, name="x", state={}, on_miss="compile")
+
+
+@pytest.mark.parametrize("variable", ["MEGAAOT_DISABLE", "MEGAAOT_ON_MISS"])
+def test_an_error_hides_a_secret_key(monkeypatch, variable):
+    monkeypatch.setenv(variable, "megaaot-secret-key-" + "5e" * 32)
+    with pytest.raises(megaaot.UsageError, match=r"key-\(hidden\)") as raised:
+        megaaot.torch.step(print, name="any", state={})
+    assert "5e5e" not in str(raised.value)
