@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,15 @@ def test_a_binary_needs_only_what_the_wheels_tag_says(outside, tree, wheel, name
         max(map(int, re.findall(rb"GLIBC_2\.(\d+)", (tree / name).read_bytes())), default=0) <= 28
     )
     assert not outside(outside.prefix / "bin/patchelf", "--print-rpath", tree / name).stdout.strip()
+
+
+@pytest.mark.parametrize("library", ["libsodium", "libyaml", "lmdb", "xxhash", "zstd"])
+def test_each_package_has_the_notice_of_a_library_that_is_linked_in(tree, wheel, library):
+    notice = (tree / f"share/licenses/megaaot/{library}.txt").read_bytes()
+    assert b"Copyright" in notice
+    assert (tree / f"share/megaaot/bazel/licenses/{library}.txt").read_bytes() == notice
+    with zipfile.ZipFile(wheel) as archive:
+        assert archive.read(f"megaaot/licenses/{library}.txt") == notice
 
 
 def test_no_file_knows_where_it_was_made(outside, tree):

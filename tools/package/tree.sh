@@ -45,6 +45,8 @@ make_tree() (
     install -m 644 -t "$tree/lib" "$built/loader/libmegaaot.a"
     install -D -m 644 -t "$tree/include" loader/include/megaaot.h aot/record/include/megaaot_aot.h
 
+    install -D -m 644 -t "$tree/share/licenses/megaaot" third_party/notices/*.txt
+
     version=$("$tree/bin/megaaot" --version)
     version=${version#megaaot }
     install_template megaaot.pc "$version" "$tree/lib/pkgconfig"
@@ -59,6 +61,7 @@ make_tree() (
     # It has a copy of the command, so that it can be archived alone.
     install -D -t "$rules" "$tree/bin/megaaot" tools/package/bazel/*.sh
     install -m 644 -t "$rules" tools/package/bazel/*.bzl
+    install -D -m 644 -t "$rules/licenses" third_party/notices/*.txt
     install -m 644 tools/package/bazel/installed.BUILD "$rules/BUILD"
     echo 'workspace(name = "megaaot")' >"$rules/WORKSPACE"
     echo "module(name = \"megaaot\", version = \"$version\")" >"$rules/MODULE.bazel"

@@ -35,6 +35,7 @@ class TreeHook(BuildHookInterface[Any]):
                 script.write_text(f"INPUT({file.readlink()})\n")
                 file = script
             build_data["force_include"][str(file)] = f"megaaot/{name}"
+        build_data["force_include"][str(tree / "share/licenses/megaaot")] = "megaaot/licenses"
         build_data["shared_scripts"][str(tree / "bin/megaaot")] = "megaaot"
         for shell in ("bash-completion", "zsh", "fish"):
             build_data["shared_data"][str(tree / "share" / shell)] = f"share/{shell}"
