@@ -104,5 +104,8 @@ Status events_attach(const Events *events, Pool *pool, const char *name, Bytes c
     if (!events->attachments) return STATUS_OK;
     TRY(directory_create(events->attachments));
     NEED(*path = pool_format(pool, "%s/%s.%s", events->attachments, events->key, name));
-    return file_replace(*path, contents);
+    char *text = pool_copy(pool, contents.data, contents.size);
+    NEED(text);
+    secret_hide(text);
+    return file_replace(*path, bytes_of_string(text));
 }

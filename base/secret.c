@@ -5,6 +5,7 @@
 
 // Longer than a word or a 128-bit digest in a path, and shorter than a key in hex or base64.
 enum { SECRET_RUN_MIN = 40 };
+enum { KEY_DIGITS = 64 };
 
 static bool is_between(char character, char first, char last) {
     return character >= first && character <= last;
@@ -53,9 +54,19 @@ void secret_hide(char *text) {
     }
 }
 
+// Passes over the public keys that start here. Their digits are no secret.
+static const char *skip_public_key(const char *at) {
+    while (strncmp(at, PUBLIC_KEY_PREFIX, strlen(PUBLIC_KEY_PREFIX)) == 0) {
+        at += strlen(PUBLIC_KEY_PREFIX);
+        for (int i = 0; i < KEY_DIGITS && is_digit_up_to(*at, 'f'); i++) at++;
+    }
+    return at;
+}
+
 bool secret_is_likely(const char *value) {
     size_t run = 0;
-    for (const char *at = value; *at && run < SECRET_RUN_MIN; at++)
+    for (const char *at = skip_public_key(value); *at && run < SECRET_RUN_MIN;
+         at = skip_public_key(at + 1))
         run = is_digit_up_to(*at, 'z') ? run + 1 : 0;
     return run == SECRET_RUN_MIN && access(value, F_OK) != 0;
 }

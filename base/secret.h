@@ -7,7 +7,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-// A secret key is this, and 64 hex digits.
+// A key is one of these, and 64 hex digits.
+#define PUBLIC_KEY_PREFIX "ed25519-"
 #define SECRET_KEY_PREFIX "megaaot-secret-key-"
 #define SECRET_HIDDEN "(hidden)"
 

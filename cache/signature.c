@@ -85,16 +85,17 @@ static Status trust_item(Pool *pool, const char *item, Trust *trust) {
     if (parse_key(item, PUBLIC_KEY_PREFIX, key.bytes)) return trust_add(pool, trust, key);
     if (strstr(item, SECRET_KEY_PREFIX) && access(item, F_OK) != 0)
         return FAILURE(STATUS_INVALID, "it holds a secret key; give the public one");
+    if (secret_is_likely(item))
+        return FAILURE(
+            STATUS_INVALID,
+            "an item is neither a file nor a public key, and isn't shown in case it is a "
+            "secret; a public key is " PUBLIC_KEY_PREFIX
+            " and 64 hex digits, and ':' separates keys");
     if (strncmp(item, PUBLIC_KEY_PREFIX, strlen(PUBLIC_KEY_PREFIX)) == 0 && access(item, F_OK) != 0)
         return FAILURE(STATUS_INVALID,
                        "'%s' is neither a file nor a key; a key is " PUBLIC_KEY_PREFIX
                        " and 64 hex digits, and ':' separates keys",
                        item);
-    if (secret_is_likely(item))
-        return FAILURE(
-            STATUS_INVALID,
-            "an item is neither a file nor a public key, and isn't shown in case it is a "
-            "secret; a public key is " PUBLIC_KEY_PREFIX " and 64 hex digits");
     return trust_file(pool, item, trust);
 }
 

@@ -2,6 +2,7 @@
 #ifndef CACHE_SIGNATURE_H
 #define CACHE_SIGNATURE_H
 
+#include "base/secret.h"
 #include "base/settings.h"
 #include "cache/entry.h"
 
@@ -41,7 +42,6 @@ bool signer_has_signed(const Signer *signer, const Signature *signature);
 void signer_sign(const Signer *signer, SignedThing thing, Bytes bytes, Signature *signature);
 
 // "ed25519:" would collide with the separator of MEGAAOT_TRUSTED_KEYS.
-#define PUBLIC_KEY_PREFIX "ed25519-"
 typedef struct {
     char text[sizeof PUBLIC_KEY_PREFIX + 64];
 } PublicKeyText;

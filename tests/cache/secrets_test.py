@@ -31,13 +31,14 @@ def test_in_any_setting(megaaot, secret):
             assert_hidden(megaaot, secret[-64:], *words, env={name: secret})
 
 
-@pytest.mark.parametrize("form", ["digits", "base64", "with_newline", "in_a_list"])
+@pytest.mark.parametrize("form", ["digits", "base64", "with_newline", "in_a_list", "after_a_key"])
 def test_in_another_form_where_a_key_belongs(megaaot, secret, form):
     value = {
         "digits": secret[-64:],
         "base64": base64.b64encode(secret.encode()).decode(),
         "with_newline": f"{secret}\r\n",
         "in_a_list": f"ci.key.pub:{secret[-64:]}",
+        "after_a_key": f"ed25519-{'0' * 64},{secret[-64:]}",
     }[form]
     digits = value.strip()[-64:]
     for name in ("MEGAAOT_SIGNING_KEY", "MEGAAOT_TRUSTED_KEYS"):
@@ -70,6 +71,13 @@ def test_its_file_in_place_of_another(megaaot, secret, tmp_path):
     for words in (["build"], ["fetch"], ["inspect"], ["cache", "pin"], ["compare", "ci.key"]):
         assert_hidden(megaaot, secret[-64:], *words, "ci.key")
     assert_hidden(megaaot, secret[-64:], "build", "k.yaml")
+
+
+def test_in_the_files_that_events_refer_to(megaaot, secret, tmp_path):
+    (tmp_path / "z.yaml").write_text(f"{MANIFEST}config: {{note: {secret}}}\n")
+    megaaot("build", "z.yaml", env={"MEGAAOT_EVENT_FILES": "files"})
+    texts = "".join(path.read_text() for path in (tmp_path / "files").iterdir())
+    assert "megaaot-secret-key-(hidden)" in texts and secret[-64:] not in texts
 
 
 def test_paths_and_public_keys_are_still_shown(megaaot, secret, tmp_path):

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/secret.h"
-#include "cache/signature.h"
 #include "tools/command/command.h"
 #include "tools/command/output.h"
 #include "tools/command/printable.h"
@@ -44,9 +43,7 @@ static Status shown_value(Pool *pool, const Settings *settings, Setting setting,
     size_t count;
     TRY(settings_list(pool, settings, setting, &items, &count));
     for (size_t i = 0; i < count; i++)
-        if (strncmp(items[i], PUBLIC_KEY_PREFIX, strlen(PUBLIC_KEY_PREFIX)) != 0 &&
-            secret_is_likely(items[i]))
-            *value = SECRET_HIDDEN;
+        if (secret_is_likely(items[i])) *value = SECRET_HIDDEN;
     return STATUS_OK;
 }
 
