@@ -109,7 +109,7 @@ Status access_check_and_mend(Access *access, bool thoroughly) {
     snprintf(aside, sizeof aside, "%s" DAMAGED_SUFFIX, database->path);
     // An earlier release may have given that name to another program's database.
     if (ownership_check_named(aside))
-        snprintf(aside, sizeof aside, "%s" DAMAGED_SUFFIX ".2", database->path);
+        snprintf(aside, sizeof aside, "%s" SECOND_DAMAGED_SUFFIX, database->path);
     failure_restore(&damage);
     remove(aside);
     if (rename(database->path, aside) != 0) {
@@ -154,7 +154,7 @@ static Status open_gate(Access *access) {
 // Otherwise readers that overlap would keep it out for ever.
 Status access_lock(Access *access) {
     const Database *database = access->database;
-    if (access->writing) TRY(directory_create(database->directory));
+    if (access->writing) TRY(local_directory_create(database->directory, 0777));
     access->directory = open(database->directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (access->directory < 0 && errno == ENOENT && !access->writing)
         return lmdb_status(MDB_NOTFOUND);

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -42,22 +44,45 @@ static Status list_shared(const Cache *cache, Pool *pool, Collection *collection
     return STATUS_OK;
 }
 
-static Status list_local(const Cache *cache, Pool *pool, Collection *collection) {
+// Adds the databases that were set aside, and have at least `least_bytes`, to the litter.
+static Status find_damaged(const Database *database, Pool *pool, uint64_t least_bytes,
+                           Litter *litter) {
+    static const char *const suffixes[] = {DAMAGED_SUFFIX, SECOND_DAMAGED_SUFFIX};
+    for (size_t i = 0; i < LENGTH(suffixes); i++) {
+        const char *path = pool_format(pool, "%s%s", database->path, suffixes[i]);
+        NEED(path);
+        struct stat info;
+        bool is_listed = false;
+        for (size_t n = 0; n < litter->count; n++) is_listed |= strcmp(litter->paths[n], path) == 0;
+        // An earlier release may have given the name to another program's database.
+        if (!is_listed && stat(path, &info) == 0 && S_ISREG(info.st_mode) &&
+            (uint64_t)info.st_size >= least_bytes && ownership_check_named(path) == STATUS_OK)
+            APPEND(pool, litter->paths, litter->count, path);
+    }
+    return STATUS_OK;
+}
+
+static uint64_t free_bytes(const char *directory) {
+    struct statvfs disk;
+    const bool is_known = statvfs(directory, &disk) == 0 && disk.f_blocks;
+    return is_known ? (uint64_t)disk.f_bavail * disk.f_frsize : UINT64_MAX;
+}
+
+static Status list_local(const Cache *cache, Pool *pool, Limits limits, Collection *collection) {
     const Database database = cache_local(cache);
-    const char *aside = pool_format(pool, "%s" DAMAGED_SUFFIX, database.path);
-    NEED(aside);
-    // This comes before the listing, so that a database which that sets aside stays for now. An
-    // earlier release may have given the name to another program's database.
-    if (file_is_regular(aside) && ownership_check_named(aside) == STATUS_OK)
-        APPEND(pool, collection->litter.paths, collection->litter.count, aside);
+    TRY(find_damaged(&database, pool, 0, &collection->litter));
     TRY(local_list(&database, pool, &collection->listing));
+    // A database that the listing has just set aside stays to be looked at, if there is room.
+    const uint64_t room = free_bytes(database.directory);
+    TRY(find_damaged(&database, pool, room < limits.max_size ? room : limits.max_size,
+                     &collection->litter));
     return find_litter(cache, pool, pool_format(pool, "%s/leases", database.directory), collection);
 }
 
 static Status survey(const Cache *cache, Pool *pool, Limits limits, const Digest *also_kept,
                      Collection *collection) {
     TRY(collection->root ? list_shared(cache, pool, collection)
-                         : list_local(cache, pool, collection));
+                         : list_local(cache, pool, limits, collection));
     const Directory directory = directory_of(cache, collection->root);
     Pinned pinned;
     TRY(pins_read(&directory, pool, &pinned, &collection->litter, collection->skipped));

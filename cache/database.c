@@ -198,7 +198,7 @@ static Status check(const Database *database, bool thoroughly) {
 Status database_verify(const Database *database) { return check(database, true); }
 
 Status database_prepare(const Database *database) {
-    TRY(directory_create(database->directory));
+    TRY(local_directory_create(database->directory, 0777));
     if (faccessat(AT_FDCWD, database->directory, W_OK, AT_EACCESS) != 0)
         return SYSTEM_FAILURE(errno, "cannot write in %s", database->directory);
     // There is no waiting for the lock: only megaaot takes it.

@@ -13,8 +13,10 @@
 #include "base/events.h"
 #include "cache/schema.h"
 
-// After the data file's name: one that was set aside, and a copy that is about to replace it.
+// After the data file's name: one that was set aside, the same if another program's database has
+// that name, and a copy that is about to replace it.
 #define DAMAGED_SUFFIX ".damaged"
+#define SECOND_DAMAGED_SUFFIX ".damaged.2"
 #define COPY_SUFFIX ".compact"
 
 typedef struct {

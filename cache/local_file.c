@@ -2,9 +2,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -27,4 +29,29 @@ int local_file_open(const char *directory, const char *name, int flags) {
     // Some filesystems have no owners to set, and the file is of use all the same.
     if (geteuid() == 0) give_to_owner(descriptor, directory);
     return descriptor;
+}
+
+static Status make_directory(const char *parent, const char *path, mode_t mode) {
+    if (mkdir(path, mode) != 0)
+        return errno == EEXIST ? STATUS_OK : SYSTEM_FAILURE(errno, "cannot create %s", path);
+    // A directory in which anyone may write, such as a scratch disk's, is nobody's own.
+    struct stat above;
+    if (geteuid() != 0 || stat(parent, &above) != 0 || above.st_uid == 0 || above.st_mode & S_IWOTH)
+        return STATUS_OK;
+    const int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (descriptor < 0) return STATUS_OK;
+    give_to_owner(descriptor, parent);
+    close(descriptor);
+    return STATUS_OK;
+}
+
+Status local_directory_create(const char *path, mode_t mode) {
+    struct stat info;
+    if (stat(path, &info) == 0) return STATUS_OK;
+    if (errno != ENOENT) return SYSTEM_FAILURE(errno, "cannot create %s", path);
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", path);
+    const char *parent = dirname(copy);
+    if (strcmp(parent, path) != 0) TRY(local_directory_create(parent, 0777));
+    return make_directory(parent, path, mode);
 }

@@ -12,6 +12,7 @@
 
 #include "base/file.h"
 #include "cache/cluster_file.h"
+#include "cache/local_file.h"
 
 #define NO_ANSWER "a mount that does not answer"
 
@@ -116,9 +117,7 @@ static bool can_use_default(Pool *pool, const char *path, bool make) {
     struct stat info;
     if (stat(path, &info) != 0) {
         if (!make) return could_make(pool, path);
-        const char *parent = path_directory(pool, path);
-        if (parent && directory_create(parent) == STATUS_OK) mkdir(path, S_IRWXU);
-        if (stat(path, &info) != 0) return false;
+        if (local_directory_create(path, S_IRWXU) || stat(path, &info) != 0) return false;
     }
     const uid_t user = geteuid();
     if (!S_ISDIR(info.st_mode) || (user != 0 && info.st_uid != user && info.st_uid != 0))

@@ -2,10 +2,13 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "cache/pages.h"
 #include "cache/sealed.h"
 #include "cache/usage.h"
@@ -76,7 +79,22 @@ static bool is_own_directory(int directory) {
            faccessat(directory, "lock.mdb", F_OK, 0) != 0;
 }
 
+// LMDB's usual form is a directory, which people often call data.mdb too. Megaaot makes none.
+static bool is_database_directory(const char *path) {
+    char inner[PATH_MAX + 16];
+    snprintf(inner, sizeof inner, "%s/data.mdb", path);
+    return file_is_regular(inner);
+}
+
+static Status refuse(const char *path, const char *cure) {
+    return FAILURE(STATUS_ENVIRONMENT,
+                   "%s doesn't look like megaaot's database, so it is left as it is; %s", path,
+                   cure);
+}
+
 Status ownership_check(int directory, const char *path, Bytes file) {
+    const char *cure = "set MEGAAOT_CACHE or --cache to another directory";
+    if (file.size == 0 && is_database_directory(path)) return refuse(path, cure);
     Tally tally;
     const Status status = take_tally(file, &tally);
     if (status && status != STATUS_CORRUPT) return status;
@@ -86,10 +104,7 @@ Status ownership_check(int directory, const char *path, Bytes file) {
     if (!looks_foreign(file, &tally, !status) && !lacks_counters &&
         (has_own_rows || is_own_directory(directory)))
         return status;
-    return FAILURE(STATUS_ENVIRONMENT,
-                   "%s doesn't look like megaaot's database, so it is left as it is; set "
-                   "MEGAAOT_CACHE or --cache to another directory",
-                   path);
+    return refuse(path, cure);
 }
 
 static Status read_part(Pool *pool, int descriptor, const char *path, off_t at, size_t size,
@@ -105,8 +120,10 @@ static Status read_part(Pool *pool, int descriptor, const char *path, off_t at, 
 static Status check_open_file(Pool *pool, int descriptor, const char *path) {
     struct stat info;
     Bytes end, start;
+    const char *cure = "move it out of the cache";
     if (fstat(descriptor, &info) != 0)
         return SYSTEM_FAILURE(errno == ENOENT ? ESTALE : errno, "cannot read %s", path);
+    if (S_ISDIR(info.st_mode) && is_database_directory(path)) return refuse(path, cure);
     if (!S_ISREG(info.st_mode) || info.st_size < SEALED_END_BYTES) return STATUS_OK;
     TRY(read_part(pool, descriptor, path, info.st_size - SEALED_END_BYTES, SEALED_END_BYTES, &end));
     if (sealed_is_end(end)) return STATUS_OK;
@@ -116,10 +133,7 @@ static Status check_open_file(Pool *pool, int descriptor, const char *path) {
     const Status status = take_tally(start, &tally);
     if (status && status != STATUS_CORRUPT) return status;
     if (!looks_foreign(start, &tally, !status)) return STATUS_OK;
-    return FAILURE(STATUS_ENVIRONMENT,
-                   "%s doesn't look like megaaot's database, so it is left as it is; move it out "
-                   "of the cache",
-                   path);
+    return refuse(path, cure);
 }
 
 Status ownership_check_named(const char *path) {

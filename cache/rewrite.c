@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
@@ -122,10 +123,13 @@ Status rewrite_file(const Database *database, MDB_txn *txn) {
     struct stat old;
     TRY(row_check_all(txn));
     if (stat(database->path, &old) != 0) return lmdb_status(errno);
-    const Status status = replace_by_renaming(database->path, &old, txn);
+    // Renaming over a link to another disk would free nothing there, and fill this one.
+    char path[PATH_MAX];
+    if (!realpath(database->path, path)) return lmdb_status(errno);
+    const Status status = replace_by_renaming(path, &old, txn);
     const int error = status == STATUS_ENVIRONMENT ? failure_errno() : 0;
     // LMDB reports a write that a full disk cut short as EIO.
-    if (error == ENOSPC || error == EDQUOT || error == EIO || error == EPERM)
-        return replace_in_place(database->path, &old, txn);
+    if (error == ENOSPC || error == EDQUOT || error == EIO || error == EPERM || error == EACCES)
+        return replace_in_place(path, &old, txn);
     return status;
 }

@@ -102,7 +102,7 @@ def test_every_command_refuses_it(megaaot, manifest, kind):
 
 
 # With nothing in them to go by, these are told from a damaged cache only by LMDB's lock file.
-NAMELESS = ("no_rows", "cut_short", "directory", "not_lmdb")
+NAMELESS = ("no_rows", "cut_short", "not_lmdb")
 
 
 @pytest.mark.parametrize("kind", MAKERS)
@@ -112,7 +112,7 @@ def test_it_is_refused_where_megaaot_has_worked_before(megaaot, manifest, kind, 
     if kind in NAMELESS:
         (megaaot.cache / "lock.mdb").touch()
     else:
-        (megaaot.cache / "lock.mdb").unlink()
+        (megaaot.cache / "lock.mdb").unlink(missing_ok=True)
     # The stamps of earlier releases, which checked less.
     info = (megaaot.cache / "data.mdb").stat()
     times = (*divmod(info.st_mtime_ns, 10**9), *divmod(info.st_ctime_ns, 10**9))
@@ -155,8 +155,9 @@ def test_one_that_an_earlier_release_set_aside_is_kept(megaaot, manifest, tmp_pa
     aside = shutil.copy(tmp_path / "data.mdb", megaaot.cache / "data.mdb.damaged")
     os.truncate(megaaot.cache / "data.mdb", 100)
     assert "starts afresh" in megaaot("build", manifest).stderr
-    megaaot("cache", "gc", "--max-size", 0)
+    megaaot("cache", "gc")
     assert aside.read_bytes() == (tmp_path / "data.mdb").read_bytes()
+    assert list(megaaot.cache.glob("*.damaged*")) == [aside]
 
 
 @pytest.mark.parametrize("kind", ["flat", "named", "keys_like_ours", "numbers", "half_copied"])

@@ -246,6 +246,32 @@ def test_gc_removes_a_damaged_database_and_a_dead_collectors_copy(megaaot, manif
     assert not any(path.exists() for path in leftovers)
 
 
+@pytest.mark.parametrize("need", [None, "limit", "full_disk"])
+def test_gc_keeps_a_database_that_it_finds_damaged_only_if_there_is_room(
+    megaaot, manifest, request, need
+):
+    cache = megaaot.cache
+    if need == "full_disk":
+        cache = request.getfixturevalue("mounts").mount("-t", "tmpfs", "-o", "size=1m", "none")
+        megaaot.env["MEGAAOT_CACHE"] = cache
+    megaaot("build", manifest)
+    os.truncate(cache / "data.mdb", 9000)
+    if need == "full_disk":
+        with pytest.raises(OSError, match="No space"):
+            (cache / "ballast").write_bytes(bytes(1 << 20))
+    gc(megaaot, "local", "--max-size", "8K" if need == "limit" else "1G")
+    assert [path.name for path in cache.glob("data.*")] == ([] if need else ["data.mdb.damaged"])
+
+
+def test_gc_shrinks_a_database_that_is_linked_from_elsewhere(megaaot, manifest, tmp_path):
+    megaaot("build", manifest, "--set", "n=1,2,3")
+    moved = (megaaot.cache / "data.mdb").rename(tmp_path / "moved.mdb")
+    (megaaot.cache / "data.mdb").symlink_to(moved)
+    before = moved.stat().st_size
+    gc(megaaot, "local", "--max-age", 0)
+    assert moved.stat().st_size < before and (megaaot.cache / "data.mdb").is_symlink()
+
+
 def test_gc_is_not_fooled_by_a_date_in_the_future(three, shared, age):
     command, (oldest, middle, newest) = three
     folder = shared / "v1/tiny"

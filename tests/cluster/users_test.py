@@ -103,6 +103,23 @@ def test_root_leaves_a_users_cache_to_its_user(users, words, lost):
     users.run(ALICE, "cache", "pin", "tiny.lock")
 
 
+@pytest.mark.parametrize("words", [("cache", "gc"), ("cache", "list"), FETCH], ids=" ".join)
+@pytest.mark.parametrize("variable", ["HOME", "XDG_CACHE_HOME", "MEGAAOT_CACHE"])
+def test_root_starts_a_users_cache_for_its_user(users, words, variable):
+    home = users.directory("home", ALICE, 0o755)
+    env = at_home(None) | {variable: home if variable == "HOME" else f"{home}/not/made/"}
+    users.run(0, *words, env=env)
+    assert set(owners(home).values()) <= {ALICE}, owners(home)
+    users.run(ALICE, *FETCH, env=env)
+    assert list(home.rglob("data.mdb"))
+
+
+def test_root_keeps_the_cache_that_it_starts_in_a_public_directory(users):
+    scratch = users.directory("scratch", ALICE, 0o1777)
+    users.run(0, *FETCH, env=at_home(scratch))
+    assert set(owners(scratch).values()) == {0}
+
+
 @pytest.mark.parametrize("collector", [0, BOB])
 def test_gc_keeps_the_owner_group_and_mode(users, collector):
     cache = users.directory("team", ALICE, 0o2770)
