@@ -11,7 +11,7 @@
 #include "base/codec.h"
 
 // Raise this when a unit's result can change though nothing else in its key does.
-enum { UNIT_VERSION = 4 };
+enum { UNIT_VERSION = 5 };
 
 // Machine code gives the sizes of parameters, but not their types, and nor does the name of an
 // extern "C" kernel. So an empty kernel is instantiated for each entry, with those types as its

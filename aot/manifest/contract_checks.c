@@ -104,7 +104,7 @@ static Status check_requirement(const Binding *binding, Requirement requirement)
 }
 
 static Status check_use(const Binding *binding, size_t index) {
-    const Argument *argument = &binding->step->arguments[index];
+    Argument *argument = &binding->step->arguments[index];
     const Term *term = term_of(binding, index);
     const char *kernel = binding->contract->name, *name = field_of(binding, index)->name;
     if (argument->use == USE_NULL)
@@ -115,6 +115,7 @@ static Status check_use(const Binding *binding, size_t index) {
     Value adds = value_int(0);
     if (term->adds) TRY(expression_evaluate(term->adds, binding->fields, false, &adds));
     const Use use = adds.integer ? USE_INOUT : term->use;
+    argument->is_only_written = use == USE_OUT;
     if (argument->use == use || argument->use == USE_INOUT) return STATUS_OK;
     static const char *const deeds[] = {"only reads", "writes", "reads and writes"};
     return MISTAKE(

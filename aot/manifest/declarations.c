@@ -31,6 +31,14 @@ static const Declaration *declaration_of(const Declaration *parameter, const Lea
                                                                                         : parameter;
 }
 
+// `out` is taken as `inout` where the kernel only adds, so that what it adds to must be zeroed.
+static void bind(Argument *argument, const Declaration *declaration) {
+    argument->declaration = declaration;
+    argument->is_only_written = declaration->flags & DECLARED_NEVER_READ;
+    if (argument->use == USE_OUT && declaration->flags & DECLARED_ACCUMULATES)
+        argument->use = USE_INOUT;
+}
+
 static Status bind_steps(const Lowering *lowering, const GraphSpec *graph) {
     for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++) {
         Leaf *leaves;
@@ -39,8 +47,8 @@ static Status bind_steps(const Lowering *lowering, const GraphSpec *graph) {
         TRY(leaves_list(lowering->step_pool, step, &leaves, &count));
         for (const Leaf *leaf = leaves; leaf < leaves + count; leaf++)
             if (is_tensor(leaf->argument))
-                leaf->argument->declaration =
-                    declaration_of(parameter_of(lowering, step, leaf->parameter), leaf);
+                bind(leaf->argument,
+                     declaration_of(parameter_of(lowering, step, leaf->parameter), leaf));
         pool_free(lowering->step_pool);
     }
     return STATUS_OK;

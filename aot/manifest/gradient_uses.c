@@ -46,7 +46,10 @@ static void classify(const Lowering *lowering, bool is_after_backward, GradientU
     // No built-in kernel zeroes a gradient.
     use->may_zero = use->action == GRADIENT_CHANGED && argument->declaration &&
                     !lowering->manifest->kernels[step->kernel].text &&
-                    declaration_may_write(argument->declaration);
+                    declaration_may_write(argument->declaration) &&
+                    !(argument->declaration->flags & DECLARED_ACCUMULATES);
+    use->may_start = use->action == GRADIENT_ADDED_TO && argument->is_only_written &&
+                     !is_also(step, argument, USE_IN);
 }
 
 static Status list_graph(const Lowering *lowering, const GraphSpec *spec, GradientGraph *graph) {

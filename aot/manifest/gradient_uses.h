@@ -22,6 +22,7 @@ typedef struct {
     bool is_update; // the step writes a weight
     bool is_synced; // it comes after the group's sync
     bool may_zero;  // it is a change, by a kernel that could leave zeros
+    bool may_start; // it is marked as an addition, but the kernel doesn't read what was there
 } GradientUse;
 
 typedef struct {

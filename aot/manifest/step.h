@@ -59,6 +59,8 @@ typedef struct {
     View view;
     // Once its kernel is compiled: the parameter or member that a tensor is passed for, or NULL.
     const Declaration *declaration;
+    // Whether the kernel writes the tensor and never reads it, whatever the manifest says.
+    bool is_only_written;
     // The bytes at the end of a tensor or slice that a built-in kernel leaves alone.
     uint64_t spare_bytes;
 } Argument;

@@ -88,7 +88,8 @@ static void note_use(const Zeroing *zeroing, const GradientGraph *graph, const G
     for (uint64_t p = use->pieces.first; p < use->pieces.end; p++) {
         Course *course = &zeroing->courses[p];
         Fate *fate = &zeroing->fates[p];
-        if (resets) {
+        // After the graph has made the gradient, such a kernel is taken to set just a part of it.
+        if (resets || (use->may_start && !course->is_made)) {
             note_reset(graph, course, fate);
             course->carried = NULL;
             course->is_reset = true;
@@ -104,7 +105,7 @@ static void note_use(const Zeroing *zeroing, const GradientGraph *graph, const G
         course->may_be_zero = use->may_zero;
     }
     const size_t tensor = use->argument->tensor;
-    if ((resets && !graph->is_setup) || use->may_zero)
+    if (((resets || use->may_start) && !graph->is_setup) || use->may_zero)
         zeroing->reset_counts[tensor] += view_count(use->argument->view);
     if (use->action != GRADIENT_ZEROED) zeroing->unread[tensor] = makes_gradient(use) ? use : NULL;
 }
@@ -161,7 +162,7 @@ static Status check_zeroed(const Zeroing *zeroing, Fate fate) {
         adder->step, MISTAKE(adder->argument->place,
                              "this adds to '%s', and %s is never zeroed between updates, so each "
                              "would also apply all the gradients before it; add `zero: %s` "
-                             "after the update",
+                             "after the update or, if this step replaces it, mark it `out`",
                              name, reset_count && !fate.is_reset ? "part of it" : "it",
                              adder->argument->reference->name));
 }

@@ -40,6 +40,9 @@ enum {
     DECLARED_CONST = 1,  // a pointer to const. `out` is refused
     DECLARED_16 = 2,     // the code relies on the address or the integer being a multiple of 16
     DECLARED_HIDDEN = 4, // a launch leaves it out, and it is null. These come last
+    // For a pointer that is certainly written: each write adds to what was there, or none reads it.
+    DECLARED_ACCUMULATES = 8,
+    DECLARED_NEVER_READ = 16,
 };
 
 typedef struct Declaration {

@@ -6,14 +6,17 @@
 // store's address is that pointer, and no other, plus an offset. Its reach stays unknown if it has
 // a part in a store's address in any other way, or is lost from sight by being stored or passed to
 // a function.
+//
+// A store accumulates if it is an atomic addition, or if its value is a sum that has a load through
+// the same pointer among its terms, with no choice of values on the way.
 #ifndef AOT_PROTOTYPE_PTX_REACH_H
 #define AOT_PROTOTYPE_PTX_REACH_H
 
 #include "aot/prototype/prototype.h"
 
-// Sets `reach` throughout the prototype. An empty one gets what else PTX tells: which values are
-// floats, and the type of a pointer whose loads and stores all have one. Text that can't be
-// followed leaves it as it is.
+// Sets `reach` and its flags throughout the prototype. An empty one gets what else PTX tells: which
+// values are floats, and the type of a pointer whose loads and stores all have one. Text that can't
+// be followed leaves it as it is.
 Status prototype_add_ptx(Pool *pool, const char *ptx, const char *symbol, Prototype *prototype);
 
 // 0 if there is no such kernel.

@@ -153,6 +153,51 @@ def test_a_kernel_that_omits_const_still_runs_beside_other_readers(megaaot):
     assert "argument 1 of 'k' is only read" in source.refuses("k(out x, out y)")
 
 
+def test_a_pointer_plus_its_distance_to_another_is_not_taken_for_written(megaaot):
+    text = """template <class T> __global__ void k(T *x, T *y, int n) {
+        for (T *at = x + threadIdx.x; at < x + n; at += 32) at[y - x] = *at + 1;
+    }"""
+    source = Source(megaaot, text, {"bytes": "k<char>", "floats": "k<float>"})
+    source.builds("bytes(in x, out y, i32 9)", "floats(in x, out y, i32 9)")
+
+
+# Whether each of these certainly reads `y` before it writes it.
+ADDITIONS = {
+    "y[i] += 2 * x[i];": True,
+    "y[i] -= x[i];": True,
+    "atomicAdd(y, x[i]);": True,
+    "atomicAdd((half *)y, half(x[i]));": True,
+    "half *h = (half *)y; h[i] = float(h[i]) + x[i];": True,
+    "float2 &v = ((float2 *)y)[i]; v = {v.x + *x, v.y + *x};": True,
+    "y[i] = x[i] + 1;": False,
+    "y[i] = x[i] + (n ? y[i] : 0);": False,
+    "y[i] = x[i] + n * y[i];": False,
+    "if (n) y[i] += x[i]; else y[i] = x[i];": False,
+    "if (i == 0) *y = 0; __syncthreads(); atomicAdd(y, x[i]);": False,
+    "atomicExch(y, x[i]);": False,
+}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
+def test_out_does_not_hide_that_a_kernel_adds_to_unwritten_scratch(megaaot, arch):
+    text = "#include <cuda_fp16.h>\n#define i threadIdx.x\n"
+    for index, body in enumerate(ADDITIONS):
+        text += f"__global__ void k{index}(const float *x, float *y, int n) {{ {body} }}\n"
+    source = Source(megaaot, text, " ".join(f"k{n}" for n in range(len(ADDITIONS))), arch=arch)
+    tensors = {"input": {"x": "f32[64]"}, "scratch": {"y": "f32[64]"}}
+    for index, (body, adds) in enumerate(ADDITIONS.items()):
+        call = f"k{index}(in x, out y, i32 0)"
+        if adds:
+            assert "read before this graph writes it" in source.refuses(call, tensors), body
+        else:
+            source.builds(call, tensors=tensors)
+
+
+def test_a_structs_own_value_is_not_taken_for_what_its_pointer_held(megaaot):
+    text = "struct S { float *y, fill; }; __global__ void k(S s) { *s.y = s.fill + 1; }"
+    Source(megaaot, text, "k").builds("k({out y, f32 1})", tensors={"scratch": {"y": "f32[1]"}})
+
+
 STRUCTS = """
 #include <cuda_fp16.h>
 enum class Mode : char { on };

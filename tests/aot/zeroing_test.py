@@ -9,8 +9,12 @@ __global__ void borrowed(float *w, float *g) { *w -= *g; }
 __global__ void fused(float *w, float *g) { *w -= *g; *g = 0; }
 __global__ void add(const float *x, float *g) { *g += *x; }
 __global__ void clear(float *g) { *g = 0; }
+__global__ void atomic(const float *x, float *g) { atomicAdd(g, *x); }
+__global__ void optional(const float *x, float *g, bool adds) { *g = *x + (adds ? *g : 0); }
 """
-KERNELS = {name: {"source": "k.cu"} for name in ("sgd", "borrowed", "fused", "add", "clear")}
+NAMES = ("sgd", "borrowed", "fused", "add", "clear", "atomic", "optional")
+KERNELS = {name: {"source": "k.cu"} for name in NAMES}
+KERNELS["sum"] = {"source": "megaaot/bias.cu", "entry": "sum_partials<64>"}
 KERNELS["clip"] = {"source": "megaaot/clip.cu", "entry": "clip<f32>"}
 SQUARE = "f32[8, 8]"
 BUFFERS = {
@@ -36,6 +40,11 @@ RIGHT = {
     "replaced": [MAKE, ADD, SYNC, UPDATE],
     "by the optimizer": [ADD, ACCUMULATE, launch("fused(inout w, inout g)")],
     "by a kernel": [ADD, SYNC, UPDATE, launch("clear(out g)")],
+    "by a kernel that is marked inout": [launch("clear(inout g)"), ADD, SYNC, UPDATE],
+    "by one in its own graph": {"step": [ADD, SYNC, UPDATE], "clear": [launch("clear(inout g)")]},
+    "by a kernel that needn't add": [launch("optional(in x, out g, bool false)"), SYNC, UPDATE],
+    "by a built-in one": [{"launch": "sum(in x, inout g, i32 1, bool false)"}, SYNC, UPDATE],
+    "before additions marked out": [ZERO, *2 * [launch("atomic(in x, out g)")], SYNC, UPDATE],
     "in rows": [ADD, SYNC, UPDATE, zero("g[:3], g[3:]")],
     "in columns": [ADD, SYNC, UPDATE, zero("g[:, :3], g[:, 3:]")],
     "with frozen weights": [ADD, SYNC, zero("g[0], g[:, 0], g[:, 7]"), UPDATE, ZERO],
@@ -52,6 +61,11 @@ NEVER = {
     "at all": [ADD, ACCUMULATE, UPDATE],
     "with no accumulation": [launch("add(in x, inout g)"), SYNC, UPDATE],
     "as in and out": [launch("add(in g, out g)"), SYNC, UPDATE],
+    "as out": [launch("add(in x, out g)"), SYNC, UPDATE],
+    "as out, with atomics": [launch("atomic(in x, out g)"), SYNC, UPDATE],
+    "by a built-in kernel": [{"launch": "sum(in x, inout g, i32 1, bool true)"}, SYNC, UPDATE],
+    "but added to after the update": [ADD, SYNC, UPDATE, launch("add(in x, inout g)")],
+    "but set in part by the backward": [ADD, launch("clear(inout g)"), SYNC, UPDATE],
     "but clipped": {"backward": [ADD, SYNC, CLIP], "update": [UPDATE]},
     "by an optimizer that only could": [ADD, SYNC, launch("borrowed(inout w, inout g)")],
     "in some rows": [ADD, SYNC, UPDATE, zero("g[:7]")],

@@ -115,3 +115,26 @@ def test_a_kernel_that_may_write_what_is_marked_in_is_ordered_as_a_writer(
     (built,) = project.build()["bundles"]
     (graph,) = project.megaaot.json("inspect", built["key"])["bundles"][0]["graphs"]
     assert bool(graph["edges"]) == is_ordered
+
+
+@pytest.mark.parametrize(
+    ("body", "mark", "is_zeroed"),
+    [
+        ("tl.atomic_add(b, tl.load(a))", "out", False),
+        ("tl.store(b, tl.load(b, n > 0) + tl.load(a), n > 0)", "out", False),
+        ("tl.store(b, tl.load(b, n > 0, 0.0) + tl.load(a))", "out", True),
+        ("tl.atomic_xchg(b, tl.load(a))", "out", True),
+        ("tl.store(b, tl.load(a))", "inout", True),
+    ],
+)
+def test_the_kernel_tells_whether_a_gradient_starts_afresh(project, body, mark, is_zeroed):
+    kernel(project, body)
+    launch(project, "in x", f"{mark} y")
+    manifest = json.loads((project.directory / "m.yaml").read_text())
+    manifest["gradients"] = {"model": {"tensors": "y"}}
+    manifest["graphs"]["step"] += [{"sync": "model"}, {"copy": "in y, out x"}]
+    project.write("m.yaml", json.dumps(manifest))
+    if is_zeroed:
+        project.build()
+    else:
+        assert "never zeroed between updates" in project.refusal()

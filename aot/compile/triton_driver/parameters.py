@@ -102,14 +102,14 @@ def declaration(kind: int, flags: int, pointee: str = "", reach: int = 0, name: 
     return encode(kind, pointee, reach, flags, 0, name, 0, 0, 0)
 
 
-def declare(function: Any, request: Request, reaches: list[int]) -> bytes:
+def declare(function: Any, request: Request, reaches: list[tuple[int, int]]) -> bytes:
     """The kernel's Prototype, as prototype_code reads it."""
     declarations = []
     names = request.names_in_signature(function)
-    for name, parameter, reach in zip(names, request.signature, reaches, strict=True):
+    for name, parameter, (reach, usage) in zip(names, request.signature, reaches, strict=True):
         flags = DECLARED_16 if parameter.is_multiple_of_16 else 0
         if parameter.pointee:
-            flags |= DECLARED_CONST if parameter.type.startswith("*k") else 0
+            flags |= usage | (DECLARED_CONST if parameter.type.startswith("*k") else 0)
             pointee = POINTEES[parameter.pointee]
             declarations.append(declaration(DECLARED_POINTER, flags, pointee, reach, name))
         else:

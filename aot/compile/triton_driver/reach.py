@@ -10,6 +10,7 @@ from typing import Any
 
 # From aot/prototype/prototype.h.
 REACH_UNKNOWN, REACH_NOTHING, REACH_READS, REACH_WRITES = range(4)
+DECLARED_ACCUMULATES, DECLARED_NEVER_READ = 8, 16
 
 # Each of these reads or writes through its first operand.
 READERS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
@@ -25,6 +26,8 @@ CARRIERS = {
     )
 }
 HARMLESS = {"arith.cmpi", "tt.print", "tt.assert"}
+# The result of each of these has its operands as terms.
+SUMS = {f"arith.{name}" for name in ("addf", "addi", "subf", "subi", "extf", "truncf")}
 
 
 @dataclass
@@ -41,12 +44,14 @@ class Flow:
     """Where each value of a module can go, and what is done with it. Values go by their ids."""
 
     def __init__(self, module: Any) -> None:
+        self.has_exchange = "tt.atomic_rmw exch" in str(module)
         self.operations: list[Operation] = []
         # For each region, the arguments of each of its blocks, the entry's first.
         self.blocks: dict[int, dict[int, list[int]]] = defaultdict(dict)
         module.walk(self.add)
         self.owners = {region: each for each in self.operations for region in each.regions}
         self.functions = {each.symbol: each for each in self.operations if each.name == "tt.func"}
+        self.makers = {result: each for each in self.operations for result in each.results}
         self.successors: dict[int, set[int]] = defaultdict(set)
         self.uses: dict[int, set[int]] = defaultdict(set)
         for operation in self.operations:
@@ -126,7 +131,38 @@ class Flow:
             left += new
         return seen
 
-    def reach(self, parameter: int, pointers: list[int]) -> int:
+    def has_term_from(self, value: int, addresses: set[int], mask: list[int]) -> bool:
+        """Whether a load from there is a term of the value. One with another mask may not count."""
+        seen, left = {value}, [value]
+        while left:
+            maker = self.makers.get(left.pop())
+            if maker and maker.name in SUMS:
+                left += set(maker.operands) - seen
+                seen.update(maker.operands)
+            elif maker and maker.name == "tt.load" and maker.operands[0] in addresses:
+                if maker.operands[1:2] in ([], mask):
+                    return True
+        return False
+
+    def accumulates(self, write: Operation, addresses: set[int]) -> bool:
+        if write.name == "tt.store":
+            return self.has_term_from(write.operands[1], addresses, write.operands[2:])
+        return write.name == "tt.atomic_rmw" and not self.has_exchange
+
+    def flags(self, own: set[int], shared: set[int]) -> int:
+        """For a pointer that is written, and whose every use is known."""
+        accesses = [
+            each
+            for each in self.operations
+            if each.name in READERS | WRITERS and each.operands[0] in own
+        ]
+        if all(self.accumulates(each, own - shared) for each in accesses if each.name in WRITERS):
+            return DECLARED_ACCUMULATES
+        is_never_read = all(each.name in ("tt.store", "tt.descriptor_store") for each in accesses)
+        return DECLARED_NEVER_READ if is_never_read else 0
+
+    def reach(self, parameter: int, pointers: list[int]) -> tuple[int, int]:
+        """The reach and the flags of its Declaration."""
         own = self.derived_from(parameter)
         shared = set().union(*(self.derived_from(each) for each in pointers if each != parameter))
         uses = set().union(*(self.uses[value] for value in own - shared))
@@ -134,12 +170,14 @@ class Flow:
         for value in own & shared:
             uses |= {REACH_UNKNOWN if use == REACH_WRITES else use for use in self.uses[value]}
         order = (REACH_WRITES, REACH_UNKNOWN, REACH_READS)
-        return next((use for use in order if use in uses), REACH_NOTHING)
+        reach = next((use for use in order if use in uses), REACH_NOTHING)
+        is_certain = reach == REACH_WRITES and REACH_UNKNOWN not in uses
+        return reach, self.flags(own, shared) if is_certain else 0
 
 
 def reach_of_parameters(
     triton: Any, kernel: Any, are_pointers: list[bool], folder: str
-) -> list[int]:
+) -> list[tuple[int, int]]:
     """For each of a compiled kernel's parameters that isn't a constant."""
     ir = importlib.import_module("triton._C.libtriton").ir
     context, path = ir.context(), Path(folder, "kernel.ttir")
