@@ -14,9 +14,12 @@
 
 enum { FILE_BYTES_MAX = 1 << 30 };
 
-static Status find_assembler(SourceReader *reader) {
+// By its contents, and by its version too, since it may be a script that runs another.
+static Status identify_assembler(SourceReader *reader) {
     ToolRun run;
-    if (reader->ptxas_version) return STATUS_OK;
+    const char *path;
+    Bytes program;
+    if (reader->ptxas_identity) return STATUS_OK;
     if (tool_run(reader->pool, (const char *[]){reader->toolkit->ptxas, "--version", NULL},
                  (Bytes){0}, &run))
         return FAILURE(STATUS_ENVIRONMENT,
@@ -26,14 +29,17 @@ static Status find_assembler(SourceReader *reader) {
     if (!run.succeeded || !run.log[0])
         return FAILURE(STATUS_ENVIRONMENT, "%s doesn't give its version: %s",
                        reader->toolkit->ptxas, run.log);
-    reader->ptxas_version = run.log;
+    TRY(tool_find(reader->pool, reader->toolkit->ptxas, &path));
+    TRY(file_read(reader->pool, path, FILE_BYTES_MAX, &program));
+    NEED(reader->ptxas_identity =
+             pool_format(reader->pool, "%s %s", digest_hex(digest_of(program)).text, run.log));
     return STATUS_OK;
 }
 
 Status foreign_read(SourceReader *reader, const char *path, const char *const *include,
                     size_t include_count, Sources *sources) {
     Pool *pool = reader->pool;
-    const char *text, *version = "";
+    const char *text, *assembler = "";
     sources->kind = source_kind(path);
     APPEND(pool, sources->names, sources->count, path_name(path));
     if (sources->kind == SOURCE_PTX || sources->kind == SOURCE_TRITON) {
@@ -45,12 +51,12 @@ Status foreign_read(SourceReader *reader, const char *path, const char *const *i
     if (sources->kind == SOURCE_TRITON)
         return triton_read(reader, path, include, include_count, sources);
     if (sources->kind == SOURCE_PTX) {
-        TRY(find_assembler(reader));
+        TRY(identify_assembler(reader));
         sources->tool = reader->toolkit->ptxas;
-        version = reader->ptxas_version;
+        assembler = reader->ptxas_identity;
     }
     NEED(text = pool_format(pool, "%s %s %s", source_suffixes[sources->kind],
-                            digest_hex(digest_of(sources->bytes)).text, version));
+                            digest_hex(digest_of(sources->bytes)).text, assembler));
     sources->digest = digest_of(bytes_of_string(text));
     return STATUS_OK;
 }

@@ -36,7 +36,7 @@ typedef struct {
     size_t file_count;
     const Sources **sets;
     size_t set_count;
-    const char *ptxas_version;
+    const char *ptxas_identity;
 } SourceReader;
 
 // Headers are looked for beside the file that names them (with quotes), then in `include`, then in

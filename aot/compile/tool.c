@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -68,4 +69,17 @@ Status tool_run(Pool *pool, const char *const *words, Bytes input, ToolRun *run)
     for (int i = 0; i < FILE_COUNT; i++)
         if (files[i] >= 0) close(files[i]);
     return status;
+}
+
+Status tool_find(Pool *pool, const char *name, const char **path) {
+    *path = name;
+    if (strchr(name, '/')) return STATUS_OK;
+    const char *given = getenv("PATH");
+    char *rest = pool_string(pool, given ? given : "/bin:/usr/bin");
+    NEED(rest);
+    for (const char *directory; (directory = strsep(&rest, ":"));) {
+        NEED(*path = pool_format(pool, "%s/%s", directory[0] ? directory : ".", name));
+        if (file_is_regular(*path) && access(*path, X_OK) == 0) return STATUS_OK;
+    }
+    return FAILURE(STATUS_ENVIRONMENT, "cannot find %s on PATH", name);
 }

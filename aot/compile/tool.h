@@ -20,4 +20,7 @@ typedef struct {
 // that is killed, is a failure. It never outlives this process.
 Status tool_run(Pool *pool, const char *const *words, Bytes input, ToolRun *run);
 
+// The file that tool_run would run for this name.
+Status tool_find(Pool *pool, const char *name, const char **path);
+
 #endif

@@ -80,20 +80,22 @@ def test_ptx_is_assembled_once_and_keyed_by_its_bytes(megaaot, foreign):
     assert "scale.ptx, line 17" in megaaot("build", "scale.yaml", code=1).stderr
 
 
-def test_the_assemblers_version_is_in_the_revision(megaaot, foreign):
+def test_the_assembler_is_in_the_revision(megaaot, foreign):
     (foreign / "toolkit/lib").mkdir(parents=True)
     library = (TOOLS.parent / "lib/libnvrtc.so.13").resolve()
     shutil.copyfile(library, foreign / "toolkit/lib/libnvrtc.so.13")
     megaaot.env |= {"MEGAAOT_TOOLKIT": "toolkit", "PATH": "/nowhere"}
     assert "PTX needs ptxas" in megaaot("build", "scale.yaml", code=5).stderr
     revisions = set()
-    for version in (1, 2):
-        script = f'[ "$1" = --version ] && echo {version} || exec {TOOLS}/ptxas "$@"'
-        write(foreign / "toolkit/bin/ptxas", f"#!/bin/sh\n{script}").chmod(0o755)
-        result = megaaot.json("build", "scale.yaml")
+    # A site's script, found on PATH and then in the toolkit. It may change, or what it runs may.
+    for folder, version, level in [("site", 1, 3), ("site", 1, 0), ("toolkit/bin", 2, 0)]:
+        script = f'[ "$1" = --version ] && echo $RELEASE || exec {TOOLS}/ptxas -O{level} "$@"'
+        write(foreign / folder / "ptxas", f"#!/bin/sh\n{script}").chmod(0o755)
+        env = {"PATH": f"/nowhere:{foreign}/site", "RELEASE": str(version)}
+        result = megaaot.json("build", "scale.yaml", env=env)
         assert result["compiled"] == 1
         revisions.add(result["revision"])
-    assert len(revisions) == 2
+    assert len(revisions) == 3
     shutil.rmtree(foreign / "toolkit")
 
 

@@ -191,3 +191,24 @@ def test_a_value_that_only_one_target_reads_is_in_the_revision_of_all(project):
     project.kernel(top, "VALUE")
     assert project.build("--arch=sm_90")["revision"] == project.build("--arch=sm_100")["revision"]
     assert project.code("--arch=sm_100") != project.code("--arch=sm_100", env={"TUNED": 2})
+
+
+@pytest.mark.parametrize(
+    "definition", ["SM90 = types.SimpleNamespace(scale=1.0)", "class SM90: scale = 1.0"]
+)
+def test_an_installed_object_counts_when_its_name_is_computed(project, definition):
+    project.write(
+        "site-packages/tuned.py",
+        f"import logging, types\nlog = logging.getLogger('tuned')\n{definition}",
+    )
+    top = """
+        import tuned
+        @triton.constexpr_function
+        def scale(sm):
+            return getattr(tuned, f"SM{sm}").scale
+    """
+    project.kernel(top, "scale(90)")
+    env = {"PYTHONPATH": str(project.directory / "site-packages"), "PYTHONDONTWRITEBYTECODE": "1"}
+    before = project.code(env=env)
+    project.edit("site-packages/tuned.py", "1.0", "2.0")
+    assert project.code(env=env) != before

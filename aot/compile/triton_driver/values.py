@@ -147,15 +147,15 @@ class Description:
     def loose_attributes(self, known: dict[str, str]) -> dict[str, str]:
         """A module that is passed around can be asked for any attribute that some code names.
 
-        Where there is a getattr, it can be asked for any at all.
+        Where there is a getattr, it can be asked for any at all. Plain functions are then left
+        out, since watch.py sees one run.
         """
-        data = (*ATOMS, tuple, list, dict, self.triton.language.constexpr, self.triton.JITFunction)
         is_open = bool({"getattr", "hasattr", "vars", "__dict__"} & self.attribute_names)
         found = {}
         for index, module in enumerate(self.loose_modules):
             takes_all = is_open and not origin_of(module.__name__)[0]
             for name, value in sorted(vars(module).items()):
-                is_data = not name.startswith("__") and isinstance(value, data)
+                is_data = not name.startswith("__") and not isinstance(value, types.FunctionType)
                 is_named = name in self.attribute_names and name != "__builtins__"
                 if (is_named or (takes_all and is_data)) and f"{index}.{name}" not in known:
                     found[f"{index}.{name}"] = self.refer(value)
