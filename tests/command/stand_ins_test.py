@@ -32,7 +32,9 @@ USES = {
         static_assert(UINT64_C(1) << 40 > UINT32_MAX && INT8_MIN == -128 && SIZE_MAX > 0, "");
         *x = sizeof(std::uint_fast32_t) + sizeof(int_least16_t) + sizeof(std::uintmax_t);""",
     "cstdio": 'std::printf("%f", *x);',
-    "cstdlib": "std::free(std::malloc(std::abs(int(*x)) % RAND_MAX + EXIT_FAILURE));",
+    "cstdlib": """
+        std::free(std::malloc(std::abs(int(*x)) % RAND_MAX + EXIT_FAILURE));
+        *x = uint(ushort(*x));""",
     "cstring": "std::memcpy(x, x + 1, std::size_t{4}); std::memset(x + 2, 0, 4);",
     "cuda.h": """
         static_assert(CUDA_VERSION >= 12000 && CU_TENSOR_MAP_SWIZZLE_128B == 3, "");

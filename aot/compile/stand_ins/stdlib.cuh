@@ -5,6 +5,10 @@ namespace std {
 using ::size_t; using ::abs; using ::labs; using ::llabs; using ::malloc; using ::free;
 }
 
+// glibc's gives these too.
+typedef unsigned int uint;
+typedef unsigned short ushort;
+
 #ifndef EXIT_SUCCESS
 #define EXIT_SUCCESS 0
 #endif
