@@ -15,6 +15,7 @@ dependencies:
   - cuda-nvcc-tools  # ptxas
   # Linked in statically.
   - zstd-static=1.5.7
+  - lz4-c-static=1.9.4
   - xxhash=0.8.3
   - yaml=0.2.5
   - lmdb=0.9.24       # newer builds ship no liblmdb.a
@@ -25,13 +26,18 @@ dependencies:
   - hatchling=1
   - gtest=1.17
   - python=3.12
+  - cffi=2
   - numpy=2
   - pytest=9
   - pytorch=2.10=cpu_generic*
   - transformers=5.17
+  - clang=21         # for libFuzzer
+  - compiler-rt=21
   - clang-format=21
   - clang-tools=21
   - buildifier=8
   - ruff=0.16
   - mypy=1.20
   - shellcheck=0.11
+  - pip
+  - pip: [import-linter==2.18]
