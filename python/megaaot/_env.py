@@ -2,7 +2,7 @@
 
 import os
 
-from megaaot._library import EnvCallback, library
+from megaaot._native.library import EnvCallback, library
 
 
 def apply_env_defaults() -> dict[str, str]:

@@ -76,13 +76,13 @@ def signalled(call):
 
 def test_an_event_does_not_swallow_a_signal():
     with pytest.raises(SystemExit, match="pre-empted"):
-        signalled(functools.partial(package._history.CALLBACK, b"aot_retry", b"{}", None))
+        signalled(functools.partial(package._native.history.CALLBACK, b"aot_retry", b"{}", None))
 
 
 def test_a_signal_during_verification_fails_it_and_is_kept():
     session, calls = object.__new__(importlib.import_module("megaaot.torch._session").Session), []
     callback = session._callback(lambda call: calls.append(call.round))
-    call = functools.partial(callback, package._library.Call(round=2), None)
+    call = functools.partial(callback, package._native.library.Call(round=2), None)
     assert (call(), calls) == (0, [2])
     assert (signalled(call), calls) == (1, [2])
     assert isinstance(session.failure, SystemExit)

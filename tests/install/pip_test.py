@@ -8,7 +8,7 @@ import pytest
 # Prints where the library is, and lastly which CUPTI it opens.
 PROBE = """
 import megaaot
-from megaaot._library import library, library_path
+from megaaot._native.library import library, library_path
 print(library_path())
 try:
     library().megaaot_watch_modules()

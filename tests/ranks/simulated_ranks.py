@@ -24,7 +24,7 @@ def _after_waiting(driver, read):
 
 def install():
     simulated_gpu.install()
-    from megaaot._library import CCollective, library
+    from megaaot._native.library import CCollective, library
 
     driver, lib, pointer = ctypes.CDLL("libcuda.so.1"), library(), ctypes.c_void_p
     mark_ready, mark_join = lib.megaaot_mark_ready, lib.megaaot_mark_join

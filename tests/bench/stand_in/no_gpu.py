@@ -5,7 +5,8 @@ import types
 
 import megaaot.torch
 import torch
-from megaaot import MissError, _handles, _library
+from megaaot import MissError
+from megaaot._native import handles, library
 from megaaot.torch import _bench, _call, _observe
 
 GPU = types.SimpleNamespace(name="Fake sm_90", multi_processor_count=132, total_memory=80 << 30)
@@ -45,7 +46,7 @@ class CopyingStep(megaaot.torch.Step):
         if call.dims() != self.dims:
             self.dims, self.bundle, self.arena = call.dims(), None, None
             self.load(call)
-        lib = _library.library()
+        lib = library.library()
         for name, tensor in self.given.items():
             lib.megaaot_write_tensor(
                 self.bundle.pointer, name.encode(), tensor.data_ptr(), tensor.nbytes, None
@@ -56,26 +57,26 @@ class CopyingStep(megaaot.torch.Step):
         self.cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
         self.cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
         self.cuda.cuCtxSetCurrent(context)
-        self.arena = _handles.Arena([_library.Layout("w", "parameter", "f32", (4,), (1,))], None)
+        self.arena = handles.Arena([library.Layout("w", "parameter", "f32", (4,), (1,))], None)
         while self.arena.move(1 << 20):
             pass
         self.given = call.tensors | self.tensors()
-        request = _handles.Request(self._name, b"source", self.arena, call.dims(), {})
+        request = handles.Request(self._name, b"source", self.arena, call.dims(), {})
         try:
-            self.bundle = _handles.Bundle(request)
+            self.bundle = handles.Bundle(request)
         except MissError:
             self.record(request, call)
-            self.bundle = _handles.Bundle(request)
+            self.bundle = handles.Bundle(request)
         self._key = self.bundle.key
 
     def record(self, request, call):
-        lib, cuda, word = _library.library(), self.cuda, ctypes.c_uint64
+        lib, cuda, word = library.library(), self.cuda, ctypes.c_uint64
         recording, graph, stream = (ctypes.c_void_p() for _ in range(3))
         lib.megaaot_record_begin(request.pointer, self.arena.pointer, recording)
-        layouts = [_library.Layout("output", "output", "f32", (4,), (1,))]
+        layouts = [library.Layout("output", "output", "f32", (4,), (1,))]
         for name, tensor in call.tensors.items():
-            layouts.append(_library.Layout(name, "input", "i64", tensor.shape, tensor.stride()))
-        tensors = _library.c_tensors(layouts)
+            layouts.append(library.Layout(name, "input", "i64", tensor.shape, tensor.stride()))
+        tensors = library.c_tensors(layouts)
         for tensor in tensors:
             lib.megaaot_record_tensor(recording, tensor, ctypes.sizeof(tensor))
 
@@ -93,7 +94,7 @@ class CopyingStep(megaaot.torch.Step):
         def make_inputs(trial, _):
             return cuda.cuMemsetD8Async(word(tensors[1].data), trial[0].round, word(8), None)
 
-        calls = _library.CallFunction(make_inputs), _library.CallFunction(lambda *_: copy())
+        calls = library.CallFunction(make_inputs), library.CallFunction(lambda *_: copy())
         lib.megaaot_record_finish(recording, *calls, None)
         lib.megaaot_record_free(recording)
 

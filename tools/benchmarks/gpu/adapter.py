@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 import megaaot.torch
-from megaaot._library import library
+from megaaot._native.library import library
 from megaaot.torch._call import Call
 
 # isort: split

@@ -5,7 +5,7 @@ import ctypes
 import json
 from typing import Any
 
-from megaaot._library import EventCallback
+from megaaot._native.library import EventCallback
 
 # They are parsed only if a receipt asks, so that a start-up doesn't pay for it.
 _latest: dict[bytes, bytes] = {}

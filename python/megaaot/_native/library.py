@@ -145,7 +145,7 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
 def library_path() -> str:
     """In MEGAAOT_LIBRARY, in this package, or on the library path."""
     name = "libmegaaot_aot.so.1"
-    packaged = Path(__file__).parent / "lib" / name
+    packaged = Path(__file__).parents[1] / "lib" / name
     return os.environ.get("MEGAAOT_LIBRARY") or (str(packaged) if packaged.exists() else name)
 
 

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from megaaot import _history
 from megaaot._errors import Error
-from megaaot._library import CTensor, Layout, ReadFunction, c_tensors, library
+from megaaot._native import history
+from megaaot._native.library import CTensor, Layout, ReadFunction, c_tensors, library
 
 Scalar = bool | int | float | str
 
@@ -96,7 +96,7 @@ class Request(Handle):
         self._own(library().megaaot_request_free)
         create = library().megaaot_request_from_arena
         create(name.encode(), source, len(source), arena.pointer, self.pointer)
-        library().megaaot_request_on_event(self.pointer, _history.CALLBACK, None)
+        library().megaaot_request_on_event(self.pointer, history.CALLBACK, None)
         for dim, size in dims.items():
             library().megaaot_request_dim(self.pointer, dim.encode(), size)
         for field, value in config.items():
@@ -152,7 +152,7 @@ class Bundle(Handle):
         with request.reading():
             library().megaaot_load(request.pointer, self.pointer)
         self._own(library().megaaot_unload)
-        _history.keep_load()
+        history.keep_load()
         self.key: str = library().megaaot_bundle_key(self.pointer).decode()
 
     def graph(self, name: str) -> ctypes.c_void_p:
