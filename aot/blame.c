@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "base/lookalikes.h"
 #include "base/suggest.h"
+#include "base/unicode.h"
 
 // An error is "FILE(LINE): error: TEXT", and the next line quotes the source. Returns the TEXT of
 // the first one if it is in `file`, or NULL.
@@ -69,10 +69,11 @@ Status blame_unit(const Batch *batch, const KernelSpec *kernel, const Task *task
                 task->unit.sources->kind == SOURCE_CUDA ? "NVRTC's" : "its compiler's");
     failure_place(kernel->source_place);
     const char *token = strstr(log, "error: unrecognized token\n");
-    const char *phrase = token ? lookalike_character(token + line_length(token) + 1) : NULL;
-    // All else in the log may follow from that.
-    if (phrase) {
-        failure_append(". The line with an unrecognized token holds %s", phrase);
+    if (token) { // all else in the log may follow from it
+        const char *line = token + line_length(token) + 1;
+        line += strspn(line, " ");
+        failure_append(". Retype the unrecognized token in '%s'",
+                       utf8_escaped(line, (size_t)line_length(line)).text);
         return STATUS_COMPILE;
     }
     if (strstr(log, "open source file") && !batch->toolkit->has_headers)

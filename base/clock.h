@@ -1,4 +1,4 @@
-// Time, waiting and chance. Times are in seconds.
+// Clocks, sleeping, the delays between retries, and random bits. Times are in seconds.
 #ifndef BASE_CLOCK_H
 #define BASE_CLOCK_H
 

@@ -7,14 +7,15 @@
 #include "base/digest_map.h"
 #include "base/file.h"
 #include "base/json_strings.h"
-#include "base/lookalikes.h"
 #include "base/suggest.h"
+#include "base/unicode.h"
 
 typedef struct {
     Pool *pool;
     const char *file, *text;
     yaml_parser_t yaml;
     yaml_event_t event;
+    yaml_mark_t last_scalar; // where it starts
     DigestMap anchor_index;
     const Item **anchors;
     size_t anchor_count;
@@ -36,23 +37,16 @@ static Place place_of_offset(const Parser *parser, size_t offset) {
 // The text from a mark on. libyaml counts characters, not bytes.
 static const char *text_at(const Parser *parser, yaml_mark_t mark) {
     const char *at = parser->text;
-    for (size_t left = mark.index; left && *at; left -= (*at & 0xc0) != 0x80) at++;
+    for (size_t left = mark.index; left && *at; left--) at += utf8_first(at).size;
     return at;
 }
 
-// A key that is followed by a no-break space is only noticed on the next line, or after comments.
-static void explain_lookalikes(const Parser *parser, const char *at, uint32_t line) {
-    const char *phrase = lookalike_line(parser->text);
-    if (phrase) failure_append("; the file holds %s", phrase);
-    for (int looked = 0; !phrase && looked < 2 && line; line--) {
-        while (at > parser->text && at[-1] != '\n') at--;
-        const char *start = at + strspn(at, " ");
-        const char *code = pool_copy(parser->pool, start, strcspn(start, "#\n"));
-        looked += code && *code;
-        phrase = code ? lookalike_character(code) : NULL;
-        if (phrase) failure_append("; line %u holds %s", line, phrase);
-        if (at-- == parser->text) break;
-    }
+// libyaml often notices a mistake some lines late, as when a no-break space follows a key. So this
+// runs from the last scalar that it read to the end of the line where it gave up.
+static EscapedText text_near_error(const Parser *parser) {
+    const char *start = text_at(parser, parser->last_scalar);
+    const char *end = strchrnul(text_at(parser, parser->yaml.problem_mark), '\n');
+    return utf8_escaped(start, end > start ? (size_t)(end - start) : 0);
 }
 
 static Status syntax_error(const Parser *parser) {
@@ -61,7 +55,7 @@ static Status syntax_error(const Parser *parser) {
     if (yaml->error == YAML_READER_ERROR)
         return MISTAKE(place_of_offset(parser, yaml->problem_offset),
                        "%s; save the file as UTF-8 text", yaml->problem);
-    const char *at = text_at(parser, yaml->problem_mark), found = *at;
+    const char found = *text_at(parser, yaml->problem_mark);
     const char *hint = "";
     if (found == '\t') hint = "; indent with spaces, not tabs";
     if (strstr(yaml->problem, "Unicode character escape"))
@@ -69,11 +63,11 @@ static Status syntax_error(const Parser *parser) {
     if ((found == '[' || found == '{') && yaml->context && strstr(yaml->context, "flow"))
         hint = "; inside { } or [ ], YAML misreads a value with brackets unless it is quoted, as "
                "in \"f32[a, b]\"";
-    const Place place = place_of(parser, yaml->problem_mark);
-    const Status status = MISTAKE(place, "%s%s%s%s", yaml->problem, yaml->context ? " " : "",
-                                  yaml->context ? yaml->context : "", hint);
-    explain_lookalikes(parser, at, place.line);
-    return status;
+    if (strstr(parser->text, "\n>>>>>>> "))
+        hint = "; resolve the file's merge conflict or, for a lock file, build again";
+    return MISTAKE(place_of(parser, yaml->problem_mark), "%s%s%s, near '%s'%s", yaml->problem,
+                   yaml->context ? " " : "", yaml->context ? yaml->context : "",
+                   text_near_error(parser).text, hint);
 }
 
 static Status advance(Parser *parser) {
@@ -99,6 +93,7 @@ static Status parse_scalar(Parser *parser, Item *item) {
     const size_t length = event->data.scalar.length;
     NEED(item->text = pool_copy(parser->pool, event->data.scalar.value, length));
     if (strlen(item->text) != length) return MISTAKE(item->place, "text can't hold a zero byte");
+    parser->last_scalar = event->start_mark;
     item->bytes = (uint32_t)length;
     item->quoted = event->data.scalar.style != YAML_PLAIN_SCALAR_STYLE;
     const size_t width = length + (item->quoted ? 2 : 0);
@@ -156,7 +151,8 @@ static Status take_new(Pool *pool, const Item *source, DigestMap *names, Item *m
     return STATUS_OK;
 }
 
-// What the mapping already has wins, and so do earlier sources.
+// Applies YAML's `<<`. The mapping's own members win over the sources', and earlier sources over
+// later ones.
 static Status merge(Parser *parser, Item *mapping, const Item *sources) {
     if (item_count(sources) == 0) return STATUS_OK;
     const Item own = *mapping;
@@ -247,8 +243,8 @@ static Status parse_stream(Parser *parser, const Item **root) {
         return MISTAKE(place_of_offset(parser, 0), "the file is empty");
     TRY(advance(parser));
     TRY(parse_item(parser, 0, root));
-    const char *phrase = (*root)->kind == ITEM_SCALAR ? lookalike_line(parser->text) : NULL;
-    if (phrase) return MISTAKE((*root)->place, "the file holds %s", phrase);
+    if (strstr((*root)->text, "version https://git-lfs"))
+        return MISTAKE((*root)->place, "the file holds only a Git LFS pointer; run `git lfs pull`");
     TRY(advance(parser));
     TRY(advance(parser));
     if (parser->event.type != YAML_STREAM_END_EVENT)
@@ -258,7 +254,7 @@ static Status parse_stream(Parser *parser, const Item **root) {
 }
 
 Status document_parse(Pool *pool, const char *file, const char *text, const Item **root) {
-    TRY(json_strings_mend(pool, text, &text));
+    TRY(json_strings_mend(pool, text, DOCUMENT_DEPTH_MAX, &text));
     Parser parser = {.pool = pool, .text = text, .anchor_index = {.pool = pool}};
     NEED(parser.file = pool_string(pool, file));
     NEED(yaml_parser_initialize(&parser.yaml));

@@ -5,30 +5,25 @@
 
 #include "base/unicode.h"
 
+// JSON allows these as they are, but a YAML reader, as for lock files, refuses or folds them.
+static bool needs_escape(int32_t code) {
+    return (code >= 0x80 && code < 0xa0) || code == 0x2028 || code == 0x2029 || code == 0xfeff ||
+           code == 0xfffe || code == 0xffff;
+}
+
 static void write_string(Json *json, const char *string) {
-    Text mended = {.pool = json->text.pool};
-    if (!utf8_is_valid(string)) {
-        for (size_t length; *string; string += length ? length : 1) {
-            length = utf8_length(string);
-            text_write(&mended, length ? string : "\xef\xbf\xbd", length ? length : 3);
-        }
-        string = text_string(&mended);
-        json->text.failed |= mended.failed;
-    }
     Text quoted = {.pool = json->text.pool};
     value_write(&quoted, value_string(string));
     json->text.failed |= quoted.failed;
-    // JSON allows these as they are, but a YAML reader, as for lock files, refuses or folds them.
-    for (const char *at = text_string(&quoted); *at; at += utf8_length(at)) {
-        const uint8_t *bytes = (const uint8_t *)at;
-        const size_t length = utf8_length(at);
-        unsigned code = length == 2 ? (bytes[0] & 31U) << 6 | (bytes[1] & 63U) : 0;
-        if (length == 3) code = (bytes[0] & 15U) << 12 | (bytes[1] & 63U) << 6 | (bytes[2] & 63U);
-        if ((code >= 0x80 && code < 0xa0) || code == 0x2028 || code == 0x2029 || code == 0xfeff ||
-            code >= 0xfffe)
-            text_format(&json->text, "\\u%04x", code);
+    for (const char *at = text_string(&quoted); *at;) {
+        const Utf8Character next = utf8_first(at);
+        if (next.code < 0)
+            text_add(&json->text, "\ufffd");
+        else if (needs_escape(next.code))
+            text_format(&json->text, "\\u%04x", next.code);
         else
-            text_write(&json->text, at, length);
+            text_write(&json->text, at, next.size);
+        at += next.size;
     }
 }
 

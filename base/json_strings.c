@@ -3,12 +3,12 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unicode/utf16.h>
 #include <yaml.h>
 
-#include "base/document.h"
 #include "base/unicode.h"
 
-enum { UNIT_BYTES = sizeof "\\ud83d" - 1, HIGH_HALF = 0xd800, LOW_HALF = 0xdc00 };
+enum { UNIT_BYTES = sizeof "\\ud83d" - 1 };
 
 // The UTF-16 unit of an escape such as \ud83d, or 0.
 static uint32_t unit_at(const char *at) {
@@ -21,21 +21,18 @@ static uint32_t unit_at(const char *at) {
     return (uint32_t)strtoul(digits, NULL, 16);
 }
 
-static bool is_half(uint32_t unit, uint32_t half) { return (unit & 0xfc00) == half; }
-
 // The character of a surrogate pair that starts here, or 0.
 static uint32_t pair_at(const char *at) {
     const uint32_t high = unit_at(at), low = high ? unit_at(at + UNIT_BYTES) : 0;
-    if (!is_half(high, HIGH_HALF) || !is_half(low, LOW_HALF)) return 0;
-    return 0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff));
+    return U16_IS_LEAD(high) && U16_IS_TRAIL(low) ? U16_GET_SUPPLEMENTARY(high, low) : 0;
 }
 
-// The character that starts here, if only JSON takes it as it is, or 0.
+// The character that starts here, if JSON allows it unescaped and YAML doesn't. Otherwise 0.
 static uint32_t special_at(const char *at) {
-    const uint32_t code = utf8_code(at);
+    const int32_t code = utf8_first(at).code;
     const bool is_special = (code >= 0x7f && code < 0xa0) || code == 0x2028 || code == 0x2029 ||
                             code == 0xfffe || code == 0xffff;
-    return is_special ? code : 0;
+    return is_special ? (uint32_t)code : 0;
 }
 
 static bool needs_mending(const char *text) {
@@ -55,7 +52,7 @@ static int mend_string(Text *mended, const char *at, const char *end) {
             saved += 2;
         } else if (special) {
             text_format(mended, "\\u%04x", special);
-            length = utf8_length(at);
+            length = utf8_first(at).size;
         } else {
             text_write(mended, at, length);
         }
@@ -70,16 +67,16 @@ static char *masked_copy(Pool *pool, const char *text) {
     char *copy = pool_string(pool, text);
     for (char *at = copy; at && *at; at++) {
         if ((unsigned char)*at >= 0x7f) *at = 'x';
-        if (unit_at(at) >= HIGH_HALF) at[2] = '0';
+        if (U16_IS_SURROGATE(unit_at(at))) at[2] = '0';
     }
     return copy;
 }
 
 // Only the scanner can tell a double-quoted string from a quote in a comment or in other text.
-static Status mend_strings(yaml_parser_t *scanner, const char *text, Text *mended) {
+static Status mend_strings(yaml_parser_t *scanner, const char *text, int depth_max, Text *mended) {
     const char *done = text;
-    // The parser stops at this depth, and the scanner's time grows with its square.
-    for (int depth = 0; depth <= DOCUMENT_DEPTH_MAX + 1;) {
+    // Stop where the parser will, since the scanner's time grows with the square of the depth.
+    for (int depth = 0; depth <= depth_max + 1;) {
         yaml_token_t token;
         if (!yaml_parser_scan(scanner, &token)) break;
         const yaml_token_type_t type = token.type;
@@ -106,7 +103,7 @@ static Status mend_strings(yaml_parser_t *scanner, const char *text, Text *mende
     return STATUS_OK;
 }
 
-Status json_strings_mend(Pool *pool, const char *text, const char **mended) {
+Status json_strings_mend(Pool *pool, const char *text, int depth_max, const char **mended) {
     *mended = text;
     if (!needs_mending(text)) return STATUS_OK;
     const char *masked = masked_copy(pool, text);
@@ -115,7 +112,7 @@ Status json_strings_mend(Pool *pool, const char *text, const char **mended) {
     NEED(masked);
     NEED(yaml_parser_initialize(&scanner));
     yaml_parser_set_input_string(&scanner, (const unsigned char *)masked, strlen(masked));
-    const Status status = mend_strings(&scanner, text, &result);
+    const Status status = mend_strings(&scanner, text, depth_max, &result);
     yaml_parser_delete(&scanner);
     return status ? status : text_to_string(&result, mended);
 }

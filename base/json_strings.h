@@ -7,7 +7,8 @@
 #include "base/text.h"
 
 // Rewrites those as YAML's escapes, in double-quoted strings only. Everything keeps its line, and
-// what follows a surrogate pair's string keeps its column. `mended` may be `text` itself.
-Status json_strings_mend(Pool *pool, const char *text, const char **mended);
+// what follows a surrogate pair's string keeps its column. `depth_max` is the deepest nesting that
+// the caller will parse. `mended` may be `text` itself.
+Status json_strings_mend(Pool *pool, const char *text, int depth_max, const char **mended);
 
 #endif

@@ -1,3 +1,4 @@
+// Rounds sizes and offsets up to an alignment.
 #ifndef BASE_ROUND_H
 #define BASE_ROUND_H
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/lookalikes.h"
+#include "base/unicode.h"
 
 enum { COMPARED_MAX = 64 };
 
@@ -40,9 +40,9 @@ void suggestion_offer(Suggestion *suggestion, const char *name) {
 }
 
 void suggestion_explain(const Suggestion *suggestion) {
-    const char *phrase = lookalike_character(suggestion->wanted);
-    if (phrase) failure_append("; the name holds %s", phrase);
-    if (phrase || !suggestion->nearest) return;
+    const EscapedText wanted = utf8_escaped(suggestion->wanted, SIZE_MAX);
+    if (strstr(wanted.text, "\\u")) failure_append(" (that is, '%s')", wanted.text);
+    if (!suggestion->nearest) return;
     const int too_many = strlen(suggestion->choices) + 1 == sizeof suggestion->choices;
     if (suggestion->distance <= (strlen(suggestion->wanted) + 2) / 3 || too_many)
         failure_append("; did you mean '%s'?", suggestion->nearest);

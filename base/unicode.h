@@ -1,16 +1,29 @@
-// Text as editors save it.
+// Turns the bytes of a saved file into UTF-8 text, and reads that text by character. ICU's headers
+// do the decoding. Unlike iconv, they need no library or module at run time.
 #ifndef BASE_UNICODE_H
 #define BASE_UNICODE_H
 
 #include "base/text.h"
 
-// The length of the well-formed UTF-8 character at the start of a C string, or 0.
-size_t utf8_length(const char *at);
-// The code point of that character, or 0.
-uint32_t utf8_code(const char *at);
+// Converts UTF-16 that starts with its byte order mark, drops the mark of UTF-8, and ends lines
+// with LF alone. Other bytes are kept, since a source's comments may be in any encoding.
+Status unicode_normalise(Pool *pool, Bytes saved, const char **text);
+
+typedef struct {
+    int32_t code; // negative for a byte that starts no well-formed character
+    size_t size;  // in bytes, and at least 1
+} Utf8Character;
+
+// The first character of a C string.
+Utf8Character utf8_first(const char *string);
 bool utf8_is_valid(const char *string);
 
-// Converts UTF-16 to UTF-8, drops a byte order mark, and ends lines with LF alone.
-Status unicode_normalise(Pool *pool, Bytes saved, const char **text);
+typedef struct {
+    char text[256];
+} EscapedText;
+
+// For a message: up to `size` bytes of the string, with all but printable ASCII shown as \n, \u00a0
+// or \xff, so that a no-break space or a curly quote can be seen. What doesn't fit ends in "...".
+EscapedText utf8_escaped(const char *string, size_t size);
 
 #endif

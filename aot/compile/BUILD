@@ -42,6 +42,7 @@ cc_library(
         "//bundle",
         "//cache",
         "@deps//:cuda_headers",
+        "@deps//:lz4",
         "@deps//:zstd",
     ],
 )

@@ -1,10 +1,13 @@
-// NVIDIA doesn't document the format. This is what fatbinary writes in CUDA 12 and 13.
+// NVIDIA doesn't document the fatbin format. This reads what fatbinary writes in CUDA 12 and 13.
 #include "aot/compile/fatbin.h"
 
 #include <string.h>
 #include <zstd.h>
 
 #include "base/text.h"
+
+// As in lz4.h, which the package with liblz4.a doesn't have.
+int LZ4_decompress_safe(const char *from, char *to, int packed_size, int capacity);
 
 #define MAGIC 0xba55ed50U
 
@@ -35,57 +38,29 @@ static bool skip(Bytes *rest, uint64_t size) {
     return true;
 }
 
-// A length of 15 goes on in the bytes that follow, up to the first that isn't 255.
-static size_t lz4_length(Bytes *rest, size_t length) {
-    for (bool goes_on = length == 15; goes_on && rest->size; skip(rest, 1)) {
-        length += rest->data[0];
-        goes_on = rest->data[0] == 255;
-    }
-    return length;
-}
-
-// An LZ4 block is runs of literal bytes, with a copy of earlier output between each two.
-static bool lz4_unpack(Bytes rest, uint8_t *to, size_t size) {
-    size_t done = 0;
-    while (rest.size) {
-        const uint8_t token = rest.data[0];
-        skip(&rest, 1);
-        const size_t literals = lz4_length(&rest, token >> 4);
-        if (literals > rest.size || literals > size - done) return false;
-        memcpy(to + done, rest.data, literals);
-        skip(&rest, literals);
-        done += literals;
-        if (rest.size < 2) break;
-        const size_t back = rest.data[0] | (size_t)rest.data[1] << 8;
-        skip(&rest, 2);
-        const size_t length = lz4_length(&rest, token & 15) + 4;
-        if (back == 0 || back > done || length > size - done) return false;
-        for (const size_t end = done + length; done < end; done++) to[done] = to[done - back];
-    }
-    return done == size;
-}
-
 static Status unpack(Pool *pool, const Member *member, Bytes *body) {
     if (!(member->flags & (FLAG_LZ4 | FLAG_ZSTD))) return STATUS_OK;
     const size_t size = member->unpacked_size;
-    if (member->packed_size > body->size) return malformed();
+    if (member->packed_size > body->size || member->packed_size > INT32_MAX) return malformed();
     if (size > CUBIN_BYTES_MAX)
         return FAILURE(STATUS_INVALID,
                        "its cubin would unpack to %zu bytes, and the limit is 1 GiB; make a fatbin "
                        "of fewer kernels",
                        size);
     const Bytes packed = {body->data, member->packed_size};
-    // Not zeroed, so a size that is false touches no memory.
+    // The memory isn't zeroed, so a file that claims a huge size costs no pages.
     uint8_t *to = pool_resize(pool, NULL, size);
     NEED(to);
     *body = (Bytes){to, size};
-    const bool is_whole = member->flags & FLAG_LZ4
-                              ? lz4_unpack(packed, to, size)
-                              : ZSTD_decompress(to, size, packed.data, packed.size) == size;
-    return is_whole ? STATUS_OK : malformed();
+    const size_t unpacked = member->flags & FLAG_LZ4
+                                ? (size_t)LZ4_decompress_safe((const char *)packed.data, (char *)to,
+                                                              (int)packed.size, (int)size)
+                                : ZSTD_decompress(to, size, packed.data, packed.size);
+    return unpacked == size ? STATUS_OK : malformed();
 }
 
-// Higher is better, and 0 won't do: the bundle must run wherever its target does.
+// How well a cubin suits the target: higher is better. It is 0 for one that can't be used, because
+// it doesn't run on every GPU that the target does.
 static uint32_t merit(Target held, Target target) {
     if (!target_runs_on(held, target.sm) || (held.specific && !target.specific)) return 0;
     return 2 * held.sm + held.specific;

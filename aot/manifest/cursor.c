@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/lookalikes.h"
+#include "base/unicode.h"
 
 size_t name_length(const char *at) {
     size_t length = 0;
@@ -30,9 +30,9 @@ bool cursor_accept(Cursor *cursor, char symbol) {
 
 Status cursor_unexpected(Cursor *cursor, const char *expected) {
     const Place place = cursor_place(cursor);
-    const char *phrase = *cursor->at & 0x80 ? lookalike_character(cursor->at) : NULL;
-    if (phrase) return MISTAKE(place, "expected %s, and found %s", expected, phrase);
-    if (*cursor->at) return MISTAKE(place, "expected %s, and found '%.20s'", expected, cursor->at);
+    if (*cursor->at)
+        return MISTAKE(place, "expected %s, and found '%s'", expected,
+                       utf8_escaped(cursor->at, 20).text);
     return MISTAKE(place,
                    "expected %s, but '%.60s' ends here; inside YAML's [ ] or { }, quote a value "
                    "that has commas",

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "base/lookalikes.h"
 #include "base/suggest.h"
 #include "base/unicode.h"
 
@@ -26,15 +25,27 @@ bool is_old_boolean(const Item *item, Value *value) {
     return false;
 }
 
+// Whether the text has a space, punctuation or a full-width form from outside ASCII. They come with
+// pasted text, and look like ASCII or like nothing. Letters of any script are no such trouble.
+static bool has_odd_character(const char *text) {
+    for (; *text; text += utf8_first(text).size) {
+        const int32_t code = utf8_first(text).code;
+        if (code == 0xa0 || code == 0xad || (code >= 0x2000 && code < 0x2070) || code == 0x2212 ||
+            code == 0x3000 || (code >= 0xfeff && code < 0xff80))
+            return true;
+    }
+    return false;
+}
+
 static Status read_value(const Item *item, const Field *field, Value *value) {
     TRY(item_expect(item, ITEM_SCALAR, field->name));
     *value = value_string(item->text);
     if (field->kind == FIELD_CONFIG && item->quoted) return STATUS_OK;
-    // It would be a string that equals no other, and conditions on it would be false in silence.
-    const char *phrase = lookalike_character(item->text);
-    if (phrase)
-        return MISTAKE(item->place, "the value of '%s' holds %s%s", field->name, phrase,
-                       field->kind == FIELD_CONFIG ? ", or put the value in quotes" : "");
+    // Such a value would equal none that is typed, so conditions on it would be silently false.
+    if (has_odd_character(item->text))
+        return MISTAKE(item->place, "the value of '%s' is '%s'; type it again in ASCII%s",
+                       field->name, utf8_escaped(item->text, SIZE_MAX).text,
+                       field->kind == FIELD_CONFIG ? ", or put it in quotes" : "");
     TRY(at_place(item->place, value_parse(item->text, value)));
     // As strings, these would reach the preprocessor as undefined names, and all read as false.
     is_old_boolean(item, value);

@@ -132,12 +132,13 @@ TEST_F(Documents, ReadAlikeInEveryEncoding) {
     const std::string text = "a\n\xf0\x9f\x98\x80\n";
     for (const std::string &saved :
          {text, "\xef\xbb\xbf" + text, "a\r\n\xf0\x9f\x98\x80\r"s,
-          "\xff\xfe\x61\0\r\0\n\0\x3d\xd8\0\xde\n\0"s, "a\0\n\0\x3d\xd8\0\xde\n\0"s,
-          "\xfe\xff\0a\0\n\xd8\x3d\xde\0\0\n"s, "\0a\0\n\xd8\x3d\xde\0\0\n"s})
+          "\xff\xfe\x61\0\r\0\n\0\x3d\xd8\0\xde\n\0"s, "\xfe\xff\0a\0\n\xd8\x3d\xde\0\0\n"s})
         EXPECT_EQ(normalised(saved), text);
-    for (const std::string &saved : {"a\0b"s, "a\0\x3d\xd8"s, "a\0\0\xde"s})
-        EXPECT_EQ(normalised(saved), "it is malformed UTF-16; save it as UTF-8");
-    EXPECT_EQ(normalised("ab\0"s), "it holds zero bytes; save it as UTF-8 text");
+    for (const std::string &units : {"a\0b"s, "a\0\x3d\xd8"s, "a\0\0\xde"s, "\x3d\xd8z\0"s})
+        EXPECT_EQ(normalised("\xff\xfe" + units), "it is malformed UTF-16; save it as UTF-8");
+    for (const std::string &saved : {"ab\0"s, "a\0\n\0"s, "\0a\0\n"s})
+        EXPECT_NE(normalised(saved).find("UTF-16 with no byte order mark"), std::string::npos);
+    EXPECT_EQ(normalised("\xff\xfe\x1b\0[\0m\0"s), "\x1b[m") << "a log keeps its colour codes";
     EXPECT_EQ(normalised(""), "");
 }
 
@@ -145,6 +146,16 @@ TEST(Utf8, IsHeldToItsShortestForms) {
     EXPECT_TRUE(utf8_is_valid("a\xc2\x80\xe2\x82\xac\xf4\x8f\xbf\xbf"));
     for (const char *text : {"\x80", "\xc0\xaf", "\xe2\x82", "\xed\xa0\x80", "\xf4\x90\x80\x80"})
         EXPECT_FALSE(utf8_is_valid(text));
+}
+
+TEST(Utf8, IsEscapedForMessages) {
+    EXPECT_STREQ(utf8_escaped("a\u00a0\n\t\xff\U0001f680z", SIZE_MAX).text,
+                 R"(a\u00a0\n\u0009\xff\U0001f680z)");
+    EXPECT_STREQ(utf8_escaped("a\u2013bc", 2).text, R"(a\u2013)");
+    std::string rockets;
+    for (int i = 0; i < 100; i++) rockets += "\U0001f680";
+    const std::string cut = utf8_escaped(rockets.c_str(), SIZE_MAX).text;
+    EXPECT_EQ(cut.substr(cut.size() - 13), R"(\U0001f680...)");
 }
 
 using Files = PoolTest;

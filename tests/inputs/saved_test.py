@@ -46,7 +46,6 @@ ENCODINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "powershell": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
     "big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "no-mark": lambda text: text.encode("utf-16-le"),
 }
 
 
@@ -116,6 +115,11 @@ def test_no_spelling_changes_the_key(build):
         assert build(edited(old, new)) == clean, new
 
 
+def test_letters_of_any_script_need_no_quotes(build):
+    keys = {build(edited("norm: rms", f"norm: {word}")) for word in ("größe学", "'größe学'")}
+    assert len(keys) == 1
+
+
 def test_a_directory_with_spaces_does_not(megaaot, build):
     place = megaaot.directory / "My Drive (2)" / "größe #1"
     moved = edited("include: headers", "include: my headers") | {"my headers/twice.h": HEADER}
@@ -166,7 +170,7 @@ def test_json_from_python_may_hold_any_character(megaaot):
         ("count: 1000", "count: 1e3", "dim 'count' must be an integer"),
         ("count: 1000", "count: [1,024]", "or the comma if it ends a number like 1,024"),
         ("RATE: rate", "RATE: \"'True'\"", "which #if takes for false"),
-        ("dims:\n", "dims:  # one\u2028two\n", "a Unicode line break"),
+        ("dims:\n", "dims:  # one\u2028two\n", r"one\u2028two"),
         ("source: k.cu", "source: .\\k.cu", "write a path with '/'"),
         ("count: 1000", "count: 01000", "may be octal or decimal"),
         (
@@ -176,17 +180,17 @@ def test_json_from_python_may_hold_any_character(megaaot):
         ),
         ("graphs:", "name: again\ngraphs:", "'name' is given twice"),
         ("      grid: 1\n", "      grid: 1\n      'grid': 2\n", "'grid' is given twice"),
-        ("name: saved", "name:\u00a0saved", "line 1 holds a no-break"),
-        ("name: saved\n", "name:\u00a0saved\n\n# größe\n", "line 1 holds a no-break"),
-        ("norm: rms", "norm: rms\u00a0", "the value of 'norm' holds a no-break"),
-        ("norm: rms", "norm: \u201crms\u201d", "the value of 'norm' holds a curly quote"),
-        ("'rms'", "\u2018rms\u2019", "found a curly quote"),
-        ("count - 999", "count \u2013 999", "found a typographic dash"),
-        ("x, f32 rate", "x\uff0cf32 rate", "found a full-width character"),
-        ("buffers:", "buffers\u200b:", "the name holds an invisible character"),
+        ("name: saved", "name:\u00a0saved", r"near 'name:\u00a0saved"),
+        ("name: saved\n", "name:\u00a0saved\n\n# größe\n", r"near 'name:\u00a0saved"),
+        ("norm: rms", "norm: rms\u00a0", r"the value of 'norm' is 'rms\u00a0'"),
+        ("norm: rms", "norm: \u201crms\u201d", r"the value of 'norm' is '\u201crms\u201d'"),
+        ("'rms'", "\u2018rms\u2019", r"found '\u2018rms\u2019'"),
+        ("count - 999", "count \u2013 999", r"found '\u2013 999'"),
+        ("x, f32 rate", "x\uff0cf32 rate", r"found '\uff0cf32"),
+        ("buffers:", "buffers\u200b:", r"'buffers\u200b'); did you mean 'buffers'"),
         ("  count", "\tcount", "indent with spaces"),
-        ("name: saved", "```yaml\nname: saved", "a Markdown code fence"),
-        ("name: saved", "// mine\nname: saved", "only '#' starts a comment"),
+        ("name: saved", "```yaml\nname: saved", "near '```yaml'"),
+        ("name: saved", "// mine\nname: saved", "near '// mine"),
         ("arch: sm_90", "<<<<<<< HEAD\narch: 80\n=======\narch: 90\n>>>>>>> b", "merge conflict"),
     ],
 )
@@ -197,7 +201,7 @@ def test_what_cannot_be_read_is_named(megaaot, build, old, new, cause):
 def test_so_is_a_pasted_character_in_a_source(megaaot):
     pasted = {"k.cu": SOURCE.replace("void k", "void\u00a0k")}
     error = megaaot("build", save(megaaot.directory, pasted), code=1).stderr
-    assert "token holds a no-break" in error
+    assert r"unrecognized token in '__global__ void\u00a0k(" in error
     assert "add the option" not in error
 
 
@@ -205,7 +209,9 @@ def test_so_is_an_encoding_that_cannot_be_told(megaaot):
     for name, saved in [
         ("m.yaml", f"# größe\n{MANIFEST}".encode("cp1252")),
         ("m.yaml", MANIFEST.encode("utf-32")),
+        ("m.yaml", MANIFEST.encode("utf-16-le")),
         ("headers/twice.h", HEADER.encode("utf-32")),
+        ("headers/twice.h", HEADER.encode("utf-16-be")),
     ]:
         error = megaaot("build", save(megaaot.directory, {name: saved}), code=2).stderr
         assert name in error

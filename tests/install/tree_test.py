@@ -31,7 +31,9 @@ def test_a_binary_needs_only_what_the_wheels_tag_says(outside, tree, wheel, name
     assert not outside(outside.prefix / "bin/patchelf", "--print-rpath", tree / name).stdout.strip()
 
 
-@pytest.mark.parametrize("library", ["libsodium", "libyaml", "lmdb", "xxhash", "zstd"])
+@pytest.mark.parametrize(
+    "library", ["icu", "libsodium", "libyaml", "lmdb", "lz4", "xxhash", "zstd"]
+)
 def test_each_package_has_the_notice_of_a_library_that_is_linked_in(tree, wheel, library):
     notice = (tree / f"share/licenses/megaaot/{library}.txt").read_bytes()
     assert b"Copyright" in notice

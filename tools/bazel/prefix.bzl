@@ -2,6 +2,7 @@
 
 _STATIC = {
     "lmdb": ["lmdb.h"],
+    "lz4": [],
     "sodium": ["sodium.h", "sodium"],
     "xxhash": ["xxhash.h"],
     "yaml": ["yaml.h"],
@@ -29,6 +30,13 @@ cc_library(
     name = "nvtx",
     hdrs = glob(["cuda/include/nvtx3/**/*.h"]),
     includes = ["cuda/include"],
+)
+
+# Only the macros that decode UTF-8 and UTF-16 are used, so nothing is linked.
+cc_library(
+    name = "icu_headers",
+    hdrs = glob(["icu/include/unicode/*.h"]),
+    includes = ["icu/include"],
 )
 
 # Links against the driver, which the machine that runs the program supplies.
@@ -73,6 +81,7 @@ def _prefix_repository(ctx):
             ctx.symlink("%s/include/%s" % (prefix, header), "%s/include/%s" % (name, header))
         build.append(_LIBRARY.format(name = name))
     ctx.symlink(prefix + "/include/gtest", "gtest/include/gtest")
+    ctx.symlink(prefix + "/include/unicode", "icu/include/unicode")
     for folder in ["c10", "torch/headeronly"]:
         ctx.symlink("%s/include/%s" % (prefix, folder), "torch/include/" + folder)
     ctx.symlink(cuda + "/include", "cuda/include")

@@ -18,16 +18,14 @@ static bool is_unsafe(uint32_t code) {
 }
 
 static Character first_character(const char *at) {
-    const size_t length = utf8_length(at);
-    Character character = {.taken = length ? length : 1};
-    uint32_t code = (uint8_t)at[0] & (length > 1 ? 0x7fU >> length : 0xffU);
-    for (size_t i = 1; i < length; i++) code = code << 6 | (at[i] & 0x3fU);
-    if (length == 0)
-        snprintf(character.text, sizeof character.text, "\\x%02x", (uint8_t)code);
-    else if (is_unsafe(code))
-        snprintf(character.text, sizeof character.text, "\\u%04x", (uint16_t)code);
+    const Utf8Character first = utf8_first(at);
+    Character character = {.taken = first.size};
+    if (first.code < 0)
+        snprintf(character.text, sizeof character.text, "\\x%02x", (uint8_t)at[0]);
+    else if (is_unsafe((uint32_t)first.code))
+        snprintf(character.text, sizeof character.text, "\\u%04x", (uint16_t)first.code);
     else
-        memcpy(character.text, at, length);
+        memcpy(character.text, at, first.size);
     return character;
 }
 
