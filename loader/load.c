@@ -21,6 +21,10 @@ const char *megaaot_version(void) { return MEGAAOT_VERSION; }
 
 const char *megaaot_last_error(void) { return failure_message(); }
 
+static _Thread_local bool is_from_cache;
+
+int megaaot_last_error_is_from_cache(void) { return is_from_cache; }
+
 static Status make_handles(megaaot_bundle *bundle) {
     const Plan *plan = &bundle->found.bundle.plan;
     bundle->key = digest_hex(bundle->found.bundle.key.digest);
@@ -87,6 +91,8 @@ typedef struct {
     Device device;
     Events events;
     Cache cache;
+    bool has_peers;
+    bool cache_has_failed; // it could not be opened, or did not give the bundle
 } Load;
 
 static Status read_options(const Settings *settings, ProgramOptions *options) {
@@ -108,23 +114,26 @@ static Status start(Load *load) {
     TRY(communicators_check(&request->communicators));
     TRY(device_open(&load->device));
     if (!load->wanted.identity.target.sm) load->wanted.device_sm = load->device.sm;
-    return request_open_cache(request, &load->bundle->pool, &load->events, &load->cache);
+    const Status status =
+        request_open_cache(request, &load->bundle->pool, &load->events, &load->cache);
+    load->cache_has_failed = status != STATUS_OK;
+    return status;
 }
 
 static void find(Load *load) {
     const Communicators *communicators = load->vote.communicators;
     megaaot_bundle *bundle = load->bundle;
-    bool has_peers = false;
     for (size_t i = 0; i < communicators->count; i++) {
-        has_peers |= communicators->items[i].communicator->size > 1;
+        load->has_peers |= communicators->items[i].communicator->size > 1;
         communicators->items[i].communicator->should_record = false;
     }
-    if (has_peers) {
+    if (load->has_peers) {
         agree_on_bundle(&load->vote, &load->cache, &bundle->pool, &load->wanted,
                         bundle->program.options.mode, &bundle->found);
     } else if (!load->vote.failure.status) {
         const Status status = lookup(&load->cache, &bundle->pool, &load->wanted, &bundle->found);
         vote_note(&load->vote, status);
+        load->cache_has_failed = status != STATUS_OK;
         for (size_t i = 0; i < communicators->count; i++)
             communicators->items[i].communicator->should_record = status != STATUS_OK;
     }
@@ -174,6 +183,7 @@ static Status load_bundle(Load *load) {
 }
 
 megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bundle) {
+    is_from_cache = false;
     if (!bundle) return NULL_ARGUMENT();
     *bundle = NULL;
     if (!request) return (megaaot_status)request_usable(request);
@@ -185,6 +195,9 @@ megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bun
                  .vote = {.communicators = &request->communicators}};
     if (!*bundle) vote_note(&load.vote, NO_MEMORY());
     const Status status = PHASE("load", load_bundle(&load));
+    // Ranks must all act alike, and they agree on a miss but not on what failed on each.
+    is_from_cache =
+        load.has_peers ? status == STATUS_MISS : load.cache_has_failed && status != STATUS_INVALID;
     if (status) {
         megaaot_unload(*bundle);
         *bundle = NULL;

@@ -18,7 +18,10 @@ cc_binary(
 )
 
 exports_files(
-    ["native/copy.cu"],
+    [
+        "declare.py",
+        "native/copy.cu",
+    ],
     visibility = ["//tests:__subpackages__"],
 )
 

@@ -15,6 +15,14 @@ static SavedArea *saved_area;
 static Driver driver; // outlives the recording, as memory for constants does
 static uint64_t scratch_used, saved_used, next_constant;
 
+const megaaot_address_map *megaaot_addresses(void) {
+    static const megaaot_address_map map = {
+        ARENA_FIRST,         ARENA_AREA_BYTES,        ARENA_CONSTANTS,
+        ARENA_CONSTANTS_END, CONSTANT_ALLOCATION_MAX, ARENA_SLOTS,
+        ARENA_SAVED_AREAS};
+    return &map;
+}
+
 Status allocator_begin(Arena *arena) {
     pthread_mutex_lock(&mutex);
     const bool is_busy = recording_arena != NULL;

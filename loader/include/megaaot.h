@@ -29,8 +29,8 @@
  *
  * - Nothing is ever compiled here, by megaaot or by the driver. A bundle that isn't in a cache is a
  *   MEGAAOT_MISS, and the message says how it differs from the nearest one that is. The one
- * exception is a few lines of PTX, which a driver before CUDA 13 compiles for a communicator of
- * several ranks.
+ *   exception is a few lines of PTX, which a driver before CUDA 13 compiles for a communicator of
+ *   several ranks.
  * - A graph's pointers and arguments are fixed at load. To change a value between steps, such as a
  *   learning rate, write to its tensor on the stream that you launch on.
  * - A request remembers its first failure, and megaaot_load returns it. So it is enough to check
@@ -196,9 +196,9 @@ megaaot_status megaaot_request_reader(megaaot_request *request, megaaot_read_fun
  * - No wait for other ranks lasts longer than the timeout. After that, or when NCCL reports a lost
  *   peer, the communicator is *broken* for good, and every later load, launch and meeting fails.
  * - No rank gets a result of a launch that a lost peer has spoilt. On the GPU, the ranks confirm
- * each launch that has collectives before any work that follows it. If they can't, a device-side
- * assert fails: cudaStreamSynchronize, cudaMemcpy and the rest return cudaErrorAssert from then on,
- * and the process must end. megaaot_communicator_check gives the cause.
+ *   each launch that has collectives before any work that follows it. If they can't, a device-side
+ *   assert fails: cudaStreamSynchronize, cudaMemcpy and the rest return cudaErrorAssert from then
+ *   on, and the process must end. megaaot_communicator_check gives the cause.
  * - One thread at a time may load or launch with a communicator. It can't be used after fork.
  */
 
@@ -276,6 +276,12 @@ typedef struct megaaot_bundle megaaot_bundle;
  *
  * On failure *bundle is NULL, nothing is left allocated, and no bound memory has been touched. */
 megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bundle);
+
+/* After megaaot_load has failed on this thread: nonzero if no cache could supply the bundle, since
+ * it is absent, damaged or out of reach, so that recording it may help. Zero if the request is
+ * wrong, or if the bundle was found and could not be put on the GPU. With several ranks, it is
+ * nonzero only for MEGAAOT_MISS. */
+int megaaot_last_error_is_from_cache(void);
 
 /* Waits for the context's work to finish, then frees all that the load made. Takes NULL. */
 void megaaot_unload(megaaot_bundle *bundle);

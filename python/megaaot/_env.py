@@ -2,7 +2,8 @@
 
 import os
 
-from megaaot._native.library import EnvCallback, library
+from megaaot._native.declarations import megaaot_env_callback
+from megaaot._native.library import library
 
 
 def apply_env_defaults() -> dict[str, str]:
@@ -16,5 +17,5 @@ def apply_env_defaults() -> dict[str, str]:
         if value is not None:
             os.environb[name] = value
 
-    library().megaaot_apply_env_defaults(EnvCallback(report), None)
+    library().megaaot_apply_env_defaults(megaaot_env_callback(report), None)
     return sources

@@ -7,7 +7,11 @@ _SECRET_KEY = re.compile(r"(megaaot-secret-key-)[0-9a-f]{16,}", re.IGNORECASE)
 
 
 class Error(RuntimeError):
-    """The base of all that megaaot raises. The message says what to do."""
+    """The base of all that megaaot raises. The message says what to do.
+
+    `is_from_cache` is True if no cache could supply a bundle, so that recording it may help."""
+
+    is_from_cache = False
 
     def __init__(self, message: str = "") -> None:
         super().__init__(_SECRET_KEY.sub(r"\1(hidden)", message))
@@ -27,6 +31,3 @@ class CorruptError(Error):
 
 class MachineError(Error):
     """The machine is at fault: no driver, no memory, a cache that can't be read."""
-
-
-BY_STATUS: dict[int, type[Error]] = {2: UsageError, 3: MissError, 4: CorruptError}

@@ -66,6 +66,25 @@ TEST_F(Requests, AMissNamesTheFieldThatDiffersFromTheNearestBundle) {
     EXPECT_FAILURE(load(), MEGAAOT_MISS, "regression.lock lists it, so build it into this cache");
 }
 
+TEST_F(Requests, AFailureSaysWhetherRecordingMayHelp) {
+    ask_without_lock(revision(), 1800);
+    EXPECT_FAILURE(load(), MEGAAOT_MISS, "there is no bundle");
+    EXPECT_TRUE(megaaot_last_error_is_from_cache());
+    ask("regression");
+    EXPECT_FAILURE(load(), MEGAAOT_INVALID, "several values");
+    EXPECT_FALSE(megaaot_last_error_is_from_cache());
+    // These two have one status.
+    ask_regression();
+    megaaot_request_option(request, "cache", "/dev/null/cache");
+    megaaot_request_option(request, "shared", "");
+    EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT, "/dev/null/cache");
+    EXPECT_TRUE(megaaot_last_error_is_from_cache());
+    ask_regression();
+    fake.total_memory = 8;
+    EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT, "of GPU memory");
+    EXPECT_FALSE(megaaot_last_error_is_from_cache());
+}
+
 TEST_F(Requests, EveryTypeOfConfigValueSelects) {
     ask("features");
     megaaot_request_bool(request, "flag", 42);

@@ -30,6 +30,19 @@ filegroup(
 )
 
 python_test(
+    name = "binding_test",
+    data = [
+        "promises.txt",
+        "//aot/record:include/megaaot_aot.h",
+        "//aot/record:libmegaaot_aot.so",
+        "//loader:include/megaaot.h",
+        "//python",
+        "//python:declare.py",
+        "//tests/fake:libcuda.so.1",
+    ],
+)
+
+python_test(
     name = "golden_test",
     data = [":golden_files"],
 )
@@ -69,6 +82,7 @@ filegroup(
         "//loader:libmegaaot.a",
         "//loader:libmegaaot.so",
         "//python",
+        "//python:declare.py",
         "//tests/command:helpers.py",
         "//tests/command:libscripted_nvrtc.so",
         "//tests/command:terminal.py",

@@ -175,6 +175,7 @@ TEST_F(Agreement, OneRanksFailureIsEveryRanks) {
         if (rank == 1) fake.total_memory = 8;
         EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT,
                        "rank 1 of 'world': cannot load 'sum': it needs");
+        EXPECT_FALSE(megaaot_last_error_is_from_cache());
         fake.total_memory = 1 << 30;
         EXPECT_FAILURE(megaaot_meet(world, rank == 1 ? "could not record" : nullptr, 0),
                        MEGAAOT_ENVIRONMENT, "rank 1: could not record");

@@ -64,6 +64,17 @@ typedef struct megaaot_arena megaaot_arena;
 
 #define MEGAAOT_ANY_SLOT (-1)
 
+/* The device addresses that recordings use, which are the same in every process. A framework can
+ * tell by them what kind of memory a pointer is in. Later versions may add members at the end. */
+typedef struct megaaot_address_map {
+    uint64_t arenas;     /* the start of slot 0. Each slot is two areas: a state, then scratch */
+    uint64_t area_bytes; /* of one area */
+    uint64_t constants, constants_end;
+    size_t constant_bytes_max; /* of one constant */
+    int slot_count, saved_area_count;
+} megaaot_address_map;
+const megaaot_address_map *megaaot_addresses(void);
+
 /* Lays a state out in the current context, and sets each tensor's `data` and `bytes`.
  *
  * Each tensor has a name, the role "parameter" or "state", a type and a shape; NULL strides mean

@@ -2,20 +2,47 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from megaaot._errors import Error
+from megaaot._native import declarations as c
 from megaaot._native import history
-from megaaot._native.library import CTensor, Layout, ReadFunction, c_tensors, library
+from megaaot._native.library import CTensor, Layout, c_tensors, library
 
 Scalar = bool | int | float | str
 
 
 def _encoded(text: str) -> bytes:
     return text.replace("\0", "\\0").encode(errors="backslashreplace")
+
+
+class AddressMap(NamedTuple):
+    """The device addresses that recordings use. megaaot_address_map in megaaot_aot.h has more."""
+
+    arenas: range
+    area_bytes: int
+    constants: range
+    constant_bytes_max: int
+    slots: range
+    saved_areas: range
+
+    def state_at(self, address: int) -> range:
+        """The whole area that holds this address of a state. It is empty outside the arenas."""
+        start = address - (address - self.arenas.start) % self.area_bytes
+        return range(start, start + self.area_bytes) if address in self.arenas else range(0)
+
+
+@functools.cache
+def address_map() -> AddressMap:
+    got = library().megaaot_addresses().contents
+    arenas = range(got.arenas, got.arenas + 2 * got.area_bytes * got.slot_count)
+    constants = range(got.constants, got.constants_end)
+    numbers = range(got.slot_count), range(got.saved_area_count)
+    return AddressMap(arenas, got.area_bytes, constants, got.constant_bytes_max, *numbers)
 
 
 class Handle:
@@ -28,12 +55,12 @@ class Handle:
 
 
 class Arena(Handle):
-    """`layouts` are the given ones, at the addresses that `move` brings them to."""
+    """Reserves addresses for a state. `layouts` says where `move` will put each tensor."""
 
     def __init__(self, layouts: Sequence[Layout], slot: int | None) -> None:
         super().__init__()
         tensors, size = c_tensors(layouts), ctypes.sizeof(CTensor)
-        wanted = -1 if slot is None else slot
+        wanted = c.MEGAAOT_ANY_SLOT if slot is None else slot
         library().megaaot_arena_reserve(wanted, tensors, len(tensors), size, self.pointer)
         self._own(library().megaaot_arena_free)
         self.layouts = [
@@ -42,7 +69,8 @@ class Arena(Handle):
         ]
 
     def move(self, size: int) -> int | None:
-        """The address below which all is in, or None once everything is."""
+        """Copies up to `size` more bytes of the state in. Returns the address below which every
+        tensor is in, or None once all are."""
         end = ctypes.c_void_p()
         library().megaaot_arena_move(self.pointer, size, end)
         return end.value
@@ -52,25 +80,27 @@ class Arena(Handle):
 
 
 class Communicator(Handle):
-    ID_BYTES = 128
+    ID_BYTES = ctypes.sizeof(c.megaaot_id)
 
     def __init__(self, identity: bytes, rank: int, size: int) -> None:
         super().__init__()
         self.size = size
-        library().megaaot_communicator_from_id(identity, rank, size, 0, self.pointer)
+        given = c.megaaot_id.from_buffer_copy(identity)
+        library().megaaot_communicator_from_id(given, rank, size, 0, self.pointer)
         self._own(library().megaaot_communicator_free)
 
-    @classmethod
-    def make_id(cls) -> bytes:
-        made = ctypes.create_string_buffer(cls.ID_BYTES)
+    @staticmethod
+    def make_id() -> bytes:
+        made = c.megaaot_id()
         library().megaaot_make_id(made)
-        return made.raw
+        return bytes(made)
 
     def check(self) -> None:
         library().megaaot_communicator_check(self.pointer)
 
     def on_recorders(self, work: Callable[[], None]) -> None:
-        """After a miss, one rank for each missing bundle works. If it fails, every rank does."""
+        """After a miss, runs `work` on one rank for each missing bundle, while the others wait. If
+        it raises on any rank, this raises on all."""
         try:
             if library().megaaot_should_record(self.pointer):
                 work()
@@ -117,7 +147,7 @@ class Request(Handle):
                 failures.append(error)
             return len(failures)
 
-        self._reader = ReadFunction(fill)
+        self._reader = c.megaaot_read_function(fill)
         library().megaaot_request_reader(self.pointer, self._reader, None)
 
     @contextlib.contextmanager
@@ -150,7 +180,11 @@ class Bundle(Handle):
     def __init__(self, request: Request) -> None:
         super().__init__()
         with request.reading():
-            library().megaaot_load(request.pointer, self.pointer)
+            try:
+                library().megaaot_load(request.pointer, self.pointer)
+            except Error as error:
+                error.is_from_cache = bool(library().megaaot_last_error_is_from_cache())
+                raise
         self._own(library().megaaot_unload)
         history.keep_load()
         self.key: str = library().megaaot_bundle_key(self.pointer).decode()
@@ -161,9 +195,9 @@ class Bundle(Handle):
         return graph
 
     def tensor(self, name: str) -> Layout:
-        tensor = ctypes.POINTER(CTensor)()
+        tensor = ctypes.POINTER(c.megaaot_tensor)()
         library().megaaot_find_tensor(self.pointer, name.encode(), tensor)
-        return tensor.contents.layout()
+        return CTensor.from_buffer(tensor.contents).layout()
 
     def note(self, name: str) -> str:
         text: bytes = library().megaaot_bundle_note(self.pointer, name.encode())

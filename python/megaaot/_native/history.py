@@ -1,19 +1,20 @@
-"""What the library has told of this process's loads and recordings, kept for receipts."""
+"""Keeps the library's events about this process's loads and recordings, for receipts."""
 
 import collections
 import ctypes
 import json
 from typing import Any
 
-from megaaot._native.library import EventCallback
+from megaaot._native.declarations import megaaot_event_callback
 
 # They are parsed only if a receipt asks, so that a start-up doesn't pay for it.
 _latest: dict[bytes, bytes] = {}
 _loads: collections.deque[bytes] = collections.deque(maxlen=1024)
 
-# It must run no Python code: a signal's handler would run there, and ctypes drops what that raises.
+# The event callback is the dict's own method, so that it runs no Python code. A signal's handler
+# would run inside such code, and ctypes would drop the exception that it raised.
 _hear = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(_latest.__setitem__)
-CALLBACK = ctypes.cast(_hear, EventCallback)
+CALLBACK = ctypes.cast(_hear, megaaot_event_callback)
 
 
 def keep_load() -> None:
