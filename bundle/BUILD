@@ -9,7 +9,7 @@ cc_library(
     name = "key",
     srcs = [name + ".c" for name in KEY],
     hdrs = [name + ".h" for name in KEY],
-    visibility = ["//cache:__pkg__"],
+    visibility = ["//cache/entry:__pkg__"],
     deps = ["//base"],
 )
 

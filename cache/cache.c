@@ -8,73 +8,14 @@
 #include <sys/file.h>
 
 #include "base/clock.h"
-#include "base/file.h"
 #include "cache/collect.h"
-#include "cache/local_file.h"
-#include "cache/local_index.h"
-#include "cache/location.h"
-#include "cache/sealed.h"
-#include "cache/shared_index.h"
+#include "cache/io/retry.h"
+#include "cache/lmdb/sealed.h"
+#include "cache/local/files.h"
+#include "cache/local/index.h"
+#include "cache/shared/index.h"
 
-enum { LEASE_PATIENCE = 10, SHARED_SAMPLE = 16, COPY_LOCKS = 16 };
-
-static Status read_shared_tiers(Pool *pool, const Settings *settings, Cache *cache) {
-    const char **roots;
-    TRY(settings_list(pool, settings, SETTING_SHARED, &roots, &cache->shared_count));
-    NEW(pool, cache->shared, cache->shared_count);
-    for (size_t i = 0; i < cache->shared_count; i++) {
-        size_t length = strlen(roots[i]);
-        while (length > 1 && roots[i][length - 1] == '/') length--;
-        NEED(cache->shared[i].root = pool_copy(pool, roots[i], length));
-    }
-    return STATUS_OK;
-}
-
-Status cache_open(Pool *pool, const Settings *settings, Events *events, Cache *cache) {
-    *cache = (Cache){.events = events, .lease_patience = LEASE_PATIENCE, .local.events = events};
-    TRY(settings_seconds(settings, SETTING_TIMEOUT, &cache->timeout));
-    TRY(settings_bytes(settings, SETTING_CACHE_SIZE, &cache->local_limit));
-    TRY(read_shared_tiers(pool, settings, cache));
-    TRY(trust_load(pool, settings, &cache->trust));
-    const double start = clock_now();
-    TRY(location_choose(pool, settings, start + fmax(cache->timeout / 4, 1), true,
-                        &cache->local.directory, &cache->moved));
-    NEED(cache->local.path = path_join(pool, cache->local.directory, "data.mdb"));
-    if (cache->moved) {
-        failure_set(0, "%s", cache->moved);
-        events_fault(events, cache->local.directory);
-    }
-    return STATUS_OK;
-}
-
-Status cache_sign_with(Cache *cache, Pool *pool, const char *key_path) {
-    Signer *signer;
-    NEW(pool, signer, 1);
-    TRY(signer_load(pool, key_path, signer));
-    cache->signer = signer;
-    return trust_add(pool, &cache->trust, signer->public_key);
-}
-
-Database cache_local(const Cache *cache) {
-    Database database = cache->local;
-    database.deadline = clock_now() + cache->timeout;
-    return database;
-}
-
-Directory cache_directory(const Cache *cache, const char *root) {
-    return (Directory){root, cache->events, clock_now() + cache->timeout};
-}
-
-Status cache_watch(SharedTier *tier, Status status) {
-    if (status == STATUS_ENVIRONMENT && failure_errno() == ETIMEDOUT) tier->hangs = true;
-    return status;
-}
-
-Status cache_reachable(const SharedTier *tier) {
-    if (!tier->hangs) return STATUS_OK;
-    return FAILURE(STATUS_ENVIRONMENT,
-                   "%s does not answer; check the mount, or raise MEGAAOT_TIMEOUT", tier->root);
-}
+enum { SHARED_SAMPLE = 16, COPY_LOCKS = 16 };
 
 Status cache_accept(Pool *pool, Judge judge, Status status, Digest key, Hit *hit) {
     if (!status) status = entry_unpack(pool, &hit->entry, &hit->parts);
@@ -97,13 +38,14 @@ typedef struct {
     SavedFailure worst;
 } Search;
 
-// Each tier gets an equal part of the time that is left, so one that hangs leaves time for the
-// rest.
+// Returns a deadline. Each tier gets an equal part of the time that is left, so one that hangs
+// leaves time for the rest.
 static double share_of_time(const Search *search, size_t tiers_left) {
     const double now = clock_now();
     return now + (search->deadline - now) / (double)tiers_left;
 }
 
+// Returns whether `status` is a hit. A fault is reported, and kept if it is the worst so far.
 static bool is_hit(Search *search, Status status, Digest key) {
     if (status == STATUS_OK || status == STATUS_MISS) return status == STATUS_OK;
     if (search->worst.status != STATUS_CORRUPT && status != search->worst.status)
@@ -138,17 +80,18 @@ static bool search_tier(Search *search, SharedTier *tier, double deadline) {
     const char *only = query->name, **names = &only;
     size_t name_count = 1;
     search->hit->path = tier->root;
-    Status status = cache_reachable(tier);
+    Status status = tier_reachable(tier);
     if (!status && !only)
-        status = cache_watch(tier, shared_programs(&directory, search->pool, &names, &name_count));
+        status =
+            tier_note_timeout(tier, shared_programs(&directory, search->pool, &names, &name_count));
     if (status) return is_hit(search, status, query->keys[0]);
     for (size_t i = 0; i < name_count * query->key_count; i++) {
         const char *name = names[i / query->key_count];
         const Digest key = query->keys[i % query->key_count];
         const char *path = shared_path(search->pool, tier->root, name, key);
         search->hit->path = path ? path : tier->root;
-        status = cache_watch(tier, shared_get(&directory, search->pool, name, key,
-                                              &search->cache->trust, &search->hit->entry));
+        status = tier_note_timeout(tier, shared_get(&directory, search->pool, name, key,
+                                                    &search->cache->trust, &search->hit->entry));
         status = cache_accept(search->pool, query->judge, status, key, search->hit);
         // One file's permissions say nothing of the next one's. Other faults are the mount's.
         const bool gives_up = status == STATUS_ENVIRONMENT && failure_errno() != EACCES;
@@ -175,7 +118,7 @@ static int take_copy_lock(const Search *search) {
                                ? -1
                                : local_file_open(database->directory, name, O_RDONLY | O_NONBLOCK);
     if (descriptor >= 0 &&
-        lock_before(descriptor, LOCK_EX, share_of_time(search, 3), name) == STATUS_OK)
+        lock_by_deadline(descriptor, LOCK_EX, share_of_time(search, 3), name) == STATUS_OK)
         return descriptor;
     unlock_and_close(descriptor);
     return -1;
@@ -230,11 +173,11 @@ Status cache_index(Cache *cache, Pool *pool, size_t tier, const Query *query, si
     Database database = cache->local;
     database.deadline = clock_now() + cache->timeout / (double)(1 + cache->shared_count);
     SharedTier *shared = tier ? &cache->shared[tier - 1] : NULL;
-    Status status = shared ? cache_reachable(shared)
+    Status status = shared ? tier_reachable(shared)
                            : local_index_read(&database, pool, query->keys[choice], index);
     if (shared && !status) {
         const Directory directory = {shared->root, cache->events, database.deadline};
-        status = cache_watch(
+        status = tier_note_timeout(
             shared, shared_index_read(&directory, pool, query->name, query->keys[choice], index));
     }
     if (status && !query->is_repeat)
@@ -250,7 +193,7 @@ Status cache_peek(const Cache *cache, Pool *pool, size_t tier, const char *name,
     database.deadline = deadline;
     if (tier == 0) return local_get(&database, pool, key, &cache->trust, entry);
     const SharedTier *shared = &cache->shared[tier - 1];
-    TRY(cache_reachable(shared));
+    TRY(tier_reachable(shared));
     return shared_get(&(Directory){shared->root, cache->events, deadline}, pool, name, key,
                       &cache->trust, entry);
 }
@@ -300,7 +243,7 @@ static Status offer_shared(const Cache *cache, const Directory *directory, Pool 
 }
 
 void cache_offer(Cache *cache, Pool *pool, bool widely, Nearest *nearest) {
-    // An explanation is a courtesy: it gets little time, and its failures don't matter.
+    // The miss is reported with or without an explanation, so this gets little time and may fail.
     Database database = cache->local;
     database.deadline = clock_now() + fmin(cache->timeout / 4, 2);
     local_offer(&database, pool, &cache->trust, nearest);
@@ -333,7 +276,7 @@ bool cache_lease_try(Cache *cache, Lease *lease) {
     const Directory directory = lease_directory(cache);
     lease->stopped = &cache->stopped_holder;
     const Status status = lease_try(&directory, lease);
-    if (cache->shared_count) cache_watch(&cache->shared[0], status);
+    if (cache->shared_count) tier_note_timeout(&cache->shared[0], status);
     return status || lease->heartbeat;
 }
 

@@ -1,42 +1,9 @@
-// Bytes under keys, in a local tier and any number of shared ones. A fault in a tier can cost time,
-// never a wrong result. A Cache is used by one thread at a time, and holds nothing open.
+// Finds and stores entries across the tiers (tiers.h), and takes the lease on building one.
 #ifndef CACHE_CACHE_H
 #define CACHE_CACHE_H
 
-#include "cache/index.h"
-#include "cache/lease.h"
-#include "cache/local.h"
-
-typedef struct {
-    const char *root;
-    bool hangs; // it ran out of time once, so it isn't waited for again
-} SharedTier;
-
-typedef struct {
-    Events *events;
-    double timeout; // for one lookup or one publish, all tiers and retries together
-    double lease_patience;
-    StoppedHolder stopped_holder;
-    Database local; // use cache_local, which sets its deadline
-    uint64_t local_limit;
-    const char *moved; // why the local tier is not in its usual place, or NULL
-    SharedTier *shared;
-    size_t shared_count;
-    Trust trust;
-    const Signer *signer;
-    bool
-        signs_anew; // what is stored or published gets the signer's signature in place of any other
-} Cache;
-
-// All that it needs is in `pool`, so there is nothing to close.
-Status cache_open(Pool *pool, const Settings *settings, Events *events, Cache *cache);
-// From now on all that is stored is signed, and only what a trusted key or this one signed is used.
-// Otherwise anyone who can write to the cache could have their code signed.
-Status cache_sign_with(Cache *cache, Pool *pool, const char *key_path);
-
-// A tier, with a full timeout from now.
-Database cache_local(const Cache *cache);
-Directory cache_directory(const Cache *cache, const char *root);
+#include "cache/entry/index.h"
+#include "cache/tiers.h"
 
 // An entry whose checksums, and signature if one is needed, hold.
 typedef struct {
@@ -51,7 +18,8 @@ typedef struct {
     void *context;
 } Judge;
 
-// Unpacks the entry and has it judged. Corrupt entries get a message that starts with the path.
+// Unpacks an entry whose read ended with `status`, and runs the judge's check on it. The message
+// for a corrupt one starts with its path.
 Status cache_accept(Pool *pool, Judge judge, Status status, Digest key, Hit *hit);
 
 typedef struct {
@@ -85,18 +53,14 @@ Status cache_find_local(Cache *cache, Pool *pool, Digest key, Hit *hit);
 // Signs the entry if there is a signer, and keeps the tier under its limit. See local_put_all.
 Status cache_store_local(Cache *cache, Entry *entry);
 
-// Offers stored bundles to explain a miss. Shared tiers are sampled, and only if `widely`.
+// Shows `nearest` the stored bundles, to explain a miss. Shared tiers are sampled, and only if
+// `widely`.
 void cache_offer(Cache *cache, Pool *pool, bool widely, Nearest *nearest);
 
 // The lease on building a key, in the first shared tier or else the local one.
 Status cache_lease_init(const Cache *cache, Pool *pool, const char *name, Digest key, Lease *lease);
-// Returns whether to build. A lease that can't be had at all is no reason to wait.
+// Returns whether to build now: this process holds the lease, or the tier can't give leases.
 bool cache_lease_try(Cache *cache, Lease *lease);
 void cache_lease_release(const Cache *cache, Lease *lease);
-
-// Marks the tier if `status` says that it hangs. Returns `status`.
-Status cache_watch(SharedTier *tier, Status status);
-// Fails for a tier that is marked.
-Status cache_reachable(const SharedTier *tier);
 
 #endif

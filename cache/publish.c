@@ -3,8 +3,8 @@
 #include <errno.h>
 
 #include "base/clock.h"
-#include "cache/sealed.h"
-#include "cache/shared_index.h"
+#include "cache/lmdb/sealed.h"
+#include "cache/shared/index.h"
 
 typedef struct {
     Cache *cache;
@@ -15,38 +15,39 @@ typedef struct {
     bool wrote;
 } Publication;
 
-static Status write_file(Publication *work, const Directory *directory, ErrandWork *how,
-                         Errand *errand) {
+static Status write_file(Publication *work, const Directory *directory, TimedWork *how,
+                         TimedIo *io) {
     Entry *entry = &work->ours->entry;
     const Signer *signer = work->cache->signer;
     if (!work->file.data) TRY(sealed_write(work->pool, entry, signer, &work->file));
-    *errand = (Errand){
+    *io = (TimedIo){
         .path = shared_path(work->pool, directory->root, entry->identity.name, entry->key.digest),
         .input = work->file};
-    TRY(directory_run(directory, work->pool, "publish", how, errand));
-    if (how == cluster_publish && !errand->flag) return STATUS_OK;
+    TRY(directory_run(directory, work->pool, "publish", how, io));
+    if (how == cluster_publish && !io->flag) return STATUS_OK;
     work->wrote = true;
-    work->ours->path = errand->path;
+    work->ours->path = io->path;
     EVENT(work->cache->events, "after_aot_artifact_save",
-          ATTRIBUTE("aot_path", value_string(errand->path)));
+          ATTRIBUTE("aot_path", value_string(io->path)));
     return STATUS_OK;
 }
 
 // Reads what the tier has. Renewing its age comes first, so that a collector either sees the new
 // age or has taken the file away before it is read.
-static Status look(Publication *work, const Directory *directory, const Trust *trust, Judge judge,
-                   Hit *theirs) {
+static Status read_theirs(Publication *work, const Directory *directory, const Trust *trust,
+                          Judge judge, Hit *theirs) {
     const Entry *entry = &work->ours->entry;
     const char *name = entry->identity.name;
     NEED(theirs->path = shared_path(work->pool, directory->root, name, entry->key.digest));
     Status status = directory_run(directory, work->pool, "renew", cluster_touch,
-                                  &(Errand){.path = theirs->path});
+                                  &(TimedIo){.path = theirs->path});
     if (!status)
         status = shared_get_afresh(directory, work->pool, name, entry->key.digest, trust,
                                    &theirs->entry);
     return cache_accept(work->pool, judge, status, entry->key.digest, theirs);
 }
 
+// Takes the tier's copy in place of ours, here and in the local tier.
 static Status adopt(Publication *work, Hit *theirs) {
     const bool same = digest_equal(theirs->entry.content, work->ours->entry.content);
     *work->ours = *theirs;
@@ -57,8 +58,8 @@ static Status adopt(Publication *work, Hit *theirs) {
 }
 
 static Status replace(Publication *work, const Directory *directory) {
-    Errand errand;
-    return write_file(work, directory, cluster_replace, &errand);
+    TimedIo io;
+    return write_file(work, directory, cluster_replace, &io);
 }
 
 // Follows a refusal of the file at `path`, and is STATUS_OK if that file may be replaced. A sound
@@ -69,10 +70,10 @@ static Status may_replace(Publication *work, const Directory *directory, const c
     SavedFailure refusal;
     failure_save(&refusal, STATUS_CORRUPT);
     Hit theirs;
-    const Status status = look(work, directory, &(Trust){0}, (Judge){0}, &theirs);
+    const Status status = read_theirs(work, directory, &(Trust){0}, (Judge){0}, &theirs);
     if (status == STATUS_CORRUPT)
         TRY(directory_run(directory, work->pool, "read", cluster_check_ownership,
-                          &(Errand){.path = path}));
+                          &(TimedIo){.path = path}));
     else
         TRY(status);
     const Entry *entry = &theirs.entry;
@@ -81,7 +82,7 @@ static Status may_replace(Publication *work, const Directory *directory, const c
     const bool lacks_trust = !status && trust_check(&cache->trust, &entry->signature, SIGNED_RECORD,
                                                     entry->record) != STATUS_OK;
     failure_restore(&refusal);
-    // A later directory is somebody else's, and keeps it in any case.
+    // A tier after the first is somebody else's, so a sound file there is never replaced.
     if (directory->root != cache->shared[0].root && (is_signed || lacks_trust)) return STATUS_MISS;
     const bool is_kept =
         is_signed || (lacks_trust && !signature_is_present(&work->ours->entry.signature));
@@ -96,10 +97,10 @@ static bool needs_new_signature(const Cache *cache, const Entry *entry) {
 }
 
 // STATUS_MISS if the tier has nothing under the key.
-static Status keep_or_mend(Publication *work, const Directory *directory) {
+static Status keep_or_replace(Publication *work, const Directory *directory) {
     const Cache *cache = work->cache;
     Hit theirs;
-    const Status status = look(work, directory, &cache->trust, work->judge, &theirs);
+    const Status status = read_theirs(work, directory, &cache->trust, work->judge, &theirs);
     if (status == STATUS_OK && !needs_new_signature(cache, &theirs.entry))
         return adopt(work, &theirs);
     if (status == STATUS_OK)
@@ -107,9 +108,9 @@ static Status keep_or_mend(Publication *work, const Directory *directory) {
     if (status != STATUS_CORRUPT) return status;
     SavedFailure kept;
     failure_save(&kept, may_replace(work, directory, theirs.path));
-    // What has to stay may be a signed copy that another host has just mended the file with.
+    // Read it once more: another host may just have replaced the file with a sound signed copy.
     if (kept.status == STATUS_CORRUPT &&
-        look(work, directory, &cache->trust, work->judge, &theirs) == STATUS_OK)
+        read_theirs(work, directory, &cache->trust, work->judge, &theirs) == STATUS_OK)
         return adopt(work, &theirs);
     TRY(failure_restore(&kept));
     failure_append("; replacing it");
@@ -121,12 +122,12 @@ static Status publish_first(Publication *work, const Directory *directory) {
     Retry retry = {directory->events, "publish", directory->deadline, 0};
     Status status;
     do {
-        Errand errand;
-        TRY(write_file(work, directory, cluster_publish, &errand));
-        if (errand.flag) return STATUS_OK;
-        status = keep_or_mend(work, directory);
+        TimedIo io;
+        TRY(write_file(work, directory, cluster_publish, &io));
+        if (io.flag) return STATUS_OK;
+        status = keep_or_replace(work, directory);
         if (status != STATUS_MISS) return status;
-        status = SYSTEM_FAILURE(EAGAIN, "%s was removed while it was being published", errand.path);
+        status = SYSTEM_FAILURE(EAGAIN, "%s was removed while it was being published", io.path);
     } while (retry_again(&retry, status));
     return status;
 }
@@ -145,10 +146,10 @@ Status cache_publish(Cache *cache, Pool *pool, Judge judge, Hit *hit, bool *wrot
         // A later tier that hangs must leave time for the rest, and for writing to the first.
         const double now = clock_now(), parts = i ? (double)(cache->shared_count - i + 1) : 1;
         const Directory directory = {tier->root, cache->events, now + (deadline - now) / parts};
-        status = cache_reachable(tier);
+        status = tier_reachable(tier);
         if (!status)
-            status =
-                cache_watch(tier, and_index(&work, &directory, keep_or_mend(&work, &directory)));
+            status = tier_note_timeout(
+                tier, and_index(&work, &directory, keep_or_replace(&work, &directory)));
         // Only the first tier has to work.
         if (i > 0 && status && status != STATUS_MISS) {
             events_fault(cache->events, tier->root);
@@ -157,8 +158,8 @@ Status cache_publish(Cache *cache, Pool *pool, Judge judge, Hit *hit, bool *wrot
     }
     if (status == STATUS_MISS) {
         const Directory directory = {cache->shared[0].root, cache->events, deadline};
-        status = cache_watch(&cache->shared[0],
-                             and_index(&work, &directory, publish_first(&work, &directory)));
+        status = tier_note_timeout(&cache->shared[0],
+                                   and_index(&work, &directory, publish_first(&work, &directory)));
     }
     *wrote = work.wrote;
     return status;

@@ -1,4 +1,4 @@
-// Putting a bundle into the shared tier.
+// Puts a bundle into a shared tier, or settles on the copy that is already there.
 #ifndef CACHE_PUBLISH_H
 #define CACHE_PUBLISH_H
 

@@ -354,7 +354,7 @@ TEST_F(Damage, NoHistoryOfLmdbIsRefused) {
             deepest = std::max(deepest, static_cast<int>(tree.ms_depth));
             mdb_env_close(env);
             ASSERT_OK(database_verify(&database)) << " seed " << seed << ", step " << step;
-            ASSERT_OK(database_look(&database, find_some, &rows));
+            ASSERT_OK(database_read_direct(&database, find_some, &rows));
             ASSERT_OK(database_read(&database, get_some, &rows));
             ASSERT_OK(random.below(100) ? STATUS_OK : database_rewrite(&database, get_some, &rows));
         }

@@ -123,7 +123,7 @@ Status CacheTest::remove(const std::function<bool(Digest)> &is_doomed) {
     Listing listing;
     TRY(local_list(&database, &scratch, &listing));
     for (size_t i = 0; i < listing.count; i++)
-        listing.items[i].doomed = is_doomed(listing.items[i].key);
+        listing.items[i].to_remove = is_doomed(listing.items[i].key);
     return local_remove(&database, &scratch, &listing);
 }
 

@@ -13,8 +13,8 @@
 extern "C" {
 #include "base/clock.h"
 #include "cache/collect.h"
-#include "cache/pages.h"
-#include "cache/sealed.h"
+#include "cache/lmdb/pages.h"
+#include "cache/lmdb/sealed.h"
 }
 
 using Parts = std::vector<std::string>;

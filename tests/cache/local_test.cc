@@ -159,7 +159,7 @@ TEST_F(Local, AnEntryDatedInTheFutureIsTheFirstToGoAndStillGrowsOld) {
     };
     const auto collect = [&](Limits limits) {
         Collection collection;
-        EXPECT_OK(collect_survey(&cache, &pool, nullptr, limits, nullptr, &collection));
+        EXPECT_OK(collect_plan(&cache, &pool, nullptr, limits, nullptr, &collection));
         EXPECT_OK(collect_remove(&cache, &pool, false, &collection));
         return collection.listing;
     };

@@ -184,11 +184,11 @@ static void run_reader(Cache *cache, uint32_t reader) {
 static void collect(const Cache *cache) {
     Pool pool = {0};
     Collection collection;
-    Status status = collect_survey(cache, &pool, cache->shared[0].root,
-                                   (Limits){UINT64_MAX, MAX_AGE}, NULL, &collection);
+    Status status = collect_plan(cache, &pool, cache->shared[0].root, (Limits){UINT64_MAX, MAX_AGE},
+                                 NULL, &collection);
     if (!status) status = collect_remove(cache, &pool, false, &collection);
     for (size_t i = 0; !status && i < collection.listing.count; i++)
-        board->collected += collection.listing.items[i].doomed;
+        board->collected += collection.listing.items[i].to_remove;
     if (status && !gave_up(status)) blame(&board->wrong, 0, failure_message());
     pool_free(&pool);
 }

@@ -69,7 +69,7 @@ python_test(
 
 c_test(
     name = "npy_test",
-    deps = ["//tools/command:npy"],
+    deps = ["//tools/command/run"],
 )
 
 python_test(name = "safety_test")

@@ -3,7 +3,7 @@
 #include "tests/support/support.h"
 
 extern "C" {
-#include "tools/command/npy.h"
+#include "tools/command/run/npy.h"
 }
 
 using namespace std::string_literals;

@@ -33,7 +33,7 @@ cc_library(
         "//bundle",
         "//cache",
         "//loader",
-        "//tools/command:npy",
+        "//tools/command/run",
         "@deps//:lmdb",
         "@deps//:zstd",
     ],

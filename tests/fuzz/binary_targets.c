@@ -7,7 +7,7 @@
 #include "bundle/describe.h"
 #include "bundle/format.h"
 #include "tests/fuzz/target.h"
-#include "tools/command/npy.h"
+#include "tools/command/run/npy.h"
 
 static Bytes sample_module(const Samples *samples, Digest digest) {
     for (size_t b = 0; b < samples->bundle_count; b++) {

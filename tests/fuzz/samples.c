@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "cache/sealed.h"
+#include "cache/lmdb/sealed.h"
 
 bool sample_ends_with(const Sample *sample, const char *suffix) {
     const size_t length = strlen(sample->path);

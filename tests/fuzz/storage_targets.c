@@ -4,9 +4,9 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "cache/pages.h"
-#include "cache/schema.h"
-#include "cache/sealed.h"
+#include "cache/lmdb/pages.h"
+#include "cache/lmdb/schema.h"
+#include "cache/lmdb/sealed.h"
 #include "tests/fuzz/target.h"
 
 #define KEY_TEXT "format 1\nname fuzz\nrevision 0123456789abcdef0123456789abcdef\ntarget sm_90\n"
@@ -74,9 +74,9 @@ typedef struct {
     int file;
     const char *path;
     MDB_env *env;
-} Private;
+} MemoryDatabase;
 
-static void copy_open(Pool *pool, Bytes bytes, Private *copy) {
+static void copy_open(Pool *pool, Bytes bytes, MemoryDatabase *copy) {
     copy->file = memfd_create("fuzz", MFD_CLOEXEC);
     copy->path = pool_format(pool, "/proc/self/fd/%d", copy->file);
     MUST(copy->path && file_write_open(copy->file, copy->path, bytes) == STATUS_OK);
@@ -84,14 +84,14 @@ static void copy_open(Pool *pool, Bytes bytes, Private *copy) {
     MUST(mdb_env_open(copy->env, copy->path, MDB_NOSYNC | MDB_NOLOCK | MDB_NOSUBDIR, 0600) == 0);
 }
 
-static void copy_close(Pool *pool, const Private *copy, Bytes *bytes) {
+static void copy_close(Pool *pool, const MemoryDatabase *copy, Bytes *bytes) {
     mdb_env_close(copy->env);
     MUST(file_read(pool, copy->path, SIZE_MAX, bytes) == STATUS_OK);
     close(copy->file);
 }
 
 // Adds some rows and deletes others, in one transaction.
-static void churn(const Private *copy, uint8_t turn) {
+static void churn(const MemoryDatabase *copy, uint8_t turn) {
     static const uint8_t value[5000];
     MDB_txn *txn;
     MUST(lmdb_begin(copy->env, 0, &txn) == STATUS_OK);
@@ -103,7 +103,7 @@ static void churn(const Private *copy, uint8_t turn) {
     MUST(mdb_txn_commit(txn) == 0);
 }
 
-static void compare_rows(const Input *input, const Private *copy, TreeReader *tree) {
+static void compare_rows(const Input *input, const MemoryDatabase *copy, TreeReader *tree) {
     MDB_txn *txn;
     MDB_cursor *cursor;
     MDB_val key, value;
@@ -128,7 +128,7 @@ static Status run_pages(const Input *input) {
         touch(bytes);
     TRY(refused_as(STATUS_CORRUPT, pages_check(input->bytes)));
     MUST(!opened);
-    Private copy;
+    MemoryDatabase copy;
     copy_open(input->pool, input->bytes, &copy);
     compare_rows(input, &copy, &tree);
     churn(&copy, 1);
@@ -140,7 +140,7 @@ static Status seed_pages(const Samples *samples, Corpus *corpus) {
     Bytes bytes = {0};
     (void)samples;
     for (uint8_t turn = 0; turn < 4; turn++) {
-        Private copy;
+        MemoryDatabase copy;
         copy_open(corpus->pool, bytes, &copy);
         churn(&copy, turn);
         copy_close(corpus->pool, &copy, &bytes);

@@ -12,7 +12,7 @@ extern "C" {
 #include "aot/manifest/lower.h"
 #include "aot/manifest/sync.h"
 #include "aot/manifest/values.h"
-#include "cache/entry.h"
+#include "cache/entry/entry.h"
 #include "loader/lock.h"
 }
 

@@ -6,7 +6,7 @@
 
 extern "C" {
 #include "base/clock.h"
-#include "cache/lease.h"
+#include "cache/shared/lease.h"
 }
 
 namespace {
@@ -16,12 +16,12 @@ constexpr auto relaxed = std::memory_order_relaxed;
 std::atomic<int> errands_ended;
 
 // Sleeps for as many milliseconds as the input has bytes, and then uses all that it was given.
-Status echo(Errand *errand) {
-    clock_sleep(static_cast<double>(errand->input.size) / 1000);
-    const char *text = pool_format(&errand->pool, "%s %s", errand->path,
-                                   reinterpret_cast<const char *>(errand->input.data));
-    errand->output = bytes_of_string(text);
-    const Status status = errand->flag ? FAILURE(STATUS_MISS, "%s", text) : STATUS_OK;
+Status echo(TimedIo *io) {
+    clock_sleep(static_cast<double>(io->input.size) / 1000);
+    const char *text =
+        pool_format(&io->pool, "%s %s", io->path, reinterpret_cast<const char *>(io->input.data));
+    io->output = bytes_of_string(text);
+    const Status status = io->flag ? FAILURE(STATUS_MISS, "%s", text) : STATUS_OK;
     errands_ended.fetch_add(1, relaxed);
     return status;
 }
@@ -37,17 +37,17 @@ TEST_F(CacheThreads, AnErrandEndsBeforeAtOrAfterItsDeadline) {
         for (int round = 0; round < ROUNDS; round++) {
             const std::string name = std::to_string(thread), input(round % 5, 'x');
             Pool own = {};
-            Errand errand = {};
-            errand.path = name.c_str();
-            errand.input = bytes_of(input);
-            errand.flag = round % 2;
+            TimedIo io = {};
+            io.path = name.c_str();
+            io.input = bytes_of(input);
+            io.flag = round % 2;
             const bool is_patient = round % 8 < 2;
             const Status status =
-                errand_run(&own, clock_now() + (is_patient ? 60 : 0.002), echo, &errand);
+                timed_io_run(&own, clock_now() + (is_patient ? 60 : 0.002), echo, &io);
             if (status == STATUS_ENVIRONMENT && !is_patient)
                 EXPECT_EQ(failure_errno(), ETIMEDOUT);
             else
-                EXPECT_EQ(status ? failure_message() : string_of(errand.output),
+                EXPECT_EQ(status ? failure_message() : string_of(io.output),
                           std::string(name).append(" ").append(input));
             pool_free(&own);
         }

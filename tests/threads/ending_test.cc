@@ -12,7 +12,7 @@
 
 extern "C" {
 #include "base/clock.h"
-#include "cache/lease.h"
+#include "cache/shared/lease.h"
 }
 
 namespace {

@@ -11,7 +11,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "cache/sealed.h"
+#include "cache/lmdb/sealed.h"
 #include "loader/lookup.h"
 
 enum { FEW = 100, BATCH = 5000, LOOKUPS = 5001, LARGE_HITS = 101, LARGE_BYTES = 10000000 };

@@ -1,36 +1,19 @@
-cc_library(
-    name = "npy",
-    srcs = ["npy.c"],
-    hdrs = ["npy.h"],
-    visibility = ["//tests:__subpackages__"],
-    deps = [
-        "//base",
-        "//bundle",
-        "//loader",
-    ],
-)
+# The `megaaot` command. Each subcommand is a Command (cli/command.h) that main.c lists. Those that
+# make bundles are here, and the others are in the folders below, all of which stand on cli.
 
 cc_binary(
     name = "megaaot",
-    srcs = glob(
-        [
-            "*.c",
-            "*.h",
-        ],
-        exclude = ["npy.*"],
-    ),
+    srcs = glob(["*.c"]),
     visibility = ["//visibility:public"],
     deps = [
-        ":npy",
         "//aot",
-        "//aot/compile",
-        "//aot/manifest",
-        "//aot/passes",
         "//aot/record",
-        "//base",
-        "//bundle",
-        "//cache",
-        "//loader",
-        "//runtime",
+        "//tools/command/bench",
+        "//tools/command/cache",
+        "//tools/command/cli",
+        "//tools/command/doctor",
+        "//tools/command/inspect",
+        "//tools/command/run",
+        "//tools/command/trace",
     ],
 )

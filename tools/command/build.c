@@ -1,4 +1,4 @@
-// megaaot build
+// `megaaot build`: compiles a manifest into bundles, stores them, and writes the lock file.
 #include "aot/build.h"
 
 #include <sched.h>
@@ -6,9 +6,9 @@
 #include <string.h>
 
 #include "aot/manifest/values.h"
-#include "tools/command/command.h"
-#include "tools/command/output.h"
-#include "tools/command/selection.h"
+#include "tools/command/cli/command.h"
+#include "tools/command/cli/output.h"
+#include "tools/command/cli/selection.h"
 
 static void on_progress(void *context, size_t done, size_t total, const char *doing) {
     (void)context;

@@ -1,12 +1,19 @@
+// Finds the subcommand that the arguments name, and runs it. Its Status is the exit code.
 #include <stdio.h>
 #include <string.h>
 
 #include "base/suggest.h"
-#include "tools/command/help.h"
-#include "tools/command/output.h"
-#include "tools/command/printable.h"
+#include "tools/command/cli/help.h"
+#include "tools/command/cli/output.h"
+#include "tools/command/cli/printable.h"
 
-const Command *const commands[] = {
+extern const Command build_command, record_command, replay_command, fetch_command, inspect_command,
+    run_command, bench_command, compare_command, trace_command, doctor_command, env_command,
+    list_command, stats_command, verify_command, push_command, gc_command, pin_command,
+    unpin_command, keygen_command, completion_command;
+
+// In the order of the overview.
+static const Command *const commands[] = {
     &build_command, &record_command, &replay_command,  &fetch_command,  &inspect_command,
     &run_command,   &bench_command,  &compare_command, &trace_command,  &doctor_command,
     &env_command,   &list_command,   &stats_command,   &verify_command, &push_command,
@@ -20,7 +27,7 @@ static bool is_help(const char *word) {
 
 static Status run_command_with(Pool *pool, const Command *command, char **arguments,
                                bool wants_help) {
-    Invocation call = {.pool = pool};
+    Invocation call = {.pool = pool, .commands = commands};
     TRY(invocation_parse(command, arguments, &call, &wants_help));
     if (!wants_help || !command->summary) return command->run(&call);
     help_command(command);
@@ -33,11 +40,11 @@ static Status dispatch(Pool *pool, char **words) {
     const bool is_group = words[0] && strcmp(words[0], COMMAND_GROUP) == 0;
     const char *word = words[is_group];
     if (!word && !wants_help) {
-        help_overview(stderr, is_group);
+        help_overview(stderr, commands, is_group);
         return FAILURE(STATUS_INVALID, "name a command");
     }
     if (!word || is_help(word)) {
-        help_overview(stdout, is_group);
+        help_overview(stdout, commands, is_group);
         return STATUS_OK;
     }
     if (strcmp(words[0], "--version") == 0) {
@@ -62,7 +69,7 @@ static Status dispatch(Pool *pool, char **words) {
 
 int main(int count, char **arguments) {
     Pool pool = {0};
-    Status status = streams_guard();
+    Status status = streams_install_filter();
     if (!status) status = dispatch(&pool, arguments + (count > 0));
     if (!status) status = streams_finish();
     if (status) print_error(failure_message());

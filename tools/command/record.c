@@ -1,4 +1,4 @@
-// megaaot record
+// `megaaot record`: runs a program so that it records its steps, then publishes and locks them.
 #include <errno.h>
 #include <limits.h>
 #include <spawn.h>
@@ -11,8 +11,8 @@
 #include "aot/stage.h"
 #include "base/file.h"
 #include "cache/publish.h"
-#include "tools/command/output.h"
-#include "tools/command/selection.h"
+#include "tools/command/cli/output.h"
+#include "tools/command/cli/selection.h"
 
 // The bundles of one program that the trainer used.
 typedef struct {

@@ -1,7 +1,7 @@
 // megaaot replay: the fresh process in which a recording is verified. Only the recorder starts it.
 #include "aot/record/replay.h"
 
-#include "tools/command/command.h"
+#include "tools/command/cli/command.h"
 
 static Status run(Invocation *call) { return replay_serve(call->pool); }
 

@@ -1,0 +1,13 @@
+# The local tier: one live database on this machine's own disk, which many processes use at once.
+# Nothing stays open between calls. A damaged file is set aside, and another program's is left alone.
+
+cc_library(
+    name = "local",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//cache:__pkg__"],
+    deps = [
+        "//cache/io",
+        "//cache/lmdb",
+    ],
+)

@@ -1,0 +1,13 @@
+# A shared tier: a directory that many hosts use, with no file locks and no common clock. A file is
+# published whole, by a link or a rename, so a reader sees all of it or none.
+
+cc_library(
+    name = "shared",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//cache:__pkg__"],
+    deps = [
+        "//cache/io",
+        "//cache/lmdb",
+    ],
+)

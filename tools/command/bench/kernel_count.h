@@ -1,0 +1,13 @@
+// Counts the kernels that the GPU itself reports having run, through CUPTI. One count at a time.
+#ifndef TOOLS_COMMAND_BENCH_KERNEL_COUNT_H
+#define TOOLS_COMMAND_BENCH_KERNEL_COUNT_H
+
+#include "bundle/plan.h"
+#include "tools/command/bench/receipt.h"
+
+// A pattern is matched against a kernel's symbol, and against what the plan calls that symbol.
+Status kernel_count_begin(const Plan *plan, NamedKernel *kernels, size_t count);
+// The GPU must be idle. It follows every kernel_count_begin that succeeded.
+Status kernel_count_end(void);
+
+#endif

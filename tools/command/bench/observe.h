@@ -1,0 +1,19 @@
+// Asks the machine and the loader for the facts that a receipt reports as observed.
+#ifndef TOOLS_COMMAND_BENCH_OBSERVE_H
+#define TOOLS_COMMAND_BENCH_OBSERVE_H
+
+#include "runtime/device.h"
+#include "tools/command/bench/receipt.h"
+
+Status observe_gpu(const Device *device, Gpu *gpu);
+// Raises `peak` to what is in use on the whole device.
+Status observe_memory(const Device *device, uint64_t *peak);
+
+// Takes the phases and the graph mode from the JSON of `after_load`.
+Status observe_load(Pool *pool, const char *event, Receipt *receipt);
+
+// A bit for each compiler whose library is in the process. They are opened at their first use.
+unsigned compilers_present(void);
+Status observe_compilers(Pool *pool, unsigned present_before, Receipt *receipt);
+
+#endif

@@ -1,0 +1,12 @@
+// The doctor's checks of the places that megaaot writes to.
+#ifndef TOOLS_COMMAND_DOCTOR_PATHS_H
+#define TOOLS_COMMAND_DOCTOR_PATHS_H
+
+#include "tools/command/doctor/finding.h"
+
+Status check_local(const Check *check, Pool *pool, Finding *finding);
+Status check_shared(const Check *check, Pool *pool, Finding *finding);
+Status check_events(const Check *check, Pool *pool, Finding *finding);
+Status check_event_files(const Check *check, Pool *pool, Finding *finding);
+
+#endif

@@ -1,0 +1,38 @@
+// The stages that `run` and `bench` share, from their options to a graph that is ready to launch.
+#ifndef TOOLS_COMMAND_RUN_STAGES_H
+#define TOOLS_COMMAND_RUN_STAGES_H
+
+#include "tools/command/run/state.h"
+
+// clang-format off
+#define RUN_OPTIONS \
+    SET_OPTION, \
+    {.name = "graph", .value = "NAME", .help = "which graph, if there are several"}, \
+    {.name = "graphs", .value = "whole|block|off", .help = "the graph mode (MEGAAOT_GRAPHS)"}, \
+    {.name = "in", .value = "NAME=FILE", .help = "fill a tensor from a .npy file first", \
+     .repeats = true}, \
+    {.name = "state", .value = "DIR", \
+     .help = "fill each parameter and state tensor from DIR/NAME.npy"}, \
+    {.name = "seed", .value = "N", .help = "for a recording's random numbers (0)"}, \
+    {.name = "out", .value = "NAME=FILE", .help = "save a tensor to a .npy file afterwards", \
+     .repeats = true}, \
+    {.name = "id-file", .value = "FILE", \
+     .help = "run as one of a launcher's ranks, which meet through this new file"}, \
+    {.name = "communicator", .value = "NAME", \
+     .help = "what the bundle calls those ranks (world)", .repeats = true}
+// clang-format on
+
+// Call these in turn: they start the GPU and make the request, load the bundle, and fill its
+// tensors.
+Status run_start(Run *run);
+Status run_load(Run *run);
+Status run_fill(Run *run);
+
+// Launches the graph that many times, and waits for the GPU.
+Status run_launch(const Run *run, megaaot_graph *graph, int64_t steps);
+// Meets the other ranks, and fails if any of them has failed. So none waits for a failed one, or
+// saves its results.
+Status run_conclude(const Run *run, Status status);
+void run_end(Run *run);
+
+#endif
