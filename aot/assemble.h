@@ -1,22 +1,11 @@
-// One manifest on its way to bundles: its revision, the units that a combination of its values
-// needs, and the plan that is made from their results.
+// An assembly is one bundle of a manifest while it is being built. Each function here takes it
+// through one stage, and pipeline.c calls them in order.
 #ifndef AOT_ASSEMBLE_H
 #define AOT_ASSEMBLE_H
 
 #include "aot/compile/batch.h"
-#include "aot/manifest/unroll.h"
-
-typedef struct {
-    const Manifest *manifest;
-    const Toolkit *toolkit;
-    const Sources **sources; // for each kernel
-    const char *text;        // all that the revision is the digest of
-    Digest revision;
-} Recipe;
-
-// Reads every source, once. Nothing is compiled. `time_limit` is for importing a Triton file.
-Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, double time_limit,
-                   Recipe *recipe);
+#include "aot/manifest/lower/lower.h"
+#include "aot/recipe.h"
 
 // Where one kernel of one bundle is compiled.
 typedef struct {
@@ -24,22 +13,29 @@ typedef struct {
     uint32_t module;
 } Placement;
 
+// Fill in the first three members, and zero the rest.
 typedef struct {
+    const Recipe *recipe;
     const Identity *identity;
     Key key;
+
     Unrolled program;
     Placement *placements; // for each kernel
     size_t module_count;
+    Lowered lowered;
+    Plan plan;
 } Assembly;
 
-// Adds the units that the bundle needs. Kernels with one source, defines and options share a unit,
-// and so a module and its variables, as they would in a program that nvcc built.
-Status assembly_begin(const Recipe *recipe, Batch *batch, Assembly *assembly);
+Status assembly_unroll(Pool *pool, Assembly *assembly);
+// Adds the units that the bundle needs to the batch. Kernels with one source, defines and options
+// share a unit, and so a module and its variables, as they would in a program that nvcc built.
+Status assembly_add_units(Batch *batch, Assembly *assembly);
 // Turns the failure of `batch_run` into one for the user, if it was this bundle's unit that failed.
 // Returns STATUS_OK if it wasn't.
-Status assembly_blame(const Recipe *recipe, const Batch *batch, const Assembly *assembly);
-// Lowers, schedules and encodes the plan, sending an event after each.
-Status assembly_finish(Pool *pool, const Recipe *recipe, const Batch *batch,
-                       const Assembly *assembly, Bytes **parts, size_t *count);
+Status assembly_blame(const Batch *batch, const Assembly *assembly);
+// Makes the plan's modules, tensors and nodes from the batch's results.
+Status assembly_lower(Pool *pool, const Batch *batch, Assembly *assembly);
+// Runs the passes, which give the plan its edges, its order and its layout in memory.
+Status assembly_schedule(Pool *pool, Assembly *assembly);
 
 #endif

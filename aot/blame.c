@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "aot/compile/scan.h"
 #include "base/suggest.h"
 #include "base/unicode.h"
 

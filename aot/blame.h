@@ -3,7 +3,7 @@
 #define AOT_BLAME_H
 
 #include "aot/compile/batch.h"
-#include "aot/manifest/manifest.h"
+#include "aot/manifest/model/manifest.h"
 
 // Fails if the log's first error is about this entry of the task's unit.
 Status blame_entry(Pool *pool, const KernelSpec *kernel, const Task *task, const char *entry);

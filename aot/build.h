@@ -2,7 +2,8 @@
 #ifndef AOT_BUILD_H
 #define AOT_BUILD_H
 
-#include "aot/assemble.h"
+#include "aot/compile/batch.h"
+#include "aot/manifest/model/manifest.h"
 
 typedef struct {
     const char *lock_path;

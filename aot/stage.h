@@ -1,4 +1,5 @@
-// The last stages of making a bundle, which are the same for a manifest and a recording.
+// What a manifest's build and a recording share: sending the build's events, storing the new
+// bundle, and checking the lock file that will be replaced.
 #ifndef AOT_STAGE_H
 #define AOT_STAGE_H
 
@@ -9,8 +10,8 @@
 Status stage_announce(Pool *pool, const Events *events, const char *name, const char *source,
                       size_t node_count, const Plan *plan);
 
-// Puts a new bundle in the local tier. Failing to is only a fault if there is a shared one to go
-// to.
+// Puts a new bundle in the local tier. If that fails and there is a shared tier to publish to, the
+// failure is only reported as an event.
 Status stage_store(Cache *cache, Hit *hit);
 
 // Reads the lock file that is about to be replaced; `old` is NULL if there is none to go by. Fails

@@ -17,7 +17,7 @@ cc_library(
     name = "source_kind",
     srcs = ["source_kind.c"],
     hdrs = ["source_kind.h"],
-    visibility = ["//aot/manifest:__pkg__"],
+    visibility = ["//aot/manifest/read:__pkg__"],
 )
 
 cc_library(

@@ -2,6 +2,9 @@
 
 #include <string.h>
 
+#include "aot/compile/cuda_unit.h"
+#include "aot/compile/foreign.h"
+
 typedef struct {
     Batch *batch;
     Task **jobs;
@@ -59,8 +62,11 @@ static void say(const Batch *batch, const char *text) {
 
 static Status run(void *context, size_t job, Pool *pool, Bytes *bytes) {
     const Round *round = context;
+    const Unit *unit = &round->jobs[job]->unit;
     UnitResult result;
-    TRY(unit_compile(pool, round->batch->toolkit, &round->jobs[job]->unit, &result));
+    TRY(unit->sources->kind == SOURCE_CUDA
+            ? cuda_compile(pool, round->batch->toolkit, unit, &result)
+            : foreign_compile(pool, unit, &result));
     return unit_result_encode(pool, &result, bytes);
 }
 

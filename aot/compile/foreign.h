@@ -8,7 +8,7 @@
 // Fills in a zeroed `sources`.
 Status foreign_read(SourceReader *reader, const char *path, const char *const *include,
                     size_t include_count, Sources *sources);
-// As unit_compile.
+// Errors in the source are a result, as for cuda_compile.
 Status foreign_compile(Pool *pool, const Unit *unit, UnitResult *result);
 
 #endif

@@ -1,4 +1,4 @@
-// A source file and every header that it can reach, read once and held in memory.
+// Reads a source file and every header that it may include, once, into memory.
 //
 // NVRTC can't list the files that it reads, so it is given these and no directory to search: the
 // bytes that it compiles are the bytes that were hashed. It matches headers by the name as written,
@@ -9,35 +9,7 @@
 #define AOT_COMPILE_SOURCES_H
 
 #include "aot/compile/scan.h"
-#include "aot/compile/source_kind.h"
-#include "aot/compile/toolkit.h"
-#include "base/digest_map.h"
-
-// The first is the source file itself.
-typedef struct {
-    const char **names, **texts;
-    size_t count;
-    Digest digest;
-    const char **kernels; // the names of the __global__ functions in the user's files
-    size_t kernel_count;
-    // Any kind but CUDA has only a name, a digest and these.
-    SourceKind kind;
-    Bytes bytes;
-    const char *tool; // the program that compiles it, if it needs one
-} Sources;
-
-// Remembers the files that it has read. Start one with `{.pool = pool, .toolkit = toolkit}`.
-typedef struct {
-    Pool *pool;
-    const Toolkit *toolkit;
-    double time_limit; // for importing a Triton file, in seconds, or 0 for none
-    DigestMap by_path, by_request;
-    const struct SourceFile **files;
-    size_t file_count;
-    const Sources **sets;
-    size_t set_count;
-    const char *ptxas_identity;
-} SourceReader;
+#include "aot/compile/source_set.h"
 
 // Headers are looked for beside the file that names them (with quotes), then in `include`, then in
 // host_headers.h and the toolkit. One that isn't found is left for the compiler to miss, if it is

@@ -7,7 +7,7 @@
 // Fills in a `sources` that has its name. This imports the file, and so runs its top level.
 Status triton_read(SourceReader *reader, const char *path, const char *const *include,
                    size_t include_count, Sources *sources);
-// As unit_compile.
+// Errors in the source are a result, as for cuda_compile.
 Status triton_compile(Pool *pool, const Unit *unit, UnitResult *result);
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef AOT_COMPILE_UNIT_H
 #define AOT_COMPILE_UNIT_H
 
-#include "aot/compile/sources.h"
+#include "aot/compile/source_set.h"
 #include "aot/prototype/prototype.h"
 #include "bundle/key.h"
 
@@ -38,10 +38,6 @@ typedef struct {
 
 // Covers all that the result depends on.
 Status unit_key(Pool *pool, const Toolkit *toolkit, const Unit *unit, Key *key);
-
-// Runs NVRTC in this process, so it is for a worker to call. Errors in the source are a result;
-// a failure is something that may not happen again.
-Status unit_compile(Pool *pool, const Toolkit *toolkit, const Unit *unit, UnitResult *result);
 
 Status unit_result_encode(Pool *pool, const UnitResult *result, Bytes *bytes);
 Status unit_result_decode(Pool *pool, Bytes bytes, UnitResult *result);

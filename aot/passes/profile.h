@@ -31,9 +31,8 @@ typedef struct {
     size_t collective_count;
 } Profile;
 
-// Adds a file: megaaot's own, or the output of nccl-tests. Where timings repeat, the slowest
-// counts.
-Status profile_read(Pool *pool, const char *path, Profile *profile);
+// Call this after adding timings. Where timings repeat, the slowest counts.
+void profile_sort(Profile *profile);
 // Canonical text, for the revision.
 void profile_describe(Text *text, const Profile *profile);
 

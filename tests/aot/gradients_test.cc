@@ -2,8 +2,9 @@
 #include "tests/support/support.h"
 
 extern "C" {
-#include "aot/manifest/options.h"
-#include "aot/manifest/unroll.h"
+#include "aot/manifest/model/schedule.h"
+#include "aot/manifest/read/read.h"
+#include "aot/manifest/unroll/unroll.h"
 }
 
 static const char valid[] = R"yaml(name: demo
@@ -114,7 +115,7 @@ TEST_F(Gradients, ReportEachMistakeWithItsPlaceAndCause) {
 TEST_F(Gradients, OptionsHaveTheirDefaultsAndTakeExpressions) {
     ScheduleOptions options;
     ASSERT_OK(read("recheck: yes", "recheck: yes\n  sink_limit: world_size + 1"));
-    ASSERT_OK(options_evaluate(&manifest, manifest.fields, &options));
+    ASSERT_OK(schedule_evaluate(&manifest, manifest.fields, &options));
     const OverlapOptions overlap = options.overlap;
     EXPECT_TRUE(options.enabled && overlap.recheck);
     EXPECT_FALSE(overlap.reorder_collectives || overlap.group_collectives ||

@@ -2,8 +2,9 @@
 #include "tests/support/support.h"
 
 extern "C" {
-#include "aot/manifest/unroll.h"
-#include "aot/manifest/values.h"
+#include "aot/manifest/model/describe.h"
+#include "aot/manifest/read/read.h"
+#include "aot/manifest/unroll/unroll.h"
 }
 
 static const char valid[] = R"yaml(name: demo

@@ -1,7 +1,10 @@
 #include "tests/support/support.h"
 
 extern "C" {
-#include "aot/manifest/values.h"
+#include "aot/manifest/read/read.h"
+#include "aot/manifest/read/scope.h"
+#include "aot/manifest/read/values.h"
+#include "aot/manifest/unroll/combinations.h"
 }
 
 class Expressions : public PoolTest {
@@ -20,7 +23,8 @@ protected:
         item.text_column = 1;
         const Expression *expression;
         Value value;
-        if (manifest_expression(&pool, &manifest, &item, "it", &expression) ||
+        const Scope scope = scope_of(&pool, &manifest);
+        if (scope_expression(&scope, &item, "it", &expression) ||
             expression_evaluate(expression, fields, exact, &value))
             return failure_message() + 2;
         return value_show(&pool, value);

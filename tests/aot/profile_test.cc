@@ -4,7 +4,7 @@
 #include "tests/support/support.h"
 
 extern "C" {
-#include "aot/passes/profile.h"
+#include "aot/manifest/read/profile.h"
 }
 
 // The layout of nccl-tests' output, with times made up for the test.

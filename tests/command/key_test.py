@@ -212,6 +212,6 @@ def test_the_golden_bundles(megaaot, regression, tmp_path, name):
         f"the revision has changed; if that is meant, record it with {digests(result)}"
     )
     assert digests(result) == golden["digests"], (
-        "one key now has other bytes: raise RECIPE_VERSION in aot/assemble.c, and UNIT_VERSION in "
+        "one key now has other bytes: raise RECIPE_VERSION in aot/recipe.c, and UNIT_VERSION in "
         "aot/compile/unit.c if the machine code changed"
     )

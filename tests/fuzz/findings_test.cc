@@ -2,7 +2,7 @@
 #include "tests/support/support.h"
 
 extern "C" {
-#include "aot/passes/profile.h"
+#include "aot/manifest/read/profile.h"
 #include "bundle/key.h"
 }
 

@@ -2,8 +2,11 @@
 #include <string.h>
 
 #include "aot/assemble.h"
-#include "aot/manifest/lower.h"
-#include "aot/manifest/values.h"
+#include "aot/manifest/model/describe.h"
+#include "aot/manifest/read/read.h"
+#include "aot/manifest/read/scope.h"
+#include "aot/manifest/unroll/combinations.h"
+#include "aot/manifest/unroll/kernels.h"
 #include "tests/fuzz/target.h"
 
 // Larger programs reach no other code, and take the time of a thousand small ones.
@@ -59,10 +62,10 @@ static Status place_kernels(const Input *input, const Manifest *manifest, Batch 
 
 static Status assemble(const Input *input, const Recipe *recipe, const Identity *identity) {
     Pool *pool = input->pool;
-    Assembly assembly = {.identity = identity};
-    Batch batch = {.cache = &(Cache){.events = &(Events){0}}};
+    Assembly assembly = {.recipe = recipe, .identity = identity};
+    Batch batch = {0};
     TRY(key_make(pool, identity, &assembly.key));
-    TRY(manifest_unroll(pool, recipe->manifest, identity->fields, &assembly.program));
+    TRY(assembly_unroll(pool, &assembly));
     size_t size = assembly.program.tensor_count, count;
     for (size_t g = 0; g < assembly.program.graph_count; g++)
         size += assembly.program.graphs[g].step_count;
@@ -70,7 +73,9 @@ static Status assemble(const Input *input, const Recipe *recipe, const Identity 
     TRY(place_kernels(input, recipe->manifest, &batch, &assembly));
     Bytes *parts;
     Bundle bundle;
-    TRY(assembly_finish(pool, recipe, &batch, &assembly, &parts, &count));
+    TRY(assembly_lower(pool, &batch, &assembly));
+    TRY(assembly_schedule(pool, &assembly));
+    TRY(bundle_parts(pool, &assembly.plan, &parts, &count));
     // What the front end lets through, the loader takes.
     if (identity->target.sm == 90)
         MUST(bundle_open(pool, assembly.key.digest, parts, count, &bundle) == STATUS_OK);
@@ -128,10 +133,11 @@ static Status parse(Pool *pool, const char *text, const char *derived_text,
     items[0] = (Item){.text = text, .quoted = true};
     items[1] = (Item){.text = derived_text, .quoted = true};
     *derived = (Derived){.name = "rows", .item = &items[1]};
-    const Manifest manifest = {.fields = (Field *)fields,
-                               .field_count = LENGTH(fields),
-                               .derived = &(DerivedValues){derived, .count = 1}};
-    return manifest_expression(pool, &manifest, &items[0], "it", expression);
+    Manifest manifest = {.fields = (Field *)fields,
+                         .field_count = LENGTH(fields),
+                         .derived = &(DerivedValues){derived, .count = 1}};
+    const Scope scope = scope_of(pool, &manifest);
+    return scope_expression(&scope, &items[0], "it", expression);
 }
 
 // An expression, then ';' and the one that `rows` stands for.

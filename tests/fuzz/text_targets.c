@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "aot/compile/scan.h"
-#include "aot/passes/profile.h"
+#include "aot/manifest/read/profile.h"
 #include "base/file.h"
 #include "base/unicode.h"
 #include "loader/lock.h"

@@ -9,9 +9,12 @@
 extern "C" {
 #include "aot/compile/fatbin.h"
 #include "aot/compile/sources.h"
-#include "aot/manifest/lower.h"
-#include "aot/manifest/sync.h"
-#include "aot/manifest/values.h"
+#include "aot/manifest/lower/lower.h"
+#include "aot/manifest/lower/sync.h"
+#include "aot/manifest/read/profile.h"
+#include "aot/manifest/read/read.h"
+#include "aot/manifest/unroll/combinations.h"
+#include "aot/manifest/unroll/unroll.h"
 #include "cache/entry/entry.h"
 #include "loader/lock.h"
 }

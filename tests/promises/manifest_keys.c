@@ -2,7 +2,7 @@
 // met. The linker puts this between the reader and its check of keys.
 #include <stdio.h>
 
-#include "aot/manifest/manifest.h"
+#include "aot/manifest/read/read.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 __typeof__(item_expect_members) __real_item_expect_members, __wrap_item_expect_members;

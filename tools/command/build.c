@@ -5,7 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "aot/manifest/values.h"
+#include "aot/manifest/read/read.h"
+#include "aot/manifest/read/values.h"
 #include "tools/command/cli/command.h"
 #include "tools/command/cli/output.h"
 #include "tools/command/cli/selection.h"

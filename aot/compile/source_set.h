@@ -1,0 +1,35 @@
+// The sources of one kernel, held in memory, and the reader that shares them between kernels.
+#ifndef AOT_COMPILE_SOURCE_SET_H
+#define AOT_COMPILE_SOURCE_SET_H
+
+#include "aot/compile/source_kind.h"
+#include "aot/compile/toolkit.h"
+#include "base/digest_map.h"
+
+// The first is the source file itself.
+typedef struct {
+    const char **names, **texts;
+    size_t count;
+    Digest digest;
+    const char **kernels; // the names of the __global__ functions in the user's files
+    size_t kernel_count;
+    // Any kind but CUDA has only a name, a digest and these.
+    SourceKind kind;
+    Bytes bytes;
+    const char *tool; // the program that compiles it, if it needs one
+} Sources;
+
+// Remembers the files that it has read. Start one with `{.pool = pool, .toolkit = toolkit}`.
+typedef struct {
+    Pool *pool;
+    const Toolkit *toolkit;
+    double time_limit; // for importing a Triton file, in seconds, or 0 for none
+    DigestMap by_path, by_request;
+    const struct SourceFile **files;
+    size_t file_count;
+    const Sources **sets;
+    size_t set_count;
+    const char *ptxas_identity;
+} SourceReader;
+
+#endif

@@ -1,0 +1,9 @@
+# Turns unrolled steps and compiled kernels into a plan's nodes. It holds the checks that need machine
+# code or a view of all the graphs. Edges and most addresses are left to aot/passes.
+cc_library(
+    name = "lower",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//aot/manifest:__pkg__"],
+    deps = ["//aot/manifest/unroll"],
+)

@@ -1,0 +1,45 @@
+// What each step of each graph does to the gradients, which are cut into pieces wherever a slice
+// starts or ends.
+#ifndef AOT_MANIFEST_LOWER_GRADIENT_USES_H
+#define AOT_MANIFEST_LOWER_GRADIENT_USES_H
+
+#include "aot/manifest/lower/lowering.h"
+#include "aot/passes/ranges.h"
+
+typedef enum {
+    GRADIENT_ZEROED,
+    GRADIENT_REPLACED,
+    GRADIENT_ADDED_TO, // `inout`, in the backward
+    GRADIENT_CHANGED,  // `inout` after the backward, as by clipping or a fused optimizer
+    GRADIENT_READ,
+} GradientAction;
+
+typedef struct {
+    const Step *step;
+    const Argument *argument;
+    GradientAction action;
+    Range pieces;
+    bool is_update; // the step writes a weight
+    bool is_synced; // it comes after the group's sync
+    bool may_zero;  // it is a change, by a kernel that could leave zeros
+    bool may_start; // it is marked as an addition, but the kernel doesn't read what was there
+} GradientUse;
+
+typedef struct {
+    GradientUse *uses, *end;
+    bool is_backward; // it makes some gradient
+    bool is_setup;    // it gives weights their first values, and so runs once
+} GradientGraph;
+
+// One for each of the program's graphs. The launches' arguments have their declarations.
+Status gradient_uses_list(const Lowering *lowering, GradientGraph **graphs, size_t *piece_count);
+
+static inline bool makes_gradient(const GradientUse *use) {
+    return use->action == GRADIENT_ADDED_TO ||
+           (use->action == GRADIENT_REPLACED && !use->is_synced && !use->is_update);
+}
+
+// The first argument by which a launch or a matmul writes a parameter, or NULL.
+const Argument *updated_weight(const Unrolled *program, const Step *step);
+
+#endif

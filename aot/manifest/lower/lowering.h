@@ -1,0 +1,46 @@
+// The state of lowering one program, which every file of this folder works on.
+#ifndef AOT_MANIFEST_LOWER_LOWERING_H
+#define AOT_MANIFEST_LOWER_LOWERING_H
+
+#include "aot/manifest/lower/contract.h"
+#include "aot/manifest/unroll/unrolled.h"
+#include "aot/passes/report.h"
+#include "bundle/cubin.h"
+
+typedef struct {
+    uint32_t module;
+    const char *symbol;
+    Prototype prototype;
+    uint32_t shared; // the dynamic shared memory that its compiler chose
+} CompiledKernel;
+
+typedef struct {
+    uint32_t tensor, module;
+    bool is_constant;
+} PlacedGlobal;
+
+typedef struct {
+    Pool *pool;
+    const Manifest *manifest;
+    const Unrolled *program;
+    Target target;
+    const CompiledKernel *kernels;
+    Cubin *cubins;
+    CubinKernel *details;
+    const Contract **contracts; // for each kernel; NULL unless it is built in
+    PlacedGlobal *globals;
+    size_t global_count;
+    Plan *plan;
+    // These are for the step that is being lowered.
+    Pool *step_pool; // freed after it
+    const Field *fields;
+    const PlacedBucket *bucket; // or NULL
+} Lowering;
+
+Address lowering_address(const Lowering *lowering, const Argument *argument);
+// The type that a tensor is passed as: its own, or that of its cast.
+Type lowering_type(const Lowering *lowering, const Argument *argument);
+// Fails unless the target is sm_90 or later. `what` is the feature that needs it.
+Status lowering_needs_hopper(const Lowering *lowering, Place place, const char *what);
+
+#endif

@@ -1,0 +1,359 @@
+#include "aot/manifest/lower/sync.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "aot/passes/layout.h"
+
+// How one graph uses a gradient, before its group's sync or, with no sync, at all.
+typedef struct {
+    const Argument *last;
+    size_t turn;  // of that use among all the graph's, from 1
+    bool is_made; // by something other than a zero step
+} Usage;
+
+typedef struct {
+    Usage *usages;      // for each tensor
+    const Step **syncs; // for each group, or NULL
+    size_t *made;       // how many of each group's gradients
+} Survey;
+
+static Status note_use(const Unrolled *program, const Step *step, const Argument *argument,
+                       size_t turn, Survey *survey) {
+    if (!is_tensor(argument) || !program->specs[argument->tensor]->group) return STATUS_OK;
+    const size_t group = program->specs[argument->tensor]->group - 1;
+    Usage *usage = &survey->usages[argument->tensor];
+    const bool makes = argument->use != USE_IN && step->kind != STEP_ZERO;
+    if (!survey->syncs[group]) {
+        survey->made[group] += makes && !usage->is_made;
+        *usage = (Usage){argument, turn, usage->is_made || makes};
+    } else if (makes && argument->use == USE_OUT && !usage->last) {
+        return MISTAKE(argument->place,
+                       "'%s' is first written after its sync, on line %u, so the ranks would never "
+                       "share it; move the sync to the end of the backward",
+                       program->tensors[argument->tensor].name, survey->syncs[group]->place.line);
+    }
+    return STATUS_OK;
+}
+
+// A scratch gradient that a graph doesn't write is taken for zero. All of them is a mistake.
+static Status check_something_to_sync(const Unrolled *program, const Step *sync,
+                                      const Survey *survey) {
+    const GradientSpec *group = &program->gradients[sync->group];
+    for (size_t i = 0; i < group->tensor_count && !survey->made[sync->group]; i++) {
+        const Tensor *tensor = &program->tensors[group->tensors[i].tensor];
+        if (tensor->role == ROLE_SCRATCH)
+            return MISTAKE(sync->place,
+                           "no step before this makes a gradient of '%s'; move the sync to the end "
+                           "of the backward or, if another graph makes them, make '%s' state",
+                           group->name, tensor->name);
+    }
+    return STATUS_OK;
+}
+
+// A step that updates a weight from a gradient that is yet to be shared would part the ranks.
+static Status check_not_update(const Unrolled *program, const Step *step, const Survey *survey) {
+    const Argument *gradient = NULL, *weight = NULL;
+    for (size_t a = 0; a < step->argument_count; a++) {
+        const Argument *argument = &step->arguments[a];
+        if (!is_tensor(argument)) continue;
+        const size_t group = program->specs[argument->tensor]->group;
+        if (group && argument->use != USE_OUT && survey->syncs[group - 1] &&
+            survey->syncs[group - 1] > step)
+            gradient = argument;
+        if (program->tensors[argument->tensor].role == ROLE_PARAMETER && argument->use != USE_IN)
+            weight = argument;
+    }
+    if (!gradient || !weight || !step_computes(step)) return STATUS_OK;
+    return MISTAKE(gradient->place,
+                   "this updates '%s' from '%s' before its sync, so the ranks would drift apart; "
+                   "move the sync above it",
+                   program->tensors[weight->tensor].name, program->tensors[gradient->tensor].name);
+}
+
+static Status survey_graph(Pool *pool, const Unrolled *program, const GraphSpec *graph,
+                           Survey *survey) {
+    NEW(pool, survey->usages, program->tensor_count);
+    NEW(pool, survey->syncs, program->gradient_count);
+    NEW(pool, survey->made, program->gradient_count);
+    size_t turn = 0;
+    for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++) {
+        if (step->kind == STEP_SYNC) {
+            TRY(check_something_to_sync(program, step, survey));
+            survey->syncs[step->group] = step;
+        }
+        for (size_t a = 0; a < step->argument_count; a++)
+            TRY(note_use(program, step, &step->arguments[a], ++turn, survey));
+    }
+    for (size_t i = 0; i < graph->step_count; i++)
+        TRY(check_not_update(program, &graph->steps[i], survey));
+    return STATUS_OK;
+}
+
+typedef struct {
+    size_t turn;
+    uint32_t tensor;
+} Arrival;
+
+static int by_turn(const void *left, const void *right) {
+    const Arrival *a = left, *b = right;
+    if (a->turn != b->turn) return a->turn < b->turn ? -1 : 1;
+    return (a->tensor > b->tensor) - (a->tensor < b->tensor);
+}
+
+// One layout serves every graph, so it follows the one that syncs the most. An unused gradient in
+// scratch is zero on every rank, and needs no bucket; the trainer could have filled any other.
+static Status list_arrivals(Pool *pool, const Unrolled *program, const Survey *surveys,
+                            size_t index, PlacedGradients *placed, Arrival *arrivals,
+                            size_t *count) {
+    const GradientSpec *group = &program->gradients[index];
+    const Survey *fullest = surveys, *end = surveys + program->graph_count;
+    for (const Survey *survey = surveys; survey < end; survey++)
+        if (!fullest->syncs[index] ||
+            (survey->syncs[index] && survey->made[index] > fullest->made[index]))
+            fullest = survey;
+    for (size_t i = 0; i < group->tensor_count; i++) {
+        const uint32_t tensor = (uint32_t)group->tensors[i].tensor;
+        bool is_made = false;
+        for (const Survey *survey = surveys; survey < end; survey++)
+            is_made |= survey->usages[tensor].is_made;
+        if (!is_made) APPEND(pool, placed->unused, placed->unused_count, tensor);
+        if (is_made || program->tensors[tensor].role != ROLE_SCRATCH)
+            arrivals[(*count)++] = (Arrival){fullest->usages[tensor].turn, tensor};
+    }
+    qsort(arrivals, *count, sizeof *arrivals, by_turn);
+    return STATUS_OK;
+}
+
+static Status place_group(Pool *pool, const GradientSpec *group, const Field *fields,
+                          const Arrival *arrivals, size_t count, Plan *plan,
+                          PlacedGradients *placed) {
+    int64_t cap = BUCKET_CAP_DEFAULT;
+    BucketMember *members;
+    Bucket *buckets;
+    if (group->bucket_bytes)
+        TRY(expression_integer(group->bucket_bytes, fields, "bucket_bytes", 1, PLAN_BYTES_MAX,
+                               &cap));
+    NEW(pool, members, count);
+    for (size_t i = 0; i < count; i++) {
+        const Tensor *tensor = &plan->tensors[arrivals[i].tensor];
+        members[i] = (BucketMember){.bytes = tensor_bytes(tensor), .type = tensor->type};
+    }
+    const BucketRules rules = {(uint64_t)cap, (BucketClosing)group->closing, TENSOR_ALIGNMENT};
+    TRY(buckets_pack(pool, rules, members, count, &buckets, &placed->bucket_count));
+    NEW(pool, placed->buckets, placed->bucket_count);
+    for (size_t b = 0; b < placed->bucket_count; b++) {
+        placed->buckets[b] = (PlacedBucket){.region = (uint32_t)plan->region_count,
+                                            .type = buckets[b].type,
+                                            .length = buckets[b].bytes / type_size(buckets[b].type),
+                                            .wire = WIRE_NONE};
+        TRY(layout_add_region(pool, plan, buckets[b].bytes));
+    }
+    for (size_t i = 0; i < count; i++) {
+        PlacedBucket *bucket = &placed->buckets[members[i].bucket];
+        plan->tensors[arrivals[i].tensor].region = bucket->region;
+        plan->tensors[arrivals[i].tensor].offset = members[i].offset;
+        APPEND(pool, bucket->tensors, bucket->tensor_count, arrivals[i].tensor);
+    }
+    return STATUS_OK;
+}
+
+static bool is_compressed(const GradientSpec *group, const PlacedBucket *bucket) {
+    return group->hook == HOOK_BF16 && bucket->type == TYPE_F32;
+}
+
+// A wire has its bucket's number, padded so that the names are in order.
+static Status add_wires(Pool *pool, const GradientSpec *group, const PlacedGradients *placed,
+                        Plan *plan) {
+    const int digits = snprintf(NULL, 0, "%zu", plan->region_count - 1);
+    for (size_t b = 0; b < placed->bucket_count; b++) {
+        PlacedBucket *bucket = &placed->buckets[b];
+        if (!group->has_wire && !is_compressed(group, bucket)) continue;
+        Tensor wire = {.role = ROLE_SCRATCH,
+                       .type = group->wire,
+                       .alignment = TENSOR_ALIGNMENT,
+                       .region = REGION_NONE};
+        NEED(wire.name = pool_format(pool, "~" WIRE_NAME "%0*u", digits, bucket->region));
+        APPEND(pool, wire.axes, wire.rank, (Axis){bucket->length, 1});
+        bucket->wire = (uint32_t)plan->tensor_count;
+        APPEND(pool, plan->tensors, plan->tensor_count, wire);
+    }
+    return STATUS_OK;
+}
+
+Status sync_place(Pool *pool, const Unrolled *program, const Field *fields, Plan *plan,
+                  PlacedGradients **groups) {
+    Survey *surveys;
+    NEW(pool, *groups, program->gradient_count);
+    NEW(pool, surveys, program->graph_count);
+    for (size_t g = 0; g < program->graph_count && program->gradient_count; g++)
+        TRY(survey_graph(pool, program, &program->graphs[g], &surveys[g]));
+    for (size_t i = 0; i < program->gradient_count; i++) {
+        const GradientSpec *group = &program->gradients[i];
+        PlacedGradients *placed = &(*groups)[i];
+        Arrival *arrivals;
+        size_t count = 0;
+        *placed = (PlacedGradients){.name = group->name, .hook = hook_names[group->hook]};
+        NEW(pool, arrivals, group->tensor_count);
+        TRY(list_arrivals(pool, program, surveys, i, placed, arrivals, &count));
+        TRY(place_group(pool, group, fields, arrivals, count, plan, placed));
+    }
+    for (size_t i = 0; i < program->gradient_count; i++)
+        TRY(add_wires(pool, &program->gradients[i], &(*groups)[i], plan));
+    return STATUS_OK;
+}
+
+// One group, on the way through a graph that syncs it.
+typedef struct {
+    size_t *pending; // for each bucket
+    size_t launched;
+    const Step *gate; // no bucket launches before this step, or NULL
+} Progress;
+
+typedef struct {
+    Pool *pool;
+    const Unrolled *program;
+    const PlacedGradients *groups;
+    Survey survey;
+    Progress *progress;
+    size_t **pending_of; // for each tensor, its bucket's count, or NULL
+    BoundStep *steps;
+    size_t count;
+} Expansion;
+
+static Status emit(Expansion *expansion, const Step *steps, size_t count,
+                   const PlacedBucket *bucket) {
+    if (expansion->count + count > PLAN_NODES_MAX)
+        return MISTAKE(steps->place,
+                       "with its buckets and their hooks, a graph can have at most %d steps; raise "
+                       "bucket_bytes, or split the graph",
+                       PLAN_NODES_MAX);
+    for (size_t i = 0; i < count; i++)
+        APPEND(expansion->pool, expansion->steps, expansion->count, (BoundStep){&steps[i], bucket});
+    return STATUS_OK;
+}
+
+static bool conflicts(const Step *step, const GraphSpec *hook) {
+    for (size_t i = 0; i < hook->step_count; i++) {
+        for (size_t h = 0; h < hook->steps[i].argument_count; h++) {
+            const Argument *ours = &hook->steps[i].arguments[h];
+            if (!is_tensor(ours) || ours->tensor >= TENSOR_WIRE) continue;
+            for (size_t a = 0; a < step->argument_count; a++) {
+                const Argument *theirs = &step->arguments[a];
+                if (is_tensor(theirs) && theirs->tensor == ours->tensor &&
+                    (may_write(ours) || may_write(theirs)))
+                    return true;
+            }
+        }
+    }
+    return false;
+}
+
+static bool any_conflicts(const GraphSpec *steps, const GraphSpec *hook) {
+    for (size_t i = 0; i < steps->step_count; i++)
+        if (conflicts(&steps->steps[i], hook)) return true;
+    return false;
+}
+
+// A hook must see its other tensors as it would at the sync, so it can't pass a step that shares
+// one.
+static const Step *find_gate(const Unrolled *program, const GraphSpec *graph, const Step *sync) {
+    const GraphSpec *hook = &program->gradients[sync->group].before;
+    for (const Step *step = sync; hook->step_count && step > graph->steps;) {
+        if (conflicts(--step, hook)) return step;
+        if (step->kind != STEP_SYNC) continue;
+        const GradientSpec *other = &program->gradients[step->group];
+        if (any_conflicts(&other->before, hook) || any_conflicts(&other->after, hook)) return step;
+    }
+    return NULL;
+}
+
+// Zeroes the scratch gradients that this graph leaves alone, of those in buckets or of the rest.
+static Status zero_unwritten(Expansion *expansion, size_t index, bool in_buckets) {
+    const GradientSpec *group = &expansion->program->gradients[index];
+    for (Argument *name = group->tensors; name < group->tensors + group->tensor_count; name++) {
+        if (expansion->survey.usages[name->tensor].last ||
+            expansion->program->tensors[name->tensor].role != ROLE_SCRATCH ||
+            (expansion->pending_of[name->tensor] != NULL) != in_buckets)
+            continue;
+        const Step zero = {STEP_ZERO, name->place, .arguments = name, .argument_count = 1};
+        const Step *kept = pool_copy(expansion->pool, &zero, sizeof zero);
+        NEED(kept);
+        TRY(emit(expansion, kept, 1, NULL));
+    }
+    return STATUS_OK;
+}
+
+static Status begin_group(Expansion *expansion, const GraphSpec *graph, size_t index) {
+    const PlacedGradients *placed = &expansion->groups[index];
+    Progress *progress = &expansion->progress[index];
+    progress->gate = find_gate(expansion->program, graph, expansion->survey.syncs[index]);
+    NEW(expansion->pool, progress->pending, placed->bucket_count);
+    for (size_t b = 0; b < placed->bucket_count; b++) {
+        for (size_t i = 0; i < placed->buckets[b].tensor_count; i++) {
+            const uint32_t tensor = placed->buckets[b].tensors[i];
+            expansion->pending_of[tensor] = &progress->pending[b];
+            progress->pending[b] += expansion->survey.usages[tensor].last != NULL;
+        }
+    }
+    return zero_unwritten(expansion, index, true);
+}
+
+// `done` is the step that has just been emitted, or NULL at the start.
+static Status launch_full_buckets(Expansion *expansion, const Step *done) {
+    for (size_t i = 0; i < expansion->program->gradient_count; i++) {
+        const GradientSpec *group = &expansion->program->gradients[i];
+        const PlacedGradients *placed = &expansion->groups[i];
+        Progress *progress = &expansion->progress[i];
+        if (progress->gate == done) progress->gate = NULL;
+        if (!progress->pending || progress->gate) continue;
+        const size_t ready =
+            buckets_launchable(progress->pending, placed->bucket_count, progress->launched);
+        while (progress->launched < ready) {
+            const PlacedBucket *bucket = &placed->buckets[progress->launched++];
+            TRY(emit(expansion, group->before.steps, group->before.step_count, bucket));
+            if (is_compressed(group, bucket))
+                TRY(emit(expansion, &expansion->program->compression.steps[0], 1, bucket));
+            TRY(emit(expansion, &group->reduce, 1, bucket));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status end_group(Expansion *expansion, size_t index) {
+    const GradientSpec *group = &expansion->program->gradients[index];
+    const PlacedGradients *placed = &expansion->groups[index];
+    TRY(zero_unwritten(expansion, index, false));
+    for (size_t b = 0; b < placed->bucket_count; b++) {
+        const PlacedBucket *bucket = &placed->buckets[b];
+        if (is_compressed(group, bucket))
+            TRY(emit(expansion, &expansion->program->compression.steps[1], 1, bucket));
+        TRY(emit(expansion, group->after.steps, group->after.step_count, bucket));
+    }
+    return STATUS_OK;
+}
+
+Status sync_expand(Pool *pool, const Unrolled *program, const PlacedGradients *groups,
+                   const GraphSpec *graph, BoundStep **steps, size_t *count) {
+    Expansion expansion = {.pool = pool, .program = program, .groups = groups};
+    TRY(survey_graph(pool, program, graph, &expansion.survey));
+    NEW(pool, expansion.progress, program->gradient_count);
+    NEW(pool, expansion.pending_of, program->tensor_count);
+    for (size_t i = 0; i < program->gradient_count; i++)
+        if (expansion.survey.syncs[i]) TRY(begin_group(&expansion, graph, i));
+    TRY(launch_full_buckets(&expansion, NULL));
+    for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++) {
+        TRY(step->kind == STEP_SYNC ? end_group(&expansion, step->group)
+                                    : emit(&expansion, step, 1, NULL));
+        for (size_t a = 0; a < step->argument_count; a++) {
+            const Argument *argument = &step->arguments[a];
+            if (is_tensor(argument) && expansion.pending_of[argument->tensor] &&
+                expansion.survey.usages[argument->tensor].last == argument)
+                --*expansion.pending_of[argument->tensor];
+        }
+        TRY(launch_full_buckets(&expansion, step));
+    }
+    *steps = expansion.steps;
+    *count = expansion.count;
+    return STATUS_OK;
+}

@@ -1,0 +1,166 @@
+#include "aot/manifest/lower/sync_checks.h"
+
+#include <string.h>
+
+#include "aot/manifest/lower/gradient_uses.h"
+
+// What all the graphs do with one gradient.
+typedef struct {
+    bool is_made, is_made_and_synced;
+    const Argument *made_unsynced; // by a graph that has no sync for it
+    const Argument *read_synced;
+    const Argument *changed_synced; // by a step that is neither a zero nor an update
+} Fate;
+
+// One graph, as far as it has been read.
+typedef struct {
+    const Unrolled *program;
+    Fate *fates;
+    bool *will_sync, *has_synced; // for each group, from 1
+    bool *is_used, *is_fresh;     // for each tensor; it is fresh if this graph started it anew
+} Walk;
+
+static Status check_use(Walk *walk, const Step *step, const Argument *argument, size_t group) {
+    const Unrolled *program = walk->program;
+    const GradientSpec *spec = &program->gradients[group - 1];
+    const char *name = program->tensors[argument->tensor].name;
+    const Argument *weight = updated_weight(program, step);
+    if (step->kind == STEP_COLLECTIVE && step->collective.kind == COLLECTIVE_ALL_REDUCE &&
+        argument->use == USE_INOUT && walk->will_sync[group] &&
+        strcmp(step->collective.communicator, spec->reduce.collective.communicator) == 0)
+        return MISTAKE(argument->place,
+                       "`sync: %s` already reduces '%s' over these ranks; remove this step",
+                       spec->name, name);
+    if (weight && argument->use != USE_OUT && walk->is_fresh[argument->tensor] &&
+        !walk->will_sync[group])
+        return MISTAKE(argument->place,
+                       "this updates '%s' from '%s', which this graph makes and never shares, so "
+                       "the ranks would drift apart; add `sync: %s` above it",
+                       program->tensors[weight->tensor].name, name, spec->name);
+    Fate *fate = &walk->fates[argument->tensor];
+    const bool makes = argument->use != USE_IN && step->kind != STEP_ZERO && !weight;
+    if (!walk->is_used[argument->tensor])
+        walk->is_fresh[argument->tensor] = argument->use == USE_OUT;
+    walk->is_used[argument->tensor] = true;
+    if (walk->has_synced[group]) {
+        if (argument->use != USE_OUT && !fate->read_synced) fate->read_synced = argument;
+        if (makes && !fate->changed_synced) fate->changed_synced = argument;
+    } else if (makes) {
+        fate->is_made = true;
+        fate->is_made_and_synced |= walk->will_sync[group];
+        if (!walk->will_sync[group]) fate->made_unsynced = argument;
+    }
+    return STATUS_OK;
+}
+
+static Status walk_graph(Pool *pool, Walk walk, const GraphSpec *graph) {
+    const Unrolled *program = walk.program;
+    const Step *end = graph->steps + graph->step_count;
+    NEW(pool, walk.will_sync, program->gradient_count + 1);
+    NEW(pool, walk.has_synced, program->gradient_count + 1);
+    NEW(pool, walk.is_used, program->tensor_count);
+    NEW(pool, walk.is_fresh, program->tensor_count);
+    for (const Step *step = graph->steps; step < end; step++)
+        if (step->kind == STEP_SYNC) walk.will_sync[step->group + 1] = true;
+    for (const Step *step = graph->steps; step < end; step++) {
+        if (step->kind == STEP_SYNC) walk.has_synced[step->group + 1] = true;
+        for (size_t a = 0; a < step->argument_count; a++) {
+            const Argument *argument = &step->arguments[a];
+            const size_t group = is_tensor(argument) ? program->specs[argument->tensor]->group : 0;
+            if (group) TRY(step_explain(step, check_use(&walk, step, argument, group)));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status check_fate(const Tensor *tensor, Fate fate) {
+    if (fate.changed_synced && !fate.is_made)
+        return MISTAKE(fate.changed_synced->place,
+                       "nothing makes '%s' before its sync, so the ranks would never share what "
+                       "this writes; move the sync to the end of the backward or, if '%s' is "
+                       "unused, take it out of its group",
+                       tensor->name, tensor->name);
+    if (tensor->role == ROLE_SCRATCH && fate.made_unsynced && fate.read_synced &&
+        !fate.is_made_and_synced)
+        return MISTAKE(fate.made_unsynced->place,
+                       "another graph syncs and reads '%s', and scratch doesn't last between "
+                       "launches; make it state",
+                       tensor->name);
+    return STATUS_OK;
+}
+
+static const Argument *find_use(const GraphSpec *hook, size_t tensor) {
+    for (const Step *step = hook->steps; step < hook->steps + hook->step_count; step++)
+        for (size_t a = 0; a < step->argument_count; a++)
+            if (is_tensor(&step->arguments[a]) && step->arguments[a].tensor == tensor)
+                return &step->arguments[a];
+    return NULL;
+}
+
+// Every bucket's `before` has run by the time of the first `after`.
+static Status check_handover(const Unrolled *program, const Step *before, const GraphSpec *after) {
+    for (size_t a = 0; a < before->argument_count; a++) {
+        const Argument *written = &before->arguments[a];
+        const Argument *read = written->use == USE_OUT && written->tensor < TENSOR_WIRE
+                                   ? find_use(after, written->tensor)
+                                   : NULL;
+        if (read && read->use != USE_OUT)
+            return MISTAKE(read->place,
+                           "there are several buckets, and each would find the last one's '%s' "
+                           "here; keep that value in the wire, or raise bucket_bytes to make one",
+                           program->tensors[written->tensor].name);
+    }
+    return STATUS_OK;
+}
+
+static bool may_set_variable(const Lowering *lowering, const Step *step, uint32_t module) {
+    const Kernel *kernels = lowering->plan->kernels;
+    for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
+         one++) {
+        const GlobalSpec *global = is_tensor(one) && one->use != USE_IN
+                                       ? lowering->program->specs[one->tensor]->global
+                                       : NULL;
+        if (global && kernels[global->kernel].module == module) return true;
+    }
+    return step->kind == STEP_LAUNCH && kernels[step->kernel].module == module &&
+           lowering->cubins[module].has_variables;
+}
+
+// A `before` hook moves up to where its bucket fills, past whatever shares no tensor with it.
+static Status check_variables(const Lowering *lowering, const Step *before) {
+    const Unrolled *program = lowering->program;
+    const uint32_t module = lowering->plan->kernels[before->kernel].module;
+    for (size_t g = 0; g < program->graph_count; g++) {
+        const GraphSpec *graph = &program->graphs[g];
+        const Step *setter = NULL;
+        for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++) {
+            if (may_set_variable(lowering, step, module)) setter = step;
+            if (setter && step->kind == STEP_SYNC)
+                return MISTAKE(
+                    before->place,
+                    "this hook could run before the step on line %u has set a variable "
+                    "of its module; give the hook a file of its own, and pass it a tensor",
+                    setter->place.line);
+        }
+    }
+    return STATUS_OK;
+}
+
+Status sync_check(const Lowering *lowering, const PlacedGradients *groups) {
+    const Unrolled *program = lowering->program;
+    Walk walk = {.program = program};
+    NEW(lowering->pool, walk.fates, program->tensor_count);
+    for (size_t g = 0; g < program->graph_count && program->gradient_count; g++)
+        TRY(walk_graph(lowering->pool, walk, &program->graphs[g]));
+    for (size_t i = 0; i < program->tensor_count; i++)
+        TRY(check_fate(&program->tensors[i], walk.fates[i]));
+    for (size_t i = 0; i < program->gradient_count; i++) {
+        const GradientSpec *group = &program->gradients[i];
+        for (size_t s = 0; s < group->before.step_count; s++) {
+            TRY(check_variables(lowering, &group->before.steps[s]));
+            if (groups[i].bucket_count > 1)
+                TRY(check_handover(program, &group->before.steps[s], &group->after));
+        }
+    }
+    return STATUS_OK;
+}

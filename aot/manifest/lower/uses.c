@@ -1,0 +1,140 @@
+#include "aot/manifest/lower/uses.h"
+
+// Whole uses of a tensor that is also used in many slices multiply.
+enum { PIECE_USES_MAX = 1 << 25 };
+
+typedef struct UseSource {
+    const Step *step;
+    const Argument *argument; // NULL if the step doesn't name it
+    Access access;
+} UseSource;
+
+static bool is_declared_write(const UseSource *source) {
+    return source->argument ? source->argument->use != USE_IN : source->access.writes;
+}
+
+static Status add(Pool *pool, UseSource source, uint64_t first, uint64_t end, Uses *uses) {
+    size_t count = uses->count;
+    APPEND(pool, uses->sources, count, source);
+    APPEND(pool, uses->ranges, uses->count, (Range){source.access.resource, first, end});
+    return STATUS_OK;
+}
+
+static Status add_view(const Lowering *lowering, UseSource source, View view, Uses *uses) {
+    Tensor *tensor = &lowering->plan->tensors[source.access.resource];
+    // The flag limits what a trainer can bind, so a write that is only possible doesn't set it.
+    if (is_declared_write(&source)) tensor->flags |= TENSOR_WRITTEN;
+    source.access.bytes = view_count(view) * type_size(tensor->type);
+    const uint64_t spare = source.argument && source.argument->tensor < TENSOR_WIRE
+                               ? source.argument->spare_bytes / type_size(tensor->type)
+                               : 0;
+    return add(lowering->pool, source, view.offset, view_end(view) - spare, uses);
+}
+
+static Status add_whole(const Lowering *lowering, UseSource source, uint32_t tensor, Uses *uses) {
+    source.access.resource = tensor;
+    return add_view(lowering, source, view_of(&lowering->plan->tensors[tensor]), uses);
+}
+
+static Status add_argument(const Lowering *lowering, UseSource source, Uses *uses) {
+    const Argument *argument = source.argument;
+    const Address address = lowering_address(lowering, argument);
+    source.access.resource = address.index;
+    source.access.writes = may_write(argument);
+    for (size_t i = 0; i < lowering->global_count; i++)
+        if (lowering->globals[i].tensor == argument->tensor && lowering->globals[i].is_constant &&
+            argument->use != USE_IN && source.step->kind != STEP_COPY)
+            return MISTAKE(argument->place, "'%s' is __constant__, so only a copy can write it",
+                           argument->reference->name);
+    if (argument->tensor < TENSOR_WIRE) return add_view(lowering, source, argument->view, uses);
+    if (address.kind == ADDRESS_TENSOR) return add_whole(lowering, source, address.index, uses);
+    for (size_t i = 0; i < lowering->bucket->tensor_count; i++)
+        TRY(add_whole(lowering, source, lowering->bucket->tensors[i], uses));
+    return STATUS_OK;
+}
+
+// Nothing says which of a module's variables a kernel uses. So it is taken to use those that have
+// names, and if there are __device__ ones, the module's kernels keep their order.
+static Status add_module(const Lowering *lowering, UseSource source, Uses *uses) {
+    const uint32_t module = lowering->plan->kernels[source.step->kernel].module;
+    for (size_t i = 0; i < lowering->global_count; i++) {
+        const PlacedGlobal global = lowering->globals[i];
+        source.access.writes = !global.is_constant;
+        if (global.module == module) TRY(add_whole(lowering, source, global.tensor, uses));
+    }
+    source.access.resource = (uint32_t)lowering->plan->tensor_count + module;
+    source.access.writes = true;
+    return lowering->cubins[module].has_variables ? add(lowering->pool, source, 0, 1, uses)
+                                                  : STATUS_OK;
+}
+
+Status uses_add(const Lowering *lowering, const Step *step, uint32_t node, Uses *uses) {
+    const Plan *plan = lowering->plan;
+    UseSource source = {step, .access = {node, .writes = true}};
+    for (size_t i = 0; i < step->argument_count; i++)
+        if (is_tensor(&step->arguments[i]))
+            TRY(add_argument(lowering, (UseSource){step, &step->arguments[i], source.access},
+                             uses));
+    if (step->kind == STEP_LAUNCH) return add_module(lowering, source, uses);
+    if (step->kind != STEP_COLLECTIVE || !lowering->bucket) return STATUS_OK;
+    // A group's buckets keep their order, whatever else the schedule may reorder.
+    source.access.resource = (uint32_t)(plan->tensor_count + plan->module_count + step->group);
+    return add(lowering->pool, source, 0, 1, uses);
+}
+
+static Status check_written(const Plan *plan, const UseSource *source, Range pieces,
+                            const bool *is_written) {
+    const Argument *argument = source->argument;
+    if (!argument || argument->use == USE_OUT) return STATUS_OK;
+    const Tensor *tensor = &plan->tensors[pieces.resource];
+    uint64_t written = 0;
+    for (uint64_t p = pieces.first; p < pieces.end; p++) written += is_written[p];
+    // The gaps of a slice needn't have been.
+    const bool has_gaps = argument->tensor < TENSOR_WIRE && !view_is_dense(argument->view);
+    if (tensor->role != ROLE_SCRATCH || written == pieces.end - pieces.first ||
+        (written && has_gaps))
+        return STATUS_OK;
+    return step_explain(
+        source->step,
+        MISTAKE(argument->place,
+                "%s'%s' is read before this graph writes it, and scratch doesn't last "
+                "between launches; add a zero step, or make it state",
+                written ? "part of " : "", tensor->name));
+}
+
+static Status check_piece_count(const Uses *uses) {
+    for (size_t i = 0, count = 0; i < uses->count; i++) {
+        count += uses->ranges[i].end - uses->ranges[i].first;
+        if (count > PIECE_USES_MAX)
+            return MISTAKE(uses->sources[i].step->place,
+                           "this graph uses a tensor in too many slices, and too often whole: it "
+                           "can use pieces at most %d times; split the tensor",
+                           PIECE_USES_MAX);
+    }
+    return STATUS_OK;
+}
+
+Status uses_finish(const Lowering *lowering, const Uses *uses, Accesses *whole, Accesses *pieces) {
+    Pool *pool = lowering->pool;
+    const Plan *plan = lowering->plan;
+    bool *is_written;
+    whole->resource_count =
+        plan->tensor_count + plan->module_count + lowering->program->gradient_count;
+    TRY(ranges_cut(pool, uses->ranges, uses->count, &pieces->resource_count));
+    TRY(check_piece_count(uses));
+    NEW(pool, is_written, pieces->resource_count);
+    for (size_t i = 0, noted = 0; i < uses->count; i++) {
+        const UseSource *source = &uses->sources[i];
+        const Range range = uses->ranges[i];
+        // A step's own writes don't count for its reads.
+        for (; uses->sources[noted].access.node < source->access.node; noted++)
+            for (uint64_t p = uses->ranges[noted].first; p < uses->ranges[noted].end; p++)
+                is_written[p] |= is_declared_write(&uses->sources[noted]);
+        TRY(check_written(plan, source, range, is_written));
+        APPEND(pool, whole->items, whole->count, source->access);
+        for (uint64_t p = range.first; p < range.end; p++)
+            APPEND(pool, pieces->items, pieces->count,
+                   (Access){source->access.node, (uint32_t)p, .writes = source->access.writes});
+    }
+    return STATUS_OK;
+}

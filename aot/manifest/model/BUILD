@@ -1,0 +1,13 @@
+# The types that hold a manifest in memory, and its canonical text. Whatever changes a bundle must be
+# in that text (describe.c), or two different programs would share a key.
+cc_library(
+    name = "model",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//aot/manifest:__subpackages__"],
+    deps = [
+        "//aot/manifest/syntax",
+        "//aot/passes",
+        "//aot/prototype",
+    ],
+)

@@ -1,0 +1,44 @@
+// A view is the part of a tensor that subscripts choose. This works one out, and describes its
+// layout.
+#ifndef AOT_MANIFEST_MODEL_VIEW_H
+#define AOT_MANIFEST_MODEL_VIEW_H
+
+#include "aot/manifest/syntax/evaluate.h"
+#include "bundle/plan.h"
+
+// `first` alone drops its axis. In a range, NULL stands for that end of the axis.
+typedef struct {
+    Place place;
+    bool is_range;
+    const Expression *first, *end;
+} Subscript;
+
+// All in elements. No axis is empty.
+typedef struct {
+    uint64_t offset;
+    Axis *axes;
+    size_t rank;
+} View;
+
+// `name` is the tensor's, for messages.
+Status view_slice(Pool *pool, const char *name, const Subscript *subscripts, size_t count,
+                  const Field *fields, View *view);
+
+static inline View view_of(const Tensor *tensor) { return (View){0, tensor->axes, tensor->rank}; }
+// The tensor, with the view's shape.
+Tensor view_as_tensor(View view, const Tensor *tensor);
+uint64_t view_count(View view);
+// One past its last element.
+uint64_t view_end(View view);
+bool view_is_dense(View view);
+// Judged by their first and last elements, so two ranges of columns do.
+bool views_overlap(View a, View b);
+
+typedef struct {
+    uint64_t width, height, pitch;
+} Rows;
+
+// Whether it is evenly spaced runs of elements. A dense one is one run.
+bool view_as_rows(View view, Rows *rows);
+
+#endif

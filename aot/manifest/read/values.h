@@ -1,0 +1,13 @@
+// Reads a manifest's `dims`, `config` and `arch`, from its file or from the command line.
+#ifndef AOT_MANIFEST_READ_VALUES_H
+#define AOT_MANIFEST_READ_VALUES_H
+
+#include "aot/manifest/model/manifest.h"
+
+Status values_read(Pool *pool, const Item *root, Manifest *manifest);
+
+// Both replace what the file gave with a list that is separated by commas.
+Status manifest_set(Pool *pool, Manifest *manifest, const char *name, const char *list);
+Status manifest_set_targets(Pool *pool, Manifest *manifest, const char *list);
+
+#endif

@@ -1,0 +1,269 @@
+#include "aot/manifest/syntax/expression.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "aot/manifest/syntax/expression_tree.h"
+#include "base/suggest.h"
+
+// This also bounds the depth of every recursion here.
+enum { TERMS_MAX = 256 };
+
+static const char *const function_names[] = {"ceil_div", "min", "max", NULL};
+// From EQUAL on.
+static const char *const logic_names[] = {"==", "!=", "<=", ">=", "<", ">", "and", "or"};
+
+static Status make(Cursor *cursor, Expression made, const Expression **out) {
+    made.start = made.left && made.operation > MAX ? made.left->start : made.place;
+    NEED(*out = pool_copy(cursor->pool, &made, sizeof made));
+    return STATUS_OK;
+}
+
+static Status parse_sum(Cursor *cursor, const Expression **out);
+static Status parse_any(Cursor *cursor, const Expression **out);
+
+static Status count_terms(Cursor *cursor, int terms) {
+    cursor->terms += terms;
+    if (cursor->terms <= TERMS_MAX) return STATUS_OK;
+    return MISTAKE(cursor_place(cursor), "an expression can have at most %d terms", TERMS_MAX);
+}
+
+static int by_name(const void *name, const void *derived) {
+    return strcmp(name, ((const Derived *)derived)->name);
+}
+
+Derived *derived_find(const DerivedValues *values, const char *name) {
+    if (!values || values->count == 0) return NULL;
+    return bsearch(name, values->items, values->count, sizeof(Derived), by_name);
+}
+
+// The revision's text spells a derived value out at each use.
+static Status count_bytes(Cursor *cursor, size_t bytes) {
+    cursor->derived->expanded += bytes;
+    if (cursor->derived->expanded <= DOCUMENT_TEXT_MAX) return STATUS_OK;
+    return MISTAKE(cursor_place(cursor),
+                   "the uses of derived values can stand for at most %d MiB of text",
+                   DOCUMENT_TEXT_MAX >> 20);
+}
+
+Status derived_read(Cursor *cursor, Derived *derived) {
+    if (derived->value) {
+        TRY(count_bytes(cursor, derived->bytes));
+        return count_terms(cursor, derived->terms);
+    }
+    if (derived->is_open)
+        return MISTAKE(derived->item->place, "'%s' is derived from itself", derived->name);
+    Cursor inner = *cursor;
+    const Expression *value = NULL;
+    TRY(item_expect(derived->item, ITEM_SCALAR, "a derived value"));
+    inner.scalar = derived->item;
+    inner.at = derived->item->text;
+    derived->is_open = true;
+    const size_t before = cursor->derived->expanded;
+    TRY(count_bytes(cursor, strlen(inner.at)));
+    TRY(parse_any(&inner, &value));
+    TRY(cursor_expect_end(&inner));
+    derived->value = value;
+    derived->bytes = cursor->derived->expanded - before;
+    derived->terms = inner.terms - cursor->terms;
+    cursor->terms = inner.terms;
+    return STATUS_OK;
+}
+
+static Status parse_string(Cursor *cursor, Place place, const Expression **out) {
+    const char *start = cursor->at + 1, *end = strchr(start, *cursor->at);
+    if (!end) return MISTAKE(place, "this string has no closing quote");
+    const char *text = pool_copy(cursor->pool, start, (size_t)(end - start));
+    NEED(text);
+    cursor->at = end + 1;
+    return make(cursor,
+                (Expression){.operation = LITERAL, .place = place, .literal = value_string(text)},
+                out);
+}
+
+static Status parse_number(Cursor *cursor, Place place, const Expression **out) {
+    const char *start = cursor->at, *end = start;
+    const bool hex = start[0] == '0' && (start[1] | 0x20) == 'x';
+    while (name_length(end) || *end == '.' ||
+           (!hex && (*end == '-' || *end == '+') && (end[-1] | 0x20) == 'e'))
+        end++;
+    const char *text = pool_copy(cursor->pool, start, (size_t)(end - start));
+    NEED(text);
+    if (!value_looks_numeric(text))
+        return MISTAKE(
+            place, "'%s' is not a number; write one like 12, 0.5 or 1e-4, with no suffix", text);
+    Value value;
+    TRY(at_place(place, value_parse(text, &value)));
+    cursor->at = end;
+    return make(cursor, (Expression){.operation = LITERAL, .place = place, .literal = value}, out);
+}
+
+static Status parse_call(Cursor *cursor, Place place, const char *name, const Expression **out) {
+    int index = 0;
+    while (function_names[index] && strcmp(function_names[index], name) != 0) index++;
+    if (!function_names[index]) {
+        const Status status = MISTAKE(place, "there is no function '%s'", name);
+        suggest_from(name, function_names);
+        return status;
+    }
+    TRY(parse_sum(cursor, out));
+    TRY(cursor_expect(cursor, ','));
+    do {
+        Expression call = {.operation = CEIL_DIV + index, .place = place, .left = *out};
+        TRY(parse_sum(cursor, &call.right));
+        TRY(make(cursor, call, out));
+    } while (CEIL_DIV + index != CEIL_DIV && cursor_accept(cursor, ','));
+    return cursor_expect(cursor, ')');
+}
+
+static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
+    const char *name = "";
+    TRY(cursor_name(cursor, "a number or a name", &name));
+    if (cursor_accept(cursor, '(')) return parse_call(cursor, place, name, out);
+    // One of Triton's types, such as tl.bfloat16, is a string that needs no quotes.
+    if (strcmp(name, "tl") == 0 && cursor_accept(cursor, '.')) {
+        TRY(cursor_name(cursor, "one of Triton's types", &name));
+        NEED(name = pool_format(cursor->pool, "tl.%s", name));
+        return make(
+            cursor,
+            (Expression){.operation = LITERAL, .place = place, .literal = value_string(name)}, out);
+    }
+    const Field *field = field_find(cursor->fields, cursor->field_count, name);
+    if (field)
+        return make(cursor,
+                    (Expression){.operation = NAME,
+                                 .place = place,
+                                 .name = name,
+                                 .field = (size_t)(field - cursor->fields)},
+                    out);
+    Derived *derived = derived_find(cursor->derived, name);
+    if (derived) {
+        TRY(derived_read(cursor, derived));
+        *out = derived->value;
+        return STATUS_OK;
+    }
+    Value value;
+    TRY(value_parse(name, &value));
+    if (value.type == VALUE_BOOL)
+        return make(cursor, (Expression){.operation = LITERAL, .place = place, .literal = value},
+                    out);
+    Suggestion suggestion = {.wanted = name};
+    for (size_t i = 0; i < cursor->field_count; i++)
+        suggestion_offer(&suggestion, cursor->fields[i].name);
+    for (size_t i = 0; cursor->derived && i < cursor->derived->count; i++)
+        suggestion_offer(&suggestion, cursor->derived->items[i].name);
+    const Status status = MISTAKE(place, "there is no dim or config value '%s'", name);
+    suggestion_explain(&suggestion);
+    return status;
+}
+
+static Status parse_unary(Cursor *cursor, const Expression **out) {
+    const Place place = cursor_place(cursor);
+    TRY(count_terms(cursor, 1));
+    if (*cursor->at == '\'' || *cursor->at == '"') return parse_string(cursor, place, out);
+    if (cursor_accept(cursor, '+')) return parse_unary(cursor, out);
+    if (cursor_accept(cursor, '-')) {
+        TRY(parse_unary(cursor, out));
+        return make(cursor, (Expression){.operation = NEGATE, .place = place, .left = *out}, out);
+    }
+    if (cursor_accept(cursor, '(')) {
+        TRY(parse_any(cursor, out));
+        return cursor_expect(cursor, ')');
+    }
+    return is_digit(*cursor->at) || *cursor->at == '.' ? parse_number(cursor, place, out)
+                                                       : parse_name(cursor, place, out);
+}
+
+static Status parse_chain(Cursor *cursor, const char *operators,
+                          Status (*operand)(Cursor *, const Expression **),
+                          const Expression **out) {
+    TRY(operand(cursor, out));
+    for (;;) {
+        Expression binary = {.place = cursor_place(cursor), .left = *out};
+        if (!*cursor->at || !strchr(operators, *cursor->at)) return STATUS_OK;
+        binary.operation = (unsigned char)*cursor->at++;
+        TRY(operand(cursor, &binary.right));
+        TRY(make(cursor, binary, out));
+    }
+}
+
+static Status parse_product(Cursor *cursor, const Expression **out) {
+    return parse_chain(cursor, "*/%", parse_unary, out);
+}
+
+static Status parse_sum(Cursor *cursor, const Expression **out) {
+    return parse_chain(cursor, "+-", parse_product, out);
+}
+
+static Status parse_negation(Cursor *cursor, const Expression **out) {
+    const Place place = cursor_place(cursor);
+    if (!field_find(cursor->fields, cursor->field_count, "not") &&
+        cursor_accept_word(cursor, "not")) {
+        TRY(count_terms(cursor, 1));
+        TRY(parse_negation(cursor, out));
+        return make(cursor, (Expression){.operation = NOT, .place = place, .left = *out}, out);
+    }
+    TRY(parse_sum(cursor, out));
+    Expression comparison = {.operation = EQUAL, .place = cursor_place(cursor), .left = *out};
+    for (; comparison.operation <= MORE; comparison.operation++) {
+        if (!cursor_accept_word(cursor, logic_names[comparison.operation - EQUAL])) continue;
+        TRY(parse_sum(cursor, &comparison.right));
+        return make(cursor, comparison, out);
+    }
+    if (*cursor->at && strchr("=&|", *cursor->at))
+        return cursor_unexpected(cursor, "==, `and` or `or`");
+    return STATUS_OK;
+}
+
+static Status parse_logic(Cursor *cursor, int operation,
+                          Status (*operand)(Cursor *, const Expression **),
+                          const Expression **out) {
+    TRY(operand(cursor, out));
+    for (;;) {
+        Expression binary = {.operation = operation, .place = cursor_place(cursor), .left = *out};
+        if (!cursor_accept_word(cursor, logic_names[operation - EQUAL])) return STATUS_OK;
+        TRY(operand(cursor, &binary.right));
+        TRY(make(cursor, binary, out));
+    }
+}
+
+static Status parse_all(Cursor *cursor, const Expression **out) {
+    return parse_logic(cursor, AND, parse_negation, out);
+}
+
+static Status parse_any(Cursor *cursor, const Expression **out) {
+    return parse_logic(cursor, OR, parse_all, out);
+}
+
+Status condition_parse(Cursor *cursor, const Expression **expression) {
+    cursor->terms = 0;
+    return parse_any(cursor, expression);
+}
+
+Status expression_parse(Cursor *cursor, const Expression **expression) {
+    cursor->terms = 0;
+    return parse_sum(cursor, expression);
+}
+
+Place expression_place(const Expression *expression) { return expression->start; }
+
+void expression_write(Text *text, const Expression *expression) {
+    const int operation = expression->operation;
+    if (operation == LITERAL) value_write(text, expression->literal);
+    if (operation == NAME) text_add(text, expression->name);
+    if (!expression->left) return;
+    if (operation == NEGATE) text_add(text, "-");
+    if (operation == NOT) text_add(text, "not");
+    if (operation >= CEIL_DIV && operation <= MAX)
+        text_add(text, function_names[operation - CEIL_DIV]);
+    text_add(text, "(");
+    expression_write(text, expression->left);
+    if (expression->right) {
+        if (operation >= EQUAL)
+            text_format(text, " %s ", logic_names[operation - EQUAL]);
+        else
+            text_format(text, "%c", operation <= MAX ? ',' : operation);
+        expression_write(text, expression->right);
+    }
+    text_add(text, ")");
+}

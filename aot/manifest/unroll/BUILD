@@ -1,0 +1,12 @@
+# Turns the model and one combination of its values into flat lists of tensors and steps. It needs no
+# machine code, and never changes the model, which all the combinations share.
+cc_library(
+    name = "unroll",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//aot/manifest:__pkg__",
+        "//aot/manifest/lower:__pkg__",
+    ],
+    deps = ["//aot/manifest/model"],
+)

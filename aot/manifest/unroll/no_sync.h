@@ -1,0 +1,10 @@
+// Makes the graphs that `no_sync` asks for, and checks that no graph syncs a group twice.
+#ifndef AOT_MANIFEST_UNROLL_NO_SYNC_H
+#define AOT_MANIFEST_UNROLL_NO_SYNC_H
+
+#include "aot/manifest/unroll/unrolled.h"
+
+// The new graphs come last, and share their steps with the graphs that they are the start of.
+Status no_sync_add_graphs(Pool *pool, Unrolled *program);
+
+#endif

@@ -1,0 +1,22 @@
+// The stages of a build, in order: unroll, compile, lower, schedule, encode and deliver. build.c
+// chooses the bundles that go through them, and what becomes of each.
+#ifndef AOT_PIPELINE_H
+#define AOT_PIPELINE_H
+
+#include "aot/assemble.h"
+
+// A group of bundles that are compiled as one batch, so that a unit which they share is compiled
+// once.
+typedef struct {
+    Batch *batch;
+    Assembly *assemblies;
+    size_t count;
+    // Takes the encoded parts of the bundle at `index`. They and `pool` last until it returns.
+    Status (*deliver)(void *context, size_t index, Pool *pool, Bytes *parts, size_t part_count);
+    void *context;
+} Pipeline;
+
+// Stops at the first failure. Bundles that were delivered before it stay delivered.
+Status pipeline_run(const Pipeline *pipeline);
+
+#endif

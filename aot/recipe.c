@@ -1,0 +1,32 @@
+#include "aot/recipe.h"
+
+#include "aot/compile/sources.h"
+#include "aot/manifest/model/describe.h"
+
+// Raise this when a manifest's bundle can change though nothing else in its revision does.
+// The golden bundle's test fails until it is.
+enum { RECIPE_VERSION = 4 };
+
+Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, double time_limit,
+                   Recipe *recipe) {
+    *recipe = (Recipe){.manifest = manifest, .toolkit = toolkit};
+    SourceReader reader = {.pool = pool, .toolkit = toolkit, .time_limit = time_limit};
+    Text text = {.pool = pool};
+    text_format(&text, "recipe %d\ncompiler %s\n", RECIPE_VERSION, toolkit->identity);
+    NEW(pool, recipe->sources, manifest->kernel_count);
+    for (size_t i = 0; i < manifest->kernel_count; i++) {
+        const KernelSpec *kernel = &manifest->kernels[i];
+        if (kernel->text)
+            TRY(sources_from_text(&reader, kernel->source, kernel->text, &recipe->sources[i]));
+        else
+            TRY(at_place(kernel->source_place,
+                         sources_read(&reader, kernel->source, kernel->include,
+                                      kernel->include_count, &recipe->sources[i])));
+        text_format(&text, "sources %s %s\n", kernel->name,
+                    digest_hex(recipe->sources[i]->digest).text);
+    }
+    manifest_describe(&text, manifest);
+    TRY(text_to_string(&text, &recipe->text));
+    recipe->revision = digest_of(bytes_of_string(recipe->text));
+    return STATUS_OK;
+}
