@@ -1,4 +1,4 @@
-// A collective, and how a plan stores one as a call. docs/format.md lists the arguments.
+// A collective, and how a plan stores one as a call. docs/reference/format.md lists the arguments.
 #ifndef BUNDLE_COLLECTIVE_H
 #define BUNDLE_COLLECTIVE_H
 

@@ -1,4 +1,4 @@
-// A plan for people and their scripts.
+// Describes a plan as JSON, and its nodes in words.
 #ifndef BUNDLE_DESCRIBE_H
 #define BUNDLE_DESCRIBE_H
 

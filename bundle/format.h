@@ -1,4 +1,4 @@
-// A plan as bytes. docs/format.md is the specification.
+// Encodes and decodes a plan. docs/reference/format.md is the specification.
 #ifndef BUNDLE_FORMAT_H
 #define BUNDLE_FORMAT_H
 

@@ -106,7 +106,7 @@ Status key_parse(Pool *pool, const char *text, Identity *identity) {
     NEED(rest);
     Status status = STATUS_OK;
     while (!status && rest && *rest) status = parse_line(pool, strsep(&rest, "\n"), identity);
-    // Whatever the lines let through, only canonical text survives being written again.
+    // Write the key again and compare, which refuses any text that isn't canonical.
     Key again = {.text = NULL};
     if (!status && identity->name && identity->target.sm) status = key_make(pool, identity, &again);
     if (status == STATUS_ENVIRONMENT) return status;

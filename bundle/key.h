@@ -1,4 +1,4 @@
-// A key is the digest of a canonical, readable text. docs/format.md specifies the text.
+// A key is the digest of a canonical, readable text. docs/reference/format.md specifies the text.
 #ifndef BUNDLE_KEY_H
 #define BUNDLE_KEY_H
 

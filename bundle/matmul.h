@@ -1,4 +1,5 @@
-// A matrix product, and how a plan stores one as a call. docs/format.md lists the arguments.
+// A matrix product, and how a plan stores one as a call. docs/reference/format.md lists the
+// arguments.
 //
 //     result[m, n] = activation(scale * a[m, k] b[k, n] + addend[m, n] + bias[n])
 #ifndef BUNDLE_MATMUL_H

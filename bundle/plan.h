@@ -1,5 +1,6 @@
 // A plan: all that is needed to make a program's graphs, with no live handle in it. Both front ends
-// make one, and the loader reads nothing else. docs/format.md gives the meaning of every member.
+// make one, and the loader reads nothing else. docs/reference/format.md gives the meaning of every
+// member.
 //
 // The numbers of these enumerations are stored, so they never change. Members that hold one are
 // uint32_t because a decoded plan may hold any number until it has been validated.

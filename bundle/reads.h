@@ -1,5 +1,6 @@
 // The read list of a bundle, and the values that it pointed at when the bundle was recorded. Both
-// are notes of the plan, and the key has the digest of each (docs/format.md, "Read lists").
+// are notes of the plan, and the key has the digest of each (docs/reference/format.md, "Read
+// lists").
 #ifndef BUNDLE_READS_H
 #define BUNDLE_READS_H
 

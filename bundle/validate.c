@@ -15,7 +15,7 @@ static bool within(uint64_t offset, uint64_t size, uint64_t total) {
     return offset <= total && size <= total - offset;
 }
 
-// The bytes that `count` runs of `run` bytes reach when they start `pitch` apart.
+// The bytes that `count` runs of `run` bytes span when they start `pitch` apart.
 static uint64_t span(uint64_t count, uint64_t pitch, uint64_t run) {
     uint64_t total;
     if (count == 0 || run == 0 || (count > 1 && pitch < run)) return UINT64_MAX;

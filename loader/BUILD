@@ -1,3 +1,6 @@
+# The public API (megaaot.h): from a request, through the caches, to a loaded bundle. It holds no
+# compiler. With several ranks, a load succeeds on all or on none.
+
 load("//tools/bazel:archive.bzl", "sealed_archive")
 
 exports_files([

@@ -5,7 +5,7 @@
 
 #include "bundle/collective.h"
 #include "loader/agree_reads.h"
-#include "loader/parcel.h"
+#include "loader/entry_wire.h"
 #include "runtime/exchange.h"
 
 static bool may_differ(const char *line) {
@@ -16,9 +16,8 @@ static bool may_differ(const char *line) {
     return false;
 }
 
-// Dims and the target may differ between ranks. What dims do to the collectives and to the values
-// of a read list is compared later.
-// NCCL needs a collective to be captured on all ranks or on none, so the mode may not differ.
+// Writes what all ranks must have in common: the communicators, the graph mode (NCCL needs a
+// collective to be captured on all or on none), and the key without its dims and target.
 static Status write_program(Text *terms, const Communicators *communicators, GraphMode mode,
                             const Identity *identity) {
     for (size_t i = 0; i < communicators->count; i++)
@@ -35,7 +34,7 @@ static Status write_program(Text *terms, const Communicators *communicators, Gra
     return STATUS_OK;
 }
 
-// A manifest's collective is on a tensor, or on a bucket of them. A recording says in a note.
+// Names the tensors that a manifest's collective is on. A recording has them in a note instead.
 static void write_contents(Text *terms, const Plan *plan, Address address) {
     if (address.kind == ADDRESS_TENSOR)
         text_format(terms, " %s+%" PRIu64, plan->tensors[address.index].name, address.offset);
@@ -133,7 +132,8 @@ static int first_with(const Communicator *ranks, Digest wish, bool must_hold) {
     return -1;
 }
 
-// Two recordings of one key differ, perhaps in what their buckets hold, so all take the sender's.
+// Whether a rank wants the sender's bundle and lacks that very copy. Two recordings of a key
+// differ.
 static bool needs(Ballot ballot, Ballot sender) {
     return digest_equal(ballot.wish, sender.wish) &&
            !(ballot.holds && digest_equal(ballot.content, sender.content));
@@ -149,9 +149,9 @@ static bool is_sender(const Communicator *ranks, int rank) {
 
 static Status send_bundle(Search *search, Communicator *ranks) {
     Pool pool = {0};
-    Bytes parcel = bytes_of_string("");
-    vote_note(search->vote, parcel_pack(&pool, &search->found->hit.entry, &parcel));
-    const Status status = exchange_share(ranks, ranks->rank, NULL, &parcel);
+    Bytes wire = bytes_of_string("");
+    vote_note(search->vote, entry_wire_write(&pool, &search->found->hit.entry, &wire));
+    const Status status = exchange_share(ranks, ranks->rank, NULL, &wire);
     pool_free(&pool);
     return status;
 }
@@ -160,19 +160,19 @@ static Status receive_bundle(Search *search, const Membership *member, int sende
     Communicator *ranks = member->communicator;
     Cache *cache = search->cache;
     Found *found = search->found;
-    Bytes parcel = {0};
-    TRY(exchange_share(ranks, sender, search->pool, &parcel));
+    Bytes wire = {0};
+    TRY(exchange_share(ranks, sender, search->pool, &wire));
     // The sender could not pack it, and says why in the next round.
-    if (parcel.size == 0) return STATUS_OK;
+    if (wire.size == 0) return STATUS_OK;
     NEED(found->hit.path = pool_format(search->pool, "what rank %d sent", sender));
-    TRY(parcel_open(search->pool, parcel, search->reader ? NULL : search->keys, search->key_count,
-                    &cache->trust, lookup_judge(found), &found->hit));
+    TRY(entry_wire_read(search->pool, wire, search->reader ? NULL : search->keys, search->key_count,
+                        &cache->trust, lookup_judge(found), &found->hit));
     if (search->reader && !reads_accept(search->vote, member, sender, search->reader, search->keys,
                                         search->key_count, &found->bundle))
         return STATUS_OK;
     events_scope(cache->events, found->bundle.identity.name, found->bundle.key.digest);
     EVENT(cache->events, "aot_bundle_received", ATTRIBUTE("sender", value_int(sender)),
-          ATTRIBUTE("bytes", value_int((int64_t)parcel.size)));
+          ATTRIBUTE("bytes", value_int((int64_t)wire.size)));
     if (!search->holds && cache_store_local(cache, &found->hit.entry))
         events_fault(cache->events, cache->local.path);
     search->holds = true;

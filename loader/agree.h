@@ -1,5 +1,5 @@
 // The first half of a load on several ranks: each ends up holding its bundle, and all know that the
-// bundles can run together. docs/parallel.md describes the rounds.
+// bundles can run together. docs/guide/parallel.md describes the rounds.
 #ifndef LOADER_AGREE_H
 #define LOADER_AGREE_H
 

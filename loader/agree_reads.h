@@ -3,8 +3,8 @@
 #ifndef LOADER_AGREE_READS_H
 #define LOADER_AGREE_READS_H
 
-#include "loader/lookup.h"
 #include "loader/vote.h"
+#include "loader/wanted.h"
 
 // Has this rank's reader evaluate the list of a bundle that `sender` sent for one of the coarse
 // `keys`. Returns whether the values are the bundle's. If not, the vote has the failure.

@@ -125,7 +125,8 @@ static Status search_index(Search *search, size_t tier, size_t choice) {
     return STATUS_OK;
 }
 
-// Only the plan is unpacked, and its list goes nowhere.
+// Compares a bundle's values with the reader's. It isn't validated, so the reader never gets its
+// list.
 static Status offer_unread(Search *search, Pool *pool, Unread unread, double deadline) {
     Entry entry;
     Bytes *parts;
@@ -142,7 +143,7 @@ static Status offer_unread(Search *search, Pool *pool, Unread unread, double dea
     return wanted ? offer(search, wanted, stored.values) : STATUS_OK;
 }
 
-// An explanation is a courtesy: it gets little time, and its failures don't matter.
+// Reads a few more bundles to explain a miss. This gets little time, and its failures are ignored.
 static void offer_sample(Search *search) {
     const double deadline = clock_now() + fmin(search->cache->timeout / 4, 2);
     size_t local_left = LOCAL_SAMPLE, shared_left = SHARED_SAMPLE;

@@ -6,7 +6,7 @@
 #ifndef LOADER_BY_READS_H
 #define LOADER_BY_READS_H
 
-#include "loader/lookup.h"
+#include "loader/wanted.h"
 
 // Of the stored bundles with the wanted coarse key, the values that are most like the reader's.
 typedef struct {

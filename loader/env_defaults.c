@@ -1,4 +1,4 @@
-// megaaot_apply_env_defaults
+// Sets the environment variables that suit training with graphs, unless the user has.
 #include <errno.h>
 #include <stdbool.h>
 #include <stdlib.h>

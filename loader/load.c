@@ -56,18 +56,6 @@ static Status make_handles(megaaot_bundle *bundle) {
 
 static Value milliseconds(double seconds) { return value_float(round(seconds * 1e6) / 1e3); }
 
-Status request_open_cache(const megaaot_request *request, Pool *pool, Events *events,
-                          Cache *cache) {
-    TRY(events_open(pool, &request->settings, events));
-    events->callback = request->callback;
-    events->user = request->user;
-    events->notice = request->notice;
-    events->program = request->identity.name;
-    TRY(cache_open(pool, &request->settings, events, cache));
-    const char *key = settings_get(&request->settings, SETTING_SIGNING_KEY);
-    return key ? cache_sign_with(cache, pool, key) : STATUS_OK;
-}
-
 // `megaaot record` learns from this file which bundles its trainer used.
 static Status log_key(const Settings *settings, DigestHex key) {
     const char *path = settings_get(settings, SETTING_KEY_LOG);

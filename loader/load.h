@@ -2,6 +2,7 @@
 #ifndef LOADER_LOAD_H
 #define LOADER_LOAD_H
 
+#include "loader/lookup.h"
 #include "loader/request.h"
 #include "runtime/program.h"
 
@@ -21,8 +22,5 @@ struct megaaot_bundle {
 
 // The failure of a public function that was given NULL.
 #define NULL_ARGUMENT() ((megaaot_status)FAILURE(STATUS_INVALID, "%s was given NULL", __func__))
-
-// The caches and the events that a request asks for.
-Status request_open_cache(const megaaot_request *request, Pool *pool, Events *events, Cache *cache);
 
 #endif

@@ -1,4 +1,4 @@
-// A lock file: the trainer's handle on exactly one build. docs/format.md specifies it.
+// A lock file: the trainer's handle on exactly one build. docs/reference/format.md specifies it.
 #ifndef LOADER_LOCK_H
 #define LOADER_LOCK_H
 

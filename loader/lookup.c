@@ -7,51 +7,6 @@
 #include "loader/by_reads.h"
 #include "loader/prefetch.h"
 
-void events_scope(Events *events, const char *program, Digest key) {
-    events->program = program;
-    memcpy(events->key, digest_hex(key).text, sizeof events->key);
-}
-
-static Status judge(void *context, Pool *pool, const Hit *hit) {
-    Found *found = context;
-    const Digest key = hit->entry.key.digest;
-    const LockedBundle *locked = lock_find(found->lock, key);
-    if (locked && locked->content_is_known && !digest_equal(locked->content, hit->entry.content))
-        return FAILURE(STATUS_CORRUPT, "its content is %s, and %s expects %s",
-                       digest_hex(hit->entry.content).text, found->lock->path,
-                       digest_hex(locked->content).text);
-    TRY(bundle_open(pool, key, hit->parts, hit->entry.part_count, &found->bundle));
-    return reads_check(&found->bundle);
-}
-
-Judge lookup_judge(Found *found) { return (Judge){judge, found}; }
-
-Status wanted_keys(Pool *pool, const Wanted *wanted, Digest keys[TARGET_CHOICES_MAX],
-                   size_t *count) {
-    Target targets[TARGET_CHOICES_MAX] = {wanted->identity.target};
-    keys[0] = wanted->key;
-    *count = 1;
-    if (!wanted->identity.name) return STATUS_OK;
-    if (wanted->device_sm) *count = target_choices(wanted->device_sm, targets);
-    if (*count == 0)
-        return FAILURE(STATUS_ENVIRONMENT,
-                       "this GPU is sm_%u, and megaaot has no target that runs on it; it needs "
-                       "sm_80 to sm_121",
-                       wanted->device_sm);
-    for (size_t i = 0; i < *count; i++) {
-        Identity identity = wanted->identity;
-        identity.target = targets[i];
-        Key key;
-        TRY(key_make(pool, &identity, &key));
-        keys[i] = key.digest;
-        // The lock settles it, so that what a rank runs never depends on what its node has cached.
-        if (!lock_find(wanted->lock, key.digest)) continue;
-        keys[0] = key.digest;
-        *count = 1;
-    }
-    return STATUS_OK;
-}
-
 static bool is_recorded(const Identity *identity) {
     return field_find(identity->fields, identity->field_count, LAYOUT_FIELD);
 }
@@ -73,8 +28,7 @@ static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Diges
     }
     Nearest nearest = {
         .wanted = identity, .device_sm = wanted->device_sm, .is_coarse = wanted->reader != NULL};
-    // Ranks miss by the thousand. With a lock to compare against, they leave the shared tiers
-    // alone.
+    // Thousands of ranks can miss at once, so with a lock file the shared tiers aren't searched.
     if (!values_read.stored) cache_offer(cache, pool, !wanted->lock && !wanted->to_build, &nearest);
     const bool is_locked = wanted->lock && lock_find(wanted->lock, key);
     const double nearest_stored = nearest.found ? nearest.distance : -1;

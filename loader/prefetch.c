@@ -6,7 +6,7 @@
 #include "base/clock.h"
 #include "base/phase.h"
 #include "base/thread.h"
-#include "loader/load.h"
+#include "loader/request.h"
 
 typedef struct {
     const char *name, *json;
@@ -35,7 +35,7 @@ static int running;
 static pthread_t ending;
 static bool one_is_ending;
 
-// Work that is done isn't enough for a fork: see thread_finish.
+// Joins the last thread. Before a fork it must have ended, and not just be done: see thread_finish.
 static void join_ending(void) {
     if (one_is_ending) pthread_join(ending, NULL);
     one_is_ending = false;
@@ -103,7 +103,7 @@ static void discard(Prefetch *prefetch) {
     free(prefetch);
 }
 
-void prefetch_free_all(Prefetch *list) {
+static void discard_all(Prefetch *list) {
     for (Prefetch *next; list; list = next) {
         next = list->next;
         discard(list);
@@ -162,6 +162,7 @@ static Status start(megaaot_request *request, Wanted wanted, uint32_t device_sm)
     }
     prefetch->next = request->prefetches;
     request->prefetches = prefetch;
+    request->free_prefetches = discard_all;
     return STATUS_OK;
 }
 
@@ -198,7 +199,7 @@ megaaot_status megaaot_prefetch(megaaot_request *request, const char *arch) {
         discard(prefetch);
     }
     Pool pool = {0};
-    // NVTX reads the environment at its first range, which so can't be one of the thread's.
+    // NVTX reads the environment at its first range, so open one here before the thread does.
     status = PHASE("prefetch", start_all(request, arch, &pool));
     pool_free(&pool);
     if (status) failure_prefix("cannot prefetch: ");

@@ -1,14 +1,14 @@
-// Lookups that run ahead of their load, each on a thread of its own. A load never takes one's word
-// for what the cache holds. It only skips unpacking and validating bytes that it finds unchanged.
+// Runs lookups ahead of their load, each on a thread of its own. The load still reads the cache,
+// and skips unpacking and validating only if the bytes are unchanged.
 #ifndef LOADER_PREFETCH_H
 #define LOADER_PREFETCH_H
 
-#include "loader/lookup.h"
+#include "loader/wanted.h"
+
+typedef struct Prefetch Prefetch;
 
 // Returns whether a prefetch in the list gave what cache_find would. Each serves once. Whatever
 // trouble it met is sent to the cache's events. Several threads can call this at once.
 bool prefetch_claim(Prefetch *list, Cache *cache, Pool *pool, const Query *query, Found *found);
-// Waits for those that are running.
-void prefetch_free_all(Prefetch *list);
 
 #endif

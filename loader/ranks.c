@@ -98,7 +98,7 @@ static Status await_id(const char *path, double timeout, NcclId *id) {
     }
 }
 
-// The others may have read a file that is there already, so replacing it would settle nothing.
+// Writes a new id to the file. An old file is refused: other ranks may have read it already.
 static Status publish_id(const char *path, NcclId *id) {
     if (access(path, F_OK) == 0)
         return FAILURE(STATUS_INVALID,

@@ -1,14 +1,11 @@
 #include "loader/request.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "bundle/collective.h"
 #include "bundle/read_values.h"
-#include "loader/prefetch.h"
-#include "runtime/communicator.h"
 
 static Status create(megaaot_request **request) {
     if (!request) return FAILURE(STATUS_INVALID, "the place for the request is NULL");
@@ -73,7 +70,7 @@ Status request_from_key(Digest key, megaaot_request **request) {
 
 void megaaot_request_free(megaaot_request *request) {
     if (!request) return;
-    prefetch_free_all(request->prefetches);
+    if (request->prefetches) request->free_prefetches(request->prefetches);
     communicators_release(&request->communicators);
     pool_free(&request->pool);
     free(request);
@@ -242,129 +239,14 @@ megaaot_status megaaot_request_reader(megaaot_request *request, megaaot_read_fun
     return remember(request, set_reader(request, read, user));
 }
 
-static Status ask_to_choose(Pool *pool, const Lock *lock, const char *name) {
-    enum { SHOWN_MAX = 16 };
-    Value shown[SHOWN_MAX];
-    size_t count = 0;
-    failure_set(0, "%s has bundles for several values of '%s'; set it to one of", lock->path, name);
-    for (size_t i = 0; i < lock->bundle_count && count < SHOWN_MAX; i++) {
-        const Identity *identity = &lock->bundles[i].identity;
-        const Field *field = field_find(identity->fields, identity->field_count, name);
-        bool is_new = field != NULL;
-        for (size_t s = 0; is_new && s < count; s++) is_new = !value_equal(shown[s], field->value);
-        if (!is_new) continue;
-        failure_append("%s %s", count ? "," : "", value_show(pool, field->value));
-        shown[count++] = field->value;
-    }
-    if (field_is_read_digest(&(Field){.name = name}))
-        failure_append(". Their steps read different values, which `megaaot inspect` shows");
-    return STATUS_INVALID;
-}
-
-static Status add_missing(Pool *pool, const Field *fields, size_t count, Identity *identity) {
-    for (size_t i = 0; i < count; i++)
-        if (!field_find(identity->fields, identity->field_count, fields[i].name))
-            APPEND(pool, identity->fields, identity->field_count, fields[i]);
-    return STATUS_OK;
-}
-
-bool identity_has_values(const Identity *identity, const Identity *chosen) {
-    for (size_t i = 0; i < chosen->field_count; i++) {
-        const Field *field =
-            field_find(identity->fields, identity->field_count, chosen->fields[i].name);
-        if (!field || !value_equal(field->value, chosen->fields[i].value)) return false;
-    }
-    return true;
-}
-
-static size_t count_matches(const Lock *lock, const Identity *chosen, size_t *last) {
-    size_t count = 0;
-    for (size_t i = 0; i < lock->bundle_count; i++) {
-        if (!identity_has_values(&lock->bundles[i].identity, chosen)) continue;
-        *last = i;
-        count++;
-    }
-    return count;
-}
-
-typedef struct {
-    char text[NAME_LENGTH_MAX + sizeof SIZE_DIM_SUFFIX];
-} SizeDim;
-
-static SizeDim size_dim(const Membership *member) {
-    SizeDim name;
-    snprintf(name.text, sizeof name.text, "%s" SIZE_DIM_SUFFIX, member->name);
-    return name;
-}
-
-Status request_check_sizes(const megaaot_request *request, const Identity *identity) {
-    for (size_t i = 0; i < request->communicators.count; i++) {
-        const Membership *member = &request->communicators.items[i];
-        const Field *field =
-            field_find(identity->fields, identity->field_count, size_dim(member).text);
-        if (field && field->kind == FIELD_DIM && field->value.integer != member->communicator->size)
-            return FAILURE(STATUS_INVALID,
-                           "%s is %lld, and the communicator '%s' has %d rank%s; start that many, "
-                           "or let a lock file's request fill the dim in",
-                           field->name, (long long)field->value.integer, member->name,
-                           member->communicator->size, member->communicator->size > 1 ? "s" : "");
-    }
-    return STATUS_OK;
-}
-
-static Status add_sizes(const megaaot_request *request, Pool *pool, Identity *identity) {
-    for (size_t i = 0; request->lock && i < request->communicators.count; i++) {
-        const Membership *member = &request->communicators.items[i];
-        const Field *known;
-        if (lock_field(request->lock, size_dim(member).text, &known) || known->kind != FIELD_DIM)
-            continue;
-        TRY(add_missing(pool,
-                        &(Field){FIELD_DIM, known->name, value_int(member->communicator->size)}, 1,
-                        identity));
-    }
-    return request_check_sizes(request, identity);
-}
-
-static Status add_reader(const megaaot_request *request, Pool *pool, Wanted *wanted) {
-    for (size_t i = 0; i < request->identity.field_count; i++)
-        if (field_is_read_digest(&request->identity.fields[i]))
-            return FAILURE(STATUS_INVALID, "'%s' comes from the request's reader; don't set it",
-                           request->identity.fields[i].name);
-    NEW(pool, wanted->reader, 1);
-    *wanted->reader = (ListReader){.request = request, .pool = pool};
-    return STATUS_OK;
-}
-
-Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted) {
-    TRY(request_usable(request));
-    const Lock *lock = request->lock;
-    *wanted = (Wanted){.identity = {.name = request->identity.name,
-                                    .revision = request->identity.revision,
-                                    .target = request->identity.target},
-                       .key = request->key,
-                       .lock = lock};
-    Identity *identity = &wanted->identity;
-    for (size_t i = 0; i < request->identity.field_count; i++)
-        APPEND(pool, identity->fields, identity->field_count, request->identity.fields[i]);
-    TRY(add_sizes(request, pool, identity));
-    if (request->read) return add_reader(request, pool, wanted);
-    if (!lock) return STATUS_OK;
-    // A recording has hundreds of values, so the few that tell it from the others select the rest.
-    size_t match = 0;
-    const size_t match_count = count_matches(lock, identity, &match);
-    if (match_count == 1) {
-        const Identity *only = &lock->bundles[match].identity;
-        return add_missing(pool, only->fields, only->field_count, identity);
-    }
-    TRY(add_missing(pool, lock->defaults, lock->default_count, identity));
-    const Identity *first = &lock->bundles[0].identity;
-    // A read list's digests are asked for last, since a dim or a config value usually decides them.
-    const char *digest = NULL;
-    for (size_t i = 0; i < first->field_count; i++) {
-        const Field *field = &first->fields[i];
-        if (field_find(identity->fields, identity->field_count, field->name)) continue;
-        if (!field_is_read_digest(field)) return ask_to_choose(pool, lock, field->name);
-        digest = field->name;
-    }
-    return digest && match_count ? ask_to_choose(pool, lock, digest) : STATUS_OK;
+Status request_open_cache(const megaaot_request *request, Pool *pool, Events *events,
+                          Cache *cache) {
+    TRY(events_open(pool, &request->settings, events));
+    events->callback = request->callback;
+    events->user = request->user;
+    events->notice = request->notice;
+    events->program = request->identity.name;
+    TRY(cache_open(pool, &request->settings, events, cache));
+    const char *key = settings_get(&request->settings, SETTING_SIGNING_KEY);
+    return key ? cache_sign_with(cache, pool, key) : STATUS_OK;
 }

@@ -1,8 +1,9 @@
-// What a megaaot_request holds, for the loader and the command.
+// A megaaot_request collects the values, bindings and settings of a load, and its first failure.
 #ifndef LOADER_REQUEST_H
 #define LOADER_REQUEST_H
 
-#include "loader/lookup.h"
+#include "cache/cache.h"
+#include "loader/lock.h"
 #include "megaaot.h"
 #include "runtime/membership.h"
 #include "runtime/memory.h"
@@ -18,7 +19,8 @@ struct megaaot_request {
     Binding *bindings;
     size_t binding_count;
     Communicators communicators;
-    Prefetch *prefetches;
+    struct Prefetch *prefetches;
+    void (*free_prefetches)(struct Prefetch *list); // set along with them, by megaaot_prefetch
     EventCallback *callback;
     void *user;
     void (*notice)(const char *message);
@@ -34,14 +36,8 @@ Status request_from_key(Digest key, megaaot_request **request);
 // Sets a value of a lock's program from "NAME=VALUE", as typed on a command line.
 Status request_assign(megaaot_request *request, const char *assignment);
 
-// Adds the lock's defaults, and fails if a value is still missing, or if the request has failed.
-Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted);
-
-// Refuses an identity whose dim NAME_size is not the size of the request's communicator NAME.
-Status request_check_sizes(const megaaot_request *request, const Identity *identity);
-
-// Whether every value that `chosen` has is also the identity's.
-bool identity_has_values(const Identity *identity, const Identity *chosen);
+// Opens the caches and the events that a request asks for.
+Status request_open_cache(const megaaot_request *request, Pool *pool, Events *events, Cache *cache);
 
 // Splits "NAME=VALUE".
 Status assignment_split(Pool *pool, const char *assignment, const char **name, const char **value);

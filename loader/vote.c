@@ -8,12 +8,12 @@
 
 _Static_assert(sizeof(Ballot) == EXCHANGE_NOTE_BYTES, "a ballot is sent as it is");
 
-static int gravity(uint32_t status) {
+static int severity(uint32_t status) {
     return status == STATUS_OK ? 0 : status == STATUS_MISS ? 1 : 2;
 }
 
 static void keep(Vote *vote, Status status, bool is_told) {
-    if (gravity(status) <= gravity(vote->failure.status)) return;
+    if (severity(status) <= severity(vote->failure.status)) return;
     failure_save(&vote->failure, status);
     vote->is_told = is_told;
 }
@@ -95,11 +95,11 @@ static Status share_text(Communicator *ranks, int root, Pool *pool, const char *
     return STATUS_OK;
 }
 
-// The gravest failure, of the lowest rank that has one so grave.
+// Fails with the most severe of the ranks' failures. Among equals, the lowest rank's is taken.
 static Status hear_failure(const Vote *vote, Pool *pool, Communicator *ranks) {
     int teller = 0;
     for (int rank = 1; rank < ranks->size; rank++)
-        if (gravity(vote_ballot(ranks, rank).status) > gravity(vote_ballot(ranks, teller).status))
+        if (severity(vote_ballot(ranks, rank).status) > severity(vote_ballot(ranks, teller).status))
             teller = rank;
     const Status status = (Status)vote_ballot(ranks, teller).status;
     const char *message = vote->failure.message;

@@ -1,9 +1,10 @@
-// How ranks learn what the others have, and of each other's failures. A rank that has failed still
-// votes in every round, so that no other is left waiting and all end in the same way.
+// Rounds in which ranks tell each other what they hold and what has failed. A rank that has failed
+// still votes in every round, so that no other is left waiting and all end in the same way.
 #ifndef LOADER_VOTE_H
 #define LOADER_VOTE_H
 
 #include "runtime/communicator.h"
+#include "runtime/membership.h"
 
 typedef enum { ROUND_OFFER, ROUND_COMPARE, ROUND_PREPARED, ROUND_LOADED, ROUND_MEETING } Round;
 

@@ -1,3 +1,5 @@
+# The Python package, and its two compiled helpers. It uses only the public C API.
+
 filegroup(
     name = "python",
     srcs = glob(["megaaot/**/*.py"]) + [

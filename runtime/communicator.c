@@ -1,17 +1,20 @@
 #include "runtime/communicator.h"
 
+#include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "bundle/collective.h"
+#include "runtime/confirm.h"
 #include "runtime/exchange.h"
-#include "runtime/join.h"
 #include "runtime/watchdog.h"
+
+enum { NCCL_DEFAULT = INT_MIN };
 
 static void let_go(Communicator *self) {
     if (--self->holders > 0) return;
-    Helper *helpers[] = {&self->founder, &self->watchdog, &self->data.ending,
-                         &self->control.ending};
+    Helper *helpers[] = {&self->joiner, &self->watchdog, &self->data.ending, &self->control.ending};
     for (size_t i = 0; i < LENGTH(helpers); i++) flag_destroy(&helpers[i]->done);
     flag_destroy(&self->is_closing);
     pthread_mutex_destroy(&self->mutex);
@@ -46,8 +49,50 @@ static bool helper_finish(Helper *helper, double seconds) {
            thread_finish(helper->thread, &helper->done, clock_now() + seconds);
 }
 
+// The variable overrides what megaaot asks for. NCCL's first call may set it, from nccl.conf.
+static Status check_not_blocking(void) {
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    if (!blocking || strtol(blocking, NULL, 0) != 1) return STATUS_OK;
+    return FAILURE(STATUS_ENVIRONMENT,
+                   "with NCCL_COMM_BLOCKING=1, NCCL could wait for a dead rank for ever; unset it");
+}
+
+static Status join(Communicator *self, const NcclId *id, int thread_blocks, NcclComm *made) {
+    NcclConfig config = {.size = sizeof config,
+                         .magic = 0xcafebeef,
+                         .version = 21700,
+                         .blocking = 0,
+                         .cluster_size = NCCL_DEFAULT,
+                         .least_blocks = thread_blocks,
+                         .most_blocks = thread_blocks};
+    const int result =
+        self->nccl.ncclCommInitRankConfig(made, self->size, *id, self->rank, &config);
+    return communicator_await_call(self, *made, result, "ncclCommInitRankConfig", INFINITY);
+}
+
+static Status join_through(Communicator *self, NcclComm existing, int thread_blocks,
+                           NcclComm *made) {
+    NcclId id = {0};
+    if (self->rank == 0) TRY(NCCL(&self->nccl, ncclGetUniqueId, &id));
+    TRY(exchange_id(self, existing, &id));
+    return join(self, &id, thread_blocks, made);
+}
+
+// Makes the two NCCL communicators. Both are non-blocking, because NCCL allows an abort only while
+// no thread is inside it. Both come from ids of their own: one that was split from another would
+// share the other's abort flag if that has `splitShare`, so aborting either would end the kernels
+// of both. Whatever `data` and `control` are set to must be ended, even after a failure.
+static Status join_ranks(Communicator *self, NcclComm *data, NcclComm *control) {
+    TRY(CUDA(&self->device.driver, cuCtxSetCurrent, self->device.context));
+    TRY(self->parent ? join_through(self, self->parent, NCCL_DEFAULT, data)
+                     : join(self, &self->id, NCCL_DEFAULT, data));
+    TRY(check_not_blocking());
+    // One thread block is enough for messages, and NCCL sets buffers aside for each.
+    return join_through(self, *data, 1, control);
+}
+
 // This has a thread, because a trainer's blocking communicator waits for a missing rank for ever.
-static void found(void *argument) {
+static void run_joiner(void *argument) {
     Communicator *self = argument;
     NcclComm data = NULL, control = NULL;
     const Status status = join_ranks(self, &data, &control);
@@ -71,10 +116,15 @@ static void end_channel(void *argument) {
     (self->is_broken ? self->nccl.ncclCommAbort : self->nccl.ncclCommDestroy)(channel->comm);
 }
 
-// Each has a thread, because aborting one waits for the GPU, which the other may be holding up.
-bool communicator_abort(Communicator *communicator) {
-    const Status status = helper_start(&communicator->data.ending);
-    return !helper_start(&communicator->control.ending) && !status;
+// Starts to abort both of NCCL's communicators, and returns whether that has begun. Each has a
+// thread, because aborting one waits for the GPU, which the other may be holding up.
+static bool start_abort(Communicator *self) {
+    const Status status = helper_start(&self->data.ending);
+    return !helper_start(&self->control.ending) && !status;
+}
+
+static void run_watchdog(void *self) {
+    while (watchdog_wait(self) && !start_abort(self)) continue;
 }
 
 static Status create(double timeout, Communicator **made) {
@@ -84,8 +134,8 @@ static Status create(double timeout, Communicator **made) {
     self->timeout = timeout;
     pthread_mutex_init(&self->mutex, NULL);
     flag_init(&self->is_closing);
-    helper_init(&self->founder, self, found, self);
-    helper_init(&self->watchdog, self, watchdog_run, self);
+    helper_init(&self->joiner, self, run_joiner, self);
+    helper_init(&self->watchdog, self, run_watchdog, self);
     helper_init(&self->data.ending, self, end_channel, &self->data);
     helper_init(&self->control.ending, self, end_channel, &self->control);
     return STATUS_OK;
@@ -96,8 +146,8 @@ static Status connect_ranks(Communicator *self, int rank, int size) {
     self->size = size;
     TRY(exchange_allocate(self));
     TRY(confirm_allocate(self));
-    TRY(helper_start(&self->founder));
-    if (!helper_finish(&self->founder, self->timeout)) {
+    TRY(helper_start(&self->joiner));
+    if (!helper_finish(&self->joiner, self->timeout)) {
         failure_set(0,
                     "not all of the %d ranks joined within %g s; check that each was started, with "
                     "this id and size, and can reach the others, or raise MEGAAOT_RANK_TIMEOUT",
@@ -162,9 +212,9 @@ void communicator_retain(Communicator *communicator) { communicator->users++; }
 static bool end_nccl(Communicator *self) {
     const double patience =
         communicator_has_failed_launch(self) ? WIND_DOWN_FAILED_SECONDS : WIND_DOWN_SECONDS;
-    if (self->founder.is_started && !flag_wait(&self->founder.done, clock_now() + patience))
+    if (self->joiner.is_started && !flag_wait(&self->joiner.done, clock_now() + patience))
         return false;
-    if (self->is_broken) communicator_abort(self);
+    if (self->is_broken) start_abort(self);
     helper_start(&self->data.ending);
     const bool data_has_ended = helper_finish(&self->data.ending, patience);
     helper_start(&self->control.ending);

@@ -1,66 +1,8 @@
-// A group of ranks. It owns two of NCCL's communicators: one for the graphs' collectives, and one
-// for what the ranks say to each other while loading, so that the two can never be paired up.
-// Owning them is also what allows aborting them, which is the only way to end a wait for a dead
-// peer.
+// Makes and ends a communicator: joins the ranks through NCCL, and starts and stops its threads.
 #ifndef RUNTIME_COMMUNICATOR_H
 #define RUNTIME_COMMUNICATOR_H
 
-#include "base/thread.h"
-#include "runtime/confirm.h"
-#include "runtime/device.h"
-#include "runtime/membership.h"
-#include "runtime/nccl.h"
-
-enum { LAUNCHES_AHEAD = 4 };
-// How long NCCL gets to wind down, in seconds, before what it holds is left behind. Once the
-// context has failed it gets less, since it may be waiting for graphs that CUDA can't destroy.
-enum { WIND_DOWN_SECONDS = 10, WIND_DOWN_FAILED_SECONDS = 3 };
-
-// A thread that may never return from NCCL. It keeps the communicator's host memory alive.
-typedef struct {
-    Communicator *owner;
-    void (*run)(void *argument);
-    void *argument;
-    pthread_t thread;
-    Flag done;
-    bool is_started;
-} Helper;
-
-typedef struct {
-    NcclComm comm;
-    Helper ending;
-} Channel;
-
-// One thread at a time uses a communicator. One of size 1 has only the first few members.
-struct megaaot_communicator {
-    int rank, size;
-    double timeout;     // in seconds
-    bool should_record; // the last load found that no rank holds what this one was first to want
-    _Atomic int users, holders;
-
-    Device device;
-    Nccl nccl;
-    NcclId id;
-    NcclComm parent; // the trainer's, while the ranks join through it
-    Channel data, control;
-    Helper founder, watchdog;
-    Flag is_closing;
-
-    // For exchange.h: a stream, and one buffer on the device and in pinned memory.
-    CUstream stream;
-    CUdeviceptr staged;
-    uint8_t *pinned;
-    uint64_t exchange_count;
-
-    Confirmation confirmation;
-
-    // For watchdog.h. Launches are numbered, and the GPU writes each one's number to its slot.
-    _Atomic uint32_t launched, *finished;
-    pthread_mutex_t mutex; // for the rest
-    bool is_in_call;       // the trainer's thread is using NCCL
-    _Atomic bool is_broken;
-    SavedFailure failure;
-};
+#include "runtime/communicator_state.h"
 
 // Every rank calls one of these, with its context current. `id` isn't read if `size` is 1.
 Status communicator_from_id(const NcclId *id, int rank, int size, double timeout,
@@ -71,8 +13,5 @@ Status communicator_from_nccl(NcclComm parent, double timeout, Communicator **ma
 void communicator_retain(Communicator *communicator);
 // Takes NULL. The last user must have destroyed its graphs, for which NCCL would wait.
 void communicator_release(Communicator *communicator);
-
-// Starts to abort both of NCCL's communicators, without waiting. Returns whether that has begun.
-bool communicator_abort(Communicator *communicator);
 
 #endif

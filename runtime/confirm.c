@@ -101,13 +101,3 @@ Status confirm_launch(Communicator *communicator, CUstream stream) {
         CUDA(&communicator->device.driver, cuGraphLaunch, communicator->confirmation.graph, stream);
     return status ? communicator_lose_launch(communicator) : STATUS_OK;
 }
-
-// Garbage can cross from one communicator to another within a launch. After one pass a rank has
-// only checked all of its own, so a second pass tells the whole grid.
-Status confirm_launch_on(const Communicators *list, uint32_t used, CUstream stream) {
-    const int passes = used & (used - 1) ? 2 : 1;
-    for (int pass = 0; pass < passes; pass++)
-        for (size_t i = 0; i < list->count; i++)
-            if (used >> i & 1) TRY(confirm_launch(list->items[i].communicator, stream));
-    return STATUS_OK;
-}

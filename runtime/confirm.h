@@ -16,20 +16,7 @@
 #ifndef RUNTIME_CONFIRM_H
 #define RUNTIME_CONFIRM_H
 
-#include "runtime/device.h"
-#include "runtime/membership.h"
-
-// In pinned memory. The host writes the first, and a kernel the second.
-typedef struct {
-    _Atomic uint32_t is_broken, has_failed;
-} ConfirmFlags;
-
-typedef struct {
-    ConfirmFlags *flags;
-    CUdeviceptr words;
-    CUmodule module;
-    CUgraphExec graph;
-} Confirmation;
+#include "runtime/communicator_state.h"
 
 // These two are for making a communicator. The first involves no other rank, and queues work on
 // the communicator's stream, which must end before the first launch.
@@ -41,7 +28,5 @@ void confirm_free(Communicator *communicator);
 
 // Queues the confirmation of what is on the stream. All ranks of the communicator do, in one order.
 Status confirm_launch(Communicator *communicator, CUstream stream);
-// The same for a launch that used several. Bit i of `used` stands for the list's item i.
-Status confirm_launch_on(const Communicators *list, uint32_t used, CUstream stream);
 
 #endif

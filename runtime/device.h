@@ -1,4 +1,4 @@
-// The trainer's context and its GPU.
+// Finds the trainer's context and the limits of its GPU, and checks a plan against them.
 #ifndef RUNTIME_DEVICE_H
 #define RUNTIME_DEVICE_H
 
@@ -22,8 +22,7 @@ Status device_start(Device *device, int ordinal);
 Status device_enter(const Device *device, bool *pushed);
 void device_leave(const Device *device, bool pushed);
 
-// Sets bytes and waits for that alone, so it neither waits for the trainer's work nor races with
-// it.
+// Sets bytes on a stream of its own and waits for that, but not for the trainer's work.
 Status device_fill(const Device *device, CUdeviceptr address, uint8_t value, uint64_t bytes);
 Status device_synchronise(const Device *device);
 

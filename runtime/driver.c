@@ -2,18 +2,26 @@
 
 #define SYMBOL(function) LIBRARY_SYMBOL(Driver, function)
 
-Status driver_open(Driver *driver) {
-    static const LibrarySymbol symbols[] = {DRIVER_FUNCTIONS(SYMBOL)};
+static Status bind(Driver *driver, const LibrarySymbol *symbols, size_t count) {
     void *handle;
-    if (library_open("libcuda.so.1", &handle))
+    if (library_open(DRIVER_LIBRARY, &handle))
         return FAILURE(STATUS_ENVIRONMENT,
                        "there is no NVIDIA driver here (%s); run this on a machine with a GPU, "
                        "and give a container access to it",
                        failure_message());
-    const Status status =
-        library_bind(handle, "the NVIDIA driver", symbols, LENGTH(symbols), driver);
+    const Status status = library_bind(handle, "the NVIDIA driver", symbols, count, driver);
     if (status) failure_append("; upgrade it to release 550 or later");
     return status;
+}
+
+Status driver_open(Driver *driver) {
+    static const LibrarySymbol symbols[] = {DRIVER_FUNCTIONS(SYMBOL)};
+    return bind(driver, symbols, LENGTH(symbols));
+}
+
+Status driver_open_recording(Driver *driver) {
+    static const LibrarySymbol symbols[] = {DRIVER_RECORDING_FUNCTIONS(SYMBOL)};
+    return bind(driver, symbols, LENGTH(symbols));
 }
 
 static const char *cure(CUresult result) {

@@ -6,7 +6,9 @@
 
 #include "base/library.h"
 
-// All are in CUDA 12.4's driver.
+#define DRIVER_LIBRARY "libcuda.so.1"
+
+// All are in CUDA 12.4's driver. The second list reads live graphs, which only recording needs.
 // clang-format off
 #define DRIVER_FUNCTIONS(X) \
     X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxGetId) X(cuCtxPopCurrent) X(cuCtxPushCurrent) \
@@ -26,13 +28,22 @@
     X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo) \
     X(cuStreamQuery) X(cuStreamSynchronize) X(cuStreamUpdateCaptureDependencies) \
     X(cuStreamWriteValue32) X(cuTensorMapEncodeTiled)
+#define DRIVER_RECORDING_FUNCTIONS(X) \
+    X(cuFuncGetAttribute) X(cuFuncGetModule) X(cuFuncGetName) X(cuGraphGetEdges) \
+    X(cuGraphGetNodes) X(cuGraphKernelNodeGetAttribute) X(cuGraphKernelNodeGetParams) \
+    X(cuGraphMemcpyNodeGetParams) X(cuGraphMemsetNodeGetParams) X(cuGraphNodeGetType) \
+    X(cuKernelGetFunction) X(cuLibraryGetModule) X(cuModuleEnumerateFunctions) \
+    X(cuModuleGetFunctionCount) X(cuStreamIsCapturing)
 // clang-format on
 
 typedef struct {
     DRIVER_FUNCTIONS(LIBRARY_POINTER)
+    DRIVER_RECORDING_FUNCTIONS(LIBRARY_POINTER)
 } Driver;
 
+// Each fills in one list, so a driver that is too old for recording can still load bundles.
 Status driver_open(Driver *driver);
+Status driver_open_recording(Driver *driver);
 // Sets the failure for a result that isn't success.
 void driver_explain(const Driver *driver, CUresult result, const char *function);
 

@@ -6,7 +6,7 @@
 #include "base/clock.h"
 #include "runtime/watchdog.h"
 
-// The buffer holds the watchdog's slots, then a chunk of what is being shared, then the notes.
+// The buffer holds the words of `finished`, then a chunk of what is being shared, then the notes.
 enum { CHUNK_AT = 256, CHUNK_BYTES = 1 << 20, NOTES_AT = CHUNK_AT + CHUNK_BYTES };
 
 // The kernel of a rank that has been aborted passes on whatever is at hand, and its peers see no
@@ -83,11 +83,11 @@ Status exchange_id(Communicator *communicator, NcclComm comm, NcclId *id) {
 // A run of the buffer, which is at the same offset on the host and on the device.
 typedef struct {
     size_t at, size;
-} Span;
+} Slice;
 
 enum { FROM_ALL = -1 };
 
-static Status call_nccl(Communicator *self, int root, Span sent, Span received) {
+static Status call_nccl(Communicator *self, int root, Slice sent, Slice received) {
     const Nccl *nccl = &self->nccl;
     const void *from = (void *)(self->staged + sent.at);
     void *to = (void *)(self->staged + received.at);
@@ -101,7 +101,7 @@ static Status call_nccl(Communicator *self, int root, Span sent, Span received) 
                                  root == FROM_ALL ? "ncclAllGather" : "ncclBroadcast");
 }
 
-static Status carry(Communicator *self, int root, Span sent, Span received, double patience) {
+static Status carry(Communicator *self, int root, Slice sent, Slice received, double patience) {
     const Driver *driver = &self->device.driver;
     bool pushed;
     TRY(communicator_check(self));
@@ -136,8 +136,8 @@ Status exchange_gather(Communicator *communicator, const void *note, double pati
     Envelope *own = envelope_of(communicator, communicator->rank);
     own->stamp = stamp;
     memcpy(own->note, note, sizeof own->note);
-    TRY(carry(communicator, FROM_ALL, (Span){NOTES_AT + rank * sizeof *own, sizeof *own},
-              (Span){NOTES_AT, size * sizeof *own}, patience));
+    TRY(carry(communicator, FROM_ALL, (Slice){NOTES_AT + rank * sizeof *own, sizeof *own},
+              (Slice){NOTES_AT, size * sizeof *own}, patience));
     for (int from = 0; from < communicator->size; from++)
         if (envelope_of(communicator, from)->stamp != stamp) return garbled(communicator, from);
     return STATUS_OK;
@@ -150,7 +150,7 @@ const void *exchange_note(const Communicator *communicator, int rank) {
 // Only the root has a `from`. `to` may be NULL.
 static Status share_chunk(Communicator *self, int root, const void *from, void *to, size_t size) {
     if (from) memcpy(self->pinned + CHUNK_AT, from, size);
-    TRY(carry(self, root, (Span){CHUNK_AT, size}, (Span){CHUNK_AT, size}, 0));
+    TRY(carry(self, root, (Slice){CHUNK_AT, size}, (Slice){CHUNK_AT, size}, 0));
     if (to) memcpy(to, self->pinned + CHUNK_AT, size);
     return STATUS_OK;
 }

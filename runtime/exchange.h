@@ -3,7 +3,7 @@
 #ifndef RUNTIME_EXCHANGE_H
 #define RUNTIME_EXCHANGE_H
 
-#include "runtime/communicator.h"
+#include "runtime/communicator_state.h"
 
 enum { EXCHANGE_NOTE_BYTES = 56 };
 

@@ -1,11 +1,12 @@
 // Using a program that is loaded: writing its tensors, and launching its graphs.
 #include <string.h>
 
+#include "runtime/confirm.h"
 #include "runtime/program.h"
 #include "runtime/watchdog.h"
 
-// Inputs lie in the scratch, so they are lost when another bundle of the state uses it, or when it
-// is released.
+// Takes the scratch for this program. If another bundle has used it, or it was released, the inputs
+// that lay there are lost and must be written again.
 static Status claim_scratch(Program *program) {
     Arena *arena = program->memory.arena;
     if (arena->scratch_user == program) return STATUS_OK;
@@ -24,7 +25,7 @@ static bool is_in(const Plan *plan, size_t tensor, uint32_t kind) {
     return plan->regions[plan->tensors[tensor].region].kind == kind;
 }
 
-// Likewise those in a saved area, which bundles of other states may share too.
+// Forgets the inputs in the saved area, if another bundle has used that since.
 static void claim_saved(Program *program) {
     SavedArea *area = program->memory.saved;
     if (!area || area->user == program) return;
@@ -52,7 +53,7 @@ Status program_write(Program *program, size_t tensor, const void *source, CUstre
         status = claim_scratch(program);
     if (!status && is_saved) {
         claim_saved(program);
-        // Only this bundle's word that its input is still there leaves what was saved whole.
+        // The saved values stay valid only if their own bundle passes the input's own address.
         SavedArea *area = program->memory.saved;
         if (from != to || area->writer != program) area->writer = NULL;
     }
@@ -70,7 +71,8 @@ Status program_write(Program *program, size_t tensor, const void *source, CUstre
     return STATUS_OK;
 }
 
-// Zeros for weights, or another step's leavings for a batch, would train without any sign of it.
+// Refuses to launch until the state and inputs are written: zeros or stale data would train
+// silently.
 static Status check_given(Program *program) {
     const Arena *arena = program->memory.arena;
     if (!arena) return STATUS_OK;
@@ -83,16 +85,14 @@ static Status check_given(Program *program) {
         if (tensor_is_given_state(program->plan, tensor) && !arena->given[program->state_index[i]])
             return FAILURE(STATUS_INVALID,
                            "a recording holds no weights, and %zu of its state's %zu tensors have "
-                           "no value yet; write each with "
-                           "megaaot_write_tensor, starting with '%s'",
+                           "no value yet; write each with megaaot_write_tensor, starting with '%s'",
                            arena->tensor_count - arena->given_count, arena->tensor_count,
                            tensor->name);
         if (!tensor_is_given_state(program->plan, tensor) && tensor->role == ROLE_INPUT &&
             !program->input_given[i])
             return FAILURE(STATUS_INVALID,
                            "the input '%s' has not been written, or another bundle has used its "
-                           "memory since; "
-                           "write it with megaaot_write_tensor",
+                           "memory since; write it with megaaot_write_tensor",
                            tensor->name);
     }
     return STATUS_OK;
@@ -127,6 +127,17 @@ static Status await_ranks(const Program *program, const LiveBlock *block) {
     return STATUS_OK;
 }
 
+// Confirms a launch on each communicator whose bit is set in `used`. With several it makes two
+// passes: garbage can cross from one to another, and after one pass a rank has checked only its
+// own.
+static Status confirm_on(const Communicators *list, uint32_t used, CUstream stream) {
+    const int passes = used & (used - 1) ? 2 : 1;
+    for (int pass = 0; pass < passes; pass++)
+        for (size_t i = 0; i < list->count; i++)
+            if (used >> i & 1) TRY(confirm_launch(list->items[i].communicator, stream));
+    return STATUS_OK;
+}
+
 static Status queue(const Program *program, const LiveGraph *graph, const LiveBlock *block,
                     CUstream stream) {
     if (program->options.mode == GRAPHS_OFF) {
@@ -134,13 +145,14 @@ static Status queue(const Program *program, const LiveGraph *graph, const LiveBl
         return plain_run(&linkage, graph->planned, &block->nodes, graph->plain, stream);
     }
     TRY(CUDA(&program->device.driver, cuGraphLaunch, block->executable, stream));
-    TRY(confirm_launch_on(&program->communicators, block->communicators_used, stream));
+    TRY(confirm_on(&program->communicators, block->communicators_used, stream));
     for (size_t i = 0; block->has_collectives && i < program->communicators.count; i++)
-        TRY(communicator_watch_launch(program->communicators.items[i].communicator, stream));
+        TRY(communicator_track_launch(program->communicators.items[i].communicator, stream));
     return STATUS_OK;
 }
 
-// Launching again would pair this rank's first collectives with its peers' later ones.
+// Gives up on a graph that has run in part, and breaks its communicators: another launch would pair
+// this rank's first collectives with its peers' later ones.
 static void abandon(Program *program, const LiveGraph *graph) {
     program->unfinished = NULL;
     failure_append(". The graph may have run in part, so its tensors are not to be trusted");

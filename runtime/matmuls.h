@@ -11,8 +11,7 @@ typedef struct {
     Product product;
     LtChoice choice;
     uint32_t workspace; // which of its graph's, if the choice needs one
-    // One more than the node that it must wait for to have that workspace, if no edge makes it, or
-    // 0.
+    // One more than the workspace's previous user, or 0 if an edge already orders the two.
     uint32_t waits_for;
 } ReadyMatmul;
 

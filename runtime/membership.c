@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "bundle/collective.h"
+#include "runtime/communicator.h"
 #include "runtime/watchdog.h"
 
 Status communicators_put(Communicators *list, const char *name, Communicator *communicator) {

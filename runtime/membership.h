@@ -6,7 +6,7 @@
 
 enum { COMMUNICATORS_MAX = 16 };
 
-// communicator.h defines it. The public handle is the same thing.
+// communicator_state.h defines it. The public handle is the same thing.
 typedef struct megaaot_communicator Communicator;
 
 typedef struct {

@@ -5,7 +5,7 @@
 
 #include "bundle/cubin.h"
 
-// One plan's hold on a loaded module. The uses that have its handle are its count of references.
+// One plan's use of a loaded module. The module is unloaded when no listed use has its handle.
 typedef struct ModuleUse {
     struct ModuleUse *next;
     // Not the context's handle, which the driver gives out again once the context is destroyed.

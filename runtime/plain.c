@@ -2,6 +2,7 @@
 
 #include "bundle/describe.h"
 #include "runtime/collectives.h"
+#include "runtime/confirm.h"
 #include "runtime/watchdog.h"
 
 struct PlainNode {
@@ -67,8 +68,7 @@ static Status queue_kernel(const Driver *driver, const PlainNode *plain, CUstrea
                 kernel->extra);
 }
 
-// Here and for a copy, one row goes through a call with no pitch, since a pitch is limited to 2
-// GiB.
+// A memset or copy of one row uses a call with no pitch, since a pitch is limited to 2 GiB.
 static Status queue_memset(const Linkage *linkage, const Memset *fill, CUstream stream) {
     const Driver *driver = &linkage->device->driver;
     const CUdeviceptr to = memory_address(linkage->memory, fill->to);
@@ -103,7 +103,7 @@ static Status run_collective(const Linkage *linkage, const PlainNode *plain, CUs
     TRY(communicator_make_room(plain->peers));
     TRY(collective_run(plain->peers, linkage->memory, &plain->collective, "NCCL's launch", stream));
     TRY(confirm_launch(plain->peers, stream));
-    TRY(communicator_watch_launch(plain->peers, stream));
+    TRY(communicator_track_launch(plain->peers, stream));
     return communicator_drain(plain->peers);
 }
 
@@ -124,7 +124,7 @@ static Status run_node(const Linkage *linkage, const Graph *graph, size_t index,
 Status plain_run(const Linkage *linkage, const Graph *graph, const Block *block,
                  const PlainNode *nodes, CUstream stream) {
     const Driver *driver = &linkage->device->driver;
-    // A fault in the trainer's own work must not be laid at the first node.
+    // Wait first, so that a fault in the trainer's own work isn't blamed on the first node.
     TRY(driver_status(driver, driver->cuStreamSynchronize(stream),
                       "work that was queued before this launch"));
     for (size_t i = block->first; i < block->first + block->count; i++)

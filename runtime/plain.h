@@ -1,4 +1,4 @@
-// Runs a graph's nodes one by one, with no CUDA graph, so that a fault can be laid at its node.
+// Runs a graph's nodes one by one, with no CUDA graph, so that an error names the node at fault.
 #ifndef RUNTIME_PLAIN_H
 #define RUNTIME_PLAIN_H
 

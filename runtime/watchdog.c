@@ -84,7 +84,7 @@ Status communicator_end_call(Communicator *communicator, Channel *channel, int r
     return communicator_check(communicator);
 }
 
-// Numbers wrap around. The slots start as zeros, so numbers up to 0 count as finished.
+// Numbers wrap around. `finished` starts as zeros, so numbers up to 0 count as finished.
 static bool has_finished(const Communicator *self, uint32_t launch) {
     return (int32_t)(self->finished[launch % LAUNCHES_AHEAD] - launch) >= 0;
 }
@@ -138,8 +138,7 @@ static Status look(Communicator *self, Progress *progress) {
     return status;
 }
 
-void watchdog_run(void *communicator) {
-    Communicator *self = communicator;
+bool watchdog_wait(Communicator *self) {
     Progress progress = {0};
     while (!flag_wait(&self->is_closing, clock_now() + TICK_SECONDS)) {
         if (!communicator_check(self) && look(self, &progress)) communicator_break(self);
@@ -147,8 +146,9 @@ void watchdog_run(void *communicator) {
         pthread_mutex_lock(&self->mutex);
         const bool may_abort = self->is_broken && !self->is_in_call;
         pthread_mutex_unlock(&self->mutex);
-        if (may_abort && communicator_abort(self)) return;
+        if (may_abort) return true;
     }
+    return false;
 }
 
 void poll_pause(double start) {
@@ -180,7 +180,7 @@ Status communicator_make_room(Communicator *communicator) {
     return await_launch(communicator, communicator->launched + 1 - LAUNCHES_AHEAD);
 }
 
-Status communicator_watch_launch(Communicator *communicator, CUstream stream) {
+Status communicator_track_launch(Communicator *communicator, CUstream stream) {
     if (communicator->size == 1) return STATUS_OK;
     const uint32_t launch = communicator->launched + 1;
     if (CUDA(&communicator->device.driver, cuStreamWriteValue32, stream,

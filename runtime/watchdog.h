@@ -4,11 +4,12 @@
 #ifndef RUNTIME_WATCHDOG_H
 #define RUNTIME_WATCHDOG_H
 
-#include "runtime/communicator.h"
+#include "runtime/communicator_state.h"
 
-// The thread. It makes no CUDA call, since those can block behind the trainer's, or spoil a
+// For the watchdog's thread: polls until the communicator is broken and can be aborted (true), or
+// is closing (false). It makes no CUDA call, which could block behind the trainer's or spoil a
 // capture.
-void watchdog_run(void *communicator);
+bool watchdog_wait(Communicator *self);
 
 // Breaks it with the current failure, unless it is broken already. Returns the first cause.
 Status communicator_break(Communicator *communicator);
@@ -16,7 +17,7 @@ Status communicator_check(Communicator *communicator);
 
 // Whether a launch has failed its confirmation, and the context with it.
 bool communicator_has_failed_launch(const Communicator *communicator);
-// Breaks it, because CUDA has failed between a launch and the end of its watch.
+// Breaks it, because CUDA has failed while a launch was being confirmed or tracked.
 Status communicator_lose_launch(Communicator *communicator);
 
 // Go around a call into NCCL, which lets only one thread use a communicator: between them the
@@ -32,7 +33,7 @@ Status communicator_await_call(Communicator *communicator, NcclComm comm, int re
 // Go around the launch of a graph that has collectives. The first waits while LAUNCHES_AHEAD are
 // unfinished: an aborted NCCL serves its queue no more, and launches that overflow it never end.
 Status communicator_make_room(Communicator *communicator);
-Status communicator_watch_launch(Communicator *communicator, CUstream stream);
+Status communicator_track_launch(Communicator *communicator, CUstream stream);
 
 // Waits until every launch has finished, or the communicator is broken.
 Status communicator_drain(Communicator *communicator);

@@ -1,30 +1,39 @@
+# The recorder (megaaot_aot.h) turns a live CUDA graph into a bundle. A recording is never relocated,
+# holds no weights or data, and is stored only once it has been verified.
+#
+# Each part may use only those before it: :state, capture/, collectives/, prune/, verify/, :record.
+
 exports_files(["include/megaaot_aot.h"])
 
 cc_library(
-    name = "cupti",
-    hdrs = ["cupti.h"],
-    visibility = ["//tests/fake:__pkg__"],
-    deps = ["@deps//:cuda_headers"],
+    name = "state",
+    srcs = [
+        "allocator.c",
+        "state.c",
+    ],
+    hdrs = glob([
+        "*.h",
+        "include/*.h",
+    ]),
+    includes = ["include"],
+    visibility = ["//aot/record/capture:__pkg__"],
+    deps = ["//loader"],
+    alwayslink = True,
 )
 
 cc_library(
     name = "record",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]) + ["include/megaaot_aot.h"],
-    includes = ["include"],
+    srcs = [
+        "recording.c",
+        "write_lock.c",
+    ],
     visibility = [
         "//tests:__subpackages__",
         "//tools:__subpackages__",
     ],
     deps = [
         "//aot",
-        "//aot/compile",
-        "//aot/passes",
-        "//base",
-        "//bundle",
-        "//cache",
-        "//loader",
-        "//runtime",
+        "//aot/record/verify",
     ],
     alwayslink = True,
 )

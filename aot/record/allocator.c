@@ -76,7 +76,7 @@ Region allocator_saved_region(void) {
     return region;
 }
 
-// A size that no area could hold stays so, and can't overflow.
+// Rounds a size up. One that is too large for any area stays too large, and doesn't overflow.
 static uint64_t aligned(uint64_t bytes) {
     if (bytes > ARENA_AREA_BYTES) return 2 * ARENA_AREA_BYTES;
     return round_up(bytes, SCRATCH_ALIGNMENT);

@@ -1,5 +1,5 @@
-// The memory of the recording in progress. The allocation functions take no handle, because a
-// framework calls them, so a process has one recording at a time.
+// Hands out scratch, saved and constant memory to the recording in progress. A framework calls the
+// allocation functions and passes no handle, so a process has one recording at a time.
 #ifndef AOT_RECORD_ALLOCATOR_H
 #define AOT_RECORD_ALLOCATOR_H
 

@@ -3,12 +3,12 @@
 #include <string.h>
 
 #include "aot/record/allocator.h"
-#include "aot/record/cuts.h"
-#include "aot/record/regions.h"
+#include "aot/record/capture/module_log.h"
+#include "aot/record/capture/regions.h"
 #include "aot/record/state.h"
-#include "aot/record/transfer.h"
-#include "aot/record/verify.h"
-#include "aot/record/watch.h"
+#include "aot/record/verify/cuts.h"
+#include "aot/record/verify/transfer.h"
+#include "aot/record/verify/verify.h"
 #include "aot/stage.h"
 #include "base/clock.h"
 #include "base/phase.h"
@@ -20,6 +20,7 @@ struct megaaot_recording {
     SavedFailure failure; // the first
     const megaaot_request *request;
     const megaaot_arena *arena;
+    Device device; // the arena's, with the driver's functions for recording
     Events events;
     Cache cache;
     Lease lease;
@@ -27,8 +28,8 @@ struct megaaot_recording {
     Key key;           // likewise, until the read list is given
     bool needs_reads;
     bool prunes, has_allocator, has_gradients, is_finished;
-    Sheet initial_state;
-    uint64_t saved_bytes; // how much of that sheet holds the state
+    MemoryFile initial_state;
+    uint64_t saved_bytes; // how much of that file holds the state
     Plan plan;
     Capture capture;
     Marks marks;
@@ -37,11 +38,7 @@ struct megaaot_recording {
     size_t offered_count;
 };
 
-static const Device *device_of(const megaaot_recording *recording) {
-    return &recording->arena->live->device;
-}
-
-// Sets `is_there` if another process has stored the bundle.
+// Waits until this process holds the key's lease, or another has stored the bundle (`is_there`).
 static Status wait_for_turn(megaaot_recording *recording, Wanted wanted, bool *is_there) {
     wanted.to_build = wanted.is_repeat = true;
     TRY(cache_lease_init(&recording->cache, &recording->pool, wanted.identity.name,
@@ -112,18 +109,21 @@ static Status begin(megaaot_recording *recording, bool *is_there) {
         return FAILURE(STATUS_CORRUPT,
                        "MEGAAOT_TRUSTED_KEYS is set, so a recording made here would be refused; "
                        "run the trainer under `megaaot record --sign`");
-    TRY(watch_require());
+    TRY(module_log_require());
     TRY(allocator_begin(live));
     recording->has_allocator = true;
     TRY(use_saved_area(&wanted.identity));
     live->scratch_user = NULL;
-    TRY(sheet_create(recording->arena->bytes_with_gradients, &recording->initial_state));
+    TRY(memory_file_create(recording->arena->bytes_with_gradients, &recording->initial_state));
     TRY(save_state_from(recording, 0));
     recording->plan =
         (Plan){.key_text = recording->key.text,
                .needs = {live->device.driver_version / 1000 * 1000, live->device.sm_count}};
-    recording->capture = (Capture){.pool = pool, .device = &live->device, .plan = &recording->plan};
-    TRY(marks_open(&live->device, &recording->marks));
+    recording->device = live->device;
+    TRY(driver_open_recording(&recording->device.driver));
+    recording->capture =
+        (Capture){.pool = pool, .device = &recording->device, .plan = &recording->plan};
+    TRY(marks_open(&recording->device, &recording->marks));
     TRY(list_tensors(recording, 0));
     return stage_announce(pool, &recording->events, "before_build", recording->key.text, 0, NULL);
 }
@@ -163,7 +163,7 @@ megaaot_status megaaot_record_free(megaaot_recording *recording) {
     if (recording->has_allocator) allocator_end();
     if (recording->lease.path) cache_lease_release(&recording->cache, &recording->lease);
     marks_free(&recording->marks);
-    sheet_free(&recording->initial_state);
+    memory_file_free(&recording->initial_state);
     pool_free(&recording->pool);
     free(recording);
     return (megaaot_status)status;
@@ -243,8 +243,8 @@ static Status add_constant(megaaot_recording *recording, uint64_t address, size_
                        "larger one part of the state");
     uint8_t *value;
     NEW(&recording->pool, value, bytes);
-    TRY(device_synchronise(device_of(recording)));
-    TRY(CUDA(&device_of(recording)->driver, cuMemcpyDtoH, value, address, bytes));
+    TRY(device_synchronise(&recording->device));
+    TRY(CUDA(&recording->device.driver, cuMemcpyDtoH, value, address, bytes));
     APPEND(&recording->pool, recording->offered, recording->offered_count,
            (Offered){address, {value, bytes}, false});
     return STATUS_OK;
@@ -255,7 +255,7 @@ megaaot_status megaaot_record_constant(megaaot_recording *recording, const void 
     return remember(recording, add_constant(recording, (uintptr_t)data, bytes));
 }
 
-// The plain step makes the same calls during verification, when the recording is finished.
+// Outside a capture this does nothing: the plain step makes the same calls during verification.
 static Status add_mark(megaaot_recording *recording, const megaaot_collective *given, size_t size,
                        CUstream stream) {
     bool is_capturing;
@@ -410,20 +410,20 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
     if (plan->graph_count == 0)
         return FAILURE(STATUS_INVALID,
                        "the recording has no graph; give it one with megaaot_record_graph");
-    // On one rank, verification would pass a step that shares nothing.
+    // Verification runs on one rank, so it wouldn't notice that the collectives are missing.
     if (recording->marks.is_wanted && recording->marks.count == 0)
         return FAILURE(STATUS_INVALID,
                        "collectives were marked, but never on a stream that was being captured; "
                        "pass megaaot_mark_ready the step's own stream");
     *job = (ReplayJob){.key = recording->key.digest,
                        .graph_count = plan->graph_count,
-                       .ordinal = (uint32_t)device_of(recording)->ordinal};
+                       .ordinal = (uint32_t)recording->device.ordinal};
     NEW(pool, job->graphs, plan->graph_count);
     for (size_t i = 0; i < plan->graph_count; i++) job->graphs[i] = plan->graphs[i].name;
     qsort(plan->graphs, plan->graph_count, sizeof(Graph), by_name);
     TRY(tensors_sort(plan->tensors, plan->tensor_count));
     TRY(announce(recording, "after_capture"));
-    TRY(device_synchronise(device_of(recording)));
+    TRY(device_synchronise(&recording->device));
     const megaaot_arena *arena = recording->arena;
     TRY(regions_resolve(&recording->capture, arena->live,
                         recording->has_gradients ? arena->bytes_with_gradients : arena->bytes,
@@ -432,7 +432,7 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
     TRY(announce(recording, "after_schedule"));
     TRY(bundle_parts(pool, plan, &job->parts, &job->part_count));
     const Status status = bundle_open(pool, job->key, job->parts, job->part_count, &found->bundle);
-    // Nothing stored is damaged: the graph does what a plan can't.
+    // A plan that fails validation here isn't damaged: the graph does something that a plan can't.
     return status == STATUS_CORRUPT ? STATUS_INVALID : status;
 }
 

@@ -8,7 +8,7 @@
 #include "base/suggest.h"
 #include "loader/load.h"
 
-// As PyTorch's allocator gives, so that libraries choose the same kernels as they would without us.
+// PyTorch's allocator aligns to this too, so libraries choose the same kernels as without megaaot.
 enum { GROUP_ALIGNMENT = 512 };
 
 Status find_word(const char *const *names, const char *what, const char *word, uint32_t *index) {

@@ -1,4 +1,4 @@
-// What a megaaot_arena holds: a live arena, and the tensors of its state.
+// Lays a trainer's state out in an arena, and moves it there. This is the public megaaot_arena.
 #ifndef AOT_RECORD_STATE_H
 #define AOT_RECORD_STATE_H
 

@@ -1,4 +1,4 @@
-// megaaot_write_lock
+// Adds a loaded bundle to a lock file, for megaaot_write_lock.
 #include <string.h>
 
 #include "aot/stage.h"

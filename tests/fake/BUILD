@@ -19,7 +19,7 @@ cc_binary(
     ],
     linkopts = ["-Wl,-soname,libcuda.so.1"],
     linkshared = True,
-    deps = ["//aot/record:cupti"],
+    deps = ["//aot/record/capture:cupti"],
 )
 
 # A test gets it by linking this.
@@ -27,7 +27,7 @@ cc_library(
     name = "driver",
     srcs = [":libcuda.so.1"],
     hdrs = ["driver.h"],
-    deps = ["//aot/record:cupti"],
+    deps = ["//aot/record/capture:cupti"],
 )
 
 cc_binary(

@@ -15,7 +15,7 @@
 #include <string>
 #include <vector>
 
-#include "aot/record/cupti.h"
+#include "aot/record/capture/cupti.h"
 
 struct CUfunc_st {
     CUmodule module;

@@ -8,6 +8,7 @@
 #include "tests/support/support.h"
 
 extern "C" {
+#include "loader/lookup.h"
 #include "loader/request.h"
 }
 

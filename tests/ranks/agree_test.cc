@@ -193,6 +193,7 @@ TEST_F(Agreement, EachShapeComesFromWhoeverHoldsItOrHasOneRecorder) {
         if (rank == 2) store(recipe);
         ask(recipe);
         EXPECT_FAILURE(load(), MEGAAOT_MISS, "batch=16");
+        EXPECT_TRUE(megaaot_last_error_is_from_cache());
         EXPECT_EQ(megaaot_should_record(world), rank == 1);
         if (rank == 1) store(recipe);
         ASSERT_OK(load());

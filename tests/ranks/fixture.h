@@ -13,6 +13,7 @@
 extern "C" {
 #include "base/clock.h"
 #include "bundle/collective.h"
+#include "loader/lookup.h"
 #include "loader/request.h"
 }
 

@@ -19,6 +19,20 @@ c_test(
 )
 
 c_test(
+    name = "old_driver_test",
+    srcs = [
+        "old_driver_test.cc",
+        "watching_fixture.h",
+    ],
+    data = ["//tests/fake:libcupti.so.13"],
+    linkopts = ["-Wl,--wrap=dlsym"],
+    deps = [
+        "//aot/record",
+        "//tests/loader:fake_fixture",
+    ],
+)
+
+c_test(
     name = "prune_cubin_test",
     deps = [
         "//aot/compile",

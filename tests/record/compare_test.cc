@@ -8,7 +8,7 @@
 #include "tests/support/support.h"
 
 extern "C" {
-#include "aot/record/compare.h"
+#include "aot/record/verify/compare.h"
 }
 
 namespace {

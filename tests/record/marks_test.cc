@@ -7,7 +7,7 @@
 #include "tests/loader/fake_fixture.h"
 
 extern "C" {
-#include "aot/record/marks.h"
+#include "aot/record/collectives/marks.h"
 }
 
 TEST(PackBuckets, FollowsEitherRule) {

@@ -13,7 +13,7 @@
 
 extern "C" {
 #include "aot/compile/toolkit.h"
-#include "aot/record/prune_cubin.h"
+#include "aot/record/prune/prune_cubin.h"
 #include "bundle/cubin.h"
 }
 

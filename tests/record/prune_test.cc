@@ -4,7 +4,7 @@
 #include "tests/record/recorder_fixture.h"
 
 extern "C" {
-#include "aot/record/summary.h"
+#include "aot/record/verify/summary.h"
 }
 
 class PrunedRecorder : public Recorder {

@@ -7,7 +7,7 @@
 #include "tests/record/watching_fixture.h"
 
 extern "C" {
-#include "aot/record/prune_cubin.h"
+#include "aot/record/prune/prune_cubin.h"
 }
 
 constexpr int64_t FOUR[] = {4};

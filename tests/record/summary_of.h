@@ -4,7 +4,7 @@
 #include <vector>
 
 extern "C" {
-#include "aot/record/summary.h"
+#include "aot/record/verify/summary.h"
 }
 
 inline Bytes bytes_of_floats(const std::vector<float> &values) {
@@ -13,10 +13,10 @@ inline Bytes bytes_of_floats(const std::vector<float> &values) {
 
 // With the tiers that `first` sets, as in a later trial.
 inline Summary summary_of(const std::vector<float> &values, const std::vector<float> &first) {
-    Census census = {};
+    Histogram histogram = {};
     Summary summary = {};
-    census_add(&census, TYPE_F32, bytes_of_floats(first));
-    summary.limits = census_limits(&census);
+    histogram_add(&histogram, TYPE_F32, bytes_of_floats(first));
+    summary.limits = histogram_limits(&histogram);
     summary_add(&summary, TYPE_F32, bytes_of_floats(values));
     return summary;
 }

@@ -6,7 +6,7 @@
 #include "tests/support/support.h"
 
 extern "C" {
-#include "aot/record/noise.h"
+#include "aot/record/verify/noise.h"
 }
 
 namespace {

@@ -9,7 +9,7 @@
 
 extern "C" {
 #include "aot/record/allocator.h"
-#include "aot/record/transfer.h"
+#include "aot/record/verify/transfer.h"
 }
 
 class LoaderThreads : public FakeLoadingTest {

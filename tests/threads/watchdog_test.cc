@@ -14,7 +14,7 @@ extern "C" {
 
 Status communicator_check(Communicator *communicator);
 Status communicator_make_room(Communicator *communicator);
-Status communicator_watch_launch(Communicator *communicator, CUstream stream);
+Status communicator_track_launch(Communicator *communicator, CUstream stream);
 Status communicator_drain(Communicator *communicator);
 Status confirm_launch(Communicator *communicator, CUstream stream);
 }
@@ -47,7 +47,7 @@ protected:
         TRY(communicator_make_room(world));
         const double until = clock_now() + 0.002;
         fake_enqueue(stream, [until] { return clock_now() > until; });
-        TRY(communicator_watch_launch(world, stream));
+        TRY(communicator_track_launch(world, stream));
         return static_cast<Status>(megaaot_meet(world, nullptr, 0));
     }
 
@@ -65,7 +65,7 @@ TEST_F(Watchdog, LooksOnWhileLaunchesAndCallsComeAndGo) {
 TEST_F(Watchdog, BreaksTheCommunicatorUnderATrainerThatWaitsForTheGpu) {
     ASSERT_NO_FATAL_FAILURE(join(2, 0));
     ASSERT_OK(confirm_launch(world, stream));
-    ASSERT_OK(communicator_watch_launch(world, stream));
+    ASSERT_OK(communicator_track_launch(world, stream));
     EXPECT_EQ(cuStreamSynchronize(stream), CUDA_ERROR_ASSERT);
     EXPECT_FAILURE(communicator_check(world), STATUS_ENVIRONMENT, "has waited 2 s");
 }

@@ -1,5 +1,5 @@
 // megaaot replay: the fresh process in which a recording is verified. Only the recorder starts it.
-#include "aot/record/replay.h"
+#include "aot/record/verify/replay.h"
 
 #include "tools/command/cli/command.h"
 

@@ -2,6 +2,7 @@
 #ifndef TOOLS_COMMAND_CLI_COMMAND_H
 #define TOOLS_COMMAND_CLI_COMMAND_H
 
+#include "loader/lookup.h"
 #include "loader/request.h"
 
 typedef struct {

@@ -114,7 +114,7 @@ static Status check_driver(const Check *check, Pool *pool, Finding *finding) {
     Driver driver;
     int version = 0;
     void *handle;
-    TRY(find_library((const char *[]){"libcuda.so.1", NULL}, &handle));
+    TRY(find_library((const char *[]){DRIVER_LIBRARY, NULL}, &handle));
     if (!handle) {
         finding_say(finding,
                     "no libcuda.so.1, so bundles can be built here, but not loaded or recorded");

@@ -1,0 +1,14 @@
+// Copies a live CUDA graph into a plan: its nodes, in a plan's order, and its edges.
+#ifndef AOT_RECORD_CAPTURE_CAPTURE_H
+#define AOT_RECORD_CAPTURE_CAPTURE_H
+
+#include "aot/record/capture/kernel_node.h"
+
+// Regions are known only at the end. Until then an Address has no kind, and holds the pointer
+// itself.
+#define LIVE_ADDRESS(pointer) ((Address){ADDRESS_NULL, 0, (uint64_t)(pointer)})
+
+// Appends a graph to the plan.
+Status capture_graph(Capture *capture, const char *name, CUgraph live);
+
+#endif

@@ -1,0 +1,14 @@
+# Records a step for many ranks on one GPU. The step only marks where its collectives belong, and
+# they are put into the plan afterwards, so nothing here calls NCCL.
+
+cc_library(
+    name = "collectives",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//aot/record/verify:__pkg__"],
+    deps = [
+        "//aot/passes",
+        "//aot/record/capture",
+    ],
+    alwayslink = True,
+)

@@ -1,0 +1,42 @@
+// Where a captured step wants its collectives. A mark is a memset of one word that only marks use,
+// and its value is the mark's number, so it can be found again in the graph.
+#ifndef AOT_RECORD_COLLECTIVES_MARKS_H
+#define AOT_RECORD_COLLECTIVES_MARKS_H
+
+#include <pthread.h>
+
+#include "bundle/collective.h"
+#include "megaaot_aot.h"
+#include "runtime/device.h"
+
+typedef struct {
+    bool is_join;
+    Collective collective; // with live addresses
+    const char *contents;
+} Mark;
+
+// A zeroed one can be freed. Marks come from any thread, so they have their own pool.
+typedef struct {
+    const Device *device;
+    CUdeviceptr word;
+    pthread_mutex_t mutex;
+    Pool pool;
+    Mark *items;
+    size_t count;
+    bool is_wanted; // a collective has been marked, whether or not in a capture
+} Marks;
+
+// Not during a capture.
+Status marks_open(const Device *device, Marks *marks);
+void marks_free(Marks *marks);
+
+// Checks a caller's description. The mark points into it.
+Status mark_from_public(const megaaot_collective *given, size_t given_size, Mark *mark);
+Status marks_capturing(const Marks *marks, CUstream stream, bool *is_capturing);
+// The stream must be capturing.
+Status marks_add(Marks *marks, Mark mark, CUstream stream);
+
+// Turns the marks of the plan's last graph into collectives and joins, and notes what each holds.
+Status marks_splice(const Marks *marks, Pool *pool, Plan *plan);
+
+#endif

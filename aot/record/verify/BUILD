@@ -1,0 +1,13 @@
+# Shows that a recording does what the plain step does, before it is stored. Both run from one state on
+# the same inputs, the recording in a fresh process, and all that they write is compared.
+
+cc_library(
+    name = "verify",
+    srcs = glob(["*.c"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//aot/record:__pkg__"],
+    deps = [
+        "//aot/record/collectives",
+        "//aot/record/prune",
+    ],
+)

@@ -1,0 +1,139 @@
+#include "aot/record/verify/cuts.h"
+
+#include "aot/record/allocator.h"
+#include "aot/record/capture/capture.h"
+#include "aot/record/state.h"
+#include "aot/record/verify/noise.h"
+
+typedef struct CapturedCut {
+    Cut cut;
+    CUgraph live;
+    CUgraphNode *nodes; // that it had at the time
+    size_t node_count;
+} CapturedCut;
+
+static Status describe(Pool *pool, megaaot_tensor given, size_t tensor_size, CutTensor *described) {
+    Tensor tensor;
+    given.role = "state";
+    TRY(tensor_from_public(pool, &given, tensor_size, &tensor));
+    uint64_t packed = type_size(tensor.type);
+    for (size_t i = 0; i < tensor.rank; i++) packed *= tensor.axes[i].size;
+    if (!noise_has_type(tensor.type) || packed != given.bytes)
+        return FAILURE(STATUS_INVALID,
+                       "'%s' can't be replaced with noise; cut only at floating-point tensors of "
+                       "16 bits or more that have no gaps",
+                       tensor.name);
+    *described = (CutTensor){tensor.name, tensor.type, (uintptr_t)given.data, given.bytes};
+    return STATUS_OK;
+}
+
+static Status describe_all(Pool *pool, const megaaot_tensor *tensors, size_t count,
+                           size_t tensor_size, Cut *cut) {
+    if (tensor_size < sizeof *tensors)
+        return FAILURE(STATUS_INVALID, "tensor_size must be sizeof(megaaot_tensor)");
+    *cut = (Cut){.tensor_count = count};
+    NEW(pool, cut->tensors, count);
+    for (size_t i = 0; i < count; i++)
+        TRY(describe(pool, *(const megaaot_tensor *)((const char *)tensors + i * tensor_size),
+                     tensor_size, &cut->tensors[i]));
+    return STATUS_OK;
+}
+
+static bool lies_in(const CutTensor *tensor, uint64_t start, uint64_t bytes) {
+    const uint64_t offset = tensor->address - start;
+    return offset <= bytes && tensor->bytes <= bytes - offset;
+}
+
+// Noise in any other memory, such as a constant's, would outlast the trial.
+static void keep_to_arena(Cut *cut, const megaaot_arena *arena) {
+    const Arena *live = arena->live;
+    for (CutTensor *tensor = cut->tensors; tensor < cut->tensors + cut->tensor_count; tensor++)
+        if (!lies_in(tensor, ARENA_STATE(live->slot), live->state.bytes) &&
+            !lies_in(tensor, ARENA_SCRATCH(live->slot), allocator_scratch_used()))
+            tensor->address = 0;
+}
+
+static Status list_nodes(Pool *pool, const Marks *marks, CUgraph live, CUgraphNode **nodes,
+                         size_t *count) {
+    TRY(CUDA(&marks->device->driver, cuGraphGetNodes, live, NULL, count));
+    NEW(pool, *nodes, *count);
+    return *count ? CUDA(&marks->device->driver, cuGraphGetNodes, live, *nodes, count) : STATUS_OK;
+}
+
+static Status note(Cuts *cuts, Marks *marks, Cut cut, CUstream stream) {
+    CapturedCut captured = {.cut = cut};
+    CUstreamCaptureStatus state;
+    const CUgraphNode *tail;
+    const CUgraphEdgeData *edges;
+    size_t tail_count;
+    TRY(CUDA(&marks->device->driver, cuStreamGetCaptureInfo, stream, &state, NULL, &captured.live,
+             &tail, &edges, &tail_count));
+    TRY(list_nodes(&marks->pool, marks, captured.live, &captured.nodes, &captured.node_count));
+    APPEND(&marks->pool, cuts->captured, cuts->captured_count, captured);
+    return STATUS_OK;
+}
+
+Status cuts_mark(Cuts *cuts, Marks *marks, const megaaot_arena *arena,
+                 const megaaot_tensor *tensors, size_t count, size_t tensor_size, CUstream stream) {
+    bool is_capturing, pushed;
+    Pool brief = {0};
+    Cut cut;
+    TRY(marks_capturing(marks, stream, &is_capturing));
+    pthread_mutex_lock(&marks->mutex);
+    Status status = device_enter(marks->device, &pushed);
+    if (!status)
+        status =
+            describe_all(is_capturing ? &marks->pool : &brief, tensors, count, tensor_size, &cut);
+    if (!status && is_capturing) {
+        keep_to_arena(&cut, arena);
+        status = note(cuts, marks, cut, stream);
+    } else if (!status && cuts->visit) {
+        status = cuts->visit(cuts->context, &cut);
+    }
+    device_leave(marks->device, pushed);
+    pthread_mutex_unlock(&marks->mutex);
+    pool_free(&brief);
+    return status;
+}
+
+// The driver lists nodes in the order in which they were made, and a plan keeps that order.
+static Status find_position(const DigestMap *index_of, CapturedCut *captured) {
+    size_t count = 0, end = 0;
+    for (size_t i = 0; i < captured->node_count; i++) {
+        const size_t *index = digest_map_find(index_of, digest_of_handle(captured->nodes[i]));
+        count += index != NULL;
+        if (index && *index >= end) end = *index + 1;
+    }
+    captured->cut.position = (uint32_t)count;
+    if (end == count) return STATUS_OK;
+    return FAILURE(STATUS_ENVIRONMENT,
+                   "this driver doesn't list a graph's nodes in the order of their capture, so a "
+                   "cut can't be placed; upgrade megaaot");
+}
+
+static Status place(Pool *brief, Cuts *cuts, Marks *marks, const char *name, CUgraph live) {
+    DigestMap index_of = {.pool = brief};
+    CUgraphNode *nodes;
+    size_t count;
+    TRY(list_nodes(brief, marks, live, &nodes, &count));
+    for (size_t i = 0; i < count; i++)
+        TRY(digest_map_put(&index_of, digest_of_handle(nodes[i]), i));
+    for (size_t i = 0; i < cuts->captured_count; i++) {
+        CapturedCut *captured = &cuts->captured[i];
+        // A later graph may get the handle of one that has been given and destroyed.
+        if (captured->live != live || captured->cut.graph) continue;
+        captured->cut.graph = name;
+        TRY(find_position(&index_of, captured));
+        APPEND(&marks->pool, cuts->items, cuts->count, captured->cut);
+    }
+    return STATUS_OK;
+}
+
+Status cuts_place(Cuts *cuts, Marks *marks, const char *name, CUgraph live) {
+    Pool brief = {0};
+    pthread_mutex_lock(&marks->mutex);
+    const Status status = cuts->captured_count ? place(&brief, cuts, marks, name, live) : STATUS_OK;
+    pthread_mutex_unlock(&marks->mutex);
+    pool_free(&brief);
+    return status;
+}
