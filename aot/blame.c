@@ -77,7 +77,7 @@ Status blame_unit(const Batch *batch, const KernelSpec *kernel, const Task *task
                        utf8_escaped(line, (size_t)line_length(line)).text);
         return STATUS_COMPILE;
     }
-    if (strstr(log, "open source file") && !batch->toolkit->has_headers)
+    if (strstr(log, "open source file") && !batch->toolkit->files.has_headers)
         failure_append(". %s came without some of CUDA's headers; install megaaot's wheel with "
                        "[cuda%d], or set MEGAAOT_TOOLKIT to a whole toolkit",
                        batch->toolkit->path, batch->toolkit->major);

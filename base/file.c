@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/suggest.h"
 #include "base/unicode.h"
 
 Status file_read_open(Pool *pool, int descriptor, const char *path, size_t limit, Bytes *bytes) {
@@ -133,10 +134,6 @@ Status directory_create(const char *path) {
     return STATUS_OK;
 }
 
-static int compare_names(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 static Status read_names(Pool *pool, DIR *directory, const char *path, const char ***names,
                          size_t *count) {
     for (;;) {
@@ -158,7 +155,7 @@ Status directory_list(Pool *pool, const char *path, const char ***names, size_t 
         return errno == ENOENT ? STATUS_OK : SYSTEM_FAILURE(errno, "cannot list %s", path);
     const Status status = read_names(pool, directory, path, names, count);
     closedir(directory);
-    if (*count) qsort((void *)*names, *count, sizeof **names, compare_names);
+    if (*count) qsort((void *)*names, *count, sizeof **names, named_compare);
     return status;
 }
 

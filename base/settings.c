@@ -37,9 +37,7 @@ Status settings_set(Settings *settings, const char *name, const char *value) {
         }
         suggestion_offer(&suggestion, table[i].name);
     }
-    failure_set(0, "there is no option '%s'", name);
-    suggestion_explain(&suggestion);
-    return STATUS_INVALID;
+    return SUGGESTING(&suggestion, FAILURE(STATUS_INVALID, "there is no option '%s'", name));
 }
 
 const char *settings_get(const Settings *settings, Setting setting) {

@@ -1,6 +1,7 @@
 #include "base/suggest.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/unicode.h"
@@ -56,23 +57,28 @@ void suggest_from(const char *wanted, const char *const *names) {
     suggestion_explain(&suggestion);
 }
 
-static const char *name_at(NamedArray array, size_t index) {
-    return *(const char *const *)((const char *)array.items + index * array.size);
+void suggestion_offer_all(Suggestion *suggestion, NamedArray array) {
+    for (size_t i = 0; i < array.count; i++)
+        suggestion_offer(suggestion,
+                         *(const char *const *)((const char *)array.items + i * array.size));
+}
+
+int named_compare(const void *left, const void *right) {
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+const void *named_or_null(NamedArray array, const char *name) {
+    if (array.count == 0) return NULL;
+    return bsearch((const void *)&name, array.items, array.count, array.size, named_compare);
 }
 
 Status named_find(NamedArray array, const char *what, const char *name, size_t *index) {
-    for (size_t low = 0, high = array.count; low < high;) {
-        *index = (low + high) / 2;
-        const int order = strcmp(name, name_at(array, *index));
-        if (order == 0) return STATUS_OK;
-        if (order < 0)
-            high = *index;
-        else
-            low = *index + 1;
+    const char *found = named_or_null(array, name);
+    if (found) {
+        *index = (size_t)(found - (const char *)array.items) / array.size;
+        return STATUS_OK;
     }
     Suggestion suggestion = {.wanted = name};
-    for (size_t i = 0; i < array.count; i++) suggestion_offer(&suggestion, name_at(array, i));
-    failure_set(0, "there is no %s '%s'", what, name);
-    suggestion_explain(&suggestion);
-    return STATUS_INVALID;
+    suggestion_offer_all(&suggestion, array);
+    return SUGGESTING(&suggestion, FAILURE(STATUS_INVALID, "there is no %s '%s'", what, name));
 }

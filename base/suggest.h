@@ -1,4 +1,4 @@
-// Finds what a misspelt name was meant to be.
+// Looks names up, and finds what a misspelt one was meant to be.
 #ifndef BASE_SUGGEST_H
 #define BASE_SUGGEST_H
 
@@ -16,7 +16,10 @@ typedef struct {
 void suggestion_offer(Suggestion *suggestion, const char *name);
 // Appends "; did you mean 'x'?" to the current failure or, if nothing is near, the choices.
 void suggestion_explain(const Suggestion *suggestion);
-// Both, for a list of names that ends with NULL.
+// Makes a failure, such as a MISTAKE, and explains it. It is STATUS_INVALID.
+#define SUGGESTING(suggestion, failure)                                                            \
+    ((void)(failure), suggestion_explain(suggestion), STATUS_INVALID)
+// Offers and explains, for a list of names that ends with NULL.
 void suggest_from(const char *wanted, const char *const *names);
 
 // An array of structs that start with their name, in order of it.
@@ -26,7 +29,11 @@ typedef struct {
 } NamedArray;
 #define NAMED(array, count) ((NamedArray){(array), (count), sizeof *(array)})
 
+// Orders such structs, or plain strings, for qsort.
+int named_compare(const void *left, const void *right);
+const void *named_or_null(NamedArray array, const char *name);
 // Fails with "there is no `what` 'name'" and the nearest name.
 Status named_find(NamedArray array, const char *what, const char *name, size_t *index);
+void suggestion_offer_all(Suggestion *suggestion, NamedArray array);
 
 #endif

@@ -1,3 +1,5 @@
+# The built-in kernels, which a manifest names as megaaot/NAME.cu. Their text is embedded in the
+# compiler and is part of revisions, so even a new comment changes keys.
 filegroup(
     name = "sources",
     srcs = glob([

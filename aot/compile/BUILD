@@ -1,3 +1,8 @@
+# Turns kernels' sources into cubins with no GPU: CUDA with NVRTC, PTX with ptxas, Triton with the
+# user's Python. A compiler is given only text that was hashed, so a key covers all that it read, and
+# it runs in a worker process, so a crash or a hang can be retried.
+#
+# The text of stand_ins/ and triton_driver/ is part of revisions: even a new comment changes keys.
 [
     genrule(
         name = table,

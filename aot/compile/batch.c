@@ -10,7 +10,7 @@ typedef struct {
     Task **jobs;
     size_t count, done;
     const char *doing;
-} Round;
+} BatchRun;
 
 Status batch_add(Batch *batch, const Unit *unit, Digest for_bundle, size_t *index) {
     Task task = {.unit = *unit, .for_bundle = for_bundle};
@@ -35,7 +35,7 @@ static Status store(const Batch *batch, const Task *task) {
     return cache_store_local(batch->cache, &entry);
 }
 
-static bool recall(const Batch *batch, Task *task) {
+static bool find_cached(const Batch *batch, Task *task) {
     Hit hit;
     if (batch->afresh || cache_find_local(batch->cache, batch->pool, task->key.digest, &hit) ||
         hit.entry.part_count != 2)
@@ -55,13 +55,13 @@ static const Events *events_for(const Batch *batch, const Task *task) {
     return events;
 }
 
-static void say(const Batch *batch, const char *text) {
+static void report(const Batch *batch, const char *text) {
     if (text && text[0] && batch->reporter.message)
         batch->reporter.message(batch->reporter.context, text);
 }
 
 static Status run(void *context, size_t job, Pool *pool, Bytes *bytes) {
-    const Round *round = context;
+    const BatchRun *round = context;
     const Unit *unit = &round->jobs[job]->unit;
     UnitResult result;
     TRY(unit->sources->kind == SOURCE_CUDA
@@ -70,7 +70,7 @@ static Status run(void *context, size_t job, Pool *pool, Bytes *bytes) {
     return unit_result_encode(pool, &result, bytes);
 }
 
-static void send(const Round *round, size_t job, const char *name, int attempt,
+static void send(const BatchRun *round, size_t job, const char *name, int attempt,
                  const char *outcome) {
     const Task *task = round->jobs[job];
     EVENT(events_for(round->batch, task), name, ATTRIBUTE("attempt", value_int(attempt)),
@@ -81,13 +81,13 @@ static void send(const Round *round, size_t job, const char *name, int attempt,
 }
 
 static void started(void *context, size_t job, int attempt) {
-    Round *round = context;
+    BatchRun *round = context;
     round->doing = source_of(round->jobs[job]);
     if (attempt == 1) send(round, job, "before_aot_compile", attempt, NULL);
 }
 
 static void failed(void *context, size_t job, int attempt, int is_last) {
-    const Round *round = context;
+    const BatchRun *round = context;
     const Batch *batch = round->batch;
     const Task *task = round->jobs[job];
     if (is_last)
@@ -96,11 +96,11 @@ static void failed(void *context, size_t job, int attempt, int is_last) {
         events_retry(events_for(batch, task), "compile", attempt, batch->limits.retries);
     failure_prefix("compiling %s for %s, attempt %d of %d: ", source_of(task),
                    target_name(task->unit.target).text, attempt, batch->limits.retries + 1);
-    if (!is_last) say(batch, pool_format(batch->pool, "%s; trying again\n", failure_message()));
+    if (!is_last) report(batch, pool_format(batch->pool, "%s; trying again\n", failure_message()));
 }
 
 static Status finished(void *context, size_t job, int attempt, Bytes bytes) {
-    Round *round = context;
+    BatchRun *round = context;
     Batch *batch = round->batch;
     Task *task = round->jobs[job];
     TRY(unit_result_decode(batch->pool, bytes, &task->result));
@@ -114,25 +114,25 @@ static Status finished(void *context, size_t job, int attempt, Bytes bytes) {
     batch->compiled++;
     round->done++;
     if (batch->afresh) return STATUS_OK;
-    say(batch, task->result.log);
-    // Storing the bundle will fail in the same way, if it matters.
+    report(batch, task->result.log);
+    // Only report a failure here. If the cache is unusable, storing the bundle will fail too.
     if (store(batch, task)) events_fault(batch->cache->events, batch->cache->local.path);
     return STATUS_OK;
 }
 
 static void tick(void *context) {
-    const Round *round = context;
+    const BatchRun *round = context;
     const Reporter *reporter = &round->batch->reporter;
     if (reporter->progress)
         reporter->progress(reporter->context, round->done, round->count, round->doing);
 }
 
 Status batch_run(Batch *batch) {
-    Round round = {.batch = batch};
+    BatchRun round = {.batch = batch};
     NEW(batch->pool, round.jobs, batch->count);
     for (size_t i = 0; i < batch->count; i++) {
         Task *task = &batch->tasks[i];
-        if (!task->is_done) task->is_done = recall(batch, task);
+        if (!task->is_done) task->is_done = find_cached(batch, task);
         if (!task->is_done) round.jobs[round.count++] = task;
     }
     return workers_run(batch->pool, round.count, batch->limits,

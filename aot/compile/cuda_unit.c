@@ -5,7 +5,7 @@
 #include "aot/compile/file_guard.h"
 #include "aot/prototype/debug_types.h"
 #include "aot/prototype/mangled.h"
-#include "aot/prototype/ptx_reach.h"
+#include "aot/prototype/ptx_usage.h"
 
 // Machine code gives the sizes of parameters, but not their types, and nor does the name of an
 // extern "C" kernel. So an empty kernel is instantiated for each entry, with those types as its

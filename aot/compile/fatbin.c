@@ -61,7 +61,7 @@ static Status unpack(Pool *pool, const Member *member, Bytes *body) {
 
 // How well a cubin suits the target: higher is better. It is 0 for one that can't be used, because
 // it doesn't run on every GPU that the target does.
-static uint32_t merit(Target held, Target target) {
+static uint32_t suitability(Target held, Target target) {
     if (!target_runs_on(held, target.sm) || (held.specific && !target.specific)) return 0;
     return 2 * held.sm + held.specific;
 }
@@ -73,7 +73,7 @@ Status fatbin_extract(Pool *pool, Bytes fatbin, Target target, Bytes *cubin) {
         return malformed();
     Text held = {.pool = pool};
     Member member, best = {0};
-    uint32_t best_merit = 0;
+    uint32_t best_score = 0;
     for (Bytes rest = {fatbin.data, header.size}; rest.size;) {
         if (rest.size < sizeof member) return malformed();
         memcpy(&member, rest.data, sizeof member);
@@ -84,12 +84,12 @@ Status fatbin_extract(Pool *pool, Bytes fatbin, Target target, Bytes *cubin) {
         if (member.kind != KIND_CUBIN) continue;
         const Target its = {member.sm, member.flags & FLAG_SPECIFIC};
         text_format(&held, "%s%s", held.size ? ", " : "only ", target_name(its).text);
-        if (merit(its, target) <= best_merit) continue;
-        best_merit = merit(its, target);
+        if (suitability(its, target) <= best_score) continue;
+        best_score = suitability(its, target);
         best = member;
         *cubin = body;
     }
-    if (best_merit) return unpack(pool, &best, cubin);
+    if (best_score) return unpack(pool, &best, cubin);
     return FAILURE(STATUS_INVALID,
                    "it has no machine code for %s (it has %s); change `arch`, or take its PTX out "
                    "with cuobjdump -xptx and name that as the source",

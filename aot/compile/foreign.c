@@ -8,19 +8,20 @@
 #include "aot/compile/triton.h"
 #include "aot/prototype/debug_types.h"
 #include "aot/prototype/mangled.h"
-#include "aot/prototype/ptx_reach.h"
+#include "aot/prototype/ptx_usage.h"
 #include "base/file.h"
 #include "bundle/cubin.h"
 
 enum { FILE_BYTES_MAX = 1 << 30 };
 
-// By its contents, and by its version too, since it may be a script that runs another.
+// Identifies ptxas by its contents, and by its version too, since it may be a script that runs
+// another.
 static Status identify_assembler(SourceReader *reader) {
     ToolRun run;
     const char *path;
     Bytes program;
     if (reader->ptxas_identity) return STATUS_OK;
-    if (tool_run(reader->pool, (const char *[]){reader->toolkit->ptxas, "--version", NULL},
+    if (tool_run(reader->pool, (const char *[]){reader->toolkit->files.ptxas, "--version", NULL},
                  (Bytes){0}, &run))
         return FAILURE(STATUS_ENVIRONMENT,
                        "PTX needs ptxas: %s; install it in the toolkit (conda's cuda-nvcc-tools "
@@ -28,8 +29,8 @@ static Status identify_assembler(SourceReader *reader) {
                        failure_message());
     if (!run.succeeded || !run.log[0])
         return FAILURE(STATUS_ENVIRONMENT, "%s doesn't give its version: %s",
-                       reader->toolkit->ptxas, run.log);
-    TRY(tool_find(reader->pool, reader->toolkit->ptxas, &path));
+                       reader->toolkit->files.ptxas, run.log);
+    TRY(tool_find(reader->pool, reader->toolkit->files.ptxas, &path));
     TRY(file_read(reader->pool, path, FILE_BYTES_MAX, &program));
     NEED(reader->ptxas_identity =
              pool_format(reader->pool, "%s %s", digest_hex(digest_of(program)).text, run.log));
@@ -52,24 +53,12 @@ Status foreign_read(SourceReader *reader, const char *path, const char *const *i
         return triton_read(reader, path, include, include_count, sources);
     if (sources->kind == SOURCE_PTX) {
         TRY(identify_assembler(reader));
-        sources->tool = reader->toolkit->ptxas;
+        sources->tool = reader->toolkit->files.ptxas;
         assembler = reader->ptxas_identity;
     }
     NEED(text = pool_format(pool, "%s %s %s", source_suffixes[sources->kind],
                             digest_hex(digest_of(sources->bytes)).text, assembler));
     sources->digest = digest_of(bytes_of_string(text));
-    return STATUS_OK;
-}
-
-static Status run_tool(Pool *pool, const Unit *unit, const char *const start[4], ToolRun *run) {
-    const char **words;
-    NEW(pool, words, unit->option_count + 6);
-    words[0] = unit->sources->tool;
-    for (size_t i = 0; i < 4 + unit->option_count; i++)
-        words[i + 1] = i < 4 ? start[i] : unit->options[i - 4];
-    TRY(tool_run(pool, words, unit->sources->bytes, run));
-    // The exit code is lost if SIGCHLD is ignored.
-    run->succeeded &= run->output.size > 0;
     return STATUS_OK;
 }
 
@@ -80,12 +69,17 @@ static Status assemble(Pool *pool, const Unit *unit, UnitResult *result) {
     NEED(arch);
     TRY(file_guard_named(pool, unit, &named));
     if (named) return file_guard_explain(pool, named, result);
-    TRY(run_tool(pool, unit, (const char *[]){arch, TOOL_INPUT, "-o", TOOL_OUTPUT}, &run));
+    const char *start[] = {unit->sources->tool, arch, TOOL_INPUT, "-o", TOOL_OUTPUT}, **words;
+    NEW(pool, words, LENGTH(start) + unit->option_count + 1);
+    for (size_t i = 0; i < LENGTH(start) + unit->option_count; i++)
+        words[i] = i < LENGTH(start) ? start[i] : unit->options[i - LENGTH(start)];
+    TRY(tool_run(pool, words, unit->sources->bytes, &run));
     Text log = {.pool = pool};
     for (const char *at; (at = strstr(run.log, TOOL_INPUT)); run.log = at + strlen(TOOL_INPUT))
         text_format(&log, "%.*s%s", (int)(at - run.log), run.log, unit->sources->names[0]);
     text_add(&log, run.log);
-    result->outcome = run.succeeded ? UNIT_COMPILED : UNIT_HAS_ERRORS;
+    // The exit code is lost if SIGCHLD is ignored, so the output must be there too.
+    result->outcome = run.succeeded && run.output.size ? UNIT_COMPILED : UNIT_HAS_ERRORS;
     result->cubin = run.output;
     return text_to_string(&log, &result->log);
 }

@@ -1,4 +1,4 @@
-// NVRTC has no host headers, and kernels that were written for nvcc include them all the same.
+// Supplies stand-ins for host headers. NVRTC has none, and kernels written for nvcc include them.
 #ifndef AOT_COMPILE_HOST_HEADERS_H
 #define AOT_COMPILE_HOST_HEADERS_H
 

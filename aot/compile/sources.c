@@ -23,13 +23,13 @@ typedef struct SourceFile {
     size_t mention_count;
 } SourceFile;
 
-// A file's part in one set.
+// A file as one set of sources includes it. Sets share the SourceFile, and name it differently.
 typedef struct {
     const SourceFile *file;
     const char *directory, *name;
     bool in_toolkit;
     const char **targets; // for each mention: the name that it leads to, or NULL
-} Reached;
+} Included;
 
 typedef struct {
     const Mention *mention;
@@ -41,7 +41,7 @@ typedef struct {
     Pool *pool;
     const char *const *include;
     size_t include_count;
-    Reached *reached;
+    Included *included;
     size_t count;
     DigestMap by_path, by_name;
     // Headers that only a macro names: the name as the compiler will see it, and the file's own.
@@ -101,67 +101,69 @@ static Status unique_name(Closure *closure, const char *wanted, const char **nam
     return digest_map_put(&closure->by_name, digest_text(*name), 0);
 }
 
-static bool is_reached(const Closure *closure, const char *path, const char **name) {
+static bool is_included(const Closure *closure, const char *path, const char **name) {
     const size_t *known =
         closure->count ? digest_map_find(&closure->by_path, digest_text(path)) : NULL;
-    if (known) *name = closure->reached[*known].name;
+    if (known) *name = closure->included[*known].name;
     return known != NULL;
 }
 
-// Links to one file are that file, unless it looks beside itself and they are in other directories.
-static Status identify(Pool *pool, const Reached *reached, const char *real,
+// Makes a string that is equal for two paths if they count as one header. Links to one file do,
+// unless they are in different directories and the file includes others relative to its own.
+static Status identify(Pool *pool, const Included *included, const char *real,
                        const char **identity) {
     char directory[PATH_MAX] = "";
     bool looks_beside = false;
-    for (size_t i = 0; i < reached->file->mention_count; i++)
-        looks_beside |= reached->file->mentions[i].quoted ||
-                        reached->file->mentions[i].kind == MENTION_COMPUTED;
-    if (looks_beside && !realpath(reached->directory, directory))
-        return SYSTEM_FAILURE(errno, "cannot open %s", reached->directory);
+    for (size_t i = 0; i < included->file->mention_count; i++)
+        looks_beside |= included->file->mentions[i].quoted ||
+                        included->file->mentions[i].kind == MENTION_COMPUTED;
+    if (looks_beside && !realpath(included->directory, directory))
+        return SYSTEM_FAILURE(errno, "cannot open %s", included->directory);
     NEED(*identity = pool_format(pool, "%s\n%s", real, directory));
     return STATUS_OK;
 }
 
-// Adds the file at `path` to the set, unless it is in it by this path or another.
-static Status reach(Closure *closure, const char *path, const char *wanted_name, bool in_toolkit,
-                    const char **name) {
-    char real[PATH_MAX];
-    NEED(wanted_name);
-    // Most mentions repeat a path, and realpath costs a system call for each of its parts.
-    if (is_reached(closure, path, name)) return STATUS_OK;
-    if (!realpath(path, real)) return (failure_set(errno, "cannot open %s", path), STATUS_INVALID);
-    Reached reached = {.directory = path_directory(closure->pool, path), .in_toolkit = in_toolkit};
-    NEED(reached.directory);
-    TRY(read_file(closure->reader, path, digest_text(real), &reached.file));
-    const char *identity;
-    TRY(identify(closure->pool, &reached, real, &identity));
-    if (is_reached(closure, identity, name)) return STATUS_OK;
-    NEW(closure->pool, reached.targets, reached.file->mention_count);
-    TRY(unique_name(closure, wanted_name, &reached.name));
-    TRY(digest_map_put(&closure->by_path, digest_text(identity), closure->count));
+static Status add_new(Closure *closure, Included included, const char *path,
+                      const char *wanted_name, const char **name) {
+    NEW(closure->pool, included.targets, included.file->mention_count);
+    TRY(unique_name(closure, wanted_name, &included.name));
     TRY(digest_map_put(&closure->by_path, digest_text(path), closure->count));
-    APPEND(closure->pool, closure->reached, closure->count, reached);
-    *name = reached.name;
+    APPEND(closure->pool, closure->included, closure->count, included);
+    *name = included.name;
     return STATUS_OK;
 }
 
+// Adds the file at `path` to the set, unless it is in it by this path or another.
+static Status add_file(Closure *closure, const char *path, const char *wanted_name, bool in_toolkit,
+                       const char **name) {
+    char real[PATH_MAX];
+    NEED(wanted_name);
+    // Most mentions repeat a path, and realpath costs a system call for each of its parts.
+    if (is_included(closure, path, name)) return STATUS_OK;
+    if (!realpath(path, real)) return (failure_set(errno, "cannot open %s", path), STATUS_INVALID);
+    Included included = {.directory = path_directory(closure->pool, path),
+                         .in_toolkit = in_toolkit};
+    NEED(included.directory);
+    TRY(read_file(closure->reader, path, digest_text(real), &included.file));
+    const char *identity;
+    TRY(identify(closure->pool, &included, real, &identity));
+    if (is_included(closure, identity, name)) return STATUS_OK;
+    TRY(digest_map_put(&closure->by_path, digest_text(identity), closure->count));
+    return add_new(closure, included, path, wanted_name, name);
+}
+
 // Adds a text that is in no directory.
-static Status reach_text(Closure *closure, const char *wanted_name, const char *text,
-                         bool in_toolkit, const char **name) {
+static Status add_text(Closure *closure, const char *wanted_name, const char *text, bool in_toolkit,
+                       const char **name) {
     Pool *pool = closure->pool;
     SourceFile *file;
     NEED(wanted_name);
-    if (is_reached(closure, wanted_name, name)) return STATUS_OK;
+    if (is_included(closure, wanted_name, name)) return STATUS_OK;
     NEW(pool, file, 1);
     file->text = text;
     TRY(scan_source(pool, text, &file->mentions, &file->mention_count));
-    Reached reached = {.file = file, .directory = "/dev/null", .in_toolkit = in_toolkit};
-    NEW(pool, reached.targets, file->mention_count);
-    TRY(unique_name(closure, wanted_name, &reached.name));
-    TRY(digest_map_put(&closure->by_path, digest_text(wanted_name), closure->count));
-    APPEND(pool, closure->reached, closure->count, reached);
-    *name = reached.name;
-    return STATUS_OK;
+    const Included included = {.file = file, .directory = "/dev/null", .in_toolkit = in_toolkit};
+    return add_new(closure, included, wanted_name, wanted_name, name);
 }
 
 static bool exists_in(const char *directory, const char *written, char path[PATH_MAX]) {
@@ -170,14 +172,14 @@ static bool exists_in(const char *directory, const char *written, char path[PATH
 }
 
 static bool is_toolkit_top(const Toolkit *toolkit, const char *directory) {
-    for (size_t i = 0; i < toolkit->include_count; i++)
-        if (strcmp(directory, toolkit->include[i]) == 0) return true;
+    for (size_t i = 0; i < toolkit->files.include_count; i++)
+        if (strcmp(directory, toolkit->files.include[i]) == 0) return true;
     return false;
 }
 
-// The user's files are named from "./", so that no #include which was left as written can match
-// one.
-static Status resolve(Closure *closure, Reached from, const char *written, bool quoted,
+// Finds the header that an #include names, and adds it to the set. The user's files get names that
+// start with "./", so that no #include which was left as written can match one.
+static Status resolve(Closure *closure, Included from, const char *written, bool quoted,
                       const char **name) {
     Pool *pool = closure->pool;
     const Toolkit *toolkit = closure->reader->toolkit;
@@ -185,39 +187,40 @@ static Status resolve(Closure *closure, Reached from, const char *written, bool 
     *name = NULL;
     if (written[0] == '/') {
         if (!file_is_regular(written)) return STATUS_OK;
-        return reach(closure, written, pool_format(pool, "./%s", path_name(written)), false, name);
+        return add_file(closure, written, pool_format(pool, "./%s", path_name(written)), false,
+                        name);
     }
     // A stand-in comes before a neighbour in the toolkit, as for the "cuda.h" of cudaEGL.h.
     const EmbeddedFile *stand_in = host_header_stand_in(written);
     const bool is_replaced = stand_in && from.in_toolkit && is_toolkit_top(toolkit, from.directory);
     if (quoted && !is_replaced && exists_in(from.directory, written, path)) {
         const int folder = (int)(path_name(from.name) - from.name);
-        return reach(closure, path,
-                     pool_format(pool, "%s%.*s%s", folder || from.in_toolkit ? "" : "./", folder,
-                                 from.name, written),
-                     from.in_toolkit, name);
+        return add_file(closure, path,
+                        pool_format(pool, "%s%.*s%s", folder || from.in_toolkit ? "" : "./", folder,
+                                    from.name, written),
+                        from.in_toolkit, name);
     }
     for (size_t i = 0; i < closure->include_count; i++)
         if (exists_in(closure->include[i], written, path))
-            return reach(closure, path, pool_format(pool, "./%s", written), false, name);
+            return add_file(closure, path, pool_format(pool, "./%s", written), false, name);
     // A stand-in that includes its own name gets the toolkit's header.
     if (stand_in && stand_in->text != from.file->text)
-        return reach_text(closure, pool_format(pool, "megaaot/host/%s.h", stand_in->name),
-                          stand_in->text, true, name);
-    for (size_t i = 0; i < toolkit->include_count; i++)
-        if (exists_in(toolkit->include[i], written, path))
-            return reach(closure, path, written, true, name);
+        return add_text(closure, pool_format(pool, "megaaot/host/%s.h", stand_in->name),
+                        stand_in->text, true, name);
+    for (size_t i = 0; i < toolkit->files.include_count; i++)
+        if (exists_in(toolkit->files.include[i], written, path))
+            return add_file(closure, path, written, true, name);
     return STATUS_OK;
 }
 
 static Status follow_headers(Closure *closure, size_t *next) {
     for (; *next < closure->count; ++*next) {
-        const Reached from = closure->reached[*next];
+        const Included from = closure->included[*next];
         for (size_t i = 0; i < from.file->mention_count; i++) {
             const Mention *mention = &from.file->mentions[i];
             if (mention->kind != MENTION_HEADER) continue;
             TRY(resolve(closure, from, mention->name, mention->quoted, &from.targets[i]));
-            // Left as it is, NVRTC would look for it on the disk, where it may be by then.
+            // Rename a missing absolute path, or NVRTC could read a file that appears there later.
             if (!from.targets[i] && mention->name[0] == '/')
                 NEED(from.targets[i] = pool_format(closure->pool, "absent:%s", mention->name));
         }
@@ -266,7 +269,7 @@ static size_t newest_definition(const Closure *closure, const char *macro, size_
 
 static Status index_definitions(Closure *closure) {
     for (; closure->indexed < closure->count; closure->indexed++) {
-        const SourceFile *file = closure->reached[closure->indexed].file;
+        const SourceFile *file = closure->included[closure->indexed].file;
         for (size_t i = 0; i < file->mention_count; i++) {
             const Mention *mention = &file->mentions[i];
             if (mention->kind != MENTION_MACRO && mention->kind != MENTION_PART) continue;
@@ -282,7 +285,7 @@ static Status index_definitions(Closure *closure) {
 
 // Follows a name, and every other that it becomes when up to `left` macros in `rest`, which is a
 // tail of it, are replaced.
-static Status follow_name(Closure *closure, Reached from, const char *written, bool quoted,
+static Status follow_name(Closure *closure, Included from, const char *written, bool quoted,
                           const char *rest, int left) {
     const char *target;
     if (++closure->names_tried > NAMES_TRIED_MAX)
@@ -309,7 +312,7 @@ static Status follow_name(Closure *closure, Reached from, const char *written, b
 }
 
 // Follows `#include MACRO` through every definition of the macro that is simply a header's name.
-static Status follow_macro(Closure *closure, Reached from, size_t index) {
+static Status follow_macro(Closure *closure, Included from, size_t index) {
     const Mention *use = &from.file->mentions[index];
     for (size_t d = newest_definition(closure, use->macro, strlen(use->macro)); d;
          d = closure->definitions[d - 1].older) {
@@ -323,31 +326,31 @@ static Status follow_macro(Closure *closure, Reached from, size_t index) {
     return STATUS_OK;
 }
 
-static Status close_over(Closure *closure) {
+static Status follow_all(Closure *closure) {
     for (size_t next = 0; next < closure->count;) {
         TRY(follow_headers(closure, &next));
         TRY(index_definitions(closure));
         closure->names_tried = 0;
         for (size_t r = 0; r < next; r++)
-            for (size_t m = 0; m < closure->reached[r].file->mention_count; m++)
-                if (closure->reached[r].file->mentions[m].kind == MENTION_COMPUTED)
-                    TRY(follow_macro(closure, closure->reached[r], m));
+            for (size_t m = 0; m < closure->included[r].file->mention_count; m++)
+                if (closure->included[r].file->mentions[m].kind == MENTION_COMPUTED)
+                    TRY(follow_macro(closure, closure->included[r], m));
     }
     return STATUS_OK;
 }
 
-static Status rewrite(Pool *pool, const Reached *reached, const char **rewritten) {
-    const SourceFile *file = reached->file;
+static Status rewrite(Pool *pool, const Included *included, const char **rewritten) {
+    const SourceFile *file = included->file;
     Text text = {.pool = pool};
     size_t copied = 0;
     for (size_t i = 0; i < file->mention_count; i++) {
         const Mention *mention = &file->mentions[i];
-        const char *target = reached->targets[i];
+        const char *target = included->targets[i];
         // A macro that wasn't followed could name any file on the machine.
         const bool is_unknown =
-            mention->kind == MENTION_COMPUTED && !target && !reached->in_toolkit;
+            mention->kind == MENTION_COMPUTED && !target && !included->in_toolkit;
         // NVRTC would answer no for a file that exists. An undefined name makes it an error.
-        const bool is_probe = mention->kind == MENTION_PROBE && !reached->in_toolkit;
+        const bool is_probe = mention->kind == MENTION_PROBE && !included->in_toolkit;
         if (!is_unknown && !is_probe &&
             !(mention->kind == MENTION_HEADER && target && strcmp(target, mention->name) != 0))
             continue;
@@ -374,12 +377,12 @@ static Status gather(Closure *closure, Sources *sources) {
     NEW(pool, sources->names, sources->count);
     NEW(pool, sources->texts, sources->count);
     for (size_t i = 0; i < closure->count; i++) {
-        const Reached *reached = &closure->reached[i];
-        sources->names[i] = reached->name;
-        TRY(rewrite(pool, reached, &sources->texts[i]));
-        if (reached->in_toolkit) TRY(host_header_adapt(pool, reached->name, &sources->texts[i]));
-        for (size_t m = 0; m < reached->file->mention_count && !reached->in_toolkit; m++) {
-            const Mention *mention = &reached->file->mentions[m];
+        const Included *included = &closure->included[i];
+        sources->names[i] = included->name;
+        TRY(rewrite(pool, included, &sources->texts[i]));
+        if (included->in_toolkit) TRY(host_header_adapt(pool, included->name, &sources->texts[i]));
+        for (size_t m = 0; m < included->file->mention_count && !included->in_toolkit; m++) {
+            const Mention *mention = &included->file->mentions[m];
             if (mention->kind == MENTION_KERNEL)
                 APPEND(pool, sources->kernels, sources->kernel_count, mention->name);
         }
@@ -414,11 +417,6 @@ static Closure new_closure(SourceReader *reader) {
                      .by_macro.pool = pool};
 }
 
-static Status finish(Closure *closure, Sources *sources) {
-    TRY(close_over(closure));
-    return gather(closure, sources);
-}
-
 static bool recall(const SourceReader *reader, Digest request, const Sources **sources) {
     const size_t *known = digest_map_find(&reader->by_request, request);
     if (known) *sources = reader->sets[*known];
@@ -443,8 +441,9 @@ Status sources_from_text(SourceReader *reader, const char *name, const char *tex
     Sources *set;
     NEW(reader->pool, set, 1);
     *sources = set;
-    TRY(reach_text(&closure, name, text, false, &name));
-    TRY(finish(&closure, set));
+    TRY(add_text(&closure, name, text, false, &name));
+    TRY(follow_all(&closure));
+    TRY(gather(&closure, set));
     return remember(reader, digest_text(request), set);
 }
 
@@ -454,8 +453,9 @@ static Status read_cuda(SourceReader *reader, const char *path, const char *cons
     closure.include = include;
     closure.include_count = include_count;
     const char *name;
-    TRY(reach(&closure, path, path_name(path), false, &name));
-    return finish(&closure, sources);
+    TRY(add_file(&closure, path, path_name(path), false, &name));
+    TRY(follow_all(&closure));
+    return gather(&closure, sources);
 }
 
 Status sources_read(SourceReader *reader, const char *path, const char *const *include,

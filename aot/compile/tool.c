@@ -18,7 +18,7 @@ enum { INPUT, LOG, ERRORS, OUTPUT, FAULT, FILE_COUNT };
 static Status make_files(int files[FILE_COUNT], Bytes input) {
     for (int i = 0; i < FILE_COUNT; i++) {
         const int made = i == ERRORS ? dup(files[LOG]) : memfd_create("megaaot", MFD_CLOEXEC);
-        // Out of the way of the numbers that they are about to get.
+        // Move it above 0 to 3, so that the child's dup2 calls overwrite none of these files.
         files[i] = made < 0 ? -1 : fcntl(made, F_DUPFD_CLOEXEC, FILE_COUNT);
         const int error = errno;
         if (made >= 0) close(made);
@@ -29,7 +29,8 @@ static Status make_files(int files[FILE_COUNT], Bytes input) {
     return STATUS_OK;
 }
 
-static _Noreturn void become(const char *const *words, const int files[FILE_COUNT], pid_t parent) {
+static _Noreturn void exec_child(const char *const *words, const int files[FILE_COUNT],
+                                 pid_t parent) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(1);
     for (int i = 0; i < FAULT; i++) dup2(files[i], i);
@@ -46,7 +47,7 @@ static Status read_back(Pool *pool, int file, Bytes *bytes) {
 static Status run_with(Pool *pool, const char *const *words, const int files[FILE_COUNT],
                        ToolRun *run) {
     const pid_t parent = getpid(), child = fork();
-    if (child == 0) become(words, files, parent);
+    if (child == 0) exec_child(words, files, parent);
     int ended = 0, error = errno;
     while (child > 0 && waitpid(child, &ended, 0) < 0 && errno == EINTR) continue;
     if (child < 0 || pread(files[FAULT], &error, sizeof error, 0) > 0)

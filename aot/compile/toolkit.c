@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "aot/compile/toolkit_search.h"
 #include "base/digest.h"
 #include "base/file.h"
 
@@ -85,13 +84,7 @@ static Status find_neighbours(Pool *pool, const char *library, Toolkit *toolkit)
     void *handle;
     NEED(builtins);
     if (file_is_regular(builtins)) TRY(library_open(builtins, &handle));
-    ToolkitFiles files;
-    TRY(toolkit_files(pool, toolkit->path, &files));
-    toolkit->include = files.include;
-    toolkit->include_count = files.include_count;
-    toolkit->has_headers = files.has_headers;
-    toolkit->ptxas = files.ptxas ? files.ptxas : "ptxas";
-    return STATUS_OK;
+    return toolkit_files(pool, toolkit->path, &toolkit->files);
 }
 
 Status toolkit_open(Pool *pool, const Settings *settings, Toolkit *toolkit) {

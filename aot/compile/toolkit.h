@@ -3,10 +3,9 @@
 #define AOT_COMPILE_TOOLKIT_H
 
 #include <nvrtc.h>
-#include <stdbool.h>
 
+#include "aot/compile/toolkit_search.h"
 #include "base/library.h"
-#include "base/settings.h"
 
 // clang-format off
 #define NVRTC_FUNCTIONS(X) \
@@ -36,14 +35,13 @@ typedef struct {
     // The same for every copy of one release of NVRTC, and different for every other release.
     // It includes the variables that change NVRTC's code, where they are set.
     const char *identity;
-    const char **include;
-    size_t include_count;
-    bool has_headers;           // all those of a whole toolkit
-    const char *ptxas, *python; // paths, or names on PATH. Either may not be there
+    ToolkitFiles files;
+    const char *python; // a path, or a name on PATH. It may not be there
 } Toolkit;
 
 Status toolkit_open(Pool *pool, const Settings *settings, Toolkit *toolkit);
-// The one that is in the process, or else the dynamic linker's, or one where NVRTC is looked for.
+// Opens CUPTI: the copy that is already in the process, or else the dynamic linker's, or else one
+// in the places where NVRTC is looked for.
 Status toolkit_open_cupti(void **handle);
 
 #endif

@@ -56,6 +56,7 @@ Status toolkit_files(Pool *pool, const char *library_path, ToolkitFiles *files) 
         NEED(path);
         if (file_is_regular(path)) files->ptxas = path;
     }
+    if (!files->ptxas) files->ptxas = "ptxas";
     return STATUS_OK;
 }
 
@@ -124,7 +125,8 @@ static Status look_beside_megaaot(Search *search) {
     return look_below(search, prefix);
 }
 
-// PyTorch brings NVRTC without all its headers, and that mustn't hide a toolkit that is whole.
+// Picks the first library that has all its headers. PyTorch installs NVRTC without some, and that
+// copy mustn't hide a whole toolkit.
 static Status first_whole(const Search *search, const char **path) {
     for (size_t i = 0; !*path && i < search->found.count; i++) {
         ToolkitFiles files;
@@ -139,7 +141,8 @@ Status toolkit_search(Pool *pool, const Settings *settings, const char *library,
     Search search = {.pool = pool, .library = library}, own = search;
     const char *named = settings_get(settings, SETTING_TOOLKIT);
     *path = NULL;
-    // A release that was pinned with megaaot must hold on a machine that sets CUDA_HOME for all.
+    // Look beside megaaot first: the release that was installed with it must win over a CUDA_HOME
+    // that the machine sets for every user.
     if (!named) TRY(look_beside_megaaot(&own));
     TRY(first_whole(&own, path));
     if (*path) return STATUS_OK;

@@ -1,4 +1,4 @@
-// Where CUDA is installed: a toolkit, a conda prefix, or NVIDIA's pip packages.
+// Finds where CUDA is installed: a toolkit, a conda prefix, or NVIDIA's pip packages.
 #ifndef AOT_COMPILE_TOOLKIT_SEARCH_H
 #define AOT_COMPILE_TOOLKIT_SEARCH_H
 
@@ -10,13 +10,13 @@ typedef struct {
     const char **include;
     size_t include_count;
     bool has_headers;  // the runtime's, the compiler's and CCCL's, which are packaged apart
-    const char *ptxas; // or NULL
+    const char *ptxas; // a path, or else the bare name, to be looked for on PATH
 } ToolkitFiles;
 
 // `library` is "nvrtc" or "cupti". `path` is the real path of its release 13 or 12, or NULL if that
 // is left to the dynamic linker. docs/installing.md gives the order.
 Status toolkit_search(Pool *pool, const Settings *settings, const char *library, const char **path);
-// What was installed with the library whose real path this is.
+// Finds the headers and the ptxas that were installed with the library at this real path.
 Status toolkit_files(Pool *pool, const char *library_path, ToolkitFiles *files);
 
 #endif

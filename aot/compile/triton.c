@@ -65,7 +65,8 @@ Status triton_read(SourceReader *reader, const char *path, const char *const *in
     codec_string(&codec, &description);
     codec_bytes(&codec, &sources->bytes);
     TRY(codec_read_all(&codec));
-    // The bytes say where everything is, so they stay out of this. The driver's text is in it.
+    // The digest covers the description and the driver's own text. `bytes` holds paths, so it is
+    // left out.
     Text text = {.pool = pool};
     Bytes whole;
     text_add(&text, description);

@@ -15,7 +15,7 @@
 
 enum { TICK_MILLISECONDS = 100 };
 
-// A job stays in its slot through its retries.
+// Runs one job at a time, in a new process for each attempt.
 typedef struct {
     bool busy;
     size_t job;
@@ -24,85 +24,85 @@ typedef struct {
     int pipe;
     double due; // when to start, or when to give up on the worker
     Text output;
-} Slot;
+} Worker;
 
 typedef struct {
     Pool *pool;
     WorkerLimits limits;
     const WorkerCalls *calls;
-    Slot *slots;
+    Worker *workers;
     struct pollfd *polls;
     size_t next, left;
-} Crew;
+} Run;
 
-// A report with nothing missing is the only sign of success: exit codes get lost when SIGCHLD is
-// ignored.
+// What a worker sends back. Only a whole report counts as success, because exit codes are lost when
+// SIGCHLD is ignored.
 static void code_report(Codec *codec, uint32_t *status, Bytes *body) {
     codec_u32(codec, status);
     codec_bytes(codec, body);
 }
 
-static _Noreturn void work(const Crew *crew, size_t job, pid_t parent, int pipe) {
+static _Noreturn void work(const Run *run, size_t job, pid_t parent, int pipe) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     // With -lineinfo, the directory would be written into the machine code.
     if (getppid() != parent || chdir("/") != 0) _exit(1);
     Pool pool = {0};
     Bytes body = {0}, report;
-    uint32_t status = crew->calls->run(crew->calls->context, job, &pool, &body);
+    uint32_t status = run->calls->run(run->calls->context, job, &pool, &body);
     if (status) body = bytes_of_string(failure_message());
     Codec codec = codec_writer(&pool);
     code_report(&codec, &status, &body);
     _exit(codec_written(&codec, &report) || file_write_open(pipe, "a pipe", report));
 }
 
-static Status attempt_failed(Crew *crew, Slot *slot) {
-    const bool is_last = slot->attempt > crew->limits.retries;
-    crew->calls->failed(crew->calls->context, slot->job, slot->attempt, is_last);
-    slot->due = clock_now() + clock_back_off(slot->attempt, 0.25, 8);
+static Status attempt_failed(Run *run, Worker *worker) {
+    const bool is_last = worker->attempt > run->limits.retries;
+    run->calls->failed(run->calls->context, worker->job, worker->attempt, is_last);
+    worker->due = clock_now() + clock_back_off(worker->attempt, 0.25, 8);
     return is_last ? STATUS_COMPILE : STATUS_OK;
 }
 
-static Status start(Crew *crew, Slot *slot) {
-    crew->calls->started(crew->calls->context, slot->job, ++slot->attempt);
+static Status start(Run *run, Worker *worker) {
+    run->calls->started(run->calls->context, worker->job, ++worker->attempt);
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0) return SYSTEM_FAILURE(errno, "cannot make a pipe to a worker");
     const pid_t parent = getpid(), pid = fork();
-    if (pid == 0) work(crew, slot->job, parent, ends[1]);
+    if (pid == 0) work(run, worker->job, parent, ends[1]);
     if (pid < 0) failure_set(errno, "cannot start a worker");
     close(ends[1]);
     if (pid < 0) {
         close(ends[0]);
-        return attempt_failed(crew, slot);
+        return attempt_failed(run, worker);
     }
-    slot->pid = pid;
-    slot->pipe = ends[0];
-    slot->due = clock_now() + crew->limits.time_limit;
-    slot->output = (Text){.pool = crew->pool};
+    worker->pid = pid;
+    worker->pipe = ends[0];
+    worker->due = clock_now() + run->limits.time_limit;
+    worker->output = (Text){.pool = run->pool};
     return STATUS_OK;
 }
 
 // Returns the wait status.
-static int stop(Slot *slot, bool by_force) {
+static int stop(Worker *worker, bool by_force) {
     int status = 0;
-    if (by_force) kill(slot->pid, SIGKILL);
-    while (waitpid(slot->pid, &status, 0) < 0 && errno == EINTR) continue;
-    close(slot->pipe);
-    slot->pid = 0;
+    if (by_force) kill(worker->pid, SIGKILL);
+    while (waitpid(worker->pid, &status, 0) < 0 && errno == EINTR) continue;
+    close(worker->pipe);
+    worker->pid = 0;
     return status;
 }
 
-static Status conclude(Crew *crew, Slot *slot) {
-    const int ended = stop(slot, false);
+static Status read_report(Run *run, Worker *worker) {
+    const int ended = stop(worker, false);
     Bytes report, body;
     uint32_t status;
-    TRY(text_to_bytes(&slot->output, &report));
-    Codec codec = codec_reader(crew->pool, report);
+    TRY(text_to_bytes(&worker->output, &report));
+    Codec codec = codec_reader(run->pool, report);
     code_report(&codec, &status, &body);
     const bool is_whole = codec_read_all(&codec) == STATUS_OK;
     if (is_whole && status == STATUS_OK) {
-        slot->busy = false;
-        crew->left--;
-        return crew->calls->finished(crew->calls->context, slot->job, slot->attempt, body);
+        worker->busy = false;
+        run->left--;
+        return run->calls->finished(run->calls->context, worker->job, worker->attempt, body);
     }
     if (is_whole)
         failure_set(0, "%.*s", (int)body.size, (const char *)body.data);
@@ -112,55 +112,57 @@ static Status conclude(Crew *crew, Slot *slot) {
                     WTERMSIG(ended) == SIGKILL ? "; if memory ran out, lower -j" : "");
     else
         failure_set(0, "the compiler exited with code %d and no result", WEXITSTATUS(ended));
-    return attempt_failed(crew, slot);
+    return attempt_failed(run, worker);
 }
 
-static Status attend(Crew *crew, Slot *slot, bool is_readable) {
+static Status poll_worker(Run *run, Worker *worker, bool is_readable) {
     if (is_readable) {
         char chunk[65536];
-        const ssize_t got = read(slot->pipe, chunk, sizeof chunk);
-        if (got == 0) return conclude(crew, slot);
+        const ssize_t got = read(worker->pipe, chunk, sizeof chunk);
+        if (got == 0) return read_report(run, worker);
         if (got < 0 && errno != EINTR) return SYSTEM_FAILURE(errno, "cannot read from a worker");
-        if (got > 0) text_write(&slot->output, chunk, (size_t)got);
-    } else if (clock_now() > slot->due) {
-        stop(slot, true);
+        if (got > 0) text_write(&worker->output, chunk, (size_t)got);
+    } else if (clock_now() > worker->due) {
+        stop(worker, true);
         failure_set(
             0,
             "the compiler ran past the time limit of %g s; raise --time-limit if it needs longer",
-            crew->limits.time_limit);
-        return attempt_failed(crew, slot);
+            run->limits.time_limit);
+        return attempt_failed(run, worker);
     }
     return STATUS_OK;
 }
 
-static Status run_all(Crew *crew, size_t job_count) {
-    const size_t size = (size_t)crew->limits.parallel;
-    while (crew->left) {
+static Status run_all(Run *run, size_t job_count) {
+    const size_t size = (size_t)run->limits.parallel;
+    while (run->left) {
         for (size_t i = 0; i < size; i++) {
-            Slot *slot = &crew->slots[i];
-            if (!slot->busy && crew->next < job_count)
-                *slot = (Slot){.busy = true, .job = crew->next++};
-            if (slot->busy && !slot->pid && clock_now() >= slot->due) TRY(start(crew, slot));
-            crew->polls[i] = (struct pollfd){.fd = slot->pid ? slot->pipe : -1, .events = POLLIN};
+            Worker *worker = &run->workers[i];
+            if (!worker->busy && run->next < job_count)
+                *worker = (Worker){.busy = true, .job = run->next++};
+            if (worker->busy && !worker->pid && clock_now() >= worker->due) TRY(start(run, worker));
+            run->polls[i] =
+                (struct pollfd){.fd = worker->pid ? worker->pipe : -1, .events = POLLIN};
         }
-        crew->calls->tick(crew->calls->context);
-        if (poll(crew->polls, size, TICK_MILLISECONDS) < 0) {
+        run->calls->tick(run->calls->context);
+        if (poll(run->polls, size, TICK_MILLISECONDS) < 0) {
             if (errno == EINTR) continue;
             return SYSTEM_FAILURE(errno, "cannot wait for the workers");
         }
         for (size_t i = 0; i < size; i++)
-            if (crew->slots[i].pid) TRY(attend(crew, &crew->slots[i], crew->polls[i].revents != 0));
+            if (run->workers[i].pid)
+                TRY(poll_worker(run, &run->workers[i], run->polls[i].revents != 0));
     }
     return STATUS_OK;
 }
 
 Status workers_run(Pool *pool, size_t job_count, WorkerLimits limits, const WorkerCalls *calls) {
     if ((size_t)limits.parallel > job_count) limits.parallel = (int)job_count;
-    Crew crew = {.pool = pool, .limits = limits, .calls = calls, .left = job_count};
-    NEW(pool, crew.slots, (size_t)limits.parallel);
-    NEW(pool, crew.polls, (size_t)limits.parallel);
-    const Status status = run_all(&crew, job_count);
+    Run run = {.pool = pool, .limits = limits, .calls = calls, .left = job_count};
+    NEW(pool, run.workers, (size_t)limits.parallel);
+    NEW(pool, run.polls, (size_t)limits.parallel);
+    const Status status = run_all(&run, job_count);
     for (int i = 0; i < limits.parallel; i++)
-        if (crew.slots[i].pid) stop(&crew.slots[i], true);
+        if (run.workers[i].pid) stop(&run.workers[i], true);
     return status;
 }

@@ -29,7 +29,8 @@ Status buckets_pack(Pool *pool, BucketRules rules, BucketMember *members, size_t
                                    filling->bucket.member_count + 1};
         filling->last_member = i;
     }
-    // In the order of opening, a rare type's bucket would hold up all that fill before it does.
+    // Number them as they fill, not as they open, or a rare type's bucket would delay all the later
+    // ones.
     NEW(pool, *buckets, count);
     *bucket_count = 0;
     for (size_t i = 0; i < member_count; i++) {

@@ -21,11 +21,11 @@ typedef struct {
 Status lifetimes_find(Pool *pool, const Graph *graphs, const Accesses *accesses, size_t graph_count,
                       const uint64_t *bytes, size_t count, Lifetime **lifetimes);
 
-// The end of nothing, which precedes every start. NULL when memory runs out.
+// A moment that precedes every start. NULL when memory runs out.
 Moment moment_of_nothing(Pool *pool, size_t graph_count);
-// In every graph that uses both.
+// Whether `end` precedes `start` in every graph that uses both.
 bool moment_precedes(const uint32_t *end, const uint32_t *start, size_t graph_count);
-// Makes `end` the end of both.
+// Moves `end` to the later of the two.
 void moment_join(Moment end, const uint32_t *other, size_t graph_count);
 
 #endif

@@ -12,7 +12,7 @@ typedef struct {
     Totals checked; // at the last recheck
     // An entry goes along with the one that is walking if its mark is `walk`.
     uint32_t *marks, walk;
-    uint32_t order[TIMELINE_REACH + 1];
+    uint32_t order[MOVE_DISTANCE_MAX + 1];
 } Scheduler;
 
 typedef struct {
@@ -48,7 +48,7 @@ static bool has_stopped(Walk *walk, bool covered, size_t room, bool carried_last
         walk->stop = STOP_COVERED;
     else if (walk->distance == room)
         walk->stop = carried_last ? STOP_DEPENDENCY : STOP_END;
-    else if (walk->distance == TIMELINE_REACH)
+    else if (walk->distance == MOVE_DISTANCE_MAX)
         walk->stop = STOP_DISTANCE;
     else
         return false;
@@ -163,27 +163,28 @@ static Status recheck(Scheduler *scheduler, uint32_t launch) {
     return STATUS_OK;
 }
 
-static Status travel(Scheduler *scheduler, uint32_t launch, bool is_earlier, int64_t *moves_left,
-                     Journey *journey) {
-    *journey = (Journey){.stop = STOP_LIMIT};
+static Status move_one(Scheduler *scheduler, uint32_t launch, bool is_earlier, int64_t *moves_left,
+                       MoveOutcome *outcome) {
+    *outcome = (MoveOutcome){.stop = STOP_LIMIT};
     if (*moves_left == 0) return STATUS_OK;
     scheduler->walk++;
     Walk walk = (is_earlier ? walk_earlier : walk_later)(scheduler, launch);
     shorten(scheduler, &walk);
-    journey->stop = walk.stop;
+    outcome->stop = walk.stop;
     const Move move = move_of(scheduler, &walk, walk.distance);
     if (!changes_order(scheduler, move)) return STATUS_OK;
     for (size_t i = 0; i < move.count; i++)
-        journey->passed += !is_carried(scheduler, move.order[i]) &&
+        outcome->passed += !is_carried(scheduler, move.order[i]) &&
                            scheduler->timeline->slots[move.order[i]].kind != SLOT_WAIT;
     timeline_apply(scheduler->timeline, move);
     --*moves_left;
     return scheduler->options->recheck ? recheck(scheduler, launch) : STATUS_OK;
 }
 
-// Going down the list means that the lanes are only ever worked out a little further.
-static Status travel_all(Scheduler *scheduler, SlotKind kind, int64_t limit, uint32_t *launches,
-                         Overlap *overlap) {
+// Moves every launch, or every wait. It goes down the list, so each move recomputes few of the
+// lanes.
+static Status move_all(Scheduler *scheduler, SlotKind kind, int64_t limit, uint32_t *launches,
+                       Overlap *overlap) {
     const Timeline *timeline = scheduler->timeline;
     const bool is_earlier = kind == SLOT_LAUNCH;
     size_t count = 0;
@@ -193,8 +194,8 @@ static Status travel_all(Scheduler *scheduler, SlotKind kind, int64_t limit, uin
     }
     for (size_t i = 0; i < count; i++) {
         CollectiveMoves *moves = &overlap->moves[launches[i]];
-        TRY(travel(scheduler, launches[i], is_earlier, &limit,
-                   is_earlier ? &moves->launch : &moves->wait));
+        TRY(move_one(scheduler, launches[i], is_earlier, &limit,
+                     is_earlier ? &moves->launch : &moves->wait));
     }
     return STATUS_OK;
 }
@@ -215,8 +216,8 @@ Status overlap_schedule(Pool *pool, const OverlapOptions *options, Timeline *tim
     for (uint32_t i = 0; i < node_count; i++)
         if (timeline->slots[i].kind == SLOT_LAUNCH)
             overlap->moves[i].cover_before = timeline_cover(timeline, i);
-    TRY(travel_all(&scheduler, SLOT_LAUNCH, options->move_limit, launches, overlap));
-    TRY(travel_all(&scheduler, SLOT_WAIT, options->sink_limit, launches, overlap));
+    TRY(move_all(&scheduler, SLOT_LAUNCH, options->move_limit, launches, overlap));
+    TRY(move_all(&scheduler, SLOT_WAIT, options->sink_limit, launches, overlap));
     overlap->after = timeline_recount(timeline);
     for (uint32_t i = 0; i < node_count; i++)
         if (timeline->slots[i].kind == SLOT_LAUNCH)

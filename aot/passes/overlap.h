@@ -31,10 +31,10 @@ extern const char *const stop_names[STOP_COUNT];
 typedef struct {
     uint32_t passed; // nodes
     Stop stop;
-} Journey;
+} MoveOutcome;
 
 typedef struct {
-    Journey launch, wait;
+    MoveOutcome launch, wait;
     int64_t cover_before, cover_after;
 } CollectiveMoves;
 

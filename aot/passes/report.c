@@ -35,10 +35,10 @@ static void write_change(Json *json, const char *name, Value before, Value after
     json_end_object(json);
 }
 
-static void write_journey(Json *json, const char *name, Journey journey) {
+static void write_outcome(Json *json, const char *name, MoveOutcome outcome) {
     json_begin_object(json, name);
-    json_count(json, "passed", journey.passed);
-    json_string(json, "stop", stop_names[journey.stop]);
+    json_count(json, "passed", outcome.passed);
+    json_string(json, "stop", stop_names[outcome.stop]);
     json_end_object(json);
 }
 
@@ -51,8 +51,8 @@ static void write_collective(Json *json, const GraphSchedule *schedule, uint32_t
     json_value(json, "us", microseconds(schedule->costs.times[node]));
     write_change(json, "cover_us", microseconds(moves->cover_before),
                  microseconds(moves->cover_after));
-    write_journey(json, "launch", moves->launch);
-    write_journey(json, "wait", moves->wait);
+    write_outcome(json, "launch", moves->launch);
+    write_outcome(json, "wait", moves->wait);
     json_end_object(json);
 }
 

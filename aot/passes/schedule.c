@@ -3,6 +3,7 @@
 #include "aot/passes/enforce.h"
 #include "aot/passes/layout.h"
 #include "aot/passes/scratch.h"
+#include "base/round.h"
 
 typedef struct {
     Pool *pool;
@@ -33,8 +34,7 @@ static Status measure_memory(Problem *problem) {
             if (index >= plan->tensor_count) continue;
             const Tensor *tensor = &plan->tensors[index];
             if (tensor->role == ROLE_SCRATCH && tensor->region == REGION_NONE)
-                problem->bytes[index] = (tensor_bytes(tensor) + SCRATCH_ALIGNMENT - 1) /
-                                        SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
+                problem->bytes[index] = round_up(tensor_bytes(tensor), SCRATCH_ALIGNMENT);
         }
     }
     problem->fixed_bytes = plan_memory(plan);
@@ -75,9 +75,9 @@ static Status try_schedule(const Problem *problem, const OverlapOptions *options
                         plan->tensor_count, &attempt->packing);
 }
 
-// Moves are held to the bytes in use, but what is allocated also has gaps, and room for parallel
-// branches. If that passes the budget, they get less of it. Below zero they keep away from the
-// peak, and the last try allows none.
+// Schedules with smaller and smaller budgets until the packed memory fits the user's. The scheduler
+// counts only the bytes in use, while packing adds gaps and room for parallel branches. A negative
+// budget keeps moves away from the peak, and the last allows none.
 static Status fit_budget(const Problem *problem, OverlapOptions options, uint64_t memory_before,
                          Attempt *attempt) {
     const double budget = options.memory_budget,

@@ -55,12 +55,13 @@ static Lanes lanes_before(Timeline *timeline, size_t position) {
     return timeline->lanes[position];
 }
 
-// Runs the new order beside the old until nothing in it is behind, after which it never can be.
+// Simulates the new order beside the old. Once nothing in the new one is later, nothing after can
+// be.
 static bool ends_no_later(Timeline *timeline, size_t first, size_t end) {
     Lanes lanes = timeline->lanes[first];
     int64_t late_until = 0;
     size_t last_late_wait = 0;
-    for (size_t p = first; p < timeline->count && p < end + TIMELINE_REACH; p++) {
+    for (size_t p = first; p < timeline->count && p < end + MOVE_DISTANCE_MAX; p++) {
         Slot *slot = &timeline->slots[timeline->order[p]];
         const Slot *partner = &timeline->slots[slot->partner];
         const Lanes old = lanes_before(timeline, p + 1);
@@ -113,7 +114,7 @@ int64_t timeline_cover(Timeline *timeline, uint32_t launch) {
     return running < span ? running : span;
 }
 
-// Any wrong figure changes it, short of a coincidence.
+// A hash of the figures that moves keep up to date, for checking them against a recount.
 static uint64_t fingerprint(const Timeline *timeline) {
     uint64_t sum = 0;
     for (size_t p = 0; p <= timeline->count; p++)

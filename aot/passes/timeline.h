@@ -9,7 +9,7 @@
 #include "aot/passes/edges.h"
 
 // How far a move can go, and how far past it a delay is followed. It keeps scheduling linear.
-enum { TIMELINE_REACH = 1024 };
+enum { MOVE_DISTANCE_MAX = 1024 };
 
 typedef struct {
     const Graph *graph; // with the edges that its accesses need, and no others

@@ -1,3 +1,5 @@
+# Finds what a kernel's parameters are, from mangled names, debug information and PTX, so that launches
+# can be checked. Whatever can't be shown is left unknown, which is always safe (prototype.h).
 cc_library(
     name = "prototype",
     srcs = glob(["*.c"]),

@@ -4,7 +4,7 @@
 
 #include "aot/prototype/dwarf.h"
 #include "aot/prototype/known_types.h"
-#include "aot/prototype/ptx_reach.h"
+#include "aot/prototype/ptx_usage.h"
 
 // These bound the work for types that are malformed, or larger than any kernel's arguments.
 enum { DEPTH_MAX = 64, VISITS_MAX = 1 << 18, STRUCT_BYTES_MAX = 1 << 15 };
@@ -115,8 +115,8 @@ static Status add_leaf(Walk *walk, Declaration leaf, const char *name, uint64_t 
     return STATUS_OK;
 }
 
-// A manifest has no way to name these but by their bits, in whatever pieces: an array of bytes,
-// which is often padding, and a small float or a pair of them.
+// Whether a member is an array of bytes, which is often padding, or a small float or a pair of
+// them. A manifest can give those only as integers of their bits, so any pieces are accepted.
 static bool is_raw_bits(const DwarfEntry *element, uint64_t count) {
     KnownType known;
     if (!known_type(element->name, &known)) return false;

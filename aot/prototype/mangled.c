@@ -90,7 +90,7 @@ static bool look_up(const char *type, KnownType *known) {
     return known_type(colon ? colon + 1 : type, known);
 }
 
-// Returns whether there is no more to know.
+// Fills in a declaration from its type's name. Returns false if debug information could tell more.
 static bool declare(char *type, Declaration *declaration) {
     KnownType known;
     cut_qualifiers(type);

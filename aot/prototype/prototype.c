@@ -5,7 +5,7 @@
 static void code_declaration(Codec *codec, Declaration *declaration) {
     codec_u32(codec, &declaration->kind);
     codec_string(codec, &declaration->pointee);
-    codec_u32(codec, &declaration->reach);
+    codec_u32(codec, &declaration->usage);
     codec_u32(codec, &declaration->flags);
     codec_u32(codec, &declaration->alignment);
     codec_string(codec, &declaration->name);
@@ -39,6 +39,6 @@ bool declaration_takes(const Declaration *pointer, Type type) {
 }
 
 bool declaration_may_write(const Declaration *declaration) {
-    return declaration->reach == REACH_WRITES ||
-           (declaration->reach == REACH_UNKNOWN && !(declaration->flags & DECLARED_CONST));
+    return declaration->usage == USAGE_WRITES ||
+           (declaration->usage == USAGE_UNKNOWN && !(declaration->flags & DECLARED_CONST));
 }

@@ -7,8 +7,8 @@
 // fits, and one that is marked `in` is ordered as if it were written. So fill in only what is
 // known:
 //
-//     Triton's *bf16:16, only loaded from   {DECLARED_POINTER, "bf16", REACH_READS, DECLARED_16}
-//     Triton's *fp32, stored to             {DECLARED_POINTER, "f32", REACH_WRITES}
+//     Triton's *bf16:16, only loaded from   {DECLARED_POINTER, "bf16", USAGE_READS, DECLARED_16}
+//     Triton's *fp32, stored to             {DECLARED_POINTER, "f32", USAGE_WRITES}
 //     Triton's i32                          {DECLARED_INTEGER}
 //     a scratch pointer that Triton adds    {DECLARED_POINTER, .flags = DECLARED_HIDDEN}
 //
@@ -30,11 +30,11 @@ typedef enum {
 
 // What the kernel's code does with the memory that a pointer or a tensor map leads to.
 typedef enum {
-    REACH_UNKNOWN, // it may write
-    REACH_NOTHING, // it certainly neither reads nor writes
-    REACH_READS,   // it reads, and certainly never writes. `out` is refused
-    REACH_WRITES,  // it certainly has a store or an atomic there. `in` is refused
-} Reach;
+    USAGE_UNKNOWN, // it may write
+    USAGE_NOTHING, // it certainly neither reads nor writes
+    USAGE_READS,   // it reads, and certainly never writes. `out` is refused
+    USAGE_WRITES,  // it certainly has a store or an atomic there. `in` is refused
+} PointerUsage;
 
 enum {
     DECLARED_CONST = 1,  // a pointer to const. `out` is refused
@@ -50,7 +50,7 @@ typedef struct Declaration {
     // The element type as a manifest spells it ("f32", "bool"), or "b16" for any type of
     // 16 bits. "" takes any tensor, as a pointer to void or to bytes does.
     const char *pointee;
-    uint32_t reach, flags;
+    uint32_t usage, flags;
     uint32_t alignment; // of what it points to, in bytes, if that is a vector
     const char *name;   // for messages
     // A struct's members, with nested structs and arrays written out, in order of offset.

@@ -1,4 +1,4 @@
-// Reads one kernel's PTX, and notes for ptx_reach.c what each instruction does with its registers.
+// Reads one kernel's PTX, and notes for ptx_usage.c what each instruction does with its registers.
 #ifndef AOT_PROTOTYPE_PTX_READER_H
 #define AOT_PROTOTYPE_PTX_READER_H
 

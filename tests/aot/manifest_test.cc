@@ -4,7 +4,7 @@ extern "C" {
 #include "aot/manifest/read/read.h"
 #include "aot/manifest/read/scope.h"
 #include "aot/manifest/read/values.h"
-#include "aot/manifest/unroll/combinations.h"
+#include "aot/manifest/unroll/unroll.h"
 }
 
 class Expressions : public PoolTest {

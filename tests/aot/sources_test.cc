@@ -57,8 +57,8 @@ protected:
     Status read(const std::string &source, const std::vector<std::string> &folders = {}) {
         const char *toolkit_include = pool_string(&pool, path("toolkit").c_str());
         Toolkit toolkit = {};
-        toolkit.include = &toolkit_include;
-        toolkit.include_count = 1;
+        toolkit.files.include = &toolkit_include;
+        toolkit.files.include_count = 1;
         SourceReader reader = {};
         reader.pool = &pool;
         reader.toolkit = &toolkit;

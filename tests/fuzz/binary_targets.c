@@ -172,7 +172,7 @@ static Status run_compiled(const Input *input) {
 
 static Status seed_compiled(const Samples *samples, Corpus *corpus) {
     Declaration member = {.kind = DECLARED_FLOAT, .name = "rate", .size = 4};
-    Declaration parameters[] = {{DECLARED_POINTER, "f32", REACH_WRITES, .flags = DECLARED_16},
+    Declaration parameters[] = {{DECLARED_POINTER, "f32", USAGE_WRITES, .flags = DECLARED_16},
                                 {DECLARED_STRUCT, .members = &member, .member_count = 1}};
     CompiledEntry entries[] = {{"sgd", {parameters, 2}, 0}, {"rows", {NULL, 0}, 4096}};
     const UnitResult result = {UNIT_COMPILED, "a warning", entries, LENGTH(entries),

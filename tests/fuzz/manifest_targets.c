@@ -5,8 +5,7 @@
 #include "aot/manifest/model/describe.h"
 #include "aot/manifest/read/read.h"
 #include "aot/manifest/read/scope.h"
-#include "aot/manifest/unroll/combinations.h"
-#include "aot/manifest/unroll/kernels.h"
+#include "aot/manifest/unroll/unroll.h"
 #include "tests/fuzz/target.h"
 
 // Larger programs reach no other code, and take the time of a thousand small ones.

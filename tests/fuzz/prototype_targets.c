@@ -3,7 +3,7 @@
 
 #include "aot/prototype/debug_types.h"
 #include "aot/prototype/mangled.h"
-#include "aot/prototype/ptx_reach.h"
+#include "aot/prototype/ptx_usage.h"
 #include "tests/fuzz/target.h"
 
 static void check_prototype(Prototype prototype) {

@@ -13,7 +13,6 @@ extern "C" {
 #include "aot/manifest/lower/sync.h"
 #include "aot/manifest/read/profile.h"
 #include "aot/manifest/read/read.h"
-#include "aot/manifest/unroll/combinations.h"
 #include "aot/manifest/unroll/unroll.h"
 #include "cache/entry/entry.h"
 #include "loader/lock.h"

@@ -1,10 +1,9 @@
-#include "aot/manifest/lower/arguments.h"
-
+// Lays a launch's arguments out as its kernel's machine code takes them.
 #include <math.h>
 #include <string.h>
 
 #include "aot/manifest/lower/declarations.h"
-#include "aot/manifest/lower/tensor_maps.h"
+#include "aot/manifest/lower/launch_parts.h"
 
 static Status write_float(const Lowering *lowering, Type type, const Expression *expression,
                           uint8_t *to) {
@@ -52,9 +51,9 @@ Status value_encode(const Lowering *lowering, Type type, const Expression *expre
 }
 
 static Status write_leaf(const Lowering *lowering, const Argument *argument, uint32_t at,
-                         uint8_t *block, Launch *launch) {
+                         uint8_t *bytes, Launch *launch) {
     if (argument->use == USE_VALUE)
-        return value_encode(lowering, argument->type, argument->value, block + at);
+        return value_encode(lowering, argument->type, argument->value, bytes + at);
     if (argument->use == USE_NULL) return STATUS_OK;
     Relocation relocation = {.at = at, .address = lowering_address(lowering, argument)};
     if (argument->map) {
@@ -68,8 +67,8 @@ static Status write_leaf(const Lowering *lowering, const Argument *argument, uin
 }
 
 // A Triton signature can promise multiples of 16, which the machine code then relies on.
-static Status check_promise(const Lowering *lowering, const Argument *argument, size_t index,
-                            const uint8_t *written) {
+static Status check_multiple_of_16(const Lowering *lowering, const Argument *argument, size_t index,
+                                   const uint8_t *written) {
     uint64_t bits = written[0];
     if (is_tensor(argument)) {
         const Address address = lowering_address(lowering, argument);
@@ -89,17 +88,17 @@ Status arguments_lower(const Lowering *lowering, const Step *step, Launch *launc
     const Prototype *prototype = &lowering->kernels[step->kernel].prototype;
     Leaf *leaves;
     size_t count;
-    uint8_t *block;
+    uint8_t *bytes;
     TRY(leaves_list(lowering->step_pool, step, &leaves, &count));
     TRY(declarations_check(lowering, step, leaves, count));
-    NEW(lowering->pool, block, kernel->argument_bytes);
-    launch->arguments = (Bytes){block, kernel->argument_bytes};
+    NEW(lowering->pool, bytes, kernel->argument_bytes);
+    launch->arguments = (Bytes){bytes, kernel->argument_bytes};
     for (const Leaf *leaf = leaves; leaf < leaves + count; leaf++) {
         const uint32_t at = kernel->parameters[leaf->parameter].offset + (uint32_t)leaf->offset;
-        TRY(write_leaf(lowering, leaf->argument, at, block, launch));
+        TRY(write_leaf(lowering, leaf->argument, at, bytes, launch));
         if (leaf->parameter < prototype->count &&
             prototype->parameters[leaf->parameter].flags & DECLARED_16)
-            TRY(check_promise(lowering, leaf->argument, leaf->parameter, block + at));
+            TRY(check_multiple_of_16(lowering, leaf->argument, leaf->parameter, bytes + at));
     }
     return STATUS_OK;
 }

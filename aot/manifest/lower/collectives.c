@@ -1,5 +1,5 @@
-#include "aot/manifest/lower/collectives.h"
-
+// Makes the node of a collective step, or of a bucket's all-reduce.
+#include "aot/manifest/lower/nodes.h"
 #include <inttypes.h>
 
 static Status count_elements(Pool *pool, const Step *step, const Plan *plan,

@@ -77,7 +77,8 @@ static Status read_condition(Pool *pool, const Contract *contract, const Item *i
 }
 
 // Gives each name in the list all that `more` has.
-static Status amend(Pool *pool, const Contract *contract, const Item *list, const Term *more) {
+static Status add_to_terms(Pool *pool, const Contract *contract, const Item *list,
+                           const Term *more) {
     Cursor cursor;
     TRY(start(pool, contract, list, &cursor));
     do {
@@ -110,18 +111,18 @@ static Status read_terms(Pool *pool, const Item *root, const Contract *contract)
     const Item *sizes, *adds = item_member(root, "adds");
     for (size_t i = 0; i < LENGTH(lists); i++) {
         const Item *list = item_member(root, lists[i].key);
-        if (list) TRY(amend(pool, contract, list, &(Term){.flags = lists[i].flag}));
+        if (list) TRY(add_to_terms(pool, contract, list, &(Term){.flags = lists[i].flag}));
     }
     TRY(item_require(root, "a contract", "sizes", &sizes));
     for (size_t i = 0; i < sizes->count; i++) {
         Term more = {.size = sizes->members[i].value};
         TRY(read_axes(pool, contract, more.size, more.axes));
-        TRY(amend(pool, contract, sizes->members[i].name, &more));
+        TRY(add_to_terms(pool, contract, sizes->members[i].name, &more));
     }
     for (size_t i = 0; adds && i < adds->count; i++) {
         Term more = {.adds_text = adds->members[i].value};
         TRY(read_condition(pool, contract, more.adds_text, &more.adds));
-        TRY(amend(pool, contract, adds->members[i].name, &more));
+        TRY(add_to_terms(pool, contract, adds->members[i].name, &more));
     }
     for (size_t i = 0; i < contract->field_count; i++)
         if (contract->terms[i].use != USE_VALUE && !contract->terms[i].size)

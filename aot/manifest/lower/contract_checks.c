@@ -1,5 +1,5 @@
-#include "aot/manifest/lower/contract_checks.h"
-
+// Checks a launch of a built-in kernel against its contract.
+#include "aot/manifest/lower/launch_parts.h"
 #include <inttypes.h>
 #include <string.h>
 
@@ -62,7 +62,7 @@ static void append_values(const Binding *binding, const char *text) {
 }
 
 // `first` is CONTRACT_GRID or CONTRACT_BLOCK.
-static Status settle_extents(const Binding *binding, size_t first, const Extents *given,
+static Status choose_extents(const Binding *binding, size_t first, const Extents *given,
                              uint32_t sizes[3]) {
     const Contract *contract = binding->contract;
     const char *what = first == CONTRACT_GRID ? "grid" : "block";
@@ -114,10 +114,10 @@ static Status check_use(const Binding *binding, size_t index) {
     const Use use = adds.integer ? USE_INOUT : term->use;
     argument->is_only_written = use == USE_OUT;
     if (argument->use == use || argument->use == USE_INOUT) return STATUS_OK;
-    static const char *const deeds[] = {"only reads", "writes", "reads and writes"};
+    static const char *const verbs[] = {"only reads", "writes", "reads and writes"};
     return MISTAKE(
         argument->place, "%s %s `%s`%s%s; mark '%s' %s, or check the order of the arguments",
-        kernel, deeds[use], name, adds.integer ? " when it is told to " : "",
+        kernel, verbs[use], name, adds.integer ? " when it is told to " : "",
         adds.integer ? term->adds_text->text : "", argument->reference->name, use_names[use]);
 }
 
@@ -230,8 +230,8 @@ Status contract_apply(const Lowering *lowering, const Step *step, Launch *launch
     }
     for (size_t i = 0; i < count; i++)
         if (term_of(&binding, i)->use != USE_VALUE) TRY(check_use(&binding, i));
-    TRY(settle_extents(&binding, CONTRACT_BLOCK, &step->launch->block, launch->block));
-    TRY(settle_extents(&binding, CONTRACT_GRID, &step->launch->grid, launch->grid));
+    TRY(choose_extents(&binding, CONTRACT_BLOCK, &step->launch->block, launch->block));
+    TRY(choose_extents(&binding, CONTRACT_GRID, &step->launch->grid, launch->grid));
     for (size_t i = 0; i < contract->requirement_count; i++)
         TRY(check_requirement(&binding, contract->requirements[i]));
     for (size_t i = 0; i < count; i++)

@@ -22,7 +22,7 @@ static const Declaration *member_from(const Declaration *parameter, uint64_t off
     return low < parameter->member_count ? &parameter->members[low] : NULL;
 }
 
-// A tensor map, or a pointer in a struct whose members aren't known, has its parameter's reach.
+// A tensor map, or a pointer in a struct whose members aren't known, has its parameter's usage.
 static const Declaration *declaration_of(const Declaration *parameter, const Leaf *leaf) {
     const Declaration *member = member_from(parameter, leaf->offset);
     return member && member->kind == DECLARED_POINTER && member->offset == leaf->offset ? member
@@ -66,10 +66,10 @@ Status declarations_bind(const Lowering *lowering) {
 typedef struct {
     const Lowering *lowering;
     const Step *step;
-} Checked;
+} LaunchCheck;
 
 // "argument 2 of 'k'", or "member 'x' of argument 2 of 'k'". `member` may also be the parameter.
-static const char *title(Checked launch, const Leaf *leaf, const Declaration *member) {
+static const char *title(LaunchCheck launch, const Leaf *leaf, const Declaration *member) {
     Text text = {.pool = launch.lowering->pool};
     if (member && member->size) text_format(&text, "member '%s' of ", member->name);
     text_format(&text, "argument %zu of '%s'", leaf->parameter + 1,
@@ -101,7 +101,7 @@ static const char *argument_name(const Argument *argument) {
 }
 
 // `argument`, of `given` bytes, is passed for something of `taken` bytes.
-static Status check_size_and_kind(Checked launch, const Leaf *leaf, const Declaration *declared,
+static Status check_size_and_kind(LaunchCheck launch, const Leaf *leaf, const Declaration *declared,
                                   const Argument *argument, uint64_t given, uint32_t taken) {
     if (given != taken)
         return MISTAKE(argument->place, "%s is %u byte%s, and this %s is %" PRIu64,
@@ -123,7 +123,7 @@ static bool may_span(const Leaf *leaf, const Declaration *member) {
 }
 
 // `from` is where the leaf before it ended, and `is_last` whether the struct has no more.
-static Status check_member(Checked launch, const Leaf *leaf, const Declaration *parameter,
+static Status check_member(LaunchCheck launch, const Leaf *leaf, const Declaration *parameter,
                            uint64_t from, bool is_last) {
     const Argument *argument = leaf->argument;
     const Declaration *end = parameter->members + parameter->member_count;
@@ -149,7 +149,7 @@ static Status check_member(Checked launch, const Leaf *leaf, const Declaration *
                    title(launch, leaf, NULL), leaf->offset);
 }
 
-static Status check_pointee(Checked launch, const Leaf *leaf) {
+static Status check_pointee(LaunchCheck launch, const Leaf *leaf) {
     const Argument *argument = leaf->argument;
     const Declaration *pointer = argument->declaration;
     const char *name = argument->reference->name;
@@ -174,12 +174,12 @@ static Status check_pointee(Checked launch, const Leaf *leaf) {
 }
 
 static bool is_only_read(const Declaration *pointer) {
-    return pointer->flags & DECLARED_CONST || pointer->reach == REACH_READS;
+    return pointer->flags & DECLARED_CONST || pointer->usage == USAGE_READS;
 }
 
 // `inout` on what is only read just orders more steps. But beside an `in` that may be written, it
 // shows two arguments in each other's place.
-static Status check_directions(Checked launch, const Leaf *leaves, size_t count) {
+static Status check_directions(LaunchCheck launch, const Leaf *leaves, size_t count) {
     const Leaf *only_read = NULL, *written = NULL;
     for (const Leaf *leaf = leaves; leaf < leaves + count; leaf++) {
         const Argument *argument = leaf->argument;
@@ -193,7 +193,7 @@ static Status check_directions(Checked launch, const Leaf *leaves, size_t count)
                            pointer->flags & DECLARED_CONST ? "points to const" : "is only read",
                            argument->reference->name);
         const bool is_own = pointer->kind == DECLARED_POINTER || leaf->size == leaf->whole_size;
-        if (argument->use == USE_IN && is_own && pointer->reach == REACH_WRITES)
+        if (argument->use == USE_IN && is_own && pointer->usage == USAGE_WRITES)
             return MISTAKE(argument->place,
                            "%s is written, and '%s' is marked `in`; check the order of the "
                            "arguments, or mark this out or inout",
@@ -211,7 +211,7 @@ static Status check_directions(Checked launch, const Leaf *leaves, size_t count)
 
 Status declarations_check(const Lowering *lowering, const Step *step, const Leaf *leaves,
                           size_t count) {
-    const Checked launch = {lowering, step};
+    const LaunchCheck launch = {lowering, step};
     const CubinKernel *kernel = &lowering->details[step->kernel];
     const size_t given = count ? leaves[count - 1].parameter + 1 : 0;
     if (given != kernel->parameter_count)

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "aot/manifest/lower/arguments.h"
+#include "aot/manifest/lower/launch_parts.h"
 
 enum { VALUE_BYTES_MAX = 256 << 20 };
 
@@ -14,11 +14,10 @@ static Status find_variable(const Lowering *lowering, const TensorSpec *spec, ui
         if (strcmp(variable->symbol, suggestion.wanted) == 0) return STATUS_OK;
         suggestion_offer(&suggestion, variable->symbol);
     }
-    const Status status =
-        MISTAKE(spec->place, "the module of kernel '%s' has no variable '%s'",
-                lowering->plan->kernels[spec->global->kernel].name, suggestion.wanted);
-    suggestion_explain(&suggestion);
-    return status;
+    return SUGGESTING(&suggestion,
+                      MISTAKE(spec->place, "the module of kernel '%s' has no variable '%s'",
+                              lowering->plan->kernels[spec->global->kernel].name,
+                              suggestion.wanted));
 }
 
 static Status add_values(const Lowering *lowering, const TensorSpec *spec, const Tensor *tensor) {
@@ -86,7 +85,7 @@ static bool is_named(const Lowering *lowering, uint32_t module, const char *symb
 }
 
 // A file that is compiled twice has each of its variables twice.
-static Status check_twins(const Lowering *lowering, const TensorSpec *spec) {
+static Status check_other_modules(const Lowering *lowering, const TensorSpec *spec) {
     const KernelSpec *kernels = lowering->manifest->kernels, *own = &kernels[spec->global->kernel];
     for (size_t k = 0; k < lowering->plan->kernel_count; k++) {
         const uint32_t module = lowering->plan->kernels[k].module;
@@ -106,6 +105,6 @@ Status globals_lower(Lowering *lowering) {
     for (uint32_t i = 0; i < lowering->program->tensor_count; i++)
         if (lowering->program->specs[i]->global) TRY(lower_global(lowering, i));
     for (size_t i = 0; i < lowering->global_count; i++)
-        TRY(check_twins(lowering, lowering->program->specs[lowering->globals[i].tensor]));
+        TRY(check_other_modules(lowering, lowering->program->specs[lowering->globals[i].tensor]));
     return STATUS_OK;
 }

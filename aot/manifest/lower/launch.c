@@ -1,9 +1,8 @@
-#include "aot/manifest/lower/launch.h"
-
+// Makes the node of a `launch` step, and checks it against the kernel's machine code.
 #include <string.h>
 
-#include "aot/manifest/lower/arguments.h"
-#include "aot/manifest/lower/contract_checks.h"
+#include "aot/manifest/lower/launch_parts.h"
+#include "aot/manifest/lower/nodes.h"
 
 // Every GPU with clusters has the first, and some the second.
 enum { CLUSTER_PORTABLE = 8, CLUSTER_MAX = 16 };

@@ -1,15 +1,11 @@
 #include "aot/manifest/lower/lower.h"
 
-#include "aot/manifest/lower/collectives.h"
 #include "aot/manifest/lower/declarations.h"
 #include "aot/manifest/lower/globals.h"
-#include "aot/manifest/lower/launch.h"
-#include "aot/manifest/lower/matmul.h"
+#include "aot/manifest/lower/gradient_checks.h"
+#include "aot/manifest/lower/nodes.h"
 #include "aot/manifest/lower/sync.h"
-#include "aot/manifest/lower/sync_checks.h"
-#include "aot/manifest/lower/transfers.h"
 #include "aot/manifest/lower/uses.h"
-#include "aot/manifest/lower/zeroing.h"
 
 static Status lower_kernels(Lowering *lowering) {
     Plan *plan = lowering->plan;

@@ -1,5 +1,6 @@
-#include "aot/manifest/lower/matmul.h"
-
+// Makes the node of a `matmul` step: folds each tensor into a batch of matrices, and checks that
+// the shapes and types fit.
+#include "aot/manifest/lower/nodes.h"
 #include <float.h>
 #include <inttypes.h>
 

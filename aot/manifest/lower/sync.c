@@ -8,39 +8,39 @@
 // How one graph uses a gradient, before its group's sync or, with no sync, at all.
 typedef struct {
     const Argument *last;
-    size_t turn;  // of that use among all the graph's, from 1
-    bool is_made; // by something other than a zero step
+    size_t position; // of that use among all the graph's, from 1
+    bool is_made;    // by something other than a zero step
 } Usage;
 
 typedef struct {
     Usage *usages;      // for each tensor
     const Step **syncs; // for each group, or NULL
     size_t *made;       // how many of each group's gradients
-} Survey;
+} GraphUses;
 
 static Status note_use(const Unrolled *program, const Step *step, const Argument *argument,
-                       size_t turn, Survey *survey) {
+                       size_t position, GraphUses *uses) {
     if (!is_tensor(argument) || !program->specs[argument->tensor]->group) return STATUS_OK;
     const size_t group = program->specs[argument->tensor]->group - 1;
-    Usage *usage = &survey->usages[argument->tensor];
+    Usage *usage = &uses->usages[argument->tensor];
     const bool makes = argument->use != USE_IN && step->kind != STEP_ZERO;
-    if (!survey->syncs[group]) {
-        survey->made[group] += makes && !usage->is_made;
-        *usage = (Usage){argument, turn, usage->is_made || makes};
+    if (!uses->syncs[group]) {
+        uses->made[group] += makes && !usage->is_made;
+        *usage = (Usage){argument, position, usage->is_made || makes};
     } else if (makes && argument->use == USE_OUT && !usage->last) {
         return MISTAKE(argument->place,
                        "'%s' is first written after its sync, on line %u, so the ranks would never "
                        "share it; move the sync to the end of the backward",
-                       program->tensors[argument->tensor].name, survey->syncs[group]->place.line);
+                       program->tensors[argument->tensor].name, uses->syncs[group]->place.line);
     }
     return STATUS_OK;
 }
 
-// A scratch gradient that a graph doesn't write is taken for zero. All of them is a mistake.
+// Refuses a sync if the graph has made none of the group's gradients, and some are scratch.
 static Status check_something_to_sync(const Unrolled *program, const Step *sync,
-                                      const Survey *survey) {
+                                      const GraphUses *uses) {
     const GradientSpec *group = &program->gradients[sync->group];
-    for (size_t i = 0; i < group->tensor_count && !survey->made[sync->group]; i++) {
+    for (size_t i = 0; i < group->tensor_count && !uses->made[sync->group]; i++) {
         const Tensor *tensor = &program->tensors[group->tensors[i].tensor];
         if (tensor->role == ROLE_SCRATCH)
             return MISTAKE(sync->place,
@@ -51,15 +51,15 @@ static Status check_something_to_sync(const Unrolled *program, const Step *sync,
     return STATUS_OK;
 }
 
-// A step that updates a weight from a gradient that is yet to be shared would part the ranks.
-static Status check_not_update(const Unrolled *program, const Step *step, const Survey *survey) {
+// Refuses a step that updates a weight from a gradient before its sync.
+static Status check_not_update(const Unrolled *program, const Step *step, const GraphUses *uses) {
     const Argument *gradient = NULL, *weight = NULL;
     for (size_t a = 0; a < step->argument_count; a++) {
         const Argument *argument = &step->arguments[a];
         if (!is_tensor(argument)) continue;
         const size_t group = program->specs[argument->tensor]->group;
-        if (group && argument->use != USE_OUT && survey->syncs[group - 1] &&
-            survey->syncs[group - 1] > step)
+        if (group && argument->use != USE_OUT && uses->syncs[group - 1] &&
+            uses->syncs[group - 1] > step)
             gradient = argument;
         if (program->tensors[argument->tensor].role == ROLE_PARAMETER && argument->use != USE_IN)
             weight = argument;
@@ -71,62 +71,64 @@ static Status check_not_update(const Unrolled *program, const Step *step, const 
                    program->tensors[weight->tensor].name, program->tensors[gradient->tensor].name);
 }
 
-static Status survey_graph(Pool *pool, const Unrolled *program, const GraphSpec *graph,
-                           Survey *survey) {
-    NEW(pool, survey->usages, program->tensor_count);
-    NEW(pool, survey->syncs, program->gradient_count);
-    NEW(pool, survey->made, program->gradient_count);
-    size_t turn = 0;
+static Status find_usage(Pool *pool, const Unrolled *program, const GraphSpec *graph,
+                         GraphUses *uses) {
+    NEW(pool, uses->usages, program->tensor_count);
+    NEW(pool, uses->syncs, program->gradient_count);
+    NEW(pool, uses->made, program->gradient_count);
+    size_t position = 0;
     for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++) {
         if (step->kind == STEP_SYNC) {
-            TRY(check_something_to_sync(program, step, survey));
-            survey->syncs[step->group] = step;
+            TRY(check_something_to_sync(program, step, uses));
+            uses->syncs[step->group] = step;
         }
         for (size_t a = 0; a < step->argument_count; a++)
-            TRY(note_use(program, step, &step->arguments[a], ++turn, survey));
+            TRY(note_use(program, step, &step->arguments[a], ++position, uses));
     }
     for (size_t i = 0; i < graph->step_count; i++)
-        TRY(check_not_update(program, &graph->steps[i], survey));
+        TRY(check_not_update(program, &graph->steps[i], uses));
     return STATUS_OK;
 }
 
 typedef struct {
-    size_t turn;
+    size_t position;
     uint32_t tensor;
-} Arrival;
+} ReadyGradient;
 
-static int by_turn(const void *left, const void *right) {
-    const Arrival *a = left, *b = right;
-    if (a->turn != b->turn) return a->turn < b->turn ? -1 : 1;
+static int by_position(const void *left, const void *right) {
+    const ReadyGradient *a = left, *b = right;
+    if (a->position != b->position) return a->position < b->position ? -1 : 1;
     return (a->tensor > b->tensor) - (a->tensor < b->tensor);
 }
 
-// One layout serves every graph, so it follows the one that syncs the most. An unused gradient in
-// scratch is zero on every rank, and needs no bucket; the trainer could have filled any other.
-static Status list_arrivals(Pool *pool, const Unrolled *program, const Survey *surveys,
-                            size_t index, PlacedGradients *placed, Arrival *arrivals,
-                            size_t *count) {
+// Lists a group's gradients in the order that they become ready. One layout serves every graph, so
+// the order is that of the graph which syncs the most. A scratch gradient that no step makes is
+// left out, since it is zero on every rank. Any other stays in, since the trainer may have filled
+// it.
+static Status list_by_readiness(Pool *pool, const Unrolled *program, const GraphUses *all_uses,
+                                size_t index, PlacedGradients *placed, ReadyGradient *ready,
+                                size_t *count) {
     const GradientSpec *group = &program->gradients[index];
-    const Survey *fullest = surveys, *end = surveys + program->graph_count;
-    for (const Survey *survey = surveys; survey < end; survey++)
+    const GraphUses *fullest = all_uses, *end = all_uses + program->graph_count;
+    for (const GraphUses *uses = all_uses; uses < end; uses++)
         if (!fullest->syncs[index] ||
-            (survey->syncs[index] && survey->made[index] > fullest->made[index]))
-            fullest = survey;
+            (uses->syncs[index] && uses->made[index] > fullest->made[index]))
+            fullest = uses;
     for (size_t i = 0; i < group->tensor_count; i++) {
         const uint32_t tensor = (uint32_t)group->tensors[i].tensor;
         bool is_made = false;
-        for (const Survey *survey = surveys; survey < end; survey++)
-            is_made |= survey->usages[tensor].is_made;
+        for (const GraphUses *uses = all_uses; uses < end; uses++)
+            is_made |= uses->usages[tensor].is_made;
         if (!is_made) APPEND(pool, placed->unused, placed->unused_count, tensor);
         if (is_made || program->tensors[tensor].role != ROLE_SCRATCH)
-            arrivals[(*count)++] = (Arrival){fullest->usages[tensor].turn, tensor};
+            ready[(*count)++] = (ReadyGradient){fullest->usages[tensor].position, tensor};
     }
-    qsort(arrivals, *count, sizeof *arrivals, by_turn);
+    qsort(ready, *count, sizeof *ready, by_position);
     return STATUS_OK;
 }
 
 static Status place_group(Pool *pool, const GradientSpec *group, const Field *fields,
-                          const Arrival *arrivals, size_t count, Plan *plan,
+                          const ReadyGradient *ready, size_t count, Plan *plan,
                           PlacedGradients *placed) {
     int64_t cap = BUCKET_CAP_DEFAULT;
     BucketMember *members;
@@ -136,7 +138,7 @@ static Status place_group(Pool *pool, const GradientSpec *group, const Field *fi
                                &cap));
     NEW(pool, members, count);
     for (size_t i = 0; i < count; i++) {
-        const Tensor *tensor = &plan->tensors[arrivals[i].tensor];
+        const Tensor *tensor = &plan->tensors[ready[i].tensor];
         members[i] = (BucketMember){.bytes = tensor_bytes(tensor), .type = tensor->type};
     }
     const BucketRules rules = {(uint64_t)cap, (BucketClosing)group->closing, TENSOR_ALIGNMENT};
@@ -151,9 +153,9 @@ static Status place_group(Pool *pool, const GradientSpec *group, const Field *fi
     }
     for (size_t i = 0; i < count; i++) {
         PlacedBucket *bucket = &placed->buckets[members[i].bucket];
-        plan->tensors[arrivals[i].tensor].region = bucket->region;
-        plan->tensors[arrivals[i].tensor].offset = members[i].offset;
-        APPEND(pool, bucket->tensors, bucket->tensor_count, arrivals[i].tensor);
+        plan->tensors[ready[i].tensor].region = bucket->region;
+        plan->tensors[ready[i].tensor].offset = members[i].offset;
+        APPEND(pool, bucket->tensors, bucket->tensor_count, ready[i].tensor);
     }
     return STATUS_OK;
 }
@@ -183,20 +185,20 @@ static Status add_wires(Pool *pool, const GradientSpec *group, const PlacedGradi
 
 Status sync_place(Pool *pool, const Unrolled *program, const Field *fields, Plan *plan,
                   PlacedGradients **groups) {
-    Survey *surveys;
+    GraphUses *all_uses;
     NEW(pool, *groups, program->gradient_count);
-    NEW(pool, surveys, program->graph_count);
+    NEW(pool, all_uses, program->graph_count);
     for (size_t g = 0; g < program->graph_count && program->gradient_count; g++)
-        TRY(survey_graph(pool, program, &program->graphs[g], &surveys[g]));
+        TRY(find_usage(pool, program, &program->graphs[g], &all_uses[g]));
     for (size_t i = 0; i < program->gradient_count; i++) {
         const GradientSpec *group = &program->gradients[i];
         PlacedGradients *placed = &(*groups)[i];
-        Arrival *arrivals;
+        ReadyGradient *ready;
         size_t count = 0;
         *placed = (PlacedGradients){.name = group->name, .hook = hook_names[group->hook]};
-        NEW(pool, arrivals, group->tensor_count);
-        TRY(list_arrivals(pool, program, surveys, i, placed, arrivals, &count));
-        TRY(place_group(pool, group, fields, arrivals, count, plan, placed));
+        NEW(pool, ready, group->tensor_count);
+        TRY(list_by_readiness(pool, program, all_uses, i, placed, ready, &count));
+        TRY(place_group(pool, group, fields, ready, count, plan, placed));
     }
     for (size_t i = 0; i < program->gradient_count; i++)
         TRY(add_wires(pool, &program->gradients[i], &(*groups)[i], plan));
@@ -214,7 +216,7 @@ typedef struct {
     Pool *pool;
     const Unrolled *program;
     const PlacedGradients *groups;
-    Survey survey;
+    GraphUses uses;
     Progress *progress;
     size_t **pending_of; // for each tensor, its bucket's count, or NULL
     BoundStep *steps;
@@ -255,8 +257,8 @@ static bool any_conflicts(const GraphSpec *steps, const GraphSpec *hook) {
     return false;
 }
 
-// A hook must see its other tensors as it would at the sync, so it can't pass a step that shares
-// one.
+// Finds the last step before the sync that shares a tensor with the group's `before` hook. The hook
+// can't move above it, or it would see other values than at the sync.
 static const Step *find_gate(const Unrolled *program, const GraphSpec *graph, const Step *sync) {
     const GraphSpec *hook = &program->gradients[sync->group].before;
     for (const Step *step = sync; hook->step_count && step > graph->steps;) {
@@ -272,7 +274,7 @@ static const Step *find_gate(const Unrolled *program, const GraphSpec *graph, co
 static Status zero_unwritten(Expansion *expansion, size_t index, bool in_buckets) {
     const GradientSpec *group = &expansion->program->gradients[index];
     for (Argument *name = group->tensors; name < group->tensors + group->tensor_count; name++) {
-        if (expansion->survey.usages[name->tensor].last ||
+        if (expansion->uses.usages[name->tensor].last ||
             expansion->program->tensors[name->tensor].role != ROLE_SCRATCH ||
             (expansion->pending_of[name->tensor] != NULL) != in_buckets)
             continue;
@@ -287,13 +289,13 @@ static Status zero_unwritten(Expansion *expansion, size_t index, bool in_buckets
 static Status begin_group(Expansion *expansion, const GraphSpec *graph, size_t index) {
     const PlacedGradients *placed = &expansion->groups[index];
     Progress *progress = &expansion->progress[index];
-    progress->gate = find_gate(expansion->program, graph, expansion->survey.syncs[index]);
+    progress->gate = find_gate(expansion->program, graph, expansion->uses.syncs[index]);
     NEW(expansion->pool, progress->pending, placed->bucket_count);
     for (size_t b = 0; b < placed->bucket_count; b++) {
         for (size_t i = 0; i < placed->buckets[b].tensor_count; i++) {
             const uint32_t tensor = placed->buckets[b].tensors[i];
             expansion->pending_of[tensor] = &progress->pending[b];
-            progress->pending[b] += expansion->survey.usages[tensor].last != NULL;
+            progress->pending[b] += expansion->uses.usages[tensor].last != NULL;
         }
     }
     return zero_unwritten(expansion, index, true);
@@ -336,11 +338,11 @@ static Status end_group(Expansion *expansion, size_t index) {
 Status sync_expand(Pool *pool, const Unrolled *program, const PlacedGradients *groups,
                    const GraphSpec *graph, BoundStep **steps, size_t *count) {
     Expansion expansion = {.pool = pool, .program = program, .groups = groups};
-    TRY(survey_graph(pool, program, graph, &expansion.survey));
+    TRY(find_usage(pool, program, graph, &expansion.uses));
     NEW(pool, expansion.progress, program->gradient_count);
     NEW(pool, expansion.pending_of, program->tensor_count);
     for (size_t i = 0; i < program->gradient_count; i++)
-        if (expansion.survey.syncs[i]) TRY(begin_group(&expansion, graph, i));
+        if (expansion.uses.syncs[i]) TRY(begin_group(&expansion, graph, i));
     TRY(launch_full_buckets(&expansion, NULL));
     for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++) {
         TRY(step->kind == STEP_SYNC ? end_group(&expansion, step->group)
@@ -348,7 +350,7 @@ Status sync_expand(Pool *pool, const Unrolled *program, const PlacedGradients *g
         for (size_t a = 0; a < step->argument_count; a++) {
             const Argument *argument = &step->arguments[a];
             if (is_tensor(argument) && expansion.pending_of[argument->tensor] &&
-                expansion.survey.usages[argument->tensor].last == argument)
+                expansion.uses.usages[argument->tensor].last == argument)
                 --*expansion.pending_of[argument->tensor];
         }
         TRY(launch_full_buckets(&expansion, step));

@@ -1,7 +1,7 @@
-#include "aot/manifest/lower/sync_checks.h"
-
+// Refuses the uses of gradients that would build, run, and leave each rank training by itself.
 #include <string.h>
 
+#include "aot/manifest/lower/gradient_checks.h"
 #include "aot/manifest/lower/gradient_uses.h"
 
 // What all the graphs do with one gradient.
@@ -10,12 +10,12 @@ typedef struct {
     const Argument *made_unsynced; // by a graph that has no sync for it
     const Argument *read_synced;
     const Argument *changed_synced; // by a step that is neither a zero nor an update
-} Fate;
+} GradientSummary;
 
 // One graph, as far as it has been read.
 typedef struct {
     const Unrolled *program;
-    Fate *fates;
+    GradientSummary *summaries;
     bool *will_sync, *has_synced; // for each group, from 1
     bool *is_used, *is_fresh;     // for each tensor; it is fresh if this graph started it anew
 } Walk;
@@ -37,18 +37,18 @@ static Status check_use(Walk *walk, const Step *step, const Argument *argument, 
                        "this updates '%s' from '%s', which this graph makes and never shares, so "
                        "the ranks would drift apart; add `sync: %s` above it",
                        program->tensors[weight->tensor].name, name, spec->name);
-    Fate *fate = &walk->fates[argument->tensor];
+    GradientSummary *summary = &walk->summaries[argument->tensor];
     const bool makes = argument->use != USE_IN && step->kind != STEP_ZERO && !weight;
     if (!walk->is_used[argument->tensor])
         walk->is_fresh[argument->tensor] = argument->use == USE_OUT;
     walk->is_used[argument->tensor] = true;
     if (walk->has_synced[group]) {
-        if (argument->use != USE_OUT && !fate->read_synced) fate->read_synced = argument;
-        if (makes && !fate->changed_synced) fate->changed_synced = argument;
+        if (argument->use != USE_OUT && !summary->read_synced) summary->read_synced = argument;
+        if (makes && !summary->changed_synced) summary->changed_synced = argument;
     } else if (makes) {
-        fate->is_made = true;
-        fate->is_made_and_synced |= walk->will_sync[group];
-        if (!walk->will_sync[group]) fate->made_unsynced = argument;
+        summary->is_made = true;
+        summary->is_made_and_synced |= walk->will_sync[group];
+        if (!walk->will_sync[group]) summary->made_unsynced = argument;
     }
     return STATUS_OK;
 }
@@ -73,16 +73,16 @@ static Status walk_graph(Pool *pool, Walk walk, const GraphSpec *graph) {
     return STATUS_OK;
 }
 
-static Status check_fate(const Tensor *tensor, Fate fate) {
-    if (fate.changed_synced && !fate.is_made)
-        return MISTAKE(fate.changed_synced->place,
+static Status check_summary(const Tensor *tensor, GradientSummary summary) {
+    if (summary.changed_synced && !summary.is_made)
+        return MISTAKE(summary.changed_synced->place,
                        "nothing makes '%s' before its sync, so the ranks would never share what "
                        "this writes; move the sync to the end of the backward or, if '%s' is "
                        "unused, take it out of its group",
                        tensor->name, tensor->name);
-    if (tensor->role == ROLE_SCRATCH && fate.made_unsynced && fate.read_synced &&
-        !fate.is_made_and_synced)
-        return MISTAKE(fate.made_unsynced->place,
+    if (tensor->role == ROLE_SCRATCH && summary.made_unsynced && summary.read_synced &&
+        !summary.is_made_and_synced)
+        return MISTAKE(summary.made_unsynced->place,
                        "another graph syncs and reads '%s', and scratch doesn't last between "
                        "launches; make it state",
                        tensor->name);
@@ -97,7 +97,8 @@ static const Argument *find_use(const GraphSpec *hook, size_t tensor) {
     return NULL;
 }
 
-// Every bucket's `before` has run by the time of the first `after`.
+// Refuses a tensor that `before` writes for `after` to read. Every bucket's `before` has run by the
+// time of the first `after`, so only the last value would be left.
 static Status check_handover(const Unrolled *program, const Step *before, const GraphSpec *after) {
     for (size_t a = 0; a < before->argument_count; a++) {
         const Argument *written = &before->arguments[a];
@@ -149,11 +150,11 @@ static Status check_variables(const Lowering *lowering, const Step *before) {
 Status sync_check(const Lowering *lowering, const PlacedGradients *groups) {
     const Unrolled *program = lowering->program;
     Walk walk = {.program = program};
-    NEW(lowering->pool, walk.fates, program->tensor_count);
+    NEW(lowering->pool, walk.summaries, program->tensor_count);
     for (size_t g = 0; g < program->graph_count && program->gradient_count; g++)
         TRY(walk_graph(lowering->pool, walk, &program->graphs[g]));
     for (size_t i = 0; i < program->tensor_count; i++)
-        TRY(check_fate(&program->tensors[i], walk.fates[i]));
+        TRY(check_summary(&program->tensors[i], walk.summaries[i]));
     for (size_t i = 0; i < program->gradient_count; i++) {
         const GradientSpec *group = &program->gradients[i];
         for (size_t s = 0; s < group->before.step_count; s++) {

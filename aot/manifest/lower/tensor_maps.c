@@ -1,5 +1,6 @@
-#include "aot/manifest/lower/tensor_maps.h"
-
+// Checks a tensor that is passed through a tensor map against TMA's rules. The loader encodes the
+// map.
+#include "aot/manifest/lower/launch_parts.h"
 #include <inttypes.h>
 
 // cuTensorMapEncodeTiled's rules.

@@ -1,6 +1,7 @@
-#include "aot/manifest/lower/transfers.h"
+// Makes the nodes of `zero` and `copy` steps.
+#include "aot/manifest/lower/nodes.h"
 
-// In bytes.
+// Describes the slice as evenly spaced rows, in bytes.
 static Status find_rows(const Lowering *lowering, const Argument *argument, Rows *rows) {
     const uint32_t size = type_size(lowering->plan->tensors[argument->tensor].type);
     if (!view_as_rows(argument->view, rows))

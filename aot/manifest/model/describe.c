@@ -179,9 +179,9 @@ static void write_tensor_map(Text *text, const TensorMapSpec *map) {
 }
 
 static void write_gradients(Text *text, const Manifest *manifest, const GradientSpec *group) {
-    text_format(text, "gradients %s", group->name);
-    text_format(text, "\n  hook %s wire %s close %s bucket_bytes ", hook_names[group->hook],
-                group->has_wire ? type_names[group->wire] : "none", closing_names[group->closing]);
+    text_format(text, "gradients %s\n  hook %s wire %s close %s bucket_bytes ", group->name,
+                hook_names[group->hook], group->has_wire ? type_names[group->wire] : "none",
+                closing_names[group->closing]);
     if (group->bucket_bytes)
         expression_write(text, group->bucket_bytes);
     else

@@ -1,8 +1,6 @@
 #include "aot/manifest/model/manifest.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 const char *const use_names[] = {"in", "out", "inout", NULL};
 const char *const value_types[] = {"bool", "i8",  "i16", "i32", "i64", "u8",
@@ -10,16 +8,6 @@ const char *const value_types[] = {"bool", "i8",  "i16", "i32", "i64", "u8",
 
 const char *const hook_names[] = {"average", "sum", "bf16", NULL};
 const char *const closing_names[] = {"before_cap", "after_cap", NULL};
-
-int compare_names(const void *left, const void *right) {
-    return strcmp(*(const char *const *)left, *(const char *const *)right);
-}
-
-const void *named_or_null(NamedArray array, const char *name) {
-    return array.count
-               ? bsearch((const void *)&name, array.items, array.count, array.size, compare_names)
-               : NULL;
-}
 
 const TensorSpec *layer_tensor(const Layer *layer, const char *name) {
     return named_or_null(NAMED(layer->tensors, layer->tensor_count), name);

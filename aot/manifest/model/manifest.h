@@ -164,10 +164,7 @@ typedef struct {
 extern const char *const use_names[], *const value_types[];
 extern const char *const hook_names[], *const closing_names[];
 
-// Orders structs that start with their name, for qsort.
-int compare_names(const void *left, const void *right);
-// Finds a name among such structs, which are in order. These return NULL if there is none.
-const void *named_or_null(NamedArray array, const char *name);
+// Each returns NULL if the layer has nothing of that name.
 const TensorSpec *layer_tensor(const Layer *layer, const char *name);
 const PartSpec *layer_part(const Layer *layer, const char *name);
 const Routine *layer_routine(const Layer *layer, const char *name);

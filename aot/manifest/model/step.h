@@ -16,13 +16,13 @@ typedef struct Step Step;
 typedef struct {
     size_t part;             // among those of the layer before it
     const Expression *index; // in a row, or NULL
-} Hop;
+} PathSegment;
 
-// From a layer down to one of its parts, as in `blocks[i].norm`. With no hops it stays there.
+// From a layer down to one of its parts, as in `blocks[i].norm`. An empty one is the layer itself.
 typedef struct {
-    Hop *hops;
+    PathSegment *segments;
     size_t count;
-    const char *text; // in one spelling, with a '.' after each hop
+    const char *text; // in one spelling, with a '.' after each segment
 } Path;
 
 typedef enum { ORIGIN_LAYER, ORIGIN_MANIFEST, ORIGIN_FORMAL, ORIGIN_HOOK } Origin;

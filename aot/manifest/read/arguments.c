@@ -17,7 +17,7 @@ Status scope_read_path(const Scope *scope, Cursor *cursor, Path *path, const Lay
             return at_place(*place, named_find(NAMED((*layer)->parts, (*layer)->part_count), "part",
                                                *name, &index));
         if (!part) return text_to_string(&text, &path->text);
-        Hop hop = {.part = (size_t)(part - (*layer)->parts)};
+        PathSegment segment = {.part = (size_t)(part - (*layer)->parts)};
         text_add(&text, *name);
         if (cursor_accept(cursor, '[') != (part->count != NULL))
             return MISTAKE(*place,
@@ -25,10 +25,10 @@ Status scope_read_path(const Scope *scope, Cursor *cursor, Path *path, const Lay
                                        : "'%s' is one part, so it takes no index",
                            *name);
         if (part->count) {
-            TRY(expression_parse(cursor, &hop.index));
+            TRY(expression_parse(cursor, &segment.index));
             TRY(cursor_expect(cursor, ']'));
             text_add(&text, "[");
-            expression_write(&text, hop.index);
+            expression_write(&text, segment.index);
             text_add(&text, "]");
         }
         if (!cursor_accept(cursor, '.'))
@@ -36,32 +36,31 @@ Status scope_read_path(const Scope *scope, Cursor *cursor, Path *path, const Lay
                            "'%s' is a part; follow it with '.' and a name from the layer '%s'",
                            *name, part->layer->name);
         text_add(&text, ".");
-        APPEND(scope->pool, path->hops, path->count, hop);
+        APPEND(scope->pool, path->segments, path->count, segment);
         *layer = part->layer;
     }
 }
 
 static void offer_tensors(Suggestion *suggestion, const Layer *layer) {
-    for (size_t i = 0; i < layer->tensor_count; i++)
-        suggestion_offer(suggestion, layer->tensors[i].name);
-    for (size_t i = 0; i < layer->part_count; i++)
-        suggestion_offer(suggestion, layer->parts[i].name);
+    suggestion_offer_all(suggestion, NAMED(layer->tensors, layer->tensor_count));
+    suggestion_offer_all(suggestion, NAMED(layer->parts, layer->part_count));
 }
 
-// The nearest name wins: a hook's, the routine's, the layer's, and then the manifest's.
+// Finds the tensor that a reference names. A name with no path is looked for among a hook's
+// tensors, then the routine's, the layer's and the manifest's.
 static Status resolve(const Scope *scope, const Layer *layer, Place place, Reference *reference) {
-    const bool is_near = reference->path.count == 0;
+    const bool is_bare = reference->path.count == 0;
     const Layer *root = &scope->manifest->root;
     const char *name = reference->name;
     Suggestion suggestion = {.wanted = name};
-    if (is_near && scope->is_hook) {
+    if (is_bare && scope->is_hook) {
         reference->origin = ORIGIN_HOOK;
         if (strcmp(name, BUCKET_NAME) == 0 || strcmp(name, WIRE_NAME) == 0) return STATUS_OK;
         suggestion_offer(&suggestion, BUCKET_NAME);
         suggestion_offer(&suggestion, WIRE_NAME);
     }
     reference->origin = ORIGIN_FORMAL;
-    for (size_t i = 0; is_near && scope->routine && i < scope->routine->formal_count; i++) {
+    for (size_t i = 0; is_bare && scope->routine && i < scope->routine->formal_count; i++) {
         const Formal *formal = &scope->routine->formals[i];
         if (formal->use == USE_VALUE) continue;
         reference->formal = i;
@@ -70,19 +69,17 @@ static Status resolve(const Scope *scope, const Layer *layer, Place place, Refer
     }
     reference->origin = ORIGIN_LAYER;
     reference->tensor = layer_tensor(layer, name);
-    if (!reference->tensor && is_near) {
+    if (!reference->tensor && is_bare) {
         reference->origin = ORIGIN_MANIFEST;
         reference->tensor = layer_tensor(root, name);
     }
-    if (reference->tensor && reference->tensor->is_local && !is_near)
+    if (reference->tensor && reference->tensor->is_local && !is_bare)
         return MISTAKE(
             place, "'%s' lasts for one run of its layer; move it from `scratch` to `saved`", name);
     if (reference->tensor) return STATUS_OK;
     offer_tensors(&suggestion, layer);
-    if (is_near && layer != root) offer_tensors(&suggestion, root);
-    const Status status = MISTAKE(place, "there is no tensor '%s'", name);
-    suggestion_explain(&suggestion);
-    return status;
+    if (is_bare && layer != root) offer_tensors(&suggestion, root);
+    return SUGGESTING(&suggestion, MISTAKE(place, "there is no tensor '%s'", name));
 }
 
 static Status read_subscripts(Cursor *cursor, Reference *reference) {
@@ -122,12 +119,11 @@ static Status unknown_start(Place place, const char *word) {
     for (const char *const *name = use_names; *name; name++) suggestion_offer(&suggestion, *name);
     for (const char *const *name = value_types; *name; name++) suggestion_offer(&suggestion, *name);
     suggestion_offer(&suggestion, "null");
-    const Status status = MISTAKE(place,
-                                  "an argument starts with how its tensor is used or with its "
-                                  "value's type, not with '%s'",
-                                  word);
-    suggestion_explain(&suggestion);
-    return status;
+    return SUGGESTING(&suggestion,
+                      MISTAKE(place,
+                              "an argument starts with how its tensor is used or with its "
+                              "value's type, not with '%s'",
+                              word));
 }
 
 // After `as` comes a tensor map or, if none has that name, a type to cast to.
@@ -144,13 +140,9 @@ static Status read_as(const Manifest *manifest, Cursor *cursor, Argument *argume
         return STATUS_OK;
     }
     Suggestion suggestion = {.wanted = name};
-    for (size_t i = 0; i < manifest->tensor_map_count; i++)
-        suggestion_offer(&suggestion, manifest->tensor_maps[i].name);
-    for (const char *const *known = type_names; *known; known++)
-        suggestion_offer(&suggestion, *known);
-    const Status status = MISTAKE(place, "there is no tensor map or type '%s'", name);
-    suggestion_explain(&suggestion);
-    return status;
+    suggestion_offer_all(&suggestion, NAMED(manifest->tensor_maps, manifest->tensor_map_count));
+    suggestion_offer_all(&suggestion, NAMED(type_names, TYPE_COUNT));
+    return SUGGESTING(&suggestion, MISTAKE(place, "there is no tensor map or type '%s'", name));
 }
 
 static Status read_argument(const Scope *scope, Cursor *cursor, int depth, Step *step) {

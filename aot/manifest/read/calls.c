@@ -1,6 +1,5 @@
-#include "aot/manifest/read/calls.h"
-
-#include "aot/manifest/read/arguments.h"
+// Reads the steps that call routines: `run` for one, and `each` for that of every part.
+#include "aot/manifest/read/step_kinds.h"
 
 Status counter_read(Scope *scope, const Item *item, Control *control) {
     const Item *name = item_member(item, "as");
@@ -23,7 +22,7 @@ static Status explain_routine(const Routine *routine, Status status) {
     return status;
 }
 
-static Status read_actual(const Scope *scope, Cursor *cursor, Use use, Step *step) {
+static Status read_call_argument(const Scope *scope, Cursor *cursor, Use use, Step *step) {
     Argument argument = {cursor_place(cursor), .use = use};
     if (use == USE_VALUE)
         TRY(condition_parse(cursor, &argument.value));
@@ -38,21 +37,21 @@ static Status read_actual(const Scope *scope, Cursor *cursor, Use use, Step *ste
 }
 
 // A routine that takes nothing needs no parentheses.
-static Status read_actuals(const Scope *scope, Cursor *cursor, Step *step) {
+static Status read_call_arguments(const Scope *scope, Cursor *cursor, Step *step) {
     const Routine *routine = step->control->routine;
     const bool is_open = cursor_accept(cursor, '(');
     for (size_t i = 0; i < routine->formal_count; i++) {
         if (!is_open || cursor_is_at(cursor, ')'))
             return MISTAKE(cursor_place(cursor), "'%s' is missing", routine->formals[i].name);
         if (i) TRY(cursor_expect(cursor, ','));
-        TRY(read_actual(scope, cursor, routine->formals[i].use, step));
+        TRY(read_call_argument(scope, cursor, routine->formals[i].use, step));
     }
     if (is_open) TRY(cursor_expect(cursor, ')'));
     return cursor_expect_end(cursor);
 }
 
 static Status add_call(const Scope *scope, Cursor *cursor, Step step, GraphSpec *graph) {
-    TRY(explain_routine(step.control->routine, read_actuals(scope, cursor, &step)));
+    TRY(explain_routine(step.control->routine, read_call_arguments(scope, cursor, &step)));
     APPEND(scope->pool, graph->steps, graph->step_count, step);
     return STATUS_OK;
 }
@@ -79,8 +78,8 @@ static bool take_the_same(const Routine *a, const Routine *b) {
     return a->formal_count == b->formal_count;
 }
 
-// Looks at the routines that `each` would run below the scope's layer. `is_seen` gets the layers
-// that it comes to.
+// Finds a routine that `each` would run below the scope's layer, and checks that all of them take
+// the same arguments. `is_seen` marks the layers that it visits.
 static Status search_layers(Pool *pool, const Scope *scope, Place place, const char *name,
                             bool *is_seen, const Routine **found) {
     const Layer **queue = NULL;
@@ -115,11 +114,10 @@ static Status find_each(Pool *pool, const Scope *scope, Place place, const char 
     if (*found) return STATUS_OK;
     Suggestion suggestion = {.wanted = name};
     for (size_t i = 0; i < manifest->layer_count; i++)
-        for (size_t r = 0; is_seen[i] && r < manifest->layers[i].routine_count; r++)
-            suggestion_offer(&suggestion, manifest->layers[i].routines[r].name);
-    const Status status = MISTAKE(place, "no part has a routine '%s'", name);
-    suggestion_explain(&suggestion);
-    return status;
+        if (is_seen[i])
+            suggestion_offer_all(&suggestion, NAMED(manifest->layers[i].routines,
+                                                    manifest->layers[i].routine_count));
+    return SUGGESTING(&suggestion, MISTAKE(place, "no part has a routine '%s'", name));
 }
 
 Status each_read(const Scope *scope, const Item *item, GraphSpec *graph) {

@@ -1,6 +1,5 @@
-#include "aot/manifest/read/collectives.h"
-
-#include "aot/manifest/read/arguments.h"
+// Reads the steps `all_reduce`, `reduce_scatter`, `all_gather` and `broadcast`.
+#include "aot/manifest/read/step_kinds.h"
 
 Status communicator_read(const Manifest *manifest, const Item *mapping, const char **name) {
     const Item *item = item_member(mapping, "communicator");

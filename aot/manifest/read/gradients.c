@@ -1,7 +1,6 @@
-#include "aot/manifest/read/gradients.h"
-
-#include "aot/manifest/read/collectives.h"
-#include "aot/manifest/read/launch.h"
+// Reads a manifest's `gradients`: the groups that are reduced over the ranks, and their hooks.
+#include "aot/manifest/read/sections.h"
+#include "aot/manifest/read/step_kinds.h"
 #include "kernels/embedded.h"
 
 enum { GROUPS_MAX = 1024 };

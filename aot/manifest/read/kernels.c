@@ -1,8 +1,8 @@
-#include "aot/manifest/read/kernels.h"
-
+// Reads a manifest's `kernels` and `include`.
 #include <string.h>
 
 #include "aot/compile/source_kind.h"
+#include "aot/manifest/read/sections.h"
 #include "base/file.h"
 #include "kernels/embedded.h"
 
@@ -132,11 +132,10 @@ static Status read_source(const Scope *scope, const Item *item, KernelSpec *kern
         kernel->text = source->text;
         return STATUS_OK;
     }
-    const Status status =
-        MISTAKE(item->place, "the kernel library has no %s (write ./%s for a file of your own)",
-                item->text, item->text);
-    suggestion_explain(&suggestion);
-    return status;
+    return SUGGESTING(&suggestion,
+                      MISTAKE(item->place,
+                              "the kernel library has no %s (write ./%s for a file of your own)",
+                              item->text, item->text));
 }
 
 static Status check_keys_for(SourceKind kind, const Item *item) {

@@ -1,6 +1,5 @@
-#include "aot/manifest/read/launch.h"
-
-#include "aot/manifest/read/arguments.h"
+// Reads a `launch` step.
+#include "aot/manifest/read/step_kinds.h"
 
 static Status read_call(const Scope *scope, const Item *item, Step *step) {
     const Manifest *manifest = scope->manifest;

@@ -1,5 +1,5 @@
-#include "aot/manifest/read/layers.h"
-
+// Reads what a manifest and its `layers` declare: tensors, globals, parts, and what routines take.
+#include "aot/manifest/read/sections.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -196,7 +196,7 @@ static Status read_routines(const Scope *scope, const Item *item, Layer *layer) 
         APPEND(scope->pool, layer->routines, layer->routine_count, routine);
     }
     Routine *all = layer->routines;
-    if (all) qsort(all, layer->routine_count, sizeof *all, compare_names);
+    if (all) qsort(all, layer->routine_count, sizeof *all, named_compare);
     for (size_t i = 1; all && i < layer->routine_count; i++)
         if (strcmp(all[i - 1].name, all[i].name) == 0)
             return MISTAKE(all[i].place, "there is already a routine '%s', on line %u", all[i].name,

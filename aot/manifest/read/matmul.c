@@ -1,8 +1,7 @@
-#include "aot/manifest/read/matmul.h"
-
+// Reads a `matmul` step.
 #include <string.h>
 
-#include "aot/manifest/read/arguments.h"
+#include "aot/manifest/read/step_kinds.h"
 
 // Reads one tensor as the step's next argument, with its ^T if it is a factor.
 static Status read_part(const Scope *scope, Cursor *cursor, MatmulPart part, MatmulSpec *spec,

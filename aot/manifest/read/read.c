@@ -1,11 +1,6 @@
 #include "aot/manifest/read/read.h"
 
-#include "aot/manifest/read/gradients.h"
-#include "aot/manifest/read/kernels.h"
-#include "aot/manifest/read/layers.h"
-#include "aot/manifest/read/schedule.h"
-#include "aot/manifest/read/steps.h"
-#include "aot/manifest/read/tensor_maps.h"
+#include "aot/manifest/read/sections.h"
 #include "aot/manifest/read/values.h"
 
 static Status read_derived(const Scope *scope, const Item *root) {

@@ -1,7 +1,7 @@
-#include "aot/manifest/read/schedule.h"
-
+// Reads a manifest's `schedule`: the scheduler's options, and the profiles that it names.
 #include "aot/manifest/model/schedule.h"
 #include "aot/manifest/read/profile.h"
+#include "aot/manifest/read/sections.h"
 
 static Status read_profiles(const Scope *scope, const Item *list) {
     Manifest *manifest = scope->manifest;

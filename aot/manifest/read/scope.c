@@ -14,16 +14,6 @@ Status manifest_check_name(const Item *name, const char *what) {
         name->text, what, NAME_LENGTH_MAX);
 }
 
-Status choice_find(Place place, const char *what, const char *word, const char *const *names,
-                   uint32_t *index) {
-    const int found = name_index(names, word);
-    *index = (uint32_t)found;
-    if (found >= 0) return STATUS_OK;
-    const Status status = MISTAKE(place, "there is no %s '%s'", what, word);
-    suggest_from(word, names);
-    return status;
-}
-
 Status manifest_choice(const Item *mapping, const char *key, const char *const *names,
                        uint32_t *index) {
     const Item *item = item_member(mapping, key);

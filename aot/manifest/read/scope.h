@@ -50,10 +50,7 @@ Status manifest_check_name(const Item *name, const char *what);
 Status values_check_room(Place place, size_t count);
 // A member that is a mapping. If it is absent or null, `mapping` is an empty one.
 Status optional_mapping(const Item *parent, const char *key, const Item **mapping);
-// Finds a word among `names`, which end with NULL, or fails and suggests the nearest.
-Status choice_find(Place place, const char *what, const char *word, const char *const *names,
-                   uint32_t *index);
-// The same for a mapping's member. `index` is left alone if there is no such member.
+// A member that is one of `names`. `index` is left alone if there is no such member.
 Status manifest_choice(const Item *mapping, const char *key, const char *const *names,
                        uint32_t *index);
 // Reads a scalar that is yes, no, on or off, as older YAML does. Otherwise `value` is left alone.

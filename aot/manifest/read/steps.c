@@ -1,12 +1,9 @@
-#include "aot/manifest/read/steps.h"
-
+// Reads the steps of a manifest's `graphs` and routines. The table `forms` lists every
+// kind of step, with its keys and its reader.
 #include <string.h>
 
-#include "aot/manifest/read/arguments.h"
-#include "aot/manifest/read/calls.h"
-#include "aot/manifest/read/collectives.h"
-#include "aot/manifest/read/launch.h"
-#include "aot/manifest/read/matmul.h"
+#include "aot/manifest/read/sections.h"
+#include "aot/manifest/read/step_kinds.h"
 
 enum { GRAPHS_MAX = 1024 };
 
@@ -90,7 +87,8 @@ static const struct {
     {{"zero"}, read_zero},
     {{LAUNCH_KEYS}, launch_read},
     {{"copy"}, read_copy},
-    {{MATMUL_KEYS}, matmul_read},
+    {{"matmul", "scale", "add", "bias", "activation", "pre_activation", "bias_gradient"},
+     matmul_read},
     {{"all_reduce", "communicator", "reduction"}, collective_read},
     {{"reduce_scatter", "communicator", "reduction"}, collective_read},
     {{"all_gather", "communicator"}, collective_read},

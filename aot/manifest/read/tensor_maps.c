@@ -1,4 +1,5 @@
-#include "aot/manifest/read/tensor_maps.h"
+// Reads a manifest's `tensor_maps`, which say how TMA cuts a tensor into boxes.
+#include "aot/manifest/read/sections.h"
 
 static Status read_size(const Scope *scope, Cursor *cursor, void *context) {
     TensorMapSpec *map = context;

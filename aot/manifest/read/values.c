@@ -145,9 +145,8 @@ Status manifest_set(Pool *pool, Manifest *manifest, const char *name, const char
         Suggestion suggestion = {.wanted = name};
         for (size_t i = 0; i < manifest->field_count; i++)
             suggestion_offer(&suggestion, manifest->fields[i].name);
-        failure_set(0, "%s has no dim or config value '%s'", manifest->path, name);
-        suggestion_explain(&suggestion);
-        return STATUS_INVALID;
+        return SUGGESTING(&suggestion, FAILURE(STATUS_INVALID, "%s has no dim or config value '%s'",
+                                               manifest->path, name));
     }
     if (!utf8_is_valid(list))
         return FAILURE(STATUS_INVALID, "the value of '%s' is not UTF-8 text", name);

@@ -2,7 +2,9 @@
 
 #include <string.h>
 
+#include "base/suggest.h"
 #include "base/unicode.h"
+#include "bundle/plan.h"
 
 size_t name_length(const char *at) {
     size_t length = 0;
@@ -28,8 +30,7 @@ Place cursor_place(Cursor *cursor) {
 }
 
 bool cursor_accept(Cursor *cursor, char symbol) {
-    cursor_place(cursor);
-    if (*cursor->at != symbol) return false;
+    if (!cursor_is_at(cursor, symbol)) return false;
     cursor->at++;
     return true;
 }
@@ -78,4 +79,14 @@ bool cursor_accept_word(Cursor *cursor, const char *word) {
 bool cursor_is_at(Cursor *cursor, char symbol) {
     cursor_place(cursor);
     return *cursor->at == symbol;
+}
+
+Status choice_find(Place place, const char *what, const char *word, const char *const *names,
+                   uint32_t *index) {
+    const int found = name_index(names, word);
+    *index = (uint32_t)found;
+    if (found >= 0) return STATUS_OK;
+    const Status status = MISTAKE(place, "there is no %s '%s'", what, word);
+    suggest_from(word, names);
+    return status;
 }

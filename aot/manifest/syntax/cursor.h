@@ -36,5 +36,8 @@ static inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
 // The length of the run of letters, digits and '_' that starts here.
 size_t name_length(const char *at);
 bool is_identifier(const char *name);
+// Finds a word among `names`, which end with NULL, or fails and suggests the nearest.
+Status choice_find(Place place, const char *what, const char *word, const char *const *names,
+                   uint32_t *index);
 
 #endif

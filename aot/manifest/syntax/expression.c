@@ -1,6 +1,5 @@
 #include "aot/manifest/syntax/expression.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "aot/manifest/syntax/expression_tree.h"
@@ -19,6 +18,10 @@ static Status make(Cursor *cursor, Expression made, const Expression **out) {
     return STATUS_OK;
 }
 
+static Status make_literal(Cursor *cursor, Place place, Value value, const Expression **out) {
+    return make(cursor, (Expression){.operation = LITERAL, .place = place, .literal = value}, out);
+}
+
 static Status parse_sum(Cursor *cursor, const Expression **out);
 static Status parse_any(Cursor *cursor, const Expression **out);
 
@@ -28,16 +31,11 @@ static Status count_terms(Cursor *cursor, int terms) {
     return MISTAKE(cursor_place(cursor), "an expression can have at most %d terms", TERMS_MAX);
 }
 
-static int by_name(const void *name, const void *derived) {
-    return strcmp(name, ((const Derived *)derived)->name);
-}
-
 Derived *derived_find(const DerivedValues *values, const char *name) {
-    if (!values || values->count == 0) return NULL;
-    return bsearch(name, values->items, values->count, sizeof(Derived), by_name);
+    return values ? (Derived *)named_or_null(NAMED(values->items, values->count), name) : NULL;
 }
 
-// The revision's text spells a derived value out at each use.
+// Limits the text that derived values expand to, since the revision spells each use out.
 static Status count_bytes(Cursor *cursor, size_t bytes) {
     cursor->derived->expanded += bytes;
     if (cursor->derived->expanded <= DOCUMENT_TEXT_MAX) return STATUS_OK;
@@ -76,9 +74,7 @@ static Status parse_string(Cursor *cursor, Place place, const Expression **out) 
     const char *text = pool_copy(cursor->pool, start, (size_t)(end - start));
     NEED(text);
     cursor->at = end + 1;
-    return make(cursor,
-                (Expression){.operation = LITERAL, .place = place, .literal = value_string(text)},
-                out);
+    return make_literal(cursor, place, value_string(text), out);
 }
 
 static Status parse_number(Cursor *cursor, Place place, const Expression **out) {
@@ -95,21 +91,16 @@ static Status parse_number(Cursor *cursor, Place place, const Expression **out) 
     Value value;
     TRY(at_place(place, value_parse(text, &value)));
     cursor->at = end;
-    return make(cursor, (Expression){.operation = LITERAL, .place = place, .literal = value}, out);
+    return make_literal(cursor, place, value, out);
 }
 
 static Status parse_call(Cursor *cursor, Place place, const char *name, const Expression **out) {
-    int index = 0;
-    while (function_names[index] && strcmp(function_names[index], name) != 0) index++;
-    if (!function_names[index]) {
-        const Status status = MISTAKE(place, "there is no function '%s'", name);
-        suggest_from(name, function_names);
-        return status;
-    }
+    uint32_t index;
+    TRY(choice_find(place, "function", name, function_names, &index));
     TRY(parse_sum(cursor, out));
     TRY(cursor_expect(cursor, ','));
     do {
-        Expression call = {.operation = CEIL_DIV + index, .place = place, .left = *out};
+        Expression call = {.operation = CEIL_DIV + (int)index, .place = place, .left = *out};
         TRY(parse_sum(cursor, &call.right));
         TRY(make(cursor, call, out));
     } while (CEIL_DIV + index != CEIL_DIV && cursor_accept(cursor, ','));
@@ -124,9 +115,7 @@ static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
     if (strcmp(name, "tl") == 0 && cursor_accept(cursor, '.')) {
         TRY(cursor_name(cursor, "one of Triton's types", &name));
         NEED(name = pool_format(cursor->pool, "tl.%s", name));
-        return make(
-            cursor,
-            (Expression){.operation = LITERAL, .place = place, .literal = value_string(name)}, out);
+        return make_literal(cursor, place, value_string(name), out);
     }
     const Field *field = field_find(cursor->fields, cursor->field_count, name);
     if (field)
@@ -144,17 +133,13 @@ static Status parse_name(Cursor *cursor, Place place, const Expression **out) {
     }
     Value value;
     TRY(value_parse(name, &value));
-    if (value.type == VALUE_BOOL)
-        return make(cursor, (Expression){.operation = LITERAL, .place = place, .literal = value},
-                    out);
+    if (value.type == VALUE_BOOL) return make_literal(cursor, place, value, out);
     Suggestion suggestion = {.wanted = name};
     for (size_t i = 0; i < cursor->field_count; i++)
         suggestion_offer(&suggestion, cursor->fields[i].name);
-    for (size_t i = 0; cursor->derived && i < cursor->derived->count; i++)
-        suggestion_offer(&suggestion, cursor->derived->items[i].name);
-    const Status status = MISTAKE(place, "there is no dim or config value '%s'", name);
-    suggestion_explain(&suggestion);
-    return status;
+    if (cursor->derived)
+        suggestion_offer_all(&suggestion, NAMED(cursor->derived->items, cursor->derived->count));
+    return SUGGESTING(&suggestion, MISTAKE(place, "there is no dim or config value '%s'", name));
 }
 
 static Status parse_unary(Cursor *cursor, const Expression **out) {

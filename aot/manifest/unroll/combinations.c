@@ -1,5 +1,5 @@
-#include "aot/manifest/unroll/combinations.h"
-
+// Lists the bundles that a manifest stands for: one for each target and combination of its values.
+#include "aot/manifest/unroll/unroll.h"
 #include <string.h>
 
 // A lower bound on the size of the lock file, which lists every value for each bundle.

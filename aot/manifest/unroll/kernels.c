@@ -1,5 +1,5 @@
-#include "aot/manifest/unroll/kernels.h"
-
+// Fills one combination of a manifest's values into a kernel's entry and options, for its compiler.
+#include "aot/manifest/unroll/unroll.h"
 #include <string.h>
 
 // Writes a value as source text. A string gets no quotes, so it can name a type.

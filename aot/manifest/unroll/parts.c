@@ -11,7 +11,7 @@ typedef struct {
     const Manifest *manifest;
     Unrolled *program;
     size_t part_count;
-} Maker;
+} PartBuilder;
 
 // Says which part a mistake is in.
 static Status in_part(const Instance *instance, Status status) {
@@ -37,7 +37,7 @@ static Status make_shape(Pool *pool, const TensorSpec *spec, const Field *fields
 }
 
 Status instance_add_tensor(Pool *pool, const Instance *instance, const TensorSpec *spec, size_t run,
-                           Unrolled *program, size_t *slot) {
+                           Unrolled *program, size_t *tensor_number) {
     Tensor tensor = {.role = spec->role,
                      .type = spec->type,
                      .rank = spec->rank,
@@ -56,15 +56,15 @@ Status instance_add_tensor(Pool *pool, const Instance *instance, const TensorSpe
     }
     APPEND(pool, program->specs, count, spec);
     APPEND(pool, program->tensors, program->tensor_count, tensor);
-    *slot = count;
+    *tensor_number = count;
     return STATUS_OK;
 }
 
-static Status fill(Maker *maker, Instance *instance, int depth);
+static Status fill(PartBuilder *builder, Instance *instance, int depth);
 
-static Status make_row(Maker *maker, const Instance *owner, const PartSpec *part, int depth,
+static Status make_row(PartBuilder *builder, const Instance *owner, const PartSpec *part, int depth,
                        Row *row) {
-    const size_t shared = maker->manifest->field_count;
+    const size_t shared = builder->manifest->field_count;
     int64_t count = 1;
     Field *fields;
     if (depth == NESTING_MAX)
@@ -74,59 +74,59 @@ static Status make_row(Maker *maker, const Instance *owner, const PartSpec *part
         TRY(in_part(owner, expression_integer(part->count, owner->fields, "the number of parts", 0,
                                               PARTS_MAX, &count)));
     row->count = (size_t)count;
-    maker->part_count += row->count;
-    if (maker->part_count > PARTS_MAX)
+    builder->part_count += row->count;
+    if (builder->part_count > PARTS_MAX)
         return MISTAKE(part->place, "a program can have at most %d parts", PARTS_MAX);
-    TRY(unrolled_grow(maker->program, part->place,
+    TRY(unrolled_grow(builder->program, part->place,
                       1 + shared + part->value_count + row->count * part->layer->tensor_count));
-    TRY(fields_extend(maker->pool, owner->fields, shared, part->value_count, &fields));
+    TRY(fields_extend(builder->pool, owner->fields, shared, part->value_count, &fields));
     for (size_t i = 0; i < part->value_count; i++)
         TRY(in_part(owner, expression_evaluate(part->values[i], owner->fields, true,
                                                &fields[shared + i].value)));
-    NEW(maker->pool, row->instances, row->count);
+    NEW(builder->pool, row->instances, row->count);
     for (size_t i = 0; i < row->count; i++) {
         Instance *instance = &row->instances[i];
         *instance =
             (Instance){part->layer, .fields = fields, .field_count = shared + part->value_count};
         NEED(instance->prefix =
-                 part->count ? pool_format(maker->pool, "%s%s.%zu.", owner->prefix, part->name, i)
-                             : pool_format(maker->pool, "%s%s.", owner->prefix, part->name));
-        TRY(fill(maker, instance, depth + 1));
+                 part->count ? pool_format(builder->pool, "%s%s.%zu.", owner->prefix, part->name, i)
+                             : pool_format(builder->pool, "%s%s.", owner->prefix, part->name));
+        TRY(fill(builder, instance, depth + 1));
     }
     return STATUS_OK;
 }
 
-static Status fill(Maker *maker, Instance *instance, int depth) {
+static Status fill(PartBuilder *builder, Instance *instance, int depth) {
     const Layer *layer = instance->layer;
-    NEW(maker->pool, instance->tensors, layer->tensor_count);
-    NEW(maker->pool, instance->rows, layer->part_count);
+    NEW(builder->pool, instance->tensors, layer->tensor_count);
+    NEW(builder->pool, instance->rows, layer->part_count);
     for (size_t i = 0; i < layer->tensor_count; i++) {
         const TensorSpec *spec = &layer->tensors[i];
         if (depth == 0 || spec->role != ROLE_SCRATCH || spec->group)
-            TRY(in_part(instance, instance_add_tensor(maker->pool, instance, spec, 0,
-                                                      maker->program, &instance->tensors[i])));
+            TRY(in_part(instance, instance_add_tensor(builder->pool, instance, spec, 0,
+                                                      builder->program, &instance->tensors[i])));
     }
     for (size_t i = 0; i < layer->part_count; i++)
-        TRY(make_row(maker, instance, &layer->parts[i], depth, &instance->rows[i]));
+        TRY(make_row(builder, instance, &layer->parts[i], depth, &instance->rows[i]));
     return STATUS_OK;
 }
 
 Status parts_make(Pool *pool, const Manifest *manifest, const Field *fields, Unrolled *program,
                   Instance *root) {
-    Maker maker = {pool, manifest, program, 0};
+    PartBuilder builder = {pool, manifest, program, 0};
     *root = (Instance){&manifest->root, "", .field_count = manifest->field_count};
     TRY(fields_extend(pool, fields, root->field_count, 0, &root->fields));
-    return fill(&maker, root, 0);
+    return fill(&builder, root, 0);
 }
 
 Status instance_follow(const Path *path, const Field *fields, Instance **instance) {
     for (size_t i = 0; i < path->count; i++) {
-        const Hop hop = path->hops[i];
-        const Row row = (*instance)->rows[hop.part];
+        const PathSegment segment = path->segments[i];
+        const Row row = (*instance)->rows[segment.part];
         int64_t index = 0;
-        if (hop.index)
-            TRY(expression_integer(hop.index, fields, "the part's index", 0, (int64_t)row.count - 1,
-                                   &index));
+        if (segment.index)
+            TRY(expression_integer(segment.index, fields, "the part's index", 0,
+                                   (int64_t)row.count - 1, &index));
         *instance = &row.instances[index];
     }
     return STATUS_OK;

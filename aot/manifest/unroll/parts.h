@@ -29,9 +29,10 @@ struct Instance {
 // unless a step uses them. Gradients are added to their groups.
 Status parts_make(Pool *pool, const Manifest *manifest, const Field *fields, Unrolled *program,
                   Instance *root);
-// `run` tells apart the copies of a layer's scratch. `slot` gets one more than the tensor's index.
+// `run` tells apart the copies of a layer's scratch. `tensor_number` gets one more than the
+// tensor's index.
 Status instance_add_tensor(Pool *pool, const Instance *instance, const TensorSpec *spec, size_t run,
-                           Unrolled *program, size_t *slot);
+                           Unrolled *program, size_t *tensor_number);
 Status instance_follow(const Path *path, const Field *fields, Instance **instance);
 
 #endif

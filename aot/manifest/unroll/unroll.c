@@ -32,7 +32,7 @@ static Status find_tensor(Unroller *unroller, const Frame *frame, const Referenc
     Instance *instance = reference->origin == ORIGIN_MANIFEST ? &unroller->root : frame->instance;
     TRY(instance_follow(&reference->path, frame->fields, &instance));
     const TensorSpec *spec = reference->tensor;
-    size_t *slot =
+    size_t *tensor_number =
         &(spec->is_local ? frame->locals : instance->tensors)[spec - instance->layer->tensors];
     size_t run = 0;
     if (spec->is_local) {
@@ -40,9 +40,10 @@ static Status find_tensor(Unroller *unroller, const Frame *frame, const Referenc
         if (!*number) *number = ++instance->runs;
         run = *number;
     }
-    if (!*slot)
-        TRY(instance_add_tensor(unroller->pool, instance, spec, run, unroller->program, slot));
-    *tensor = *slot - 1;
+    if (!*tensor_number)
+        TRY(instance_add_tensor(unroller->pool, instance, spec, run, unroller->program,
+                                tensor_number));
+    *tensor = *tensor_number - 1;
     return STATUS_OK;
 }
 
@@ -266,7 +267,7 @@ static Status sort_tensors(Pool *pool, Unrolled *program) {
         sorted[i].spec = program->specs[i];
         sorted[i].number = i;
     }
-    qsort(sorted, program->tensor_count, sizeof *sorted, compare_names);
+    qsort(sorted, program->tensor_count, sizeof *sorted, named_compare);
     for (size_t i = 0; i < program->tensor_count; i++) {
         program->tensors[i] = sorted[i].tensor;
         program->specs[i] = sorted[i].spec;
@@ -313,6 +314,6 @@ Status manifest_unroll(Pool *pool, const Manifest *manifest, const Field *fields
                        program->graph_count, program->tensor_count, GRAPH_TENSORS_MAX);
     TRY(sort_tensors(pool, program));
     TRY(no_sync_add_graphs(pool, program));
-    qsort(program->graphs, program->graph_count, sizeof(GraphSpec), compare_names);
+    qsort(program->graphs, program->graph_count, sizeof(GraphSpec), named_compare);
     return STATUS_OK;
 }

@@ -175,7 +175,7 @@ static Status check_compiler(const Check *check, Pool *pool, Finding *finding) {
         finding_judge(finding, VERDICT_WARNING,
                       "upgrade the driver, or set MEGAAOT_TOOLKIT to an older toolkit");
     }
-    if (toolkit.has_headers) return STATUS_OK;
+    if (toolkit.files.has_headers) return STATUS_OK;
     finding_say(finding, ", without all of CUDA's headers");
     return finding_judge(finding, VERDICT_WARNING,
                          "for kernels that include them, install those of the runtime, the "

@@ -1,8 +1,8 @@
-#include "aot/prototype/ptx_reach.h"
+#include "aot/prototype/ptx_usage.h"
 
 #include "aot/prototype/ptx_reader.h"
 
-// Returns whether that is news.
+// Merges `more` into the origin, and returns whether that changed it.
 static bool add_origin(uint64_t *origin, uint64_t more) {
     if (more == ORIGIN_NONE || more == *origin || *origin == ORIGIN_SEVERAL) return false;
     *origin = *origin == ORIGIN_NONE ? more : ORIGIN_SEVERAL;
@@ -27,7 +27,8 @@ static void find_origins(const Reader *reader) {
     }
 }
 
-// `x + (y - x)` points into y, though x is its only origin.
+// Marks the registers that are computed from the distance between two pointers. `x + (y - x)`
+// points into y, though x is its only origin.
 static void find_distances(const Reader *reader) {
     Name *names = reader->names;
     for (Name *name = names; name < names + reader->name_count; name++) {
@@ -61,7 +62,8 @@ static bool has_term_from(const Name *names, size_t value, uint64_t pointer, int
     return false;
 }
 
-// Before the marks are spread, while they are still on the addresses themselves.
+// Lists the pointers that are certainly written. It runs before spread_marks, while the marks are
+// still on the addresses themselves.
 static Status find_written(Reader *reader) {
     enum { SUM_DEPTH = 8 };
     Name *names = reader->names;
@@ -102,16 +104,16 @@ static uint32_t marks_of(const Reader *reader, size_t parameter, uint64_t offset
     return marks;
 }
 
-static Reach reach_of(const Reader *reader, uint64_t origin, uint32_t marks) {
+static PointerUsage usage_of(const Reader *reader, uint64_t origin, uint32_t marks) {
     for (size_t i = 0; i < reader->written_count; i++)
-        if (reader->written[i] == origin) return REACH_WRITES;
-    if (marks & (MARK_WRITTEN | MARK_LOST)) return REACH_UNKNOWN;
-    return marks & (MARK_LOADED | MARK_COPIED) ? REACH_READS : REACH_NOTHING;
+        if (reader->written[i] == origin) return USAGE_WRITES;
+    if (marks & (MARK_WRITTEN | MARK_LOST)) return USAGE_UNKNOWN;
+    return marks & (MARK_LOADED | MARK_COPIED) ? USAGE_READS : USAGE_NOTHING;
 }
 
-static void set_reach(const Reader *reader, uint64_t origin, uint32_t marks, Declaration *pointer) {
-    pointer->reach = reach_of(reader, origin, marks);
-    if (pointer->reach != REACH_WRITES || marks & MARK_LOST) return;
+static void set_usage(const Reader *reader, uint64_t origin, uint32_t marks, Declaration *pointer) {
+    pointer->usage = usage_of(reader, origin, marks);
+    if (pointer->usage != USAGE_WRITES || marks & MARK_LOST) return;
     if (!(marks & MARK_REPLACED)) pointer->flags |= DECLARED_ACCUMULATES;
     if (!(marks & (MARK_LOADED | MARK_COPIED))) pointer->flags |= DECLARED_NEVER_READ;
 }
@@ -146,13 +148,13 @@ Status prototype_add_ptx(Pool *pool, const char *ptx, const char *symbol, Protot
         Declaration *parameter = &prototype->parameters[i];
         const uint32_t marks = marks_of(&reader, i, 0, UINT64_MAX);
         // TMA is given the address of a tensor map.
-        set_reach(&reader, origin_at(i, 0), marks | reader.names[i].marks, parameter);
+        set_usage(&reader, origin_at(i, 0), marks | reader.names[i].marks, parameter);
         // The pointers of one struct may have different types.
         if (is_new && !marks_of(&reader, i, 8, UINT64_MAX)) parameter->pointee = pointee_of(marks);
         for (size_t m = 0; m < parameter->member_count; m++) {
             Declaration *member = &parameter->members[m];
             if (member->kind == DECLARED_POINTER)
-                set_reach(&reader, origin_at(i, member->offset),
+                set_usage(&reader, origin_at(i, member->offset),
                           marks_of(&reader, i, member->offset, member->offset + member->size),
                           member);
         }

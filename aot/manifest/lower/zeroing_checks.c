@@ -1,5 +1,7 @@
-#include "aot/manifest/lower/zeroing.h"
-
+// Refuses a gradient that is never zeroed, and so grows from step to step, and one that is zeroed
+// before the update has read it. A trainer may launch the graphs in any order, so only what is
+// wrong in every order is refused.
+#include "aot/manifest/lower/gradient_checks.h"
 #include "aot/manifest/lower/gradient_uses.h"
 
 // One piece of a gradient, as far as one graph has been read.
@@ -9,7 +11,7 @@ typedef struct {
     bool will_be_made;          // anywhere in the graph
     bool is_made, is_reset, is_updated;
     bool may_be_zero; // a change may have zeroed it, and nothing has used it since
-} Course;
+} PieceState;
 
 // One piece, over all the graphs.
 typedef struct {
@@ -19,14 +21,14 @@ typedef struct {
     bool is_made, is_read, is_reset;
     bool is_restarted; // reset by a graph that hasn't made it first
     bool is_left;      // a graph makes it, and doesn't end by zeroing it
-} Fate;
+} PieceSummary;
 
 typedef struct {
     const Lowering *lowering;
     GradientGraph *graphs;
     size_t piece_count;
-    Course *courses;
-    Fate *fates;
+    PieceState *states;
+    PieceSummary *summaries;
     // For each tensor: the last use to make it in this graph, until something reads it; and how
     // many elements all the graphs reset, which tells what the pieces can't of slices with gaps.
     const GradientUse **unread;
@@ -46,25 +48,27 @@ static Status zeroed_early(const Zeroing *zeroing, const GradientUse *zero,
                                 tensor_of(zeroing, zero)->name, reader->step->place.line));
 }
 
-// A graph may leave one gradient at zero while it makes the others, for a branch that it skips.
+// Refuses to read a gradient that was just zeroed. A backward may leave one at zero if it never
+// makes it, as for a branch that it skips.
 static Status check_read(const Zeroing *zeroing, const GradientGraph *graph,
                          const GradientUse *use) {
     if (!use->is_update && !use->is_synced && (graph->is_backward || !step_computes(use->step)))
         return STATUS_OK;
     const GradientUse *zero = NULL;
     for (uint64_t p = use->pieces.first; p < use->pieces.end; p++) {
-        const Course course = zeroing->courses[p];
-        if (!course.zeroed) return STATUS_OK;
-        if (graph->is_backward ? course.will_be_made : zeroing->fates[p].is_made)
-            zero = course.zeroed;
+        const PieceState state = zeroing->states[p];
+        if (!state.zeroed) return STATUS_OK;
+        if (graph->is_backward ? state.will_be_made : zeroing->summaries[p].is_made)
+            zero = state.zeroed;
     }
     return zero ? zeroed_early(zeroing, zero, use) : STATUS_OK;
 }
 
-// Zeroing only some of what a step made is a way to freeze those weights.
+// Refuses to zero or overwrite all that a step made before anything has read it. Zeroing only some
+// of it is allowed, as a way to freeze those weights.
 static Status check_discard(const Zeroing *zeroing, const GradientUse *use) {
     const GradientUse *maker = zeroing->unread[use->argument->tensor];
-    if (!maker || maker->step == use->step || !zeroing->fates[maker->pieces.first].is_read ||
+    if (!maker || maker->step == use->step || !zeroing->summaries[maker->pieces.first].is_read ||
         !view_is_dense(use->argument->view) || maker->pieces.first < use->pieces.first ||
         maker->pieces.end > use->pieces.end)
         return STATUS_OK;
@@ -76,32 +80,32 @@ static Status check_discard(const Zeroing *zeroing, const GradientUse *use) {
                                 tensor_of(zeroing, use)->name, maker->step->place.line));
 }
 
-static void note_reset(const GradientGraph *graph, const Course *course, Fate *fate) {
-    fate->is_reset |= !graph->is_setup;
-    fate->is_restarted |= !graph->is_setup && !course->is_made;
+static void note_reset(const GradientGraph *graph, const PieceState *state, PieceSummary *summary) {
+    summary->is_reset |= !graph->is_setup;
+    summary->is_restarted |= !graph->is_setup && !state->is_made;
 }
 
 static void note_use(const Zeroing *zeroing, const GradientGraph *graph, const GradientUse *use) {
     const bool resets = use->action <= GRADIENT_REPLACED;
     const bool zeroes = use->action == GRADIENT_ZEROED && view_is_dense(use->argument->view);
     for (uint64_t p = use->pieces.first; p < use->pieces.end; p++) {
-        Course *course = &zeroing->courses[p];
-        Fate *fate = &zeroing->fates[p];
+        PieceState *state = &zeroing->states[p];
+        PieceSummary *summary = &zeroing->summaries[p];
         // After the graph has made the gradient, such a kernel is taken to set just a part of it.
-        if (resets || (use->may_start && !course->is_made)) {
-            note_reset(graph, course, fate);
-            course->carried = NULL;
-            course->is_reset = true;
+        if (resets || (use->may_start && !state->is_made)) {
+            note_reset(graph, state, summary);
+            state->carried = NULL;
+            state->is_reset = true;
         } else if (use->action == GRADIENT_ADDED_TO) {
-            if (!course->is_reset && !course->carried) course->carried = use;
-            if (!fate->carried) fate->carried = course->carried;
+            if (!state->is_reset && !state->carried) state->carried = use;
+            if (!summary->carried) summary->carried = state->carried;
         } else {
-            course->is_updated |= use->is_update;
+            state->is_updated |= use->is_update;
         }
         if (zeroes || use->action == GRADIENT_REPLACED || use->action == GRADIENT_ADDED_TO)
-            course->zeroed = zeroes ? use : NULL;
-        course->is_made |= makes_gradient(use);
-        course->may_be_zero = use->may_zero;
+            state->zeroed = zeroes ? use : NULL;
+        state->is_made |= makes_gradient(use);
+        state->may_be_zero = use->may_zero;
     }
     const size_t tensor = use->argument->tensor;
     if (((resets || use->may_start) && !graph->is_setup) || use->may_zero)
@@ -113,11 +117,11 @@ static Status walk_graph(const Zeroing *zeroing, const GradientGraph *graph) {
     for (const GradientUse *use = graph->uses; use < graph->end; use++) {
         zeroing->unread[use->argument->tensor] = NULL;
         for (uint64_t p = use->pieces.first; p < use->pieces.end; p++)
-            zeroing->courses[p] = (Course){0};
+            zeroing->states[p] = (PieceState){0};
     }
     for (const GradientUse *use = graph->uses; use < graph->end; use++)
         for (uint64_t p = use->pieces.first; p < use->pieces.end; p++)
-            zeroing->courses[p].will_be_made |= makes_gradient(use);
+            zeroing->states[p].will_be_made |= makes_gradient(use);
     for (const GradientUse *use = graph->uses; use < graph->end; use++) {
         if (use->action >= GRADIENT_CHANGED)
             TRY(check_read(zeroing, graph, use));
@@ -127,33 +131,35 @@ static Status walk_graph(const Zeroing *zeroing, const GradientGraph *graph) {
     }
     for (const GradientUse *use = graph->uses; use < graph->end; use++) {
         for (uint64_t p = use->pieces.first; p < use->pieces.end; p++) {
-            const Course *course = &zeroing->courses[p];
-            Fate *fate = &zeroing->fates[p];
-            if (course->may_be_zero)
-                note_reset(graph, course, fate);
-            else if (course->is_updated && course->carried)
-                fate->stale = course->carried;
-            if (course->is_made && course->zeroed) fate->discarded = course->zeroed;
-            fate->is_left |= course->is_made && !course->zeroed;
+            const PieceState *state = &zeroing->states[p];
+            PieceSummary *summary = &zeroing->summaries[p];
+            if (state->may_be_zero)
+                note_reset(graph, state, summary);
+            else if (state->is_updated && state->carried)
+                summary->stale = state->carried;
+            if (state->is_made && state->zeroed) summary->discarded = state->zeroed;
+            summary->is_left |= state->is_made && !state->zeroed;
         }
     }
     return STATUS_OK;
 }
 
-// For an update in a graph of its own.
+// Refuses an update in a graph of its own, if every graph that makes the gradient ends by zeroing
+// it.
 static Status check_left(const Zeroing *zeroing, const GradientUse *update) {
     for (uint64_t p = update->pieces.first; p < update->pieces.end; p++)
-        if (!zeroing->fates[p].discarded || zeroing->fates[p].is_left) return STATUS_OK;
-    return zeroed_early(zeroing, zeroing->fates[update->pieces.first].discarded, update);
+        if (!zeroing->summaries[p].discarded || zeroing->summaries[p].is_left) return STATUS_OK;
+    return zeroed_early(zeroing, zeroing->summaries[update->pieces.first].discarded, update);
 }
 
-// One that no step reads is the trainer's to use, and so to zero.
-static Status check_zeroed(const Zeroing *zeroing, Fate fate) {
-    const GradientUse *adder = fate.stale ? fate.stale : fate.carried;
-    if (!adder || !fate.is_read || tensor_of(zeroing, adder)->role == ROLE_SCRATCH)
+// Refuses a gradient that is added to and never reset. If no step reads it, zeroing is left to the
+// trainer.
+static Status check_zeroed(const Zeroing *zeroing, PieceSummary summary) {
+    const GradientUse *adder = summary.stale ? summary.stale : summary.carried;
+    if (!adder || !summary.is_read || tensor_of(zeroing, adder)->role == ROLE_SCRATCH)
         return STATUS_OK;
     const uint64_t reset_count = zeroing->reset_counts[adder->argument->tensor];
-    if ((fate.stale ? fate.is_restarted : fate.is_reset) &&
+    if ((summary.stale ? summary.is_restarted : summary.is_reset) &&
         reset_count >= view_count(adder->argument->view))
         return STATUS_OK;
     const char *name = tensor_of(zeroing, adder)->name;
@@ -162,16 +168,16 @@ static Status check_zeroed(const Zeroing *zeroing, Fate fate) {
                              "this adds to '%s', and %s is never zeroed between updates, so each "
                              "would also apply all the gradients before it; add `zero: %s` "
                              "after the update or, if this step replaces it, mark it `out`",
-                             name, reset_count && !fate.is_reset ? "part of it" : "it",
+                             name, reset_count && !summary.is_reset ? "part of it" : "it",
                              adder->argument->reference->name));
 }
 
-static void note_fate(const Zeroing *zeroing, const GradientUse *use) {
+static void summarise(const Zeroing *zeroing, const GradientUse *use) {
     const bool reads =
         use->action == GRADIENT_READ || (use->action == GRADIENT_CHANGED && use->is_update);
     for (uint64_t p = use->pieces.first; p < use->pieces.end; p++) {
-        zeroing->fates[p].is_made |= makes_gradient(use);
-        zeroing->fates[p].is_read |= reads;
+        zeroing->summaries[p].is_made |= makes_gradient(use);
+        zeroing->summaries[p].is_read |= reads;
     }
 }
 
@@ -180,18 +186,19 @@ Status zeroing_check(const Lowering *lowering) {
     Zeroing zeroing = {.lowering = lowering};
     if (program->gradient_count == 0) return STATUS_OK;
     TRY(gradient_uses_list(lowering, &zeroing.graphs, &zeroing.piece_count));
-    NEW(lowering->pool, zeroing.courses, zeroing.piece_count);
-    NEW(lowering->pool, zeroing.fates, zeroing.piece_count);
+    NEW(lowering->pool, zeroing.states, zeroing.piece_count);
+    NEW(lowering->pool, zeroing.summaries, zeroing.piece_count);
     NEW(lowering->pool, zeroing.unread, program->tensor_count);
     NEW(lowering->pool, zeroing.reset_counts, program->tensor_count);
     const GradientGraph *graph, *end = zeroing.graphs + program->graph_count;
     for (graph = zeroing.graphs; graph < end; graph++)
         for (const GradientUse *use = graph->uses; use < graph->end; use++)
-            note_fate(&zeroing, use);
+            summarise(&zeroing, use);
     for (graph = zeroing.graphs; graph < end; graph++) TRY(walk_graph(&zeroing, graph));
     for (graph = zeroing.graphs; graph < end; graph++)
         for (const GradientUse *use = graph->uses; use < graph->end && !graph->is_backward; use++)
             if (use->is_update && use->action >= GRADIENT_CHANGED) TRY(check_left(&zeroing, use));
-    for (size_t p = 0; p < zeroing.piece_count; p++) TRY(check_zeroed(&zeroing, zeroing.fates[p]));
+    for (size_t p = 0; p < zeroing.piece_count; p++)
+        TRY(check_zeroed(&zeroing, zeroing.summaries[p]));
     return STATUS_OK;
 }
