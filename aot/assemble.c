@@ -4,7 +4,6 @@
 
 #include "aot/blame.h"
 #include "aot/manifest/model/schedule.h"
-#include "aot/manifest/unroll/kernels.h"
 #include "aot/manifest/unroll/unroll.h"
 #include "aot/passes/layout.h"
 

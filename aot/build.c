@@ -1,6 +1,6 @@
 #include "aot/build.h"
 
-#include "aot/manifest/unroll/combinations.h"
+#include "aot/manifest/unroll/unroll.h"
 #include "aot/pipeline.h"
 #include "aot/stage.h"
 #include "base/clock.h"

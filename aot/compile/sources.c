@@ -408,13 +408,22 @@ static Status gather(Closure *closure, Sources *sources) {
     return STATUS_OK;
 }
 
-static Closure new_closure(SourceReader *reader) {
+// Reads CUDA source and its headers. With a `text`, the path is only its name.
+static Status read_cuda(SourceReader *reader, const char *path, const char *text,
+                        const char *const *include, size_t include_count, Sources *sources) {
     Pool *pool = reader->pool;
-    return (Closure){.reader = reader,
-                     .pool = pool,
-                     .by_path.pool = pool,
-                     .by_name.pool = pool,
-                     .by_macro.pool = pool};
+    Closure closure = {reader,
+                       pool,
+                       include,
+                       include_count,
+                       .by_path.pool = pool,
+                       .by_name.pool = pool,
+                       .by_macro.pool = pool};
+    const char *name;
+    TRY(text ? add_text(&closure, path, text, false, &name)
+             : add_file(&closure, path, path_name(path), false, &name));
+    TRY(follow_all(&closure));
+    return gather(&closure, sources);
 }
 
 static bool recall(const SourceReader *reader, Digest request, const Sources **sources) {
@@ -437,25 +446,11 @@ Status sources_from_text(SourceReader *reader, const char *name, const char *tex
         pool_format(reader->pool, "%s %s", digest_hex(digest_text(text)).text, name);
     NEED(request);
     if (recall(reader, digest_text(request), sources)) return STATUS_OK;
-    Closure closure = new_closure(reader);
     Sources *set;
     NEW(reader->pool, set, 1);
     *sources = set;
-    TRY(add_text(&closure, name, text, false, &name));
-    TRY(follow_all(&closure));
-    TRY(gather(&closure, set));
+    TRY(read_cuda(reader, name, text, NULL, 0, set));
     return remember(reader, digest_text(request), set);
-}
-
-static Status read_cuda(SourceReader *reader, const char *path, const char *const *include,
-                        size_t include_count, Sources *sources) {
-    Closure closure = new_closure(reader);
-    closure.include = include;
-    closure.include_count = include_count;
-    const char *name;
-    TRY(add_file(&closure, path, path_name(path), false, &name));
-    TRY(follow_all(&closure));
-    return gather(&closure, sources);
 }
 
 Status sources_read(SourceReader *reader, const char *path, const char *const *include,
@@ -472,7 +467,8 @@ Status sources_read(SourceReader *reader, const char *path, const char *const *i
     Sources *set;
     NEW(pool, set, 1);
     *sources = set;
-    TRY((source_kind(path) == SOURCE_CUDA ? read_cuda : foreign_read)(reader, path, include,
-                                                                      include_count, set));
+    TRY(source_kind(path) == SOURCE_CUDA
+            ? read_cuda(reader, path, NULL, include, include_count, set)
+            : foreign_read(reader, path, include, include_count, set));
     return remember(reader, digest_of(bytes), set);
 }

@@ -38,9 +38,8 @@ Status collective_lower(const Lowering *lowering, const Step *step, Node *node) 
                        size->name, size->value.integer, RANKS_MAX);
     const int64_t ranks = size ? size->value.integer : 0;
     int64_t root = 0;
-    if (spec->root)
-        TRY(expression_integer(spec->root, lowering->fields, "root", 0,
-                               (size ? ranks : RANKS_MAX) - 1, &root));
+    TRY(expression_integer(spec->root, lowering->fields, "root", 0, (size ? ranks : RANKS_MAX) - 1,
+                           &root));
     Collective collective = {
         .kind = spec->kind,
         .communicator = spec->communicator,

@@ -11,8 +11,7 @@ static Status lower_extents(const Lowering *lowering, const Extents *extents, co
                             int64_t most, uint32_t sizes[3]) {
     for (int i = 0; i < 3; i++) {
         int64_t size = 1;
-        if (extents->sizes[i])
-            TRY(expression_integer(extents->sizes[i], lowering->fields, what, 1, most, &size));
+        TRY(expression_integer(extents->sizes[i], lowering->fields, what, 1, most, &size));
         sizes[i] = (uint32_t)size;
     }
     return STATUS_OK;
@@ -48,8 +47,7 @@ static Status lower_cluster(const Lowering *lowering, const Extents *extents, La
 static Status lower_shared(const Lowering *lowering, const Step *step, Launch *launch) {
     const Expression *given = step->launch->shared;
     int64_t shared = lowering->kernels[step->kernel].shared;
-    if (given)
-        TRY(expression_integer(given, lowering->fields, "shared", shared, UINT32_MAX, &shared));
+    TRY(expression_integer(given, lowering->fields, "shared", shared, UINT32_MAX, &shared));
     launch->shared = (uint32_t)shared;
     TRY(at_place(
         given ? expression_place(given) : step->place,
@@ -74,13 +72,11 @@ Status launch_lower(const Lowering *lowering, const Step *step, Launch *launch, 
     TRY(at_place(spec->block.place, kernel_check_block(details, launch->block)));
     TRY(lower_shared(lowering, step, launch));
     TRY(lower_cluster(lowering, &spec->cluster, launch));
-    if (spec->cooperative)
-        TRY(expression_truth(spec->cooperative, fields, "cooperative", &is_cooperative));
+    TRY(expression_truth(spec->cooperative, fields, "cooperative", &is_cooperative));
     if (is_cooperative)
         APPEND(lowering->pool, launch->attributes, launch->attribute_count,
                (LaunchAttribute){LAUNCH_COOPERATIVE, {1}});
-    if (spec->programmatic)
-        TRY(expression_truth(spec->programmatic, fields, "programmatic", &mark->is_programmatic));
+    TRY(expression_truth(spec->programmatic, fields, "programmatic", &mark->is_programmatic));
     if (mark->is_programmatic && lowering->manifest->kernels[step->kernel].text)
         return MISTAKE(expression_place(spec->programmatic),
                        "the library's kernels don't wait for the one before, so they can't start "
@@ -88,5 +84,5 @@ Status launch_lower(const Lowering *lowering, const Step *step, Launch *launch, 
     if (mark->is_programmatic)
         TRY(lowering_needs_hopper(lowering, expression_place(spec->programmatic),
                                   "a programmatic launch"));
-    return spec->flops ? expression_real(spec->flops, fields, "flops", 0, 1e21, flops) : STATUS_OK;
+    return expression_real(spec->flops, fields, "flops", 0, 1e21, flops);
 }

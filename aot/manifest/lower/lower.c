@@ -74,8 +74,8 @@ static Status lower_graph(Lowering *lowering, Field *hook_fields, const Lowered 
     return uses_finish(lowering, &uses, &lowered->accesses[index], &lowered->pieces[index]);
 }
 
-static Status lower_program(Lowering *lowering, const Field *fields, Field *hook_fields,
-                            Lowered *lowered) {
+// `fields` are the bundle's, followed by the bucket's length.
+static Status lower_program(Lowering *lowering, Field *fields, Lowered *lowered) {
     Pool *pool = lowering->pool;
     const Unrolled *program = lowering->program;
     Plan *plan = lowering->plan;
@@ -92,8 +92,7 @@ static Status lower_program(Lowering *lowering, const Field *fields, Field *hook
     NEW(pool, lowered->pieces, plan->graph_count);
     NEW(pool, lowered->flops, plan->graph_count);
     NEW(pool, lowered->marks, plan->graph_count);
-    for (size_t i = 0; i < plan->graph_count; i++)
-        TRY(lower_graph(lowering, hook_fields, lowered, i));
+    for (size_t i = 0; i < plan->graph_count; i++) TRY(lower_graph(lowering, fields, lowered, i));
     // After the graphs, whose check on the number of slices bounds its work.
     return zeroing_check(lowering);
 }
@@ -112,7 +111,7 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
                          .kernels = kernels,
                          .plan = plan,
                          .fields = hook_fields};
-    const Status status = lower_program(&lowering, identity->fields, hook_fields, lowered);
+    const Status status = lower_program(&lowering, hook_fields, lowered);
     pool_free(&step_pool);
     return status;
 }

@@ -113,9 +113,7 @@ Status matmul_lower(const Lowering *lowering, const Step *step, Node *node, doub
     Matmul matmul = {.is_transposed = {spec->is_transposed[0], spec->is_transposed[1]},
                      .activation = spec->activation,
                      .scale = 1};
-    if (spec->scale)
-        TRY(expression_real(spec->scale, lowering->fields, "scale", -FLT_MAX, FLT_MAX,
-                            &matmul.scale));
+    TRY(expression_real(spec->scale, lowering->fields, "scale", -FLT_MAX, FLT_MAX, &matmul.scale));
     TRY(at_place(step->place, place_operands(lowering, step, &matmul)));
     *flops = 2 * (double)matmul.batch * (double)matmul.m * (double)matmul.n * (double)matmul.k;
     return at_place(step->place, matmul_to_node(lowering->pool, &matmul, node));

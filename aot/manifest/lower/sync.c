@@ -133,9 +133,7 @@ static Status place_group(Pool *pool, const GradientSpec *group, const Field *fi
     int64_t cap = BUCKET_CAP_DEFAULT;
     BucketMember *members;
     Bucket *buckets;
-    if (group->bucket_bytes)
-        TRY(expression_integer(group->bucket_bytes, fields, "bucket_bytes", 1, PLAN_BYTES_MAX,
-                               &cap));
+    TRY(expression_integer(group->bucket_bytes, fields, "bucket_bytes", 1, PLAN_BYTES_MAX, &cap));
     NEW(pool, members, count);
     for (size_t i = 0; i < count; i++) {
         const Tensor *tensor = &plan->tensors[ready[i].tensor];

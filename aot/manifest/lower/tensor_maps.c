@@ -24,7 +24,7 @@ static uint32_t driver_type(uint32_t type) {
 static Status encode_size(const Expression *expression, const Field *fields, const char *what,
                           int64_t least, uint32_t *number) {
     int64_t bytes = 0;
-    if (expression) TRY(expression_integer(expression, fields, what, 0, 4 * least, &bytes));
+    TRY(expression_integer(expression, fields, what, 0, 4 * least, &bytes));
     for (*number = 0; *number < 4; ++*number)
         if (bytes == (*number ? least << (*number - 1) : 0)) return STATUS_OK;
     return MISTAKE(expression_place(expression),

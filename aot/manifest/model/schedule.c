@@ -52,18 +52,21 @@ void schedule_describe(Text *text, const Manifest *manifest) {
     profile_describe(text, &manifest->profile);
 }
 
+// Sets the option's member to its default, and then to the expression's value if there is one.
 static Status evaluate(const ScheduleOption *option, const Expression *expression,
-                       const Field *fields, Value *value) {
-    if (option->type == VALUE_FLOAT)
+                       const Field *fields, void *member) {
+    if (option->type == VALUE_FLOAT) {
+        *(double *)member = option->usual;
         return expression_real(expression, fields, option->name, option->least, option->most,
-                               &value->real);
-    if (option->type == VALUE_INT)
+                               member);
+    }
+    if (option->type == VALUE_INT) {
+        *(int64_t *)member = (int64_t)option->usual;
         return expression_integer(expression, fields, option->name, (int64_t)option->least,
-                                  (int64_t)option->most, &value->integer);
-    bool truth;
-    TRY(expression_truth(expression, fields, option->name, &truth));
-    *value = value_bool(truth);
-    return STATUS_OK;
+                                  (int64_t)option->most, member);
+    }
+    *(bool *)member = option->usual != 0;
+    return expression_truth(expression, fields, option->name, member);
 }
 
 Status schedule_evaluate(const Manifest *manifest, const Field *fields, ScheduleOptions *options) {
@@ -71,13 +74,8 @@ Status schedule_evaluate(const Manifest *manifest, const Field *fields, Schedule
     for (size_t i = 0; i < SCHEDULE_OPTION_COUNT; i++) {
         const ScheduleOption *option = &schedule_options[i];
         void *member = (char *)options + option->offset;
-        Value value = usual_value(option);
-        if (manifest->schedule[i])
-            TRY(schedule_option_explain(option,
-                                        evaluate(option, manifest->schedule[i], fields, &value)));
-        if (option->type == VALUE_FLOAT) *(double *)member = value.real;
-        if (option->type == VALUE_INT) *(int64_t *)member = value.integer;
-        if (option->type == VALUE_BOOL) *(bool *)member = value.integer;
+        TRY(schedule_option_explain(option,
+                                    evaluate(option, manifest->schedule[i], fields, member)));
     }
     return STATUS_OK;
 }

@@ -2,7 +2,6 @@
 
 static Status bound(const Expression *expression, const Field *fields, const char *name,
                     const char *what, int64_t least, int64_t most, int64_t *value) {
-    if (!expression) return STATUS_OK;
     const Status status = expression_integer(expression, fields, what, least, most, value);
     if (status) failure_append(", to slice '%s'", name);
     return status;

@@ -122,6 +122,7 @@ Status expression_evaluate(const Expression *expression, const Field *fields, bo
 
 Status expression_integer(const Expression *expression, const Field *fields, const char *what,
                           int64_t least, int64_t most, int64_t *integer) {
+    if (!expression) return STATUS_OK;
     Value value;
     TRY(expression_evaluate(expression, fields, false, &value));
     if (value.type != VALUE_INT)
@@ -137,6 +138,7 @@ Status expression_integer(const Expression *expression, const Field *fields, con
 
 Status expression_real(const Expression *expression, const Field *fields, const char *what,
                        double least, double most, double *real) {
+    if (!expression) return STATUS_OK;
     Value value;
     TRY(expression_evaluate(expression, fields, true, &value));
     if (!value_is_number(value))
@@ -151,6 +153,7 @@ Status expression_real(const Expression *expression, const Field *fields, const 
 
 Status expression_truth(const Expression *expression, const Field *fields, const char *what,
                         bool *truth) {
+    if (!expression) return STATUS_OK;
     Value value;
     TRY(expression_evaluate(expression, fields, false, &value));
     *truth = value.integer;

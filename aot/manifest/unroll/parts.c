@@ -70,9 +70,8 @@ static Status make_row(PartBuilder *builder, const Instance *owner, const PartSp
     if (depth == NESTING_MAX)
         return MISTAKE(part->place, "parts are nested more than %d deep; is '%s' a part of itself?",
                        NESTING_MAX, owner->layer->name);
-    if (part->count)
-        TRY(in_part(owner, expression_integer(part->count, owner->fields, "the number of parts", 0,
-                                              PARTS_MAX, &count)));
+    TRY(in_part(owner, expression_integer(part->count, owner->fields, "the number of parts", 0,
+                                          PARTS_MAX, &count)));
     row->count = (size_t)count;
     builder->part_count += row->count;
     if (builder->part_count > PARTS_MAX)
@@ -124,9 +123,8 @@ Status instance_follow(const Path *path, const Field *fields, Instance **instanc
         const PathSegment segment = path->segments[i];
         const Row row = (*instance)->rows[segment.part];
         int64_t index = 0;
-        if (segment.index)
-            TRY(expression_integer(segment.index, fields, "the part's index", 0,
-                                   (int64_t)row.count - 1, &index));
+        TRY(expression_integer(segment.index, fields, "the part's index", 0, (int64_t)row.count - 1,
+                               &index));
         *instance = &row.instances[index];
     }
     return STATUS_OK;

@@ -132,13 +132,10 @@ static Status unroll_steps(Unroller *unroller, const Frame *frame, const GraphSp
 static Status read_control(const Control *control, const Field *fields, int64_t *times,
                            bool *is_backwards) {
     bool holds = true;
-    if (control->condition) TRY(expression_truth(control->condition, fields, "if", &holds));
+    TRY(expression_truth(control->condition, fields, "if", &holds));
     *times = holds;
-    if (control->count)
-        TRY(expression_integer(control->count, fields, "repeat", 0, PLAN_NODES_MAX, times));
-    return control->backwards
-               ? expression_truth(control->backwards, fields, "backwards", is_backwards)
-               : STATUS_OK;
+    TRY(expression_integer(control->count, fields, "repeat", 0, PLAN_NODES_MAX, times));
+    return expression_truth(control->backwards, fields, "backwards", is_backwards);
 }
 
 static Status unroll_group(Unroller *unroller, const Frame *frame, const Step *step) {
