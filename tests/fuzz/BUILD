@@ -1,29 +1,30 @@
+# A fuzz target for each parser of megaaot's own. libFuzzer needs Clang, so they run only under
+# --config=fuzz. What they have found stays as a plain test.
+
 load("@deps//:prefix.bzl", "PREFIX")
-load("//tests:rules.bzl", "c_test")
+load("//tests:rules.bzl", "c_test", "python_test")
 load("//tests/programs:bundles.bzl", "built_bundles")
 
-# --config=fuzz links this into every program.
-cc_library(
-    name = "coverage",
-    srcs = ["coverage.c"],
-    hdrs = ["coverage.h"],
-    visibility = ["//visibility:public"],
-    alwayslink = True,
+config_setting(
+    name = "under_clang",
+    define_values = {"fuzzer": "libfuzzer"},
 )
 
+constraint_setting(name = "fuzz_engine")
+
+# No platform has this, so Bazel skips the targets that ask for it.
+constraint_value(
+    name = "has_libfuzzer",
+    constraint_setting = ":fuzz_engine",
+)
+
+# Every build compiles the targets, so that they keep up with the code.
 cc_library(
-    name = "engine",
+    name = "targets",
     testonly = True,
-    srcs = glob(
-        ["*.c"],
-        exclude = [
-            "coverage.c",
-            "main.c",
-        ],
-    ),
+    srcs = glob(["*.c"]),
     hdrs = glob(["*.h"]),
     deps = [
-        ":coverage",
         "//aot",
         "//aot/compile",
         "//aot/manifest",
@@ -37,14 +38,22 @@ cc_library(
         "@deps//:lmdb",
         "@deps//:zstd",
     ],
+    alwayslink = True,
 )
 
 cc_binary(
     name = "fuzz",
     testonly = True,
-    srcs = ["main.c"],
-    data = [":samples"],
-    deps = [":engine"],
+    data = [
+        "text.dict",
+        ":samples",
+    ],
+    linkopts = ["-fsanitize=fuzzer"],
+    target_compatible_with = select({
+        ":under_clang": [],
+        "//conditions:default": [":has_libfuzzer"],
+    }),
+    deps = [":targets"],
 )
 
 built_bundles(
@@ -65,12 +74,16 @@ filegroup(
     ],
 )
 
-c_test(
+python_test(
     name = "fuzz_test",
-    srcs = [
-        "findings_test.cc",
-        "fuzz_test.cc",
+    data = [":fuzz"],
+    tags = ["fuzz"],
+)
+
+c_test(
+    name = "findings_test",
+    deps = [
+        "//aot/passes",
+        "//bundle",
     ],
-    data = [":samples"],
-    deps = [":engine"],
 )

@@ -1,77 +1,135 @@
-// The long run: each target in turn, in a process of its own. docs/fuzzing.md has the command.
+// Runs one target under libFuzzer:
+//
+//     fuzz --target=NAME DIRECTORY [libFuzzer's options]     adds the seeds there, and fuzzes
+//     fuzz --target=NAME FILE                                runs one input again
+//     fuzz --list                                            prints the targets' names
 #include <errno.h>
-#include <inttypes.h>
-#include <signal.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/clock.h"
+#include "base/digest_map.h"
 #include "base/file.h"
 #include "base/suggest.h"
-#include "tests/fuzz/engine.h"
+#include "tests/fuzz/target.h"
 
-static Status run(const FuzzTarget *target, const Samples *samples, FuzzOptions options) {
-    FuzzResult result;
-    TRY(fuzz(target, samples, options, &result));
-    printf("%s: %" PRIu64 " runs in %.0f s of CPU time, %" PRIu64
-           " taken, %zu edges, %zu inputs kept\n",
-           target->name, result.runs, result.seconds, result.taken, result.edges, result.corpus);
-    return result.edges ? STATUS_OK
-                        : FAILURE(STATUS_INVALID, "nothing guided it; add --config=fuzz");
+#define TARGET_OPTION "--target="
+
+// libFuzzer calls these two.
+int LLVMFuzzerInitialize(int *count, char ***words);
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+static Pool lasting;
+static Samples samples;
+static const FuzzTarget *target;
+// Some parsers take a path, so each input is also written to this file.
+static const char *input_path;
+static int input_file;
+
+// The seeds' digests. All other inputs are mutants.
+static DigestMap seeds = {.pool = &lasting};
+static size_t seed_count, seeds_taken, mutant_count, mutants_taken;
+
+static bool takes(Bytes bytes) {
+    MUST(pwrite(input_file, bytes.data, bytes.size, 0) == (ssize_t)bytes.size);
+    MUST(ftruncate(input_file, (off_t)bytes.size) == 0);
+    // Targets correct checksums in place, which libFuzzer forbids in its own copy.
+    Pool pool = {0};
+    uint8_t *exact = pool_resize(&pool, NULL, bytes.size);
+    MUST(exact);
+    memcpy(exact, bytes.data, bytes.size);
+    failure_set(0, "%s", "");
+    const Status status = target->run(&(Input){&pool, &samples, {exact, bytes.size}, input_path});
+    pool_free(&pool);
+    return status == STATUS_OK;
 }
 
-// Returns in both processes. `is_child` tells them apart.
-static Status run_apart(const FuzzTarget *target, const Samples *samples, FuzzOptions options,
-                        bool *is_child) {
-    int ended;
-    const pid_t child = fork();
-    if (child < 0) return SYSTEM_FAILURE(errno, "cannot fork");
-    *is_child = child == 0;
-    if (*is_child) return run(target, samples, options);
-    if (waitpid(child, &ended, 0) < 0) return SYSTEM_FAILURE(errno, "cannot wait");
-    if (ended == 0) return STATUS_OK;
-    return FAILURE(STATUS_CORRUPT,
-                   "%s %s; its last input is %s/input, and its next run starts there", target->name,
-                   WIFSIGNALED(ended) && WTERMSIG(ended) == SIGPROF ? "took too long" : "failed",
-                   options.directory);
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    const Bytes bytes = {data, size};
+    const bool is_taken = takes(bytes);
+    if (!digest_map_find(&seeds, digest_of(bytes))) {
+        mutant_count++;
+        mutants_taken += is_taken;
+    }
+    return 0;
 }
 
-static Status find_target(const char *name, const FuzzTarget **found) {
+static void print_counts(void) {
+    printf("the parser took %zu of %zu seeds, and %zu of %zu mutants\n", seeds_taken, seed_count,
+           mutants_taken, mutant_count);
+}
+
+static Status add_seeds(const char *directory) {
+    Corpus corpus = {.pool = &lasting};
+    TRY(target->seed(&samples, &corpus));
+    if (corpus.count == 0) return FAILURE(STATUS_INVALID, "no sample suits this target");
+    TRY(directory_create(directory));
+    for (const Bytes *seed = corpus.items; seed < corpus.items + corpus.count; seed++) {
+        const char *path = path_join(&lasting, directory, digest_hex(digest_of(*seed)).text);
+        NEED(path);
+        TRY(file_replace(path, *seed));
+        TRY(digest_map_put(&seeds, digest_of(*seed), 0));
+        seed_count++;
+        seeds_taken += takes(*seed);
+    }
+    return atexit(print_counts) == 0 ? STATUS_OK : NO_MEMORY();
+}
+
+static Status find_target(const char *name) {
     Suggestion suggestion = {.wanted = name};
-    for (size_t i = 0; (*found = fuzz_targets[i]); i++) {
-        if (strcmp((*found)->name, name) == 0) return STATUS_OK;
-        suggestion_offer(&suggestion, (*found)->name);
+    for (size_t i = 0; (target = fuzz_targets[i]); i++) {
+        if (strcmp(target->name, name) == 0) return STATUS_OK;
+        suggestion_offer(&suggestion, target->name);
     }
     failure_set(0, "there is no target '%s'", name);
     suggestion_explain(&suggestion);
     return STATUS_INVALID;
 }
 
-static Status run_all(Pool *pool, int count, char **words) {
-    const double seconds = count > 2 ? strtod(words[2], NULL) : 0;
-    if (!(seconds > 0) || words[1][0] != '/')
-        return FAILURE(STATUS_INVALID, "usage: fuzz /DIRECTORY SECONDS [TARGET...]");
-    Samples samples;
-    TRY(samples_read(pool, &samples));
-    bool is_child = false;
-    for (int i = 0; !is_child && (count > 3 ? 3 + i < count : fuzz_targets[i] != NULL); i++) {
-        const FuzzTarget *target;
-        TRY(find_target(count > 3 ? words[3 + i] : fuzz_targets[i]->name, &target));
-        const FuzzOptions options = {path_join(pool, words[1], target->name), random_bits(),
-                                     UINT64_MAX, seconds};
-        NEED(options.directory);
-        TRY(run_apart(target, &samples, options, &is_child));
-    }
+// Puts our defaults before the user's options. libFuzzer takes the last of each.
+static Status add_defaults(const char *place, int *count, char ***words) {
+    const char *defaults[] = {"-timeout=30", pool_format(&lasting, "-artifact_prefix=%s-", place),
+                              "-dict=tests/fuzz/text.dict"};
+    const size_t added = LENGTH(defaults) - !target->is_text;
+    const char **all;
+    NEED(defaults[1]);
+    NEW(&lasting, all, (size_t)*count + added + 1);
+    all[0] = (*words)[0];
+    for (size_t i = 0; i < added; i++) all[1 + i] = defaults[i];
+    for (int i = 1; i < *count; i++) all[added + (size_t)i] = (*words)[i];
+    *count += (int)added;
+    *words = (char **)all;
     return STATUS_OK;
 }
 
-int main(int count, char **words) {
-    Pool pool = {0};
-    const Status status = run_all(&pool, count, words);
-    if (status) fprintf(stderr, "fuzz: %s\n", failure_message());
-    pool_free(&pool);
-    return (int)status;
+static Status start(int *count, char ***words) {
+    char **given = *words;
+    if (*count < 3 || strncmp(given[1], TARGET_OPTION, strlen(TARGET_OPTION)) != 0 ||
+        given[2][0] == '-')
+        return FAILURE(STATUS_INVALID,
+                       "usage: fuzz --target=NAME DIRECTORY|FILE [OPTIONS]; --list has the names");
+    const char *place = given[2];
+    TRY(find_target(given[1] + strlen(TARGET_OPTION)));
+    TRY(samples_read(&lasting, &samples));
+    const char *parent = path_directory(&lasting, place);
+    NEED(parent);
+    TRY(directory_create(parent));
+    NEED(input_path = pool_format(&lasting, "%s/%s.input", parent, target->name));
+    input_file = open(input_path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (input_file < 0) return SYSTEM_FAILURE(errno, "cannot write %s", input_path);
+    if (!file_is_regular(place)) TRY(add_seeds(place));
+    return add_defaults(place, count, words);
+}
+
+int LLVMFuzzerInitialize(int *count, char ***words) {
+    if (*count == 2 && strcmp((*words)[1], "--list") == 0) {
+        for (size_t i = 0; fuzz_targets[i]; i++) puts(fuzz_targets[i]->name);
+        exit(0);
+    }
+    const Status status = start(count, words);
+    if (status == STATUS_OK) return 0;
+    fprintf(stderr, "fuzz: %s\n", failure_message());
+    exit((int)status);
 }

@@ -25,7 +25,8 @@ static Status add_bundle(Pool *pool, Sample sample, Samples *samples) {
     return STATUS_OK;
 }
 
-Status samples_add(Pool *pool, const char *path, Samples *samples) {
+// Adds a file, or all that is under a directory, in order of name.
+static Status samples_add(Pool *pool, const char *path, Samples *samples) {
     if (file_is_directory(path)) {
         const char **names;
         size_t count;

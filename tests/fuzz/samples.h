@@ -22,8 +22,6 @@ typedef struct {
     size_t bundle_count;
 } Samples;
 
-// Adds a file, or all that is under a directory, in order of name.
-Status samples_add(Pool *pool, const char *path, Samples *samples);
 // Those of //tests/fuzz:samples, for a program that Bazel runs.
 Status samples_read(Pool *pool, Samples *samples);
 bool sample_ends_with(const Sample *sample, const char *suffix);

@@ -12,6 +12,7 @@ ruff format --quiet --check . || failed+=("ruff format")
 ruff check --quiet . || failed+=(ruff)
 python_source | xargs mypy --no-error-summary || failed+=(mypy)
 bazel build --keep_going --noshow_progress --show_result=0 --config=tidy //... || failed+=(clang-tidy)
+tests/layout/cycles.sh || failed+=("the check for cycles")
 if [ ${#failed[@]} -gt 0 ]; then
     echo "lint: ${failed[*]} failed; ./dev format mends the layout" >&2
     exit 1
