@@ -15,6 +15,14 @@ static SavedArea *saved_area;
 static Driver driver; // outlives the recording, as memory for constants does
 static uint64_t scratch_used, saved_used, next_constant;
 
+const megaaot_address_map *megaaot_addresses(void) {
+    static const megaaot_address_map map = {
+        ARENA_FIRST,         ARENA_AREA_BYTES,        ARENA_CONSTANTS,
+        ARENA_CONSTANTS_END, CONSTANT_ALLOCATION_MAX, ARENA_SLOTS,
+        ARENA_SAVED_AREAS};
+    return &map;
+}
+
 Status allocator_begin(Arena *arena) {
     pthread_mutex_lock(&mutex);
     const bool is_busy = recording_arena != NULL;
@@ -68,7 +76,7 @@ Region allocator_saved_region(void) {
     return region;
 }
 
-// A size that no area could hold stays so, and can't overflow.
+// Rounds a size up. One that is too large for any area stays too large, and doesn't overflow.
 static uint64_t aligned(uint64_t bytes) {
     if (bytes > ARENA_AREA_BYTES) return 2 * ARENA_AREA_BYTES;
     return round_up(bytes, SCRATCH_ALIGNMENT);

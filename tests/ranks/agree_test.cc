@@ -175,6 +175,7 @@ TEST_F(Agreement, OneRanksFailureIsEveryRanks) {
         if (rank == 1) fake.total_memory = 8;
         EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT,
                        "rank 1 of 'world': cannot load 'sum': it needs");
+        EXPECT_FALSE(megaaot_last_error_is_from_cache());
         fake.total_memory = 1 << 30;
         EXPECT_FAILURE(megaaot_meet(world, rank == 1 ? "could not record" : nullptr, 0),
                        MEGAAOT_ENVIRONMENT, "rank 1: could not record");
@@ -192,6 +193,7 @@ TEST_F(Agreement, EachShapeComesFromWhoeverHoldsItOrHasOneRecorder) {
         if (rank == 2) store(recipe);
         ask(recipe);
         EXPECT_FAILURE(load(), MEGAAOT_MISS, "batch=16");
+        EXPECT_TRUE(megaaot_last_error_is_from_cache());
         EXPECT_EQ(megaaot_should_record(world), rank == 1);
         if (rank == 1) store(recipe);
         ASSERT_OK(load());
