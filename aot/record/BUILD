@@ -16,7 +16,10 @@ cc_library(
         "include/*.h",
     ]),
     includes = ["include"],
-    visibility = ["//aot/record/capture:__pkg__"],
+    visibility = [
+        "//aot/receipt:__pkg__",
+        "//aot/record/capture:__pkg__",
+    ],
     deps = ["//loader"],
     alwayslink = True,
 )
@@ -51,6 +54,7 @@ cc_binary(
     visibility = ["//visibility:public"],
     deps = [
         ":record",
+        "//aot/receipt",
         "//loader:exports.lds",
     ],
 )

@@ -64,7 +64,7 @@ static Status take_tally(Bytes file, Tally *tally) {
     return status;
 }
 
-// Whether the contents speak against the file. One with nothing left to read says neither way.
+// Whether the rows look like another program's. A file with no readable row doesn't.
 static bool looks_foreign(Bytes file, const Tally *tally, bool is_sound) {
     if (is_surely_foreign(tally)) return true;
     if (is_sound)

@@ -2,7 +2,9 @@
 #ifndef CACHE_LMDB_PAGE_LAYOUT_H
 #define CACHE_LMDB_PAGE_LAYOUT_H
 
-#include <stdint.h>
+#include <string.h>
+
+#include "base/pool.h"
 
 typedef struct {
     uint64_t number;
@@ -35,5 +37,10 @@ typedef struct {
 enum { PAGE_BRANCH = 1, PAGE_LEAF = 2, PAGE_OVERFLOW = 4, PAGE_META = 8 };
 enum { NODE_OVERFLOWS = 1, NODE_DATABASE = 2, INTEGER_KEYS = 0x08, NO_SUBDIRECTORY = 0x4000 };
 enum { DEPTH_MAX = 16, KEY_BYTES_MAX = 511, PAGE_BYTES_MIN = 4096, PAGE_BYTES_MAX = 32768 };
+
+static inline int compare_keys(Bytes a, Bytes b) {
+    const int order = memcmp(a.data, b.data, a.size < b.size ? a.size : b.size);
+    return order ? order : (int)a.size - (int)b.size;
+}
 
 #endif

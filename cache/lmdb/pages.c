@@ -43,7 +43,7 @@ static uint64_t word_at(const uint8_t *at) {
     return word;
 }
 
-// No page may have two owners.
+// Marks pages as used. Fails if one is out of range, or already used.
 static bool take(Walk *walk, uint64_t first, uint64_t count) {
     if (first < 2 || first > walk->meta.last_page || count > walk->meta.last_page - first + 1)
         return false;
@@ -67,11 +67,6 @@ static const uint8_t *open_page(const Walk *walk, uint64_t number, uint16_t flag
     const uint8_t *page = walk->file.data + number * walk->page_size;
     memcpy(header, page, sizeof *header);
     return header->number == number && header->flags == flags ? page : NULL;
-}
-
-static int compare_keys(Bytes a, Bytes b) {
-    const int order = memcmp(a.data, b.data, a.size < b.size ? a.size : b.size);
-    return order ? order : (int)a.size - (int)b.size;
 }
 
 static bool key_follows(Walk *walk, Bytes key, bool is_separator) {
@@ -125,7 +120,7 @@ static bool check_value(Walk *walk, const Node *node) {
     return !walk->in_free_tree || check_free_list(walk, value);
 }
 
-static bool show_row(const Walk *walk, const Node *node) {
+static bool visit_node(const Walk *walk, const Node *node) {
     const bool is_database = node->header.flags == NODE_DATABASE && node->low_bits == sizeof(Tree);
     return walk->in_free_tree || !walk->visit_row ||
            walk->visit_row(node->key, node->low_bits, is_database, walk->context);
@@ -176,13 +171,13 @@ static bool check_leaf(Walk *walk, uint64_t number) {
     for (size_t slot = sizeof header; slot < header.lower; slot += 2) {
         Node node;
         if (!read_node(walk, page, slot, true, &node) || !key_follows(walk, node.key, false) ||
-            !show_row(walk, &node) || !check_value(walk, &node))
+            !visit_node(walk, &node) || !check_value(walk, &node))
             return false;
     }
     return true;
 }
 
-static bool meet_leaf(Walk *walk, uint64_t number) {
+static bool check_or_defer_leaf(Walk *walk, uint64_t number) {
     const uint64_t index = walk->counts.leaves++;
     if (walk->in_free_tree || !walk->leaves) return check_leaf(walk, number);
     if (index >= walk->meta.main.counts.leaves) return false;
@@ -192,7 +187,7 @@ static bool meet_leaf(Walk *walk, uint64_t number) {
 
 static bool check_page(Walk *walk, uint64_t number, int depth) {
     if (!take_written(walk, number, 1)) return false;
-    if (depth == 1) return meet_leaf(walk, number);
+    if (depth == 1) return check_or_defer_leaf(walk, number);
     PageHeader header;
     const uint8_t *page = open_page(walk, number, PAGE_BRANCH, &header);
     if (!page || !is_well_formed(walk, page, header)) return false;
@@ -300,7 +295,7 @@ void pages_scan_leaves(Bytes file, RowVisitor *visit_row, void *context) {
         if (!page || !is_well_formed(&walk, page, header)) continue;
         for (size_t slot = sizeof header; slot < header.lower; slot += 2) {
             Node node;
-            if (!read_node(&walk, page, slot, true, &node) || !show_row(&walk, &node)) return;
+            if (!read_node(&walk, page, slot, true, &node) || !visit_node(&walk, &node)) return;
         }
     }
 }

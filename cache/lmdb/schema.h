@@ -1,4 +1,4 @@
-// How entries lie in an LMDB database, live or sealed. docs/storage-format.md has the table.
+// How entries lie in an LMDB database, live or sealed. docs/reference/storage-format.md has more.
 #ifndef CACHE_LMDB_SCHEMA_H
 #define CACHE_LMDB_SCHEMA_H
 

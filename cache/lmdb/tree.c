@@ -60,11 +60,6 @@ static Status node_at(TreeReader *reader, const uint8_t *page, size_t index, Tre
     return STATUS_OK;
 }
 
-static int compare_keys(Bytes a, Bytes b) {
-    const int order = memcmp(a.data, b.data, a.size < b.size ? a.size : b.size);
-    return order ? order : (int)a.size - (int)b.size;
-}
-
 // Reads the page, and gives its last node whose key isn't above `key`, or else its first.
 static Status search_page(TreeReader *reader, uint64_t number, uint16_t flags, Bytes key,
                           uint8_t *page, TreeNode *node) {

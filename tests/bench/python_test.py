@@ -32,7 +32,7 @@ sys.path[:0] = [os.path.abspath("python"), os.path.abspath("tests/bench/stand_in
 no_gpu = importlib.import_module("no_gpu")
 no_gpu.install()
 package = importlib.import_module("megaaot")
-bench, _observe = package.torch.bench, package.torch._observe
+bench, _observe = package.torch.bench, package.torch._bench.observe
 
 BATCH = (torch.ones(4, 2, dtype=torch.int64),)
 
@@ -132,12 +132,15 @@ def test_only_the_timed_steps_count(monkeypatch):
 
 def test_a_compile_is_observed_and_one_in_the_timed_steps_spoils_the_run():
     compiled = torch.compile(lambda ids: ids + 1, backend="eager", dynamic=False)
-    with pytest.warns(match="compiled was requested as False, and observed as True"):
+    with pytest.warns(match="the compiler 'dynamo' was used"):
         receipt = bench(compiled, BATCH, label="", state={}, compiled=False)
     assert (receipt["status"], receipt["observed"]["compilers"]) == ("unmet", ["dynamo"])
     assert bench(compiled, BATCH, label="", state={}, compiled=False)["status"] == "ok"
+    with pytest.warns(match="compiled was requested as true, and no compiler was used"):
+        assert bench(compiled, BATCH, label="", state={}, compiled=True)["status"] == "unmet"
+    assert bench(compiled, BATCH, label="", state={})["requested"]["compiled"] is None
     batches = iter([*BATCH * 5, torch.ones(3)])
-    with pytest.warns(match="compiled_while_timed"):
+    with pytest.warns(match="it compiled during the timed steps"):
         bench(lambda ids: compiled(next(batches)), BATCH, label="", state={}, warmup=0, steps=5)
 
 

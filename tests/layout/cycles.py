@@ -8,6 +8,7 @@ The arguments are the C files. Bazel's compile actions come on stdin, as `aquery
 """
 
 import graphlib
+import itertools
 import json
 import os
 import re
@@ -62,7 +63,7 @@ def cycles(graph: Graph) -> Iterator[list[str]]:
             return
         except graphlib.CycleError as error:
             units = error.args[1][::-1]
-        yield [graph[user][used] for user, used in zip(units, units[1:], strict=False)]
+        yield [graph[user][used] for user, used in itertools.pairwise(units)]
         del graph[units[-2]][units[-1]]
 
 

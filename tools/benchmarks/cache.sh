@@ -1,6 +1,6 @@
 #!/bin/bash
 # ./dev bazel run //tools/benchmarks:cache [-- BUNDLES]
-# Needs 2 GB in TMPDIR. docs/cache.md has the method and the figures.
+# Needs 2 GB in TMPDIR. docs/results.md has the method and the figures.
 set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

@@ -1,6 +1,6 @@
 """How the time and memory of `megaaot build` grow with GPT-2's manifest, compiles aside.
 
-It grows in two ways: by its repeat count, and by its text. docs/limits.md has the figures.
+It grows in two ways: by its repeat count, and by its text. docs/results.md has the figures.
 """
 
 import argparse

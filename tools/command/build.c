@@ -12,7 +12,9 @@
 
 static void on_progress(void *context, size_t done, size_t total, const char *doing) {
     (void)context;
-    progress_show(done, total, doing);
+    char count[64];
+    snprintf(count, sizeof count, "compiled %zu of %zu", done, total);
+    progress_show((double)done / (double)total, count, doing);
 }
 
 static void on_message(void *context, const char *text) {
@@ -61,7 +63,7 @@ static Status read_options(const Invocation *call, BuildOptions *options) {
     return read_shard(call, options);
 }
 
-// A value goes to every manifest that has it, and at least one must.
+// Applies one --set. The value goes to every manifest that has it, and at least one must.
 static Status apply_set(const Invocation *call, size_t index, Manifest *manifests) {
     const char *assignment = option_at(call, "set", index), *name, *list;
     TRY(assignment_split(call->pool, assignment, &name, &list));
@@ -142,8 +144,7 @@ static Status run(Invocation *call) {
     TRY(read_options(call, &options));
     TRY(read_manifests(call, manifests));
     TRY(open_cache(call, &cache));
-    if (option_value(call, "sign"))
-        TRY(about_option("sign", cache_sign_with(cache, call->pool, option_value(call, "sign"))));
+    TRY(option_sign(call, cache));
     TRY(toolkit_open(call->pool, &call->settings, &toolkit));
     if (cache->trust.count && !cache->signer)
         print_warning(

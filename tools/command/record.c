@@ -27,7 +27,7 @@ typedef struct {
     size_t program_count;
 } Recording;
 
-// The trainer may change directory.
+// Sets the variable to the paths, made absolute, since the trainer may change directory.
 static Status export_paths(Pool *pool, const char *variable, const char *const *paths,
                            size_t count) {
     char here[PATH_MAX];
@@ -107,7 +107,7 @@ static Status note_bundle(Recording *recording, const Entry *entry) {
     return STATUS_OK;
 }
 
-// A step that hit in the local cache may not be in the shared one yet.
+// Publishes every bundle in the log: one that hit in the local cache may not be shared yet.
 static Status publish_used(Recording *recording, const char *key_log) {
     Pool *pool = recording->call->pool;
     DigestMap seen = {.pool = pool};
@@ -176,7 +176,7 @@ static Status write_locks(const Recording *recording) {
                        "%s ran no step; it must call or prepare each step once with each shape, "
                        "and use this command's caches",
                        call->operands[0]);
-    // Ranks load in any order, and a file must not depend on it.
+    // Sort them: ranks load in any order, and the lock file must not depend on that.
     Lock *sorted;
     NEW(call->pool, sorted, count);
     for (size_t i = 0; i < count; i++) {
@@ -205,9 +205,7 @@ static Status run(Invocation *call) {
     if (option_value(call, "lock"))
         TRY(stage_old_lock(call->pool, option_value(call, "lock"), &old));
     TRY(open_cache(call, &recording.cache));
-    if (option_value(call, "sign"))
-        TRY(about_option("sign",
-                         cache_sign_with(recording.cache, call->pool, option_value(call, "sign"))));
+    TRY(option_sign(call, recording.cache));
     const char *folder = getenv("TMPDIR");
     char *key_log =
         pool_format(call->pool, "%s/megaaot-keys.XXXXXX", folder && folder[0] ? folder : "/tmp");

@@ -285,6 +285,46 @@ megaaot_status megaaot_mark_ready(megaaot_recording *recording,
 /* Makes later work on `stream` wait for every collective marked so far. So does the graph's end. */
 megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_st *stream);
 
+/* RECEIPTS --------------------------------------------------------------------------------------
+ *
+ * A receipt is the JSON that `megaaot bench` and megaaot.torch.bench make of a timed run, and that
+ * `megaaot compare` reads. The manual's guide to benchmarks says what each field means.
+ */
+
+#define MEGAAOT_RECEIPT_LAPS 5
+
+typedef struct megaaot_count {
+    const char *name;
+    int64_t count;
+} megaaot_count;
+
+typedef struct megaaot_phase {
+    const char *name;
+    double ms;
+} megaaot_phase;
+
+/* Later versions may add members at the end. */
+typedef struct megaaot_receipt {
+    const char *label;
+    const char *error; /* if it is set, the run failed, and nothing below is read */
+    const char *key, *gpu_name;
+    int64_t ranks, warmup, steps, tokens; /* the last is 0 if it isn't known */
+    int64_t peak_memory_bytes, gpu_memory_bytes, multiprocessors, cuda;
+    double elapsed_ms, lap_step_ms[MEGAAOT_RECEIPT_LAPS], first_step_at;
+    const char *requested_graphs, *observed_graphs; /* either may be NULL */
+    int requested_compiled;                         /* 0, 1, or -1 for no request */
+    int compiled_while_timed;
+    megaaot_count *shapes, *kernels; /* a kernel is a requested pattern, and how many ran */
+    megaaot_phase *startup, *load;
+    const char **compilers;
+    size_t shape_count, kernel_count, startup_count, load_count, compiler_count;
+} megaaot_receipt;
+
+/* Gives the receipt as `json`, and what was requested and not observed as `unmet`, which is "" if
+ * there is nothing. Free both with free(). `receipt_size` is sizeof(megaaot_receipt). */
+megaaot_status megaaot_format_receipt(const megaaot_receipt *receipt, size_t receipt_size,
+                                      char **json, char **unmet);
+
 #ifdef __cplusplus
 }
 #endif

@@ -11,6 +11,7 @@ from typing import Any
 MEGAAOT_VERSION = "0.1.0"
 MEGAAOT_FROM_LAUNCHER = (-1)
 MEGAAOT_ANY_SLOT = (-1)
+MEGAAOT_RECEIPT_LAPS = 5
 class megaaot_status(c_int): pass
 MEGAAOT_OK = 0
 MEGAAOT_INVALID = 2
@@ -33,6 +34,12 @@ class megaaot_gradient(Structure):
     _fields_ = [("type", c_char_p), ("bytes", c_size_t), ("bucket", c_size_t), ("offset", c_size_t)]
 class megaaot_collective(Structure):
     _fields_ = [("operation", c_char_p), ("type", c_char_p), ("data", c_void_p), ("bytes", c_size_t), ("communicator", c_char_p), ("contents", c_char_p)]
+class megaaot_count(Structure):
+    _fields_ = [("name", c_char_p), ("count", c_int64)]
+class megaaot_phase(Structure):
+    _fields_ = [("name", c_char_p), ("ms", c_double)]
+class megaaot_receipt(Structure):
+    _fields_ = [("label", c_char_p), ("error", c_char_p), ("key", c_char_p), ("gpu_name", c_char_p), ("ranks", c_int64), ("warmup", c_int64), ("steps", c_int64), ("tokens", c_int64), ("peak_memory_bytes", c_int64), ("gpu_memory_bytes", c_int64), ("multiprocessors", c_int64), ("cuda", c_int64), ("elapsed_ms", c_double), ("lap_step_ms", c_double * 5), ("first_step_at", c_double), ("requested_graphs", c_char_p), ("observed_graphs", c_char_p), ("requested_compiled", c_int), ("compiled_while_timed", c_int), ("shapes", POINTER(megaaot_count)), ("kernels", POINTER(megaaot_count)), ("startup", POINTER(megaaot_phase)), ("load", POINTER(megaaot_phase)), ("compilers", POINTER(c_char_p)), ("shape_count", c_size_t), ("kernel_count", c_size_t), ("startup_count", c_size_t), ("load_count", c_size_t), ("compiler_count", c_size_t)]
 
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "megaaot_version": (c_char_p,),
@@ -104,4 +111,5 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "megaaot_pack_buckets": (megaaot_status, POINTER(megaaot_gradient), c_size_t, c_size_t, c_size_t, c_size_t, c_int,),
     "megaaot_mark_ready": (megaaot_status, c_void_p, POINTER(megaaot_collective), c_size_t, c_void_p,),
     "megaaot_mark_join": (megaaot_status, c_void_p, c_void_p,),
+    "megaaot_format_receipt": (megaaot_status, POINTER(megaaot_receipt), c_size_t, POINTER(c_char_p), POINTER(c_char_p),),
 }

@@ -11,7 +11,7 @@ Import this before any GPU work: a kernel can be recorded only if its module was
 docs/pytorch.md and docs/blocks.md are the manual.
 """
 
-from megaaot.torch._bench import bench
+from megaaot.torch._bench.bench import bench
 from megaaot.torch._block.forward import block
 from megaaot.torch._key.ambient import follow_registrations
 from megaaot.torch._settings import start_watching, stop_watching

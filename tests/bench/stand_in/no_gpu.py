@@ -7,7 +7,8 @@ import megaaot.torch
 import torch
 from megaaot import MissError
 from megaaot._native import handles, library
-from megaaot.torch import _bench, _call, _observe
+from megaaot.torch import _call
+from megaaot.torch._bench import bench, observe
 
 GPU = types.SimpleNamespace(name="Fake sm_90", multi_processor_count=132, total_memory=80 << 30)
 
@@ -104,5 +105,5 @@ def step(function, *, name, state):
 
 
 def install():
-    _bench.torch = _observe.torch = Torch()
+    bench.torch = observe.torch = Torch()
     megaaot.torch.step = step

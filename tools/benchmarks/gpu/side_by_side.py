@@ -1,5 +1,5 @@
 """Every way to start training GPT-2, side by side on one GPU. It writes start.json and start.svg
-after each process, so a run that is cut short keeps what it has. docs/benchmarks.md is the method.
+after each process, so a run that is cut short keeps what it has. docs/results.md is the method.
 """
 
 import contextlib

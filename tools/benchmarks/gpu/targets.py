@@ -1,5 +1,5 @@
 """Measures each of the loader's targets on a GPU, and prints the figure beside the target.
-docs/benchmarks.md is the method.
+docs/results.md is the method.
 """
 
 import statistics

@@ -7,6 +7,7 @@ cc_library(
     visibility = ["//tools/command:__pkg__"],
     deps = [
         "//aot/compile",
+        "//aot/receipt",
         "//tools/command/cli",
         "//tools/command/run",
     ],

@@ -10,28 +10,29 @@
 #include "tools/command/bench/kernel_count.h"
 #include "tools/command/bench/observe.h"
 #include "tools/command/cli/output.h"
+#include "tools/command/cli/printable.h"
 #include "tools/command/run/files.h"
 #include "tools/command/run/stages.h"
 
 typedef struct {
     Run run;
-    Receipt receipt;
+    megaaot_receipt receipt;
     const char *path, *load_event;
     double mark;     // when the last phase ended
     uint8_t **saved; // for each tensor, or NULL for scratch
     uint64_t saved_offset;
 } Bench;
 
-static Status add_kernel(Pool *pool, Receipt *receipt, const char *pattern) {
+static Status add_kernel(Pool *pool, megaaot_receipt *receipt, const char *pattern) {
     for (size_t i = 0; i < receipt->kernel_count; i++)
-        if (strcmp(receipt->kernels[i].pattern, pattern) == 0) return STATUS_OK;
-    APPEND(pool, receipt->kernels, receipt->kernel_count, (NamedKernel){pattern, 0});
+        if (strcmp(receipt->kernels[i].name, pattern) == 0) return STATUS_OK;
+    APPEND(pool, receipt->kernels, receipt->kernel_count, (megaaot_count){pattern, 0});
     return STATUS_OK;
 }
 
 static Status read_options(Bench *bench) {
     const Invocation *call = bench->run.call;
-    Receipt *receipt = &bench->receipt;
+    megaaot_receipt *receipt = &bench->receipt;
     receipt->label = option_value(call, "label");
     if (!receipt->label) receipt->label = path_name(call->operands[0]);
     TRY(option_integer(call, "warmup", 0, INT64_MAX, &receipt->warmup));
@@ -58,10 +59,9 @@ static void hear(const char *name, const char *json, void *user) {
 }
 
 static Status end_phase(Bench *bench, const char *name) {
-    Phases *phases = &bench->receipt.startup;
     const double now = clock_now();
-    APPEND(bench->run.call->pool, phases->items, phases->count,
-           (Phase){name, 1e3 * (now - bench->mark)});
+    APPEND(bench->run.call->pool, bench->receipt.startup, bench->receipt.startup_count,
+           (megaaot_phase){name, 1e3 * (now - bench->mark)});
     bench->mark = now;
     return STATUS_OK;
 }
@@ -87,7 +87,7 @@ static Status reach_first_step(Bench *bench) {
     return end_phase(bench, "first_step");
 }
 
-// On the host, so that the copy isn't counted as the step's memory.
+// Copies the state to the host, where the copy isn't counted as the step's memory.
 static Status save_state(Bench *bench) {
     const Run *run = &bench->run;
     const megaaot_tensor *tensor;
@@ -117,25 +117,27 @@ static Status warm_up(const Bench *bench) {
 
 static Status time_laps(Bench *bench) {
     const Run *run = &bench->run;
-    Receipt *receipt = &bench->receipt;
+    megaaot_receipt *receipt = &bench->receipt;
     const unsigned compilers = compilers_present();
-    for (int64_t lap = 0; lap < RECEIPT_LAPS; lap++) {
-        const int64_t steps = run->steps / RECEIPT_LAPS + (lap < run->steps % RECEIPT_LAPS);
+    for (int64_t lap = 0; lap < MEGAAOT_RECEIPT_LAPS; lap++) {
+        const int64_t steps =
+            run->steps / MEGAAOT_RECEIPT_LAPS + (lap < run->steps % MEGAAOT_RECEIPT_LAPS);
         const double start = clock_now();
         TRY(run_launch(run, run->graph, steps));
         const double milliseconds = 1e3 * (clock_now() - start);
         receipt->elapsed_ms += milliseconds;
         receipt->lap_step_ms[lap] = milliseconds / (double)steps;
-        TRY(observe_memory(&run->device, &receipt->peak_memory));
+        TRY(observe_memory(&run->device, &receipt->peak_memory_bytes));
     }
     receipt->compiled_while_timed = compilers_present() & ~compilers;
     return STATUS_OK;
 }
 
-// Tracing slows a step, so it gets one of its own. Every rank takes it, whether it traces or not.
+// Counts kernels in one more step, since counting would slow a timed one. Every rank takes that
+// step, whether it counts or not.
 static Status count_kernels(Bench *bench) {
     const Run *run = &bench->run;
-    Receipt *receipt = &bench->receipt;
+    megaaot_receipt *receipt = &bench->receipt;
     if (!receipt->kernel_count && !run->communicator) return STATUS_OK;
     const Status begun =
         receipt->kernel_count
@@ -152,7 +154,7 @@ static Status count_kernels(Bench *bench) {
 
 static Status measure(Bench *bench) {
     Run *run = &bench->run;
-    Receipt *receipt = &bench->receipt;
+    megaaot_receipt *receipt = &bench->receipt;
     Pool *pool = run->call->pool;
     bench->mark = clock_now();
     TRY(run_start(run));
@@ -166,64 +168,64 @@ static Status measure(Bench *bench) {
     TRY(run_conclude(run, run_write_files(run)));
     TRY(count_kernels(bench));
     receipt->key = megaaot_bundle_key(run->bundle);
-    receipt->identity = &run->bundle->found.bundle.identity;
+    const Identity *identity = &run->bundle->found.bundle.identity;
+    for (const Field *field = identity->fields; field < identity->fields + identity->field_count;
+         field++)
+        if (field->kind == FIELD_DIM)
+            APPEND(pool, receipt->shapes, receipt->shape_count,
+                   (megaaot_count){field->name, field->value.integer});
     receipt->ranks = run->communicator ? run->place.size : 1;
     receipt->steps = run->steps;
     receipt->requested_graphs = settings_get(&run->request->settings, SETTING_GRAPHS);
     TRY(observe_load(pool, bench->load_event, receipt));
-    return observe_gpu(&run->device, &receipt->gpu);
+    return observe_gpu(pool, &run->device, receipt);
 }
 
-static void show_phases(const char *title, Phases phases) {
+static void show_phases(const char *title, const megaaot_phase *phases, size_t count) {
     printf("%s:", title);
-    for (size_t i = 0; i < phases.count; i++)
-        printf("%s %s %.2f ms", i ? "," : "", phases.items[i].name, phases.items[i].milliseconds);
+    for (size_t i = 0; i < count; i++)
+        printf("%s %s %.2f ms", i ? "," : "", phases[i].name, phases[i].ms);
     printf("\n");
 }
 
-static void show(const Receipt *receipt) {
+static void show(const megaaot_receipt *receipt) {
     const double step_ms = receipt->elapsed_ms / (double)receipt->steps;
-    printf("%s on %s: %.4g ms a step over %" PRId64 " steps", receipt->label, receipt->gpu.name,
+    printf("%s on %s: %.4g ms a step over %" PRId64 " steps", receipt->label, receipt->gpu_name,
            step_ms, receipt->steps);
     if (receipt->tokens) printf(", %.0f tokens/s", 1e3 * (double)receipt->tokens / step_ms);
-    printf(", %s of GPU memory in use\n", show_size(receipt->peak_memory).text);
-    show_phases("start-up", receipt->startup);
-    show_phases("of the load", receipt->load);
+    printf(", %s of GPU memory in use\n", show_size((uint64_t)receipt->peak_memory_bytes).text);
+    show_phases("start-up", receipt->startup, receipt->startup_count);
+    show_phases("of the load", receipt->load, receipt->load_count);
     for (size_t i = 0; i < receipt->kernel_count; i++)
-        printf("kernel '%s': %" PRIu64 " in a step\n", receipt->kernels[i].pattern,
-               receipt->kernels[i].runs);
-}
-
-static Status deliver(const Bench *bench, const Json *json) {
-    Bytes bytes;
-    TRY(text_to_bytes(&json->text, &bytes));
-    if (bench->run.call->json) TRY(print_json(json));
-    return bench->path ? file_replace(bench->path, bytes) : STATUS_OK;
+        printf("kernel '%s': %" PRId64 " in a step\n", receipt->kernels[i].name,
+               receipt->kernels[i].count);
 }
 
 static Status report(const Bench *bench) {
     const Invocation *call = bench->run.call;
-    const char *unmet = receipt_unmet(call->pool, &bench->receipt);
-    Json json = {.text = {.pool = call->pool}, .expand = 1};
-    receipt_write(&json, &bench->receipt);
-    if (!call->json) show(&bench->receipt);
+    Bytes json;
+    const char *unmet;
+    TRY(receipt_format(call->pool, &bench->receipt, &json, &unmet));
+    if (!call->json && !bench->receipt.error) show(&bench->receipt);
     if (unmet[0]) print_warning(unmet);
-    return deliver(bench, &json);
+    if (call->json) stream_write_raw(stdout, json);
+    return bench->path ? file_replace(bench->path, json) : STATUS_OK;
 }
 
-// An earlier run's receipt must not pass for this one's. A wrong call has run nothing to tell of.
-static Status report_failure(const Bench *bench, Status status) {
+// Writes a receipt of the failure, so that an earlier run's can't pass for this one's. A wrong call
+// has run nothing, and writes none.
+static Status report_failure(Bench *bench, Status status) {
     if (status == STATUS_INVALID) return status;
     SavedFailure failure;
     failure_save(&failure, status);
-    Json json = {.text = {.pool = bench->run.call->pool}, .expand = 1};
-    receipt_write_failure(&json, bench->receipt.label, failure.message);
-    if (deliver(bench, &json)) print_warning(failure_message());
+    bench->receipt.error = failure.message;
+    if (report(bench)) print_warning(failure_message());
+    bench->receipt.error = NULL;
     return failure_restore(&failure);
 }
 
 static Status run_bench(Invocation *call) {
-    Bench bench = {.run = {.call = call, .steps = 50, .least_steps = RECEIPT_LAPS},
+    Bench bench = {.run = {.call = call, .steps = 50, .least_steps = MEGAAOT_RECEIPT_LAPS},
                    .receipt = {.warmup = 10}};
     TRY(read_options(&bench));
     Status status = measure(&bench);

@@ -37,7 +37,8 @@ static void note_members(Text *text, const char *group, const Item *a, const Ite
             note_difference(text, group, b->members[i].name->text, a, b);
 }
 
-// The memory that a GPU reports moves with the driver's release, so it doesn't tell two apart.
+// Refuses runs that did different work, or ran on different GPUs. The GPU's memory isn't compared,
+// since the figure changes with the driver's release.
 static Status check_alike(Pool *pool, const ComparedRun *first, const ComparedRun *second) {
     static const char *const counts[] = {"ranks", "warmup", "steps"};
     static const char *const of_gpu[] = {"name", "multiprocessors"};

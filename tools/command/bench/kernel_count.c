@@ -42,7 +42,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Tracer cupti;
 static struct {
     const Plan *plan;
-    NamedKernel *kernels;
+    megaaot_count *kernels;
     size_t count;
     bool lost_records;
 } trace;
@@ -73,7 +73,7 @@ static void read_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t 
         if (record->kind != ACTIVITY_CONCURRENT_KERNEL || !record->name) continue;
         pthread_mutex_lock(&mutex);
         for (size_t i = 0; i < trace.count; i++)
-            trace.kernels[i].runs += is_named(record->name, trace.kernels[i].pattern);
+            trace.kernels[i].count += is_named(record->name, trace.kernels[i].name);
         pthread_mutex_unlock(&mutex);
     }
     free(buffer);
@@ -87,7 +87,7 @@ static Status traced(int result) {
                   : STATUS_OK;
 }
 
-Status kernel_count_begin(const Plan *plan, NamedKernel *kernels, size_t count) {
+Status kernel_count_begin(const Plan *plan, megaaot_count *kernels, size_t count) {
     static const LibrarySymbol symbols[] = {TRACER_FUNCTIONS(SYMBOL)};
     void *handle;
     const Status status = toolkit_open_cupti(&handle);

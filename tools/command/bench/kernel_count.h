@@ -2,11 +2,11 @@
 #ifndef TOOLS_COMMAND_BENCH_KERNEL_COUNT_H
 #define TOOLS_COMMAND_BENCH_KERNEL_COUNT_H
 
+#include "aot/receipt/receipt.h"
 #include "bundle/plan.h"
-#include "tools/command/bench/receipt.h"
 
 // A pattern is matched against a kernel's symbol, and against what the plan calls that symbol.
-Status kernel_count_begin(const Plan *plan, NamedKernel *kernels, size_t count);
+Status kernel_count_begin(const Plan *plan, megaaot_count *kernels, size_t count);
 // The GPU must be idle. It follows every kernel_count_begin that succeeded.
 Status kernel_count_end(void);
 

@@ -5,41 +5,24 @@
 
 #include "base/document.h"
 
-// NVML's, each of which returns 0 for success.
-typedef struct {
-    int (*nvmlInit_v2)(void);
-    int (*nvmlSystemGetDriverVersion)(char *version, unsigned length);
-    int (*nvmlShutdown)(void);
-} Nvml;
-
-// CUDA tells only its own version, which many releases of the driver share.
-static void read_release(Gpu *gpu) {
-    static const LibrarySymbol symbols[] = {LIBRARY_SYMBOL(Nvml, nvmlInit_v2) LIBRARY_SYMBOL(
-        Nvml, nvmlSystemGetDriverVersion) LIBRARY_SYMBOL(Nvml, nvmlShutdown)};
-    void *handle;
-    Nvml nvml;
-    if (library_open("libnvidia-ml.so.1", &handle) ||
-        library_bind(handle, "NVML", symbols, LENGTH(symbols), &nvml) || nvml.nvmlInit_v2())
-        return;
-    if (nvml.nvmlSystemGetDriverVersion(gpu->driver, sizeof gpu->driver)) gpu->driver[0] = '\0';
-    nvml.nvmlShutdown();
-}
-
-Status observe_gpu(const Device *device, Gpu *gpu) {
-    *gpu = (Gpu){
-        .sm_count = device->sm_count, .cuda = device->driver_version, .memory = device->memory};
-    read_release(gpu);
-    return CUDA(&device->driver, cuDeviceGetName, gpu->name, sizeof gpu->name - 1, device->ordinal);
-}
-
-Status observe_memory(const Device *device, uint64_t *peak) {
-    size_t room = 0, total = 0;
-    TRY(CUDA(&device->driver, cuMemGetInfo, &room, &total));
-    if (total - room > *peak) *peak = total - room;
+Status observe_gpu(Pool *pool, const Device *device, megaaot_receipt *receipt) {
+    char name[256] = "";
+    TRY(CUDA(&device->driver, cuDeviceGetName, name, sizeof name - 1, device->ordinal));
+    NEED(receipt->gpu_name = pool_string(pool, name));
+    receipt->multiprocessors = device->sm_count;
+    receipt->gpu_memory_bytes = (int64_t)device->memory;
+    receipt->cuda = device->driver_version;
     return STATUS_OK;
 }
 
-Status observe_load(Pool *pool, const char *event, Receipt *receipt) {
+Status observe_memory(const Device *device, int64_t *peak) {
+    size_t room = 0, total = 0;
+    TRY(CUDA(&device->driver, cuMemGetInfo, &room, &total));
+    if ((int64_t)(total - room) > *peak) *peak = (int64_t)(total - room);
+    return STATUS_OK;
+}
+
+Status observe_load(Pool *pool, const char *event, megaaot_receipt *receipt) {
     const Item *root, *attributes;
     NEED(event);
     TRY(document_parse(pool, "after_load", event, &root));
@@ -52,7 +35,7 @@ Status observe_load(Pool *pool, const char *event, Receipt *receipt) {
         if (!unit || strcmp(unit, "_ms") != 0) continue;
         TRY(value_parse(text, &time));
         NEED(name = pool_copy(pool, name, (size_t)(unit - name)));
-        APPEND(pool, receipt->load.items, receipt->load.count, (Phase){name, value_real(time)});
+        APPEND(pool, receipt->load, receipt->load_count, (megaaot_phase){name, value_real(time)});
     }
     return STATUS_OK;
 }
@@ -74,7 +57,7 @@ unsigned compilers_present(void) {
     return present;
 }
 
-Status observe_compilers(Pool *pool, unsigned present_before, Receipt *receipt) {
+Status observe_compilers(Pool *pool, unsigned present_before, megaaot_receipt *receipt) {
     const unsigned opened = compilers_present() & ~present_before;
     for (size_t i = 0; i < LENGTH(compilers); i++)
         if (opened & 1U << i)

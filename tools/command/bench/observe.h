@@ -2,18 +2,18 @@
 #ifndef TOOLS_COMMAND_BENCH_OBSERVE_H
 #define TOOLS_COMMAND_BENCH_OBSERVE_H
 
+#include "aot/receipt/receipt.h"
 #include "runtime/device.h"
-#include "tools/command/bench/receipt.h"
 
-Status observe_gpu(const Device *device, Gpu *gpu);
+Status observe_gpu(Pool *pool, const Device *device, megaaot_receipt *receipt);
 // Raises `peak` to what is in use on the whole device.
-Status observe_memory(const Device *device, uint64_t *peak);
+Status observe_memory(const Device *device, int64_t *peak);
 
 // Takes the phases and the graph mode from the JSON of `after_load`.
-Status observe_load(Pool *pool, const char *event, Receipt *receipt);
+Status observe_load(Pool *pool, const char *event, megaaot_receipt *receipt);
 
 // A bit for each compiler whose library is in the process. They are opened at their first use.
 unsigned compilers_present(void);
-Status observe_compilers(Pool *pool, unsigned present_before, Receipt *receipt);
+Status observe_compilers(Pool *pool, unsigned present_before, megaaot_receipt *receipt);
 
 #endif

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "tools/command/bench/receipt.h"
+#include "aot/receipt/receipt.h"
 
 #define RECEIPT "a receipt"
 
@@ -43,7 +43,7 @@ static Status read_count(const Item *mapping, const char *name, int64_t least, i
     return STATUS_OK;
 }
 
-// Times are written to the nanosecond, and the bound keeps every ratio finite.
+// A time must be from a nanosecond, to which it is written, to a bound that keeps ratios finite.
 static Status read_time(const Item *item, const char *name, double *milliseconds) {
     Value value;
     if (!read_scalar(item, &value) || !value_is_number(value) ||
@@ -90,8 +90,8 @@ Status compared_run_deny(Pool *pool, ComparedRun *run, const char *reason) {
     return STATUS_OK;
 }
 
-// A list asks that each of its names was counted, and a value that the same was observed. So a
-// request that this version has never heard of is held to as well.
+// Denies the run unless one request was met: each name of a list was counted, or the same value was
+// observed. This goes by form and not by name, so it also checks a later version's requests.
 static Status check_request(Pool *pool, ComparedRun *run, const char *name, const Item *requested,
                             const Item *observed) {
     if (requested->kind != ITEM_LIST) {
@@ -114,7 +114,7 @@ static Status check_request(Pool *pool, ComparedRun *run, const char *name, cons
     return STATUS_OK;
 }
 
-static Status read_path(Pool *pool, ComparedRun *run, bool says_unmet) {
+static Status check_requests(Pool *pool, ComparedRun *run, bool says_unmet) {
     const Item *requested, *observed;
     TRY(require(run->root, "requested", ITEM_MAPPING, &requested));
     TRY(require(run->root, "observed", ITEM_MAPPING, &observed));
@@ -155,7 +155,7 @@ static Status read_body(Pool *pool, ComparedRun *run) {
         return MISTAKE(status->place, "the status is '%s', not ok, unmet or failed", status->text);
     TRY(read_conditions(run));
     TRY(read_times(run));
-    return read_path(pool, run, says_unmet);
+    return check_requests(pool, run, says_unmet);
 }
 
 Status receipt_read(Pool *pool, const char *path, ComparedRun *run) {

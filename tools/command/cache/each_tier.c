@@ -37,7 +37,7 @@ static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
     json_string(tier.json, "path", tier.path);
     Status status = tier.root ? check_exists(&tier) : STATUS_OK;
     if (!status) status = visit(&tier);
-    // The first is the tier's failure, unless it has another.
+    // Warn of what was skipped. If the visit succeeded, the first cause is the failure instead.
     for (size_t i = !status; i < skipped.count; i++) print_warning(skipped.causes[i]);
     if (!status) status = skipped_result(&skipped);
     if (status) json_string(tier.json, "error", failure_message());

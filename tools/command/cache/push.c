@@ -63,9 +63,7 @@ static Status run(Invocation *call) {
         return FAILURE(STATUS_INVALID,
                        "--set and --arch choose among a lock file's bundles; name one");
     TRY(trust_load(call->pool, &call->settings, &push.readers));
-    if (option_value(call, "sign"))
-        TRY(about_option("sign",
-                         cache_sign_with(push.cache, call->pool, option_value(call, "sign"))));
+    TRY(option_sign(call, push.cache));
     // With no trusted keys any local bundle will do, and with some, so will this key's.
     if (push.cache->signer && push.readers.count) push.readers = push.cache->trust;
     push.cache->signs_anew = push.cache->signer != NULL;

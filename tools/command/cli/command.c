@@ -136,3 +136,8 @@ Status open_cache(Invocation *call, Cache **cache) {
     events->notice = print_warning;
     return cache_open(call->pool, &call->settings, events, *cache);
 }
+
+Status option_sign(const Invocation *call, Cache *cache) {
+    const char *path = option_value(call, "sign");
+    return path ? about_option("sign", cache_sign_with(cache, call->pool, path)) : STATUS_OK;
+}

@@ -58,6 +58,9 @@ Status option_seconds(const Invocation *call, const char *name, double *seconds)
 // Says which option a failure is about. Returns `status`.
 Status about_option(const char *name, Status status);
 
+// Opens the caches that the options and the environment name.
 Status open_cache(Invocation *call, Cache **cache);
+// Has the cache sign with the key of --sign, if that was given.
+Status option_sign(const Invocation *call, Cache *cache);
 
 #endif

@@ -1,4 +1,4 @@
-// Reads documents that megaaot once wrote, and from which anything may be missing. Each function
+// Reads members of megaaot's own JSON, such as events, where any may be missing. Each function
 // but the last takes NULL.
 #ifndef TOOLS_COMMAND_CLI_ITEMS_H
 #define TOOLS_COMMAND_CLI_ITEMS_H

@@ -93,7 +93,7 @@ void print_error(const char *message) {
     print_labelled(STYLE_BAD, "megaaot: error:", message);
 }
 
-void progress_show_share(double share, const char *done, const char *doing) {
+void progress_show(double share, const char *done, const char *doing) {
     if (!takes_controls(stderr)) return;
     const int columns = terminal_columns(stderr), bar = columns < 80 ? columns / 4 : 20;
     if (progress_started == 0) progress_started = clock_now();
@@ -105,12 +105,6 @@ void progress_show_share(double share, const char *done, const char *doing) {
                 printable_within(&pool, text_string(&line), (size_t)columns - 1));
     stream_write_raw(stderr, bytes_of_string(text_string(&drawn)));
     pool_free(&pool);
-}
-
-void progress_show(size_t done, size_t total, const char *doing) {
-    char count[64];
-    snprintf(count, sizeof count, "compiled %zu of %zu", done, total);
-    progress_show_share((double)done / (double)total, count, doing);
 }
 
 void progress_clear(void) {

@@ -23,9 +23,8 @@ int terminal_columns(FILE *stream);
 void print_wrapped(FILE *stream, int indent, int width, const char *text);
 
 // One line that is drawn over itself, and that goes away before anything else is printed.
-void progress_show(size_t done, size_t total, const char *doing);
-// The same for work other than compiles. `share` is from 0 to 1.
-void progress_show_share(double share, const char *done, const char *doing);
+// `share` is from 0 to 1.
+void progress_show(double share, const char *done, const char *doing);
 void progress_clear(void);
 
 typedef struct {

@@ -213,7 +213,8 @@ static Status check_nccl(const Check *check, Pool *pool, Finding *finding) {
 static Status check_cupti(const Check *check, Pool *pool, Finding *finding) {
     (void)pool;
     void *handle;
-    // This tells one that is broken from one that is absent, and the search doesn't.
+    // Try the library path first: toolkit_open_cupti can't tell a broken library from an absent
+    // one.
     TRY(find_library((const char *[]){"libcupti.so.13", "libcupti.so.12", NULL}, &handle));
     if (toolkit_open_cupti(&handle)) return absent_library(check, finding, "recordings");
     const void *function = dlsym(handle, "cuptiSubscribe");

@@ -44,7 +44,7 @@ static Status start(const Check *check, RunningCheck *running) {
     }
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(1);
-    // One that can't even be killed must not keep whoever reads the output waiting.
+    // Close the standard streams, or a check that can't be killed would hold a pipe open for ever.
     const int nowhere = open("/dev/null", O_RDWR);
     for (int i = 0; i <= STDERR_FILENO; i++)
         if (nowhere < 0 || dup2(nowhere, i) < 0) close(i);
@@ -111,7 +111,7 @@ static Status examine(const Invocation *call, const Check *checks, size_t count,
     json_begin_array(&json, "checks");
     for (size_t i = 0; i < count; i++) {
         if (!running[i].is_done)
-            progress_show_share((double)i / (double)count, "checking", checks[i].name);
+            progress_show((double)i / (double)count, "checking", checks[i].name);
         const Finding finding = await(&checks[i], &running[i], deadline, timeout);
         progress_clear();
         failed += finding.verdict == VERDICT_FAILED;

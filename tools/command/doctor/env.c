@@ -33,7 +33,7 @@ static void show(const char *name, const char *value, const char *source, void *
     json_end_object(json);
 }
 
-// The output's guard hides a secret key as keygen writes it. In the settings that are about keys,
+// The output's filter hides a secret key as keygen writes it. In the settings that are about keys,
 // this also hides one in another form.
 static Status shown_value(Pool *pool, const Settings *settings, Setting setting,
                           const char **value) {

@@ -9,7 +9,7 @@
 
 enum { PERIOD_MAX = 1024, HIDDEN_LEAST = 4 };
 
-// What is compared. The nodes that aren't ride along behind those that are.
+// Which nodes are compared. The others are *riders*: each belongs to the compared node before it.
 typedef enum { BY_BLOCK, BY_COMPUTE, BY_COLLECTIVE } Level;
 
 typedef struct {
@@ -117,7 +117,7 @@ static Status list_repeats(Pool *pool, const Element *elements, size_t count, Re
     return STATUS_OK;
 }
 
-// Each repeat gets what better ones have left of it.
+// Chooses the repeats that hide the most nodes first. A later one gets the elements that are left.
 static Status choose_repeats(Pool *pool, Element *elements, size_t count) {
     Repeat *repeats = NULL;
     size_t repeat_count = 0;
@@ -184,7 +184,7 @@ static Status add_element(const Folder *folder, const Element *element, Level le
 static Status add_repeat(const Folder *folder, Element *start, Level level, Piece *into) {
     const size_t period = start->period, count = period * start->repeats;
     const Element *last = &start[count - 1];
-    // What rides behind the last repetition alone is not part of the repeat.
+    // Riders that follow only the last repetition are not part of the repeat.
     const bool all_have_riders = start[period - 1].riders < start[period - 1].end;
     Piece frame = {.first = start->first,
                    .end = all_have_riders ? last->end : last->riders,

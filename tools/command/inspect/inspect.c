@@ -1,6 +1,7 @@
 // `megaaot inspect`: shows a stored bundle as text, JSON or a picture.
 #include "bundle/describe.h"
 #include "bundle/read_values.h"
+#include "tools/command/cli/items.h"
 #include "tools/command/cli/output.h"
 #include "tools/command/cli/printable.h"
 #include "tools/command/cli/selection.h"
@@ -41,7 +42,7 @@ static Status write_json(Json *json, const Found *found, const Item *report) {
     TRY(write_reads(json, reads_of(&bundle->identity, &bundle->plan)));
     TRY(memory_write_json(json, &bundle->plan));
     plan_write_json(json, &bundle->plan, bundle->details);
-    if (report) schedule_report_write_json(json, report);
+    if (report) item_write_json(json, "schedule", report);
     json_end_object(json);
     return STATUS_OK;
 }

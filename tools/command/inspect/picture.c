@@ -126,7 +126,8 @@ static Status list_arrows(const Picture *picture, const Piece *frame, Arrow **ar
     return reduce(picture->pool, frame->count, *arrows, count);
 }
 
-// Marks each node that shares a box with the one before it, because each has only the other.
+// Marks each node that shares a box with the one before it: no other arrow leaves the first, or
+// enters the second.
 static Status find_chains(Pool *pool, const Piece *frame, const Arrow *arrows, size_t count,
                           bool *is_chained) {
     size_t *entering, *leaving;

@@ -23,10 +23,6 @@ static Shown size_at(const Item *item, const char *name) {
     return show_size(value.type == VALUE_INT ? (uint64_t)value.integer : 0);
 }
 
-void schedule_report_write_json(Json *json, const Item *report) {
-    item_write_json(json, "schedule", report);
-}
-
 static void print_names(const Item *names) {
     for (size_t i = 0; i < item_count(names); i++)
         printf("%s%s", i ? ", " : "", item_text(item_at(names, i)));

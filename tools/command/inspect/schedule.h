@@ -7,8 +7,6 @@
 
 // `report` is NULL if the plan has none.
 Status schedule_report_read(Pool *pool, const Plan *plan, const Item **report);
-// As the member "schedule".
-void schedule_report_write_json(Json *json, const Item *report);
 void schedule_report_print(const Item *report);
 
 #endif

@@ -13,16 +13,16 @@ static const char *use_name(size_t use) {
     return use == USE_CONSTANT ? "constant" : role_names[use];
 }
 
-// By region, so that tensors which share memory count once, and the sum is plan_memory's.
+// Counts by region, so that tensors which share memory count once, and the sum is plan_memory's.
 static Status count_memory(Pool *pool, const Plan *plan, uint64_t bytes[USE_COUNT]) {
-    const Tensor **tenants;
-    NEW(pool, tenants, plan->region_count);
+    const Tensor **holders;
+    NEW(pool, holders, plan->region_count);
     for (size_t i = 0; i < plan->tensor_count; i++)
-        tenants[plan->tensors[i].region] = &plan->tensors[i];
+        holders[plan->tensors[i].region] = &plan->tensors[i];
     for (size_t i = 0; i < plan->region_count; i++) {
         const Region *region = &plan->regions[i];
         size_t use = ROLE_SCRATCH;
-        if (region->kind == REGION_MOVABLE && tenants[i]) use = tenants[i]->role;
+        if (region->kind == REGION_MOVABLE && holders[i]) use = holders[i]->role;
         if (region->kind == REGION_STATE) use = ROLE_STATE;
         if (region->kind == REGION_CONSTANT) use = USE_CONSTANT;
         if (region->kind != REGION_GLOBAL) bytes[use] += region->size;

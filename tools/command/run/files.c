@@ -72,7 +72,7 @@ static Status add_state_files(Run *run) {
     return STATUS_OK;
 }
 
-// Training on inputs that are all zeros would look as if it worked.
+// Requires a file for every input, since training on zeros would look as if it worked.
 static Status check_inputs_given(const Run *run) {
     Text missing = {.pool = run->call->pool};
     const megaaot_tensor *tensor;

@@ -13,7 +13,8 @@ static Status read_options(Run *run) {
     return run_name_files(run);
 }
 
-// A process that a launcher started stands alone only if its bundle has no collectives.
+// Starts with no communicator. In a job of several ranks, a bundle with collectives is then
+// refused.
 static Status start_alone(Run *run) {
     const Invocation *call = run->call;
     Wanted wanted;

@@ -8,11 +8,11 @@
 
 enum { STAGE_COUNT = 4 };
 
-// The events of one build or one compile, and the names of the stretches between them.
+// The events of one build or one compile, and the names of the phases between them.
 typedef struct {
     Track track;
     const char *verb, *subject; // the attribute that says what it is of
-    const char *events[STAGE_COUNT + 1], *stretches[STAGE_COUNT - 1];
+    const char *events[STAGE_COUNT + 1], *phases[STAGE_COUNT - 1];
 } Work;
 
 static const Work works[] = {
@@ -86,10 +86,10 @@ static Status end(Slicer *slicer, const Work *work, const TraceEvent *event, siz
     const int64_t *times = beginning->times;
     Slice slices[STAGE_COUNT] = {{beginning->title, times[0], event->time}};
     size_t count = 1;
-    for (size_t i = 0; i + 1 < STAGE_COUNT && work->stretches[i]; i++) {
+    for (size_t i = 0; i + 1 < STAGE_COUNT && work->phases[i]; i++) {
         const int64_t earliest = count > 1 ? slices[count - 1].end : times[0];
         if (earliest <= times[i] && times[i] < times[i + 1] && times[i + 1] <= event->time)
-            slices[count++] = (Slice){work->stretches[i], times[i], times[i + 1]};
+            slices[count++] = (Slice){work->phases[i], times[i], times[i + 1]};
     }
     TRY(trace_write(slicer->writer, event->rank, work->track, slices, count, event->attributes));
     *latest = beginning->earlier;

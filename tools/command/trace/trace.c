@@ -14,7 +14,7 @@
 
 enum { LINE_BYTES_MAX = 1 << 20 };
 
-// No string can hold this, since its quotes would be escaped.
+// How every event starts. It can't occur inside a string, where its quotes would be escaped.
 #define EVENT_START "{\"name\":"
 
 typedef struct {
@@ -72,10 +72,10 @@ static void show_progress(Trace *trace, const char *path) {
     if (clock_now() < trace->next_progress) return;
     trace->next_progress = clock_now() + 0.1;
     snprintf(done, sizeof done, "read %s", show_size(trace->bytes_read).text);
-    progress_show_share(trace->bytes_read <= trace->bytes_in_all
-                            ? (double)trace->bytes_read / (double)trace->bytes_in_all
-                            : 0,
-                        done, path);
+    progress_show(trace->bytes_read <= trace->bytes_in_all
+                      ? (double)trace->bytes_read / (double)trace->bytes_in_all
+                      : 0,
+                  done, path);
 }
 
 static Status read_lines(Trace *trace, Source *source, int descriptor) {
@@ -123,7 +123,8 @@ static Status read_file(Trace *trace, const char *path) {
     return status ? status : warn_about(trace->pool, &source);
 }
 
-// Before anything is printed. A file that is named twice is read once: its later names become NULL.
+// Checks the files before anything is printed. One that is named twice is read once: its later
+// names become NULL.
 static Status check_files(Invocation *call, Trace *trace) {
     DigestMap seen = {.pool = call->pool};
     struct stat output = {0}, info;

@@ -1,7 +1,6 @@
-"""What a receipt says that isn't taken on trust: each of these asks the machine or PyTorch."""
+"""Asks the machine and PyTorch for the facts that a receipt reports as observed."""
 
 import collections
-import contextlib
 import ctypes
 import json
 import sys
@@ -12,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megaaot import _history
-from megaaot._errors import MachineError
+from megaaot._native import history
+from megaaot._native.declarations import megaaot_receipt
 from megaaot.torch import _settings
 
 # Each is opened at its first use.
@@ -24,7 +23,7 @@ def compile_counts() -> collections.Counter[str]:
     """A number for each compiler, which grows when that one is used."""
     mapped = Path("/proc/self/maps").read_text(errors="replace")
     counts = {name: int(library in mapped) for name, library in _COMPILER_LIBRARIES.items()}
-    counts["recorder"] = _history.last_recording()
+    counts["recorder"] = history.last_recording()
     if dynamo := sys.modules.get("torch._dynamo.utils"):
         counts["dynamo"] = dynamo.counters["stats"]["unique_graphs"]
         inductor = dynamo.counters["inductor"]
@@ -37,24 +36,11 @@ def memory_in_use(device: torch.device) -> int:
     return total - free
 
 
-def gpu(device: torch.device) -> dict[str, Any]:
-    properties = torch.cuda.get_device_properties(device)
-    return {
-        "name": properties.name,
-        "multiprocessors": properties.multi_processor_count,
-        "memory_bytes": properties.total_memory,
-    }
-
-
-def driver() -> dict[str, Any]:
-    cuda, release = ctypes.c_int(), ctypes.create_string_buffer(80)
+def describe_gpu(device: torch.device, receipt: megaaot_receipt) -> None:
+    properties, cuda = torch.cuda.get_device_properties(device), ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(cuda))
-    with contextlib.suppress(OSError):
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-        if nvml.nvmlInit_v2() == 0:
-            nvml.nvmlSystemGetDriverVersion(release, len(release))
-            nvml.nvmlShutdown()
-    return {"release": release.value.decode() or None, "cuda": cuda.value}
+    receipt.gpu_name, receipt.gpu_memory_bytes = properties.name.encode(), properties.total_memory
+    receipt.multiprocessors, receipt.cuda = properties.multi_processor_count, cuda.value
 
 
 class Trace(NamedTuple):
@@ -65,7 +51,10 @@ class Trace(NamedTuple):
 
 
 def read_trace(events: list[dict[str, Any]]) -> Trace:
-    """A kernel carries the number of the call that launched it, so a graph's all have one."""
+    """Works out the graph mode from the profiler's events.
+
+    Each kernel has the number of the call that launched it, so a graph's kernels share a number.
+    """
     kernels = [(e["name"], e["args"]["correlation"]) for e in events if e.get("cat") == "kernel"]
     sizes = collections.Counter(call for _, call in kernels)
     graphs = {call for call, size in sizes.items() if size > 1}
@@ -85,9 +74,7 @@ def read_trace(events: list[dict[str, Any]]) -> Trace:
 
 def trace(step: Callable[[], object], device: torch.device) -> Trace:
     """Runs one step under the profiler, which takes CUPTI from the recorder for good."""
-    # With no library, nothing was watching.
-    with contextlib.suppress(MachineError):
-        _settings.stop_watching()
+    _settings.stop_watching()
     with torch.profiler.profile(acc_events=True) as profile:
         step()
         torch.cuda.synchronize(device)

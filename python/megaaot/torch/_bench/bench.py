@@ -1,5 +1,6 @@
 """Times a training step, and makes the receipt that `megaaot bench` does."""
 
+import ctypes
 import functools
 import json
 import os
@@ -13,14 +14,16 @@ from typing import Any, Literal, cast, get_args
 
 import torch
 
-from megaaot import _history
 from megaaot._errors import MachineError, UsageError
-from megaaot.torch import _observe
+from megaaot._native import declarations as c
+from megaaot._native import history
+from megaaot._native.library import library
+from megaaot.torch._bench import observe
 from megaaot.torch._call import Call, parameter_names
 from megaaot.torch._sharing import objects_of
 from megaaot.torch._step import Step
 
-RECEIPT_VERSION, LAPS = 1, 5
+LAPS = c.MEGAAOT_RECEIPT_LAPS
 
 GraphMode = Literal["whole", "block", "partial", "off"]
 Receipt = dict[str, Any]
@@ -51,7 +54,7 @@ class _Trial:
     device: torch.device
 
     def time(self, steps: int) -> float:
-        """In milliseconds, until the GPU has done them."""
+        """Takes the steps, and returns the milliseconds until the GPU has done them."""
         torch.cuda.synchronize(self.device)
         start = time.perf_counter()
         for _ in range(steps):
@@ -60,11 +63,11 @@ class _Trial:
         return 1e3 * (time.perf_counter() - start)
 
     def warm_up(self, steps: int) -> None:
-        """It leaves the state as it was. The copy is on the host, where it isn't counted."""
+        """Takes the steps, then restores the state from a copy on the host."""
         tensors = {id(tensor): tensor for tensor in _tensors_of(self.state)}.values()
         saved = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
         generators = torch.get_rng_state(), torch.cuda.get_rng_state(self.device)
-        # What compiling and tuning have left in PyTorch's cache is not the step's.
+        # Free what compiling left in PyTorch's cache, or it would count as the step's.
         torch.cuda.empty_cache()
         self.time(steps)
         with torch.no_grad():
@@ -74,65 +77,55 @@ class _Trial:
         torch.cuda.set_rng_state(generators[1], self.device)
 
 
-def _measure(trial: _Trial, warmup: int, steps: int, tokens: int | None) -> Receipt:
-    before = _observe.compile_counts()
-    first_ms, first_at = trial.time(1), time.time()
-    trial.warm_up(warmup)
-    warm = _observe.compile_counts()
-    elapsed, laps, peak = 0.0, [], 0
+def _text(text: str | None) -> bytes | None:
+    return None if text is None else text.encode(errors="replace")
+
+
+def _named(kind: Any, values: Mapping[str, float]) -> tuple[Any, int]:
+    """Makes a C array of names and numbers, and gives its length."""
+    items = [kind(_text(str(name)), value) for name, value in values.items()]
+    return (kind * len(items))(*items), len(items)
+
+
+def _measure(trial: _Trial, made: c.megaaot_receipt) -> None:
+    before = observe.compile_counts()
+    made.startup, made.startup_count = _named(c.megaaot_phase, {"first_step": trial.time(1)})
+    made.first_step_at = time.time()
+    trial.warm_up(made.warmup)
+    warm = observe.compile_counts()
     for lap in range(LAPS):
-        count = steps // LAPS + (lap < steps % LAPS)
+        count = made.steps // LAPS + (lap < made.steps % LAPS)
         milliseconds = trial.time(count)
-        elapsed += milliseconds
-        laps.append(round(milliseconds / count, 6))
-        peak = max(peak, _observe.memory_in_use(trial.device))
-    after = _observe.compile_counts()
-    return {
-        "elapsed_ms": round(elapsed, 6),
-        "step_ms": round(elapsed / steps, 6),
-        "lap_step_ms": laps,
-        "tokens_per_second": tokens and round(1e3 * tokens * steps / elapsed, 6),
-        "peak_memory_bytes": peak,
-        "startup_ms": {"first_step": round(first_ms, 6)},
-        "load_ms": {},
-        "first_step_at": round(first_at, 6),
-        "gpu": _observe.gpu(trial.device),
-        "driver": _observe.driver(),
-        "observed": {
-            "graphs": None,
-            "kernels": {},
-            "compiled": bool(after - before),
-            "compiled_while_timed": bool(after - warm),
-            "compilers": sorted(after - before),
-        },
-    }
+        made.elapsed_ms += milliseconds
+        made.lap_step_ms[lap] = milliseconds / count
+        made.peak_memory_bytes = max(made.peak_memory_bytes, observe.memory_in_use(trial.device))
+    after = observe.compile_counts()
+    used = [name.encode() for name in sorted(after - before)]
+    made.compilers, made.compiler_count = (ctypes.c_char_p * len(used))(*used), len(used)
+    made.compiled_while_timed = bool(after - warm)
+    observe.describe_gpu(trial.device, made)
 
 
-def _observe_path(trial: _Trial, receipt: Receipt, started: float) -> None:
-    requested, observed = receipt["requested"], receipt["observed"]
-    key = receipt["key"] = trial.function.key if isinstance(trial.function, Step) else None
-    if load := key and _history.last_load(key):
+def _observe_graphs_and_kernels(
+    trial: _Trial, made: c.megaaot_receipt, patterns: Sequence[str], started: float
+) -> None:
+    key = trial.function.key if isinstance(trial.function, Step) else None
+    made.key = _text(key)
+    if load := key and history.last_load(key):
         attributes = load["attributes"]
-        observed["graphs"] = attributes["graphs"]
+        made.observed_graphs = _text(attributes["graphs"])
         if load["time"] >= started:
-            receipt["load_ms"] = {n[:-3]: ms for n, ms in attributes.items() if n.endswith("_ms")}
-    if requested["kernels"] or (requested["graphs"] and not observed["graphs"]):
-        trace = _observe.trace(functools.partial(trial.function, *trial.args), trial.device)
-        observed["graphs"] = observed["graphs"] or trace.graphs
-        for pattern in requested["kernels"]:
-            observed["kernels"][pattern] = sum(fnmatchcase(n, pattern) for n in trace.kernels)
-
-
-def _unmet(requested: Mapping[str, Any], observed: Mapping[str, Any]) -> Iterator[str]:
-    for name, wanted in requested.items():
-        if name == "kernels":
-            yield from (f"no kernel named '{k}' ran" for k in wanted if not observed[name][k])
-        elif wanted is not None and wanted != observed[name]:
-            yield f"{name} was requested as {wanted}, and observed as {observed[name]}"
+            phases = {name[:-3]: ms for name, ms in attributes.items() if name.endswith("_ms")}
+            made.load, made.load_count = _named(c.megaaot_phase, phases)
+    if patterns or (made.requested_graphs and not made.observed_graphs):
+        trace = observe.trace(functools.partial(trial.function, *trial.args), trial.device)
+        made.observed_graphs = made.observed_graphs or _text(trace.graphs)
+        runs = {p: sum(fnmatchcase(name, p) for name in trace.kernels) for p in patterns}
+        made.kernels, made.kernel_count = _named(c.megaaot_count, runs)
 
 
 def _check_count(name: str, value: object, least: int) -> None:
-    if type(value) is not int or value < least:
+    if type(value) is not int or not least <= value < 2**63:
         raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
 
@@ -157,10 +150,16 @@ def _device_of(state: Mapping[str, object], args: Sequence[object]) -> torch.dev
     return devices.pop() if devices else torch.device("cuda", torch.cuda.current_device())
 
 
-def _write(path: Path | None, receipt: Receipt) -> None:
+def _write(path: Path | None, made: c.megaaot_receipt) -> tuple[Receipt, str]:
+    """Returns the receipt, and what was requested and not observed."""
+    text, unmet = ctypes.c_char_p(), ctypes.c_char_p()
+    library().megaaot_format_receipt(made, ctypes.sizeof(made), text, unmet)
+    written, reasons = text.value or b"", unmet.value or b""
+    for string in (text, unmet):
+        ctypes.CDLL(None).free(string)
     if path is not None:
-        text = json.dumps(receipt, indent=2, ensure_ascii=False) + "\n"
-        path.write_text(text, encoding="utf-8", errors="replace")
+        path.write_bytes(written)
+    return json.loads(written), reasons.decode()
 
 
 def bench(
@@ -214,26 +213,22 @@ def bench(
         raise UsageError(f"cannot write the receipt to {path}")
 
     has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-    head: Receipt = {"receipt": RECEIPT_VERSION, "label": label, "status": "ok"}
-    made: Receipt = head | {"key": None, "shapes": shapes, "warmup": warmup, "steps": steps}
-    made["ranks"] = torch.distributed.get_world_size() if has_ranks else 1
-    made["requested"] = {
-        "graphs": graphs,
-        "kernels": list(dict.fromkeys(kernels)),
-        "compiled": compiled,
-        "compiled_while_timed": False,
-    }
+    made = c.megaaot_receipt(label=_text(label), warmup=warmup, steps=steps, tokens=tokens or 0)
+    made.ranks = torch.distributed.get_world_size() if has_ranks else 1
+    made.shapes, made.shape_count = _named(c.megaaot_count, shapes)
+    made.requested_graphs = _text(graphs)
+    made.requested_compiled = -1 if compiled is None else compiled
     trial, started = _Trial(function, args, state, _device_of(state, args)), time.time()
+    library()  # If it can't be opened, say so before the run rather than after.
     try:
-        made |= _measure(trial, warmup, steps, tokens)
-        _observe_path(trial, made, started)
+        _measure(trial, made)
+        _observe_graphs_and_kernels(trial, made, kernels, started)
     except Exception as error:
         # An earlier run's receipt must not pass for this one's.
-        _write(path, head | {"status": "failed", "error": f"{type(error).__name__}: {error}"})
+        made.error = _text(f"{type(error).__name__}: {error}")
+        _write(path, made)
         raise
-    unmet = "; ".join(_unmet(made["requested"], made["observed"]))
-    made["status"] = "unmet" if unmet else "ok"
-    _write(path, made)
+    written, unmet = _write(path, made)
     if unmet:
         warnings.warn(f"megaaot: {label}: {unmet}", stacklevel=2)
-    return made
+    return written
