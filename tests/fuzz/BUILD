@@ -83,7 +83,7 @@ python_test(
 c_test(
     name = "findings_test",
     deps = [
-        "//aot/passes",
+        "//aot/manifest",
         "//bundle",
     ],
 )
