@@ -133,9 +133,9 @@ TEST_F(Schedules, MemoryStopsAMove) {
 
 TEST_F(Schedules, AMoveGoesOnlySoFar) {
     std::string steps;
-    for (int i = 0; i < TIMELINE_REACH + 5; i++) steps += "B2 ";
+    for (int i = 0; i < MOVE_DISTANCE_MAX + 5; i++) steps += "B2 ";
     run(steps + "*A100000 a");
-    EXPECT_EQ(stops(TIMELINE_REACH + 5), "1024 distance, 0 dependency");
+    EXPECT_EQ(stops(MOVE_DISTANCE_MAX + 5), "1024 distance, 0 dependency");
 }
 
 TEST_F(Schedules, WideBranchesMeetInOneNode) {
