@@ -56,7 +56,7 @@ filegroup(
         ":asan": [":can_open_sanitized"],
         "//conditions:default": [],
     }),
-    visibility = ["//tests/ranks:__pkg__"],
+    visibility = ["//tests:__subpackages__"],
 )
 
 filegroup(
