@@ -175,7 +175,7 @@ static Status check_compiler(const Check *check, Pool *pool, Finding *finding) {
         finding_judge(finding, VERDICT_WARNING,
                       "upgrade the driver, or set MEGAAOT_TOOLKIT to an older toolkit");
     }
-    if (toolkit.has_headers) return STATUS_OK;
+    if (toolkit.files.has_headers) return STATUS_OK;
     finding_say(finding, ", without all of CUDA's headers");
     return finding_judge(finding, VERDICT_WARNING,
                          "for kernels that include them, install those of the runtime, the "
@@ -213,7 +213,8 @@ static Status check_nccl(const Check *check, Pool *pool, Finding *finding) {
 static Status check_cupti(const Check *check, Pool *pool, Finding *finding) {
     (void)pool;
     void *handle;
-    // This tells one that is broken from one that is absent, and the search doesn't.
+    // Try the library path first: toolkit_open_cupti can't tell a broken library from an absent
+    // one.
     TRY(find_library((const char *[]){"libcupti.so.13", "libcupti.so.12", NULL}, &handle));
     if (toolkit_open_cupti(&handle)) return absent_library(check, finding, "recordings");
     const void *function = dlsym(handle, "cuptiSubscribe");
