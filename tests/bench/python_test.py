@@ -80,12 +80,13 @@ def test_an_event_does_not_swallow_a_signal():
 
 
 def test_a_signal_during_verification_fails_it_and_is_kept():
-    session, calls = object.__new__(importlib.import_module("megaaot.torch._session").Session), []
-    callback = session._callback(lambda call: calls.append(call.round))
+    module = importlib.import_module("megaaot.torch._engine.recording.recorder")
+    recorder, calls = object.__new__(module.Recorder), []
+    callback = recorder._callback(lambda call: calls.append(call.round))
     call = functools.partial(callback, package._native.library.Call(round=2), None)
     assert (call(), calls) == (0, [2])
     assert (signalled(call), calls) == (1, [2])
-    assert isinstance(session.failure, SystemExit)
+    assert isinstance(recorder.failure, SystemExit)
 
 
 def test_the_warm_up_leaves_no_trace_in_the_state():
@@ -147,7 +148,7 @@ def test_a_compile_is_observed_and_one_in_the_timed_steps_spoils_the_run():
 def test_a_step_that_runs_its_function_has_no_graph(monkeypatch):
     monkeypatch.setenv("MEGAAOT_DISABLE", "1")
     monkeypatch.setattr(_observe._settings, "stop_watching", lambda: None)
-    step = importlib.import_module("megaaot.torch._step").step(idle, name="idle", state={})
+    step = importlib.import_module("megaaot.torch._step.step").step(idle, name="idle", state={})
     with pytest.warns(match="graphs was requested as whole.*no kernel named 'gemm' ran"):
         receipt = bench(step, BATCH, label="", kernels=["gemm"])
     assert (receipt["status"], receipt["key"]) == ("unmet", None)

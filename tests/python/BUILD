@@ -7,7 +7,9 @@ python_test(
 
 python_test(
     name = "readings_test",
-    data = ["//python"],
+    size = "large",
+    data = [":simulated_gpu"],
+    env = {"MEGAAOT_LIBRARY": "aot/record/libmegaaot_aot.so"},
 )
 
 python_test(

@@ -16,9 +16,15 @@ from torch import nn
 os.environ["MEGAAOT_ON_MISS"] = "error"
 sys.path.insert(0, os.path.abspath("python"))
 megaaot = importlib.import_module("megaaot")
-_call, _state, _tensors, _trees = (
-    importlib.import_module(f"megaaot.torch._{name}")
-    for name in ("call", "state", "tensors", "trees")
+_call, _recorder, _state, _tensors, _trees = (
+    importlib.import_module(f"megaaot.torch.{name}")
+    for name in (
+        "_calls.call",
+        "_engine.recording.recorder",
+        "_state.inventory",
+        "_tensors",
+        "_calls.trees",
+    )
 )
 
 
@@ -57,10 +63,10 @@ def test_the_state_that_is_made_ahead_trains_as_the_optimizers_own(trainer, make
         model[1].weight = model[0].weight
         model[2].bias.requires_grad_(False)
         optimizer = make(model.parameters())
-        slots = _state.take_inventory({"m": model, "o": optimizer}).slots if is_ahead else []
-        assert "m.1.weight" not in [slot.name for slot in slots]
-        for slot in (slot for slot in slots if slot.home):
-            slot.home[0][slot.home[1]] = torch.zeros_like(slot.tensor, device="cpu")
+        slots = _state.take_inventory({"m": model, "o": optimizer}).tensors if is_ahead else []
+        assert "m.1.weight" not in [member.name for member in slots]
+        for member in (member for member in slots if member.home):
+            member.home[0][member.home[1]] = torch.zeros_like(member.tensor, device="cpu")
         for _ in range(3):
             optimizer.zero_grad()
             model(torch.ones(2, 3)).sum().backward()
@@ -133,7 +139,8 @@ def test_nested_outputs_are_rebuilt_from_copies():
     tensors = {}
     _trees.flatten(value, "output", tensors)
     assert list(tensors) == ["output.loss", "output.more.a%20b.0.left"]
-    rebuilt = _trees.builder(json.loads(json.dumps(_trees.encode(value, "output"))), tensors.get)()
+    build = _trees.builder(json.loads(json.dumps(_trees.encode(value, "output"))))
+    rebuilt = build(lambda name: tensors[name].clone())
     assert rebuilt == value
     assert rebuilt.loss.data_ptr() != value.loss.data_ptr()
 
@@ -164,7 +171,7 @@ def test_the_batches_for_verification_differ_and_keep_rows_together():
         "labels": labels,
         "offsets": torch.tensor([0, 2, 5]),
     }
-    rounds = [_call.vary(batch, index) for index in range(3)]
+    rounds = [_recorder.vary(batch, index) for index in range(3)]
     assert len({tuple(sorted(one["labels"].tolist())) for one in rounds}) == 3
     for one in rounds:
         assert torch.equal(one["ids"][:, 0], one["labels"])

@@ -109,12 +109,12 @@ class Branching(Layer):
 def bench(gpu, monkeypatch):
     """Makes twins, and counts what the wrapped one records and launches."""
     inner, counts = gpu.megaaot.torch._block, collections.Counter()
-    importlib.import_module("megaaot.torch._block.record")
-    record, launch = inner.record.record, inner.launch.Loaded.launch
+    recorder = importlib.import_module("megaaot.torch._block.recording.recorder")
+    record, launch = recorder.record, inner.launcher.BlockLauncher.launch
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(inner.record, "record", lambda *a: (counts.update(["record"]), record(*a)))
+    monkeypatch.setattr(recorder, "record", lambda *a: (counts.update(["record"]), record(*a)))
     monkeypatch.setattr(
-        inner.launch.Loaded, "launch", lambda *a: counts.update([a[1]]) or launch(*a)
+        inner.launcher.BlockLauncher, "launch", lambda *a: counts.update([a[1]]) or launch(*a)
     )
     name = f"case{next(_names)}"
 
@@ -183,7 +183,7 @@ def test_a_hit_never_calls_the_module(bench, monkeypatch):
     bench.train(bench.twins()[1])
     gc.collect()
     plain, wrapped = bench.twins(on_miss="error")
-    monkeypatch.setattr(bench.inner.passes.Pass, "__init__", None)
+    monkeypatch.setattr(bench.inner.recording.passes.Pass, "__init__", None)
     bench.check([plain, wrapped], bench.train)
     with pytest.raises(bench.gpu.megaaot.MissError):
         bench.train(wrapped, rows=5)
@@ -414,7 +414,7 @@ def test_a_write_through_data_after_a_checkpoint_has_recomputed(bench, reentrant
     "call", [nn.Module.__call__, on_the_host, functools.partial(checkpoint, use_reentrant=False)]
 )
 def test_usual_training_copies_no_saved_area_out(bench, monkeypatch, call):
-    monkeypatch.setattr(bench.inner.launch._Pending, "copy_out", None)
+    monkeypatch.setattr(bench.inner.areas.Pending, "copy_out", None)
 
     def run(model):
         y = call(model[1], call(model[0], bench.batch()))
@@ -518,7 +518,7 @@ def test_a_function_that_is_given_zeros_anyway_may_have_an_unused_result(bench, 
 
 
 def test_a_call_that_is_interrupted_spoils_no_earlier_one(bench, monkeypatch):
-    stage = bench.inner.launch.Loaded.stage
+    stage = bench.inner.launcher.BlockLauncher.stage
 
     def interrupted(*arguments):
         stage(*arguments)
@@ -527,7 +527,7 @@ def test_a_call_that_is_interrupted_spoils_no_earlier_one(bench, monkeypatch):
     def run(model):
         y = model(bench.batch())
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            patch.setattr(bench.inner.launch.Loaded, "stage", interrupted)
+            patch.setattr(bench.inner.launcher.BlockLauncher, "stage", interrupted)
             model(bench.batch())
         y.square().mean().backward()
         return y

@@ -1,6 +1,7 @@
 """Blocks on the simulated GPU. The cases also run on a real one, from tests/gpu."""
 
 import ctypes
+import importlib
 import os
 import types
 
@@ -19,7 +20,8 @@ def gpu(adapter):
 
 
 def test_a_pool_owns_only_its_own_segments(gpu):
-    capture, memory = gpu.megaaot.torch._capture, simulated_gpu.memory
+    capture = importlib.import_module("megaaot.torch._engine.recording.capture")
+    memory = simulated_gpu.memory
     libc = ctypes.CDLL(None)
     pools, tensors = [memory.Pool([libc.malloc, libc.free]) for _ in range(2)], []
     for pool in pools:

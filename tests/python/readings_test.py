@@ -18,7 +18,8 @@ os.environ["MEGAAOT_ON_MISS"] = "error"
 sys.path.insert(0, os.path.abspath("python"))
 megaaot = importlib.import_module("megaaot")
 _call, _state, _tensors = (
-    importlib.import_module(f"megaaot.torch._{name}") for name in ("call", "state", "tensors")
+    importlib.import_module(f"megaaot.torch.{name}")
+    for name in ("_calls.call", "_state.inventory", "_tensors")
 )
 _dicts, conclude, observe, places, reading = (
     importlib.import_module(f"megaaot.torch._key.{name}")
@@ -89,8 +90,8 @@ def trainer(tmp_path, monkeypatch):
 def roots_of(trainer, more):
     state = {"model": trainer.model, "optimizer": trainer.optimizer, **more}
     inventory = _state.take_inventory(state)
-    for slot in (slot for slot in inventory.slots if slot.home):
-        slot.home[0][slot.home[1]] = torch.zeros_like(slot.tensor, device="cpu")
+    for member in (member for member in inventory.tensors if member.home):
+        member.home[0][member.home[1]] = torch.zeros_like(member.tensor, device="cpu")
     return reading.Roots(state, trainer.step, trainer.config, (), _state.take_inventory(state))
 
 

@@ -5,6 +5,7 @@ usage: small_trainer.py SEED DROPOUT
 
 import functools
 import json
+import re
 import sys
 
 import megaaot.torch
@@ -33,4 +34,5 @@ def train(x):
 
 step = megaaot.torch.step(train, name="small", state={"model": model, "optimizer": optimizer})
 losses = [step(x).item() for x in torch.randn(6, 16, 8)]
-print(json.dumps({"losses": losses, "key": step.key}))
+recorders = [name for name in sys.modules if re.match(r"megaaot\..*\.(recording|tracing)", name)]
+print(json.dumps({"losses": losses, "key": step.key, "recorders": recorders}))

@@ -60,6 +60,7 @@ def test_a_new_process_hits_with_its_own_weights_and_never_calls_the_function(re
     assert report_of(hit)["key"] == report_of(miss)["key"]
     assert report_of(hit)["losses"] == pytest.approx(plain["losses"], rel=1e-5)
     assert "called" not in hit.stderr
+    assert report_of(miss)["recorders"] and not report_of(hit)["recorders"]
 
 
 def test_a_change_misses_by_name_and_is_recorded_under_another_key(recorded):

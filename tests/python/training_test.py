@@ -14,9 +14,17 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 os.environ["MEGAAOT_ON_MISS"] = "error"
 sys.path.insert(0, os.path.abspath("python"))
 megaaot = importlib.import_module("megaaot")
-_gradients, _sharing, _state, _tensors, _updates = (
-    importlib.import_module(f"megaaot.torch._{name}")
-    for name in ("gradients", "sharing", "state", "tensors", "updates")
+_gradients, _recording, _sharing, _state, _step, _tensors, _updates = (
+    importlib.import_module(f"megaaot.torch.{name}")
+    for name in (
+        "_state.gradients",
+        "_state.recording",
+        "_state.sharing",
+        "_state.inventory",
+        "_step.launcher",
+        "_tensors",
+        "_optim.recording.updates",
+    )
 )
 
 
@@ -27,8 +35,8 @@ def everything_is_on_the_gpu(monkeypatch):
 
 def adopted(**state):
     inventory = _state.take_inventory(state)
-    for slot in (slot for slot in inventory.slots if slot.home):
-        slot.home[0][slot.home[1]] = torch.zeros_like(slot.tensor, device="cpu")
+    for member in (member for member in inventory.tensors if member.home):
+        member.home[0][member.home[1]] = torch.zeros_like(member.tensor, device="cpu")
     return _state.take_inventory(state)
 
 
@@ -50,9 +58,9 @@ def train(make, is_adopted, cycles=False, overflows=(), dtype=torch.float32):
         loss = sum(weight.abs().pow(3).sum() for weight in weights[: 2 + index % 2])
         scaler.scale(loss * (torch.inf if index in overflows else 1)).backward()
         if is_adopted:
-            for rate in inventory.rates:
+            for rate in inventory.optimizers.rates:
                 rate.send()
-            with _updates.capturable(inventory), NoWaits():
+            with _updates.capturable(inventory.optimizers), NoWaits():
                 scaler.step(optimizer)
                 scaler.update()
         else:
@@ -106,12 +114,12 @@ def test_what_only_the_host_would_remember_is_refused():
     model(torch.ones(1)).backward()
     with (
         pytest.raises(megaaot.UsageError, match=r"the step assigns optimizer\.0\.lr"),
-        _updates.capturable(inventory),
+        _updates.capturable(inventory.optimizers),
     ):
         optimizer.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"] / 2
     with (
         pytest.raises(megaaot.UsageError, match="unscale_, step and update all in one step"),
-        _updates.capturable(inventory),
+        _updates.capturable(inventory.optimizers),
     ):
         scaler.step(optimizer)
     assert optimizer.param_groups[0]["lr"] == 0.5
@@ -179,13 +187,13 @@ def test_what_a_step_does_with_gradients_is_found_out(body, needs, takes, leaves
     }
 
     def run(given):
-        _gradients.give(parameters, {name: stand_ins[name] for name in given})
+        _recording.give(parameters, {name: stand_ins[name] for name in given})
         for part in body.split():
             parts[part]()
 
-    stand_ins = _gradients.stand_ins(parameters)
-    _gradients.give(parameters, stand_ins)
-    with _gradients.probing(parameters) as probe:
+    stand_ins = _recording.stand_ins(parameters)
+    _recording.give(parameters, stand_ins)
+    with _recording.probing(parameters) as probe:
         for part in body.split():
             parts[part]()
     assert "grad" not in vars(torch.Tensor)
@@ -196,12 +204,13 @@ def test_what_a_step_does_with_gradients_is_found_out(body, needs, takes, leaves
     expected = [
         None if names is None else frozenset(names) for names in (needs, takes, leaves, clears)
     ]
-    assert use == _gradients.Use(*expected) == _gradients.Use.from_json(use.to_json())
+    assert use == _gradients.Use(*expected)
+    assert _step.StepNote.from_json(_step.StepNote(use=use).to_json()).use == use
 
 
 def test_gradients_are_brought_into_the_arena_and_shown_from_there(monkeypatch):
     forbidden = []
-    monkeypatch.setattr(_gradients._aliases, "forbid", lambda _, what: forbidden.append(what))
+    monkeypatch.setattr(_gradients.aliases, "forbid", lambda _, what: forbidden.append(what))
     parameters = {name: torch.ones(2, requires_grad=True) for name in "abc"}
     arena = {name: torch.full((2,), 9.0) for name in "abc"}
     use = _gradients.Use(None, frozenset("ab"), frozenset("ab"), frozenset("c"))

@@ -15,8 +15,14 @@ os.environ["MEGAAOT_ON_MISS"] = "error"
 sys.path.insert(0, os.path.abspath("python"))
 megaaot = importlib.import_module("megaaot")
 _state, _tensors, _update_check, _updates, _verify = (
-    importlib.import_module(f"megaaot.torch._{name}")
-    for name in ("state", "tensors", "update_check", "updates", "verify")
+    importlib.import_module(f"megaaot.torch.{name}")
+    for name in (
+        "_state.inventory",
+        "_tensors",
+        "_optim.recording.check",
+        "_optim.recording.updates",
+        "_optim.recording.verify",
+    )
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")
@@ -40,12 +46,16 @@ def adopted(make, dtype=torch.float32, steps=0, cycles=False, scales=False):
         optimizer.step()
         optimizer.zero_grad()
     state = {"optimizer": optimizer, "scaler": torch.GradScaler("cpu", enabled=scales)}
-    for slot in (slot for slot in _state.take_inventory(state).slots if slot.home):
-        slot.home[0][slot.home[1]] = torch.zeros_like(slot.tensor, device="cpu")
+    for member in (member for member in _state.take_inventory(state).tensors if member.home):
+        member.home[0][member.home[1]] = torch.zeros_like(member.tensor, device="cpu")
     inventory = _state.take_inventory(state)
-    for rate in inventory.rates:
+    for rate in inventory.optimizers.rates:
         rate.send()
     return inventory
+
+
+def check(inventory):
+    _update_check.check(inventory.optimizers, inventory.names)
 
 
 OPTIMIZERS = [
@@ -63,14 +73,14 @@ OPTIMIZERS = [
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize(("cycles", "scales"), [(False, False), (True, False), (False, True)])
 def test_the_adapters_updates_pass(make, steps, cycles, scales):
-    _update_check.check(adopted(make, steps=steps, cycles=cycles, scales=scales))
+    check(adopted(make, steps=steps, cycles=cycles, scales=scales))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex64])
 @pytest.mark.parametrize("make", [functools.partial(AdamW, eps=1e-4), OPTIMIZERS[4]])
 @pytest.mark.parametrize("steps", [0, 3])
 def test_they_pass_in_other_types(dtype, make, steps):
-    _update_check.check(adopted(make, dtype, steps))
+    check(adopted(make, dtype, steps))
 
 
 @pytest.mark.parametrize(
@@ -91,14 +101,14 @@ def test_an_update_that_differs_from_the_users_is_refused(monkeypatch, dtype, se
 
     monkeypatch.setattr(_updates, "adam", wrong)
     with pytest.raises(megaaot.UsageError, match="optimizer doesn't update as megaaot's form of"):
-        _update_check.check(inventory)
+        check(inventory)
 
 
 def test_so_is_one_that_does_not_skip_an_overflow(monkeypatch):
     monkeypatch.setattr(_updates, "_skip_of", lambda settings: None)
-    _update_check.check(adopted(AdamW))
+    check(adopted(AdamW))
     with pytest.raises(megaaot.UsageError, match="doesn't update as"):
-        _update_check.check(adopted(AdamW, scales=True))
+        check(adopted(AdamW, scales=True))
 
 
 def test_so_is_an_optimizer_whose_arithmetic_the_user_has_replaced(monkeypatch):
@@ -107,20 +117,20 @@ def test_so_is_an_optimizer_whose_arithmetic_the_user_has_replaced(monkeypatch):
 
     monkeypatch.setattr(sys.modules["torch.optim.sgd"], "sgd", signs)
     with pytest.raises(megaaot.UsageError, match="If PyTorch's optimizer has been patched"):
-        _update_check.check(adopted(SGD))
+        check(adopted(SGD))
 
 
 def test_the_check_leaves_no_trace_and_calls_no_hook():
     inventory, calls = adopted(AdamW, steps=1), []
-    optimizer = inventory.optimizers["optimizer"]
+    optimizer = inventory.optimizers.by_name["optimizer"]
     optimizer.register_step_post_hook(lambda *_: calls.append("own"))
 
     def everything():
-        return [slot.tensor for slot in inventory.slots], torch.get_rng_state()
+        return [member.tensor for member in inventory.tensors], torch.get_rng_state()
 
     before, settings = copy.deepcopy(everything()), repr(optimizer)
     with register_optimizer_step_pre_hook(lambda *_: calls.append("global")):
-        _update_check.check(inventory)
+        check(inventory)
     torch.testing.assert_close(everything(), before, rtol=0, atol=0)
     assert (calls, repr(optimizer)) == ([], settings)
 
@@ -129,7 +139,7 @@ def test_an_update_is_cut_at_the_gradients_that_noise_can_replace(monkeypatch):
     names = ["dense", "turned", "shared", "sharing", "spread", "gapped", "absent"]
     weights = {name: torch.zeros(2, 2, requires_grad=True) for name in names}
     inventory = _state.take_inventory(weights | {"optimizer": SGD(weights.values())})
-    inventory.rates[0].store["tensor"] = torch.tensor(1e-3, dtype=torch.float64)
+    inventory.optimizers.rates[0].store["tensor"] = torch.tensor(1e-3, dtype=torch.float64)
     cuts = []
 
     class Library:
@@ -145,7 +155,10 @@ def test_an_update_is_cut_at_the_gradients_that_noise_can_replace(monkeypatch):
 
     monkeypatch.setattr(_verify, "library", Library)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: type("", (), {"cuda_stream": 0}))
-    with _verify.verifying_updates(None, inventory), _updates.capturable(inventory):
-        inventory.optimizers["optimizer"].step(closure)
+    with (
+        _verify.verifying_updates(None, inventory.optimizers, inventory.names),
+        _updates.capturable(inventory.optimizers),
+    ):
+        inventory.optimizers.by_name["optimizer"].step(closure)
     assert cuts == [{f"{name}.grad": weights[name].grad.data_ptr() for name in names[:2]}]
     assert not _updates.listeners

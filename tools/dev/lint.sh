@@ -11,6 +11,7 @@ shell_files | xargs shellcheck --external-sources || failed+=(shellcheck)
 ruff format --quiet --check . || failed+=("ruff format")
 ruff check --quiet . || failed+=(ruff)
 python_source | xargs mypy --no-error-summary || failed+=(mypy)
+PYTHONPATH=python lint-imports --no-cache --no-logo || failed+=(import-linter)
 bazel build --keep_going --noshow_progress --show_result=0 --config=tidy //... || failed+=(clang-tidy)
 tests/layout/cycles.sh || failed+=("the check for cycles")
 if [ ${#failed[@]} -gt 0 ]; then

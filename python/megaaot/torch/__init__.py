@@ -13,9 +13,9 @@ docs/pytorch.md and docs/blocks.md are the manual.
 
 from megaaot.torch._bench.bench import bench
 from megaaot.torch._block.forward import block
+from megaaot.torch._engine.watching import start_watching, stop_watching
 from megaaot.torch._key.ambient import follow_registrations
-from megaaot.torch._settings import start_watching, stop_watching
-from megaaot.torch._step import Step, step
+from megaaot.torch._step.step import Step, step
 
 __all__ = ["Step", "bench", "block", "step", "stop_watching"]
 

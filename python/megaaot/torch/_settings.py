@@ -1,16 +1,10 @@
-"""What the environment asks for, and the watch on modules that recording needs."""
+"""The settings that the adapter takes from the environment."""
 
 import os
 
-# PyTorch loads its own CUPTI, which must be the one that is used.
-import torch  # noqa: F401
-
-from megaaot._errors import Error, MachineError, UsageError
-from megaaot._library import library
+from megaaot._errors import UsageError
 
 MISS_POLICIES = ("record", "error", "eager")
-
-_why_not_watching: str | None = None
 
 
 def is_disabled() -> bool:
@@ -26,25 +20,3 @@ def miss_policy(asked: str = "record") -> str:
         if value not in MISS_POLICIES:
             raise UsageError(f"{name} must be one of {', '.join(MISS_POLICIES)}, not {value!r}")
     return from_environment or asked
-
-
-def start_watching() -> None:
-    """A failure matters only if a step misses, so it is kept until then."""
-    global _why_not_watching
-    if is_disabled() or miss_policy() != "record":
-        return
-    try:
-        library().megaaot_watch_modules()
-    except Error as error:
-        _why_not_watching = str(error)
-
-
-def stop_watching() -> None:
-    """Frees CUPTI for torch.profiler. Afterwards steps can be loaded, but not recorded."""
-    if not is_disabled():
-        library().megaaot_stop_watching()
-
-
-def check_watching() -> None:
-    if _why_not_watching:
-        raise MachineError(f"cannot record: {_why_not_watching}")

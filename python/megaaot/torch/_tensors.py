@@ -1,4 +1,4 @@
-"""Between PyTorch's tensors and the library's."""
+"""Converts between PyTorch's tensors and the library's layouts, and refuses the rest."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,8 +7,9 @@ import torch
 from torch.utils import dlpack
 
 from megaaot._errors import UsageError
-from megaaot._library import Layout
+from megaaot._native.library import Layout
 
+Tensors = dict[str, torch.Tensor]  # by name
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)  # and no subclass, which may store anything
 _TYPE_NAMES = {
     torch.bool: "bool",
@@ -101,7 +102,7 @@ class _Memory:
 
 
 def overlapping(layouts: Iterable[Layout]) -> list[list[Layout]]:
-    """In order of address, in runs that share memory."""
+    """Sorts the layouts by address, and groups them into runs that share memory."""
     runs: list[list[Layout]] = []
     end = 0
     for layout in sorted(layouts, key=lambda one: (one.address, one.bytes)):
@@ -113,7 +114,10 @@ def overlapping(layouts: Iterable[Layout]) -> list[list[Layout]]:
 
 
 def views_of(run: list[Layout], device: torch.device, owner: object) -> list[torch.Tensor]:
-    """The run has a storage of its own, since torch.save writes a view's whole storage."""
+    """Makes tensors on the memory of a run of layouts, which keep `owner` alive.
+
+    Each run gets a storage of its own, since torch.save writes a view's whole storage.
+    """
     start = run[0].address
     size = max(layout.address + layout.bytes for layout in run) - start
     memory = torch.as_tensor(_Memory(start, size, owner) if size else (), device=device)
@@ -130,7 +134,8 @@ def view_of(layout: Layout, device: torch.device, owner: object) -> torch.Tensor
 
 
 def apart(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A view with a storage of its own, or torch.compile would make code for overlapping ones."""
+    """Views `memory` in the layout of `like`, through a storage of its own. Given tensors that
+    share a storage, torch.compile would make other code, for tensors that may overlap."""
     return dlpack.from_dlpack(torch._C._to_dlpack(memory)).as_strided(like.shape, like.stride())
 
 
@@ -138,3 +143,25 @@ def span(tensor: torch.Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+def dense_like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """The layout in which a step sees an input: its own, or a dense one if it has gaps."""
+    return torch.empty_like(tensor, device=device, requires_grad=False)
+
+
+def storage_of(tensor: object) -> int | None:
+    """Identifies a tensor's storage without asking for its address, which PyTorch would take as a
+    sign that it may be written."""
+    if type(tensor) in PLAIN_CLASSES and isinstance(tensor, torch.Tensor):
+        return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else None
+    return None
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.stride() == dense_like(tensor, "meta").stride()
+
+
+def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Compares as `torch.equal` does, except that a NaN equals a NaN."""
+    return bool(((a == b) | ((a != a) & (b != b))).all())

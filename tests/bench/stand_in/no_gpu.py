@@ -7,8 +7,8 @@ import megaaot.torch
 import torch
 from megaaot import MissError
 from megaaot._native import handles, library
-from megaaot.torch import _call
 from megaaot.torch._bench import bench, observe
+from megaaot.torch._calls.call import Call
 
 GPU = types.SimpleNamespace(name="Fake sm_90", multi_processor_count=132, total_memory=80 << 30)
 
@@ -43,7 +43,7 @@ class CopyingStep(megaaot.torch.Step):
         return {"w": torch.ones(4)}
 
     def __call__(self, *args):
-        call = _call.Call(self._names, args, {})
+        call = Call(self._names, args, {})
         if call.dims() != self.dims:
             self.dims, self.bundle, self.arena = call.dims(), None, None
             self.load(call)

@@ -66,11 +66,11 @@ def _patch_adapter():
     tensors = importlib.import_module("megaaot.torch._tensors")
     tensors.on_gpu, tensors._Memory = memory.is_on_gpu, memory.bytes_at
     importlib.import_module("megaaot.torch._block.copy_kernel").load = lambda device: _move_bytes
-    capture = importlib.import_module("megaaot.torch._capture")
+    capture = importlib.import_module("megaaot.torch._engine.recording.capture")
     capture.gc = types.SimpleNamespace(**vars(gc) | {"collect": memory.collect_later})
     blame = capture.not_capturable
     capture.not_capturable = lambda error, *rest: blame(_without_own_frames(error), *rest)
-    library.intercept(importlib.import_module("megaaot._library").library())
+    library.intercept(importlib.import_module("megaaot._native.library").library())
     try:
         zones = importlib.import_module("megaaot.torch._key.zones")
     except ModuleNotFoundError:

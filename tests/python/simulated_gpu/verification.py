@@ -87,7 +87,7 @@ class Recording:
             for place, name in graph.used.items():
                 if not self._is_in_arena(place):
                     raise _refusal(f"the recording fails: {name} may use memory outside the arena")
-        call_type, inputs = importlib.import_module("megaaot._library").Call, []
+        call_type, inputs = importlib.import_module("megaaot._native.library").Call, []
 
         def call_plainly(index, round_, name):
             call = ctypes.pointer(call_type(name, round_, index == 0, _SEED))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import megaaot.torch
 from megaaot._native.library import library
-from megaaot.torch._call import Call
+from megaaot.torch._calls.call import Call
 
 # isort: split
 import gpt_step
@@ -49,7 +49,7 @@ def main(size: str) -> None:
     assert isinstance(optimizer, torch.optim.Optimizer)
     step = megaaot.torch.step(function, name="gpt", state=state)
     step(*batch)
-    loaded = next(filter(None, step._finder.by_call.values()))
+    launcher = next(filter(None, step._finder.by_call.values()))
     stream = torch.cuda.current_stream().cuda_stream
     call = Call(step._names, batch, {})
 
@@ -60,10 +60,10 @@ def main(size: str) -> None:
     result = {
         "step_us": host_us(lambda: step(*batch)),
         "scheduled_us": host_us(scheduled),
-        "launch_us": host_us(lambda: library().megaaot_launch(loaded.graph, stream)),
+        "launch_us": host_us(lambda: library().megaaot_launch(launcher.graphs["step"], stream)),
         "guards_us": host_us(lambda: step._select_for(call, None)),
         "arguments_us": host_us(lambda: Call(step._names, batch, {})),
-        "outputs_us": host_us(loaded.make_outputs),
+        "outputs_us": host_us(lambda: launcher.conclude(None, launcher.copy_of)),
         "waits": waits(scheduled),
         "sees_waits": waits(lambda: step(*batch).item()),
     }

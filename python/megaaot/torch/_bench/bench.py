@@ -19,9 +19,9 @@ from megaaot._native import declarations as c
 from megaaot._native import history
 from megaaot._native.library import library
 from megaaot.torch._bench import observe
-from megaaot.torch._call import Call, parameter_names
-from megaaot.torch._sharing import objects_of
-from megaaot.torch._step import Step
+from megaaot.torch._calls.call import Call, parameter_names
+from megaaot.torch._state.sharing import objects_of
+from megaaot.torch._step.step import Step
 
 LAPS = c.MEGAAOT_RECEIPT_LAPS
 

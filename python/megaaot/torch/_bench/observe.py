@@ -13,7 +13,7 @@ import torch
 
 from megaaot._native import history
 from megaaot._native.declarations import megaaot_receipt
-from megaaot.torch import _settings
+from megaaot.torch._engine.watching import stop_watching
 
 # Each is opened at its first use.
 _COMPILER_LIBRARIES = {"driver": "libnvidia-ptxjitcompiler.", "nvrtc": "libnvrtc-builtins."}
@@ -74,7 +74,7 @@ def read_trace(events: list[dict[str, Any]]) -> Trace:
 
 def trace(step: Callable[[], object], device: torch.device) -> Trace:
     """Runs one step under the profiler, which takes CUPTI from the recorder for good."""
-    _settings.stop_watching()
+    stop_watching()
     with torch.profiler.profile(acc_events=True) as profile:
         step()
         torch.cuda.synchronize(device)

@@ -1,6 +1,5 @@
-"""What takes the place of a module's `forward`: it finds the bundle for each call."""
+"""`megaaot.torch.block`: replaces a module's `forward` with one that launches a bundle."""
 
-import contextlib
 import os
 import types
 import weakref
@@ -10,33 +9,39 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from megaaot._errors import UsageError
-from megaaot._handles import Arena, Bundle, Request, Scalar
+from megaaot._native.handles import Arena, Bundle, Request
 from megaaot.torch import _settings
-from megaaot.torch._block import key, launch
-from megaaot.torch._call import Call, parameter_names
-from megaaot.torch._finder import Finder, Found, Search
+from megaaot.torch._block import areas, autograd
+from megaaot.torch._block.contents import Contents, check_tensors, find_contents
+from megaaot.torch._block.launcher import BlockLauncher
+from megaaot.torch._calls.call import Call, parameter_names
+from megaaot.torch._engine.finder import Finder, Found, Search
 from megaaot.torch._key.reading import Reading, vouched_names
+from megaaot.torch._tensors import Tensors
 
 M = TypeVar("M", bound=torch.nn.Module)
 
 _C: Any = torch._C
 _arenas: "weakref.WeakValueDictionary[object, Arena]" = weakref.WeakValueDictionary()
-_loaded: "weakref.WeakValueDictionary[tuple[str, str], launch.Loaded]" = (
+_loaded: "weakref.WeakValueDictionary[tuple[str, str], BlockLauncher]" = (
     weakref.WeakValueDictionary()
 )
 
 
 def _arena_for(device: torch.device, slot: int | None) -> Arena:
-    """It has no state: a block's tensors stay where PyTorch keeps them."""
+    """The arena that blocks share. It has no state, since their tensors stay with PyTorch."""
     arena = _arenas.get((device, slot))
     if arena is None:
-        arena = _arenas[device, slot] = Arena([], slot)
-        arena.move(0)
+        with torch.cuda.device(device):
+            # This makes the context current on this thread.
+            torch.cuda.current_stream().query()
+            arena = _arenas[device, slot] = Arena([], slot)
+            arena.move(0)
     return arena
 
 
 def _is_checkpointed() -> bool:
-    """Or in any other way asked to keep little for the backward pass."""
+    """Whether the call is under a checkpoint, or other hooks that keep its saved tensors."""
     has_hooks = _C._autograd._top_saved_tensors_default_hooks(True) is not None
     return has_hooks or bool(_C._current_graph_task_id() != -1)
 
@@ -56,11 +61,11 @@ class Forward:
         self._module, self._own, self._name, self._config = module, own, name, config
         self._slot, self._vouched = slot, vouched
         self._names = parameter_names(self.__wrapped__)
-        self._finder = Finder(on_miss, _loaded)
-        self._contents: key.Contents | None = None
+        self._finder = Finder(name, on_miss, _loaded)
+        self._contents: Contents | None = None
         self._area = 0  # its own, once it has been called for training
         # A call that changed its own key under a checkpoint, which has to recompute that very call.
-        self._to_recompute: tuple[launch.Loaded, key.Tensors] | None = None
+        self._to_recompute: tuple[BlockLauncher, Tensors] | None = None
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -84,89 +89,75 @@ class Forward:
         call = Call(self._names, args, kwargs)
         self._finder.changes.calls += 1
         found, tensors = self._select(call)
-        loaded, earlier, self._to_recompute = found.loaded, self._to_recompute, None
+        launcher, earlier, self._to_recompute = found.launcher, self._to_recompute, None
         if earlier and _C._current_graph_task_id() != -1:
-            return earlier[0](tensors | earlier[1] | call.tensors, None)
-        if loaded is None:
+            return autograd.run(earlier[0], tensors | earlier[1] | call.tensors, None)
+        if launcher is None:
             return self.__wrapped__(*args, **kwargs)
         extras = found.reading.extras()
-        result = loaded(tensors | extras | call.tensors, found.reading.objects)
-        self._finder.follows_effects = loaded.note.changes_key
-        if loaded.note.changes_key:
-            self._to_recompute = (loaded, extras) if loaded.area == launch.SHARED_AREA else None
-            if self._finder.on_miss == "record":
-                # So that a short run in CI records the next call too. A refusal comes again there.
-                with contextlib.suppress(UsageError):
-                    self._select(call)
+        result = autograd.run(launcher, tensors | extras | call.tensors, found.reading.objects)
+        if launcher.note.changes_key and launcher.area == areas.SHARED_AREA:
+            self._to_recompute = launcher, extras
+        self._finder.after_launch(launcher, self._select, call)
         return result
 
-    def _area_for(self, call: Call, contents: key.Contents) -> int | None:
+    def _area_for(self, call: Call, contents: Contents) -> int | None:
         tensors = (*contents.parameters.values(), *call.tensors.values())
         if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
             return None
         if _is_checkpointed():
-            return launch.SHARED_AREA
-        self._area = launch.choose_area(self, self._area)
+            return areas.SHARED_AREA
+        self._area = areas.choose_area(self, self._area)
         return self._area
 
-    def _select(self, call: Call) -> tuple[Found[launch.Loaded], key.Tensors]:
-        """Also gives the module's tensors."""
+    def _select(self, call: Call) -> tuple[Found[BlockLauncher], Tensors]:
+        """Finds the call's launcher, and gives the module's tensors with it."""
         contents, found = self._contents, None
         if contents is not None:
             found = self._finder.known((call.signature, self._area_for(call, contents)))
         if contents is None or found is None:
-            fresh = key.take(self._module, self._own, self._config, self._vouched)
+            fresh = find_contents(self._module, self._own, self._config, self._vouched)
             if contents is None or fresh.roots.inventory.names != contents.roots.inventory.names:
                 # One that holds replaced tensors would keep their memory.
                 self._finder.drop_readings()
             contents = self._contents = fresh
             area = self._area_for(call, contents)
-            with torch.cuda.device(contents.device):
-                # This makes the context current on this thread.
-                torch.cuda.current_stream().query()
-                found = self._finder.find(
-                    (call.signature, area), self._search(call, contents, area)
-                )
+            found = self._finder.find((call.signature, area), self._search(call, contents, area))
         return found, contents.parameters | contents.others
 
-    def _search(
-        self, call: Call, contents: key.Contents, area: int | None
-    ) -> Search[launch.Loaded]:
-        key.check_tensors(call, contents)
+    def _search(self, call: Call, contents: Contents, area: int | None) -> Search[BlockLauncher]:
+        check_tensors(call, contents)
         flags = {f"requires_grad:{name}": t.requires_grad for name, t in call.tensors.items()}
         arena = _arena_for(contents.device, self._slot)
 
-        def request(source: bytes, dims: dict[str, int], fields: dict[str, Scalar]) -> Request:
+        def configure(request: Request) -> None:
             # Emptying PyTorch's cache at every layer would slow the first step.
             free, total = torch.cuda.mem_get_info()
             if free < total // 4:
                 torch.cuda.empty_cache()
-            made = Request(self._name, source, arena, dims, fields)
-            made.set_option("share_modules", "1")
+            request.set_option("share_modules", "1")
             # It is one block already, and the loader refuses to split a recording.
             if os.environ.get("MEGAAOT_GRAPHS") == "block":
-                made.set_option("graphs", "whole")
+                request.set_option("graphs", "whole")
             if area is not None:
-                made.use_saved_area(area)
-            return made
+                request.use_saved_area(area)
 
-        def record_it(made: Request) -> None:
-            # A hit never imports the recorder.
-            from megaaot.torch._block import passes, record
-            from megaaot.torch._host import Host
+        def record(request: Request) -> None:
+            # Imported here, since a hit never needs it.
+            from megaaot.torch._block.recording import passes, recorder
 
-            host = Host("the block", contents.roots)
-            subject = passes.Subject(self._module, self.__wrapped__, call, contents, area, host)
-            with launch.recording(area):
-                record.record(made, subject)
+            block = passes.BlockCall(self._module, self.__wrapped__, call, contents, area)
+            with areas.recording(area):
+                recorder.record(request, block)
 
-        def load(bundle: Bundle, reading: Reading) -> launch.Loaded:
-            key.check_tensors(call, contents.with_extras(reading.extras()))
-            return launch.Loaded(bundle, arena, contents, area, reading.list_text)
+        def load(bundle: Bundle, reading: Reading) -> BlockLauncher:
+            check_tensors(call, contents.with_extras(reading.extras()))
+            return BlockLauncher(bundle, arena, contents, area, reading.list_text)
 
         place = self._name, contents.device, self._slot, area
         fields = call.fields() | flags
-        return Search(contents.roots, call, fields, request, record_it, load, place)
+        roots, device = contents.roots, contents.device
+        return Search(roots, call, fields, arena, device, configure, record, load, place)
 
 
 def block(

@@ -1,47 +1,66 @@
 """What a block's recording tells its launches."""
 
-import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-from megaaot._library import Layout
-from megaaot.torch._block import aliases, branches
+import torch
+
+from megaaot._errors import UsageError
+from megaaot._native.library import Layout
+from megaaot.torch._engine.note import Note
 
 FORWARD, BACKWARD = "forward", "backward"  # the graphs
 FLAGS = "flags"  # an input that says which outputs have a gradient
 
 
+# A node that could get a gradient for only some of its results, and may then do other work than it
+# does for zeros. No gate can reach inside it. This has its name, and each result's outputs.
+Tie = tuple[str, list[list[str]]]
+
+
+class Alias(NamedTuple):
+    """Where an output lies in `base`. It has no `part` if it is the whole of it."""
+
+    name: str
+    base: str
+    is_of_output: bool
+    part: tuple[list[int], list[int], int] | None  # a shape, strides and an offset
+    base_strides: list[int]
+
+    def view(self, base: torch.Tensor) -> torch.Tensor:
+        if self.part is None:
+            return base.view_as(base)
+        if [*base.stride()] != self.base_strides:
+            raise sharing_refusal(self.name, self.base)
+        shape, strides, offset = self.part
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def sharing_refusal(name: str, other: str) -> UsageError:
+    return UsageError(
+        f"the block's {name} shares memory with {other} in a way that their copies can't; clone "
+        f"{name} in the block"
+    )
+
+
 @dataclass
-class Note:
-    """What a launch has to know. A recording's addresses are the same in every process."""
+class BlockNote(Note):
+    """It holds layouts with addresses, which are the same in every process."""
 
     inputs: list[str] = field(default_factory=list)
     staged: list[Layout] = field(default_factory=list)
-    shape: Any = None
     outputs: list[Layout] = field(default_factory=list)
-    shared: list[aliases.Alias] = field(default_factory=list)
+    shared: list[Alias] = field(default_factory=list)
     changed: list[Layout] = field(default_factory=list)  # buffers, as the forward pass leaves them
     counted: list[str] = field(default_factory=list)  # those whose change autograd counts
     # By graph, what it isn't known to change but might, through an extension's kernel.
     exposed: dict[str, list[str]] = field(default_factory=dict)
     sources: dict[str, list[str]] = field(default_factory=dict)
-    ties: list[branches.Tie] = field(default_factory=list)
+    ties: list[Tie] = field(default_factory=list)
     saved: list[str] = field(default_factory=list)  # what the plain pass has autograd hold
     restaged: list[str] = field(default_factory=list)  # what the backward pass reads again
-    reread: list[Layout] = field(
-        default_factory=list
-    )  # outputs, where the backward pass reads them
+    reread: list[Layout] = field(default_factory=list)  # outputs that the backward pass reads
     saved_outputs: list[str] = field(default_factory=list)
     area: list[Layout] = field(default_factory=list)  # all that the forward pass leaves for it
     incoming: list[Layout] = field(default_factory=list)  # the outputs' gradients, and any FLAGS
     gradients: list[Layout] = field(default_factory=list)
-    effects: list[Any] = field(default_factory=list)
-    changes_key: bool = False
-
-    @classmethod
-    def from_json(cls, text: str) -> "Note":
-        members = json.loads(text)
-        for name in ("staged", "outputs", "changed", "reread", "area", "incoming", "gradients"):
-            members[name] = [Layout(*layout) for layout in members[name]]
-        members["shared"] = [aliases.Alias(*alias) for alias in members["shared"]]
-        return cls(**members)

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from megaaot.torch._calls.trees import field_name
 from megaaot.torch._key import binaries, code
 from megaaot.torch._key.training import TrainingWalker
-from megaaot.torch._trees import field_name
 
 # Raise this when a step's recording can change though nothing else in its key does.
 ADAPTER_VERSION = 5

@@ -18,6 +18,7 @@ from torch.utils import _pytree
 
 from megaaot._errors import UsageError
 from megaaot.torch import _tensors
+from megaaot.torch._calls.trees import field_name
 from megaaot.torch._key import (
     binaries,
     classes,
@@ -35,7 +36,6 @@ from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import is_vouched
 from megaaot.torch._key.watch import ABSENT
 from megaaot.torch._key.zones import Zone
-from megaaot.torch._trees import field_name
 
 _SEARCHED_MAX, _TRAIL_MAX = 300_000, 8
 _OWN_OPERATORS = ("aten", "prim", "prims", "profiler", "inductor", "c10d", "_c10d_functional")

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megaaot.torch import _rates
 from megaaot.torch._key import classes, code, natives, zones
 from megaaot.torch._key.census import Census
 from megaaot.torch._key.journal import Journal, Kept
@@ -25,7 +24,8 @@ from megaaot.torch._key.training import operator_name
 from megaaot.torch._key.walk import CONTAINERS, key_name
 from megaaot.torch._key.watch import ABSENT
 from megaaot.torch._key.zones import Zone
-from megaaot.torch._state import Inventory
+from megaaot.torch._optim import rates
+from megaaot.torch._state.inventory import Inventory
 
 UNKNOWN: Any = object()  # an operand that Dynamo has no object for
 _MUTABLE = (dict, list, set, collections.deque)
@@ -93,7 +93,9 @@ class Notes:
         self.traced: set[str] = set()  # the names of the attributes that Dynamo read
         self.refusals: dict[str, str] = {}  # by the name that would vouch for each
         self._is_state = inventory.holds
-        self._rates = {id(rate.store.get("tensor")): rate.name for rate in inventory.rates}
+        self._rates = {
+            id(rate.store.get("tensor")): rate.name for rate in inventory.optimizers.rates
+        }
 
     def refuse(self, name: str, site: Site, why: str) -> None:
         """What Dynamo can't work out is left to run, and is judged then."""
@@ -250,7 +252,7 @@ class Notes:
             self._entry(holder, key, site)
         else:
             self._entry(holder, key, site)
-        if type(key) is str and key in _rates.SCHEDULER_KEYS:
+        if type(key) is str and key in rates.SCHEDULER_KEYS:
             self.reads.group_keys.add(key)
 
     def _is_address(self, key: Any) -> bool:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megaaot.torch._calls.trees import field_name
 from megaaot.torch._key import natives, values
 from megaaot.torch._key.walk import Walker
-from megaaot.torch._trees import field_name
 
 # Inference mode, grad mode, and for each kind of device autocast's type, or None if it is off.
 Modes = tuple[bool, bool, tuple[torch.dtype | None, ...]]

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _trees
+from megaaot.torch._calls import trees
 from megaaot.torch._key import ambient, classes, code, imports, natives, questions
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.training import TrainingWalker
 from megaaot.torch._key.watch import ABSENT, Watch, cell_value
-from megaaot.torch._state import Inventory
+from megaaot.torch._state.inventory import Inventory
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Reading:
         """The GPU tensors that the step reads outside its state, as they are now."""
         current: dict[str, torch.Tensor] = {}
         for name, fetch in self._sources:
-            _trees.flatten(fetch(), name, current)
+            trees.flatten(fetch(), name, current)
         return self._extras | current if current else self._extras
 
     def identity_tests(self) -> set[str]:
@@ -132,7 +132,7 @@ def walk(walker: TrainingWalker, roots: Roots) -> None:
     try:
         # The state goes first, so that its parts have its names wherever else they are reached.
         for name, value in sorted(roots.state.items()):
-            walker.add(_trees.field_name(name), value)
+            walker.add(trees.field_name(name), value)
         walker.takes_everything = True
         walker.add("config", roots.config)
         walker.takes_everything = False

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _rates, _tensors, _trees
+from megaaot.torch import _tensors
+from megaaot.torch._calls import trees
 from megaaot.torch._key import classes, code, zones
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import Problem, Walker
 from megaaot.torch._key.watch import ABSENT, cell_value
-from megaaot.torch._state import MODULE_INTERNALS, Inventory, check_module
+from megaaot.torch._optim.rates import SCHEDULER_KEYS, has_scheduler_mark
+from megaaot.torch._state.inventory import MODULE_INTERNALS, Inventory, check_module
 
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
@@ -30,7 +32,7 @@ _WITH_HISTORY = "a result of the last call"
 def _kinds(value: Any, tensors: dict[str, torch.Tensor], name: str) -> object:
     """A tree without its tensors' identities, or None if it isn't a tree of GPU tensors."""
     try:
-        shape = _trees.flatten(value, name, tensors)
+        shape = trees.flatten(value, name, tensors)
     except UsageError:
         return None
     if not tensors or not all(map(_tensors.on_gpu, tensors.values())):
@@ -54,11 +56,11 @@ class TrainingWalker(Walker):
         # For each place whose tensors the step replaces: its name, and how to get what is there.
         self.sources: list[tuple[str, Callable[[], Any]]] = []
         self._inventory, self._has_hooks = inventory, has_hooks
-        self._state = {id(slot.tensor): slot.name for slot in inventory.slots}
+        self._state = {id(slot.tensor): slot.name for slot in inventory.tensors}
         self._state_met: set[int] = set()
         self._device = str(inventory.device())
         self._arena = inventory.arena()
-        self.watch.tensors += [slot.tensor for slot in inventory.slots if not slot.home]
+        self.watch.tensors += [slot.tensor for slot in inventory.tensors if not slot.home]
 
     def _visitor(self, kind: type) -> Callable[[str, Any], str]:
         visitors: list[tuple[type, Callable[[str, Any], str]]] = [
@@ -112,7 +114,7 @@ class TrainingWalker(Walker):
 
     def _add_extra(self, name: str, tensor: torch.Tensor) -> str:
         if name in self.extras or name in self._state.values():
-            return self.refuse(name, _trees.name_clash(name))
+            return self.refuse(name, trees.name_clash(name))
         self.extras[name] = tensor
         return _tensors.describe(tensor)
 
@@ -190,7 +192,7 @@ class TrainingWalker(Walker):
 
     def parameters(self) -> None:
         """Their hooks, and what the user has hung on them and on the state's other tensors."""
-        slots = [slot for slot in self._inventory.slots if not slot.home]
+        slots = [slot for slot in self._inventory.tensors if not slot.home]
         self.lineage(torch.Tensor)
         self.lineage(torch.nn.Parameter)
         names = {*self.names_of(torch.nn.Parameter), *self.names_of(torch.Tensor)}
@@ -208,7 +210,7 @@ class TrainingWalker(Walker):
 
     def _optimizer(self, path: str, optimizer: torch.optim.Optimizer) -> str:
         path, own = self.claim(path, optimizer), vars(optimizer)
-        if not any(optimizer is known for known in self._inventory.optimizers.values()):
+        if not any(optimizer is known for known in self._inventory.optimizers.by_name.values()):
             return self.refuse(path, f"the step reaches the optimizer {path}; add it to `state`")
         # load_state_dict replaces both.
         groups, state = (self.watch.entry(own, key) for key in ("param_groups", "state"))
@@ -224,7 +226,7 @@ class TrainingWalker(Walker):
             others = [key for key, value in held.items() if id(value) not in self._state]
             self.entries(inner, held, others, inner)
         skipped = {"param_groups", "state", "defaults", *_STEP_HOOKS}
-        if _rates.has_scheduler_mark(optimizer):
+        if has_scheduler_mark(optimizer):
             skipped.add("step")
             self.watch.entry(own, "step")
         defaults = self.claim(f"{path}.defaults", optimizer.defaults)
@@ -234,7 +236,7 @@ class TrainingWalker(Walker):
         return self.instance(path, optimizer, (), skipped)
 
     def _group(self, path: str, group: dict[str, Any]) -> None:
-        rates = {rate.key: rate for rate in self._inventory.rates if rate.group is group}
+        rates = {rate.key: rate for rate in self._inventory.optimizers.rates if rate.group is group}
         self.watch.probes.append(group.__len__)
         self.claim(f"{path}.params", self.watch.entry(group, "params"))
         self.watch.sequences.append(group["params"])
@@ -243,13 +245,13 @@ class TrainingWalker(Walker):
         for key, rate in rates.items():
             self.watch.probes += [rate.is_on_host, rate.baked]
             self.add(f"{path}.{key}", ("any", rate.baked()))
-        idle = {*_rates.SCHEDULER_KEYS, "param_names"} - {*self.reads.group_keys}
+        idle = {*SCHEDULER_KEYS, "param_names"} - {*self.reads.group_keys}
         self.entries(path, group, [k for k in group if k not in {*rates, *idle, "params"}], path)
 
     def _scaler(self, path: str, scaler: Any) -> str:
         path, settings = self.claim(path, scaler), ["_enabled"]
         if scaler.is_enabled():
-            if not any(scaler is known for known in self._inventory.scalers.values()):
+            if not any(scaler is known for known in self._inventory.optimizers.scalers.values()):
                 text = f"the step reaches the GradScaler {path}; add it to `state`"
                 return self.refuse(path, text)
             settings += ["_scale", "_growth_tracker"]

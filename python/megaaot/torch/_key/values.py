@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from megaaot.torch import _tensors
+from megaaot.torch._calls.trees import find_named
 from megaaot.torch._key import classes, code
 from megaaot.torch._key.watch import ABSENT
-from megaaot.torch._trees import find_named
 
 Tree = Any  # JSON
 

@@ -13,11 +13,11 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from megaaot._errors import UsageError
+from megaaot.torch._calls.trees import field_name
 from megaaot.torch._key import binaries, classes, code, natives, zones
 from megaaot.torch._key.read_list import EVERY, ReadList
 from megaaot.torch._key.watch import ABSENT, Watch, cell_value
 from megaaot.torch._key.zones import Zone
-from megaaot.torch._trees import field_name
 
 OBJECTS_MAX = 200_000
 TEXT_MAX = 500

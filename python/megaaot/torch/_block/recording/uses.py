@@ -1,0 +1,113 @@
+"""Noticing what a block does besides returning its outputs. A graph would lose most of it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megaaot.torch import _tensors
+from megaaot.torch._block.contents import Contents
+
+_C: Any = torch._C
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def names_in(tensors: Mapping[str, torch.Tensor], storages: set[int | None]) -> set[str]:
+    return {name for name, tensor in tensors.items() if _tensors.storage_of(tensor) in storages}
+
+
+def _mark(tensor: torch.Tensor) -> None:
+    """Marks a storage as copy-on-write. PyTorch takes the mark off when any code, in Python or in
+    C++, asks for an address that it may write to. The clone is dropped, so nothing is ever copied.
+    """
+    # A storage that can't be marked counts as one that lost its mark.
+    with contextlib.suppress(RuntimeError):
+        torch._lazy_clone(tensor.detach())
+
+
+def _is_marked(tensor: torch.Tensor) -> bool:
+    return bool(_C._is_cow_tensor(tensor))
+
+
+class _Operators(TorchDispatchMode):
+    """Notes which storages the operators are given, and which they declare that they write."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self.tensors = {_tensors.storage_of(tensor): tensor for tensor in tensors.values()}
+        self.used: set[int | None] = set()
+        self.written: set[int | None] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_operator = isinstance(func, torch._ops.OpOverload)
+        formals = func._schema.arguments if is_operator else []
+        given = dict(zip((formal.name for formal in formals), args, strict=False)) | (kwargs or {})
+        for formal in formals:
+            if formal.alias_info and formal.alias_info.is_write:
+                self.written.update(
+                    map(_tensors.storage_of, _pytree.tree_leaves(given.get(formal.name)))
+                )
+        storages = {*map(_tensors.storage_of, _pytree.tree_leaves((args, kwargs)))}
+        self.used |= storages
+        used = storages & self.tensors.keys()
+        # PyTorch's own operators declare their writes, except BatchNorm's. Some ask for a writable
+        # address only to read there, so they get the mark put back.
+        is_trusted = is_operator and func.namespace == "aten" and "batch_norm" not in func.name()
+        marked = [self.tensors[one] for one in used if is_trusted and _is_marked(self.tensors[one])]
+        result = func(*args, **(kwargs or {}))
+        for tensor in marked:
+            if not _is_marked(tensor):
+                _mark(tensor)
+        return result
+
+
+@dataclass
+class Uses:
+    """What a pass did with the stand-ins. The last two need a close look."""
+
+    written: set[str] = field(default_factory=set)
+    counted: set[str] = field(default_factory=set)  # written in a way that autograd counts
+    exposed: set[str] = field(default_factory=set)  # open to a kernel that doesn't declare writes
+    storages: set[int | None] = field(default_factory=set)  # all that operators were given
+
+
+@contextlib.contextmanager
+def noticing_uses(
+    tensors: Mapping[str, torch.Tensor], contents: Contents, closely: bool
+) -> Iterator[Uses]:
+    """The result is filled in at the end.
+
+    BatchNorm's kernel doesn't count its change, so values are compared too. A write through `.data`
+    or by an extension shows in neither if it changes nothing this time. Looking `closely` finds
+    those. It runs nothing compiled, since compiled kernels ask for the address of every tensor.
+    """
+    # A buffer stays the same object while it stands in, with its own count.
+    counted = {**tensors, **contents.others}
+    before = {name: (version(counted[name]), one.detach().clone()) for name, one in tensors.items()}
+    uses, operators = Uses(), _Operators(tensors)
+    with contextlib.ExitStack() as stack:
+        if closely:
+            for tensor in tensors.values():
+                _mark(tensor)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(operators)
+        yield uses
+    uses.storages = operators.used
+    for name, (count, value) in before.items():
+        tensor, storage = tensors[name], _tensors.storage_of(tensors[name])
+        if closely and tensor.numel() and not _is_marked(tensor):
+            uses.exposed.add(name)
+        if version(counted[name]) != count:
+            uses.counted.add(name)
+        is_declared = tensor.numel() and storage in operators.written
+        if name in uses.counted or is_declared or not _tensors.same_values(tensor, value):
+            uses.written.add(name)

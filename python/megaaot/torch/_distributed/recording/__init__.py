@@ -1,0 +1,1 @@
+"""Marks a recording's collectives, and refuses others. A hit imports none of this."""

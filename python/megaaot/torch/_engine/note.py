@@ -1,0 +1,52 @@
+"""The note that a recording leaves in its bundle: all that a launch has to do on the host."""
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from megaaot.torch._calls.trees import Tree
+from megaaot.torch._engine.effects import Effect
+
+NAME = "torch"  # among the bundle's notes
+N = TypeVar("N", bound="Note")
+
+
+@dataclasses.dataclass
+class Note:
+    """Steps and blocks add fields to it. It is stored as JSON, and read back by their types."""
+
+    graphs: list[str] = dataclasses.field(default_factory=list)
+    result: Tree = None
+    effects: list[Effect] = dataclasses.field(default_factory=list)
+    changes_key: bool = False  # whether the effects give the next call another key
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), default=sorted)
+
+    @classmethod
+    def from_json(cls: type[N], text: str) -> N:
+        kind: Any = cls
+        note: N = _reader(kind)(json.loads(text))
+        return note
+
+
+@functools.cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """Makes a function that restores what JSON loses: dataclasses, named tuples and sets."""
+    origin = typing.get_origin(kind)
+    if origin in (types.UnionType, typing.Union):
+        read = _reader(typing.get_args(kind)[0])
+        return lambda stored: None if stored is None else read(stored)
+    if origin in (list, frozenset):
+        read = _reader(typing.get_args(kind)[0])
+        return lambda stored: origin(map(read, stored))
+    if hasattr(kind, "_fields"):
+        return lambda stored: kind(*stored)
+    if hasattr(kind, "__dataclass_fields__"):
+        readers = {name: _reader(field.type) for name, field in kind.__dataclass_fields__.items()}
+        return lambda stored: kind(**{name: readers[name](one) for name, one in stored.items()})
+    return lambda stored: stored

@@ -1,0 +1,348 @@
+"""The host's side of a recording: what the call reads there, and what it writes.
+
+Every call that is made for a recording starts from the host as the trainer left it, and is undone
+afterwards. So the graph is that of the very call that was asked for, even one that lowers a flag or
+fills a cache. If its effects change the key, the call after it gets a recording of its own.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot.torch._calls.trees import field_name, name_clash
+from megaaot.torch._engine import effects
+from megaaot.torch._engine.effects import Effect
+from megaaot.torch._engine.recording.origins import Origins
+from megaaot.torch._key import ambient, classes, conclude, places, reading, values
+from megaaot.torch._key.observe import Observer
+from megaaot.torch._key.places import Write
+from megaaot.torch._key.read_list import EVERY
+from megaaot.torch._key.reading import Reading, Roots
+from megaaot.torch._key.walk import is_vouched
+from megaaot.torch._key.watch import ABSENT
+from megaaot.torch._optim.rates import without_scheduler_marks
+from megaaot.torch._tensors import Tensors
+
+R = TypeVar("R")
+
+# Tracing one function again can bring the next to light.
+_ATTEMPTS = 4
+
+
+def _file_of(write: Write) -> str:
+    return write.line.partition(":")[0]
+
+
+def _redo(writes: list[Write]) -> None:
+    for write in writes:
+        write.place.set(write.new)
+
+
+class Host:
+    """`study` finds the call's `reading` and its `effects`. Call `reset` before each call."""
+
+    reading: Reading
+
+    def __init__(self, who: str, roots: Roots) -> None:
+        self.who, self._roots = who, roots
+        self.origins = Origins(lambda tensors: self._observer.on_operands(tensors))
+        self.effects: list[Effect] = []
+        self.changes_key = False
+        self._observer = Observer(roots, self.origins.on_compile)
+        self._is_watching = False
+        self._pending: list[Write] | None = None  # of the call that is being watched
+        self._writes: list[Write] = []  # of the last call that was watched
+        self._places: list[tuple[str, Write]] = []  # of the effects, with their holders' paths
+        self._first: Tensors = {}  # what that call assigned
+        self._assigned_again: set[str] = set()  # by the call after it
+        self._memos: list[Write] = []  # that call's writes that a launch needn't repeat
+        self._forbidden: dict[Any, str] = {}
+        self._starts_filled = False
+
+    def run(self, function: Callable[[], R]) -> R:
+        """Runs the user's code, and traces it if it is being studied."""
+        if not self._is_watching:
+            return function()
+        try:
+            with (
+                without_scheduler_marks(self._roots.inventory.optimizers.by_name.values()),
+                self.origins,
+                self._observer.watching(sys._getframe()),
+            ):
+                return function()
+        finally:
+            # Now, since the caller is about to take away what it has put in for the call.
+            self._add_writes(self._observer.take_writes())
+
+    def _add_writes(self, writes: list[Write]) -> None:
+        known = {write.place.identity(): write for write in self.pending_writes()}
+        for write in writes:
+            # A GradScaler's and an autocast's notes are of one call, and mean nothing after it.
+            if not isinstance(write.place.holder, torch.GradScaler | torch.autocast):
+                first = known.get(write.place.identity(), write)
+                known[write.place.identity()] = write._replace(old=first.old)
+        self._pending = list(known.values())
+
+    def pending_writes(self) -> list[Write]:
+        """The writes so far of the call that is being watched."""
+        return self._pending or []
+
+    def forbid(self, write: Write, where: str) -> None:
+        """The write is refused if it turns out to be an effect."""
+        self._forbidden[write.place.identity()] = where
+
+    def undo(self) -> None:
+        """Puts the host back as the trainer left it."""
+        if self._pending is not None:
+            self._writes, self._pending = self._pending, None
+        places.undo(self._writes)
+        if self._is_watching and self._observer.has_imported():
+            self._observer.take_stock()
+
+    def reset(self, is_plain: bool = False) -> None:
+        """Readies the host for a call. A plain one, for verification, finds each cache in the other
+        state than the captured one did, so that it would show if that mattered."""
+        self.undo()
+        if is_plain:
+            _redo(self._memos)
+        elif self._starts_filled:
+            effects.apply(self.effects, self.reading.objects, self._first.__getitem__)
+
+    def _watch(self, calls: Callable[[], None]) -> None:
+        self._observer.take_stock()
+        switches, self._is_watching = ambient.switches(), True
+        try:
+            calls()
+        except RuntimeError:
+            # Making the call a second time can fail for the very thing that is refused.
+            conclude.raise_any(self._observer.notes.refusals, self._roots.vouched)
+            raise
+        finally:
+            self.undo()
+            self._is_watching = False
+        if name := ambient.changed_switch(switches):
+            raise UsageError(
+                f"{self.who} leaves PyTorch's setting '{name}' changed, which a graph can't do; "
+                f"set it beforehand, or set it back inside"
+            )
+
+    def _conclude(self, writes: list[Write]) -> None:
+        self._observer.notes.reads.operators |= self.origins.operators
+        self._reads = conclude.read_list(self._observer, writes)
+        self.reading = reading.take(self._reads.to_json(), self._roots)
+
+    def study(self, warm_up: Callable[[], None], call: Callable[[], None]) -> None:
+        """Traces the warm-up, and concludes the read list and the effects. The last of `warm_up`'s
+        calls is the one to be recorded, and `call` makes one like it."""
+        try:
+            for _ in range(_ATTEMPTS):
+                if self._study(warm_up):
+                    break
+                self._observer.forget_compiled_code()
+                self._restore_kept()
+                self._observer = Observer(self._roots, self.origins.on_compile)
+            else:
+                raise UsageError(
+                    f"{self.who} runs compiled code that megaaot can't see being traced; call "
+                    "torch.compiler.reset() before it"
+                )
+            self._observer.keep_traces(self._reads, self.reading.identity)
+            self._places = self._reached(self._writes, self.reading)
+            self._set_memos_aside(call)
+            self.effects, self._first = self._encode(self._places, self.reading)
+            if self.effects:
+                self._try_successor(call)
+        finally:
+            self._restore_kept()
+
+    def has_read(self, kind: type, name: str) -> bool:
+        """Whether the calls that were studied may have read this attribute of such an object."""
+        names = {*self._reads.classes.get(classes.label(kind), ()), *self._reads.anywhere}
+        return name in names or EVERY in names
+
+    def _study(self, warm_up: Callable[[], None]) -> bool:
+        """False if Dynamo has to trace its code again, under watch."""
+        self._watch(warm_up)
+        if self._observer.has_stale_code(None):
+            return False
+        self._conclude(self._writes)
+        return not self._observer.has_stale_code(self.reading.identity)
+
+    def _restore_kept(self) -> None:
+        for kept in self._observer.notes.kept.values():
+            kept.restore()
+        self._observer.notes.kept.clear()
+        self._observer.notes.old.clear()
+
+    def _reached(self, writes: list[Write], now: Reading) -> list[tuple[str, Write]]:
+        """The writes to objects in the key, each with its holder's path. The rest are vouched for,
+        or are to Python's own caches."""
+        paths, vouched = reading.paths_of(now.objects), set(map(id, now.vouched_objects))
+        return [
+            (path, write)
+            for write in writes
+            if id(write.place.holder) not in vouched
+            and (path := paths.get(id(write.place.holder))) is not None
+            and not is_vouched(effects.name_of(path, write.place.key), self._roots.vouched)
+        ]
+
+    def _is_storable(self, path: str, write: Write) -> bool:
+        try:
+            effects.encode(path, write.place, write.new, self.reading, {})
+        except (values.UnstorableError, RecursionError):
+            return False
+        return True
+
+    def _set_memos_aside(self, call: Callable[[], None]) -> None:
+        """Leaves a library's memos out of the effects.
+
+        A library may work out a helper at its first call and keep it, as einops does. No later
+        process could make that, and none needs to, if it only fills an empty place outside the
+        state, holds no tensor, and is left alone from then on. What the same file notes beside it
+        is left out with it."""
+        state = [field_name(name) for name in self._roots.state]
+        outside = [(path, write) for path, write in self._places if not is_vouched(path, state)]
+        files = {_file_of(write) for path, write in outside if not self._is_storable(path, write)}
+        memos = [write for _, write in outside if _file_of(write) in files]
+        held = conclude.held_by([write.new for write in memos])
+        only_fill = all(any(write.old is one for one in (None, False, ABSENT)) for write in memos)
+        if not memos or not only_fill or any(map(torch.is_tensor, held.values())):
+            return
+        writes, self._writes = self._writes, []
+        _redo(memos)
+        try:
+            self._watch(call)
+            filled = {write.place.identity() for write in memos}
+            is_settled = not any(
+                id(write.place.holder) in held or write.place.identity() in filled
+                for write in self._writes
+            )
+        finally:
+            self._writes = writes
+            places.undo(memos)
+        if is_settled:
+            self._memos = memos
+            self._places = [one for one in self._places if one[1].place.identity() not in filled]
+
+    def _encode(
+        self, reached: list[tuple[str, Write]], now: Reading
+    ) -> tuple[list[Effect], Tensors]:
+        found: list[Effect] = []
+        tensors: Tensors = {}
+        numbers: effects.Numbers = {}
+        for path, write in reached:
+            name = effects.name_of(path, write.place.key)
+            if where := self._forbidden.get(write.place.identity()):
+                text = f"{write.line} assigns {name} {where}, which a graph can't do"
+                raise conclude.refusal(text, name)
+            try:
+                effect, made = effects.encode(path, write.place, write.new, now, numbers)
+            except (values.UnstorableError, RecursionError) as error:
+                kind = error if isinstance(error, values.UnstorableError) else "cycle"
+                text = f"{write.line} assigns {name} a {kind}, which a later process couldn't make"
+                if callable(write.new) and (write.old is ABSENT or write.old is None):
+                    text += " (if only the model's first call does so, make one such call first)"
+                raise conclude.refusal(text, name) from None
+            found.append(effect)
+            for clash in made.keys() & tensors.keys():
+                raise name_clash(clash)
+            tensors |= made
+        return found, tensors
+
+    def _try_successor(self, call: Callable[[], None]) -> None:
+        """Makes the call that would come next, to see that the effects settle."""
+        text, writes = self.reading.list_text, self._writes
+        kept = {name: tensor.detach().clone() for name, tensor in self._first.items()}
+        trained = [name for name, tensor in self._first.items() if tensor.requires_grad]
+        self._first = {name: tensor.detach() for name, tensor in self._first.items()}
+        first = effects.apply(self.effects, self.reading.objects, kept.__getitem__)
+        try:
+            after = reading.take(text, self._roots)
+            self.changes_key = after.identity != self.reading.identity
+            if self.changes_key or (trained and after.extras()):
+                self._call_after(after, call, {name: kept[name] for name in trained})
+        finally:
+            places.undo(first)
+            self._writes = writes
+
+    def _call_after(self, after: Reading, call: Callable[[], None], trained: Tensors) -> None:
+        for tensor in trained.values():
+            tensor.requires_grad_()
+        self._writes = []
+        self._watch(call)
+        for name, tensor in trained.items():
+            if tensor.grad is not None:
+                raise UsageError(
+                    f"{self.who} keeps {name.rpartition(':')[0]} with its history, and the next "
+                    "call differentiates through that; detach it, or work it out at each call"
+                )
+            tensor.requires_grad_(False)
+        memos = {write.place.identity() for write in self._memos}
+        writes = [write for write in self._writes if write.place.identity() not in memos]
+        found, tensors = self._encode(self._reached(writes, after), after)
+        self._assigned_again = set(tensors)
+        second = effects.apply(found, after.objects, lambda name: tensors[name].detach())
+        try:
+            changed = after.differences(reading.take(after.list_text, self._roots))
+        finally:
+            places.undo(second)
+        if changed:
+            lines = {write.line for write in writes}
+            raise UsageError(
+                f"{self.who} changes {', '.join(changed[:4])} at every call ({min(lines)}), which "
+                f"a graph can't do; keep that outside {self.who}, or in a tensor that it changes "
+                "in place. If it can't affect what the GPU computes, say so with "
+                f"vouch=[{changed[0]!r}]"
+            )
+
+    def start_filled(self) -> bool:
+        """For a call that fills its caches from the host, which a graph can't. If what it puts
+        there is pure, the graph can be that of the call after it, with the caches as constants.
+        Returns whether that is so; verification then shows that the two calls do the same."""
+        once = [t for name, t in self._first.items() if name not in self._assigned_again]
+        if not self.changes_key or not all(map(self.origins.is_pure, once)):
+            return False
+        if self.origins.has_read_data:
+            return False
+        self.undo()
+        self._conclude(self._writes)
+        self._starts_filled = True
+        return True
+
+    def assigned(self) -> Tensors:
+        """The GPU tensors that the last call has assigned. It must have had the same effects."""
+        tensors: Tensors = {}
+        if self._is_watching:
+            return tensors
+        numbers: effects.Numbers = {}
+        for (path, write), effect in zip(self._places, self.effects, strict=True):
+            try:
+                place = write.place
+                now, made = effects.encode(path, place, place.get(), self.reading, numbers)
+            except values.UnstorableError:
+                now, made = [], {}
+            if repr(now) != repr(effect):
+                raise UsageError(
+                    f"{write.line} assigns {effects.name_of(path, write.place.key)} a value that "
+                    "differs from call to call, which a graph can't do; assign a tensor on the GPU"
+                )
+            tensors |= made
+        return tensors
+
+    def drop_samples(self) -> None:
+        """Lets go of the tensors that the warm-up assigned, unless they are to be constants."""
+        self._writes = [write._replace(new=None) for write in self._writes]
+        self._places = [(path, write._replace(new=None)) for path, write in self._places]
+        self._first = self._first if self._starts_filled else {}
+
+    def check_unchanged(self) -> None:
+        """Refuses a change to the key that no instruction was seen to make. A launch loses it."""
+        changed = self.reading.differences(reading.take(self.reading.list_text, self._roots))
+        if changed:
+            raise UsageError(
+                f"{self.who} changes {', '.join(changed[:4])} in a way that a graph can't; do that "
+                f"outside {self.who}"
+            )

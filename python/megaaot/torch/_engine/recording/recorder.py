@@ -1,0 +1,185 @@
+"""Takes a recording through the library: its tensors, constants, graphs and verification."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, Generic
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot._native.handles import Request
+from megaaot._native.library import Call, CallFunction, CTensor, Layout, c_tensors, library
+from megaaot.torch import _tensors
+from megaaot.torch._engine.note import NAME, N
+from megaaot.torch._engine.recording import capture, undo
+from megaaot.torch._engine.recording.host import Host
+
+
+@contextlib.contextmanager
+def recording_of(request: Request) -> Iterator[ctypes.c_void_p]:
+    """Begins a recording, which is null if another process has stored the bundle meanwhile."""
+    recording = ctypes.c_void_p()
+    with request.reading():
+        library().megaaot_record_begin(request.pointer, request.arena.pointer, recording)
+    try:
+        yield recording
+    finally:
+        library().megaaot_record_free(recording)
+
+
+class Recorder(Generic[N]):
+    """Steps and blocks add the calls that are made, and fill in the rest of the note."""
+
+    def __init__(
+        self,
+        request: Request,
+        recording: ctypes.c_void_p,
+        device: torch.device,
+        host: Host,
+        note: N,
+    ) -> None:
+        self.note = note
+        self.request, self.recording, self.device, self.host = request, recording, device, host
+        self._has_withheld = False  # whether the warm-up kept a tensor that may not be stored
+        self.generator = torch.cuda.default_generators[device.index]
+        self.failure: BaseException | None = None
+
+    @contextlib.contextmanager
+    def aside(self, parameters: list[torch.Tensor]) -> Iterator[None]:
+        """Goes around the whole recording, to keep it from the trainer: it gets its own stream and
+        random numbers, and what it does to gradients and on the host is undone."""
+        torch.cuda.synchronize()
+        with (
+            undo.leaving_no_trace(parameters),
+            capture.own_generator(self.generator),
+            capture.without_inductor_graphs(),
+            torch.cuda.stream(torch.cuda.Stream()),
+        ):
+            try:
+                yield
+            finally:
+                self.host.undo()
+
+    def place(self, name: str, role: str, tensor: torch.Tensor) -> Layout:
+        """Adds a tensor to the bundle. The library finds room for one on the meta device."""
+        layout = _tensors.layout_of(name, role, tensor)
+        return self.add_tensor(layout._replace(address=layout.address if tensor.numel() else 0))
+
+    def add_tensor(self, layout: Layout) -> Layout:
+        described = c_tensors([layout])
+        library().megaaot_record_tensor(self.recording, described, ctypes.sizeof(CTensor))
+        placed: Layout = described[0].layout()
+        return placed
+
+    @contextlib.contextmanager
+    def keeping_constants(self) -> Iterator[None]:
+        """What a warm-up makes and keeps, such as a compiler's table, becomes a constant if it is
+        shown to depend on neither weights nor data. Afterwards the key is fixed."""
+        pool = capture.new_pool("megaaot_constant_alloc")
+        with capture.allocating_from(pool, self.device):
+            yield
+        self.host.drop_samples()
+        self.host.undo()
+        capture.drop_caches()
+        pure, others = self.host.origins.settle()
+        self._has_withheld = others > 0
+        for address, size in sorted(pure):
+            library().megaaot_record_constant(self.recording, address, size)
+        with self.request.reading():
+            library().megaaot_record_reads(self.recording, self.host.reading.list_text.encode())
+
+    def rehearse(self, call: Callable[[], None]) -> None:
+        """Makes the call as it will be captured, and refuses what a capture can't do."""
+        with undo.refusing_host_draws(self.host.who, self.host.origins.host_draw):
+            try:
+                with capture.refusing_waits():
+                    call()
+            except capture.WaitError:
+                if not self.host.start_filled():
+                    raise
+                with capture.refusing_waits():
+                    call()
+
+    def add_graph(self, name: str, run: Callable[[], object], pool: Any, scratch: Any) -> None:
+        """Captures `run`. The graph's memory comes from `pool`, which serves for one capture, and
+        its seed's from `scratch`, which may be the same."""
+        self.note.graphs.append(name)
+        with capture.own_generator(self.generator):
+            graph = capture.capture(run, pool, scratch, self.generator)
+            try:
+                library().megaaot_record_graph(
+                    self.recording, name.encode(), graph.raw_cuda_graph()
+                )
+                counter = capture.find_random(graph, self.generator)
+                if counter:
+                    library().megaaot_record_random(self.recording, *counter)
+            finally:
+                torch.cuda.synchronize()
+                graph.reset()
+
+    def _callback(self, method: Callable[[Any], None]) -> Any:
+        # A signal's handler runs as a function is entered, before any `try` in it, and ctypes would
+        # drop what it raises. A generator is entered inside its `try`.
+        def serve() -> Generator[int, Any, None]:
+            try:
+                while True:
+                    method((yield 0).contents)
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self.failure = error
+            while True:
+                yield 1
+
+        server = serve()
+        next(server)
+        send = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(Call))(server.send)
+        return ctypes.cast(send, CallFunction)
+
+    def finish(self, make_inputs: Callable[[Any], None], run_plain: Callable[[Any], None]) -> None:
+        """Has the library verify the graphs against the plain calls, and store the bundle."""
+
+        def begin_trial(call: Any) -> None:
+            if call.is_first:
+                self.generator.manual_seed(call.seed)
+            make_inputs(call)
+
+        self.note.effects, self.note.changes_key = self.host.effects, self.host.changes_key
+        library().megaaot_record_note(self.recording, NAME.encode(), self.note.to_json().encode())
+        callbacks = self._callback(begin_trial), self._callback(run_plain)
+        try:
+            library().megaaot_record_finish(self.recording, *callbacks, None)
+        except UsageError as error:
+            if not self._has_withheld:
+                raise
+            raise UsageError(
+                f"{error}. An earlier call made a tensor that may depend on weights or data, and "
+                "kept it out of sight. Such a tensor is never stored; if the graph needs it, make "
+                "it beforehand and put it in the state"
+            ) from None
+        finally:
+            if self.failure is not None:
+                raise self.failure from self.failure.__cause__
+
+
+def vary(tensors: Mapping[str, torch.Tensor], round_: int) -> dict[str, torch.Tensor]:
+    """Another batch, made from the real one so that it is as valid: its rows, drawn anew.
+
+    Shuffling alone would leave the gradient as it is, so one row also comes twice.
+    """
+    varied = dict(tensors)
+    batched = [tensor for tensor in tensors.values() if tensor.dim() and tensor.numel()]
+    if round_ == 0:
+        return varied
+    rows = max(batched, key=torch.Tensor.numel).shape[0] if batched else 0
+    for name, tensor in tensors.items():
+        if tensor.dim() and tensor.shape[0] == rows > 1:
+            order = (torch.arange(rows, device=tensor.device) + round_) % rows
+            order[-1] = order[0]
+            varied[name] = tensor[order]
+        elif tensor.dim() > 1 and rows == 1:
+            varied[name] = tensor.roll(round_, -1)
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            varied[name] = varied[name] * (1 - round_ / 8)
+    return varied

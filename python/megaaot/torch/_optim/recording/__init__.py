@@ -1,0 +1,1 @@
+"""The updates that a graph can hold, and their verification. A hit imports none of this."""

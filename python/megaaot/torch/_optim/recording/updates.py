@@ -1,0 +1,280 @@
+"""Adam's and SGD's updates in forms that a graph can hold.
+
+PyTorch's own are used where they can read the rate from the GPU and, under a GradScaler, skip a
+step there. The ones here do the arithmetic of its default, foreach, updates in the same order, and
+work out on the GPU, in double precision, what those work out on the host.
+"""
+
+import collections
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam as stock_adam
+from torch.optim.sgd import sgd as stock_sgd
+
+from megaaot._errors import UsageError
+from megaaot.torch import _tensors
+from megaaot.torch._optim.optimizers import Optimizers
+
+Factor = float | Tensor
+Tensors = list[Tensor]
+
+# Temporaries are made for this much at a time.
+_BATCH_BYTES = 256 << 20
+# True to PyTorch's checks, and not the True of a user who asked for its capturable update.
+_MADE_CAPTURABLE = 2
+
+# Each is given the parameters and the gradients of an update that is about to be made.
+listeners: list[Callable[[Tensors, Tensors], None]] = []
+
+
+@dataclass(eq=False)
+class _Momentum:
+    """Hides a momentum from SGD, which asks whether it is 0. A tensor would wait for the GPU."""
+
+    tensor: Tensor
+
+
+def _factor(value: Any) -> Factor:
+    is_live = isinstance(value, Tensor) and _tensors.on_gpu(value)
+    return value.double().reshape(()) if is_live else float(value)
+
+
+def _unless(skip: Tensor | None, neutral: float, value: Factor) -> Factor:
+    if skip is None:
+        return value
+    return (skip.new_zeros((), dtype=torch.float64) + value).masked_fill(skip, neutral)
+
+
+def _narrow(factor: Tensor, like: Tensor) -> Tensor:
+    return factor.to(torch.promote_types(like.dtype, torch.float32))
+
+
+def _spread(factor: Tensor, tensors: Tensors) -> Iterator[Tensor]:
+    """Gives each tensor a factor of its rank. A scalar would be rounded to a 16-bit type."""
+    factors = _narrow(factor, tensors[0]).expand(len(tensors))
+    return (factors[i].view((1,) * tensor.dim()) for i, tensor in enumerate(tensors))
+
+
+def _multiply(tensors: Tensors, factor: Factor) -> None:
+    if not isinstance(factor, Tensor):
+        torch._foreach_mul_(tensors, factor)
+    elif tensors[0].element_size() >= 4:
+        torch._foreach_mul_(tensors, _narrow(factor, tensors[0]))
+    else:
+        for tensor, one in zip(tensors, _spread(factor, tensors), strict=True):
+            tensor.mul_(one)
+
+
+def _add(tensors: Tensors, others: Tensors, factor: Factor) -> None:
+    if not isinstance(factor, Tensor):
+        torch._foreach_add_(tensors, others, alpha=factor)
+        return
+    for tensor, other, one in zip(tensors, others, _spread(factor, tensors), strict=True):
+        tensor.addcmul_(other, one)
+
+
+def _sum(tensors: Tensors, others: Tensors, factor: Factor) -> Tensors:
+    if not isinstance(factor, Tensor):
+        return list(torch._foreach_add(tensors, others, alpha=factor))
+    sums = [tensor.clone() for tensor in tensors]
+    _add(sums, others, factor)
+    return sums
+
+
+def _is_used(factor: Factor) -> bool:
+    return isinstance(factor, Tensor) or factor != 0
+
+
+def _batches(*columns: Tensors) -> Iterator[list[Tensors]]:
+    """Cuts the lists alike, into runs of one real type. An empty list stays empty."""
+    by_type: dict[torch.dtype, list[list[int]]] = collections.defaultdict(lambda: [[]])
+    sizes: dict[torch.dtype, int] = collections.defaultdict(int)
+    for index, tensor in enumerate(columns[0]):
+        if sizes[tensor.dtype] >= _BATCH_BYTES:
+            by_type[tensor.dtype].append([])
+            sizes[tensor.dtype] = 0
+        by_type[tensor.dtype][-1].append(index)
+        sizes[tensor.dtype] += tensor.numel() * tensor.element_size()
+    for run in (run for runs in by_type.values() for run in runs):
+        picked = [[column[i] for i in run] if column else [] for column in columns]
+        yield [[torch.view_as_real(t) if t.is_complex() else t for t in part] for part in picked]
+
+
+def _skip_of(settings: dict[str, Any]) -> Tensor | None:
+    return None if settings["found_inf"] is None else settings["found_inf"].reshape(()) != 0
+
+
+def _directions(
+    params: Tensors, grads: Tensors, decay: Factor, skip: Tensor | None, settings: dict[str, Any]
+) -> Tensors:
+    """The gradients, unscaled and with weight decay. In a step that is skipped they are zeros,
+    since no factor would cancel an infinity."""
+    if settings["grad_scale"] is not None:
+        _multiply(grads, 1 / _factor(settings["grad_scale"].double()))
+    if settings["maximize"]:
+        grads = list(torch._foreach_neg(grads))
+    if _is_used(decay):
+        grads = _sum(grads, params, decay)
+    return grads if skip is None else [grad.masked_fill(skip, 0) for grad in grads]
+
+
+def _adam_batch(batch: list[Tensors], skip: Tensor | None, settings: dict[str, Any]) -> None:
+    params, grads, means, squares, peaks, steps = batch
+    beta1, beta2, decay = (_factor(settings[key]) for key in ("beta1", "beta2", "weight_decay"))
+    rate = _unless(skip, 0, _factor(settings["lr"]))
+    counts = torch.stack(steps).double() + 1
+    if skip is None:
+        torch._foreach_add_(steps, 1)
+    else:
+        torch._foreach_add_(steps, (~skip).to(steps[0].dtype), alpha=1)
+    is_decoupled = settings["decoupled_weight_decay"]
+    if is_decoupled and _is_used(decay):
+        _multiply(params, 1 - rate * decay)
+    grads = _directions(params, grads, 0 if is_decoupled else decay, skip, settings)
+    weight = _unless(skip, 0, 1 - beta1)
+    if isinstance(weight, Tensor):
+        _add(means, list(torch._foreach_sub(grads, means)), weight)
+    else:
+        torch._foreach_lerp_(means, grads, weight)
+    _multiply(squares, _unless(skip, 1, beta2))
+    if isinstance(beta2, Tensor):
+        _add(squares, list(torch._foreach_mul(grads, grads)), 1 - beta2)
+    else:
+        torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+    del grads
+    if peaks:
+        torch._foreach_maximum_(peaks, squares)
+    roots = list(torch._foreach_sqrt(peaks or squares))
+    for root, one in zip(roots, _spread((1 - beta2**counts).sqrt(), roots), strict=True):
+        root.div_(one)
+    torch._foreach_add_(roots, settings["eps"])
+    _add(params, list(torch._foreach_div(means, roots)), -(rate / (1 - beta1**counts)))
+
+
+class _AsByNumber(torch.overrides.TorchFunctionMode):
+    """Divides by the rate's tensor as PyTorch divides by a number: as a product with the
+    reciprocal, which rounds differently."""
+
+    def __init__(self, rate: Tensor) -> None:
+        super().__init__()
+        self.rate, self.single = rate, rate.float()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._foreach_div_ and args[1] is self.single:
+            return torch._foreach_mul_(args[0], self.rate.reciprocal().to(args[0][0].dtype))
+        return func(*args, **(kwargs or {}))
+
+
+def _with_single_rate(settings: dict[str, Any]) -> dict[str, Any]:
+    rate = settings["lr"]
+    return {**settings, "lr": rate.float() if isinstance(rate, Tensor) else rate}
+
+
+def _announce(params: Tensors, grads: Tensors) -> None:
+    """Tells the listeners, except in a compiled update, whose code they would change."""
+    if not torch.compiler.is_compiling():
+        for listener in listeners:
+            listener(params, grads)
+
+
+def adam(*lists: Any, **settings: Any) -> None:
+    """Stands in for torch.optim.adam.adam."""
+    _announce(lists[0], lists[1])
+    is_stock = settings["fused"] or (
+        settings["capturable"] != _MADE_CAPTURABLE and settings["found_inf"] is None
+    )
+    if not is_stock or isinstance(settings["beta1"], Tensor):
+        skip = _skip_of(settings)
+        for batch in _batches(*lists):
+            _adam_batch(batch, skip, settings)
+    elif (
+        settings["fused"] or not isinstance(settings["lr"], Tensor) or torch.compiler.is_compiling()
+    ):
+        stock_adam(*lists, **_with_single_rate(settings))
+    elif settings["lr"].dtype == torch.float64:
+        with _AsByNumber(settings["lr"]) as mode:
+            stock_adam(*lists, **settings | {"lr": mode.single})
+    else:
+        stock_adam(*lists, **settings)
+
+
+def sgd(*lists: Any, **settings: Any) -> None:
+    """Stands in for torch.optim.sgd.sgd."""
+    _announce(lists[0], lists[1])
+    momentum = settings["momentum"]
+    if isinstance(momentum, _Momentum):
+        momentum = momentum.tensor
+    elif settings["fused"] or not isinstance(settings["lr"], Tensor):
+        stock_sgd(*lists, **_with_single_rate(settings))
+        return
+    skip, momentum, decay = _skip_of(settings), _factor(momentum), _factor(settings["weight_decay"])
+    for params, grads, buffers in _batches(*lists):
+        grads = _directions(params, grads, decay, skip, settings)
+        if buffers:
+            _multiply(buffers, _unless(skip, 1, momentum))
+            torch._foreach_add_(buffers, grads)
+            grads = _sum(grads, buffers, momentum) if settings["nesterov"] else buffers
+        _add(params, grads, -_unless(skip, 0, _factor(settings["lr"])))
+
+
+def _step_unless_overflow(optimizer: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Tells the optimizer of an overflow on the GPU, as a GradScaler tells fused ones. For the
+    others, a GradScaler would read it on the host."""
+    optimizer.found_inf = sum(state["found_inf_per_device"].values())
+    try:
+        return optimizer.step(*args, **kwargs)
+    finally:
+        del optimizer.found_inf
+
+
+@contextlib.contextmanager
+def capturable(optimizers: Optimizers) -> Iterator[None]:
+    """Makes optimizers and scalers use the updates above, for one call of a step."""
+    with contextlib.ExitStack() as undo:
+
+        def replace(holder: dict[str, Any], key: str, value: Any) -> None:
+            if key in holder:
+                undo.callback(holder.__setitem__, key, holder[key])
+            else:
+                undo.callback(holder.pop, key)
+            holder[key] = value
+
+        replace(vars(sys.modules["torch.optim.adam"]), "adam", adam)
+        replace(vars(sys.modules["torch.optim.sgd"]), "sgd", sgd)
+        for rate in optimizers.rates:
+            if not rate.is_off():
+                replace(rate.group, rate.key, rate.with_value(rate.store["tensor"]))
+        for optimizer in optimizers.by_name.values():
+            for group in optimizer.param_groups:
+                if not group.get("capturable", True):
+                    replace(group, "capturable", _MADE_CAPTURABLE)
+                if isinstance(group.get("momentum"), Tensor):
+                    replace(group, "momentum", _Momentum(group["momentum"]))
+        given = [rate.group[rate.key] for rate in optimizers.rates]
+        for scaler in optimizers.scalers.values():
+            replace(vars(scaler), "_maybe_opt_step", _step_unless_overflow)
+            replace(vars(scaler), "_per_optimizer_states", scaler._per_optimizer_states.copy())
+        _check_scalers(optimizers)
+        yield
+        _check_scalers(optimizers)
+        for rate, value in zip(optimizers.rates, given, strict=True):
+            if rate.group[rate.key] is not value:
+                raise UsageError(
+                    f"the step assigns {rate.name}, which a graph can't do; assign it, or call the "
+                    "scheduler, between steps"
+                )
+
+
+def _check_scalers(optimizers: Optimizers) -> None:
+    for name, scaler in optimizers.scalers.items():
+        if scaler._per_optimizer_states:
+            raise UsageError(
+                f"{name} is part of the way through an update, which it keeps track of on the "
+                "host; call its unscale_, step and update all in one step"
+            )

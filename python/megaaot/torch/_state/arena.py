@@ -1,0 +1,188 @@
+"""Moves a state into an arena, where its tensors become views."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from megaaot._errors import Error
+from megaaot._native.handles import Arena, address_map
+from megaaot._native.library import Layout
+from megaaot.torch import _tensors
+from megaaot.torch._digest import digest
+from megaaot.torch._state import gradients
+from megaaot.torch._state.aliases import Aliases
+from megaaot.torch._state.inventory import Inventory, StateTensor
+from megaaot.torch._state.streams import Order
+
+# The most of a state that is on the GPU twice, unless one tensor is larger.
+_MOVE_BYTES = 1 << 30
+
+
+class StateArena:
+    """An arena, and what lives in it. It lasts as long as any tensor or step uses it."""
+
+    def __init__(self, arena: Arena, device: torch.device) -> None:
+        self.arena, self.device = arena, device
+        self.layouts = {layout.name: layout for layout in self.arena.layouts}
+        self.addresses = {layout.address for layout in self.arena.layouts if layout.bytes}
+        self.storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}
+        self.order = Order(device)
+        self.is_scratch_released = False
+        # Which parameters would have a gradient, had the steps that were prepared been called.
+        self.expected_gradients: gradients.Names = frozenset()
+        # And what would make those steps' effects on the host. The steps hold these, since they
+        # hold the state, whose memory holds this.
+        self.expected_effects: list[weakref.ref[Callable[[], list[Any]]]] = []
+        self.shown_gradients: dict[str, gradients.Shown] = {}
+        # Whether the last gradients were left by a step that isn't data-parallel.
+        self.has_local_gradients = False
+
+    def fits(self, layouts: list[Layout]) -> bool:
+        """Whether these are the tensors that it was made for, wherever some of them now are."""
+        return len(layouts) == len(self.layouts) and all(
+            layout[:5] == self.layouts.get(layout.name, ())[:5] for layout in layouts
+        )
+
+    def gradient(self, parameter: str) -> torch.Tensor:
+        """A gradient's place. It has memory only once a bundle or a recording uses gradients."""
+        return _tensors.view_of(self.layouts[f"{parameter}.grad"], self.device, self.arena)
+
+    def release_scratch(self) -> None:
+        self.arena.release_scratch()
+        self.is_scratch_released = True
+
+
+_arenas: "weakref.WeakSet[StateArena]" = weakref.WeakSet()
+# These keep room for a gradient while they are frozen, or a GAN's state would move at every step.
+_once_trainable = WeakIdKeyDictionary()
+
+
+def _adopt(member: StateTensor, view: torch.Tensor, state: StateArena) -> None:
+    state.storages[member.name] = weakref.ref(view.untyped_storage())
+    if member.home:
+        holder, key = member.home
+        member.tensor = holder[key] = view
+        member.home = None
+    else:
+        member.tensor.data = view
+
+
+def _overlap(layouts: list[Layout]) -> bool:
+    return any(len(run) > 1 for run in _tensors.overlapping(layouts))
+
+
+def _take_back(member: StateTensor, state: StateArena, aliases: Aliases) -> None:
+    former = state.storages.pop(member.name, lambda: None)()
+    if former is not None:
+        aliases.evict(former, member.name)
+    view = _tensors.view_of(state.layouts[member.name], state.device, state)
+    _adopt(member, view.zero_() if member.home else view.copy_(member.tensor), state)
+
+
+def _return_strays(state: StateArena, members: list[StateTensor], layouts: list[Layout]) -> bool:
+    """Takes back the tensors that have been replaced, as by an optimizer's load_state_dict."""
+    strays = [
+        (member, layout._replace(bytes=state.layouts[member.name].bytes))
+        for member, layout in zip(members, layouts, strict=False)
+        if layout.address != state.layouts[member.name].address
+        and (member.tensor.numel() or member.home)
+    ]
+    moved = [layout for _, layout in strays if layout.address]
+    # Copying could undo a swap, or lose an overlap. A new arena gets both right.
+    if any(layout.address in state.addresses for layout in moved) or _overlap(moved):
+        return False
+    runs = _tensors.overlapping(state.arena.layouts) if strays else []
+    shared = {layout.name for run in runs if len(run) > 1 for layout in run}
+    if any(member.name in shared for member, _ in strays):
+        return False
+    aliases = Aliases([member.tensor for member in members])
+    for member, _ in strays:
+        _take_back(member, state, aliases)
+    return True
+
+
+def _adopt_run(
+    run: list[Layout], members: dict[str, StateTensor], home: StateArena, aliases: Aliases
+) -> None:
+    first = members[run[0].name]
+    old = None if first.home else weakref.ref(first.tensor.untyped_storage())
+    start = int(first.tensor.storage_offset()) * first.tensor.itemsize
+    views = _tensors.views_of(run, home.device, home)
+    for layout, view in zip(run, views, strict=True):
+        _adopt(members[layout.name], view, home)
+    if old and (storage := old()) is not None:
+        aliases.follow(storage, start, views[0].untyped_storage(), run[0])
+
+
+def _move_in(members: list[StateTensor], state: StateArena) -> None:
+    """Moves the state piece by piece, freeing each one's old memory before the next is moved."""
+    by_name = {member.name: member for member in members}
+    aliases = Aliases([member.tensor for member in members if not member.home])
+    waiting = _tensors.overlapping([state.layouts[name] for name in by_name])[::-1]
+    homes = [member.home for member in members if member.home]
+    end: int | None = 0
+    while end is not None:
+        end = state.arena.move(_MOVE_BYTES)
+        while waiting and (end is None or waiting[-1][0].address < end):
+            _adopt_run(waiting.pop(), by_name, state, aliases)
+        torch.cuda.empty_cache()
+    # They came in by address, and an optimizer's own entries have an order.
+    for holder, key in homes:
+        holder[key] = holder.pop(key)
+
+
+def _find(members: list[StateTensor], layouts: list[Layout]) -> StateArena | None:
+    addresses = {layout.address for layout in layouts}
+    for state in list(_arenas):
+        if addresses.isdisjoint(state.addresses):
+            continue
+        if state.fits(layouts) and _return_strays(state, members, layouts):
+            return state
+        state.release_scratch()
+    return None
+
+
+def _default_arena(layouts: list[Layout], name: str) -> Arena:
+    """Reserves an arena in a slot that follows from the state itself. The slot is in the key, so it
+    must not depend on what else the process has wrapped. If another state has that slot, this one
+    takes the first that is free."""
+    shapes = [(layout.name, layout.shape) for layout in layouts]
+    number = int(digest(repr((name, sorted(shapes)))), 16)
+    # Slot 0 is left for blocks, which take the first that is free.
+    usable = address_map().slots[1:]
+    try:
+        return Arena(layouts, usable[number % len(usable)])
+    except Error:
+        return Arena(layouts, None)
+
+
+def house(inventory: Inventory, slot: int | None, state_name: Callable[[], str]) -> StateArena:
+    """Moves the state into an arena, unless it is in one. Steps over the same tensors share it."""
+    layouts = [held.layout() for held in inventory.tensors]
+    for parameter in inventory.trainable().values():
+        _once_trainable[parameter] = None
+    layouts += [
+        _tensors.layout_of(f"{held.name}.grad", "gradient", gradients.like(held.tensor))
+        for held in inventory.parameters()
+        if held.tensor in _once_trainable
+    ]
+    device = next(held.tensor.device for held in inventory.tensors if not held.home)
+    with torch.no_grad(), torch.inference_mode(False), torch.cuda.device(device):
+        state = _find(inventory.tensors, layouts)
+        if state is not None:
+            return state
+        # A state that is only garbage would hold its slot, and so change this one's key.
+        if _arenas:
+            gc.collect()
+        # This makes the context current on this thread.
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+        arena = _default_arena(layouts, state_name()) if slot is None else Arena(layouts, slot)
+        state = StateArena(arena, device)
+        _move_in(inventory.tensors, state)
+    _arenas.add(state)
+    return state

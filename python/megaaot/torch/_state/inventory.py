@@ -1,0 +1,165 @@
+"""Finds and names every tensor of the objects that the user gave as `state`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from megaaot._errors import UsageError
+from megaaot._native.handles import address_map
+from megaaot._native.library import Layout
+from megaaot.torch import _tensors
+from megaaot.torch._calls.trees import field_name, name_clash, nested_tensors
+from megaaot.torch._optim.optimizers import Home, Optimizers
+
+# The tensors that launches have assigned to attributes. They are inputs and outputs, and never
+# state. Each maps to the state's tensor whose place it has, or None, so the layout stays as it was.
+assigned = WeakIdKeyDictionary()
+
+
+@dataclass
+class StateTensor:
+    """One tensor of the state. If it is yet to be made, it is a meta tensor and has a `home`."""
+
+    name: str
+    role: str
+    tensor: torch.Tensor
+    home: Home | None = None
+
+    def layout(self) -> Layout:
+        layout = _tensors.layout_of(self.name, self.role, self.tensor)
+        return layout._replace(address=0) if self.home else layout
+
+
+@dataclass
+class Inventory:
+    """The state's tensors. One with several names, as tied weights have, is under the first."""
+
+    tensors: list[StateTensor] = field(default_factory=list)
+    names: dict[int, str] = field(default_factory=dict)
+    optimizers: Optimizers = field(default_factory=Optimizers)
+
+    def add(self, name: str, role: str, tensor: torch.Tensor) -> None:
+        tensor = assigned.get(tensor, tensor)
+        if tensor is None or id(tensor) in self.names:
+            return
+        _tensors.check_plain(name, tensor)
+        _tensors.check_memory(name, tensor)
+        if not _tensors.on_gpu(tensor):
+            raise UsageError(
+                f"{name} is on {tensor.device}; move all of the state to the GPU first"
+            )
+        self.names[id(tensor)] = name
+        self.tensors.append(StateTensor(name, role, tensor))
+
+    def add_unmade(self, name: str, like: torch.Tensor, home: Home) -> None:
+        self.tensors.append(StateTensor(name, "state", like, home))
+
+    def has_same_tensors(self, other: "Inventory") -> bool:
+        return self.names == other.names and not any(member.home for member in self.tensors)
+
+    def device(self) -> torch.device:
+        return next(member.tensor.device for member in self.tensors if not member.home)
+
+    def arena(self) -> range:
+        """The addresses of the state's part of its arena. A block's tensors are in none."""
+        address = max(
+            (member.tensor.data_ptr() for member in self.tensors if not member.home), default=0
+        )
+        return address_map().state_at(address)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether it is one of the state's tensors, or lies in the arena beside them."""
+        if id(tensor) in self.names:
+            return True
+        is_plain = type(tensor) in _tensors.PLAIN_CLASSES and torch._C._has_storage(tensor)
+        return is_plain and tensor.data_ptr() in address_map().arenas
+
+    def is_state(self, tensor: torch.Tensor) -> bool:
+        """Whether it is one of the state's tensors, or a view of one."""
+        return id(tensor) in self.names or id(tensor._base) in self.names
+
+    def sizes(self) -> dict[str, str]:
+        """Fields for the key. The layout is there as a digest, and these let a miss name the object
+        whose tensors differ."""
+        counts: dict[str, list[int]] = defaultdict(list)
+        for member in self.tensors:
+            counts[member.name.partition(".")[0]].append(member.tensor.numel())
+        return {
+            f"state:{n}": f"{len(one)} tensors, {sum(one)} elements" for n, one in counts.items()
+        }
+
+    def parameters(self) -> list[StateTensor]:
+        return [member for member in self.tensors if member.role == "parameter"]
+
+    def trainable(self) -> dict[str, torch.Tensor]:
+        return {
+            member.name: member.tensor
+            for member in self.parameters()
+            if member.tensor.requires_grad
+        }
+
+
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+
+
+def check_module(name: str, module: torch.nn.Module) -> None:
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        raise UsageError(
+            f"{name} is wrapped in DDP, which can't be recorded; use the model itself, and make "
+            "the step with data_parallel=True"
+        )
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UsageError(
+            f"{name} is a TorchScript module, whose code and attributes the key can't see; use the "
+            "module that it was made from"
+        )
+
+
+def _add_module(inventory: Inventory, name: str, module: torch.nn.Module) -> None:
+    check_module(name, module)
+    for key, parameter in module._parameters.items():
+        if parameter is not None:
+            inventory.add(f"{name}.{field_name(key)}", "parameter", parameter)
+    others = [*module._buffers.items()]
+    others += [(key, value) for key, value in vars(module).items() if key not in MODULE_INTERNALS]
+    for key, value in others:
+        for path, tensor in nested_tensors(f"{name}.{key}", value):
+            # One on the host is a value in the key, and one with a history is remade by each call.
+            if _tensors.on_gpu(tensor) and tensor.grad_fn is None:
+                inventory.add(path, "state", tensor)
+    for key, child in module._modules.items():
+        if child is not None:
+            # torch.compile's wrapper adds nothing to a name.
+            _add_module(
+                inventory, name if key == "_orig_mod" else f"{name}.{field_name(key)}", child
+            )
+
+
+def take_inventory(objects: Mapping[str, object]) -> Inventory:
+    inventory = Inventory()
+    for name, value in objects.items():
+        if isinstance(value, torch.nn.Module):
+            _add_module(inventory, name, value)
+        elif isinstance(value, torch.Tensor):
+            if not value.is_leaf:
+                raise UsageError(f"{name} is the result of a computation; detach it")
+            inventory.add(name, "parameter" if value.requires_grad else "state", value)
+        elif not inventory.optimizers.accept(name, value):
+            raise UsageError(
+                f"{name} in `state` is a {type(value).__name__}; "
+                "it takes modules, optimizers, GradScalers and tensors"
+            )
+    inventory.optimizers.add_optimizers_to(inventory)
+    devices = {member.tensor.device for member in inventory.tensors if not member.home}
+    if len(devices) != 1:
+        raise UsageError(
+            f"the state must have tensors on exactly one GPU, and has them on {devices}"
+        )
+    inventory.optimizers.add_scalers_to(inventory, devices.pop())
+    for name, count in Counter(member.name for member in inventory.tensors).items():
+        if count > 1:
+            raise name_clash(name)
+    return inventory

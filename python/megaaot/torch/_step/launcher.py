@@ -1,0 +1,118 @@
+"""Launches a step's bundle, with all that has to be done on the host around it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot._native.handles import Bundle
+from megaaot._native.library import library
+from megaaot.torch import _tensors
+from megaaot.torch._calls import edits
+from megaaot.torch._calls.call import Call
+from megaaot.torch._calls.edits import Edits
+from megaaot.torch._distributed.data_parallel import DataParallel, RankNote
+from megaaot.torch._engine.launcher import Launcher
+from megaaot.torch._engine.note import Note
+from megaaot.torch._key.reading import Reading
+from megaaot.torch._optim.optimizers import Optimizers
+from megaaot.torch._state.arena import StateArena
+from megaaot.torch._state.gradients import Keeper, Use
+from megaaot.torch._state.inventory import Inventory
+
+GRAPH, BUFFERS = "step", "buffers"
+
+
+@dataclass
+class StepNote(Note):
+    outputs: list[str] = field(default_factory=list)  # in the result, the effects and the edits
+    edits: Edits = field(default_factory=dict)
+    written: frozenset[str] = frozenset()  # the state's tensors that it changes in place
+    use: Use = field(default_factory=Use)
+    makes_gradients: bool = False
+    ranks: RankNote | None = None  # for a data-parallel step
+
+
+class StepLauncher(Launcher[StepNote]):
+    def __init__(
+        self,
+        bundle: Bundle,
+        reading: Reading,
+        call: Call,
+        state: StateArena,
+        parallel: DataParallel | None,
+    ) -> None:
+        super().__init__(bundle, StepNote, reading.list_text, state.order)
+        self._state, self._parallel = state, parallel
+        inputs = map(bundle.tensor, [*call.tensors, *reading.extras()])
+        self._inputs = [(one.name, one.name.encode(), self.view(one), one.bytes) for one in inputs]
+        self.outputs = {name: self.view(bundle.tensor(name)) for name in self.note.outputs}
+        self._edit = edits.editor(self.note.edits) if self.note.edits else None
+
+    def attach(self, inventory: Inventory) -> None:
+        """Finds the state's tensors by name. It is done again whenever one has been replaced."""
+        note, parameters, state = self.note, inventory.trainable(), self._state
+        self._written = [one.tensor for one in inventory.tensors if one.name in note.written]
+        if not note.use.takes | note.use.leaves | note.use.clears <= parameters.keys():
+            return  # it is another key's, and is attached again if that comes back
+        if note.ranks:
+            self._averaged, self._unaveraged = (
+                frozenset(id(parameters[name]) for name in names & parameters.keys())
+                for names in (note.ranks.averaged, note.ranks.unaveraged)
+            )
+        with torch.inference_mode(False):
+            self._gradients = Keeper(note.use, parameters, state.shown_gradients, state.gradient)
+
+    def copy_of(self, output: str) -> torch.Tensor:
+        return self.outputs[output].clone()
+
+    def __call__(self, call: Call, reading: Reading, optimizers: Optimizers) -> Any:
+        state = self._state
+        if self._parallel:
+            self._parallel.check()
+        tensors = call.tensors | reading.extras()
+        stream = self.order.take_turn("a step")
+        if state.is_scratch_released:
+            # What the trainer used the memory for meanwhile is still in PyTorch's cache.
+            torch.cuda.empty_cache()
+        self._write_inputs(tensors, stream)
+        optimizers.send_rates()
+        self._meet_ranks(stream)
+        self._gradients.before()
+        self.launch(GRAPH, stream)
+        self._gradients.after()
+        # Autograd and users' caches tell by this that a tensor has been changed in place.
+        torch.autograd.graph.increment_version(self._written)
+        result = self.conclude(reading.objects, self.copy_of)
+        if self._edit:
+            self._edit(call.arguments, self.copy_of)
+        state.expected_effects.clear()
+        state.is_scratch_released, state.expected_gradients = False, frozenset()
+        return result
+
+    def _write_inputs(self, tensors: _tensors.Tensors, stream: int) -> None:
+        """The library must be told of every input, even of one that PyTorch has to copy."""
+        write, handle = library().megaaot_write_tensor, self.bundle.pointer
+        for name, encoded, view, size in self._inputs:
+            source = tensors[name]
+            _tensors.check_memory(name, source)
+            is_alike = source.stride() == view.stride() and _tensors.is_as_stored(source)
+            write(handle, encoded, (source if is_alike else view).data_ptr(), size, stream)
+            if not is_alike:
+                view.copy_(source)
+
+    def _meet_ranks(self, stream: int) -> None:
+        note, parallel = self.note, self._parallel
+        if note.makes_gradients:
+            self._state.has_local_gradients = not parallel and bool(note.use.leaves)
+        if not parallel or not note.ranks:
+            return
+        only_applies = bool(note.use.takes) and not note.makes_gradients
+        if only_applies and self._state.has_local_gradients:
+            raise UsageError(
+                "these gradients come from a step that isn't data-parallel, so each rank would "
+                "apply its own; make that step with data_parallel=True too"
+            )
+        if parallel.before_launch(note.ranks, self._averaged, self._unaveraged, only_applies):
+            self.launch(BUFFERS, stream)

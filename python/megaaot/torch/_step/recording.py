@@ -1,0 +1,320 @@
+"""Recording a step: warm it up, capture it, and let the library verify and store it."""
+
+import contextlib
+import ctypes
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot._native.handles import Request
+from megaaot._native.library import library
+from megaaot.torch import _tensors
+from megaaot.torch._calls import edits, trees
+from megaaot.torch._calls.call import Call
+from megaaot.torch._distributed.data_parallel import DataParallel
+from megaaot.torch._distributed.recording.collectives import refusing_collectives
+from megaaot.torch._distributed.recording.recorder import RankRecorder
+from megaaot.torch._engine.recording import capture, undo
+from megaaot.torch._engine.recording.host import Host
+from megaaot.torch._engine.recording.recorder import Recorder, recording_of, vary
+from megaaot.torch._key.reading import Roots, paths_of
+from megaaot.torch._optim.recording import verify
+from megaaot.torch._optim.recording.updates import capturable
+from megaaot.torch._state import gradients
+from megaaot.torch._state.arena import StateArena
+from megaaot.torch._state.recording import give, probing, refusing_moves, stand_ins
+from megaaot.torch._step.launcher import BUFFERS, GRAPH, StepNote
+from megaaot.torch._tensors import Tensors, dense_like
+
+OUTPUT = "output"
+_LAST_ROUND = 2
+
+
+@dataclass
+class StepCall:
+    """The call that is to be recorded."""
+
+    function: Callable[..., Any]
+    call: Call
+    held: gradients.Names | None  # which parameters have a gradient, if the key says
+    parallel: DataParallel | None
+    state: StateArena
+    roots: Roots
+
+
+class _StepRecorder(Recorder[StepNote]):
+    def __init__(
+        self,
+        request: Request,
+        step: StepCall,
+        recording: ctypes.c_void_p,
+        displaced: Tensors,
+    ) -> None:
+        host = Host("the step", step.roots)
+        super().__init__(request, recording, step.state.device, host, StepNote())
+        self.step, self.inventory = step, step.roots.inventory
+        self.parameters = self.inventory.trainable()
+        # The GPU tensors that it reads outside its state, which are known after the warm-up.
+        self.extras: Tensors = {}
+        self.extra_values: Tensors = {}
+        self.inputs: Tensors = {}
+        self.outputs: Tensors = {}
+        self.results: Tensors = {}  # of the rehearsal
+        # The tree of the last call's result, and its edits.
+        self.shape: tuple[trees.Tree, edits.Edits] = None, {}
+        self.stand_ins = stand_ins(self.parameters)
+        self.kept: Tensors = {}  # the gradients in the arena
+        self.found = {
+            n: p.grad is not None and p.grad.data_ptr() for n, p in self.parameters.items()
+        }
+        self.displaced = displaced  # what has to be put back in them
+        self.ranks = step.parallel and RankRecorder(step.parallel, self.parameters, recording)
+
+    def declare(self, name: str, role: str, tensor: torch.Tensor) -> torch.Tensor:
+        return _tensors.view_of(self.place(name, role, tensor), self.device, self.step.state)
+
+    def keep_gradients(self) -> None:
+        """Gives the gradients their memory in the arena. Verification starts from what that holds,
+        so zeros and overflows are replaced by noise until the recording ends."""
+        if self.kept:
+            return
+        library().megaaot_record_gradients(self.recording)
+        for name in self.parameters:
+            view = self.kept[name] = self.step.state.gradient(name)
+            is_held = self.found[name] == view.data_ptr()
+            if is_held and 0 < torch.linalg.vector_norm(view) < torch.inf:
+                continue
+            if is_held:
+                self.displaced[name] = view.to("cpu", copy=True)
+            view.normal_(std=1e-3)
+        library().megaaot_record_gradients(self.recording)
+
+    def give_gradients(self) -> None:
+        give(self.parameters, {name: self.kept[name] for name in self.note.use.takes})
+
+    def drop_gradients(self) -> None:
+        give(self.parameters, {})
+
+    def fill_inputs(self, round_: int) -> None:
+        tensors, extras = self.step.call.tensors, self.extra_values
+        has_batch = any(tensor.numel() > 1 for tensor in tensors.values())
+        values = vary(tensors, round_) | (extras if has_batch else vary(extras, round_))
+        with torch.no_grad():
+            for name, value in values.items():
+                self.inputs[name].copy_(value)
+
+    def run(self, is_plain: bool = False, given: edits.Containers | None = None) -> Any:
+        """Calls the function on the inputs. The containers that it gets are added to `given`."""
+        # First, or the copies could be taken for objects that outlive the call.
+        self.host.reset(is_plain)
+        arguments = self.step.call.copies(self.inputs)
+        if given is not None:
+            given |= edits.containers(arguments)
+        args, kwargs = self.step.call.split(arguments)
+        with (
+            edits.refusing_attribute_writes(self.host.who, arguments),
+            capturable(self.inventory.optimizers),
+            refusing_collectives(),
+        ):
+            return self.host.run(functools.partial(self.step.function, *args, **kwargs))
+
+    def run_again(self) -> None:
+        self.give_gradients()
+        self.run()
+        self.drop_gradients()
+
+    def check_inputs_unchanged(self) -> None:
+        for name, value in (self.step.call.tensors | self.extra_values).items():
+            if not _tensors.same_values(self.inputs[name], value):
+                cure = "add it to `state`" if name in self.extras else "clone it in the step first"
+                raise UsageError(f"the step changes {name}, of which it gets only a copy; {cure}")
+
+    def check_trainable_unchanged(self) -> None:
+        for name in sorted(self.inventory.trainable().keys() ^ self.parameters.keys()):
+            raise UsageError(
+                f"the step leaves {name}.requires_grad changed, which a graph can't do; set that "
+                "between steps, or set it back inside"
+            )
+
+    def find_applied(self) -> gradients.Names:
+        """Runs the step, and returns the parameters of the optimizers that it calls."""
+        following = self.ranks.following() if self.ranks else contextlib.nullcontext()
+        with verify.noting_stepped(self.inventory.optimizers) as stepped, following:
+            self.run()
+        return frozenset(name for name, one in self.parameters.items() if id(one) in stepped)
+
+    def warm_up(self) -> None:
+        """Two calls show what the step does with gradients. A third has those that it will find.
+
+        The first compiles and initialises, and so may the third.
+        """
+        self.fill_inputs(0)
+        give(self.parameters, self.stand_ins)
+        self.run()
+        self.check_inputs_unchanged()
+        self.check_trainable_unchanged()
+        give(self.parameters, self.stand_ins)
+        with probing(self.parameters) as probe:
+            self.run()
+        self.drop_gradients()
+        held = self.step.held
+        needs = probe.needs(self.parameters) if held is None else held
+        self.note.use = gradients.Use(needs, probe.takes(needs))
+        if self.note.use.takes:
+            self.keep_gradients()
+        self.give_gradients()
+        applied = self.find_applied()
+        self.note.use = probe.use(needs, gradients.held(self.parameters), applied)
+        self.drop_gradients()
+        if self.note.use.leaves:
+            self.keep_gradients()
+        self.note.makes_gradients = bool(probe.produced)
+        if self.ranks:
+            self.note.ranks = self.ranks.describe(probe, self.note.use.leaves - applied)
+
+    def run_as_captured(self) -> None:
+        slots = [one for one in self.inventory.tensors if not one.tensor.is_inference()]
+        versions = [(one, one.tensor._version) for one in slots]
+        self.give_gradients()
+        self.results = self.run_reducing()
+        self.drop_gradients()
+        self.note.written = frozenset(
+            one.name for one, old in versions if one.tensor._version != old
+        )
+
+    def run_whole(self, is_plain: bool = False) -> Tensors:
+        """All that the graph does. An output may be part of the state or of an input, so each is
+        copied to a place of its own."""
+        given: edits.Containers = {}
+        result = self.run(is_plain, given)
+        tensors = self.host.assigned()
+        trees.flatten(result, OUTPUT, tensors)
+        self.shape = trees.encode(result, OUTPUT), edits.find(given, tensors)
+        for name, tensor in tensors.items():
+            if tensor.device != self.device:
+                raise UsageError(f"the step returns {name} on {tensor.device}; leave it on the GPU")
+        with torch.no_grad():
+            for name, tensor in tensors.items():
+                if name in self.outputs and tensor.shape == self.outputs[name].shape:
+                    self.outputs[name].copy_(tensor)
+            for name in sorted(self.note.use.leaves):
+                gradient = self.parameters[name].grad
+                if gradient is not None and gradient.data_ptr() != self.kept[name].data_ptr():
+                    self.kept[name].copy_(gradient)
+        return {name: tensor.detach() for name, tensor in tensors.items()}
+
+    def run_reducing(self) -> Tensors:
+        """The whole step with its buckets. Verification runs it without, to show a fault there."""
+        with self.ranks.reducing() if self.ranks else contextlib.nullcontext():
+            return self.run_whole()
+
+    def capture(self, name: str, run: Callable[[], object]) -> Any:
+        """Captures `run`, and returns the pool that the graph's memory came from."""
+        pool = capture.new_pool("megaaot_scratch_alloc")
+        try:
+            self.add_graph(name, run, pool, pool)
+        finally:
+            self.drop_gradients()
+        return pool
+
+    def run_plain(self, call: Any) -> None:
+        # On one rank a broadcast changes nothing.
+        if call.graph == BUFFERS.encode():
+            return
+        recorded = self.shape
+        self.give_gradients()
+        # A step that is said to ignore the gradients that it finds is given some.
+        for name in (
+            self.parameters.keys() - self.note.use.takes if self.note.use.needs is None else ()
+        ):
+            self.parameters[name].grad = self.stand_ins[name].detach()
+        self.run_whole(is_plain=True)
+        self.drop_gradients()
+        if call.round == _LAST_ROUND:
+            capture.drop_caches()
+        if json.dumps(self.shape) != json.dumps(recorded):
+            raise UsageError(
+                f"the step returned {recorded} and then {self.shape}, and only tensors can differ "
+                "between calls; return a tensor"
+            )
+
+    def declare_inputs(self, tensors: Tensors) -> None:
+        for name, tensor in tensors.items():
+            self.inputs[name] = self.declare(name, "input", dense_like(tensor, "meta"))
+
+    def take_extras(self) -> None:
+        self.extras = self.host.reading.extras()
+        self.step.call.check(self.device, self.extras)
+        self.extra_values = {name: tensor.clone() for name, tensor in self.extras.items()}
+        self.declare_inputs(self.extras)
+        self.fill_inputs(0)
+
+    def prepare(self) -> None:
+        self.declare_inputs(self.step.call.tensors)
+        with self.keeping_constants():
+            with refusing_moves(self.inventory):
+                self.host.study(self.warm_up, self.run_again)
+            self.step.call.check_withheld(self.host.has_read)
+            self.take_extras()
+            with undo.pointing(self.extras, self.inputs):
+                self.rehearse(self.run_as_captured)
+            self.check_inputs_unchanged()
+            reached = paths_of(self.host.reading.objects)
+            edits.check_private(self.shape[1], self.step.call.arguments, reached)
+            self.outputs = {
+                name: self.declare(name, "output", dense_like(self.results.pop(name), "meta"))
+                for name in list(self.results)
+            }
+            if self.ranks and self.has_buffers():
+                self.ranks.broadcast_buffers()
+
+    def has_buffers(self) -> bool:
+        return self.note.ranks is not None and self.note.ranks.has_buffers
+
+    def record(self) -> None:
+        self.prepare()
+        with undo.pointing(self.extras, self.inputs):
+            self.give_gradients()
+            pool = self.capture(GRAPH, self.run_reducing)
+            self.host.undo()
+            if self.ranks and self.has_buffers():
+                self.capture(BUFFERS, self.ranks.broadcast_buffers)
+        self.host.check_unchanged()
+        capture.drop_caches()
+        # The plain step has memory of its own, unless it has kept something from the capture.
+        if not capture.live_allocations(pool):
+            self.step.state.release_scratch()
+        self.note.result, self.note.edits = self.shape
+        self.note.outputs = list(self.outputs)
+        with undo.pointing(self.extras, self.inputs):
+            self.finish(lambda call: self.fill_inputs(call.round), self.run_plain)
+
+
+def _record(request: Request, step: StepCall, displaced: Tensors) -> None:
+    inventory = step.roots.inventory
+    with recording_of(request) as recording:
+        if recording:
+            recorder = _StepRecorder(request, step, recording, displaced)
+            with (
+                recorder.aside([one.tensor for one in inventory.parameters()]),
+                verify.verifying_updates(recording, inventory.optimizers, inventory.names),
+            ):
+                recorder.record()
+
+
+def record(request: Request, step: StepCall) -> None:
+    """Records the call, and stores its bundle."""
+    step.state.release_scratch()
+    displaced: Tensors = {}
+    try:
+        with verify.values_that_train(step.roots.inventory.optimizers):
+            _record(request, step, displaced)
+    finally:
+        for name, values in displaced.items():
+            step.state.gradient(name).copy_(values)
+        capture.drop_caches()

@@ -1,0 +1,288 @@
+"""`megaaot.torch.step`: keeps the state in its arena, and launches a bundle for each call."""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
+
+import torch
+
+from megaaot._errors import UsageError
+from megaaot._native.handles import Bundle, Request
+from megaaot.torch import _settings
+from megaaot.torch._calls.call import Call, parameter_names
+from megaaot.torch._digest import digest
+from megaaot.torch._distributed.data_parallel import DataParallel
+from megaaot.torch._engine import effects
+from megaaot.torch._engine.finder import Finder, Found, Search
+from megaaot.torch._key import places
+from megaaot.torch._key.reading import Reading, Roots, vouched_names
+from megaaot.torch._state import gradients
+from megaaot.torch._state.arena import StateArena, house
+from megaaot.torch._state.inventory import Inventory, take_inventory
+from megaaot.torch._state.sharing import Share, objects_of
+from megaaot.torch._step.launcher import StepLauncher
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _closed(*_: Any, **__: Any) -> Any:
+    raise UsageError("the step has been closed; make a new one")
+
+
+def _accepts(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+class Step(Generic[P, R]):
+    """Call it as you would call the function. Make one with `megaaot.torch.step`."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        name: str,
+        state: Mapping[str, object],
+        config: dict[str, Any],
+        on_miss: str,
+        slot: int | None,
+        data_parallel: bool,
+        vouch: Iterable[str] = (),
+    ) -> None:
+        self._function, self._name, self._slot = function, name, slot
+        self._share, self._config, self._vouched = Share(name, state), config, vouched_names(vouch)
+        self._finder: Finder[StepLauncher] = Finder(name, on_miss, {})
+        self._pretences: list[Callable[[], list[places.Write]]] = []  # of its prepared calls
+        self._is_disabled = _settings.is_disabled()
+        self._names = parameter_names(function)
+        self._state: StateArena | None = None
+        self._inventory = Inventory()
+        self._trainable: dict[str, torch.Tensor] = {}
+        self._parallel = (
+            DataParallel(objects_of(state), self._is_disabled) if data_parallel else None
+        )
+        self._key: str | None = None
+
+    @property
+    def key(self) -> str | None:
+        """The key of the bundle that the last call ran, or None if it ran the function."""
+        return self._key
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The state's tensors, by the names that the C loader and `megaaot run` know them by."""
+        self._refresh()
+        self._inventory.optimizers.send_rates()
+        return {one.name: one.tensor.detach() for one in self._inventory.tensors}
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._is_disabled:
+            return self._run_plainly(args, kwargs)
+        call = Call(self._names, args, kwargs)
+        self._finder.changes.calls += 1
+        found = self._select_for(call, None)
+        launcher = found.launcher
+        if launcher is not None and launcher.note.use.needs and not gradients.held(self._trainable):
+            raise UsageError(
+                f"the step '{self._name}' reads gradients, and no parameter has one; run a "
+                "backward pass before it"
+            )
+        self._key = launcher.bundle.key if launcher else None
+        if launcher is None:
+            return self._run_plainly(args, kwargs)
+        result: R = launcher(call, found.reading, self._inventory.optimizers)
+        self._finder.after_launch(launcher, self._select_for, call, None)
+        return result
+
+    def prepare(self, *args: Any, **kwargs: Any) -> None:
+        """Loads or records the bundle for a call like this one, and trains nothing.
+
+        The example inputs are given as to a call, or as one tuple, which is taken for the arguments
+        if the function can take that many. Prepare a state's steps in the order in which they are
+        called, since one may use the gradients that another leaves.
+        """
+        if self._is_disabled:
+            return
+        is_packed = len(args) == 1 and isinstance(args[0], tuple | list)
+        if is_packed and _accepts(self._function, args[0], kwargs):
+            args = tuple(args[0])
+        call, state = Call(self._names, args, kwargs), self._refresh()
+        held = gradients.held(self._trainable) or state.expected_gradients
+        first = self._select_for(call, held or None)
+        self._key = first.launcher.bundle.key if first.launcher else None
+        # What the steps that were prepared would leave is what this one finds the next time.
+        may_record, writes = self._finder.on_miss == "record", []
+        try:
+            for reference in state.expected_effects if may_record else ():
+                writes += (reference() or list)()
+            for _ in range(2):
+                self._finder.follows_effects = bool(writes)
+                found = self._select_for(call, held or None)
+                if found.launcher is not None:
+                    held = held - found.launcher.note.use.clears | found.launcher.note.use.leaves
+                if found.launcher is not None and found.launcher.note.changes_key and may_record:
+                    self._pretences.append(_pretence(found.launcher, found.reading))
+                    state.expected_effects.append(weakref.ref(self._pretences[-1]))
+                    writes += self._pretences[-1]()
+        finally:
+            places.undo(writes)
+        state.expected_gradients = held
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, a data-parallel step accumulates gradients and doesn't average them."""
+        return self._parallel.syncing(False) if self._parallel else contextlib.nullcontext()
+
+    def release_scratch(self) -> None:
+        """Gives back the memory for activations, until any step of this state is next called."""
+        if self._state is not None:
+            self._state.release_scratch()
+
+    def close(self) -> None:
+        """Unloads the step and releases the scratch. The state lasts as long as its objects."""
+        state = self._state
+        self._move_to(None)
+        if state is not None:
+            state.release_scratch()
+        self._share.leave()
+        self._function, self._config, self._parallel = _closed, {}, None
+        self._inventory, self._trainable = Inventory(), {}
+
+    def _run_plainly(self, args: Any, kwargs: Any) -> R:
+        if self._parallel is None:
+            return self._function(*args, **kwargs)
+        result: R = self._parallel.run_plainly(self._function, args, kwargs)
+        return result
+
+    def _move_to(self, state: StateArena | None) -> None:
+        self._finder.clear()
+        self._pretences.clear()
+        self._state = state
+
+    def _refresh(self) -> StateArena:
+        """Brings the state into its arena, if any of it is elsewhere."""
+        if self._function is _closed:
+            _closed()
+        inventory = take_inventory(self._share.union())
+        if not inventory.has_same_tensors(self._inventory):
+            # What these hold of replaced tensors would look as if the trainer still used it.
+            self._finder.drop_readings()
+        self._inventory = inventory
+        state = house(inventory, self._slot, self._share.state_name)
+        if state is not self._state:
+            self._move_to(state)
+        self._trainable = inventory.trainable()
+        for launcher in self._finder.loaded.values():
+            launcher.attach(inventory)
+        return state
+
+    def _select_for(self, call: Call, held: gradients.Names | None) -> Found[StepLauncher]:
+        """Selects the bundle for the gradients `held`, or for those that the parameters have."""
+        found = self._select(call, None, None)
+        needs = None if found.launcher is None else found.launcher.note.use.needs
+        if needs is None:
+            return found
+        held = gradients.held(self._trainable) if held is None else held
+        return found if held in (needs, frozenset()) else self._select(call, held, found.reading)
+
+    def _select(
+        self, call: Call, held: gradients.Names | None, holding: Reading | None
+    ) -> Found[StepLauncher]:
+        """`held` asks for a bundle other than the usual one: for these gradients exactly."""
+        parallel = self._parallel
+        known = (call.signature, held, parallel and parallel.is_syncing)
+        found = self._finder.known(known, holding)
+        if found is not None:
+            return found
+        found = self._finder.find(known, self._search(call, held))
+        # Get the twin for the other side of no_sync too, so that a recording made with no
+        # accumulation serves any count of micro-batches.
+        ranks = found.launcher and found.launcher.note.ranks
+        if parallel and ranks and ranks.accumulates:
+            with parallel.syncing(not parallel.is_syncing):
+                self._select(call, held, found.reading)
+        return found
+
+    def _search(self, call: Call, held: gradients.Names | None) -> Search[StepLauncher]:
+        state, parallel = self._refresh(), self._parallel
+        inventory, communicator = self._inventory, parallel.communicator if parallel else None
+        roots = Roots(self._share.state, self._function, self._config, self._vouched, inventory)
+        call.check(state.device, {})
+        fields = call.fields() | inventory.sizes()
+        if held is not None:
+            fields["gradients:held"] = f"{len(held)} {digest(repr(sorted(held)))}"
+        if parallel:
+            fields["data_parallel:sync"] = parallel.is_syncing
+
+        def configure(_: Request) -> None:
+            torch.cuda.empty_cache()
+
+        def record(request: Request) -> None:
+            # Imported here, since a hit never needs it.
+            from megaaot.torch._step import recording
+
+            step = recording.StepCall(self._function, call, held, parallel, state, roots)
+            recording.record(request, step)
+
+        def load(bundle: Bundle, reading: Reading) -> StepLauncher:
+            call.check(state.device, reading.extras())
+            launcher = StepLauncher(bundle, reading, call, state, parallel)
+            launcher.attach(inventory)
+            if parallel and launcher.note.ranks:
+                parallel.admit(self._name, launcher.note.ranks, reading.identity)
+            return launcher
+
+        arena, device = state.arena, state.device
+        return Search(
+            roots, call, fields, arena, device, configure, record, load, communicator=communicator
+        )
+
+
+def _pretence(launcher: StepLauncher, reading: Reading) -> Callable[[], list[places.Write]]:
+    """Makes a bundle's effects with no launch. Its tensors get values that a graph can be verified
+    on: floats near 1, and zeros for what may be indices."""
+
+    def sample(name: str) -> torch.Tensor:
+        view = launcher.outputs[name]
+        made = torch.zeros_like(view)
+        if made.is_floating_point() and made.itemsize > 1:
+            made.copy_(torch.linspace(0.5, 1.5, view.numel(), device=view.device).view(view.shape))
+        return made
+
+    return functools.partial(effects.apply, launcher.note.effects, reading.objects, sample)
+
+
+def step(
+    function: Callable[P, R],
+    *,
+    name: str,
+    state: Mapping[str, object],
+    config: dict[str, Any] | None = None,
+    on_miss: Literal["record", "error", "eager"] = "record",
+    slot: int | None = None,
+    data_parallel: bool = False,
+    vouch: Iterable[str] = (),
+) -> Step[P, R]:
+    """Wraps a training step, so that it runs as a stored CUDA graph.
+
+    On a hit `function` is never called. On a miss it is warmed up, recorded, verified and stored,
+    and training goes on as if none of that had touched the state. Outputs are copies.
+
+    name: of the program, in the cache and the lock file.
+    state: by name, the modules, optimizers, GradScalers and tensors that outlive a call. At the
+        first call their tensors move into an arena. Steps with any of them in common share it.
+    config: more values for the key, such as those behind something that you vouch for.
+    on_miss: "record", raise MissError, or run the function ("eager"). MEGAAOT_ON_MISS overrides it.
+    slot: the arena's address, from 0 to 7. By default, one that follows from `name` and the state.
+    data_parallel: takes the place of DDP. Every rank must make the step, and call it, together.
+    vouch: names, as a refusal or a miss gives them, of what can't affect the GPU's work. They are
+        left out of the key, and are not refused.
+    """
+    if not callable(function):
+        raise UsageError(f"a step is made from a function, not from {type(function).__name__}")
+    config = {} if config is None else config
+    return Step(function, name, state, config, on_miss, slot, data_parallel, vouch)
