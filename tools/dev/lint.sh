@@ -14,6 +14,7 @@ python_source | xargs mypy --no-error-summary || failed+=(mypy)
 PYTHONPATH=python lint-imports --no-cache --no-logo || failed+=(import-linter)
 bazel build --keep_going --noshow_progress --show_result=0 --config=tidy //... || failed+=(clang-tidy)
 tests/layout/cycles.sh || failed+=("the check for cycles")
+{ c_files && python_source; } | xargs python tests/docs/links.py || failed+=("the check of links")
 if [ ${#failed[@]} -gt 0 ]; then
     echo "lint: ${failed[*]} failed; ./dev format mends the layout" >&2
     exit 1
