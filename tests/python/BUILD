@@ -7,7 +7,9 @@ python_test(
 
 python_test(
     name = "readings_test",
-    data = ["//python"],
+    size = "large",
+    data = [":simulated_gpu"],
+    env = {"MEGAAOT_LIBRARY": "aot/record/libmegaaot_aot.so"},
 )
 
 python_test(
@@ -56,7 +58,7 @@ filegroup(
         ":asan": [":can_open_sanitized"],
         "//conditions:default": [],
     }),
-    visibility = ["//tests/ranks:__pkg__"],
+    visibility = ["//tests:__subpackages__"],
 )
 
 filegroup(
