@@ -58,6 +58,7 @@ Status unicode_normalise(Pool *pool, Bytes saved, const char **text) {
 Utf8Character utf8_first(const char *string) {
     int32_t size = 0;
     UChar32 code;
+    // NOLINTNEXTLINE(bugprone-inc-dec-in-conditions): inside ICU's macro
     U8_NEXT(string, size, -1, code); // a length of -1 stands for a C string
     return (Utf8Character){code, code < 0 ? 1 : (size_t)size};
 }
