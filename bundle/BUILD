@@ -1,5 +1,5 @@
-# What is stored: a key, a plan, and their encodings. Nothing here calls CUDA or reads a file. Stored
-# bytes are untrusted, so a plan is validated whole, and the code above relies on that.
+# What is stored: a key, a plan, and their encodings. Nothing here calls CUDA or reads a file.
+# Stored bytes are untrusted, so a plan is validated whole, and the code above relies on that.
 
 KEY = [
     "key",

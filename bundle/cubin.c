@@ -95,8 +95,7 @@ static bool symbol_at(const Cubin *cubin, size_t index, Elf64_Sym *symbol, const
     return true;
 }
 
-// The toolkit's headers leave hundreds of constexpr objects in a module, and the compiler its
-// strings.
+// Tells a program's own variables from the toolkit's constexpr objects and the compiler's strings.
 static bool is_toolkit_constant(const char *name) {
     static const char *const prefixes[] = {"$str", "__unnamed_", "__cudart_"};
     static const char *const spaces[] = {"2nv", "3cub", "4cuda", "6thrust", "18cooperative_groups"};

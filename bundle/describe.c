@@ -8,33 +8,29 @@ static const char *const node_kinds[NODE_KIND_COUNT] = {"kernel", "memset", "cop
 static const char *const edge_kinds[EDGE_KIND_COUNT] = {"plain", "programmatic",
                                                         "programmatic_start", "launch_order"};
 
-static const char *collective_label(Pool *pool, const Plan *plan, const Collective *collective) {
-    const char *kind = collective_names[collective->kind], *label = NULL;
-    const Address to = collective->to;
-    if (to.kind == ADDRESS_TENSOR)
-        label = pool_format(pool, "%s %s", kind, plan->tensors[to.index].name);
-    // A manifest's buckets are its first regions.
-    else if (to.index < plan->region_count && plan->regions[to.index].kind == REGION_MOVABLE)
-        label = pool_format(pool, "%s bucket %u", kind, to.index);
-    return label ? label : kind;
-}
-
 static bool as_collective(Pool *pool, const Node *node, Collective *collective) {
     return node_is_collective(node) && collective_from_node(pool, node, collective) == STATUS_OK;
 }
 
 const char *node_label(Pool *pool, const Plan *plan, const Node *node) {
-    Collective collective;
-    if (as_collective(pool, node, &collective)) return collective_label(pool, plan, &collective);
     if (node->kind == NODE_KERNEL) return plan->kernels[node->launch.kernel].name;
     const char *kind = node->kind == NODE_CALL ? node->call.function : node_kinds[node->kind];
+    const char *label = NULL;
     Address to = {ADDRESS_NULL, 0, 0};
+    Collective collective;
     Matmul matmul;
+    if (as_collective(pool, node, &collective)) {
+        kind = collective_names[collective.kind];
+        to = collective.to;
+        // A manifest's buckets are its first regions.
+        if (to.kind != ADDRESS_TENSOR && to.index < plan->region_count &&
+            plan->regions[to.index].kind == REGION_MOVABLE)
+            label = pool_format(pool, "%s bucket %u", kind, to.index);
+    }
     if (node_is_matmul(node) && matmul_from_node(pool, node, &matmul) == STATUS_OK)
         to = matmul.operands[MATMUL_RESULT].address;
     if (node->kind == NODE_MEMSET) to = node->memset.to;
     if (node->kind == NODE_COPY) to = node->copy.to.address;
-    const char *label = NULL;
     if (to.kind == ADDRESS_TENSOR)
         label = pool_format(pool, "%s %s", kind, plan->tensors[to.index].name);
     return label ? label : kind;

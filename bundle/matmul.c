@@ -81,9 +81,10 @@ static Status check_operand(const Matmul *matmul, MatmulPart part) {
     if (part >= MATMUL_BIAS) return STATUS_OK;
     if (operand->row_stride > INT32_MAX || matmul_bytes(matmul, part) > PLAN_BYTES_MAX)
         return FAILURE(STATUS_INVALID, "a matmul's %s is too large; split it", name);
-    const uint64_t reach = (shape.rows - 1) * operand->row_stride + shape.columns;
-    if (operand->row_stride < shape.columns || (matmul_writes(matmul->activation, part) &&
-                                                matmul->batch > 1 && operand->batch_stride < reach))
+    const uint64_t extent = (shape.rows - 1) * operand->row_stride + shape.columns;
+    if (operand->row_stride < shape.columns ||
+        (matmul_writes(matmul->activation, part) && matmul->batch > 1 &&
+         operand->batch_stride < extent))
         return FAILURE(STATUS_INVALID, "a matmul's %s overlaps itself", name);
     return STATUS_OK;
 }

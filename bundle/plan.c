@@ -24,16 +24,16 @@ uint32_t type_size(uint32_t type) {
 }
 
 uint64_t tensor_bytes(const Tensor *tensor) {
-    uint64_t elements = 1, reach;
+    uint64_t elements = 1, extent;
     bool overflow = false;
     for (size_t i = 0; i < tensor->rank; i++) {
         const Axis axis = tensor->axes[i];
         if (axis.size == 0) return 0;
-        overflow |= __builtin_mul_overflow(axis.size - 1, axis.stride, &reach);
-        overflow |= __builtin_add_overflow(elements, reach, &elements);
+        overflow |= __builtin_mul_overflow(axis.size - 1, axis.stride, &extent);
+        overflow |= __builtin_add_overflow(elements, extent, &elements);
     }
-    overflow |= __builtin_mul_overflow(elements, type_size(tensor->type), &reach);
-    return overflow ? UINT64_MAX : reach;
+    overflow |= __builtin_mul_overflow(elements, type_size(tensor->type), &extent);
+    return overflow ? UINT64_MAX : extent;
 }
 
 const char *tensor_role_name(const Tensor *tensor) {

@@ -146,14 +146,14 @@ static Status check_constants(const Plan *plan) {
         REQUIRE(map->rank >= 1 && map->rank <= TENSOR_MAP_RANK_MAX, "tensor map %zu is malformed",
                 i);
         // The first axis's stride is the size of an element.
-        uint64_t reach = map->axes[0].stride;
+        uint64_t extent = map->axes[0].stride;
         for (size_t a = 0; a < map->rank; a++) {
             const uint64_t last = span(map->axes[a].size, map->axes[a].stride, 1) - 1;
-            REQUIRE(last < PLAN_BYTES_MAX && reach < PLAN_BYTES_MAX, "tensor map %zu is malformed",
+            REQUIRE(last < PLAN_BYTES_MAX && extent < PLAN_BYTES_MAX, "tensor map %zu is malformed",
                     i);
-            reach += last;
+            extent += last;
         }
-        TRY(check_address(plan, map->address, reach));
+        TRY(check_address(plan, map->address, extent));
     }
     return STATUS_OK;
 }

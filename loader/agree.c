@@ -76,8 +76,7 @@ static Status write_schedule(Text *terms, const Plan *plan) {
     return STATUS_OK;
 }
 
-// NCCL needs the ranks to launch graphs that hold the same collectives, and dims can move one into
-// another block.
+// Writes which collectives share a block. Dims can change that, and NCCL needs all ranks alike.
 static Status write_blocks(Text *terms, const Plan *plan, const Graph *graph) {
     Block *blocks;
     size_t block_count, count = 0;
@@ -132,8 +131,7 @@ static int first_with(const Communicator *ranks, Digest wish, bool must_hold) {
     return -1;
 }
 
-// Whether a rank wants the sender's bundle and lacks that very copy. Two recordings of a key
-// differ.
+// Whether a rank wants the sender's key and lacks that very copy: recordings of one key differ.
 static bool needs(Ballot ballot, Ballot sender) {
     return digest_equal(ballot.wish, sender.wish) &&
            !(ballot.holds && digest_equal(ballot.content, sender.content));

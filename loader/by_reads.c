@@ -125,8 +125,7 @@ static Status search_index(Search *search, size_t tier, size_t choice) {
     return STATUS_OK;
 }
 
-// Compares a bundle's values with the reader's. It isn't validated, so the reader never gets its
-// list.
+// Compares a bundle's values with the reader's. Its list isn't validated, so it isn't evaluated.
 static Status offer_unread(Search *search, Pool *pool, Unread unread, double deadline) {
     Entry entry;
     Bytes *parts;

@@ -1,5 +1,5 @@
-# Turns a validated plan into live CUDA graphs, and launches them. CUDA's libraries are opened at run
-# time, a failed load leaves nothing allocated, and every wait for another rank has a time limit.
+# Turns a validated plan into live CUDA graphs, and launches them. CUDA's libraries are opened at
+# run time, a failed load leaves nothing allocated, and every wait for a rank has a time limit.
 
 # For the fakes of these libraries.
 cc_library(

@@ -14,8 +14,7 @@ bool exchange_is_idle(const Communicator *communicator);
 void exchange_free(Communicator *communicator);
 // For joining, while there is no watchdog: gives rank 0's `id` to the others, through `comm`.
 Status exchange_id(Communicator *communicator, NcclComm comm, NcclId *id);
-// NCCL connects ranks at a collective's first use. This gets that done while all are known to be
-// here.
+// Makes NCCL connect the ranks now, while all are here, and not at a collective's first use.
 Status exchange_connect(Communicator *communicator);
 
 // Gives every rank each rank's note. `patience` is in seconds, or 0 for the communicator's own.

@@ -71,8 +71,7 @@ Status program_write(Program *program, size_t tensor, const void *source, CUstre
     return STATUS_OK;
 }
 
-// Refuses to launch until the state and inputs are written: zeros or stale data would train
-// silently.
+// Refuses to launch until the state and inputs are written. Stale values would go unnoticed.
 static Status check_given(Program *program) {
     const Arena *arena = program->memory.arena;
     if (!arena) return STATUS_OK;
@@ -127,9 +126,8 @@ static Status await_ranks(const Program *program, const LiveBlock *block) {
     return STATUS_OK;
 }
 
-// Confirms a launch on each communicator whose bit is set in `used`. With several it makes two
-// passes: garbage can cross from one to another, and after one pass a rank has checked only its
-// own.
+// Confirms a launch on each communicator whose bit is set in `used`. Several take two passes, since
+// garbage can cross between them, and after one pass a rank has checked only its own.
 static Status confirm_on(const Communicators *list, uint32_t used, CUstream stream) {
     const int passes = used & (used - 1) ? 2 : 1;
     for (int pass = 0; pass < passes; pass++)

@@ -123,13 +123,6 @@ static Status set_blocks(Pool *pool, const Program *program, LiveGraph *graph, c
     return STATUS_OK;
 }
 
-static Status divide_graph(Pool *pool, const Program *program, LiveGraph *graph) {
-    Block *blocks;
-    size_t count;
-    TRY(blocks_cover(pool, program->plan, graph->planned, program->options.mode, &blocks, &count));
-    return set_blocks(pool, program, graph, blocks, count);
-}
-
 Status program_split(Pool *pool, Program *program, size_t graph, const uint32_t *positions,
                      size_t count) {
     LiveGraph *live = &program->graphs[graph];
@@ -153,8 +146,11 @@ static Status divide_graphs(Pool *pool, Program *program) {
                        "off, and record each layer by itself to run code between them");
     NEW(pool, program->graphs, plan->graph_count);
     for (size_t i = 0; i < plan->graph_count; i++) {
+        Block *blocks;
+        size_t count;
         program->graphs[i].planned = &plan->graphs[i];
-        TRY(divide_graph(pool, program, &program->graphs[i]));
+        TRY(blocks_cover(pool, plan, &plan->graphs[i], program->options.mode, &blocks, &count));
+        TRY(set_blocks(pool, program, &program->graphs[i], blocks, count));
     }
     return STATUS_OK;
 }

@@ -6,9 +6,8 @@
 
 #include "runtime/communicator_state.h"
 
-// For the watchdog's thread: polls until the communicator is broken and can be aborted (true), or
-// is closing (false). It makes no CUDA call, which could block behind the trainer's or spoil a
-// capture.
+// Polls until the communicator is broken and can be aborted (true), or is closing (false). It makes
+// no CUDA call, which could block behind the trainer's or spoil a capture.
 bool watchdog_wait(Communicator *self);
 
 // Breaks it with the current failure, unless it is broken already. Returns the first cause.

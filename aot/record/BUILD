@@ -1,5 +1,5 @@
-# The recorder (megaaot_aot.h) turns a live CUDA graph into a bundle. A recording is never relocated,
-# holds no weights or data, and is stored only once it has been verified.
+# The recorder (megaaot_aot.h) turns a live CUDA graph into a bundle. A recording is never
+# relocated, holds no weights or data, and is stored only once it has been verified.
 #
 # Each part may use only those before it: :state, capture/, collectives/, prune/, verify/, :record.
 

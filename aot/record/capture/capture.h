@@ -4,8 +4,7 @@
 
 #include "aot/record/capture/kernel_node.h"
 
-// Regions are known only at the end. Until then an Address has no kind, and holds the pointer
-// itself.
+// Until regions_resolve has run, an Address has no kind, and holds the pointer itself.
 #define LIVE_ADDRESS(pointer) ((Address){ADDRESS_NULL, 0, (uint64_t)(pointer)})
 
 // Appends a graph to the plan.

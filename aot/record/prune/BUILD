@@ -1,5 +1,5 @@
-# Takes unused kernels out of a recording's cubins, by editing their ELF. No byte of code changes, and
-# a cubin that holds anything unknown is left whole. It needs no GPU.
+# Takes unused kernels out of a recording's cubins, by editing their ELF. No byte of code changes,
+# and a cubin that holds anything unknown is left whole. It needs no GPU.
 
 cc_library(
     name = "prune",

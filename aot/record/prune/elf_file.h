@@ -47,8 +47,7 @@ typedef struct {
     size_t segment_count;
 } ElfFile;
 
-// STATUS_INVALID for a file that isn't laid out as elf_write would lay it out. Points into its
-// image.
+// Points into the cubin's image. A file that elf_write would lay out otherwise is STATUS_INVALID.
 Status elf_read(Pool *pool, const Cubin *cubin, ElfFile *file);
 // Sets every offset, size and count. The caller has renumbered the sections.
 Status elf_write(Pool *pool, ElfFile *file, Bytes *image);

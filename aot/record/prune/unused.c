@@ -84,8 +84,7 @@ static bool ends_with(const char *text, const char *end) {
     return length >= end_length && strcmp(text + length - end_length, end) == 0;
 }
 
-// Each section names the one that it describes, up to the code. ABI 7 does so without setting
-// SHF_INFO_LINK.
+// Follows sh_info from a section up to its code. ABI 7 links so without setting SHF_INFO_LINK.
 static Status find_owner(Analysis *analysis, uint32_t index) {
     const ElfFile *file = analysis->file;
     uint32_t at = index;

@@ -1,5 +1,5 @@
-# Shows that a recording does what the plain step does, before it is stored. Both run from one state on
-# the same inputs, the recording in a fresh process, and all that they write is compared.
+# Shows that a recording does what the plain step does, before it is stored. Both run from one state
+# on the same inputs, the recording in a fresh process, and all that they write is compared.
 
 cc_library(
     name = "verify",

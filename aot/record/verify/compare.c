@@ -197,8 +197,7 @@ static double allowance(const Comparison *comparison, const Compared *compared, 
         allowed = fmax(allowed, GAPS_ALLOWED * typical * norm);
     if (item->kind == ITEM_OUTPUT || item->kind == ITEM_CUT)
         allowed = fmax(allowed, fmin(sparse_rounding * norm, SPARSE_GAPS_ALLOWED * gap));
-    // A sum of values that vary, such as a gradient's norm, mostly repeats and now and then
-    // doesn't.
+    // Allow for a sum of varying values, such as a gradient's norm, which differs only at times.
     return item->kind == ITEM_PARAMETER ? allowed : fmax(allowed, last_bits(item) * norm);
 }
 

@@ -42,8 +42,7 @@ Status comparison_check_finite(const Comparison *comparison);
 Status comparison_judge(const Comparison *comparison);
 
 // Fails if the plain trials differ from each other and the replays don't. The GPU's rounding
-// affects both. A gap that the host makes, as with a counter, could be wide enough to pass
-// anything.
+// affects both. A gap that the host makes, as with a counter, could let anything pass.
 Status comparison_check_gap(const Comparison *comparison);
 
 #endif

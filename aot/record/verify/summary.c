@@ -131,8 +131,7 @@ TierLimits histogram_limits(const Histogram *histogram) {
     Histogram counted = *histogram;
     int lowest = 1, top = NON_FINITE - 1;
     while (lowest < top && !counted.counts[lowest]) lowest++;
-    // Zeros have no size, but beside large numbers alone, as in an additive mask, they are the
-    // rest.
+    // If all else is large, as in an additive mask, count the zeros as ordinary elements.
     if (lowest > ONE) counted.counts[ONE] = counted.counts[0];
     TierLimits limits = {{0}};
     for (size_t tier = 1; tier < SUMMARY_TIERS; tier++)

@@ -29,8 +29,7 @@ typedef struct {
     uint64_t non_finite; // a hash of where the infinities and NaNs are, and which they are
     bool has_nans;
     TierLimits limits;
-    // Count sketches: each finite element is added to one bucket, with a sign, both fixed by its
-    // index.
+    // Count sketches: an element's index sets the bucket that it is added to, and its sign there.
     double sums[SUMMARY_TIERS][SUMMARY_BUCKETS];
 } Summary;
 

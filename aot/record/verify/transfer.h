@@ -1,6 +1,5 @@
-// Reads and writes much device memory, on several threads: a state can be most of a GPU, and one
-// thread would spend minutes on page faults alone. Each call waits for the context's work, before
-// and after.
+// Copies much device memory on several threads, since one would spend minutes on page faults for a
+// large state. Each call waits for the context's work, before and after.
 #ifndef AOT_RECORD_VERIFY_TRANSFER_H
 #define AOT_RECORD_VERIFY_TRANSFER_H
 
