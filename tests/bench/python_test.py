@@ -172,6 +172,12 @@ def test_the_graph_mode_is_read_from_a_trace(calls, mode):
     assert _observe.read_trace(events) == (mode, [name for call in calls for name in call[1:]])
 
 
+def test_the_library_refuses_a_receipt_of_the_wrong_size():
+    made, text = package._native.declarations.megaaot_receipt(), ctypes.c_char_p()
+    with pytest.raises(package.UsageError, match="receipt_size must be"):
+        package._native.library.library().megaaot_format_receipt(made, 8, text, text)
+
+
 def test_a_failure_replaces_an_earlier_receipt(tmp_path):
     bench(idle, BATCH, label="", state={}, receipt=tmp_path / "a.json")
     with pytest.raises(ZeroDivisionError):
