@@ -66,10 +66,3 @@ Status timed_io_run(Pool *pool, double deadline, TimedWork *work, TimedIo *io) {
     release_reference(job);
     return status;
 }
-
-Status timed_io_retry(Pool *pool, Retry retry, TimedWork *work, TimedIo *io) {
-    Status status;
-    do status = timed_io_run(pool, retry.deadline, work, io);
-    while (retry_again(&retry, status));
-    return status;
-}

@@ -22,7 +22,5 @@ typedef Status TimedWork(TimedIo *io);
 
 // Running out of time is STATUS_ENVIRONMENT with errno ETIMEDOUT.
 Status timed_io_run(Pool *pool, double deadline, TimedWork *work, TimedIo *io);
-// The same, again after each transient fault.
-Status timed_io_retry(Pool *pool, Retry retry, TimedWork *work, TimedIo *io);
 
 #endif

@@ -14,8 +14,11 @@ Status directory_run(const Directory *directory, Pool *pool, const char *operati
                      TimedIo *io) {
     NEED(io->path);
     io->root = directory->root;
-    return timed_io_retry(pool, (Retry){directory->events, operation, directory->deadline, 0}, work,
-                          io);
+    Retry retry = {directory->events, operation, directory->deadline, 0};
+    Status status;
+    do status = timed_io_run(pool, directory->deadline, work, io);
+    while (retry_again(&retry, status));
+    return status;
 }
 
 Status directory_files(const Directory *directory, Pool *pool, const char *path, bool names_only,

@@ -12,6 +12,7 @@
 
 extern "C" {
 #include "base/clock.h"
+#include "cache/cache.h"
 #include "cache/collect.h"
 #include "cache/lmdb/pages.h"
 #include "cache/lmdb/sealed.h"

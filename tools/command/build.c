@@ -173,8 +173,6 @@ const Command build_command = {
     .details = "It needs no GPU, and compiles only what no cache holds. Bundles go to the local "
                "cache,\nand to the first shared one.",
     .example = "megaaot build model.yaml --arch sm_80,sm_90 --set batch=64,128",
-    .least_operands = 1,
-    .most_operands = SIZE_MAX,
     .options =
         (const Option[]){
             {.name = "arch", .value = "A,B", .help = "the targets, in place of the manifest's"},

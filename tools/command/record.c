@@ -227,8 +227,6 @@ const Command record_command = {
     .details = "Options go before the --. The trainer runs to its end, so give it a short run that "
                "calls or\nprepares each step once with each shape.",
     .example = "megaaot record --lock job.lock -- python train.py --steps 1",
-    .least_operands = 1,
-    .most_operands = SIZE_MAX,
     .options =
         (const Option[]){{.name = "lock",
                           .value = "FILE",

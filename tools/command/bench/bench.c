@@ -242,8 +242,6 @@ const Command bench_command = {
         "Every input needs a file, and so does a recording's state. Other tensors start as zeros.\n"
         "In the path of --in, --out, --state and --receipt, %r is the rank.",
     .example = "megaaot bench model.lock --set batch=64 --in x=x.npy --receipt a.json",
-    .least_operands = 1,
-    .most_operands = 1,
     .options =
         (const Option[]){
             RUN_OPTIONS,

@@ -154,8 +154,6 @@ const Command compare_command = {
     .details = "A difference within the spread is a tie. A run can't win if what it requested\n"
                "wasn't observed. Runs that differ in shape, warm-up, steps or GPU are refused.",
     .example = "megaaot compare a.json b.json --memory-budget 40G",
-    .least_operands = 2,
-    .most_operands = 2,
     .options =
         (const Option[]){
             {.name = "memory-budget",

@@ -66,8 +66,6 @@ const Command fetch_command = {
     .details =
         "It takes all of a lock file's bundles unless options choose some, and needs no GPU.",
     .example = "megaaot fetch model.lock --shared /shared/megaaot --arch sm_90",
-    .least_operands = 1,
-    .most_operands = SIZE_MAX,
     .options = (const Option[]){SET_OPTION, ARCH_OPTION, {0}},
     .run = run,
 };

@@ -32,6 +32,5 @@ const Command keygen_command = {
     .summary = "Make a key pair for signing bundles",
     .details = "The secret key goes to FILE (megaaot.key) and the public one to FILE.pub.",
     .example = "megaaot keygen ci.key",
-    .most_operands = 1,
     .run = run,
 };

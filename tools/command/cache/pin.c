@@ -89,8 +89,6 @@ const Command pin_command = {
     .summary = "Keep a lock file's bundles from being removed",
     .details = "Pinning again can lengthen a pin, and never shortens it.",
     .example = "megaaot cache pin model.lock --expires 30d",
-    .least_operands = 1,
-    .most_operands = 1,
     .options = (const Option[]){{.name = "expires",
                                  .value = "TIME",
                                  .help = "end the pin after this long, as in 30d (never)"},
@@ -105,8 +103,6 @@ const Command unpin_command = {
     .summary = "Take your pin of a lock file away",
     .details = "Bundles that another user's pin or another lock file's lists stay pinned.",
     .example = "megaaot cache unpin model.lock",
-    .least_operands = 1,
-    .most_operands = 1,
     .options = (const Option[]){TIER_OPTION("all"), {0}},
     .run = unpin,
 };

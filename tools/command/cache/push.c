@@ -83,7 +83,6 @@ const Command push_command = {
     .summary = "Publish bundles from the local cache to the first shared one",
     .details = "With no lock file or key, it pushes them all. A signed bundle stays signed.",
     .example = "megaaot cache push model.lock --shared /shared/megaaot",
-    .most_operands = SIZE_MAX,
     .options =
         (const Option[]){
             SET_OPTION,

@@ -24,6 +24,17 @@ const Option *command_option(const Command *command, size_t index) {
     return option->name ? option : NULL;
 }
 
+static size_t operand_words(const Command *command) {
+    const char *text = command->operands;
+    size_t count = text[0] && strncmp(text, "-- ", 3) != 0;
+    for (; *text; text++) count += *text == ' ';
+    return count;
+}
+
+size_t command_most_operands(const Command *command) {
+    return strstr(command->operands, "...") ? SIZE_MAX : operand_words(command);
+}
+
 // `attached` is the value in --name=value or -jN, or NULL.
 static Status find_option(Pool *pool, const Command *command, const char *argument,
                           const Option **found, const char **attached) {
@@ -84,13 +95,13 @@ Status invocation_parse(const Command *command, char **arguments, Invocation *ca
         *wants_help = option_value(call, "help");
     }
     if (*wants_help) return STATUS_OK;
-    if (call->operand_count < command->least_operands)
+    if (command->operands[0] != '[' && call->operand_count < operand_words(command))
         return FAILURE(STATUS_INVALID, "usage: megaaot %s %s [OPTIONS]; --help says more",
                        command->name, command->operands);
-    if (call->operand_count > command->most_operands)
+    if (call->operand_count > command_most_operands(command))
         return FAILURE(STATUS_INVALID,
                        "`megaaot %s` doesn't expect '%s'; --help shows what it takes",
-                       command->name, call->operands[command->most_operands]);
+                       command->name, call->operands[command_most_operands(command)]);
     return apply_common_options(call);
 }
 

@@ -32,14 +32,17 @@ typedef struct Command {
     const char *name;                         // one word, or two for those of a group: "cache list"
     const char *operands, *summary, *details; // one with no summary isn't listed
     const char *example;                      // a whole command line
-    size_t least_operands, most_operands;
-    const Option *options; // ends with one that has no name; may be NULL
+    const Option *options;                    // ends with one that has no name; may be NULL
     Status (*run)(Invocation *call);
 } Command;
 
 // The first word of the commands that have two.
 #define COMMAND_GROUP "cache"
 #define COMMAND_GROUP_SUMMARY "List, check and tidy the caches"
+
+// How many operands the command's `operands` text allows: one for each word but `--`, or any
+// number if it ends with dots. They are required unless it starts with a bracket.
+size_t command_most_operands(const Command *command);
 
 // The command's own options, then those that all take. NULL past the last.
 const Option *command_option(const Command *command, size_t index);

@@ -15,7 +15,7 @@ static Offer offer_for_value(const char *value) {
 }
 
 static Offer offer_for_operands(const Command *command) {
-    if (command->most_operands == 0) return OFFER_NOTHING;
+    if (!command->operands[0]) return OFFER_NOTHING;
     if (strstr(command->operands, "COMMAND")) return OFFER_COMMAND;
     return islower((unsigned char)command->operands[0]) ? OFFER_WORDS : OFFER_FILES;
 }
@@ -149,9 +149,9 @@ static void zsh_command(const Command *command) {
         if (option->letter) zsh_option(option, true);
     }
     if (offer != OFFER_NOTHING) {
-        printf(" \\\n            '%s:", offer == OFFER_COMMAND       ? "*::"
-                                        : command->most_operands > 1 ? "*"
-                                                                     : "");
+        printf(" \\\n            '%s:", offer == OFFER_COMMAND               ? "*::"
+                                        : command_most_operands(command) > 1 ? "*"
+                                                                             : "");
         print_escaped(command->operands, ":\\");
         printf(":");
         zsh_offer(offer, command->operands);
@@ -270,7 +270,5 @@ const Command completion_command = {
     .summary = "Print a script that completes commands and options in a shell",
     .details = "Source it from the shell's start-up file, in zsh after compinit.",
     .example = "source <(megaaot completion bash)",
-    .least_operands = 1,
-    .most_operands = 1,
     .run = run,
 };

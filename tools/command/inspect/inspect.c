@@ -103,8 +103,6 @@ const Command inspect_command = {
                "lock file's bundles unless options choose some. A picture is of one bundle, and "
                "shows what repeats only once. It needs no GPU.",
     .example = "megaaot inspect model.lock --set batch=64 --graph train --svg >train.svg",
-    .least_operands = 1,
-    .most_operands = 1,
     .options =
         (const Option[]){
             SET_OPTION,

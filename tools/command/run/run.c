@@ -101,8 +101,6 @@ const Command run_command = {
         "Every input needs a file, and so does a recording's state. Other tensors start as zeros.\n"
         "In the path of --in, --out and --state, %r is the rank.",
     .example = "megaaot run model.lock --set batch=64 --in x=x.npy --steps 10 --out w=w.npy",
-    .least_operands = 1,
-    .most_operands = 1,
     .options =
         (const Option[]){
             RUN_OPTIONS,

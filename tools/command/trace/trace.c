@@ -172,7 +172,5 @@ const Command trace_command = {
     .details = "The files are those that MEGAAOT_EVENTS named, in any order, or - for the standard "
                "input. Lines that hold no event are skipped. Open the result at ui.perfetto.dev.",
     .example = "megaaot trace events.*.jsonl >timeline.json",
-    .least_operands = 1,
-    .most_operands = SIZE_MAX,
     .run = run,
 };
