@@ -1,5 +1,5 @@
-#include "aot/manifest/lower/collectives.h"
-
+// Makes the node of a collective step, or of a bucket's all-reduce.
+#include "aot/manifest/lower/nodes.h"
 #include <inttypes.h>
 
 static Status count_elements(Pool *pool, const Step *step, const Plan *plan,
@@ -38,9 +38,8 @@ Status collective_lower(const Lowering *lowering, const Step *step, Node *node) 
                        size->name, size->value.integer, RANKS_MAX);
     const int64_t ranks = size ? size->value.integer : 0;
     int64_t root = 0;
-    if (spec->root)
-        TRY(expression_integer(spec->root, lowering->fields, "root", 0,
-                               (size ? ranks : RANKS_MAX) - 1, &root));
+    TRY(expression_integer(spec->root, lowering->fields, "root", 0, (size ? ranks : RANKS_MAX) - 1,
+                           &root));
     Collective collective = {
         .kind = spec->kind,
         .communicator = spec->communicator,
