@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from megaaot.torch._key import code, zones
+from megaaot.torch._key import authors, code
 
 _PT_NOTE, _BUILD_ID = 4, b"\x03\0\0\0GNU\0"  # the note's type and its owner
 # These count by version, or belong to the machine.
@@ -28,7 +28,7 @@ def _mapped(path: str) -> mmap.mmap:
 
 @functools.cache
 def build_id(path: str) -> str:
-    """Or the digest of the whole file, if its linker gave it none."""
+    """The file's build ID, or a digest of the whole file if its linker gave it none."""
     with _mapped(path) as image:
         table, size, count = struct.unpack_from("<32xQ14xHH", image)
         for at in range(table, table + size * count, size):
@@ -51,7 +51,7 @@ def of_module(name: object) -> str | None:
     """The file of an extension module that is neither Python's nor PyTorch's."""
     file = getattr(sys.modules.get(str(name)), "__dict__", {}).get("__file__")
     is_extension = isinstance(file, str) and file.endswith(".so")
-    return file if is_extension and zones.of_file(file) is zones.Zone.FOREIGN else None
+    return file if is_extension and authors.of_file(file) is authors.Author.USER else None
 
 
 @functools.cache
@@ -62,9 +62,9 @@ def _holds(path: str, *texts: str) -> bool:
 
 @functools.cache
 def variables_in(path: str) -> frozenset[str]:
-    """What an extension may read from the environment in C, where nothing watches it:
+    """What an extension may read from the environment in C, where nothing traces it:
     each of its strings that is spelt as a variable's name is."""
-    if not _holds(path, "getenv") or zones.of_file(path) is not zones.Zone.FOREIGN:
+    if not _holds(path, "getenv") or authors.of_file(path) is not authors.Author.USER:
         return frozenset()
     with _mapped(path) as image:
         names = {name.decode() for name in _VARIABLE.findall(image)}
@@ -72,15 +72,15 @@ def variables_in(path: str) -> frozenset[str]:
 
 
 def suppliers(operators: Iterable[str], extensions: Iterable[str]) -> set[str]:
-    """The paths of those that register these operators, and of what they and these extensions
-    link with. A file that does either has the name in it as text."""
+    """The paths of the shared objects that register these operators, and of all that they and
+    these extensions link with. Both are found by searching the files for the names."""
     operators, waiting = list(operators), list(extensions)
     if not operators and not waiting:
         return set()
     others = {
         name: path
         for name, path in loaded().items()
-        if zones.of_file(path) is zones.Zone.FOREIGN
+        if authors.of_file(path) is authors.Author.USER
         and not any(part in path for part in _COMMON)
         and not path.startswith(f"{sys.base_prefix}/lib/lib")
     }

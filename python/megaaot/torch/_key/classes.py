@@ -1,4 +1,4 @@
-"""Classes and their instances as attribute lookup sees them, whatever they show instead."""
+"""Reads classes and instances without running their code, which could hide or invent members."""
 
 import abc
 import gc
@@ -12,7 +12,7 @@ from megaaot.torch._key import code
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 # The class and its bases, in the order of lookup.
-lineage: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
+mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
 _module_of, _name_of = vars(type)["__module__"].__get__, vars(type)["__qualname__"].__get__
 _members_of, _flags_of = vars(type)["__dict__"].__get__, vars(type)["__flags__"].__get__
 
@@ -29,8 +29,8 @@ def members(kind: type) -> dict[str, Any]:
 
 
 def member(kind: type, name: str) -> Any:
-    """Its own or a base's, or None."""
-    return next((members(base)[name] for base in lineage(kind) if name in members(base)), None)
+    """The class's own member of that name, or a base's, or None."""
+    return next((members(base)[name] for base in mro(kind) if name in members(base)), None)
 
 
 def can_change(kind: type) -> bool:
@@ -40,7 +40,7 @@ def can_change(kind: type) -> bool:
 
 def native_base(kind: type) -> type | None:
     """The base that is written in C, if its instances keep anything there."""
-    for base in lineage(kind)[:-1]:
+    for base in mro(kind)[:-1]:
         is_native = (
             not can_change(base) or type(members(base).get("__new__")) is BuiltinFunctionType
         )
@@ -54,7 +54,7 @@ def attributes(value: object) -> dict[str, Any] | None:
     # A threading.local has one for each thread, which no descriptor gives.
     if issubclass(type(value), threading.local):
         return threading.local.__getattribute__(value, "__dict__")  # type: ignore[no-any-return,arg-type]
-    for base in lineage(type(value)):
+    for base in mro(type(value)):
         getter = members(base).get("__dict__")
         if type(getter) in (GetSetDescriptorType, MemberDescriptorType):
             found = getter.__get__(value)  # type: ignore[union-attr]
@@ -71,7 +71,7 @@ def registered(kind: type) -> list[str]:
 def slots(kind: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
-        for base in reversed(lineage(kind))
+        for base in reversed(mro(kind))
         if "__slots__" in members(base)
         for name, member in members(base).items()
         if type(member) is MemberDescriptorType

@@ -3,16 +3,14 @@
 import dis
 import functools
 import hashlib
-import re
 from collections.abc import Container, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from megaaot.torch._key import zones
+from megaaot.torch._key import authors
 
 _PADDING = frozenset(["NOP", "EXTENDED_ARG", "NOT_TAKEN", "RESUME", "CACHE"])
-_COMPILERS_NAME = re.compile(r"^__(?!.*__$)|_\d+_c\d+$")
-_JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
+JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
 
 
 def digest(data: bytes | str) -> str:
@@ -20,20 +18,15 @@ def digest(data: bytes | str) -> str:
     return hashlib.blake2b(raw, digest_size=8).hexdigest()
 
 
-def is_compilers(name: object) -> bool:
-    """Whether it is a name that Dynamo gives to what it keeps among a module's globals."""
-    return isinstance(name, str) and bool(_COMPILERS_NAME.search(name))
-
-
 def module_name(name: object) -> str:
-    """A spawned process has the main script under another name."""
+    """The name, with a spawned process's name for the main script turned back into the usual."""
     return "__main__" if name == "__mp_main__" else str(name)
 
 
-def label(code: CodeType, home: dict[str, Any]) -> str:
-    """`home` is the code's globals. Lambdas, and before Python 3.11 methods, can share a label."""
+def label(code: CodeType, scope: dict[str, Any]) -> str:
+    """`scope` is the code's globals. Lambdas, and before Python 3.11 methods, can share a label."""
     name = getattr(code, "co_qualname", code.co_name).replace(".<locals>", "")
-    return f"{module_name(home.get('__name__'))}.{name}"
+    return f"{module_name(scope.get('__name__'))}.{name}"
 
 
 def label_of(function: FunctionType) -> str:
@@ -67,7 +60,7 @@ def _instructions_text(code: CodeType) -> str:
         if one.opcode in dis.hasconst:
             argument = _constant_text(code.co_consts[one.arg or 0])
         else:
-            argument = str(numbers[one.argval] if one.opcode in _JUMPS else (one.arg, one.argval))
+            argument = str(numbers[one.argval] if one.opcode in JUMPS else (one.arg, one.argval))
         lines.append(f"{one.opname} {argument}")
     for entry in getattr(bytecode, "exception_entries", ()):
         lines.append(str([numbers.get(at) for at in (entry.start, entry.end, entry.target)]))
@@ -79,26 +72,26 @@ def _own_text(code: CodeType) -> str:
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     # The flags for *args and **kwargs.
     signature = f"{counts} {code.co_flags & 0xC} {code.co_varnames}"
-    if zones.of_file(code.co_filename) is zones.Zone.FOREIGN:
+    if authors.of_file(code.co_filename) is authors.Author.USER:
         return digest(f"{signature} {_instructions_text(code)}")
-    # Nobody reformats PyTorch, and its bytes are a hundred times quicker to read.
+    # Python's and PyTorch's code is never reformatted, so hash its bytes: that is much quicker.
     return digest(f"{signature} {code.co_code!r} {code.co_names} {_constant_text(code.co_consts)}")
 
 
-def mark(code: CodeType, home: dict[str, Any]) -> str:
+def tag(code: CodeType, scope: dict[str, Any]) -> str:
     """How a read list names code that ran: by its label, and a lambda by its text too."""
-    name = label(code, home)
+    name = label(code, scope)
     return f"{name} {_own_text(code)}" if code.co_name == "<lambda>" else name
 
 
-def mark_of(function: FunctionType) -> str:
-    return mark(function.__code__, function.__globals__)
+def tag_of(function: FunctionType) -> str:
+    return tag(function.__code__, function.__globals__)
 
 
-def code_digest(code: CodeType, home: dict[str, Any], ran: Container[str] | None) -> str:
-    """Of the code, and of what is nested in it and is in `ran`. None stands for all."""
+def code_digest(code: CodeType, scope: dict[str, Any], ran: Container[str] | None) -> str:
+    """A digest of the code, and of the nested code that is in `ran`: of all, if that is None."""
     inner = [
-        code_digest(one, home, ran) if ran is None or mark(one, home) in ran else ""
+        code_digest(one, scope, ran) if ran is None or tag(one, scope) in ran else ""
         for one in nested(code)
     ]
     return digest(f"{_own_text(code)} {inner}") if any(inner) else _own_text(code)

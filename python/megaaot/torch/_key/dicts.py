@@ -1,4 +1,4 @@
-"""Many dicts as they once were, and which of them have changed since."""
+"""Finds, with one loop in C, which of many dicts have changed."""
 
 import array
 import ctypes
@@ -16,7 +16,7 @@ def items_of(one: dict[Any, Any]) -> list[Any]:
 
 @functools.cache
 def native() -> Callable[[int, int], int] | None:
-    """None in a checkout, where nothing is built, and then every dict has to be looked at."""
+    """The loop, or None in a checkout where it isn't built."""
     path = Path(__file__).parents[2] / "libexec/megaaot_dicts.so"
     if not path.exists():
         return None
@@ -26,8 +26,8 @@ def native() -> Callable[[int, int], int] | None:
 
 
 class Dicts:
-    """It compares addresses. The caller keeps the values that matter alive, so that no other
-    object is given the address of one."""
+    """Holds the addresses of the dicts' keys and values. The caller keeps the values that matter
+    alive, so that no other object is given the address of one."""
 
     def __init__(self, dicts: Sequence[dict[Any, Any]]) -> None:
         self._dicts, self._keys = list(dicts), [*chain.from_iterable(map(dict.keys, dicts))]
@@ -36,7 +36,7 @@ class Dicts:
             addresses += (id(one), *map(id, items_of(one)), 0)
         self._held = array.array("Q", [*addresses, 0])
 
-    def doubtful(self) -> Sequence[int]:
+    def maybe_changed(self) -> Sequence[int]:
         """The numbers of those that may not hold the very objects that they did."""
         find = native()
         if find is None:

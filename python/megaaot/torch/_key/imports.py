@@ -14,7 +14,7 @@ from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import Walker
 
 
-def note(reads: ReadList, name: Any, package: Any, taken: Any = None) -> None:
+def add(reads: ReadList, name: Any, package: Any, taken: Any = None) -> None:
     """`name` starts with a dot if it is relative to `package`. `taken` are a `from`'s names."""
     with contextlib.suppress(ImportError, AttributeError):
         full = importlib.util.resolve_name(name, package)
@@ -30,7 +30,7 @@ def _is_imported(spelling: str) -> bool:
 
 
 def drop_found_names(reads: ReadList) -> None:
-    """A name that was imported counts as any attribute of its module does."""
+    """Drops each `package:name` that succeeded. It counts as any attribute of its module does."""
     reads.imports = {one for one in reads.imports if ":" not in one or not _is_imported(one)}
 
 

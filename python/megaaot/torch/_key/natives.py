@@ -1,4 +1,4 @@
-"""Objects that keep their values in C, where no instruction is seen to read them."""
+"""Reads the objects that keep their values in C, where no instruction is seen to read them."""
 
 import contextvars
 import enum
@@ -51,7 +51,7 @@ GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 
 
 class UnreadableError(Exception):
-    """Its text says why, and follows "uses X, "."""
+    """Its text says why, as the end of a sentence that begins "LINE uses NAME, "."""
 
 
 def parts(value: Any) -> Mapping[str, Any] | None:
@@ -156,6 +156,13 @@ def text_of(value: Any) -> str:
         is_local = any(word in kind.__name__ for word in ("Stream", "Event", "DeviceProperties"))
         return "" if is_local or " at 0x" in (shown := repr(value)) else shown
     return _pickled(value)
+
+
+def text_if_readable(value: Any) -> str | None:
+    try:
+        return text_of(value)
+    except UnreadableError:
+        return None
 
 
 def context_value(variable: "contextvars.ContextVar[Any]") -> Any:

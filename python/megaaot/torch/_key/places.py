@@ -5,13 +5,13 @@ from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any, Literal, NamedTuple
 
 from megaaot.torch._key import classes
-from megaaot.torch._key.watch import ABSENT, cell_value
+from megaaot.torch._key.guard import ABSENT, cell_value, slot_value
 
 How = Literal["attribute", "item", "cell", "contents"]
 
 
 def _descriptor(holder: object, name: str) -> Any:
-    """That of a slot, or of an attribute that C keeps."""
+    """The descriptor of a slot or of an attribute that C keeps, or None for any other."""
     member = classes.member(type(holder), name)
     return member if type(member) in (GetSetDescriptorType, MemberDescriptorType) else None
 
@@ -53,10 +53,7 @@ class Place(NamedTuple):
             return classes.members(holder).get(key, ABSENT)
         if (descriptor := _descriptor(holder, key)) is None:
             return (classes.attributes(holder) or {}).get(key, ABSENT)
-        try:
-            return descriptor.__get__(holder)
-        except AttributeError:
-            return ABSENT
+        return slot_value(descriptor, holder)
 
     def set(self, value: Any) -> None:
         holder, how, key = self
@@ -77,10 +74,10 @@ class Place(NamedTuple):
         holder, how, key = self
         if how == "cell":
             holder, key = self.holder, "cell_contents"
-        if issubclass(type(holder), type):
-            type.__delattr__(holder, key) if value is ABSENT else type.__setattr__(
-                holder, key, value
-            )
+        if issubclass(type(holder), type) and value is ABSENT:
+            type.__delattr__(holder, key)
+        elif issubclass(type(holder), type):
+            type.__setattr__(holder, key, value)
         elif (descriptor := _descriptor(holder, key)) is None:
             _put(classes.attributes(holder), key, value)
         elif value is ABSENT:

@@ -1,4 +1,4 @@
-"""Calls that a lookup makes again for their results, since their code can't be watched or may not
+"""Calls that a lookup makes again for their results, since their code can't be traced or may not
 run: a cached function, or a question about the machine such as `os.path.exists`."""
 
 import contextlib
@@ -47,7 +47,7 @@ class Question(NamedTuple):
     line: str = ""
 
     def answer(self) -> Any:
-        """Any error is an answer too."""
+        """The result of the call, or the class of the error that it raises."""
         try:
             with contextlib.nullcontext() if self.modes is None else _under(self.modes):
                 return self.function(*self.args, **self.kwargs)
@@ -55,7 +55,8 @@ class Question(NamedTuple):
             return type(error)
 
     def to_json(self, known: Callable[[Any], values.Tree | None]) -> list[values.Tree]:
-        """Raises values.UnstorableError. Modes cost time, and can't change a number or a name."""
+        """Raises values.UnstorableError. Leaves out the modes if the answer is a number or a name:
+        they can't change that, and entering them costs time at each call."""
         has_modes = self.modes is not None and not isinstance(self.answer(), natives.SELF_EVIDENT)
         parts = self.function, self.args, self.kwargs, self.modes if has_modes else None
         return [values.encode(part, known) for part in parts]
@@ -76,7 +77,7 @@ def take(walker: Walker, tree: list[values.Tree]) -> None:
             return type(error)
 
     first = answer()
-    walker.watch.probes.append(lambda: _are_equal(answer(), first))
+    walker.guard.probes.append(lambda: _are_equal(answer(), first))
     name = ".".join(tree[0][1:]).removesuffix(":cache")
     given = [*tree[1][1:], *tree[2][1:]]
     shown = ",".join(str(one[-1] if isinstance(one, list) else one) for one in given)

@@ -14,7 +14,7 @@ def _sets_by_name() -> dict[str, set[Any]]:
 
 @dataclass
 class ReadList:
-    # The marks of the functions that ran, or that a compiler read in place of running them.
+    # The tags of the functions that ran, or that a compiler read in place of running them.
     ran: set[str] = field(default_factory=set)
     # Attributes' names: of a module, of a class and its instances, and of objects unknown.
     modules: dict[str, set[str]] = field(default_factory=_sets_by_name)
@@ -22,7 +22,7 @@ class ReadList:
     anywhere: set[str] = field(default_factory=set)
     # By path, the dicts of which only these keys were used. Any other dict counts whole.
     keys: dict[str, set[str | int]] = field(default_factory=_sets_by_name)
-    group_keys: set[str] = field(default_factory=set)  # a scheduler's notes that the step reads
+    group_keys: set[str] = field(default_factory=set)  # a scheduler's entries that the step reads
     imports: set[str] = field(default_factory=set)
     loaded: set[str] = field(default_factory=set)  # what it looked for in sys.modules
     variables: set[str] = field(default_factory=set)

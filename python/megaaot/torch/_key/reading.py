@@ -1,21 +1,23 @@
-"""A reading: the values that a read list points at now. With the list, they make the key."""
+"""Takes a reading: the values that a read list points at now. With the list, they are the key."""
 
 import functools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch import _trees
 from megaaot.torch._key import ambient, classes, code, imports, natives, questions
+from megaaot.torch._key.guard import ABSENT, Guard, cell_value
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.training import TrainingWalker
-from megaaot.torch._key.watch import ABSENT, Watch, cell_value
-from megaaot.torch._state import Inventory
+
+if TYPE_CHECKING:
+    from megaaot.torch._state import Inventory
 
 
 @dataclass
@@ -26,8 +28,8 @@ class Roots:
     function: Any
     config: dict[str, Any]
     vouched: tuple[str, ...]
-    inventory: Inventory
-    # Only for a block, whose own hooks stay with PyTorch: the tables of those that it can't have.
+    inventory: "Inventory"
+    # Only for a block: the tables of the hooks that would run inside it, which must stay empty.
     empty_hooks: list[dict[Any, Any]] | None = None
 
     @property
@@ -44,7 +46,7 @@ class Reading:
     identity: str
     objects: dict[str, Any]  # by path
     vouched_objects: list[Any]
-    watch: Watch
+    guard: Guard
     _extras: dict[str, torch.Tensor]
     _sources: list[tuple[str, Callable[[], Any]]]
 
@@ -75,7 +77,7 @@ def vouched_names(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def paths_of(objects: Mapping[str, Any]) -> dict[int, str]:
-    """By id. An object that has several keeps the first."""
+    """Each object's first path, by its id."""
     return {id(value): path for path, value in reversed([*objects.items()])}
 
 
@@ -111,7 +113,7 @@ def _follow(walker: TrainingWalker, start: str, *steps: Any) -> None:
         links = zip(trail, steps, [*trail[1:], value], strict=True)
         return all(_step(holder, step) is following for holder, step, following in links)
 
-    walker.watch.probes.append(is_intact)
+    walker.guard.probes.append(is_intact)
     words = [start.removeprefix("module "), *(str(step).lstrip(".[") for step in steps)]
     walker.add(".".join(words).replace(" ", ":"), value)
 
@@ -133,15 +135,13 @@ def walk(walker: TrainingWalker, roots: Roots) -> None:
         # The state goes first, so that its parts have its names wherever else they are reached.
         for name, value in sorted(roots.state.items()):
             walker.add(_trees.field_name(name), value)
-        walker.takes_everything = True
-        walker.add("config", roots.config)
-        walker.takes_everything = False
+        walker.add_whole("config", roots.config)
         walker.add("function", roots.function)
         walker.parameters()
         ambient.take_modes(walker, roots.is_block)
         ambient.take_operators(walker)
         for name in sorted(reads.modules):
-            walker.text(name, walker.watch.entry(sys.modules, name) or None)
+            walker.text(name, walker.guard.entry(sys.modules, name) or None)
         for question in reads.questions:
             questions.take(walker, question)
         for trail in reads.trails:
@@ -153,7 +153,7 @@ def walk(walker: TrainingWalker, roots: Roots) -> None:
     if roots.vouched:
         walker.fields["vouch"] = ", ".join(roots.vouched)
     for name in sorted(reads.loaded):
-        walker.set(f"imported:{name}", str(walker.watch.entry(sys.modules, name) is not ABSENT))
+        walker.set(f"imported:{name}", str(walker.guard.entry(sys.modules, name) is not ABSENT))
     for name in sorted(reads.variables):
         ambient.take_variable(walker, name)
     for path in sorted(reads.files):
@@ -175,10 +175,10 @@ def take(list_text: str, roots: Roots) -> Reading:
     walker = new_walker(_parsed(list_text), roots)
     walk(walker, roots)
     # A block's tensors are copied in at each call, and FSDP gives them another address each time.
-    walker.watch.follows_addresses = not roots.is_block
+    walker.guard.follows_addresses = not roots.is_block
     for table in roots.empty_hooks or ():
-        walker.watch.whole(table)
-    walker.watch.seal()
+        walker.guard.whole(table)
+    walker.guard.seal()
     identity = code.digest(list_text + repr(sorted(walker.fields.items())))
-    parts = walker.objects, walker.vouched_objects, walker.watch, walker.extras, walker.sources
+    parts = walker.objects, walker.vouched_objects, walker.guard, walker.extras, walker.sources
     return Reading(list_text, walker.fields, identity, *parts)

@@ -1,25 +1,21 @@
-"""The walk through PyTorch's own objects, which C and compilers read as well as Python does."""
+"""The walk through PyTorch's own objects: tensors, modules, optimizers and scalers. C and the
+compilers read these with no instruction, so the walk takes more of them than the list names."""
 
 import types
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _rates, _tensors, _trees
-from megaaot.torch._key import classes, code, zones
+from megaaot.torch import _compat, _tensors, _trees
+from megaaot.torch._key import authors, classes, code
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import Problem, Walker
-from megaaot.torch._key.watch import ABSENT, cell_value
-from megaaot.torch._state import MODULE_INTERNALS, Inventory, check_module
 
-MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
-_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-_TABLES = ("_parameters", "_buffers", "_modules")
-_MODULE_TABLES = MODULE_INTERNALS - {"training", "_is_full_backward_hook"}
+if TYPE_CHECKING:
+    from megaaot.torch._state import Inventory
+
 # What decides the code that Triton makes, of its kernels, tuners, configs and constants.
 _TRITON_PARTS: tuple[str, ...] = ("fn", "value", "values", "configs", "keys", "kwargs", "pre_hook")
 _TRITON_PARTS += ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_run_hooks", "debug")
@@ -47,7 +43,7 @@ class TrainingWalker(Walker):
     """`extras` are the GPU tensors that the step reads outside its state, which become inputs."""
 
     def __init__(
-        self, reads: ReadList, vouched: Collection[str], inventory: Inventory, has_hooks: bool
+        self, reads: ReadList, vouched: Collection[str], inventory: "Inventory", has_hooks: bool
     ) -> None:
         super().__init__(reads, vouched)
         self.extras: dict[str, torch.Tensor] = {}
@@ -58,7 +54,7 @@ class TrainingWalker(Walker):
         self._state_met: set[int] = set()
         self._device = str(inventory.device())
         self._arena = inventory.arena()
-        self.watch.tensors += [slot.tensor for slot in inventory.slots if not slot.home]
+        self.guard.tensors += [slot.tensor for slot in inventory.slots if not slot.home]
 
     def _visitor(self, kind: type) -> Callable[[str, Any], str]:
         visitors: list[tuple[type, Callable[[str, Any], str]]] = [
@@ -72,7 +68,7 @@ class TrainingWalker(Walker):
         return found or super()._visitor(kind)
 
     def _scalar(self, path: str, value: Any) -> str:
-        # Each rank has another, and all have one key.
+        # Each rank has another device, and all must have one key.
         if type(value) in (str, torch.device) and str(value) in (self._device, "cuda"):
             return "the state's GPU"
         return super()._scalar(path, value)
@@ -99,12 +95,12 @@ class TrainingWalker(Walker):
         if vars(tensor):
             self.instance(path, tensor)
         else:
-            self.watch.probes.append(vars(tensor).__len__)
+            self.guard.probes.append(vars(tensor).__len__)
         if not _tensors.on_gpu(tensor):
             return self.by_value(path, tensor)
         if tensor.grad_fn is not None:
             return f"{_WITH_HISTORY}, {tensor.dtype} {list(tensor.shape)}"
-        self.watch.tensors.append(tensor)
+        self.guard.tensors.append(tensor)
         if tensor.data_ptr() in self._arena:
             offset = tensor.data_ptr() - self._arena.start
             return f"{_tensors.describe(tensor)} at {offset} in the state"
@@ -127,7 +123,7 @@ class TrainingWalker(Walker):
             return False
         if tensors:
             self.sources.append((name, fetch))
-        self.watch.probes.append(lambda: _kinds(fetch(), {}, name))
+        self.guard.probes.append(lambda: _kinds(fetch(), {}, name))
         texts = [self._add_extra(inner, tensor) for inner, tensor in tensors.items()]
         self.set(path, f"{kinds[0]} {texts}".replace(str(torch.Tensor), "tensor"))  # type: ignore[index]
         for inner, tensor in tensors.items():
@@ -137,12 +133,12 @@ class TrainingWalker(Walker):
     def hooks(
         self, path: str, holder: Any, names: Iterable[str], flags: Iterable[str] = ()
     ) -> None:
-        """A hook's key is a counter of the whole process, so only the order counts."""
+        """Takes these tables' hooks in order. Their keys are left out: those vary by process."""
         for name in names if self._has_hooks else ():
             hooks = getattr(holder, name, None)
             if hooks is None:
                 continue
-            self.watch.whole(hooks)
+            self.guard.whole(hooks)
             self.claim(f"{path}.{name}", hooks)
             if hooks:
                 marks = [[key in getattr(holder, flag) for flag in flags] for key in hooks]
@@ -153,28 +149,30 @@ class TrainingWalker(Walker):
     def _layer(self, path: str, module: torch.nn.Module) -> str:
         path, own = self.claim(path, module), vars(module)
         try:
-            check_module(path, module)
+            _tensors.check_module(path, module)
         except UsageError as error:
             return self.refuse(path, error)
-        self.hooks(path, module, MODULE_HOOKS, _HOOK_FLAGS)
-        self.watch.entries(own, _MODULE_TABLES)
-        if "_orig_mod" in module._modules:
+        self.hooks(path, module, _compat.MODULE_HOOKS, _compat.MODULE_HOOK_FLAGS)
+        self.guard.entries(own, _compat.MODULE_CONTAINERS)
+        if (inner := _compat.children_of(module).get(_compat.COMPILED_CHILD)) is not None:
             # torch.compile's wrapper adds nothing to a name.
             self.objects[f"{path}:compiled"] = self.objects.pop(path)
             self.paths[id(module)] = f"{path}:compiled"
-            self._compiler(path, own.get("dynamo_ctx"))
-            return f"compiled {self.text(path, module._modules['_orig_mod'])}"
-        more = ["forward", "_compiled_call_impl"]
-        zone = zones.of_class(type(module))
+            self._compiler(path, _compat.compiled_backend(module))
+            return f"compiled {self.text(path, inner)}"
+        more = ["forward", _compat.COMPILED_CALL]
+        author = authors.of_class(type(module))
         # A compiler may run one of PyTorch's layers whole, and torch.fx makes code from text.
-        if zone is zones.Zone.MACHINERY or (zone is zones.Zone.PYTORCH and self.reads.compiles):
-            more += ["_code", *(name for name in own if name[0] != "_")]
-        name = self.instance(path, module, more, _MODULE_TABLES)
-        for key, parameter in module._parameters.items():
+        if author is authors.Author.MACHINERY or (
+            author is authors.Author.PYTORCH and self.reads.compiles
+        ):
+            more += [_compat.FX_SOURCE, *(name for name in own if name[0] != "_")]
+        name = self.instance(path, module, more, _compat.MODULE_CONTAINERS)
+        for key, parameter in _compat.parameters_of(module).items():
             if parameter is not None and id(parameter) not in self._state:
                 text = f"the step reaches the parameter {path}.{key}; add its module to `state`"
                 self.refuse(path, text)
-        return name + "".join(self._table(path, module, table) for table in _TABLES)
+        return name + "".join(self._table(path, module, table) for table in _compat.MODULE_TABLES)
 
     def _table(self, path: str, module: torch.nn.Module, name: str) -> str:
         table = vars(module)[name]
@@ -184,115 +182,108 @@ class TrainingWalker(Walker):
         # A buffer on the host, such as a count, is a value like any other: it counts if it is read.
         if on_host and (name not in names or self.keys_of(inner, table) is not None):
             self.entries(inner, table, [k for k in table if k not in on_host or k in names], path)
-            self.watch.probes.append(table.__len__)
+            self.guard.probes.append(table.__len__)
             return f"({', '.join(table)})"
         return self.whole_dict(inner, table, path)
 
     def parameters(self) -> None:
-        """Their hooks, and what the user has hung on them and on the state's other tensors."""
+        """Takes the parameters' hooks, and the attributes that were read of the state's tensors."""
         slots = [slot for slot in self._inventory.slots if not slot.home]
-        self.lineage(torch.Tensor)
-        self.lineage(torch.nn.Parameter)
+        self.class_text(torch.Tensor)
+        self.class_text(torch.nn.Parameter)
         names = {*self.names_of(torch.nn.Parameter), *self.names_of(torch.Tensor)}
         for slot in slots:
             self.objects.setdefault(f"{slot.name}:tensor", slot.tensor)
             if own := vars(slot.tensor):
                 self.entries(f"{slot.name}:tensor", own, sorted(names & own.keys()), slot.name)
         for slot in self._inventory.parameters():
-            self.hooks(slot.name, slot.tensor, _TENSOR_HOOKS)
-            # Until a tensor's first hook, there is nothing of it to watch.
-            for name in _TENSOR_HOOKS if self._has_hooks else ():
-                self.watch.attribute(slot.tensor, name)
+            self.hooks(slot.name, slot.tensor, _compat.TENSOR_HOOKS)
+            # A tensor has no table until its first hook, so guard the attribute too.
+            for name in _compat.TENSOR_HOOKS if self._has_hooks else ():
+                self.guard.attribute(slot.tensor, name)
         attributes = [vars(slot.tensor) for slot in slots]
-        self.watch.probes.append(lambda: list(map(len, attributes)))
+        self.guard.probes.append(lambda: list(map(len, attributes)))
 
     def _optimizer(self, path: str, optimizer: torch.optim.Optimizer) -> str:
         path, own = self.claim(path, optimizer), vars(optimizer)
         if not any(optimizer is known for known in self._inventory.optimizers.values()):
             return self.refuse(path, f"the step reaches the optimizer {path}; add it to `state`")
         # load_state_dict replaces both.
-        groups, state = (self.watch.entry(own, key) for key in ("param_groups", "state"))
+        groups, state = (self.guard.entry(own, key) for key in ("param_groups", "state"))
         self.claim(f"{path}.param_groups", groups)
-        self.watch.sequences.append(groups)
+        self.guard.sequences.append(groups)
         for index, group in enumerate(groups):
             self._group(self.claim(f"{path}.{index}", group), group)
         self.claim(f"{path}.state", state)
-        self.watch.whole(state)
+        self.guard.whole(state)
         for parameter, held in state.items():
             inner = self.claim(f"{path}.{self._state.get(id(parameter))}", held)
-            self.watch.whole(held)
+            self.guard.whole(held)
             others = [key for key, value in held.items() if id(value) not in self._state]
             self.entries(inner, held, others, inner)
-        skipped = {"param_groups", "state", "defaults", *_STEP_HOOKS}
-        if _rates.has_scheduler_mark(optimizer):
+        skipped = {"param_groups", "state", "defaults", *_compat.STEP_HOOKS}
+        if _compat.has_scheduler_wrapper(optimizer):
             skipped.add("step")
-            self.watch.entry(own, "step")
+            self.guard.entry(own, "step")
         defaults = self.claim(f"{path}.defaults", optimizer.defaults)
         if "defaults" in self.names_of(type(optimizer)):
             self.set(defaults, self._dict(defaults, optimizer.defaults))
-        self.hooks(path, optimizer, _STEP_HOOKS)
+        self.hooks(path, optimizer, _compat.STEP_HOOKS)
         return self.instance(path, optimizer, (), skipped)
 
     def _group(self, path: str, group: dict[str, Any]) -> None:
         rates = {rate.key: rate for rate in self._inventory.rates if rate.group is group}
-        self.watch.probes.append(group.__len__)
-        self.claim(f"{path}.params", self.watch.entry(group, "params"))
-        self.watch.sequences.append(group["params"])
+        self.guard.probes.append(group.__len__)
+        self.claim(f"{path}.params", self.guard.entry(group, "params"))
+        self.guard.sequences.append(group["params"])
         names = [self._state[id(parameter)] for parameter in group["params"]]
         self.set(f"{path}.params", f"{len(names)} {code.digest(repr(names))}")
         for key, rate in rates.items():
-            self.watch.probes += [rate.is_on_host, rate.baked]
+            self.guard.probes += [rate.is_on_host, rate.baked]
             self.add(f"{path}.{key}", ("any", rate.baked()))
-        idle = {*_rates.SCHEDULER_KEYS, "param_names"} - {*self.reads.group_keys}
+        idle = {*_compat.SCHEDULER_KEYS, "param_names"} - {*self.reads.group_keys}
         self.entries(path, group, [k for k in group if k not in {*rates, *idle, "params"}], path)
 
     def _scaler(self, path: str, scaler: Any) -> str:
-        path, settings = self.claim(path, scaler), ["_enabled"]
+        path, settings = self.claim(path, scaler), [_compat.SCALER_ENABLED]
         if scaler.is_enabled():
             if not any(scaler is known for known in self._inventory.scalers.values()):
                 text = f"the step reaches the GradScaler {path}; add it to `state`"
                 return self.refuse(path, text)
-            settings += ["_scale", "_growth_tracker"]
-            settings += ["_growth_factor", "_backoff_factor", "_growth_interval"]
-            self.watch.probes.append(lambda: len(scaler._per_optimizer_states))
-            self.set(f"{path}.updating", str(bool(scaler._per_optimizer_states)))
+            settings += [*_compat.SCALER_TENSORS, *_compat.SCALER_SETTINGS]
+            self.guard.probes.append(lambda: len(_compat.scaler_progress(scaler)))
+            self.set(f"{path}.updating", str(bool(_compat.scaler_progress(scaler))))
         for key in settings:
-            self.add(f"{path}.{key[1:]}", self.watch.entry(vars(scaler), key))
-        return self.lineage(type(scaler))
+            self.add(f"{path}.{key[1:]}", self.guard.entry(vars(scaler), key))
+        return self.class_text(type(scaler))
 
     def _autocast(self, path: str, context: Any) -> str:
-        """It notes the modes that it finds each time that it is entered, which are no settings."""
-        path, settings = self.claim(path, context), ["device", "fast_dtype", "_enabled"]
-        self.entries(path, vars(context), [*settings, "_cache_enabled"], path)
-        return self.lineage(type(context))
+        """Takes only its settings: it also keeps the modes that it last found on entry."""
+        path = self.claim(path, context)
+        self.entries(path, vars(context), _compat.AUTOCAST_SETTINGS, path)
+        return self.class_text(type(context))
 
-    def _compiler(self, path: str, context: Any) -> None:
-        """The arguments that torch.compile was given."""
-        backend: Any = getattr(context, "callback", None)
-        while hasattr(backend, "_torchdynamo_orig_backend"):
-            backend = backend._torchdynamo_orig_backend
+    def _compiler(self, path: str, backend: Any) -> None:
+        """Takes the arguments that torch.compile was given."""
         is_wrapper = type(backend).__module__ == "torch"
         options = dict(vars(backend)) if is_wrapper else {"backend": backend}
-        takes_everything, self.takes_everything = self.takes_everything, True
         for name, value in sorted(options.items()):
-            self.add(f"{path}:compile.{name}", value)
-        self.takes_everything = takes_everything
+            self.add_whole(f"{path}:compile.{name}", value)
 
     def machinery_function(self, path: str, function: types.FunctionType) -> str:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        context = cell_value(cells["self"]) if "self" in cells else ABSENT
-        if "_torchdynamo_orig_callable" in vars(function) and getattr(context, "callback", None):
-            self._compiler(path, context)
+        backend = _compat.compiled_backend(function)
+        if backend is not None and backend is not False:
+            self._compiler(path, backend)
         return super().machinery_function(path, function)
 
     def _triton_object(self, path: str, value: Any) -> str:
-        """Triton isn't watched, so all that it may read counts: a config's arguments whole, and a
+        """Triton isn't traced, so all that it may read counts: a config's arguments whole, and a
         kernel's annotations, which give its parameters' types."""
         own = vars(value)
         names = [name for name in _TRITON_PARTS if name in own]
-        parts = {name: self.watch.attribute(value, name) for name in names}
+        parts = {name: self.guard.attribute(value, name) for name in names}
         if type(parts.get("kwargs")) is dict:
-            self.watch.whole(own["kwargs"])
+            self.guard.whole(own["kwargs"])
             parts["kwargs"] = tuple(own["kwargs"].items())
         if type(own.get("fn")) is types.FunctionType:
             parts["annotations"] = repr(own["fn"].__annotations__)
@@ -305,15 +296,5 @@ class TrainingWalker(Walker):
         path = self.claim(path, value)
         if isinstance(value, torch.jit.ScriptFunction):
             return f"{label} {self.by_value(path, value)}"
-        is_overload = issubclass(type(value), torch._ops.OpOverload)
-        return f"{label} {value.name() if is_overload else operator_name(value) or ''}"
-
-
-def operator_name(value: Any) -> str | None:
-    """Such as "aten::add", if it is an operator."""
-    kind = type(value)
-    if issubclass(kind, torch._ops.OpOverload):
-        return str(value._schema.name)
-    if issubclass(kind, torch._ops.OpOverloadPacket):
-        return str(value._qualified_op_name)
-    return str(value._qualname) if kind is torch._library.custom_ops.CustomOpDef else None
+        name = _compat.operator_name(value) if _compat.schema_of(value) is None else value.name()
+        return f"{label} {name or ''}"

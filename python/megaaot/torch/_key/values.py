@@ -12,7 +12,7 @@ import torch
 
 from megaaot.torch import _tensors
 from megaaot.torch._key import classes, code
-from megaaot.torch._key.watch import ABSENT
+from megaaot.torch._key.guard import ABSENT
 from megaaot.torch._trees import find_named
 
 Tree = Any  # JSON
@@ -53,7 +53,7 @@ def encode(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
 
 
 def encode_new(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
-    """For an object that the other process is to make."""
+    """The tree of an object that the other process is to make anew."""
     kind = type(value)
 
     def each(items: Any) -> list[Tree]:
@@ -70,11 +70,11 @@ def encode_new(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
         return ["logger", value.name]
     if kind is types.ModuleType:
         return ["module", value.__name__]
-    if issubclass(kind, enum.Enum) and (home := name_of(kind)):
+    if issubclass(kind, enum.Enum) and (name := name_of(kind)):
         # A combination of flags has no name of its own.
         if value.name not in kind.__members__:
             return ["member", *each([kind, value.value])]
-        return ["named", home[0], f"{home[1]}.{value.name}"]
+        return ["named", name[0], f"{name[1]}.{value.name}"]
     if kind is types.MethodType:
         return ["method", *each([value.__func__, value.__self__])]
     if callable(value) and (name := name_of(value)):
@@ -89,7 +89,7 @@ def encode_new(value: Any, known: Callable[[Any], Tree | None]) -> Tree:
 
 
 def decode(tree: Tree, known: Mapping[str, Callable[..., Any]]) -> Any:
-    """`known` makes the values of the trees that came from `encode`'s, by their first words."""
+    """`known` has, by their first words, the makers of the trees that `encode`'s `known` gave."""
     if not isinstance(tree, list):
         return tree
     word, *rest = tree

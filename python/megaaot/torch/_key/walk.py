@@ -13,10 +13,11 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from megaaot._errors import UsageError
-from megaaot.torch._key import binaries, classes, code, natives, zones
+from megaaot.torch import _compat
+from megaaot.torch._key import authors, binaries, classes, code, natives
+from megaaot.torch._key.authors import Author
+from megaaot.torch._key.guard import ABSENT, Guard, cell_value, slot_value
 from megaaot.torch._key.read_list import EVERY, ReadList
-from megaaot.torch._key.watch import ABSENT, Watch, cell_value
-from megaaot.torch._key.zones import Zone
 from megaaot.torch._trees import field_name
 
 OBJECTS_MAX = 200_000
@@ -24,7 +25,7 @@ TEXT_MAX = 500
 
 CONTAINERS = (dict, list, set, frozenset, tuple, collections.deque)
 # Python and PyTorch call these with no instruction that names them, as they do special methods.
-_CALLED_UNNAMED = frozenset(["forward", "backward", "vjp", "setup_context", "_call_impl"])
+_CALLED_UNNAMED = frozenset(["forward", "backward", "vjp", "setup_context", _compat.MODULE_CALL])
 # These special methods count only if they ran: adding one changes nothing else.
 _SPECIAL_AND_IDLE = re.compile(
     r"__(init|new|repr|str|del|dir|sizeof|(deep)?copy|reduce(_ex)?|[gs]etstate|init_subclass"
@@ -61,7 +62,8 @@ def key_name(key: Any) -> str | int | None:
 
 
 class Walker:
-    """`fields` are the values by path. `objects` and `paths` turn one into the other."""
+    """Makes `fields`: the values as text, by path. `objects` has the object at each path, and
+    `paths` the path of each object by its id. A method that visits a value returns its text."""
 
     def __init__(self, reads: ReadList, vouched: Collection[str]) -> None:
         self.reads, self._vouched = reads, vouched
@@ -70,17 +72,27 @@ class Walker:
         self.paths: dict[int, str] = {}
         self.problems: list[Problem] = []
         self.vouched_objects: list[Any] = []
-        self.watch = Watch()
+        self.guard = Guard()
         # While a list is being made: what chooses a dict's keys, and what hears of each attribute.
         self.choose_keys: Callable[[str, dict[Any, Any]], None] | None = None
         self.on_attribute: Callable[[str, Any], None] | None = None
-        self.takes_everything = False  # whether or not the list names it
+        self._takes_everything = False
         self._visitors: dict[type, Callable[[str, Any], str]] = {}
-        self._lineages: dict[int, str] = {}
+        self._class_texts: dict[int, str] = {}
         self._members_done: set[tuple[int, str]] = set()
 
     def add(self, path: str, value: Any) -> None:
         self.set(path, self.text(path, value))
+
+    def add_whole(self, path: str, value: Any) -> None:
+        """Adds all that the value holds, whether or not the list names it."""
+        before, self._takes_everything = self._takes_everything, True
+        self.add(path, value)
+        self._takes_everything = before
+
+    def binary(self, file: str | None) -> None:
+        if file:
+            self.set(f"binary:{field_name(os.path.basename(file))}", binaries.build_id(file))
 
     def set(self, path: str, text: str) -> None:
         if self._vouched and is_vouched(path, self._vouched):
@@ -131,7 +143,7 @@ class Walker:
             (logging.Logger, self._logger),
             (natives.INERT, self._inert),
             (types.FunctionType, self._function),
-            (type, self._class),
+            (type, lambda _, value: self.class_text(value)),
             (types.ModuleType, self._module),
             (CONTAINERS, self._container),
             (natives.CACHED_FUNCTION, self._cached_function),
@@ -149,7 +161,7 @@ class Walker:
 
     def _constant(self, path: str, value: Any) -> str:
         """A subclass, such as an enumeration, can give it attributes and methods."""
-        if zones.of_class(type(value)) is not Zone.FOREIGN:
+        if authors.of_class(type(value)) is not Author.USER:
             return self._scalar(path, value)
         self.instance(self.claim(path, value), value)
         return self._scalar(path, value)
@@ -170,7 +182,7 @@ class Walker:
 
     def entries(self, path: str, holder: dict[Any, Any], keys: Collection[Any], shown: str) -> None:
         """Each entry that is there gets a field, so that a miss names the one that changed."""
-        replaced, watched = self.reads.replaced, []
+        replaced, guarded = self.reads.replaced, []
         for key in keys:
             value, inner = dict.get(holder, key, ABSENT), f"{shown}.{field_name(key)}"
             is_replaced = replaced and f"{path}.{field_name(key)}" in replaced
@@ -178,12 +190,12 @@ class Walker:
                 inner, functools.partial(dict.get, holder, key, ABSENT)
             ):
                 continue
-            watched.append(key)
+            guarded.append(key)
             if value is not ABSENT:
                 self.add(inner, value)
                 if self.on_attribute:
                     self.on_attribute(key, value)
-        self.watch.entries(holder, watched)
+        self.guard.entries(holder, guarded)
 
     def replaced(self, path: str, fetch: Callable[[], Any]) -> bool:
         """Takes a place whose tensors the step replaces. False leaves it to be read as usual."""
@@ -191,21 +203,21 @@ class Walker:
 
     def whole_dict(self, path: str, holder: dict[Any, Any], shown: str) -> str:
         if not any(one.startswith(f"{path}.") for one in self.reads.replaced):
-            self.watch.whole(holder)
+            self.guard.whole(holder)
         else:
-            self.watch.probes.append(functools.partial(list, holder))
+            self.guard.probes.append(functools.partial(list, holder))
         keys = list(holder if isinstance(holder, collections.OrderedDict) else dict.keys(holder))
         if len(keys) <= 256 and all(type(key) is str for key in keys):
             self.entries(path, holder, keys, shown)
             return f"({', '.join(keys)})"
         pairs = [(key, dict.get(holder, key)) for key in keys]
-        self.watch.whole(holder)
+        self.guard.whole(holder)
         return self.items(path, enumerate(pairs))
 
     def keys_of(self, path: str, holder: dict[Any, Any]) -> Collection[str | int] | None:
         if self.choose_keys:
             self.choose_keys(path, holder)
-        return None if self.takes_everything else self.reads.keys.get(path)
+        return None if self._takes_everything else self.reads.keys.get(path)
 
     def _dict(self, path: str, holder: dict[Any, Any]) -> str:
         keys = self.keys_of(path, holder)
@@ -213,7 +225,7 @@ class Walker:
             return self.whole_dict(path, holder, path)
         self.entries(path, holder, sorted(keys, key=repr), path)
         if any(str(key).startswith("<") for key in keys):
-            self.watch.whole(holder)
+            self.guard.whole(holder)
             for key, item in list(dict.items(holder)):
                 if type(key) is not str and (name := key_name(key)) in keys:
                     self.add(f"{path}.{field_name(name)}", item)
@@ -232,7 +244,7 @@ class Walker:
         if issubclass(kind, dict):
             return name + self._dict(path, value)
         if not issubclass(kind, tuple | frozenset):
-            self.watch.sequences.append(value)
+            self.guard.sequences.append(value)
         base = next(one for one in CONTAINERS if issubclass(kind, one))
         items = list(base.__iter__(value))
         if issubclass(kind, set | frozenset):
@@ -247,13 +259,13 @@ class Walker:
         return str(self.name_by_id(id(item)) or key_name(item) or classes.label(type(item)))
 
     def _function(self, path: str, function: types.FunctionType) -> str:
-        """One that didn't run counts only by its name."""
-        body, home = function.__code__, function.__globals__
-        label, zone = code.label(body, home), zones.of_code(body, home)
-        if zone is Zone.MACHINERY:
+        """A function that ran counts by its code and what it captured; any other by its name."""
+        body, scope = function.__code__, function.__globals__
+        label, author = code.label(body, scope), authors.of_code(body, scope)
+        if author is Author.MACHINERY:
             return self.machinery_function(path, function)
-        is_taken = code.mark_of(function) in self.reads.ran
-        is_taken |= self.takes_everything and zone is Zone.FOREIGN
+        is_taken = code.tag_of(function) in self.reads.ran
+        is_taken |= self._takes_everything and author is Author.USER
         names = self.reads.classes.get("builtins.function", _NO_NAMES)
         if "__name__" in names and function.__name__ != body.co_name:
             label += f":{field_name(function.__name__)}"
@@ -269,44 +281,44 @@ class Walker:
             # Dynamo may go straight to what a decorator wraps.
             wrapped = vars(function).get("__wrapped__")
             return label if wrapped is None else f"{label} of {self.text(path, wrapped)}"
-        self._captured(path, function, zone)
-        if zone is Zone.STANDARD:
+        self._captured(path, function, author)
+        if author is Author.PYTHON:
             return label
-        if getattr(sys.modules.get(home.get("__name__", "")), "__dict__", None) is not home:
-            self._globals(self.claim(f"{path}.globals", home), home)
-        self.watch.attribute(function, "__code__")
-        ran = None if self.takes_everything else self.reads.ran
-        return f"{label} {code.code_digest(body, home, ran)}"
+        if authors.module_of(scope) is None:
+            self._globals(self.claim(f"{path}.globals", scope), scope)
+        self.guard.attribute(function, "__code__")
+        ran = None if self._takes_everything else self.reads.ran
+        return f"{label} {code.code_digest(body, scope, ran)}"
 
-    def _captured(self, path: str, function: types.FunctionType, zone: Zone) -> None:
-        """Its closure and its defaults."""
+    def _captured(self, path: str, function: types.FunctionType, author: Author) -> None:
+        """Takes a function's closure and its defaults."""
         body = function.__code__
         for variable, cell in zip(body.co_freevars, function.__closure__ or (), strict=True):
             inner = self.paths.get(id(cell)) or self.claim(f"{path}.{variable}:cell", cell)
             fetch = functools.partial(cell_value, cell)
             if inner in self.reads.replaced and self.replaced(inner.removesuffix(":cell"), fetch):
                 continue
-            self.watch.cells.append(cell)
+            self.guard.cells.append(cell)
             if fetch() is not ABSENT:
                 self.add(f"{path}.{variable}", fetch())
                 if self.on_attribute:
                     self.on_attribute(variable, fetch())
         positional = reversed(body.co_varnames[: body.co_argcount])
-        defaults = reversed(self.watch.attribute(function, "__defaults__") or ())
+        defaults = reversed(self.guard.attribute(function, "__defaults__") or ())
         for name, value in zip(positional, defaults, strict=False):
             self.add(f"{path}.{name}", value)
-        if keywords := self.watch.attribute(function, "__kwdefaults__"):
+        if keywords := self.guard.attribute(function, "__kwdefaults__"):
             self.whole_dict(path, keywords, path)
 
     def machinery_function(self, path: str, function: types.FunctionType) -> str:
-        """It stands for what it wraps: Dynamo wraps some of PyTorch's methods as it first runs."""
+        """Counts as what it wraps, since Dynamo wraps some of PyTorch's methods at its start."""
         self.objects.setdefault(f"{path}:wrapper", function)
         cells = [cell_value(cell) for cell in function.__closure__ or ()]
         wrapped = vars(function).get("__wrapped__")
         # Those of vmap, grad and their like hold the arguments that they were made with.
-        if function.__code__.co_filename.startswith(f"{zones.TORCH}_functorch/"):
+        if function.__code__.co_filename.startswith(authors.TORCH + _compat.FUNCTORCH_FOLDER):
             path = self.claim(path, function)
-            self._captured(path, function, Zone.MACHINERY)
+            self._captured(path, function, Author.MACHINERY)
             return code.label_of(function)
         if wrapped is None and len(cells) == 1 and type(cells[0]) is types.FunctionType:
             wrapped = cells[0]
@@ -315,87 +327,83 @@ class Walker:
         return self.text(path, wrapped)
 
     def _cached_function(self, path: str, function: Any) -> str:
-        """Its results are read through the list's questions."""
+        """Takes only the function inside. The results are taken as the list's questions."""
         wrapped = function.__wrapped__
         label = code.label_of(wrapped) if type(wrapped) is types.FunctionType else path
         return f"cached {self.text(self.claim(f'{label}:cache', function), wrapped)}"
 
     def _context_variable(self, path: str, variable: "contextvars.ContextVar[Any]") -> str:
         value = natives.context_value(variable)
-        self.watch.probes.append(lambda: natives.context_value(variable) is value)
+        self.guard.probes.append(lambda: natives.context_value(variable) is value)
         return f"ContextVar({self.text(self.claim(path, variable) + '.value', value)})"
 
-    def _globals(self, path: str, home: dict[str, Any]) -> None:
-        names = self.reads.modules.get(code.module_name(home.get("__name__")), _NO_NAMES)
+    def _globals(self, path: str, scope: dict[str, Any]) -> None:
+        names = self.reads.modules.get(code.module_name(scope.get("__name__")), _NO_NAMES)
         if EVERY in names:
-            names = {n for n in home if n[:2] != "__" and not code.is_compilers(n)} | names
-            self.watch.probes.append(home.__len__)
-        self.entries(path, home, sorted((names | self.reads.anywhere) - _UNKEYED), path)
+            names = {n for n in scope if n[:2] != "__" and not _compat.is_dynamo_global(n)} | names
+            self.guard.probes.append(scope.__len__)
+        self.entries(path, scope, sorted((names | self.reads.anywhere) - _UNKEYED), path)
 
     def _module(self, path: str, module: types.ModuleType) -> str:
-        home = classes.attributes(module) or {}
-        name = code.module_name(home.get("__name__"))
+        scope = classes.attributes(module) or {}
+        name = code.module_name(scope.get("__name__"))
         path = self.claim(field_name(name), module)
-        if type(module) is not types.ModuleType and zones.is_compilers_settings(module):
+        if type(module) is not types.ModuleType and authors.is_compilers_settings(module):
             return f"module {name}"
-        file = home.get("__file__")
-        if isinstance(file, str) and file.endswith(".so") and zones.of_file(file) is Zone.FOREIGN:
-            self.set(f"binary:{field_name(os.path.basename(file))}", binaries.build_id(file))
+        file = scope.get("__file__")
+        if isinstance(file, str) and file.endswith(".so") and authors.of_file(file) is Author.USER:
+            self.binary(file)
         # A package that imports its parts on demand may not have been asked for these yet.
-        if "__getattr__" in home or hasattr(type(module), "__getattr__"):
-            for lazy in sorted(self.reads.modules.get(name, _NO_NAMES) - home.keys() - {EVERY}):
+        if "__getattr__" in scope or hasattr(type(module), "__getattr__"):
+            for lazy in sorted(self.reads.modules.get(name, _NO_NAMES) - scope.keys() - {EVERY}):
                 value = getattr(module, lazy, ABSENT)
-                if lazy not in home:
-                    self.watch.attribute(module, lazy)
+                if lazy not in scope:
+                    self.guard.attribute(module, lazy)
                     self.add(f"{path}.{lazy}", None if value is ABSENT else (value,))
-        if name in self.reads.modules or zones.of_module(name) is Zone.FOREIGN:
-            self._globals(path, home)
+        if name in self.reads.modules or authors.of_module(name) is Author.USER:
+            self._globals(path, scope)
         return f"module {name}"
-
-    def _class(self, path: str, kind: type) -> str:
-        return self.lineage(kind)
 
     def names_of(self, kind: type) -> Collection[str]:
         names = self.reads.classes.get(classes.label(kind), _NO_NAMES)
         return names | self.reads.anywhere if self.reads.anywhere else names
 
-    def lineage(self, kind: type) -> str:
+    def class_text(self, kind: type) -> str:
         """Takes the members that were read, from the class and from each of its bases."""
-        if id(kind) in self._lineages:
-            return self._lineages[id(kind)]
+        if id(kind) in self._class_texts:
+            return self._class_texts[id(kind)]
         # Two classes from one factory have one label, and their paths tell them apart.
-        label = self._lineages[id(kind)] = self.objects_path(kind).replace(":class", "")
-        bases = [base for base in classes.lineage(kind) if self._has_members(base)]
-        if file := binaries.of_module(kind.__module__):
-            self.set(f"binary:{field_name(os.path.basename(file))}", binaries.build_id(file))
+        label = self._class_texts[id(kind)] = self._class_path(kind).replace(":class", "")
+        bases = [base for base in classes.mro(kind) if self._has_members(base)]
+        self.binary(binaries.of_module(kind.__module__))
         if not bases:
             return label
         names = {*self.names_of(kind), *_CALLED_UNNAMED}
         path = self._members(kind, names)
-        self.set(f"{path}.bases", ", ".join(map(classes.label, classes.lineage(kind)[1:-1])))
-        self.watch.probes.append(functools.partial(classes.lineage, kind))
+        self.set(f"{path}.bases", ", ".join(map(classes.label, classes.mro(kind)[1:-1])))
+        self.guard.probes.append(functools.partial(classes.mro, kind))
         for base in bases:
             self._members(base, names)
-        if type(kind) is abc.ABCMeta and zones.of_class(kind) is Zone.FOREIGN:
+        if type(kind) is abc.ABCMeta and authors.of_class(kind) is Author.USER:
             self.set(f"{path}.registered", ", ".join(classes.registered(kind)))
-            self.watch.probes.append(abc.get_cache_token)
+            self.guard.probes.append(abc.get_cache_token)
         if self._has_members(type(kind)):
-            self.watch.instances.append(kind)
-            self.set(f"{path}.metaclass", self.lineage(type(kind)))
+            self.guard.instances.append(kind)
+            self.set(f"{path}.metaclass", self.class_text(type(kind)))
         return label
 
     def _has_members(self, kind: type) -> bool:
-        return classes.can_change(kind) and zones.of_class(kind) in zones.WATCHED
+        return classes.can_change(kind) and authors.of_class(kind) in authors.TRACED
 
     def _members(self, kind: type, names: Collection[str]) -> str:
         own, is_new = classes.members(kind), (id(kind), "") not in self._members_done
-        path = self.objects_path(kind)
+        path = self._class_path(kind)
         if not self._has_members(kind):
             return path
         wanted = {name for name in own if name in names or (EVERY in names and name[:2] != "__")}
         if is_new:
             self._members_done.add((id(kind), ""))
-            self.watch.whole(own)
+            self.guard.whole(own)
             wanted.update(name for name in own if name[:2] == "__" and self._is_live(name, own))
         fresh = sorted(
             name for name in wanted - _UNKEYED if (id(kind), name) not in self._members_done
@@ -404,7 +412,7 @@ class Walker:
         self.entries(path, own, fresh, path)
         return path
 
-    def objects_path(self, kind: type) -> str:
+    def _class_path(self, kind: type) -> str:
         """A class's path. It isn't in `paths`, since a base is met before its own names are."""
         path = f"{field_name(classes.label(kind))}:class"
         while self.objects.setdefault(path, kind) is not kind:
@@ -419,12 +427,12 @@ class Walker:
             if issubclass(type(member), natives.BUILTINS):
                 return bool(member.__name__ != name)  # as in `__getattr__ = dict.get`
             return callable(member) and not issubclass(type(member), type)
-        zone = zones.of_file(member.__code__.co_filename)
-        inner = getattr(member, "__wrapped__", member) if zone is Zone.MACHINERY else member
-        if type(inner) is types.FunctionType and code.mark_of(inner) in self.reads.ran:
-            return zone is not Zone.PYTORCH or not _SPECIAL_AND_IDLE.fullmatch(name)
-        is_foreign = zone is not Zone.PYTORCH
-        return is_foreign and not _SPECIAL_AND_IDLE.fullmatch(name)
+        author = authors.of_file(member.__code__.co_filename)
+        inner = getattr(member, "__wrapped__", member) if author is Author.MACHINERY else member
+        if type(inner) is types.FunctionType and code.tag_of(inner) in self.reads.ran:
+            return author is not Author.PYTORCH or not _SPECIAL_AND_IDLE.fullmatch(name)
+        is_users = author is not Author.PYTORCH
+        return is_users and not _SPECIAL_AND_IDLE.fullmatch(name)
 
     def instance(
         self, path: str, value: Any, more: Iterable[str] = (), skipped: Collection[str] = ()
@@ -432,9 +440,9 @@ class Walker:
         """Takes its class and the attributes that were read. `path` has been claimed."""
         kind = type(value)
         names, own = {*self.names_of(kind), *more}, classes.attributes(value)
-        takes_all = EVERY in names or self.takes_everything
+        takes_all = EVERY in names or self._takes_everything
         if classes.can_change(kind):
-            self.watch.instances.append(value)
+            self.guard.instances.append(value)
         for name, slot in classes.slots(kind).items():
             if takes_all or name in names:
                 self._slot(f"{path}.{name}", value, slot)
@@ -442,26 +450,21 @@ class Walker:
             # One that a class makes as it is read would seem to change at every call.
             if getattr(kind, "__getattribute__", None) is object.__getattribute__ or not own:
                 if getattr(value, "__dict__", None) is own:
-                    self.watch.attribute(value, "__dict__")
+                    self.guard.attribute(value, "__dict__")
             else:
-                self.watch.probes.append(lambda: classes.attributes(value) is own)
+                self.guard.probes.append(lambda: classes.attributes(value) is own)
             if takes_all:
                 names |= own.keys()
-                self.watch.probes.append(own.__len__)
+                self.guard.probes.append(own.__len__)
             self.entries(path, own, sorted(names - _UNKEYED - {*skipped}, key=str), path)
-        return self.lineage(kind)
+        return self.class_text(kind)
 
     def _slot(self, path: str, owner: object, slot: Any) -> None:
-        def fetch() -> Any:
-            try:
-                return slot.__get__(owner)
-            except AttributeError:
-                return ABSENT
-
+        fetch = functools.partial(slot_value, slot, owner)
         if path in self.reads.replaced and self.replaced(path, fetch):
             return
         value = fetch()
-        self.watch.probes.append(lambda: fetch() is value)
+        self.guard.probes.append(lambda: fetch() is value)
         if value is not ABSENT:
             self.add(path, value)
             if self.on_attribute:
@@ -476,15 +479,8 @@ class Walker:
         except natives.UnreadableError as why:
             self.problems.append(Problem(path, str(why), value))
             return ""
-
-        def probe() -> str | None:
-            try:
-                return natives.text_of(value)
-            except natives.UnreadableError:
-                return None
-
         if text:
-            self.watch.probes.append(probe)
+            self.guard.probes.append(functools.partial(natives.text_if_readable, value))
         return text
 
     def _other(self, path: str, value: Any) -> str:
@@ -500,10 +496,11 @@ class Walker:
             name = self.instance(path, value) if is_subclass else kind.__name__
             return name + self.items(path, parts.items())
         if issubclass(kind, natives.BUILTINS):
-            home = getattr(value, "__module__", None)
-            file = binaries.of_module(home)
-            return f"{home}.{value.__qualname__}" + (f" {binaries.build_id(file)}" if file else "")
-        if zones.of_class(kind) is Zone.MACHINERY:
+            module = getattr(value, "__module__", None)
+            file = binaries.of_module(module)
+            name = f"{module}.{value.__qualname__}"
+            return f"{name} {binaries.build_id(file)}" if file else name
+        if authors.of_class(kind) is Author.MACHINERY:
             return self.machinery_object(path, value)
         path, base = self.claim(path, value), classes.native_base(kind)
         name = self.instance(path, value)

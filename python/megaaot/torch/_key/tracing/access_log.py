@@ -1,8 +1,7 @@
-"""Notes of what a call reads and writes, in terms of the objects themselves."""
+"""The log of what a traced call reads and writes, in terms of the objects themselves."""
 
 import collections
 import contextvars
-import inspect
 import linecache
 import operator
 import os
@@ -15,26 +14,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megaaot.torch import _rates
-from megaaot.torch._key import classes, code, natives, zones
-from megaaot.torch._key.census import Census
-from megaaot.torch._key.journal import Journal, Kept
+from megaaot.torch import _compat
+from megaaot.torch._compat.dynamo import UNKNOWN, Typed
+from megaaot.torch._key import authors, classes, code, natives
+from megaaot.torch._key.ambient import ENVIRONMENT
+from megaaot.torch._key.authors import Author
 from megaaot.torch._key.places import Place
 from megaaot.torch._key.read_list import EVERY, ReadList
-from megaaot.torch._key.training import operator_name
+from megaaot.torch._key.reading import Roots
+from megaaot.torch._key.tracing.journal import ContextSnapshot, Journal, Snapshot
+from megaaot.torch._key.tracing.old_objects import OldObjects
 from megaaot.torch._key.walk import CONTAINERS, key_name
-from megaaot.torch._key.watch import ABSENT
-from megaaot.torch._key.zones import Zone
-from megaaot.torch._state import Inventory
 
-UNKNOWN: Any = object()  # an operand that Dynamo has no object for
 _MUTABLE = (dict, list, set, collections.deque)
-# Such as `grad` and `data`, which C keeps. Any other name is an attribute like any object's.
-_TENSOR_PARTS = frozenset(
-    name for name, one in vars(torch._C.TensorBase).items() if inspect.isdatadescriptor(one)
-)
 _ASSIGNERS = ("__setattr__", "__delattr__")
-_ENVIRONMENT = vars(os.environ)["_data"]
 
 
 def _is_redirected(kind: type, special: str) -> bool:
@@ -44,89 +37,85 @@ def _is_redirected(kind: type, special: str) -> bool:
     return type(member) in natives.BUILTINS and member.__name__ != special
 
 
-class Typed(NamedTuple):
-    """An operand of which Dynamo knows only the class."""
-
-    kind: type
-
-
 @dataclass
 class Site:
     """Where an instruction is."""
 
     code: types.CodeType
-    home: dict[str, Any]  # its globals
-    zone: Zone
+    scope: dict[str, Any]  # its globals
+    author: Author
     frame: types.FrameType | None = None  # None if Dynamo is tracing it, and it doesn't run
     line_number: int = 0
 
     def line(self) -> str:
-        """That of the nearest code which is neither Python's nor PyTorch's."""
-        body, home, number = self.code, self.home, self.line_number
+        """The file, number and text of the nearest line of the user's, for a message."""
+        body, scope, number = self.code, self.scope, self.line_number
         frame, first = self.frame, self.frame
-        while frame and zones.of_code(frame.f_code, frame.f_globals) is not Zone.FOREIGN:
+        while frame and authors.of_code(frame.f_code, frame.f_globals) is not Author.USER:
             frame = frame.f_back
         if frame := frame or first:
-            body, home, number = frame.f_code, frame.f_globals, frame.f_lineno or 0
+            body, scope, number = frame.f_code, frame.f_globals, frame.f_lineno or 0
         source = linecache.getline(body.co_filename, number).strip()
-        shown = f"`{source}`" if source else code.label(body, home)
+        shown = f"`{source}`" if source else code.label(body, scope)
         return f"{body.co_filename}:{number}: {shown}"
 
 
 class Use(NamedTuple):
     value: Any
     line: str
-    is_foreign: bool  # whether by code that is neither Python's nor PyTorch's
+    is_users: bool  # whether the user's code used it
 
 
-class Notes:
-    def __init__(self, inventory: Inventory) -> None:
+class AccessLog:
+    """An object is *old* if it was there before the call. Only those can be in the key."""
+
+    def __init__(self, roots: Roots) -> None:
         self.reads = ReadList()
         self.journal = Journal()
-        self.old = Census()
+        self.old = OldObjects()
         self.is_compiling = False
         self.kinds: dict[int, type] = {}  # the classes of `reads.classes`
         self.used: dict[int, Use] = {}  # old objects
-        self.kept: dict[int, Kept] = {}
+        self.snapshots: dict[int, Snapshot] = {}
         self.dict_keys: dict[int, set[str | int] | None] = {}  # None for one that was used whole
         self.shared: dict[int, Any] = {}  # the dicts that Dynamo read as globals or from classes
-        self.traced: set[str] = set()  # the names of the attributes that Dynamo read
+        self.dynamo_names: set[str] = set()  # the names of the attributes that Dynamo read
         self.refusals: dict[str, str] = {}  # by the name that would vouch for each
-        self._is_state = inventory.holds
-        self._rates = {id(rate.store.get("tensor")): rate.name for rate in inventory.rates}
+        self._is_state = roots.inventory.holds
+        self._rates = {id(rate.store.get("tensor")): rate.name for rate in roots.inventory.rates}
 
     def refuse(self, name: str, site: Site, why: str) -> None:
-        """What Dynamo can't work out is left to run, and is judged then."""
+        """Logs a refusal, unless Dynamo is tracing: it leaves such code to run, and that counts."""
         if name not in self.refusals and site.frame is not None:
             self.refusals[name] = f"{site.line()} {why}"
 
     def touch(self, value: Any, site: Site) -> bool:
-        """Whether it was there before the call. If so, the walk has to reach it."""
+        """Logs a use of an old object, which the walk then has to reach. False for a new one."""
         if id(value) not in self.old:
             return False
         self.old.open(value)
-        known, is_foreign = self.used.get(id(value)), site.zone is Zone.FOREIGN
-        if known is None or (is_foreign and not known.is_foreign):
-            self.used[id(value)] = Use(value, site.line(), is_foreign)
+        known, is_users = self.used.get(id(value)), site.author is Author.USER
+        if known is None or (is_users and not known.is_users):
+            self.used[id(value)] = Use(value, site.line(), is_users)
         return True
 
     def _keep(self, value: Any, site: Site) -> None:
-        if id(value) in self.kept or site.frame is None or self.is_compiling:
+        if id(value) in self.snapshots or site.frame is None or self.is_compiling:
             return
         if not (isinstance(value, torch.Tensor) and self._is_state(value)):
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                self.kept[id(value)] = Kept(value)
+            with _compat.without_modes():
+                self.snapshots[id(value)] = Snapshot(value)
 
-    def module_read(self, home: dict[str, Any], name: str, site: Site) -> None:
-        module = code.module_name(home.get("__name__"))
+    def module_read(self, scope: dict[str, Any], name: str, site: Site) -> None:
+        module = code.module_name(scope.get("__name__"))
         self.reads.modules[module].add(name)
         if site.frame is None:
-            self.traced.add(name)
-        child = home.get(name)
+            self.dynamo_names.add(name)
+        child = scope.get(name)
         self.old.add(child)
         if site.frame is None and isinstance(child, dict):
             self.shared[id(child)] = child
-        # Whether it has been imported yet is an accident.
+        # A lookup must import the submodule, which another process may not have done yet.
         if type(child) is types.ModuleType and child.__name__ == f"{module}.{name}":
             self.reads.imports.add(child.__name__)
 
@@ -135,12 +124,12 @@ class Notes:
         self.reads.classes[classes.label(kind)].add(name)
 
     def class_test(self, value: Any, site: Site) -> None:
-        if value is not None and id(value) in self._rates and site.zone is Zone.FOREIGN:
+        if value is not None and id(value) in self._rates and site.author is Author.USER:
             name = self._rates[id(value)]
             self.refuse(name, site, f"asks for the class of {name}, a tensor in a recorded step")
 
     def words(self, values: Any, site: Site) -> None:
-        """Each word in these strings may be the name of any object's attribute."""
+        """Logs each word in these strings as an attribute that may be read of any object."""
         for value in values:
             if type(value) in (list, tuple):
                 self.words(value, site)
@@ -152,31 +141,32 @@ class Notes:
             owner = super.__getattribute__(owner, "__self__")
         kind = owner.kind if type(owner) is Typed else type(owner)
         if site.frame is None:
-            self.traced.add(name)
-        if name == "_version" and issubclass(kind, torch.Tensor) and site.zone is Zone.FOREIGN:
-            text = f"{site.line()} reads a tensor's _version, which a graph can't follow"
-            self.refusals.setdefault("torch.Tensor._version", text)
+            self.dynamo_names.add(name)
+        is_version = name == _compat.VERSION_ATTRIBUTE and issubclass(kind, torch.Tensor)
+        if is_version and site.author is Author.USER:
+            text = f"{site.line()} reads a tensor's {name}, which a graph can't follow"
+            self.refusals.setdefault(f"torch.Tensor.{name}", text)
         if owner is UNKNOWN:
             self.reads.anywhere.add(name)
         elif type(owner) is Typed:
             self.class_read(kind, name)
         elif issubclass(kind, types.ModuleType):
             self._module_attribute(owner, name, site)
-        elif kind not in natives.SCALARS and zones.of_class(kind) is not Zone.MACHINERY:
+        elif kind not in natives.SCALARS and authors.of_class(kind) is not Author.MACHINERY:
             self._object_attribute(owner, name, site)
         elif issubclass(kind, torch.nn.Module):
             self.class_read(kind, name)
 
     def _module_attribute(self, module: Any, name: str, site: Site) -> None:
-        home = classes.attributes(module) or {}
-        if zones.is_compilers_settings(module):
-            self.reads.compiles |= "_config" in home
+        scope = classes.attributes(module) or {}
+        if authors.is_compilers_settings(module):
+            self.reads.compiles |= _compat.holds_settings(scope)
             return
-        # What Python's library reads of its own modules is its own business.
-        is_watched = {site.zone, zones.of_module(str(home.get("__name__")))} & zones.WATCHED
+        # Leave out what Python's library reads of its own modules.
+        is_traced = {site.author, authors.of_module(str(scope.get("__name__")))} & authors.TRACED
         is_own_work = self.journal.has_changed(Place(module, "attribute", name))
-        if is_watched and not is_own_work and name != "__dict__":
-            self.module_read(home, name, site)
+        if is_traced and not is_own_work and name != "__dict__":
+            self.module_read(scope, name, site)
 
     def _object_attribute(self, owner: Any, name: str, site: Site) -> None:
         kind, is_class = type(owner), issubclass(type(owner), type)
@@ -188,7 +178,7 @@ class Notes:
             return
         if kind not in CONTAINERS:
             self.class_read(kind, name)
-        for base in (*classes.lineage(kind), *(classes.lineage(owner) if is_class else ())):
+        for base in (*classes.mro(kind), *(classes.mro(owner) if is_class else ())):
             if classes.can_change(base) and name in classes.members(base):
                 self._class_member(owner, classes.members(base)[name], site)
         if issubclass(kind, dict) and _is_redirected(kind, "__getattr__"):
@@ -196,7 +186,7 @@ class Notes:
         if is_class:
             self.class_read(owner, EVERY if name == "__dict__" else name)
         elif kind is types.FunctionType and name == "__code__":
-            self.reads.ran.add(code.mark_of(owner))
+            self.reads.ran.add(code.tag_of(owner))
         elif name == "_data" and owner is os.environ and site.code.co_name != "__getitem__":
             text = f"{site.line()} changes the environment, or reads all of it"
             self.refusals.setdefault("os.environ", text)
@@ -222,15 +212,13 @@ class Notes:
 
     def owner_of(self, holder: Any) -> Any:
         """The object or the module whose own dict it is, or None."""
-        if type(holder) is dict and id(holder) not in self.journal.owners:
-            name = holder.get("__name__")
-            module = sys.modules.get(name) if type(name) is str else None
-            if getattr(module, "__dict__", None) is holder:
-                self.journal.owners[id(holder)] = module
+        is_unknown = type(holder) is dict and id(holder) not in self.journal.owners
+        if is_unknown and (module := authors.module_of(holder)) is not None:
+            self.journal.owners[id(holder)] = module
         return self.journal.owners.get(id(holder))
 
     def own_dict(self, owner: Any, site: Site) -> dict[str, Any] | None:
-        """What is done to an object's dict is done to its attributes."""
+        """The object's dict. From now on, a use of its entries counts as one of its attributes."""
         own = classes.attributes(owner)
         if own is not None and (self.touch(owner, site) or site.frame is None):
             self.journal.owners[id(own)] = owner
@@ -238,10 +226,10 @@ class Notes:
 
     def item(self, holder: Any, key: Any, site: Site) -> None:
         """A read of one entry, or a test for it."""
-        if holder is _ENVIRONMENT and type(key) is bytes:
+        if holder is ENVIRONMENT and type(key) is bytes:
             self.reads.variables.add(os.fsdecode(key))
         elif holder is sys.modules and type(key) is str:
-            if site.zone is not Zone.STANDARD and not key.startswith("torch"):
+            if site.author is not Author.PYTHON and not key.startswith("torch"):
                 self.reads.loaded.add(code.module_name(key))
         elif self.owner_of(holder) is not None and type(key) is str:
             self.attribute(self.journal.owners[id(holder)], key, site)
@@ -250,11 +238,11 @@ class Notes:
             self._entry(holder, key, site)
         else:
             self._entry(holder, key, site)
-        if type(key) is str and key in _rates.SCHEDULER_KEYS:
+        if type(key) is str and key in _compat.SCHEDULER_KEYS:
             self.reads.group_keys.add(key)
 
     def _is_address(self, key: Any) -> bool:
-        """As `id` gives it. A read list can't name it, since it is another in each process."""
+        """Whether it is an object's `id`. No list can name one: it differs between processes."""
         return type(key) is int and key in self.old
 
     def _entry(self, holder: Any, key: Any, site: Site) -> None:
@@ -279,11 +267,11 @@ class Notes:
         if site.frame is None:
             # Dynamo's own code makes the assignment, and only a change of value shows there.
             self.attribute(owner, name, site)
-        elif zones.of_class(kind) is Zone.MACHINERY and not issubclass(kind, torch.nn.Module):
+        elif authors.of_class(kind) is Author.MACHINERY and not issubclass(kind, torch.nn.Module):
             return
         elif issubclass(kind, dict) and any(_is_redirected(kind, one) for one in _ASSIGNERS):
             self._assign_entry(owner, name, site)
-        elif issubclass(kind, torch.Tensor) and name in _TENSOR_PARTS:
+        elif issubclass(kind, torch.Tensor) and name in _compat.TENSOR_FIELDS:
             self.use(owner, site)
         elif self.touch(owner, site) or issubclass(kind, types.ModuleType):
             if issubclass(kind, types.ModuleType):
@@ -331,8 +319,8 @@ class Notes:
             return ()
         if issubclass(kind, CONTAINERS):
             return self._use_container(value, site)
-        if zones.of_class(kind) is Zone.MACHINERY:
-            if name := operator_name(value):
+        if authors.of_class(kind) is Author.MACHINERY:
+            if name := _compat.operator_name(value):
                 self.reads.operators.add(name)
             self.touch(value, site)
             return ()
@@ -348,7 +336,7 @@ class Notes:
         return ()
 
     def _use_container(self, value: Any, site: Site) -> Collection[Any]:
-        if value is sys.modules or value is _ENVIRONMENT:
+        if value is sys.modules or value is ENVIRONMENT:
             return ()
         self.old.open(value)
         owner = self.owner_of(value)
@@ -364,17 +352,5 @@ class Notes:
         return list(next(k for k in CONTAINERS if issubclass(type(value), k)).__iter__(value))
 
     def context_variable(self, variable: "contextvars.ContextVar[Any]", site: Site) -> None:
-        if self.touch(variable, site) and id(variable) not in self.kept and site.frame:
-            self.kept[id(variable)] = _KeptContext(variable)
-
-
-class _KeptContext(Kept):
-    def __init__(self, variable: "contextvars.ContextVar[Any]") -> None:
-        self.value, self._held = variable, natives.context_value(variable)
-
-    def has_changed(self) -> bool:
-        return natives.context_value(self.value) is not self._held
-
-    def restore(self) -> None:
-        if self.has_changed() and self._held not in (LookupError, ABSENT):
-            self.value.set(self._held)
+        if self.touch(variable, site) and id(variable) not in self.snapshots and site.frame:
+            self.snapshots[id(variable)] = ContextSnapshot(variable)

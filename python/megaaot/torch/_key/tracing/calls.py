@@ -1,4 +1,5 @@
-"""What a call of a function reads, where that function has no instructions to watch."""
+"""Sorts the functions that aren't traced into: pure ones, questions that a lookup asks again,
+and those whose call is refused."""
 
 import io
 import os
@@ -7,7 +8,7 @@ import re
 import types
 from typing import Any
 
-from megaaot.torch._key import classes, code, zones
+from megaaot.torch._key import authors, classes, code
 
 # Python's C modules whose functions depend on their arguments alone. Any other may be the clock or
 # the machine, so a call into it is refused.
@@ -28,12 +29,12 @@ _IMPURE = frozenset(
 # These read the clock or count the processors only to wait for and start threads.
 THREADING_MODULES = ("threading", "queue", "concurrent.futures")
 # Their answers change from one call to the next.
-_VOLATILE = re.compile(
+VOLATILE = re.compile(
     r"torch\.cuda\.memory\.((max_)?memory_(allocated|reserved|stats)|mem_get_info)"
     r"|torch\.(cuda\.)?random\.(initial_seed|manual_seed(_all)?)"
 )
 # These are asked again at each lookup, since what they read is in C or in the machine.
-_QUESTIONS = frozenset(
+QUESTIONS = frozenset(
     [
         *(f"genericpath.{name}" for name in ("exists", "isfile", "isdir", "getsize")),
         *(f"pathlib.Path.{name}" for name in ("exists", "is_file", "is_dir")),
@@ -54,14 +55,14 @@ _QUESTIONS = frozenset(
 )
 # They look at their arguments' classes or identities, and at nothing in them.
 SHALLOW = (isinstance, issubclass, type, id, callable, super, types.MethodType, eval, exec, print)
-_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE: a class that was made at run time
 OPENERS = (open, os.open, io.FileIO)
 
 
 def _label_of_native(kind: type) -> str:
     """An extension's class that names no module, as those from Rust do, claims to be a builtin."""
     label = classes.label(kind)
-    is_extensions = label.startswith("builtins.") and kind.__flags__ & _MADE_AT_RUN_TIME
+    is_extensions = label.startswith("builtins.") and kind.__flags__ & _HEAP_TYPE
     return label.replace("builtins.", "extension.") if is_extensions else label
 
 
@@ -72,33 +73,25 @@ def name_of(function: Any) -> str:
     if issubclass(type(function), type):
         return _label_of_native(function).lstrip("_")
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
-    home = getattr(function, "__module__", None)
-    if home is None and owner is not None:
+    module = getattr(function, "__module__", None)
+    if module is None and owner is not None:
         kind = owner if issubclass(type(owner), type) else type(owner)
-        home = _label_of_native(classes.native_base(kind) or kind)
-    return f"{home}.{getattr(function, '__name__', '')}".lstrip("_")
-
-
-def is_question(name: str) -> bool:
-    return name in _QUESTIONS
-
-
-def is_volatile(name: str) -> bool:
-    return _VOLATILE.fullmatch(name) is not None
+        module = _label_of_native(classes.native_base(kind) or kind)
+    return f"{module}.{getattr(function, '__name__', '')}".lstrip("_")
 
 
 def is_standard(name: str) -> bool:
     package = name.partition(".")[0]
-    return zones.Zone.STANDARD in (zones.of_module(package), zones.of_module(f"_{package}"))
+    return authors.Author.PYTHON in (authors.of_module(package), authors.of_module(f"_{package}"))
 
 
 def is_pure(name: str) -> bool:
-    """For one of Python's own C functions."""
+    """Whether this C function of Python's own depends on its arguments alone."""
     return name in _HARMLESS or (name.partition(".")[0] in _PURE_MODULES and name not in _IMPURE)
 
 
 def files_among(values: list[Any]) -> list[str]:
-    """Those that C code may open, since they name files. A plain word is taken for a word."""
+    """The values that name files, which C code may open. A bare identifier doesn't count."""
     names = [os.fspath(one) for one in values if issubclass(type(one), str | pathlib.PurePath)]
     return [name for name in names if not name.isidentifier() and os.path.isfile(name)]
 

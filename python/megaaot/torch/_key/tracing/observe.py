@@ -1,4 +1,4 @@
-"""Watches calls of a step, whether its code runs or Dynamo traces it, and takes notes of them."""
+"""Traces the calls of a step, whether its code runs or Dynamo compiles it, into one log."""
 
 import contextlib
 import sys
@@ -8,23 +8,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megaaot.torch._key import code, dynamo, instructions, natives, stack, tracer, zones
-from megaaot.torch._key.notes import Notes, Site
+from megaaot.torch import _compat
+from megaaot.torch._compat import dynamo
+from megaaot.torch._key import authors, code, natives
+from megaaot.torch._key.authors import Author
 from megaaot.torch._key.places import Write
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.reading import Roots
+from megaaot.torch._key.tracing import compiled, instructions, stack, tracer
+from megaaot.torch._key.tracing.access_log import AccessLog, Site
 from megaaot.torch._key.walk import is_vouched
-from megaaot.torch._key.zones import Zone
 
 
 class Ran(NamedTuple):
     body: types.CodeType
-    home: dict[str, Any]  # its globals
-    is_compilers: bool  # whether only a compiler ran or traced it
+    scope: dict[str, Any]  # its globals
+    only_compiled: bool  # whether only a compiler ran or traced it
 
 
 def _is_lazy_import(frame: types.FrameType) -> bool:
-    """A package's `__getattr__`. The walk asks the package for those parts itself."""
+    """Whether it is a package's `__getattr__`. The walk asks the package for such parts itself."""
     body = frame.f_code
     if body.co_name != "__getattr__":
         return False
@@ -36,15 +39,15 @@ def _is_lazy_import(frame: types.FrameType) -> bool:
 
 
 class Observer:
-    """It is the tracer's listener."""
+    """Listens to the tracer and to Dynamo, and keeps the log."""
 
     def __init__(self, roots: Roots, on_compile: Callable[[bool], None]) -> None:
         self.roots = roots
-        self.notes = Notes(roots.inventory)
-        self.interpreter = instructions.Interpreter(self.notes)
+        self.log = AccessLog(roots)
+        self.interpreter = instructions.Interpreter(self.log)
         self.functions: dict[int, Ran] = {}  # by the id of the code, since lambdas share labels
-        self.cache_calls: dict[int, int] = {}  # of each cached function, before it was watched
-        self._follower = dynamo.Follower(self.notes, self.interpreter, self._ran, on_compile)
+        self.cache_calls: dict[int, int] = {}  # of each cached function, before it was traced
+        self._hooks = compiled.DynamoTracer(self.log, self.interpreter, self._ran, on_compile).hooks
         self._made_earlier: dict[int, types.CodeType] = {}  # by Dynamo, and run by these calls
         self._originals: dict[int, types.CodeType] = {}
         self._modules = frozenset(sys.modules)
@@ -52,9 +55,9 @@ class Observer:
 
     @property
     def is_compiling(self) -> bool:
-        return self.notes.is_compiling
+        return self.log.is_compiling
 
-    def is_compilers_work(self, body: types.CodeType) -> bool:
+    def is_made_by_dynamo(self, body: types.CodeType) -> bool:
         return dynamo.original_of(body) is not None
 
     def on_operands(self, tensors: list[torch.Tensor]) -> None:
@@ -65,15 +68,15 @@ class Observer:
             return
         while frame is not answering and frame.f_back:
             frame = frame.f_back
-        is_foreign = zones.of_code(answering.f_code, answering.f_globals) is Zone.FOREIGN
-        if frame is not answering or not is_foreign:
+        is_users = authors.of_code(answering.f_code, answering.f_globals) is Author.USER
+        if frame is not answering or not is_users:
             self._answering = None
         elif any(map(self.roots.inventory.is_state, tensors)):
             label = code.label(frame.f_code, frame.f_globals)
-            site = Site(frame.f_code, frame.f_globals, Zone.FOREIGN, frame)
-            self.notes.refuse(label, site, f"computes from the state in {label}, which is cached")
+            site = Site(frame.f_code, frame.f_globals, Author.USER, frame)
+            self.log.refuse(label, site, f"computes from the state in {label}, which is cached")
 
-    def closes(self, frame: types.FrameType) -> bool:
+    def ignores(self, frame: types.FrameType) -> bool:
         body = frame.f_code
         if (dynamo.original_of(body) or body) in self.interpreter.answered:
             self.interpreter.answered, self._answering = set(), frame
@@ -81,75 +84,77 @@ class Observer:
         label = code.label(body, frame.f_globals)
         return _is_lazy_import(frame) or is_vouched(label, self.roots.vouched)
 
-    def started(self, frame: types.FrameType, zone: Zone) -> None:
+    def started(self, frame: types.FrameType, author: Author) -> None:
         body = frame.f_code
         if (original := dynamo.original_of(body)) is not None:
             self._originals[id(body)] = original
-            if not any(body is made for made in self._follower.made):
+            if not any(body is made for made in self._hooks.made):
                 self._made_earlier[id(body)] = body
         elif not dynamo.is_continuation(body):
-            self._ran(Site(body, frame.f_globals, zone, frame))
+            self._ran(Site(body, frame.f_globals, author, frame))
 
     def _ran(self, site: Site) -> None:
         known = self.functions.get(id(site.code))
-        if known is None or (known.is_compilers and not self.is_compiling):
-            self.functions[id(site.code)] = Ran(site.code, site.home, self.is_compiling)
-            self.notes.reads.ran.add(code.mark(site.code, site.home))
+        if known is None or (known.only_compiled and not self.is_compiling):
+            self.functions[id(site.code)] = Ran(site.code, site.scope, self.is_compiling)
+            self.log.reads.ran.add(code.tag(site.code, site.scope))
 
     def wants(self, instruction: stack.Instruction) -> bool:
         return instructions.matters(instruction)
 
     def running(self, frame: types.FrameType, one: stack.Instruction) -> None:
-        body, home = frame.f_code, frame.f_globals
+        body, scope = frame.f_code, frame.f_globals
         original = self._originals.get(id(body))
         if original is not None or dynamo.is_continuation(body):
             # Dynamo keeps its graphs and helpers among the function's globals.
             is_own = (
-                code.is_compilers(one.argument) or one.argument not in (original or body).co_names
+                _compat.is_dynamo_global(one.argument)
+                or one.argument not in (original or body).co_names
             )
             if "GLOBAL" in one.name and is_own:
                 return
-        site = Site(body, home, zones.of_code(body, home), frame)
+        site = Site(body, scope, authors.of_code(body, scope), frame)
         if one.name in instructions.CELL_USES:
-            self.interpreter.cell(one, stack.slots(frame, one.number, one.number + 1)[0], site)
+            self.interpreter.cell(one, stack.read(frame, one.number, one.number + 1)[0], site)
         else:
-            self.interpreter.run(one, lambda n: stack.slots(frame, one.top - n, one.top), site)
+            self.interpreter.run(one, lambda n: stack.read(frame, one.top - n, one.top), site)
 
-    def take_stock(self) -> None:
-        """Notes which objects there are. Those that later calls make are then their own."""
-        for one in [one for one in self.notes.old.take() if type(one) is natives.CACHED_FUNCTION]:
+    def list_objects(self) -> None:
+        """Lists which objects there are. Those that later calls make are then their own."""
+        for one in [one for one in self.log.old.take() if type(one) is natives.CACHED_FUNCTION]:
             self.cache_calls.setdefault(id(one), sum(one.cache_info()[:2]))
 
     def has_imported(self) -> bool:
         """Whether a call has made objects that are not its own: a module's, or a cache's."""
         new = sys.modules.keys() - self._modules
         self._modules = frozenset(sys.modules)
-        is_watched = (zones.of_module(name) is Zone.FOREIGN for name in new)
-        return any(is_watched) or bool(self.interpreter.questions)
+        is_users = (authors.of_module(name) is Author.USER for name in new)
+        return any(is_users) or bool(self.interpreter.questions)
 
     @contextlib.contextmanager
-    def watching(self, root: types.FrameType) -> Iterator[None]:
-        """For what `root` calls."""
+    def tracing(self, root: types.FrameType) -> Iterator[None]:
+        """Traces what `root` calls."""
         made = tracer.Tracer(self)
         dynamo.leave_alone(made.callbacks())
         # sys.settrace doesn't reach autograd's threads.
         is_threaded = tracer.HAS_MONITORING and torch.autograd.is_multithreading_enabled()
         with (
-            self._follower.following(),
+            self._hooks.installed(),
             torch.autograd.set_multithreading_enabled(is_threaded),
             made.tracing(root),
         ):
             yield
 
     def take_writes(self) -> list[Write]:
-        """Since the last time. One that changed nothing is right only from the same value."""
-        changed, unchanged = self.notes.journal.writes()
+        """The writes since this was last called. One that changed nothing is logged as a read,
+        since it would change something in a process where the place holds another value."""
+        changed, unchanged = self.log.journal.writes()
         self._answering = None
-        self.notes.journal.clear()
-        site = Site(Observer.take_writes.__code__, {}, Zone.PYTORCH, sys._getframe())
+        self.log.journal.clear()
+        site = Site(Observer.take_writes.__code__, {}, Author.PYTORCH, sys._getframe())
         for place in unchanged:
-            self.notes.read_place(place, site)
-        self.notes.journal.clear()
+            self.log.read_place(place, site)
+        self.log.journal.clear()
         return changed
 
     def has_stale_code(self, identity: str | None) -> bool:
@@ -158,28 +163,29 @@ class Observer:
         Its own guards miss some changes, such as a new hook or a patched layer, and a recording of
         such code would be wrong for every other process.
         """
-        traces = dynamo.traces()
+        known = compiled.reads_by_code()
         return any(
-            made not in traces or identity not in (None, traces[made].identity)
+            made not in known or identity not in (None, known[made].identity)
             for made in self._made_earlier.values()
         )
 
     def forget_compiled_code(self) -> None:
-        for made in (*self._made_earlier.values(), *self._follower.made):
+        for made in (*self._made_earlier.values(), *self._hooks.made):
             dynamo.forget(made)
 
-    def add_earlier_traces(self) -> None:
+    def add_earlier_reads(self) -> None:
         for made in self._made_earlier.values():
-            trace, notes = dynamo.traces()[made], self.notes
-            notes.reads.merge(trace.reads)
-            notes.traced |= trace.traced
-            for holder, keys in trace.shared:
-                notes.shared[id(holder)] = holder
-                ours = notes.dict_keys.get(id(holder), set())
-                notes.dict_keys[id(holder)] = None if keys is None or ours is None else keys | ours
+            earlier, log = compiled.reads_by_code()[made], self.log
+            log.reads.merge(earlier.reads)
+            log.dynamo_names |= earlier.dynamo_names
+            for holder, keys in earlier.shared:
+                log.shared[id(holder)] = holder
+                ours = log.dict_keys.get(id(holder), set())
+                log.dict_keys[id(holder)] = None if keys is None or ours is None else keys | ours
 
-    def keep_traces(self, reads: ReadList, identity: str) -> None:
-        notes = self.notes
-        shared = [(holder, notes.dict_keys.get(number)) for number, holder in notes.shared.items()]
-        for made in self._follower.made:
-            dynamo.traces()[made] = dynamo.Trace(reads, frozenset(notes.traced), shared, identity)
+    def keep_compiled_reads(self, reads: ReadList, identity: str) -> None:
+        log = self.log
+        shared = [(holder, log.dict_keys.get(number)) for number, holder in log.shared.items()]
+        kept = compiled.CompiledReads(reads, frozenset(log.dynamo_names), shared, identity)
+        for made in self._hooks.made:
+            compiled.reads_by_code()[made] = kept

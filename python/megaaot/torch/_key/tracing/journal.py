@@ -1,5 +1,6 @@
-"""What a watched call writes on the host, so that it can be undone, and repeated or refused."""
+"""What a traced call writes on the host, so that it can be undone, and repeated or refused."""
 
+import contextvars
 import itertools
 import operator
 from collections.abc import Callable
@@ -8,10 +9,10 @@ from typing import Any
 
 import torch
 
-from megaaot.torch import _tensors
-from megaaot.torch._key import code, natives
+from megaaot.torch import _compat, _tensors
+from megaaot.torch._key import natives
+from megaaot.torch._key.guard import ABSENT
 from megaaot.torch._key.places import Place, Write
-from megaaot.torch._key.watch import ABSENT
 
 
 def _are_same(old: list[Any], new: list[Any]) -> bool:
@@ -32,12 +33,12 @@ def _dict_writes(write: Write, owner: object) -> list[Write]:
         )
         for key in old | new
         if old.get(key, ABSENT) is not new.get(key, ABSENT)
-        and not (type(owner) is ModuleType and code.is_compilers(key))
+        and not (type(owner) is ModuleType and _compat.is_dynamo_global(key))
     ]
 
 
 class Journal:
-    """Each place is noted just before the call can first change it."""
+    """Each place's value is saved just before the call can first change it."""
 
     def __init__(self) -> None:
         self._saved: dict[Any, tuple[Place, Any, str]] = {}
@@ -48,7 +49,7 @@ class Journal:
             self._saved[place.identity()] = place, place.get(), line()
 
     def has_changed(self, place: Place) -> bool:
-        """If so, what the call reads there is its own work, and no part of the key."""
+        """Whether the call has written there. What it then reads there is no part of the key."""
         saved = self._saved.get(place.identity())
         return saved is not None and saved[1] is not place.get()
 
@@ -73,7 +74,7 @@ class Journal:
         self._saved.clear()
 
 
-class Kept:
+class Snapshot:
     """An object that C can change unseen, as it was when the call first used it."""
 
     def __init__(self, value: Any) -> None:
@@ -107,13 +108,22 @@ class Kept:
     def _read(self) -> str | None:
         if isinstance(self.value, torch.Tensor) and _tensors.on_gpu(self.value):
             return None
-        try:
-            return natives.text_of(self.value)
-        except natives.UnreadableError:
-            return None
+        return natives.text_if_readable(self.value)
 
     def has_changed(self) -> bool:
         return self._read() != self._text
 
     def restore(self) -> None:
         self._restore()
+
+
+class ContextSnapshot(Snapshot):
+    def __init__(self, variable: "contextvars.ContextVar[Any]") -> None:
+        self.value, self._held = variable, natives.context_value(variable)
+
+    def has_changed(self) -> bool:
+        return natives.context_value(self.value) is not self._held
+
+    def restore(self) -> None:
+        if self.has_changed() and self._held not in (LookupError, ABSENT):
+            self.value.set(self._held)

@@ -13,13 +13,13 @@ import torch
 
 from megaaot.torch._key import classes, natives
 
-_FROZEN_BY_PYTHON = 10_000  # at most
+_FROZEN_BY_PYTHON = 10_000  # with more frozen objects than this, the program called gc.freeze
 _UNCHANGING = natives.SCALARS | {types.CodeType}
 # What these hold is reached with no instruction that touches them.
 _TRANSPARENT = (tuple, types.CellType, types.MethodType, functools.partial)
 
 
-class Census:
+class OldObjects:
     """The garbage collector lists most objects. It leaves out a dict of numbers, an object that
     holds no other, and whatever is frozen. Each of those is added when its holder is first met,
     which is before the call can have written to the holder."""
@@ -43,7 +43,7 @@ class Census:
         self._objects.clear()
 
     def add(self, value: Any) -> None:
-        """For what an object of the census holds."""
+        """Adds a value that an old object holds, if the collector may not have listed it."""
         kind = type(value)
         if kind in _UNCHANGING:
             return
@@ -54,6 +54,7 @@ class Census:
             self.open(value)
 
     def open(self, holder: Any) -> None:
+        """Adds all that an old object holds, once."""
         if id(holder) in self._opened or id(holder) not in self._objects:
             return
         self._opened.add(id(holder))

@@ -13,12 +13,12 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from megaaot._errors import MachineError
+from megaaot.torch._compat.dynamo import EMPTY
+from megaaot.torch._key.code import JUMPS
 
 KNOWN_PYTHONS = ((3, 10), (3, 14))  # the first and the last whose frames have been tested
-EMPTY: Any = object()  # a slot that holds no object
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
-_JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
 _ENDINGS = (
     *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
     *("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE"),
@@ -31,11 +31,11 @@ class Instruction(NamedTuple):
     argument: Any
     effect: int  # on the stack's depth
     keywords: tuple[str, ...] = ()  # of a call, where they aren't on the stack
-    top: int = 0  # the slot above its operands, counted from the first local variable
+    top: int = 0  # the place above its operands, counted from the first local variable
 
 
 def effect_of(name: str, number: int | None, jump: bool = False) -> int:
-    """As the interpreter runs it, where that isn't as the compiler counts it."""
+    """The change in the stack's depth. Corrects `dis` where the interpreter differs from it."""
     if name == "RETURN_GENERATOR":
         return 1
     if sys.version_info[:2] == (3, 11) and name in ("PRECALL", "CALL"):
@@ -54,7 +54,7 @@ def _depths(code: CodeType, instructions: list[dis.Instruction]) -> dict[int, in
         if offset in depths:
             continue
         depths[offset], one = depth, instructions[places[offset]]
-        if one.opcode in _JUMPS:
+        if one.opcode in JUMPS:
             waiting.append((one.argval, depth + effect_of(one.opname, one.arg, jump=True)))
         if not one.opname.startswith(_ENDINGS) and one is not instructions[-1]:
             following = instructions[places[offset] + 1].offset
@@ -112,7 +112,7 @@ def _data_of(frame: FrameType) -> int:
 
 
 @functools.cache
-def _first_slot() -> int:
+def _first_variable() -> int:
     """How far into a frame's data its variables begin, found by looking for two that are known."""
 
     def probe(first: object, second: object) -> int:
@@ -134,12 +134,13 @@ def _first_slot() -> int:
 
 
 def check_supported() -> None:
-    _first_slot()
+    _first_variable()
 
 
-def slots(frame: FrameType, start: int, end: int) -> list[Any]:
-    """Only for a frame that is stopped in a tracer, and for slots below its instruction's `top`."""
-    address = _data_of(frame) + _first_slot() + start * _WORD
+def read(frame: FrameType, start: int, end: int) -> list[Any]:
+    """The objects at these places. The frame must be stopped in a tracer, and `end` no higher than
+    its instruction's `top`."""
+    address = _data_of(frame) + _first_variable() + start * _WORD
     words = (ctypes.c_size_t * (end - start)).from_address(address)
     # From Python 3.14 the low bits mark a borrowed reference (1) or a bare number (3).
     return [

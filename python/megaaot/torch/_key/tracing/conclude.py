@@ -1,4 +1,4 @@
-"""Turns the notes of watched calls into a read list, or into a refusal.
+"""Turns the log of traced calls into a read list, or into a refusal.
 
 The list is right only if the walk, following it, reaches everything that the calls used. So the
 walk is made here, and what it leaves out is either searched for or refused.
@@ -14,31 +14,20 @@ import types
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from megaaot._errors import UsageError
-from megaaot.torch import _tensors
-from megaaot.torch._key import (
-    binaries,
-    classes,
-    code,
-    dynamo,
-    imports,
-    natives,
-    reading,
-    values,
-    zones,
-)
-from megaaot.torch._key.observe import Observer
+from megaaot.torch import _compat, _tensors
+from megaaot.torch._key import authors, binaries, classes, code, imports, natives, reading, values
+from megaaot.torch._key.authors import Author
+from megaaot.torch._key.guard import ABSENT
 from megaaot.torch._key.places import Write
 from megaaot.torch._key.read_list import ReadList
+from megaaot.torch._key.tracing import compiled
+from megaaot.torch._key.tracing.observe import Observer
 from megaaot.torch._key.walk import is_vouched
-from megaaot.torch._key.watch import ABSENT
-from megaaot.torch._key.zones import Zone
 from megaaot.torch._trees import field_name
 
 _SEARCHED_MAX, _TRAIL_MAX = 300_000, 8
-_OWN_OPERATORS = ("aten", "prim", "prims", "profiler", "inductor", "c10d", "_c10d_functional")
 
 Target = int  # the id of an object, or of a function's code
 
@@ -66,13 +55,13 @@ def _needs_path(value: Any) -> bool:
     return not is_named and not isinstance(value, (*natives.SELF_EVIDENT, tuple, logging.Logger))
 
 
-def _is_numpys(home: dict[str, Any]) -> bool:
+def _is_numpys(scope: dict[str, Any]) -> bool:
     """NumPy's C calls many of its Python functions. Those count by its version."""
-    return str(home.get("__name__")).partition(".")[0] == "numpy"
+    return str(scope.get("__name__")).partition(".")[0] == "numpy"
 
 
 def _must_be_reached(value: Any) -> bool:
-    """Code, and what never changes, are accounted for in other ways."""
+    """Whether the walk has to reach a value that was used. Code and constants count otherwise."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         # A graph can't use one on the GPU that is outside the arena, and is refused for that.
@@ -81,12 +70,12 @@ def _must_be_reached(value: Any) -> bool:
         return False
     if issubclass(kind, (*natives.SELF_EVIDENT, *natives.INERT, *natives.BUILTINS)):
         return False
-    is_machinery = zones.of_class(kind) is Zone.MACHINERY or kind is natives.CACHED_FUNCTION
+    is_machinery = authors.of_class(kind) is Author.MACHINERY or kind is natives.CACHED_FUNCTION
     return not is_machinery and natives.parts(value) is None
 
 
 def held_by(objects: list[Any]) -> dict[Target, Any]:
-    """These and all that they hold, short of modules, classes and functions' globals."""
+    """These objects and all that they hold, short of modules, classes and functions' globals."""
     found: dict[Target, Any] = {}
     waiting = list(objects)
     while waiting and len(found) < _SEARCHED_MAX:
@@ -104,26 +93,26 @@ def held_by(objects: list[Any]) -> dict[Target, Any]:
     return found
 
 
-class _Conclusion:
+class _ListBuilder:
     def __init__(self, observer: Observer, writes: list[Write]) -> None:
         self._observer, self._writes = observer, writes
-        self._notes, self._reads = observer.notes, observer.notes.reads
+        self._log, self._reads = observer.log, observer.log.reads
 
     def reach_all(self) -> None:
-        """Each of these can show the walk more, so it is made again until none does."""
+        """Walks the list, adds to it what that shows to be missing, and repeats until it stays."""
         while True:
             before = self._progress()
             self._walk()
-            self._note_kernels()
-            self._note_questions()
-            self._note_replaced()
+            self._add_kernels()
+            self._add_questions()
+            self._add_replaced()
             if self._progress() == before:
                 self._find_hidden()
             if self._progress() == before:
                 return
 
     def _progress(self) -> object:
-        return self._reads.to_json(), sum(keys is None for keys in self._notes.dict_keys.values())
+        return self._reads.to_json(), sum(keys is None for keys in self._log.dict_keys.values())
 
     def _walk(self) -> None:
         self._reads.keys.clear()
@@ -133,13 +122,13 @@ class _Conclusion:
         self._paths = reading.paths_of(self._walker.objects)
 
     def _choose_keys(self, path: str, holder: dict[Any, Any]) -> None:
-        if (keys := self._notes.dict_keys.get(id(holder))) is not None:
+        if (keys := self._log.dict_keys.get(id(holder))) is not None:
             self._reads.keys[path] = keys
 
     def _on_attribute(self, name: Any, value: Any) -> None:
-        """Compiled code is used again for other objects, with no trace of the keys that it reads
+        """Compiled code is used again for other objects, with no record of the keys that it reads
         there. So a dict beneath an attribute that Dynamo read counts whole, unless all share it."""
-        waiting, seen = [value] if name in self._notes.traced else [], set()
+        waiting, seen = [value] if name in self._log.dynamo_names else [], set()
         while waiting:
             one = waiting.pop()
             if (
@@ -148,19 +137,22 @@ class _Conclusion:
                 and one is not sys.modules
             ):
                 seen.add(id(one))
-                if id(one) in self._notes.dict_keys and id(one) not in self._notes.shared:
-                    self._notes.dict_keys[id(one)] = None
+                if id(one) in self._log.dict_keys and id(one) not in self._log.shared:
+                    self._log.dict_keys[id(one)] = None
                 waiting += dict.values(one) if isinstance(one, dict) else one
 
-    def _note_kernels(self) -> None:
+    def _add_kernels(self) -> None:
         for one in self._walker.objects.values():
             if classes.label(type(one)).startswith("triton.") and hasattr(one, "src"):
                 source = vars(one).get("fn")
                 is_function = type(source) is types.FunctionType
-                if is_function and zones.of_file(source.__code__.co_filename) is not Zone.MACHINERY:
-                    dynamo.note_source(source, self._notes)
+                if (
+                    is_function
+                    and authors.of_file(source.__code__.co_filename) is not Author.MACHINERY
+                ):
+                    compiled.log_source(source, self._log)
 
-    def _note_questions(self) -> None:
+    def _add_questions(self) -> None:
         def known(value: Any) -> Any:
             is_named = callable(value) and values.name_of(value)
             is_known = id(value) in self._paths and not is_named
@@ -175,30 +167,30 @@ class _Conclusion:
                     self._reads.questions += [] if tree in self._reads.questions else [tree]
                     del questions[key]
 
-    def _note_replaced(self) -> None:
+    def _add_replaced(self) -> None:
         for write in self._writes:
             holder, how, key = write.place
-            has_tensor = any(map(torch.is_tensor, _pytree.tree_leaves(write.new)))
+            has_tensor = any(map(torch.is_tensor, _compat.tree_leaves(write.new)))
             if id(holder) in self._paths and how != "contents" and has_tensor:
                 suffix = "" if how == "cell" else f".{field_name(key)}"
                 self._reads.replaced.add(self._paths[id(holder)] + suffix)
 
     def _hidden(self) -> set[Target]:
         """What the calls used, and the walk didn't reach."""
-        notes, functions = self._notes, self._observer.functions
+        log, functions = self._log, self._observer.functions
         hidden: set[Target] = {
             number
-            for number, use in notes.used.items()
-            if use.is_foreign and _must_be_reached(use.value)
+            for number, use in log.used.items()
+            if use.is_users and _must_be_reached(use.value)
         }
-        for number, kind in notes.kinds.items():
-            if number in notes.old and zones.of_class(kind) in zones.WATCHED:
+        for number, kind in log.kinds.items():
+            if number in log.old and authors.of_class(kind) in authors.TRACED:
                 hidden |= {number} if classes.can_change(kind) else set()
-        hidden -= self._paths.keys() | notes.journal.owners.keys()
+        hidden -= self._paths.keys() | log.journal.owners.keys()
         hidden |= {
             number
             for number, ran in functions.items()
-            if zones.of_code(ran.body, ran.home) is Zone.FOREIGN and not _is_numpys(ran.home)
+            if authors.of_code(ran.body, ran.scope) is Author.USER and not _is_numpys(ran.scope)
         }
         # A function that the call makes is in the code of the one that makes it, and so is the text
         # that `eval` is given.
@@ -206,31 +198,31 @@ class _Conclusion:
         reached = (one for one in self._walker.objects.values() if type(one) is types.FunctionType)
         waiting += [(one.__code__, one.__globals__) for one in reached]
         while waiting:
-            body, home = waiting.pop()
-            if code.mark(body, home) in self._reads.ran:
+            body, scope = waiting.pop()
+            if code.tag(body, scope) in self._reads.ran:
                 hidden.discard(id(body))
-                waiting += [(inner, home) for inner in code.nested(body)]
+                waiting += [(inner, scope) for inner in code.nested(body)]
         return hidden - held_by(self._walker.vouched_objects).keys()
 
     def _is_fatal(self, target: Target) -> bool:
-        """A class is judged by those of its members that ran."""
-        return target not in self._notes.kinds
+        """Whether not reaching it is a refusal. For a class, its members that ran decide that."""
+        return target not in self._log.kinds
 
     def _named_trail(self, target: Target) -> list[Any] | None:
-        """For a class, or a function that is called by its name and not through a variable."""
+        """A trail from its module by its name, for a class or a function that a compiler ran."""
         name: list[str] | None = None
         if target in self._observer.functions:
-            body, home, is_compilers = self._observer.functions[target]
-            if is_compilers:
-                name = [str(home.get("__name__")), getattr(body, "co_qualname", body.co_name)]
-        elif target in self._notes.kinds:
-            name = values.name_of(self._notes.kinds[target])
+            body, scope, only_compiled = self._observer.functions[target]
+            if only_compiled:
+                name = [str(scope.get("__name__")), getattr(body, "co_qualname", body.co_name)]
+        elif target in self._log.kinds:
+            name = values.name_of(self._log.kinds[target])
         if name is None or "<" in name[1] or name[0] not in sys.modules:
             return None
         return [f"module {code.module_name(name[0])}", *(f".{part}" for part in name[1].split("."))]
 
     def _find_hidden(self) -> None:
-        """C or a compiler fetched these, so they are looked for beneath what has been reached."""
+        """Searches beneath the reached objects for those that only C or a compiler fetched."""
         hidden, trails = self._hidden(), self._reads.trails
         count, objects = len(trails), self._walker.objects
         skipped = set(map(id, self._walker.vouched_objects))
@@ -260,17 +252,17 @@ class _Conclusion:
             trails += sorted(trail for trail in named if trail not in trails)
 
     def check(self) -> None:
-        notes, found = self._notes, dict(self._notes.refusals)
+        log, found = self._log, dict(self._log.refusals)
         for problem in self._walker.problems:
             if problem.value is ABSENT:
                 raise UsageError(problem.text)
-            if (use := notes.used.get(id(problem.value))) is not None:
+            if (use := log.used.get(id(problem.value))) is not None:
                 kind = type(problem.value).__qualname__
                 found[problem.path] = f"{use.line} uses {problem.path} ({kind}), {problem.text}"
-        for number, kept in notes.kept.items():
+        for number, kept in log.snapshots.items():
             if number in self._paths and kept.has_changed():
                 path = self._paths[number]
-                found[path] = f"{notes.used[number].line} changes {path}, which a graph can't do"
+                found[path] = f"{log.used[number].line} changes {path}, which a graph can't do"
         found |= dict(map(self._hidden_refusal, sorted(filter(self._is_fatal, self._hidden()))))
         for label, line in self._unasked().items():
             found[label] = f"{line} gets a result of {label} that megaaot can't ask for again"
@@ -278,12 +270,12 @@ class _Conclusion:
 
     def _hidden_refusal(self, target: Target) -> tuple[str, str]:
         why = "which only C code holds, so megaaot can't find it again"
-        if target in self._notes.used:
-            use = self._notes.used[target]
+        if target in self._log.used:
+            use = self._log.used[target]
             name = classes.label(type(use.value))
             return name, f"{use.line} uses a {name}, {why}"
-        body, home, _ = self._observer.functions[target]
-        label = code.label(body, home)
+        body, scope, _ = self._observer.functions[target]
+        label = code.label(body, scope)
         return label, (
             f"{body.co_filename}:{body.co_firstlineno}: the step runs {label}, {why} (an "
             "operator's kernel is found if it is registered after megaaot.torch is imported)"
@@ -292,7 +284,7 @@ class _Conclusion:
     def _unasked(self) -> dict[str, str]:
         """The cached functions whose results were used, neither asked for nor seen to be made."""
         interpreter = self._observer.interpreter
-        ran = {mark.partition(" ")[0] for mark in self._reads.ran}
+        ran = {tag.partition(" ")[0] for tag in self._reads.ran}
         found = {k: line for k, line in interpreter.unanswered.items() if k not in ran}
         found |= {
             _label_of_cached(one.function): one.line for one in interpreter.questions.values()
@@ -300,26 +292,27 @@ class _Conclusion:
         for one in self._walker.objects.values():
             if type(one) is natives.CACHED_FUNCTION and id(one) not in interpreter.called_caches:
                 before = self._observer.cache_calls.get(id(one), sys.maxsize)
-                is_foreign = zones.of_module(str(one.__module__)) is Zone.FOREIGN
-                if is_foreign and sum(one.cache_info()[:2]) > before:
+                is_users = authors.of_module(str(one.__module__)) is Author.USER
+                if is_users and sum(one.cache_info()[:2]) > before:
                     found.setdefault(_label_of_cached(one), "the step")
         return found
 
 
 def read_list(observer: Observer, writes: list[Write]) -> ReadList:
     """The calls' writes must have been undone. `writes` are those that a launch is to repeat."""
-    observer.add_earlier_traces()
-    reads = observer.notes.reads
-    reads.operators = {one for one in reads.operators if one.split("::")[0] not in _OWN_OPERATORS}
+    observer.add_earlier_reads()
+    reads = observer.log.reads
+    own = tuple(f"{namespace}::" for namespace in _compat.OWN_OPERATORS)
+    reads.operators = {one for one in reads.operators if not one.startswith(own)}
     for path in binaries.suppliers(reads.operators, observer.interpreter.extensions):
         reads.binaries.add(os.path.basename(path))
         reads.variables |= binaries.variables_in(path)
     # PyTorch imports its parts as they are needed, and recording needs more of them than a hit.
     reads.imports |= {name for name in reads.modules if name.startswith("torch.")}
     imports.drop_found_names(reads)
-    if any(_is_numpys(ran.home) and not ran.is_compilers for ran in observer.functions.values()):
+    if any(_is_numpys(ran.scope) and not ran.only_compiled for ran in observer.functions.values()):
         reads.modules["numpy"].add("__version__")
-    conclusion = _Conclusion(observer, writes)
-    conclusion.reach_all()
-    conclusion.check()
+    builder = _ListBuilder(observer, writes)
+    builder.reach_all()
+    builder.check()
     return ReadList.from_json(reads.to_json())

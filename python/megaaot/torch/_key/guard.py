@@ -1,4 +1,4 @@
-"""Everything that a reading was made from, kept so that a call can check it in microseconds."""
+"""The guard of a reading: all that it was made from, which a call checks in microseconds."""
 
 import operator
 from collections import OrderedDict
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from megaaot.torch import _compat
 from megaaot.torch._key.dicts import Dicts, items_of
 
 ABSENT: Any = object()
@@ -20,6 +21,13 @@ def cell_value(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
+        return ABSENT
+
+
+def slot_value(descriptor: Any, owner: object) -> Any:
+    try:
+        return descriptor.__get__(owner)
+    except AttributeError:
         return ABSENT
 
 
@@ -41,14 +49,9 @@ def _part_of(holder: dict[Any, Any], keys: list[Any] | None) -> list[Any]:
     return items_of(holder) if keys is None else [dict.get(holder, key, ABSENT) for key in keys]
 
 
-def _layouts_check(tensors: list[torch.Tensor]) -> Callable[[], bool]:
-    """PyTorch's own guard compares classes, types, shapes, strides and `requires_grad` in C."""
-    make = torch._C._dynamo.guards.TensorGuards
-    check = make(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return lambda: check(*tensors)
+class Guard:
+    """A walk adds to it and then seals it. A *probe* is a function whose result must stay equal."""
 
-
-class Watch:
     def __init__(self) -> None:
         self.sequences: list[Collection[Any]] = []  # lists, sets and deques
         self.instances: list[object] = []  # of these, the class, which fully_shard assigns
@@ -74,13 +77,13 @@ class Watch:
         return dict.get(holder, key, ABSENT)
 
     def attribute(self, owner: object, name: str) -> Any:
-        """For one that no dict holds."""
+        """Guards an attribute that no dict holds, and returns it."""
         self._owners.append(owner)
         self._names.append(name)
         return getattr(owner, name, None)
 
     def _current_values(self) -> list[Any]:
-        """The objects themselves: the id of one that is freed can be given to the next."""
+        """Gives the objects themselves, not ids: a freed object's id can be given to the next."""
         return [
             *chain.from_iterable(self.sequences),
             *map(dict.get, self._holders, self._keys, repeat(ABSENT)),
@@ -108,12 +111,12 @@ class Watch:
             if keys is None and isinstance(holder, OrderedDict) and len(holder) > 1:
                 self.sequences.append(holder)
         self._filter = Dicts([holder for holder, _, _ in self._scanned])
-        self._has_layouts = _layouts_check(self.tensors)
+        self._has_layouts = _compat.layouts_check(self.tensors)
         self._values, self._facts = self._current_values(), self._current_facts()
 
     def holds(self) -> bool:
         """Whether all is as it was sealed. If not, the key may still be the same."""
-        for number in self._filter.doubtful():
+        for number in self._filter.maybe_changed():
             holder, keys, former = self._scanned[number]
             if not _are_alike(_part_of(holder, keys), former):
                 return False

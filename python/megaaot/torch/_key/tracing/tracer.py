@@ -1,6 +1,6 @@
 """Tells a listener of each function that a call runs, and of each instruction in them.
 
-Python 3.12 has sys.monitoring, under which unwatched code, such as a compiler, runs at full speed.
+Python 3.12 has sys.monitoring, under which untraced code, such as a compiler, runs at full speed.
 Older ones have only sys.settrace.
 """
 
@@ -14,27 +14,30 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 from megaaot._errors import MachineError
-from megaaot.torch._key import stack, zones
-from megaaot.torch._key.zones import Zone
+from megaaot.torch._key import authors
+from megaaot.torch._key.authors import Author
+from megaaot.torch._key.tracing import stack
 
 HAS_MONITORING = sys.version_info >= (3, 12)
 # PyTorch's compilers run these themselves, so a patch of what they call has to be seen there.
-_FUNCTIONAL = zones.TORCH + "nn/functional.py"
-# What machinery runs of PyTorch for the step's sake. The rest is for its own.
-_FOR_STEPS = tuple(zones.TORCH + part for part in ("nn/", "optim/", "amp/", "utils/checkpoint.py"))
+_FUNCTIONAL = authors.TORCH + "nn/functional.py"
+# The parts of PyTorch that are traced even when machinery calls them: it does so for the step.
+_FOR_STEPS = tuple(
+    authors.TORCH + part for part in ("nn/", "optim/", "amp/", "utils/checkpoint.py")
+)
 
 
 class Listener(Protocol):
     @property
     def is_compiling(self) -> bool: ...
 
-    def is_compilers_work(self, code: CodeType) -> bool:
+    def is_made_by_dynamo(self, code: CodeType) -> bool:
         """Whether Dynamo made it from other code."""
 
-    def closes(self, frame: FrameType) -> bool:
-        """Whether the frame, and all that runs beneath it, is to go unwatched."""
+    def ignores(self, frame: FrameType) -> bool:
+        """Whether the frame, and all that runs beneath it, is to go untraced."""
 
-    def started(self, frame: FrameType, zone: Zone) -> None: ...
+    def started(self, frame: FrameType, author: Author) -> None: ...
 
     def wants(self, instruction: stack.Instruction) -> bool: ...
 
@@ -42,16 +45,16 @@ class Listener(Protocol):
 
 
 class _State(enum.Enum):
-    WATCHED = enum.auto()
-    PASSED = enum.auto()  # it isn't watched, and what it calls may be
-    CLOSED = enum.auto()
+    TRACED = enum.auto()
+    PASSED = enum.auto()  # it isn't traced, and what it calls may be
+    IGNORED = enum.auto()  # neither it nor anything that it calls is traced
 
 
 class _Facts(NamedTuple):
     code: CodeType  # held, so that no other has its id
-    zone: Zone
-    is_closed: bool
-    is_own: bool  # whether it is watched whoever calls it, rather than only from watched code
+    author: Author
+    is_ignored: bool
+    is_own: bool  # whether it is traced whoever calls it, rather than only from traced code
 
 
 class Tracer:
@@ -74,63 +77,65 @@ class Tracer:
         code = frame.f_code
         facts = self._facts.get(id(code))
         if facts is None:
-            zone, home = zones.of_code(code, frame.f_globals), frame.f_globals
+            author, scope = authors.of_code(code, frame.f_globals), frame.f_globals
             # Dynamo compiles a Sequential or a partial inside a wrapper of its own, and the code
             # that it makes has that wrapper's file.
-            if zone is Zone.MACHINERY and self._listener.is_compilers_work(code):
-                zone = Zone.FOREIGN
-            is_own = zone is Zone.FOREIGN and not zones.is_tool(home)
-            is_own |= zone is Zone.PYTORCH and code.co_filename.startswith(_FOR_STEPS)
-            facts = self._facts[id(code)] = _Facts(code, zone, zones.is_closed(code, home), is_own)
+            if author is Author.MACHINERY and self._listener.is_made_by_dynamo(code):
+                author = Author.USER
+            is_own = author is Author.USER and not authors.is_tool(scope)
+            is_own |= author is Author.PYTORCH and code.co_filename.startswith(_FOR_STEPS)
+            facts = self._facts[id(code)] = _Facts(
+                code, author, authors.is_ignored(code, scope), is_own
+            )
         return facts
 
     def _state_of(self, frame: FrameType | None) -> _State:
-        if frame is None or self._facts_of(frame).zone is Zone.MACHINERY:
+        if frame is None or self._facts_of(frame).author is Author.MACHINERY:
             return _State.PASSED
         return self._states.get(id(frame), _State.PASSED)
 
-    def _is_beneath_closed(self, frame: FrameType) -> bool:
+    def _is_beneath_ignored(self, frame: FrameType) -> bool:
         caller = frame.f_back
         while caller is not None and caller is not self._root:
             if (state := self._state_of(caller)) is not _State.PASSED:
-                return state is _State.CLOSED
+                return state is _State.IGNORED
             caller = caller.f_back
         return False
 
     def _decide(self, frame: FrameType, facts: _Facts) -> _State:
-        """A compiler makes millions of calls, so most frames are settled by their caller alone."""
+        """Whether to trace a frame. Mostly its caller alone decides: a compiler makes millions."""
         caller = frame.f_back
         above = self._state_of(caller)
-        if above is _State.CLOSED or facts.is_closed:
-            return _State.CLOSED
-        if self._listener.is_compiling and facts.zone is Zone.PYTORCH:
-            is_for_foreign = caller and self._facts_of(caller).zone is Zone.FOREIGN
-            if facts.code.co_filename != _FUNCTIONAL and not is_for_foreign:
+        if above is _State.IGNORED or facts.is_ignored:
+            return _State.IGNORED
+        if self._listener.is_compiling and facts.author is Author.PYTORCH:
+            is_for_user = caller and self._facts_of(caller).author is Author.USER
+            if facts.code.co_filename != _FUNCTIONAL and not is_for_user:
                 return _State.PASSED
         if above is _State.PASSED:
             if not facts.is_own:
                 return _State.PASSED
-            if self._is_beneath_closed(frame):
-                return _State.CLOSED
+            if self._is_beneath_ignored(frame):
+                return _State.IGNORED
         thread = threading.get_ident()
-        if thread in self._strangers or thread == self._collecting or self._listener.closes(frame):
-            return _State.CLOSED
-        return _State.WATCHED
+        if thread in self._strangers or thread == self._collecting or self._listener.ignores(frame):
+            return _State.IGNORED
+        return _State.TRACED
 
     def _start(self, frame: FrameType) -> bool | None:
-        """Whether it is watched, or None if its code never is."""
+        """Whether it is traced, or None if its code never is."""
         facts = self._facts_of(frame)
-        code, zone = facts.code, facts.zone
-        if zone is Zone.MACHINERY:
+        code, author = facts.code, facts.author
+        if author is Author.MACHINERY:
             return None
         state = self._states[id(frame)] = self._decide(frame, facts)
-        if state is not _State.WATCHED:
+        if state is not _State.TRACED:
             return False
         if id(code) not in self._instructions:
             wanted = stack.instructions_of(code).items()
             by_offset = {at: one for at, one in wanted if self._listener.wants(one)}
             self._instructions[id(code)] = code, by_offset
-        self._listener.started(frame, zone)
+        self._listener.started(frame, author)
         return True
 
     def callbacks(self) -> list[CodeType]:
@@ -140,7 +145,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def tracing(self, root: FrameType) -> Iterator[None]:
-        """For what `root` calls."""
+        """Traces what `root` calls."""
         stack.check_supported()
         self._root = root
         gc.callbacks.append(self._on_collection)
@@ -152,15 +157,15 @@ class Tracer:
             gc.callbacks.remove(self._on_collection)
 
     def _on_collection(self, phase: str, _: Any) -> None:
-        """The callbacks of garbage run at any moment, and are not the step's."""
+        """Ignores what the garbage collector runs, which comes at any moment."""
         self._collecting = threading.get_ident() if phase == "start" else None
 
     def _on_start(self, code: CodeType, *_: Any) -> Any:
         is_new = id(code) not in self._instructions
-        is_watched = self._start(sys._getframe(1))
-        if is_watched and is_new:
+        is_traced = self._start(sys._getframe(1))
+        if is_traced and is_new:
             self._monitor.set_local_events(self._tool, code, self._monitor.events.INSTRUCTION)
-        return self._monitor.DISABLE if is_watched is None else None
+        return self._monitor.DISABLE if is_traced is None else None
 
     def _on_throw(self, *_: Any) -> None:
         self._start(sys._getframe(1))
@@ -170,7 +175,7 @@ class Tracer:
         if instruction is None:
             return self._monitor.DISABLE
         frame = sys._getframe(1)
-        if self._states.get(id(frame)) is _State.WATCHED:
+        if self._states.get(id(frame)) is _State.TRACED:
             self._listener.running(frame, instruction)
         return None
 
@@ -207,7 +212,7 @@ class Tracer:
             if self._root is None or not self._start(frame):
                 return None
             frame.f_trace_opcodes, frame.f_trace_lines = True, False
-        elif event == "opcode" and self._root and self._states[id(frame)] is _State.WATCHED:
+        elif event == "opcode" and self._root and self._states[id(frame)] is _State.TRACED:
             instruction = self._instructions[id(frame.f_code)][1].get(frame.f_lasti)
             if instruction is not None:
                 self._listener.running(frame, instruction)
