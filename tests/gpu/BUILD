@@ -47,6 +47,14 @@ python_test(
     data = RECORDING + STEPS + ["conftest.py"],
 )
 
+python_test(
+    name = "compat_test",
+    data = RECORDING + [
+        "conftest.py",
+        "//tests/python:compat_cases",
+    ],
+)
+
 BLOCKS = [
     "//tests/python:block_cases",
     "//tests/python:copy_cases",
@@ -252,6 +260,7 @@ sh_test(
         "//tests/programs:foreign",
         "//tests/programs:gpt2_124m",
         "//tests/programs:launch_bundles",
+        "//tests/python:compat_cases",
         "//tools/benchmarks/gpu",
         "//tools/command:megaaot",
     ],

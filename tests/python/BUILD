@@ -5,6 +5,20 @@ python_test(
     data = ["//python"],
 )
 
+filegroup(
+    name = "compat_cases",
+    srcs = ["compat_cases.py"],
+    visibility = ["//tests:__subpackages__"],
+)
+
+python_test(
+    name = "compat_test",
+    data = [
+        ":compat_cases",
+        "//python",
+    ],
+)
+
 python_test(
     name = "readings_test",
     data = ["//python"],

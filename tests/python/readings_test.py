@@ -308,9 +308,9 @@ def test_any_change_to_a_dict_is_noticed(trainer, monkeypatch, is_built, change,
 def test_only_the_dicts_that_changed_are_looked_at_in_python():
     dicts = [{}, {"a": 1}, {}, {"b": 2, "c": 3}]
     sealed = _dicts.Dicts(dicts)
-    assert list(sealed.doubtful()) == []
+    assert list(sealed.maybe_changed()) == []
     dicts[0]["new"], dicts[3]["b"] = 0, 4
-    assert list(sealed.doubtful()) == [0, 3]
+    assert list(sealed.maybe_changed()) == [0, 3]
 
 
 @pytest.mark.parametrize(("holder", "name"), [(nn.functional, "dropout"), (nn.Linear, "forward")])

@@ -12,6 +12,7 @@ Invariants:
 """
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import os
@@ -30,7 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from megaaot.torch._compat.release import bind, find
 
-Hooks = dict[int, Callable[..., Any]]
+HookTable = dict[int, Callable[..., Any]]
 
 
 def _c(name: str) -> Any:
@@ -130,9 +131,6 @@ is_copy_on_write: Callable[[Tensor], bool] = _c("_is_cow_tensor")
 tree_leaves: Callable[[Any], list[Any]] = bind("torch.utils._pytree:tree_leaves")
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 storage_use_count: Callable[[int], int] = _c("_storage_Use_Count")  # given a `storage_id`
-# After these, a use of the tensor, or of the storage with that id, raises the message.
-forbid_tensor: Callable[[Tensor, str], None] = _c("_set_storage_access_error_msg")
-forbid_storage: Callable[[int, str], None] = _c("_set_storage_data_ptr_access_error_msg")
 _TensorGuards = _c("_dynamo.guards.TensorGuards")
 
 
@@ -181,7 +179,7 @@ FX_SOURCE = "_code"  # of a module that torch.fx made
 parameters_of: Callable[[Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[Module], dict[str, Any]] = attrgetter(BUFFERS)
 children_of: Callable[[Module], dict[str, Any]] = attrgetter("_modules")
-state_dict_pre_hooks: Callable[[Module], Hooks] = attrgetter("_state_dict_pre_hooks")
+state_dict_pre_hooks: Callable[[Module], HookTable] = attrgetter("_state_dict_pre_hooks")
 
 # Optimizers, scalers and autocast
 
@@ -195,7 +193,9 @@ SCALER_TENSORS = ("_scale", "_growth_tracker")
 SCALER_SETTINGS = ("_growth_factor", "_backoff_factor", "_growth_interval")
 AUTOCAST_SETTINGS = ("device", "fast_dtype", "_enabled", "_cache_enabled")
 
-state_dict_post_hooks: Callable[[Optimizer], Hooks] = attrgetter("_optimizer_state_dict_post_hooks")
+state_dict_post_hooks: Callable[[Optimizer], HookTable] = attrgetter(
+    "_optimizer_state_dict_post_hooks"
+)
 # By optimizer, what a scaler has noted since its last `update`.
 scaler_progress: Callable[[Any], dict[int, Any]] = attrgetter("_per_optimizer_states")
 
@@ -248,18 +248,21 @@ def operator_name(value: Any) -> str | None:
     return str(value._qualname) if type(value) is _CustomOp else None
 
 
-# CUDA. A device is given by its index, and a pool by its id.
+# Only in a build for CUDA. A device is given by its index, and a pool by its id.
 
 
 def _cuda(name: str) -> Any:
-    return bind(f"torch._C:_cuda_{name}", is_needed=torch.version.cuda is not None)
+    return bind(f"torch._C:{name}", is_needed=torch.version.cuda is not None)
 
 
-current_stream_handle: Callable[[int], int] = _cuda("getCurrentRawStream")
-begin_allocating: Callable[[int, Any], None] = _cuda("beginAllocateToPool")
-end_allocating: Callable[[int, Any], None] = _cuda("endAllocateToPool")
-release_pool: Callable[[int, Any], None] = _cuda("releasePool")
-clear_cublas_workspaces: Callable[[], None] = _cuda("clearCublasWorkspaces")
+current_stream_handle: Callable[[int], int] = _cuda("_cuda_getCurrentRawStream")
+begin_allocating: Callable[[int, Any], None] = _cuda("_cuda_beginAllocateToPool")
+end_allocating: Callable[[int, Any], None] = _cuda("_cuda_endAllocateToPool")
+release_pool: Callable[[int, Any], None] = _cuda("_cuda_releasePool")
+clear_cublas_workspaces: Callable[[], None] = _cuda("_cuda_clearCublasWorkspaces")
+# After these, a use of the tensor, or of the storage with that id, raises the message.
+forbid_tensor: Callable[[Tensor, str], None] = _cuda("_set_storage_access_error_msg")
+forbid_storage: Callable[[int, str], None] = _cuda("_set_storage_data_ptr_access_error_msg")
 
 # Ranks
 
@@ -305,8 +308,6 @@ _IDLE_SETTING = re.compile(
     r"|^trace\.|^_save_|^DEBUG_DIR|^debug$|cudagraph"
 )
 
-setting_override: Callable[[Any], object] = attrgetter("user_override")  # of a setting's entry
-
 
 def compiler_settings() -> Iterator[tuple[str, Any, dict[str, Any]]]:
     """Imports the compilers. Gives each module of settings with its name, and with the entries of
@@ -314,6 +315,15 @@ def compiler_settings() -> Iterator[tuple[str, Any, dict[str, Any]]]:
     for name in ("torch._dynamo.config", _INDUCTOR_CONFIG, "torch._functorch.config"):
         entries = find(f"{name}:_config").items()
         yield name, find(name), {n: one for n, one in entries if not _IDLE_SETTING.search(n)}
+
+
+def overrides_of(entries: list[Any]) -> Callable[[], list[object]]:
+    """A quick way to read what is assigned to these settings, at the time that it is called."""
+    override = attrgetter("user_override")
+    # Later releases keep each in a context variable.
+    if isinstance(override(entries[0]), contextvars.ContextVar):
+        return lambda: list(map(contextvars.ContextVar.get, map(override, entries)))
+    return lambda: list(map(override, entries))
 
 
 def holds_settings(scope: dict[str, Any]) -> bool:

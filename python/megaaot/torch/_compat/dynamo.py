@@ -131,7 +131,7 @@ class Hooks:
             one = translator.instructions[translator.instruction_pointer]
             names = getattr(translator, "kw_names", None)
             place = translator.f_code, translator.f_globals, translator.lineno or 0
-            keywords = () if names is None else names.value
+            keywords = () if names is None else names.as_python_constant()
             pushed = self._on_instruction(Traced(one, *place, keywords, operands))
         goes_on = step(translator)
         if pushed is not None and goes_on:

@@ -120,12 +120,8 @@ def take_compilers(walker: TrainingWalker) -> None:
                 walker.add_whole(f"{module}.{name}", value)
         # A default may come from a variable that was read as PyTorch was imported.
         walker.set(f"{module}.defaults", code.digest(repr(defaults)))
-        walker.guard.probes.append(functools.partial(_overrides, list(entries.values())))
+        walker.guard.probes.append(_compat.overrides_of(list(entries.values())))
     walker.set("torch.compiler.stance", walker.guard.entry(*_compat.stance_place()).stance)
-
-
-def _overrides(entries: list[Any]) -> list[object]:
-    return list(map(_compat.setting_override, entries))
 
 
 @functools.cache
