@@ -1,3 +1,6 @@
+# What is stored: a key, a plan, and their encodings. Nothing here calls CUDA or reads a file. Stored
+# bytes are untrusted, so a plan is validated whole, and the code above relies on that.
+
 KEY = [
     "key",
     "nearest",
@@ -9,7 +12,7 @@ cc_library(
     name = "key",
     srcs = [name + ".c" for name in KEY],
     hdrs = [name + ".h" for name in KEY],
-    visibility = ["//cache:__pkg__"],
+    visibility = ["//cache/entry:__pkg__"],
     deps = ["//base"],
 )
 

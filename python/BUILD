@@ -1,3 +1,5 @@
+# The Python package, and its two compiled helpers. It uses only the public C API.
+
 filegroup(
     name = "python",
     srcs = glob(["megaaot/**/*.py"]) + [
@@ -18,7 +20,10 @@ cc_binary(
 )
 
 exports_files(
-    ["native/copy.cu"],
+    [
+        "declare.py",
+        "native/copy.cu",
+    ],
     visibility = ["//tests:__subpackages__"],
 )
 

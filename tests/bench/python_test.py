@@ -32,7 +32,7 @@ sys.path[:0] = [os.path.abspath("python"), os.path.abspath("tests/bench/stand_in
 no_gpu = importlib.import_module("no_gpu")
 no_gpu.install()
 package = importlib.import_module("megaaot")
-bench, _observe = package.torch.bench, package.torch._observe
+bench, _observe = package.torch.bench, package.torch._bench.observe
 
 BATCH = (torch.ones(4, 2, dtype=torch.int64),)
 
@@ -76,16 +76,17 @@ def signalled(call):
 
 def test_an_event_does_not_swallow_a_signal():
     with pytest.raises(SystemExit, match="pre-empted"):
-        signalled(functools.partial(package._history.CALLBACK, b"aot_retry", b"{}", None))
+        signalled(functools.partial(package._native.history.CALLBACK, b"aot_retry", b"{}", None))
 
 
 def test_a_signal_during_verification_fails_it_and_is_kept():
-    session, calls = object.__new__(importlib.import_module("megaaot.torch._session").Session), []
-    callback = session._callback(lambda call: calls.append(call.round))
-    call = functools.partial(callback, package._library.Call(round=2), None)
+    module = importlib.import_module("megaaot.torch._engine.recording.recorder")
+    recorder, calls = object.__new__(module.Recorder), []
+    callback = recorder._callback(lambda call: calls.append(call.round))
+    call = functools.partial(callback, package._native.library.Call(round=2), None)
     assert (call(), calls) == (0, [2])
     assert (signalled(call), calls) == (1, [2])
-    assert isinstance(session.failure, SystemExit)
+    assert isinstance(recorder.failure, SystemExit)
 
 
 def test_the_warm_up_leaves_no_trace_in_the_state():
@@ -132,19 +133,22 @@ def test_only_the_timed_steps_count(monkeypatch):
 
 def test_a_compile_is_observed_and_one_in_the_timed_steps_spoils_the_run():
     compiled = torch.compile(lambda ids: ids + 1, backend="eager", dynamic=False)
-    with pytest.warns(match="compiled was requested as False, and observed as True"):
+    with pytest.warns(match="the compiler 'dynamo' was used"):
         receipt = bench(compiled, BATCH, label="", state={}, compiled=False)
     assert (receipt["status"], receipt["observed"]["compilers"]) == ("unmet", ["dynamo"])
     assert bench(compiled, BATCH, label="", state={}, compiled=False)["status"] == "ok"
+    with pytest.warns(match="compiled was requested as true, and no compiler was used"):
+        assert bench(compiled, BATCH, label="", state={}, compiled=True)["status"] == "unmet"
+    assert bench(compiled, BATCH, label="", state={})["requested"]["compiled"] is None
     batches = iter([*BATCH * 5, torch.ones(3)])
-    with pytest.warns(match="compiled_while_timed"):
+    with pytest.warns(match="it compiled during the timed steps"):
         bench(lambda ids: compiled(next(batches)), BATCH, label="", state={}, warmup=0, steps=5)
 
 
 def test_a_step_that_runs_its_function_has_no_graph(monkeypatch):
     monkeypatch.setenv("MEGAAOT_DISABLE", "1")
     monkeypatch.setattr(_observe._settings, "stop_watching", lambda: None)
-    step = importlib.import_module("megaaot.torch._step").step(idle, name="idle", state={})
+    step = importlib.import_module("megaaot.torch._step.step").step(idle, name="idle", state={})
     with pytest.warns(match="graphs was requested as whole.*no kernel named 'gemm' ran"):
         receipt = bench(step, BATCH, label="", kernels=["gemm"])
     assert (receipt["status"], receipt["key"]) == ("unmet", None)

@@ -203,6 +203,14 @@ def test_a_backward_pass_is_known_from_inside(compat, retains):
     assert compat.backward_pass_id() == -1
 
 
+def test_a_write_to_a_leaf_is_known_by_its_error(compat):
+    x = torch.ones(2, requires_grad=True)
+    for target, other, is_known in [(x, 1, True), (x[:1], 1, True), (x + 1, torch.ones(3), False)]:
+        with pytest.raises(RuntimeError) as raised:
+            target.add_(other)
+        assert compat.is_leaf_write(raised.value) is is_known
+
+
 def test_a_backward_pass_can_be_wrapped(patches):
     x, seen = torch.ones(1, requires_grad=True), []
 
@@ -367,6 +375,7 @@ def test_global_hooks_are_in_tables(compat):
         ),
     ]
     tables = [vars(sys.modules[m])[n] for m, names in compat.GLOBAL_HOOKS.items() for n in names]
+    assert all(a is b for a, b in zip(compat.global_module_hooks(), tables[:4], strict=True))
     with mock.patch.dict(vars(modules)):
         for register, table in zip(registers, tables, strict=True):
             with register(idle):
@@ -401,13 +410,10 @@ def test_an_optimizer_keeps_its_hooks_in_tables(compat):
     assert [*compat.state_dict_post_hooks(optimizer).values()] == [len]
 
 
-def test_what_schedulers_add_is_known(compat, patches):
+def test_a_schedulers_wrapper_is_known(compat, patches):
     optimizer, _ = optimizer_with_gradient()
-    before = {*optimizer.param_groups[0]}
     assert not compat.has_scheduler_wrapper(optimizer)
     torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, 10)
-    torch.optim.swa_utils.SWALR(optimizer, 0.1)
-    assert optimizer.param_groups[0].keys() - before == compat.SCHEDULER_KEYS
     with patches.without_scheduler_wrappers([optimizer]):
         assert "step" not in vars(optimizer)
     assert compat.has_scheduler_wrapper(optimizer)
@@ -447,7 +453,11 @@ def test_an_update_can_be_replaced(patches, kind):
 
 def test_entries_are_replaced_and_put_back(patches):
     holder = {"a": 1, "b": 2}
-    with pytest.raises(KeyError), patches.replacing(holder, a=3, c=4):
+    with (
+        pytest.raises(KeyError),
+        patches.replacing(holder, "a", 3),
+        patches.replacing(holder, "c", 4),
+    ):
         assert holder == {"a": 3, "b": 2, "c": 4}
         raise KeyError
     assert [*holder.items()] == [("a", 1), ("b", 2)]
@@ -459,6 +469,7 @@ def test_a_scaler_keeps_its_settings_and_progress(compat):
     assert vars(scaler)[compat.SCALER_ENABLED] is True
     tensors = compat.scaler_tensors(scaler, torch.device("cpu"))
     assert all(vars(scaler)[n] is t for n, t in zip(compat.SCALER_TENSORS, tensors, strict=True))
+    assert compat.scale_of(scaler) is tensors[0]
     optimizer, _ = optimizer_with_gradient()
     scaler.step(optimizer)
     assert len(compat.scaler_progress(scaler)) == 1
@@ -471,8 +482,9 @@ def test_a_scaler_keeps_its_settings_and_progress(compat):
 def test_the_check_for_an_overflow_can_be_replaced(compat, patches):
     scaler, (optimizer, _) = torch.GradScaler("cpu"), optimizer_with_gradient(gradient=torch.inf)
     scaler.scale(torch.ones(1))
-    with patches.replacing_overflow_check(scaler, lambda given, flags: (given, sum(flags).item())):
-        assert scaler.step(optimizer) == (optimizer, 1.0)
+    optimizer.step = lambda: optimizer.found_inf.item()
+    with patches.replacing_overflow_check(scaler):
+        assert scaler.step(optimizer) == 1.0
     assert not compat.scaler_progress(scaler)
     assert scaler.step(optimizer) is None
 
@@ -553,6 +565,16 @@ def test_a_build_for_cuda_has_its_names(compat):
 def test_the_current_stream_gives_its_handle(compat):
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert compat.current_stream_handle(stream.device.index) == stream.cuda_stream
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_wait_is_known_by_its_error(compat):
+    x = torch.ones(1, device="cuda")
+    mode = changed(torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode, "error")
+    with mode, pytest.raises(RuntimeError) as raised:
+        x.item()
+    assert compat.is_refused_wait(raised.value) and not compat.is_refused_wait(RuntimeError())
 
 
 @needs_cuda

@@ -18,11 +18,12 @@ os.environ["MEGAAOT_ON_MISS"] = "error"
 sys.path.insert(0, os.path.abspath("python"))
 megaaot = importlib.import_module("megaaot")
 _call, _state, _tensors = (
-    importlib.import_module(f"megaaot.torch._{name}") for name in ("call", "state", "tensors")
+    importlib.import_module(f"megaaot.torch.{name}")
+    for name in ("_calls.call", "_state.inventory", "_tensors")
 )
 _dicts, conclude, observe, places, reading = (
     importlib.import_module(f"megaaot.torch._key.{name}")
-    for name in ("dicts", "conclude", "observe", "places", "reading")
+    for name in ("dicts", "tracing.conclude", "tracing.observe", "places", "reading")
 )
 
 TRAINER = """
@@ -89,8 +90,8 @@ def trainer(tmp_path, monkeypatch):
 def roots_of(trainer, more):
     state = {"model": trainer.model, "optimizer": trainer.optimizer, **more}
     inventory = _state.take_inventory(state)
-    for slot in (slot for slot in inventory.slots if slot.home):
-        slot.home[0][slot.home[1]] = torch.zeros_like(slot.tensor, device="cpu")
+    for member in (member for member in inventory.tensors if member.home):
+        member.home[0][member.home[1]] = torch.zeros_like(member.tensor, device="cpu")
     return reading.Roots(state, trainer.step, trainer.config, (), _state.take_inventory(state))
 
 
@@ -99,8 +100,8 @@ def survey(trainer, **more):
     roots = roots_of(trainer, more)
     if "_list" not in vars(trainer):
         observer = observe.Observer(roots, bool)
-        observer.take_stock()
-        with observer.watching(sys._getframe()):
+        observer.list_objects()
+        with observer.tracing(sys._getframe()):
             trainer.step()
         writes = observer.take_writes()
         places.undo(writes)
@@ -112,9 +113,9 @@ def survey(trainer, **more):
 def assert_noticed(trainer, start, change):
     exec(start, vars(trainer))
     before = survey(trainer)
-    assert before.watch.holds()
+    assert before.guard.holds()
     exec(change, vars(trainer))
-    assert not before.watch.holds()
+    assert not before.guard.holds()
     assert survey(trainer).identity != before.identity
 
 
@@ -162,9 +163,9 @@ def assert_noticed(trainer, start, change):
 )
 def test_a_change_to_what_the_step_reaches_is_noticed_and_named(trainer, change, field):
     before = survey(trainer)
-    assert before.watch.holds()
+    assert before.guard.holds()
     exec(change, vars(trainer))
-    assert not before.watch.holds()
+    assert not before.guard.holds()
     assert field in before.differences(survey(trainer))
 
 
@@ -185,7 +186,7 @@ def test_a_change_to_what_the_step_reaches_is_noticed_and_named(trainer, change,
 def test_what_a_graph_does_not_bake_leaves_the_key_alone(trainer, change):
     before = survey(trainer)
     exec(change, vars(trainer))
-    assert before.watch.holds()
+    assert before.guard.holds()
     assert survey(trainer).identity == before.identity
 
 
@@ -273,7 +274,7 @@ def test_a_new_value_at_the_address_of_the_old_one_is_noticed(trainer, start, re
     # Python gives the memory of an object that it frees to one of the next.
     for divisor in range(8, 50):
         exec(assign.format(f"GAIN / {divisor}"), vars(trainer))
-        assert not before.watch.holds()
+        assert not before.guard.holds()
     assert survey(trainer).identity != before.identity
 
 
@@ -302,7 +303,7 @@ def test_any_change_to_a_dict_is_noticed(trainer, monkeypatch, is_built, change,
     exec("step = lambda: repr((held, empty, ordered))", vars(trainer))
     before = survey(trainer)
     exec(change, vars(trainer))
-    assert before.watch.holds() == holds
+    assert before.guard.holds() == holds
 
 
 def test_only_the_dicts_that_changed_are_looked_at_in_python():
@@ -317,7 +318,7 @@ def test_only_the_dicts_that_changed_are_looked_at_in_python():
 def test_a_patched_layer_is_noticed(trainer, monkeypatch, holder, name):
     before = survey(trainer)
     monkeypatch.setattr(holder, name, trainer.helpers.reduce)
-    assert not before.watch.holds()
+    assert not before.guard.holds()
     assert survey(trainer).identity != before.identity
 
 
@@ -416,14 +417,14 @@ def test_a_constructor_counts_if_the_step_reaches_its_class(trainer, body, count
     exec(f"{MAKERS}\nstep = lambda: (loss, other, {body})", vars(trainer))
     before = survey(trainer)
     setattr(trainer, name, 2)
-    assert before.watch.holds() == (name not in counted)
+    assert before.guard.holds() == (name not in counted)
     assert (survey(trainer).identity == before.identity) == (name not in counted)
 
 
 def test_a_parameter_that_becomes_a_subclass_is_noticed_and_refused(trainer):
     before = survey(trainer)
     trainer.model.first.weight.__class__ = type("Quantized", (nn.Parameter,), {})
-    assert not before.watch.holds()
+    assert not before.guard.holds()
     with pytest.raises(megaaot.UsageError, match="Quantized"):
         survey(trainer)
 
@@ -441,9 +442,9 @@ def test_a_class_is_watched_however_its_metaclass_shows_it(trainer, view, change
     trainer.model.__class__ = meta("Odd", (trainer.Net,), {"__module__": "trainer"})
     type(trainer.model).floor = 0.5
     before = survey(trainer)
-    assert before.watch.holds()
+    assert before.guard.holds()
     change(type(trainer.model))
-    assert not before.watch.holds()
+    assert not before.guard.holds()
     assert survey(trainer).identity != before.identity
 
 
@@ -461,16 +462,16 @@ def test_a_scheduler_is_not_in_the_key(trainer, make):
     after = survey(trainer)
     scheduler.step()
     assert after.identity == before.identity
-    assert after.watch.holds()
+    assert after.guard.holds()
 
 
 def test_a_cycled_momentum_is_not_in_the_key_and_the_other_beta_is(trainer):
     scheduler = torch.optim.lr_scheduler.OneCycleLR(trainer.optimizer, 0.1, 9)
     before = survey(trainer)
     scheduler.step()
-    assert before.watch.holds()
+    assert before.guard.holds()
     trainer.optimizer.param_groups[0]["betas"] = (0.9, 0.5)
-    assert not before.watch.holds()
+    assert not before.guard.holds()
     assert before.differences(survey(trainer)) == ["optimizer.0.betas"]
 
 
@@ -483,7 +484,7 @@ def test_a_scalers_settings_are_in_the_key_and_its_scale_is_not(trainer):
     scaler.load_state_dict(scaler.state_dict() | {"scale": 8.0, "_growth_tracker": 5})
     assert survey(trainer, scaler=scaler).identity == before.identity
     scaler.set_growth_interval(7)
-    assert not before.watch.holds()
+    assert not before.guard.holds()
     assert before.differences(survey(trainer, scaler=scaler)) == ["scaler.growth_interval"]
 
 
@@ -498,7 +499,7 @@ def test_an_averaged_models_count_matters_only_to_a_step_that_updates_it(trainer
         vars(trainer).pop("_list", None)
         before = survey(trainer, average=average)
         average.update_parameters(trainer.model)
-        assert before.watch.holds() == holds
+        assert before.guard.holds() == holds
 
 
 def test_a_step_that_asks_about_its_job_has_the_answer_in_its_key(trainer, monkeypatch):
@@ -508,7 +509,7 @@ def test_a_step_that_asks_about_its_job_has_the_answer_in_its_key(trainer, monke
     dist = torch.distributed
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        assert not before.watch.holds()
+        assert not before.guard.holds()
         (name,) = before.differences(survey(trainer))
         assert name.endswith("is_initialized()")
     finally:
@@ -518,11 +519,11 @@ def test_a_step_that_asks_about_its_job_has_the_answer_in_its_key(trainer, monke
 def test_modes_are_in_the_key(trainer):
     before = survey(trainer)
     with torch.no_grad():
-        assert not before.watch.holds()
+        assert not before.guard.holds()
         assert before.differences(survey(trainer)) == ["mode.grad"]
     torch.set_float32_matmul_precision("high")
     try:
-        assert not before.watch.holds()
+        assert not before.guard.holds()
         assert before.differences(survey(trainer)) == ["mode.matmul_fp32"]
     finally:
         torch.set_float32_matmul_precision("highest")

@@ -64,6 +64,17 @@ typedef struct megaaot_arena megaaot_arena;
 
 #define MEGAAOT_ANY_SLOT (-1)
 
+/* The device addresses that recordings use, which are the same in every process. A framework can
+ * tell by them what kind of memory a pointer is in. Later versions may add members at the end. */
+typedef struct megaaot_address_map {
+    uint64_t arenas;     /* the start of slot 0. Each slot is two areas: a state, then scratch */
+    uint64_t area_bytes; /* of one area */
+    uint64_t constants, constants_end;
+    size_t constant_bytes_max; /* of one constant */
+    int slot_count, saved_area_count;
+} megaaot_address_map;
+const megaaot_address_map *megaaot_addresses(void);
+
 /* Lays a state out in the current context, and sets each tensor's `data` and `bytes`.
  *
  * Each tensor has a name, the role "parameter" or "state", a type and a shape; NULL strides mean
@@ -273,6 +284,46 @@ megaaot_status megaaot_mark_ready(megaaot_recording *recording,
 
 /* Makes later work on `stream` wait for every collective marked so far. So does the graph's end. */
 megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_st *stream);
+
+/* RECEIPTS --------------------------------------------------------------------------------------
+ *
+ * A receipt is the JSON that `megaaot bench` and megaaot.torch.bench make of a timed run, and that
+ * `megaaot compare` reads. The manual's guide to benchmarks says what each field means.
+ */
+
+#define MEGAAOT_RECEIPT_LAPS 5
+
+typedef struct megaaot_count {
+    const char *name;
+    int64_t count;
+} megaaot_count;
+
+typedef struct megaaot_phase {
+    const char *name;
+    double ms;
+} megaaot_phase;
+
+/* Later versions may add members at the end. */
+typedef struct megaaot_receipt {
+    const char *label;
+    const char *error; /* if it is set, the run failed, and nothing below is read */
+    const char *key, *gpu_name;
+    int64_t ranks, warmup, steps, tokens; /* the last is 0 if it isn't known */
+    int64_t peak_memory_bytes, gpu_memory_bytes, multiprocessors, cuda;
+    double elapsed_ms, lap_step_ms[MEGAAOT_RECEIPT_LAPS], first_step_at;
+    const char *requested_graphs, *observed_graphs; /* either may be NULL */
+    int requested_compiled;                         /* 0, 1, or -1 for no request */
+    int compiled_while_timed;
+    megaaot_count *shapes, *kernels; /* a kernel is a requested pattern, and how many ran */
+    megaaot_phase *startup, *load;
+    const char **compilers;
+    size_t shape_count, kernel_count, startup_count, load_count, compiler_count;
+} megaaot_receipt;
+
+/* Gives the receipt as `json`, and what was requested and not observed as `unmet`, which is "" if
+ * there is nothing. Free both with free(). `receipt_size` is sizeof(megaaot_receipt). */
+megaaot_status megaaot_format_receipt(const megaaot_receipt *receipt, size_t receipt_size,
+                                      char **json, char **unmet);
 
 #ifdef __cplusplus
 }

@@ -1,4 +1,4 @@
-"""Between PyTorch's tensors and the library's."""
+"""Converts between PyTorch's tensors and the library's layouts, and refuses the rest."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,8 +7,10 @@ import torch
 from torch.utils import dlpack
 
 from megaaot._errors import UsageError
-from megaaot._library import Layout
+from megaaot._native.library import Layout
+from megaaot.torch import _compat
 
+Tensors = dict[str, torch.Tensor]  # by name
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)  # and no subclass, which may store anything
 _TYPE_NAMES = {
     torch.bool: "bool",
@@ -56,12 +58,13 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
 
     FSDP and offloading free or shrink a tensor's storage, and keep its shape.
     """
-    has_storage = type(tensor) in PLAIN_CLASSES and torch._C._has_storage(tensor)
+    has_storage = type(tensor) in PLAIN_CLASSES and _compat.has_storage(tensor)
     if not has_storage or tensor.is_nested or not tensor.numel():
         return
     size = tensor.nbytes if tensor.is_contiguous() else span(tensor)
     held = tensor.untyped_storage().nbytes()
-    if held < tensor.storage_offset() * tensor.itemsize + size and not tensor._is_zerotensor():
+    end = tensor.storage_offset() * tensor.itemsize + size
+    if held < end and not _compat.is_zero_tensor(tensor):
         fate = f"shrunk to {held} bytes" if held else "freed"
         raise UsageError(
             f"{name} is {describe(tensor)}, but its memory was {fate}; keep it, or gather or "
@@ -71,7 +74,7 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
 
 def is_as_stored(tensor: torch.Tensor) -> bool:
     """Whether its values lie at its address. Autograd's zeros may have one, but no memory."""
-    return not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+    return not (tensor.is_conj() or tensor.is_neg() or _compat.is_zero_tensor(tensor))
 
 
 def layout_of(name: str, role: str, tensor: torch.Tensor) -> Layout:
@@ -101,7 +104,7 @@ class _Memory:
 
 
 def overlapping(layouts: Iterable[Layout]) -> list[list[Layout]]:
-    """In order of address, in runs that share memory."""
+    """Sorts the layouts by address, and groups them into runs that share memory."""
     runs: list[list[Layout]] = []
     end = 0
     for layout in sorted(layouts, key=lambda one: (one.address, one.bytes)):
@@ -113,7 +116,10 @@ def overlapping(layouts: Iterable[Layout]) -> list[list[Layout]]:
 
 
 def views_of(run: list[Layout], device: torch.device, owner: object) -> list[torch.Tensor]:
-    """The run has a storage of its own, since torch.save writes a view's whole storage."""
+    """Makes tensors on the memory of a run of layouts, which keep `owner` alive.
+
+    Each run gets a storage of its own, since torch.save writes a view's whole storage.
+    """
     start = run[0].address
     size = max(layout.address + layout.bytes for layout in run) - start
     memory = torch.as_tensor(_Memory(start, size, owner) if size else (), device=device)
@@ -130,11 +136,35 @@ def view_of(layout: Layout, device: torch.device, owner: object) -> torch.Tensor
 
 
 def apart(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A view with a storage of its own, or torch.compile would make code for overlapping ones."""
-    return dlpack.from_dlpack(torch._C._to_dlpack(memory)).as_strided(like.shape, like.stride())
+    """Views `memory` in the layout of `like`, through a storage of its own. Given tensors that
+    share a storage, torch.compile would make other code, for tensors that may overlap."""
+    return dlpack.from_dlpack(_compat.to_dlpack(memory)).as_strided(like.shape, like.stride())
 
 
 def span(tensor: torch.Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+def dense_like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """The layout in which a step sees an input: its own, or a dense one if it has gaps."""
+    return torch.empty_like(tensor, device=device, requires_grad=False)
+
+
+def storage_of(tensor: object) -> int | None:
+    """Identifies a tensor's storage without asking for its address, which PyTorch would take as a
+    sign that it may be written."""
+    if type(tensor) in PLAIN_CLASSES and isinstance(tensor, torch.Tensor):
+        is_strided = tensor.layout == torch.strided
+        return _compat.storage_id(tensor.untyped_storage()) if is_strided else None
+    return None
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.stride() == dense_like(tensor, "meta").stride()
+
+
+def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Compares as `torch.equal` does, except that a NaN equals a NaN."""
+    return bool(((a == b) | ((a != a) & (b != b))).all())

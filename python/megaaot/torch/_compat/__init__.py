@@ -112,6 +112,12 @@ saved_tensor_hooks: Callable[[], Any] = functools.partial(
 backward_pass_id: Callable[[], int] = _c("_current_graph_task_id")  # -1 outside one
 backward_retains_graph: Callable[[], bool] = _c("_autograd._get_current_graph_task_keep_graph")
 
+
+def is_leaf_write(error: RuntimeError) -> bool:
+    """Whether autograd refused a change in place to a leaf. The error has no class of its own."""
+    return "leaf Variable that requires grad is being used in an in-place" in str(error)
+
+
 # Tensors
 
 VERSION_ATTRIBUTE = "_version"
@@ -181,13 +187,15 @@ buffers_of: Callable[[Module], dict[str, Any]] = attrgetter(BUFFERS)
 children_of: Callable[[Module], dict[str, Any]] = attrgetter("_modules")
 state_dict_pre_hooks: Callable[[Module], HookTable] = attrgetter("_state_dict_pre_hooks")
 
+
+def global_module_hooks() -> list[HookTable]:
+    name = Module.__module__
+    return [getattr(sys.modules[name], table) for table in GLOBAL_HOOKS[name]]
+
+
 # Optimizers, scalers and autocast
 
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-# What schedulers keep in an optimizer's group for their own use.
-SCHEDULER_KEYS = frozenset(
-    ["initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"]
-)
 SCALER_ENABLED = "_enabled"
 SCALER_TENSORS = ("_scale", "_growth_tracker")
 SCALER_SETTINGS = ("_growth_factor", "_backoff_factor", "_growth_interval")
@@ -196,6 +204,7 @@ AUTOCAST_SETTINGS = ("device", "fast_dtype", "_enabled", "_cache_enabled")
 state_dict_post_hooks: Callable[[Optimizer], HookTable] = attrgetter(
     "_optimizer_state_dict_post_hooks"
 )
+scale_of: Callable[[Any], Tensor] = attrgetter("_scale")
 # By optimizer, what a scaler has noted since its last `update`.
 scaler_progress: Callable[[Any], dict[int, Any]] = attrgetter("_per_optimizer_states")
 
@@ -263,6 +272,12 @@ clear_cublas_workspaces: Callable[[], None] = _cuda("_cuda_clearCublasWorkspaces
 # After these, a use of the tensor, or of the storage with that id, raises the message.
 forbid_tensor: Callable[[Tensor, str], None] = _cuda("_set_storage_access_error_msg")
 forbid_storage: Callable[[int, str], None] = _cuda("_set_storage_data_ptr_access_error_msg")
+
+
+def is_refused_wait(error: RuntimeError) -> bool:
+    """Whether torch.cuda.set_sync_debug_mode raised it. The error has no class of its own."""
+    return "synchronizing CUDA operation" in str(error)
+
 
 # Ranks
 
@@ -360,7 +375,7 @@ def has_inductor_graphs(backend: Any) -> bool:
 
 
 def without_inductor_graphs() -> contextlib.AbstractContextManager[Any]:
-    """With TORCHINDUCTOR_CUDAGRAPHS=1, compiled code would launch graphs of its own inside ours."""
+    """Turns Inductor's own graphs off meanwhile, since they can't be launched inside a capture."""
     may_be_on = _INDUCTOR_CONFIG in sys.modules or os.environ.get("TORCHINDUCTOR_CUDAGRAPHS") == "1"
     if may_be_on and find(f"{_INDUCTOR_CONFIG}:triton.cudagraphs"):
         return find(_INDUCTOR_CONFIG).patch({"triton.cudagraphs": False})  # type: ignore[no-any-return]

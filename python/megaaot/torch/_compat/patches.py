@@ -14,8 +14,8 @@ from megaaot.torch._compat.release import find
 
 Function = Callable[..., Any]
 
-# How the names of a process group's methods begin, for those that communicate.
-_COLLECTIVES = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "barrier")
+# How the names begin of those methods of a process group that communicate.
+_COLLECTIVES = "all _all reduce _reduce broadcast gather scatter send recv barrier"
 
 
 def follow_registrations(kernels: dict[str, dict[str, Any]]) -> None:
@@ -44,43 +44,51 @@ def skip_first_step_checks(optimizer: torch.optim.Optimizer) -> None:
 
 
 @contextlib.contextmanager
-def replacing(holder: dict[str, Any], **entries: Any) -> Iterator[None]:
-    """Assigns the entries, and on exit puts those keys back as they were."""
-    before = {key: holder[key] for key in entries if key in holder}
-    holder.update(entries)
+def replacing(holder: dict[str, Any], key: str, value: Any) -> Iterator[None]:
+    """Assigns an entry, and on exit restores or removes it."""
+    before = {key: holder[key]} if key in holder else {}
+    holder[key] = value
     try:
         yield
     finally:
-        for key in entries.keys() - before.keys():
+        if before:
+            holder.update(before)
+        else:
             del holder[key]
-        holder.update(before)
 
 
 @contextlib.contextmanager
 def replacing_updates(adam: Function, sgd: Function) -> Iterator[None]:
     """Has Adam, AdamW and SGD call these for their arithmetic."""
     with (
-        replacing(vars(sys.modules["torch.optim.adam"]), adam=adam),
-        replacing(vars(sys.modules["torch.optim.sgd"]), sgd=sgd),
+        replacing(vars(sys.modules["torch.optim.adam"]), "adam", adam),
+        replacing(vars(sys.modules["torch.optim.sgd"]), "sgd", sgd),
     ):
         yield
 
 
-def replacing_overflow_check(
-    scaler: Any, step: Function
-) -> contextlib.AbstractContextManager[None]:
-    """Has `scaler.step` call `step(optimizer, flags, ...)`, where it would wait to read its flags
-    of overflow. What the scaler notes meanwhile is dropped on exit."""
+def _step_unless_overflow(optimizer: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    optimizer.found_inf = sum(state["found_inf_per_device"].values())
+    try:
+        return optimizer.step(*args, **kwargs)
+    finally:
+        del optimizer.found_inf
 
-    def maybe_step(optimizer: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        return step(optimizer, state["found_inf_per_device"].values(), *args, **kwargs)
 
-    progress = _compat.scaler_progress(scaler).copy()
-    return replacing(vars(scaler), _maybe_opt_step=maybe_step, _per_optimizer_states=progress)
+@contextlib.contextmanager
+def replacing_overflow_check(scaler: Any) -> Iterator[None]:
+    """Has a scaler give its flag of overflow to any optimizer as `found_inf`, as it does to a fused
+    one, and not read it on the host. What the scaler notes meanwhile is dropped on exit."""
+    with (
+        replacing(vars(scaler), "_maybe_opt_step", _step_unless_overflow),
+        replacing(vars(scaler), "_per_optimizer_states", _compat.scaler_progress(scaler).copy()),
+    ):
+        yield
 
 
 @contextlib.contextmanager
 def without_scheduler_wrappers(optimizers: Iterable[torch.optim.Optimizer]) -> Iterator[None]:
+    """Takes them off meanwhile, so that jobs with any schedule, or none, have one read list."""
     wrapped = map(vars, filter(_compat.has_scheduler_wrapper, optimizers))
     hidden = [(own, own.pop("step")) for own in wrapped]
     try:
@@ -94,7 +102,7 @@ def wrapping_backward(wrapper: Function) -> contextlib.AbstractContextManager[No
     """Has each backward pass call `wrapper(run, roots, ...)`, which is to call `run`."""
     run = find("torch.autograd:_engine_run_backward")
     wrapped = torch.compiler.disable(lambda *args, **kwargs: wrapper(run, *args, **kwargs))
-    return replacing(vars(torch.autograd), _engine_run_backward=wrapped)
+    return replacing(vars(torch.autograd), "_engine_run_backward", wrapped)
 
 
 @contextlib.contextmanager
@@ -113,7 +121,7 @@ def replacing_collectives(replacement: Function) -> Iterator[None]:
     kind = torch.distributed.ProcessGroup
     with contextlib.ExitStack() as undo:
         for name, method in list(vars(kind).items()):
-            if name.startswith((*_COLLECTIVES, "send", "recv")):
+            if name.startswith(tuple(_COLLECTIVES.split())):
                 undo.callback(setattr, kind, name, method)
                 setattr(kind, name, replacement)
         yield

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from megaaot.torch import _compat
-from megaaot.torch._key import binaries, code
+from megaaot.torch._calls.trees import field_name
+from megaaot.torch._digest import digest
+from megaaot.torch._key import binaries
 from megaaot.torch._key.training import TrainingWalker
-from megaaot.torch._trees import field_name
 
 # Raise this when a step's recording can change though nothing else in its key does.
 ADAPTER_VERSION = 5
@@ -63,7 +64,7 @@ def take_variable(walker: TrainingWalker, name: str) -> None:
     """Adds only a digest, since a key is stored as text and a variable may be a secret."""
     value = walker.guard.entry(ENVIRONMENT, os.fsencode(name))
     if isinstance(value, bytes):
-        walker.set(f"env:{field_name(name)}", code.digest(value))
+        walker.set(f"env:{field_name(name)}", digest(value))
 
 
 def take_file(walker: TrainingWalker, path: str) -> None:
@@ -75,7 +76,7 @@ def take_file(walker: TrainingWalker, path: str) -> None:
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     walker.guard.probes.append(stamp)
-    text = code.digest(Path(path).read_bytes()) if os.path.isfile(path) else "no file"
+    text = digest(Path(path).read_bytes()) if os.path.isfile(path) else "no file"
     walker.set(f"file:{field_name(path)}", text)
 
 
@@ -119,7 +120,7 @@ def take_compilers(walker: TrainingWalker) -> None:
             else:
                 walker.add_whole(f"{module}.{name}", value)
         # A default may come from a variable that was read as PyTorch was imported.
-        walker.set(f"{module}.defaults", code.digest(repr(defaults)))
+        walker.set(f"{module}.defaults", digest(repr(defaults)))
         walker.guard.probes.append(_compat.overrides_of(list(entries.values())))
     walker.set("torch.compiler.stance", walker.guard.entry(*_compat.stance_place()).stance)
 

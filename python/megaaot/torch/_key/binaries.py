@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from megaaot.torch._key import authors, code
+from megaaot.torch._digest import digest
+from megaaot.torch._key import authors
 
 _PT_NOTE, _BUILD_ID = 4, b"\x03\0\0\0GNU\0"  # the note's type and its owner
 # These count by version, or belong to the machine.
@@ -37,7 +38,7 @@ def build_id(path: str) -> str:
             if found >= 0:
                 (bytes_,) = struct.unpack_from("<I", image, found - 4)
                 return image[found + 8 : found + 8 + bytes_].hex()
-        return code.digest(image[:])
+        return digest(image[:])
 
 
 def loaded() -> dict[str, str]:

@@ -2,20 +2,15 @@
 
 import dis
 import functools
-import hashlib
 from collections.abc import Container, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from megaaot.torch._digest import digest
 from megaaot.torch._key import authors
 
 _PADDING = frozenset(["NOP", "EXTENDED_ARG", "NOT_TAKEN", "RESUME", "CACHE"])
 JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
-
-
-def digest(data: bytes | str) -> str:
-    raw = data.encode(errors="backslashreplace") if isinstance(data, str) else data
-    return hashlib.blake2b(raw, digest_size=8).hexdigest()
 
 
 def module_name(name: object) -> str:

@@ -21,7 +21,8 @@ from typing import Any
 import torch
 
 from megaaot.torch import _tensors
-from megaaot.torch._key import classes, code
+from megaaot.torch._digest import digest
+from megaaot.torch._key import classes
 
 HOST_DATA_MAX = 1 << 20
 
@@ -107,7 +108,7 @@ def _check_size(size: int) -> None:
 def _host_tensor(tensor: torch.Tensor) -> str:
     _check_size(tensor.nbytes)
     values = repr(tensor.detach().flatten().tolist())
-    shown = values if tensor.numel() == 1 else code.digest(values)
+    shown = values if tensor.numel() == 1 else digest(values)
     return f"{_tensors.describe(tensor)} on the host {shown}"
 
 
@@ -132,7 +133,7 @@ def _pickled(value: Any) -> str:
         raise UnreadableError("whose value megaaot can't read") from error
     _check_size(file.tell())
     is_number = getattr(value, "ndim", None) == 0
-    return f"{value} {code.digest(file.getvalue())}" if is_number else code.digest(file.getvalue())
+    return f"{value} {digest(file.getvalue())}" if is_number else digest(file.getvalue())
 
 
 def text_of(value: Any) -> str:
@@ -145,7 +146,7 @@ def text_of(value: Any) -> str:
     if hasattr(kind, "__next__"):
         raise UnreadableError("an iterator, which a graph can't advance")
     if issubclass(kind, torch.jit.ScriptFunction):
-        return code.digest(value.inlined_graph.str(False))
+        return digest(value.inlined_graph.str(False))
     if torch.distributed.is_available() and issubclass(kind, torch.distributed.ProcessGroup):
         return "a process group"
     base = classes.native_base(kind) or kind

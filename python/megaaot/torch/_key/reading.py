@@ -5,19 +5,18 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _trees
-from megaaot.torch._key import ambient, classes, code, imports, natives, questions
+from megaaot.torch._calls import trees
+from megaaot.torch._digest import digest
+from megaaot.torch._key import ambient, classes, imports, natives, questions
 from megaaot.torch._key.guard import ABSENT, Guard, cell_value
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.training import TrainingWalker
-
-if TYPE_CHECKING:
-    from megaaot.torch._state import Inventory
+from megaaot.torch._state.inventory import Inventory
 
 
 @dataclass
@@ -28,7 +27,7 @@ class Roots:
     function: Any
     config: dict[str, Any]
     vouched: tuple[str, ...]
-    inventory: "Inventory"
+    inventory: Inventory
     # Only for a block: the tables of the hooks that would run inside it, which must stay empty.
     empty_hooks: list[dict[Any, Any]] | None = None
 
@@ -54,7 +53,7 @@ class Reading:
         """The GPU tensors that the step reads outside its state, as they are now."""
         current: dict[str, torch.Tensor] = {}
         for name, fetch in self._sources:
-            _trees.flatten(fetch(), name, current)
+            trees.flatten(fetch(), name, current)
         return self._extras | current if current else self._extras
 
     def identity_tests(self) -> set[str]:
@@ -134,7 +133,7 @@ def walk(walker: TrainingWalker, roots: Roots) -> None:
     try:
         # The state goes first, so that its parts have its names wherever else they are reached.
         for name, value in sorted(roots.state.items()):
-            walker.add(_trees.field_name(name), value)
+            walker.add(trees.field_name(name), value)
         walker.add_whole("config", roots.config)
         walker.add("function", roots.function)
         walker.parameters()
@@ -179,6 +178,6 @@ def take(list_text: str, roots: Roots) -> Reading:
     for table in roots.empty_hooks or ():
         walker.guard.whole(table)
     walker.guard.seal()
-    identity = code.digest(list_text + repr(sorted(walker.fields.items())))
+    identity = digest(list_text + repr(sorted(walker.fields.items())))
     parts = walker.objects, walker.vouched_objects, walker.guard, walker.extras, walker.sources
     return Reading(list_text, walker.fields, identity, *parts)

@@ -3,18 +3,19 @@ compilers read these with no instruction, so the walk takes more of them than th
 
 import types
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _compat, _tensors, _trees
-from megaaot.torch._key import authors, classes, code
+from megaaot.torch import _compat, _tensors
+from megaaot.torch._calls import trees
+from megaaot.torch._digest import digest
+from megaaot.torch._key import authors, classes
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import Problem, Walker
-
-if TYPE_CHECKING:
-    from megaaot.torch._state import Inventory
+from megaaot.torch._optim.rates import SCHEDULER_KEYS
+from megaaot.torch._state.inventory import Inventory, check_module
 
 # What decides the code that Triton makes, of its kernels, tuners, configs and constants.
 _TRITON_PARTS: tuple[str, ...] = ("fn", "value", "values", "configs", "keys", "kwargs", "pre_hook")
@@ -26,7 +27,7 @@ _WITH_HISTORY = "a result of the last call"
 def _kinds(value: Any, tensors: dict[str, torch.Tensor], name: str) -> object:
     """A tree without its tensors' identities, or None if it isn't a tree of GPU tensors."""
     try:
-        shape = _trees.flatten(value, name, tensors)
+        shape = trees.flatten(value, name, tensors)
     except UsageError:
         return None
     if not tensors or not all(map(_tensors.on_gpu, tensors.values())):
@@ -43,18 +44,18 @@ class TrainingWalker(Walker):
     """`extras` are the GPU tensors that the step reads outside its state, which become inputs."""
 
     def __init__(
-        self, reads: ReadList, vouched: Collection[str], inventory: "Inventory", has_hooks: bool
+        self, reads: ReadList, vouched: Collection[str], inventory: Inventory, has_hooks: bool
     ) -> None:
         super().__init__(reads, vouched)
         self.extras: dict[str, torch.Tensor] = {}
         # For each place whose tensors the step replaces: its name, and how to get what is there.
         self.sources: list[tuple[str, Callable[[], Any]]] = []
         self._inventory, self._has_hooks = inventory, has_hooks
-        self._state = {id(slot.tensor): slot.name for slot in inventory.slots}
+        self._state = {id(one.tensor): one.name for one in inventory.tensors}
         self._state_met: set[int] = set()
         self._device = str(inventory.device())
         self._arena = inventory.arena()
-        self.guard.tensors += [slot.tensor for slot in inventory.slots if not slot.home]
+        self.guard.tensors += [one.tensor for one in inventory.tensors if not one.home]
 
     def _visitor(self, kind: type) -> Callable[[str, Any], str]:
         visitors: list[tuple[type, Callable[[str, Any], str]]] = [
@@ -108,7 +109,7 @@ class TrainingWalker(Walker):
 
     def _add_extra(self, name: str, tensor: torch.Tensor) -> str:
         if name in self.extras or name in self._state.values():
-            return self.refuse(name, _trees.name_clash(name))
+            return self.refuse(name, trees.name_clash(name))
         self.extras[name] = tensor
         return _tensors.describe(tensor)
 
@@ -149,7 +150,7 @@ class TrainingWalker(Walker):
     def _layer(self, path: str, module: torch.nn.Module) -> str:
         path, own = self.claim(path, module), vars(module)
         try:
-            _tensors.check_module(path, module)
+            check_module(path, module)
         except UsageError as error:
             return self.refuse(path, error)
         self.hooks(path, module, _compat.MODULE_HOOKS, _compat.MODULE_HOOK_FLAGS)
@@ -188,25 +189,25 @@ class TrainingWalker(Walker):
 
     def parameters(self) -> None:
         """Takes the parameters' hooks, and the attributes that were read of the state's tensors."""
-        slots = [slot for slot in self._inventory.slots if not slot.home]
+        state = [one for one in self._inventory.tensors if not one.home]
         self.class_text(torch.Tensor)
         self.class_text(torch.nn.Parameter)
         names = {*self.names_of(torch.nn.Parameter), *self.names_of(torch.Tensor)}
-        for slot in slots:
-            self.objects.setdefault(f"{slot.name}:tensor", slot.tensor)
-            if own := vars(slot.tensor):
-                self.entries(f"{slot.name}:tensor", own, sorted(names & own.keys()), slot.name)
-        for slot in self._inventory.parameters():
-            self.hooks(slot.name, slot.tensor, _compat.TENSOR_HOOKS)
+        for one in state:
+            self.objects.setdefault(f"{one.name}:tensor", one.tensor)
+            if own := vars(one.tensor):
+                self.entries(f"{one.name}:tensor", own, sorted(names & own.keys()), one.name)
+        for one in self._inventory.parameters():
+            self.hooks(one.name, one.tensor, _compat.TENSOR_HOOKS)
             # A tensor has no table until its first hook, so guard the attribute too.
             for name in _compat.TENSOR_HOOKS if self._has_hooks else ():
-                self.guard.attribute(slot.tensor, name)
-        attributes = [vars(slot.tensor) for slot in slots]
+                self.guard.attribute(one.tensor, name)
+        attributes = [vars(one.tensor) for one in state]
         self.guard.probes.append(lambda: list(map(len, attributes)))
 
     def _optimizer(self, path: str, optimizer: torch.optim.Optimizer) -> str:
         path, own = self.claim(path, optimizer), vars(optimizer)
-        if not any(optimizer is known for known in self._inventory.optimizers.values()):
+        if not any(optimizer is known for known in self._inventory.optimizers.by_name.values()):
             return self.refuse(path, f"the step reaches the optimizer {path}; add it to `state`")
         # load_state_dict replaces both.
         groups, state = (self.guard.entry(own, key) for key in ("param_groups", "state"))
@@ -232,22 +233,22 @@ class TrainingWalker(Walker):
         return self.instance(path, optimizer, (), skipped)
 
     def _group(self, path: str, group: dict[str, Any]) -> None:
-        rates = {rate.key: rate for rate in self._inventory.rates if rate.group is group}
+        rates = {rate.key: rate for rate in self._inventory.optimizers.rates if rate.group is group}
         self.guard.probes.append(group.__len__)
         self.claim(f"{path}.params", self.guard.entry(group, "params"))
         self.guard.sequences.append(group["params"])
         names = [self._state[id(parameter)] for parameter in group["params"]]
-        self.set(f"{path}.params", f"{len(names)} {code.digest(repr(names))}")
+        self.set(f"{path}.params", f"{len(names)} {digest(repr(names))}")
         for key, rate in rates.items():
             self.guard.probes += [rate.is_on_host, rate.baked]
             self.add(f"{path}.{key}", ("any", rate.baked()))
-        idle = {*_compat.SCHEDULER_KEYS, "param_names"} - {*self.reads.group_keys}
+        idle = {*SCHEDULER_KEYS, "param_names"} - {*self.reads.group_keys}
         self.entries(path, group, [k for k in group if k not in {*rates, *idle, "params"}], path)
 
     def _scaler(self, path: str, scaler: Any) -> str:
         path, settings = self.claim(path, scaler), [_compat.SCALER_ENABLED]
         if scaler.is_enabled():
-            if not any(scaler is known for known in self._inventory.scalers.values()):
+            if not any(scaler is known for known in self._inventory.optimizers.scalers.values()):
                 text = f"the step reaches the GradScaler {path}; add it to `state`"
                 return self.refuse(path, text)
             settings += [*_compat.SCALER_TENSORS, *_compat.SCALER_SETTINGS]

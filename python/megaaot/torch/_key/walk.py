@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat
+from megaaot.torch._calls.trees import field_name
+from megaaot.torch._digest import digest
 from megaaot.torch._key import authors, binaries, classes, code, natives
 from megaaot.torch._key.authors import Author
 from megaaot.torch._key.guard import ABSENT, Guard, cell_value, slot_value
 from megaaot.torch._key.read_list import EVERY, ReadList
-from megaaot.torch._trees import field_name
 
 OBJECTS_MAX = 200_000
 TEXT_MAX = 500
@@ -98,7 +99,7 @@ class Walker:
         if self._vouched and is_vouched(path, self._vouched):
             return
         if len(text) > TEXT_MAX:
-            text = f"{text[: TEXT_MAX - 40]}... {code.digest(text)}"
+            text = f"{text[: TEXT_MAX - 40]}... {digest(text)}"
         while self.fields.setdefault(path, text) != text:
             path += "'"
 

@@ -25,6 +25,7 @@ from megaaot.torch._key.reading import Roots
 from megaaot.torch._key.tracing.journal import ContextSnapshot, Journal, Snapshot
 from megaaot.torch._key.tracing.old_objects import OldObjects
 from megaaot.torch._key.walk import CONTAINERS, key_name
+from megaaot.torch._optim.rates import SCHEDULER_KEYS
 
 _MUTABLE = (dict, list, set, collections.deque)
 _ASSIGNERS = ("__setattr__", "__delattr__")
@@ -82,7 +83,9 @@ class AccessLog:
         self.dynamo_names: set[str] = set()  # the names of the attributes that Dynamo read
         self.refusals: dict[str, str] = {}  # by the name that would vouch for each
         self._is_state = roots.inventory.holds
-        self._rates = {id(rate.store.get("tensor")): rate.name for rate in roots.inventory.rates}
+        self._rates = {
+            id(rate.store.get("tensor")): rate.name for rate in roots.inventory.optimizers.rates
+        }
 
     def refuse(self, name: str, site: Site, why: str) -> None:
         """Logs a refusal, unless Dynamo is tracing: it leaves such code to run, and that counts."""
@@ -238,7 +241,7 @@ class AccessLog:
             self._entry(holder, key, site)
         else:
             self._entry(holder, key, site)
-        if type(key) is str and key in _compat.SCHEDULER_KEYS:
+        if type(key) is str and key in SCHEDULER_KEYS:
             self.reads.group_keys.add(key)
 
     def _is_address(self, key: Any) -> bool:

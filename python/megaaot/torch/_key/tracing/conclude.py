@@ -17,6 +17,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._calls.trees import field_name
 from megaaot.torch._key import authors, binaries, classes, code, imports, natives, reading, values
 from megaaot.torch._key.authors import Author
 from megaaot.torch._key.guard import ABSENT
@@ -25,7 +26,6 @@ from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.tracing import compiled
 from megaaot.torch._key.tracing.observe import Observer
 from megaaot.torch._key.walk import is_vouched
-from megaaot.torch._trees import field_name
 
 _SEARCHED_MAX, _TRAIL_MAX = 300_000, 8
 
