@@ -8,6 +8,7 @@ from torch.utils import dlpack
 
 from megaaot._errors import UsageError
 from megaaot._native.library import Layout
+from megaaot.torch import _compat
 
 Tensors = dict[str, torch.Tensor]  # by name
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)  # and no subclass, which may store anything
@@ -57,12 +58,13 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
 
     FSDP and offloading free or shrink a tensor's storage, and keep its shape.
     """
-    has_storage = type(tensor) in PLAIN_CLASSES and torch._C._has_storage(tensor)
+    has_storage = type(tensor) in PLAIN_CLASSES and _compat.has_storage(tensor)
     if not has_storage or tensor.is_nested or not tensor.numel():
         return
     size = tensor.nbytes if tensor.is_contiguous() else span(tensor)
     held = tensor.untyped_storage().nbytes()
-    if held < tensor.storage_offset() * tensor.itemsize + size and not tensor._is_zerotensor():
+    end = tensor.storage_offset() * tensor.itemsize + size
+    if held < end and not _compat.is_zero_tensor(tensor):
         fate = f"shrunk to {held} bytes" if held else "freed"
         raise UsageError(
             f"{name} is {describe(tensor)}, but its memory was {fate}; keep it, or gather or "
@@ -72,7 +74,7 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
 
 def is_as_stored(tensor: torch.Tensor) -> bool:
     """Whether its values lie at its address. Autograd's zeros may have one, but no memory."""
-    return not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+    return not (tensor.is_conj() or tensor.is_neg() or _compat.is_zero_tensor(tensor))
 
 
 def layout_of(name: str, role: str, tensor: torch.Tensor) -> Layout:
@@ -136,7 +138,7 @@ def view_of(layout: Layout, device: torch.device, owner: object) -> torch.Tensor
 def apart(memory: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Views `memory` in the layout of `like`, through a storage of its own. Given tensors that
     share a storage, torch.compile would make other code, for tensors that may overlap."""
-    return dlpack.from_dlpack(torch._C._to_dlpack(memory)).as_strided(like.shape, like.stride())
+    return dlpack.from_dlpack(_compat.to_dlpack(memory)).as_strided(like.shape, like.stride())
 
 
 def span(tensor: torch.Tensor) -> int:
@@ -154,7 +156,8 @@ def storage_of(tensor: object) -> int | None:
     """Identifies a tensor's storage without asking for its address, which PyTorch would take as a
     sign that it may be written."""
     if type(tensor) in PLAIN_CLASSES and isinstance(tensor, torch.Tensor):
-        return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else None
+        is_strided = tensor.layout == torch.strided
+        return _compat.storage_id(tensor.untyped_storage()) if is_strided else None
     return None
 
 

@@ -71,11 +71,7 @@ def _patch_adapter():
     blame = capture.not_capturable
     capture.not_capturable = lambda error, *rest: blame(_without_own_frames(error), *rest)
     library.intercept(importlib.import_module("megaaot._native.library").library())
-    try:
-        zones = importlib.import_module("megaaot.torch._key.zones")
-    except ModuleNotFoundError:
-        return
-    zones.MACHINERY += (f"{_FOLDER}/",)
+    importlib.import_module("megaaot.torch._key.authors").MACHINERY += (f"{_FOLDER}/",)
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 import collections
 import ctypes
 import json
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 
 from megaaot._native import history
 from megaaot._native.declarations import megaaot_receipt
+from megaaot.torch import _compat
 from megaaot.torch._engine.watching import stop_watching
 
 # Each is opened at its first use.
@@ -24,11 +24,7 @@ def compile_counts() -> collections.Counter[str]:
     mapped = Path("/proc/self/maps").read_text(errors="replace")
     counts = {name: int(library in mapped) for name, library in _COMPILER_LIBRARIES.items()}
     counts["recorder"] = history.last_recording()
-    if dynamo := sys.modules.get("torch._dynamo.utils"):
-        counts["dynamo"] = dynamo.counters["stats"]["unique_graphs"]
-        inductor = dynamo.counters["inductor"]
-        counts["inductor"] = inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"]
-    return collections.Counter(counts)
+    return collections.Counter(counts | _compat.compile_counts())
 
 
 def memory_in_use(device: torch.device) -> int:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
+from megaaot.torch import _compat
 from megaaot.torch._block import areas
 from megaaot.torch._block.areas import SHARED_AREA
 from megaaot.torch._block.launcher import BlockLauncher
 from megaaot.torch._block.note import BACKWARD, FORWARD
 from megaaot.torch._tensors import Tensors
 
-_C: Any = torch._C
 _calls = itertools.count()
 
 
@@ -28,7 +28,7 @@ def _ticket(call: int, pending: areas.Pending | None) -> torch.Tensor:
 
 def _has_other_hooks() -> bool:
     """Whether saved tensors go to hooks that are not a checkpoint's, such as save_on_cpu's."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = _compat.saved_tensor_hooks()
     homes = [getattr(hook, "__module__", None) for hook in hooks or ()]
     return bool(homes) and "torch.utils.checkpoint" not in homes
 
@@ -147,7 +147,7 @@ class _Graphs(torch.autograd.Function):
                 if pending:
                     pending.put_back()
             # The backward graph may use up what was saved.
-            if pending and _C._autograd._get_current_graph_task_keep_graph():
+            if pending and _compat.backward_retains_graph():
                 pending.copy_out()
             elif pending:
                 pending.copies = None

@@ -111,7 +111,7 @@ class Finder(Generic[L]):
         """The quick path: a call that has been seen before, under a reading that still holds.
         `holding` is a reading that has just been checked."""
         for one in self._recent:
-            if (one.identity, call) in self.by_call and (one is holding or one.watch.holds()):
+            if (one.identity, call) in self.by_call and (one is holding or one.guard.holds()):
                 if one is not self._recent[0]:
                     self._recent.remove(one)
                     self._recent.appendleft(one)

@@ -1,4 +1,4 @@
-"""Objects that keep their values in C, where no instruction is seen to read them."""
+"""Reads the objects that keep their values in C, where no instruction is seen to read them."""
 
 import contextvars
 import enum
@@ -21,7 +21,8 @@ from typing import Any
 import torch
 
 from megaaot.torch import _tensors
-from megaaot.torch._key import classes, code
+from megaaot.torch._digest import digest
+from megaaot.torch._key import classes
 
 HOST_DATA_MAX = 1 << 20
 
@@ -51,7 +52,7 @@ GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 
 
 class UnreadableError(Exception):
-    """Its text says why, and follows "uses X, "."""
+    """Its text says why, as the end of a sentence that begins "LINE uses NAME, "."""
 
 
 def parts(value: Any) -> Mapping[str, Any] | None:
@@ -107,7 +108,7 @@ def _check_size(size: int) -> None:
 def _host_tensor(tensor: torch.Tensor) -> str:
     _check_size(tensor.nbytes)
     values = repr(tensor.detach().flatten().tolist())
-    shown = values if tensor.numel() == 1 else code.digest(values)
+    shown = values if tensor.numel() == 1 else digest(values)
     return f"{_tensors.describe(tensor)} on the host {shown}"
 
 
@@ -132,7 +133,7 @@ def _pickled(value: Any) -> str:
         raise UnreadableError("whose value megaaot can't read") from error
     _check_size(file.tell())
     is_number = getattr(value, "ndim", None) == 0
-    return f"{value} {code.digest(file.getvalue())}" if is_number else code.digest(file.getvalue())
+    return f"{value} {digest(file.getvalue())}" if is_number else digest(file.getvalue())
 
 
 def text_of(value: Any) -> str:
@@ -145,7 +146,7 @@ def text_of(value: Any) -> str:
     if hasattr(kind, "__next__"):
         raise UnreadableError("an iterator, which a graph can't advance")
     if issubclass(kind, torch.jit.ScriptFunction):
-        return code.digest(value.inlined_graph.str(False))
+        return digest(value.inlined_graph.str(False))
     if torch.distributed.is_available() and issubclass(kind, torch.distributed.ProcessGroup):
         return "a process group"
     base = classes.native_base(kind) or kind
@@ -156,6 +157,13 @@ def text_of(value: Any) -> str:
         is_local = any(word in kind.__name__ for word in ("Stream", "Event", "DeviceProperties"))
         return "" if is_local or " at 0x" in (shown := repr(value)) else shown
     return _pickled(value)
+
+
+def text_if_readable(value: Any) -> str | None:
+    try:
+        return text_of(value)
+    except UnreadableError:
+        return None
 
 
 def context_value(variable: "contextvars.ContextVar[Any]") -> Any:

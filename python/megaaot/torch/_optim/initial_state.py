@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
+from megaaot.torch import _compat
+from megaaot.torch._compat import patches
 from megaaot.torch._tensors import Tensors
 
 
@@ -74,14 +76,9 @@ def prepare(name: str, optimizer: torch.optim.Optimizer) -> None:
             state = optimizer.state.get(parameter, {})
             if "step" in state and state["step"].device != parameter.device:
                 state["step"] = state["step"].to(parameter.device, torch.float32)
-    if _as_if_plain not in optimizer._optimizer_state_dict_post_hooks.values():
+    if _as_if_plain not in _compat.state_dict_post_hooks(optimizer).values():
         optimizer.register_state_dict_post_hook(_as_if_plain, prepend=True)
-    # It would otherwise warn of being capturable when it runs plainly, as it does to be verified,
-    # and a scheduler would warn that it has never stepped.
-    vars(optimizer).update(_warned_capturable_if_run_uncaptured=True, _opt_called=True)
-    # Fused SGD lowers this at its first step, and the steps before and after would have two keys.
-    if "_need_device_dtype_check_for_fused" in vars(optimizer):
-        vars(optimizer)["_need_device_dtype_check_for_fused"] = False
+    patches.skip_first_step_checks(optimizer)
 
 
 def missing(

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls.trees import nested_tensors
 from megaaot.torch._optim import initial_state
 from megaaot.torch._optim.rates import Rate, rates_of
@@ -70,11 +70,9 @@ class Optimizers:
     def add_scalers_to(self, state: State, device: torch.device) -> None:
         for name, scaler in self.scalers.items():
             self._check_scaler(name, scaler)
-            if scaler._scale is None:
-                with torch.inference_mode(False):
-                    scaler._lazy_init_scale_growth_tracker(device)
-            state.add(f"{name}.scale", "state", scaler._scale)
-            state.add(f"{name}.growth_tracker", "state", scaler._growth_tracker)
+            scale, tracker = _compat.scaler_tensors(scaler, device)
+            state.add(f"{name}.scale", "state", scale)
+            state.add(f"{name}.growth_tracker", "state", tracker)
 
     def _check_scaler(self, name: str, scaler: Any) -> None:
         if type(scaler) not in (torch.GradScaler, torch.cuda.amp.GradScaler):
@@ -82,8 +80,8 @@ class Optimizers:
                 f"{name} is a {type(scaler).__name__}; use torch.amp.GradScaler itself"
             )
         for other, optimizer in self.by_name.items():
-            hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-            if hooks and not optimizer.defaults["fused"]:
+            has_hooks = any(getattr(optimizer, table) for table in _compat.STEP_HOOKS)
+            if has_hooks and not optimizer.defaults["fused"]:
                 raise UsageError(
                     f"{other} has step hooks, which a graph can't skip when {name} skips a step; "
                     "remove them, or use fused=True, whose hooks always run"

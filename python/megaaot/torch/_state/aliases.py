@@ -11,7 +11,7 @@ import weakref
 import torch
 
 from megaaot._native.library import Layout
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 
 Storage = torch.UntypedStorage
 
@@ -19,7 +19,7 @@ Storage = torch.UntypedStorage
 def forbid(storage: Storage, what: str) -> None:
     """From now on, using a tensor that has this storage raises an error."""
     message = f"this tensor refers to {what}, whose memory megaaot has since reused; clone it first"
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    _compat.forbid_storage(_compat.storage_id(storage), message)
 
 
 def _point(tensor: torch.Tensor, storage: Storage, byte_offset: int) -> None:
@@ -39,12 +39,12 @@ class Aliases:
         found = collections.defaultdict(list)
         for one in gc.get_objects():
             is_plain = type(one) in _tensors.PLAIN_CLASSES
-            if is_plain and id(one) not in self._state and torch._C._has_storage(one):
-                found[one.untyped_storage()._cdata].append(weakref.ref(one))
+            if is_plain and id(one) not in self._state and _compat.has_storage(one):
+                found[_compat.storage_id(one.untyped_storage())].append(weakref.ref(one))
         return found
 
     def _on(self, storage: Storage) -> list[torch.Tensor]:
-        alive = (reference() for reference in self._by_storage.get(storage._cdata, ()))
+        alive = (reference() for reference in self._by_storage.get(_compat.storage_id(storage), ()))
         return [t for t in alive if t is not None and t.untyped_storage() is storage and t.numel()]
 
     def follow(self, old: Storage, start: int, new: Storage, first: Layout) -> None:
@@ -55,7 +55,7 @@ class Aliases:
             if offset >= 0 and end <= new.nbytes() and offset % alias.itemsize == 0:
                 _point(alias, new, offset)
             elif end > 0 and offset < new.nbytes() and first.role == "parameter":
-                torch._C._set_storage_access_error_msg(
+                _compat.forbid_tensor(
                     alias,
                     f"this tensor held {first.name} and more, and megaaot has moved that part; add "
                     "this tensor to `state`",

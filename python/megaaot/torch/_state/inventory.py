@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from megaaot._errors import UsageError
 from megaaot._native.handles import address_map
 from megaaot._native.library import Layout
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls.trees import field_name, name_clash, nested_tensors
 from megaaot.torch._optim.optimizers import Home, Optimizers
 
@@ -74,12 +74,12 @@ class Inventory:
         """Whether it is one of the state's tensors, or lies in the arena beside them."""
         if id(tensor) in self.names:
             return True
-        is_plain = type(tensor) in _tensors.PLAIN_CLASSES and torch._C._has_storage(tensor)
+        is_plain = type(tensor) in _tensors.PLAIN_CLASSES and _compat.has_storage(tensor)
         return is_plain and tensor.data_ptr() in address_map().arenas
 
     def is_state(self, tensor: torch.Tensor) -> bool:
         """Whether it is one of the state's tensors, or a view of one."""
-        return id(tensor) in self.names or id(tensor._base) in self.names
+        return id(tensor) in self.names or id(_compat.base_of(tensor)) in self.names
 
     def sizes(self) -> dict[str, str]:
         """Fields for the key. The layout is there as a digest, and these let a miss name the object
@@ -102,9 +102,6 @@ class Inventory:
         }
 
 
-MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
-
-
 def check_module(name: str, module: torch.nn.Module) -> None:
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         raise UsageError(
@@ -120,22 +117,21 @@ def check_module(name: str, module: torch.nn.Module) -> None:
 
 def _add_module(inventory: Inventory, name: str, module: torch.nn.Module) -> None:
     check_module(name, module)
-    for key, parameter in module._parameters.items():
+    for key, parameter in _compat.parameters_of(module).items():
         if parameter is not None:
             inventory.add(f"{name}.{field_name(key)}", "parameter", parameter)
-    others = [*module._buffers.items()]
-    others += [(key, value) for key, value in vars(module).items() if key not in MODULE_INTERNALS]
+    others = [*_compat.buffers_of(module).items()]
+    others += [item for item in vars(module).items() if item[0] not in _compat.MODULE_INTERNALS]
     for key, value in others:
         for path, tensor in nested_tensors(f"{name}.{key}", value):
             # One on the host is a value in the key, and one with a history is remade by each call.
             if _tensors.on_gpu(tensor) and tensor.grad_fn is None:
                 inventory.add(path, "state", tensor)
-    for key, child in module._modules.items():
+    for key, child in _compat.children_of(module).items():
         if child is not None:
             # torch.compile's wrapper adds nothing to a name.
-            _add_module(
-                inventory, name if key == "_orig_mod" else f"{name}.{field_name(key)}", child
-            )
+            inner = name if key == _compat.COMPILED_CHILD else f"{name}.{field_name(key)}"
+            _add_module(inventory, inner, child)
 
 
 def take_inventory(objects: Mapping[str, object]) -> Inventory:

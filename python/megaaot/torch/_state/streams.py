@@ -3,11 +3,7 @@
 import torch
 
 from megaaot._errors import UsageError
-
-
-def current_handle(device: torch.device) -> int:
-    """The current stream's handle. Making a Stream for it would take many times as long."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
+from megaaot.torch import _compat
 
 
 class Order:
@@ -20,7 +16,8 @@ class Order:
         """Returns the current stream, which is now behind the last launch."""
         if torch.cuda.is_current_stream_capturing():
             raise UsageError(f"{who} is a graph already, and can't be captured into another")
-        handle = current_handle(self.device)
+        # Making a Stream would take many times as long.
+        handle = _compat.current_stream_handle(self.device.index)
         if handle != self._handle:
             stream = torch.cuda.current_stream(self.device)
             if self._last is not None:

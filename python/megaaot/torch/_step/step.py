@@ -13,6 +13,7 @@ from megaaot._errors import UsageError
 from megaaot._native.handles import Bundle, Request
 from megaaot.torch import _settings
 from megaaot.torch._calls.call import Call, parameter_names
+from megaaot.torch._compat import release
 from megaaot.torch._digest import digest
 from megaaot.torch._distributed.data_parallel import DataParallel
 from megaaot.torch._engine import effects
@@ -60,6 +61,8 @@ class Step(Generic[P, R]):
         self._finder: Finder[StepLauncher] = Finder(name, on_miss, {})
         self._pretences: list[Callable[[], list[places.Write]]] = []  # of its prepared calls
         self._is_disabled = _settings.is_disabled()
+        if not self._is_disabled:
+            release.check()
         self._names = parameter_names(function)
         self._state: StateArena | None = None
         self._inventory = Inventory()

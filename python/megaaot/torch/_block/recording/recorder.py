@@ -52,7 +52,7 @@ class _BlockRecorder(Recorder[BlockNote]):
         self.unsaved: set[str] = set()
         self.unsaved_outputs: set[str] = set()
 
-    def watched_passes(self) -> None:
+    def traced_passes(self) -> None:
         """Runs both passes for the host to study. They run on copies, since nothing can be staged
         until it is known what else the block reads on the GPU."""
         values = {name: tensor.detach() for name, tensor in self.block.tensors().items()}
@@ -308,7 +308,7 @@ class _BlockRecorder(Recorder[BlockNote]):
 
     def record(self) -> None:
         with self.keeping_constants():
-            self.host.study(self.watched_passes, self.watched_passes)
+            self.host.study(self.traced_passes, self.traced_passes)
             self.block.call.check_withheld(self.host.has_read)
             self.stage_all()
             self.warm_up()

@@ -6,17 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._block.contents import Contents
-
-_C: Any = torch._C
 
 
 def version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor.is_inference() else _compat.version_of(tensor)
 
 
 def names_in(tensors: Mapping[str, torch.Tensor], storages: set[int | None]) -> set[str]:
@@ -29,14 +25,10 @@ def _mark(tensor: torch.Tensor) -> None:
     """
     # A storage that can't be marked counts as one that lost its mark.
     with contextlib.suppress(RuntimeError):
-        torch._lazy_clone(tensor.detach())
+        _compat.lazy_clone(tensor.detach())
 
 
-def _is_marked(tensor: torch.Tensor) -> bool:
-    return bool(_C._is_cow_tensor(tensor))
-
-
-class _Operators(TorchDispatchMode):
+class _Operators(_compat.TorchDispatchMode):
     """Notes which storages the operators are given, and which they declare that they write."""
 
     supports_higher_order_operators = True
@@ -48,24 +40,25 @@ class _Operators(TorchDispatchMode):
         self.written: set[int | None] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_operator = isinstance(func, torch._ops.OpOverload)
-        formals = func._schema.arguments if is_operator else []
+        schema = _compat.schema_of(func)
+        formals = schema.arguments if schema else []
         given = dict(zip((formal.name for formal in formals), args, strict=False)) | (kwargs or {})
         for formal in formals:
             if formal.alias_info and formal.alias_info.is_write:
                 self.written.update(
-                    map(_tensors.storage_of, _pytree.tree_leaves(given.get(formal.name)))
+                    map(_tensors.storage_of, _compat.tree_leaves(given.get(formal.name)))
                 )
-        storages = {*map(_tensors.storage_of, _pytree.tree_leaves((args, kwargs)))}
+        storages = {*map(_tensors.storage_of, _compat.tree_leaves((args, kwargs)))}
         self.used |= storages
         used = storages & self.tensors.keys()
         # PyTorch's own operators declare their writes, except BatchNorm's. Some ask for a writable
         # address only to read there, so they get the mark put back.
-        is_trusted = is_operator and func.namespace == "aten" and "batch_norm" not in func.name()
-        marked = [self.tensors[one] for one in used if is_trusted and _is_marked(self.tensors[one])]
+        is_trusted = schema and func.namespace == "aten" and "batch_norm" not in func.name()
+        trusted = [self.tensors[one] for one in used if is_trusted]
+        marked = list(filter(_compat.is_copy_on_write, trusted))
         result = func(*args, **(kwargs or {}))
         for tensor in marked:
-            if not _is_marked(tensor):
+            if not _compat.is_copy_on_write(tensor):
                 _mark(tensor)
         return result
 
@@ -104,7 +97,7 @@ def noticing_uses(
     uses.storages = operators.used
     for name, (count, value) in before.items():
         tensor, storage = tensors[name], _tensors.storage_of(tensors[name])
-        if closely and tensor.numel() and not _is_marked(tensor):
+        if closely and tensor.numel() and not _compat.is_copy_on_write(tensor):
             uses.exposed.add(name)
         if version(counted[name]) != count:
             uses.counted.add(name)

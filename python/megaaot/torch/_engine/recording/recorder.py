@@ -10,7 +10,7 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._native.handles import Request
 from megaaot._native.library import Call, CallFunction, CTensor, Layout, c_tensors, library
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._engine.note import NAME, N
 from megaaot.torch._engine.recording import capture, undo
 from megaaot.torch._engine.recording.host import Host
@@ -53,7 +53,7 @@ class Recorder(Generic[N]):
         with (
             undo.leaving_no_trace(parameters),
             capture.own_generator(self.generator),
-            capture.without_inductor_graphs(),
+            _compat.without_inductor_graphs(),
             torch.cuda.stream(torch.cuda.Stream()),
         ):
             try:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from megaaot._native.library import CTensor, Layout, c_tensors, library
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._optim.optimizers import Optimizers
 from megaaot.torch._optim.recording import updates
 from megaaot.torch._optim.recording.check import Names, check
@@ -81,7 +81,7 @@ def values_that_train(optimizers: Optimizers) -> Iterator[None]:
     """Replaces a rate of 0 and a large loss scale meanwhile. Both would hide a wrong update."""
     optimizers.send_rates()
     rates = [rate.store["tensor"] for rate in optimizers.rates if rate.key == "lr"]
-    scales = [scaler._scale for scaler in optimizers.scalers.values()]
+    scales = [_compat.scale_of(scaler) for scaler in optimizers.scalers.values()]
     saved = [(tensor, tensor.clone()) for tensor in rates + scales]
     try:
         for tensor in rates:
