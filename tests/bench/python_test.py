@@ -147,7 +147,7 @@ def test_a_compile_is_observed_and_one_in_the_timed_steps_spoils_the_run():
 
 def test_a_step_that_runs_its_function_has_no_graph(monkeypatch):
     monkeypatch.setenv("MEGAAOT_DISABLE", "1")
-    monkeypatch.setattr(_observe._settings, "stop_watching", lambda: None)
+    monkeypatch.setattr(_observe, "stop_watching", lambda: None)
     step = importlib.import_module("megaaot.torch._step.step").step(idle, name="idle", state={})
     with pytest.warns(match="graphs was requested as whole.*no kernel named 'gemm' ran"):
         receipt = bench(step, BATCH, label="", kernels=["gemm"])
