@@ -80,12 +80,13 @@ def test_an_event_does_not_swallow_a_signal():
 
 
 def test_a_signal_during_verification_fails_it_and_is_kept():
-    session, calls = object.__new__(importlib.import_module("megaaot.torch._session").Session), []
-    callback = session._callback(lambda call: calls.append(call.round))
+    module = importlib.import_module("megaaot.torch._engine.recording.recorder")
+    recorder, calls = object.__new__(module.Recorder), []
+    callback = recorder._callback(lambda call: calls.append(call.round))
     call = functools.partial(callback, package._native.library.Call(round=2), None)
     assert (call(), calls) == (0, [2])
     assert (signalled(call), calls) == (1, [2])
-    assert isinstance(session.failure, SystemExit)
+    assert isinstance(recorder.failure, SystemExit)
 
 
 def test_the_warm_up_leaves_no_trace_in_the_state():
@@ -146,8 +147,8 @@ def test_a_compile_is_observed_and_one_in_the_timed_steps_spoils_the_run():
 
 def test_a_step_that_runs_its_function_has_no_graph(monkeypatch):
     monkeypatch.setenv("MEGAAOT_DISABLE", "1")
-    monkeypatch.setattr(_observe._settings, "stop_watching", lambda: None)
-    step = importlib.import_module("megaaot.torch._step").step(idle, name="idle", state={})
+    monkeypatch.setattr(_observe, "stop_watching", lambda: None)
+    step = importlib.import_module("megaaot.torch._step.step").step(idle, name="idle", state={})
     with pytest.warns(match="graphs was requested as whole.*no kernel named 'gemm' ran"):
         receipt = bench(step, BATCH, label="", kernels=["gemm"])
     assert (receipt["status"], receipt["key"]) == ("unmet", None)
@@ -170,6 +171,12 @@ def test_the_graph_mode_is_read_from_a_trace(calls, mode):
         named = [("kernel", name) for name in kernels] + [("cuda_runtime", call)] * bool(call)
         events += [{"cat": c, "name": name, "args": {"correlation": number}} for c, name in named]
     assert _observe.read_trace(events) == (mode, [name for call in calls for name in call[1:]])
+
+
+def test_the_library_refuses_a_receipt_of_the_wrong_size():
+    made, text = package._native.declarations.megaaot_receipt(), ctypes.c_char_p()
+    with pytest.raises(package.UsageError, match="receipt_size must be"):
+        package._native.library.library().megaaot_format_receipt(made, 8, text, text)
 
 
 def test_a_failure_replaces_an_earlier_receipt(tmp_path):

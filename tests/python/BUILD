@@ -5,9 +5,25 @@ python_test(
     data = ["//python"],
 )
 
+filegroup(
+    name = "compat_cases",
+    srcs = ["compat_cases.py"],
+    visibility = ["//tests:__subpackages__"],
+)
+
+python_test(
+    name = "compat_test",
+    data = [
+        ":compat_cases",
+        "//python",
+    ],
+)
+
 python_test(
     name = "readings_test",
-    data = ["//python"],
+    size = "large",
+    data = [":simulated_gpu"],
+    env = {"MEGAAOT_LIBRARY": "aot/record/libmegaaot_aot.so"},
 )
 
 python_test(
@@ -56,7 +72,7 @@ filegroup(
         ":asan": [":can_open_sanitized"],
         "//conditions:default": [],
     }),
-    visibility = ["//tests/ranks:__pkg__"],
+    visibility = ["//tests:__subpackages__"],
 )
 
 filegroup(

@@ -3,7 +3,6 @@
 import collections
 import ctypes
 import json
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,8 @@ import torch
 
 from megaaot._native import history
 from megaaot._native.declarations import megaaot_receipt
-from megaaot.torch import _settings
+from megaaot.torch import _compat
+from megaaot.torch._engine.watching import stop_watching
 
 # Each is opened at its first use.
 _COMPILER_LIBRARIES = {"driver": "libnvidia-ptxjitcompiler.", "nvrtc": "libnvrtc-builtins."}
@@ -24,11 +24,7 @@ def compile_counts() -> collections.Counter[str]:
     mapped = Path("/proc/self/maps").read_text(errors="replace")
     counts = {name: int(library in mapped) for name, library in _COMPILER_LIBRARIES.items()}
     counts["recorder"] = history.last_recording()
-    if dynamo := sys.modules.get("torch._dynamo.utils"):
-        counts["dynamo"] = dynamo.counters["stats"]["unique_graphs"]
-        inductor = dynamo.counters["inductor"]
-        counts["inductor"] = inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"]
-    return collections.Counter(counts)
+    return collections.Counter(counts | _compat.compile_counts())
 
 
 def memory_in_use(device: torch.device) -> int:
@@ -74,7 +70,7 @@ def read_trace(events: list[dict[str, Any]]) -> Trace:
 
 def trace(step: Callable[[], object], device: torch.device) -> Trace:
     """Runs one step under the profiler, which takes CUPTI from the recorder for good."""
-    _settings.stop_watching()
+    stop_watching()
     with torch.profiler.profile(acc_events=True) as profile:
         step()
         torch.cuda.synchronize(device)
