@@ -1,6 +1,5 @@
 """Finds a block's tensors as they now are, and refuses a module that can't be a block."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +7,9 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls.call import Call
 from megaaot.torch._key.reading import Roots
-from megaaot.torch._key.training import MODULE_HOOKS
 from megaaot.torch._state.inventory import take_inventory
 from megaaot.torch._tensors import Tensors
 
@@ -50,10 +48,9 @@ def check_tensors(call: Call, contents: Contents) -> None:
 
 def _inner_hooks(module: torch.nn.Module) -> list[dict[Any, Any]]:
     """The tables of the hooks that would run inside the graph, which must be empty."""
-    home = sys.modules["torch.nn.modules.module"]
-    tables = [("every module", getattr(home, f"_global{kind}")) for kind in MODULE_HOOKS]
+    tables = [("every module", table) for table in _compat.global_module_hooks()]
     for name, child in list(module.named_modules(prefix=ROOT))[1:]:
-        tables += [(name, getattr(child, kind)) for kind in MODULE_HOOKS]
+        tables += [(name, getattr(child, kind)) for kind in _compat.MODULE_HOOKS]
         if type(vars(child).get("forward")).__module__.startswith("megaaot."):
             raise UsageError(f"{name} is a block inside a block; wrap only one of them")
     for name, table in tables:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._block import copy_kernel
 from megaaot.torch._block.copy_kernel import ALIGNMENT
 
@@ -55,7 +55,7 @@ def _copy_alike(pairs: list[_Pair]) -> None:
     for dtype, group in by_type.items():
         # The list form lacks some integer types.
         if dtype.is_floating_point and len(group) > 1:
-            torch._foreach_copy_([to for to, _ in group], [source for _, source in group])
+            _compat.foreach_copy_([to for to, _ in group], [source for _, source in group])
         else:
             for to, source in group:
                 to.copy_(source)

@@ -10,18 +10,18 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot._native.handles import Arena, Bundle, Request
-from megaaot.torch import _settings
+from megaaot.torch import _compat, _settings
 from megaaot.torch._block import areas, autograd
 from megaaot.torch._block.contents import Contents, check_tensors, find_contents
 from megaaot.torch._block.launcher import BlockLauncher
 from megaaot.torch._calls.call import Call, parameter_names
+from megaaot.torch._compat import release
 from megaaot.torch._engine.finder import Finder, Found, Search
 from megaaot.torch._key.reading import Reading, vouched_names
 from megaaot.torch._tensors import Tensors
 
 M = TypeVar("M", bound=torch.nn.Module)
 
-_C: Any = torch._C
 _arenas: "weakref.WeakValueDictionary[object, Arena]" = weakref.WeakValueDictionary()
 _loaded: "weakref.WeakValueDictionary[tuple[str, str], BlockLauncher]" = (
     weakref.WeakValueDictionary()
@@ -42,8 +42,8 @@ def _arena_for(device: torch.device, slot: int | None) -> Arena:
 
 def _is_checkpointed() -> bool:
     """Whether the call is under a checkpoint, or other hooks that keep its saved tensors."""
-    has_hooks = _C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return has_hooks or bool(_C._current_graph_task_id() != -1)
+    has_hooks = _compat.saved_tensor_hooks() is not None
+    return has_hooks or _compat.backward_pass_id() != -1
 
 
 class Forward:
@@ -57,6 +57,7 @@ class Forward:
         slot: int | None,
         vouched: tuple[str, ...] = (),
     ) -> None:
+        release.check()
         self._arguments = (module, own, name, config, on_miss, slot, vouched)
         self._module, self._own, self._name, self._config = module, own, name, config
         self._slot, self._vouched = slot, vouched
@@ -81,7 +82,7 @@ class Forward:
         return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _C._len_torch_dispatch_stack():
+        if _compat.dispatch_mode_count():
             raise UsageError(
                 f"the block '{self._name}' is called under a TorchDispatchMode, such as selective "
                 "checkpointing, which can't see into a graph; use plain checkpointing"
@@ -90,7 +91,7 @@ class Forward:
         self._finder.changes.calls += 1
         found, tensors = self._select(call)
         launcher, earlier, self._to_recompute = found.launcher, self._to_recompute, None
-        if earlier and _C._current_graph_task_id() != -1:
+        if earlier and _compat.backward_pass_id() != -1:
             return autograd.run(earlier[0], tensors | earlier[1] | call.tensors, None)
         if launcher is None:
             return self.__wrapped__(*args, **kwargs)
@@ -185,15 +186,12 @@ def block(
     own = vars(module).get("forward")
     if isinstance(own, Forward):
         raise UsageError(f"the {type(module).__name__} is a block already; wrap it once")
-    if module._compiled_call_impl is not None:
+    if getattr(module, _compat.COMPILED_CALL) is not None:
         raise UsageError(
             "module.compile() compiles the hooks together with the forward pass, and a block "
             "leaves those out; use block(torch.compile(module))"
         )
-    backend = getattr(vars(module).get("dynamo_ctx"), "callback", None)
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
-    if getattr(backend, "config", {}).get("triton.cudagraphs"):
+    if _compat.has_inductor_graphs(_compat.compiled_backend(module)):
         raise UsageError(
             "the module is compiled with graphs of its own, which can't lie inside a block's; use "
             'the default mode, or "max-autotune-no-cudagraphs"'

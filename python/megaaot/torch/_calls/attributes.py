@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
+from megaaot.torch import _compat
 
 JSON_CONSTANTS = (type(None), bool, int, float, str)
 CONSTANTS = (*JSON_CONSTANTS, enum.Enum, torch.dtype, torch.device)
@@ -46,7 +47,8 @@ def of(value: Any, members: Iterable[tuple[Any, Any]] = ()) -> dict[str, Any]:
         skipped.add("data")
     elif isinstance(value, enum.Enum):
         skipped.update(name for name in own if name.startswith("_") and name.endswith("_"))
-    return {k: item for k, item in own.items() if k not in skipped and not k.startswith("_dynamo")}
+    dynamos = _compat.DYNAMO_ATTRIBUTES
+    return {k: item for k, item in own.items() if k not in skipped and not k.startswith(dynamos)}
 
 
 def marked(shape: Any, found: dict[str, Any]) -> Any:

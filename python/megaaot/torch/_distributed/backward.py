@@ -5,8 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
+from megaaot.torch._compat import patches
 from megaaot.torch._state import gradients
 
 
@@ -61,14 +60,9 @@ class Follower:
     def following(self) -> Iterator[None]:
         """Follows the passes that run meanwhile. It wraps autograd's entry, since a callback of the
         engine would end a pass too early where one is nested in another."""
-        engine = vars(torch.autograd)
-        run = engine["_engine_run_backward"]
         with contextlib.ExitStack() as undo:
             for name, parameter in self.parameters.items():
                 hook = functools.partial(lambda name, _: self.ready(name), name)
                 undo.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
-            undo.callback(engine.update, _engine_run_backward=run)
-            engine["_engine_run_backward"] = torch.compiler.disable(
-                lambda *args, **kwargs: self._run_backward(run, *args, **kwargs)
-            )
+            undo.enter_context(patches.wrapping_backward(self._run_backward))
             yield

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megaaot._native.handles import Communicator
+from megaaot.torch import _compat
 
 _communicator: Communicator | None = None
 
@@ -58,5 +59,6 @@ _GUARD = _SaveGuard()
 
 
 def guard_saving(module: torch.nn.Module) -> None:
-    if _GUARD not in module._state_dict_pre_hooks.values():
-        module._state_dict_pre_hooks[id(_GUARD)] = _GUARD
+    hooks = _compat.state_dict_pre_hooks(module)
+    if _GUARD not in hooks.values():
+        hooks[id(_GUARD)] = _GUARD

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megaaot._errors import UsageError
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._distributed.backward import Follower
 from megaaot.torch._distributed.communicator import connect, guard_saving, rank_count
 from megaaot.torch._state import gradients, sharing
@@ -48,8 +48,7 @@ _ledgers: "weakref.WeakKeyDictionary[Any, _Ledger]" = weakref.WeakKeyDictionary(
 
 def _broadcast(tensors: list[torch.Tensor]) -> None:
     if tensors:
-        detached = [tensor.detach() for tensor in tensors]
-        dist._broadcast_coalesced(dist.group.WORLD, detached, _BROADCAST_BYTES, 0)  # type: ignore[attr-defined,arg-type]
+        _compat.broadcast_coalesced([tensor.detach() for tensor in tensors], _BROADCAST_BYTES)
 
 
 @torch.no_grad()
@@ -147,7 +146,8 @@ class DataParallel:
             for name, buffer in module.named_buffers()
             if buffer.device == device and buffer.numel()
         }
-        return {name.replace("_orig_mod.", ""): buffer for buffer, name in named.items()}
+        wrapper = f"{_compat.COMPILED_CHILD}."
+        return {name.replace(wrapper, ""): buffer for buffer, name in named.items()}
 
     @contextlib.contextmanager
     def syncing(self, is_syncing: bool) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls import attributes
 from megaaot.torch._calls.trees import nested_tensors
 from megaaot.torch._key import values
@@ -26,7 +26,7 @@ Numbers = dict[int, tuple[int, Any]]
 
 def name_of(path: str, key: object) -> str:
     holder = path.removesuffix(":cell").removesuffix(":class").removesuffix(":tensor")
-    holder = holder.removesuffix("._buffers")
+    holder = holder.removesuffix(f".{_compat.BUFFERS}")
     if key is None:
         return holder
     return f"{holder}.{type(key).__name__ if isinstance(key, torch.Tensor) else key}"

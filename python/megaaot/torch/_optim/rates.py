@@ -1,7 +1,5 @@
 """The settings that schedulers assign. A graph reads them from tensors in the state."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,13 +52,6 @@ class Rate:
             self.store["value"] = value
 
 
-def has_scheduler_mark(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a scheduler has wrapped the optimizer's step, which it does only to note the call."""
-    wrapper = vars(optimizer).get("step")
-    is_wrapped = hasattr(wrapper, "_wrapped_by_lr_sched")
-    return is_wrapped and getattr(wrapper, "__wrapped__", None) is type(optimizer).step
-
-
 def rates_of(name: str, optimizer: torch.optim.Optimizer) -> list[Rate]:
     stores = vars(optimizer).setdefault("_megaaot_rates", {})
     rates = []
@@ -71,15 +62,3 @@ def rates_of(name: str, optimizer: torch.optim.Optimizer) -> list[Rate]:
             store = stores.setdefault((index, key), {})
             rates.append(Rate(f"{name}.{index}.{key}", group, key, store))
     return [rate for rate in rates if rate.is_on_host()]
-
-
-@contextlib.contextmanager
-def without_scheduler_marks(optimizers: Iterable[torch.optim.Optimizer]) -> Iterator[None]:
-    """Takes the schedulers' wrappers off meanwhile, so that a job with another schedule, or with
-    none, has the same read list."""
-    hidden = [(vars(one), vars(one).pop("step")) for one in optimizers if has_scheduler_mark(one)]
-    try:
-        yield
-    finally:
-        for holder, wrapper in hidden:
-            holder["step"] = wrapper

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._state import aliases
 
 Parameters = Mapping[str, torch.Tensor]
@@ -50,7 +50,8 @@ class Shown:
         self._unshared = self._users()
 
     def _users(self) -> tuple[int, int]:
-        return sys.getrefcount(self.tensor), torch._C._storage_Use_Count(self._storage._cdata)
+        storage = _compat.storage_id(self._storage)
+        return sys.getrefcount(self.tensor), _compat.storage_use_count(storage)
 
     def is_in(self, gradient: torch.Tensor | None) -> bool:
         return gradient is not None and gradient.data_ptr() == self.address
@@ -97,7 +98,7 @@ class Keeper:
                 one.view.copy_(parameter.grad.detach())
             parameter.grad = one.tensor
         if absent:
-            torch._foreach_zero_(absent)
+            _compat.foreach_zero_(absent)
         for parameter, one in self._remakes:
             parameter.grad = None
             one.vacate()

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
+from megaaot.torch._compat import patches
 from megaaot.torch._state.gradients import Names, Parameters, Use, held, like
 from megaaot.torch._state.inventory import Inventory
 
@@ -70,7 +71,7 @@ def probing(parameters: Parameters) -> Iterator[Probe]:
     probe = Probe()
     names = {id(parameter): name for name, parameter in parameters.items()}
     untouched = dict(names)
-    own: Any = vars(torch._C.TensorBase)["grad"]
+    own = _compat.TENSOR_FIELDS["grad"]
     # zero_grad() looks at a gradient only to clear it at once. Verification finds out a step that
     # uses it in between.
     glanced: list[str] = []
@@ -102,10 +103,7 @@ def probing(parameters: Parameters) -> Iterator[Probe]:
         for name, parameter in parameters.items():
             hook = functools.partial(accumulated, name)
             undo.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
-        type.__setattr__(
-            torch.Tensor, "grad", property(*map(torch.compiler.disable, (get, put, put)))
-        )
-        undo.callback(delattr, torch.Tensor, "grad")
+        undo.enter_context(patches.shadowing_grad(get, put))
         yield probe
     probe.produced |= probe.assigned
     probe.read.update(glanced, () if probe.produced else cleared_at_once)

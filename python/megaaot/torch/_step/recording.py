@@ -13,7 +13,7 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._native.handles import Request
 from megaaot._native.library import library
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls import edits, trees
 from megaaot.torch._calls.call import Call
 from megaaot.torch._distributed.data_parallel import DataParallel
@@ -179,12 +179,12 @@ class _StepRecorder(Recorder[StepNote]):
 
     def run_as_captured(self) -> None:
         slots = [one for one in self.inventory.tensors if not one.tensor.is_inference()]
-        versions = [(one, one.tensor._version) for one in slots]
+        versions = [(one, _compat.version_of(one.tensor)) for one in slots]
         self.give_gradients()
         self.results = self.run_reducing()
         self.drop_gradients()
         self.note.written = frozenset(
-            one.name for one, old in versions if one.tensor._version != old
+            one.name for one, old in versions if _compat.version_of(one.tensor) != old
         )
 
     def run_whole(self, is_plain: bool = False) -> Tensors:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._block.contents import Contents
 from megaaot.torch._block.note import FLAGS
 from megaaot.torch._block.recording import branches
@@ -99,7 +99,7 @@ class Pass:
         try:
             return self._block.host.run(functools.partial(self._block.forward, *args, **kwargs))
         except RuntimeError as error:
-            if "leaf Variable that requires grad is being used in an in-place" not in str(error):
+            if not _compat.is_leaf_write(error):
                 raise
             raise _changes("one of its arguments or parameters") from error
 
@@ -110,9 +110,9 @@ class Pass:
         contents, saved = self._block.contents, self._saved
         names = {id(real): name for name, real in contents.parameters.items()}
         homes = [
-            (module._parameters, key, real)
+            (_compat.parameters_of(module), key, real)
             for module in self._block.module.modules()
-            for key, real in module._parameters.items()
+            for key, real in _compat.parameters_of(module).items()
             if real is not None
         ]
 
@@ -122,7 +122,7 @@ class Pass:
 
         try:
             for home, key, real in homes:
-                home[key] = self.given[names[id(real)]]  # type: ignore[assignment]
+                home[key] = self.given[names[id(real)]]
             with (
                 undo.pointing(contents.others, self.given),
                 torch.autograd.graph.saved_tensors_hooks(pack, _unpack),

@@ -9,7 +9,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot._native.library import CCollective, CGradient, library
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._distributed.backward import Follower
 from megaaot.torch._state import gradients
 
@@ -141,7 +141,7 @@ class Reducer(Follower):
             self._marks.join()
         if self._averages:
             kept: list[Any] = [self.parameters[name].grad for name in self._averages]
-            torch._foreach_copy_(kept, list(self._averages.values()))
+            _compat.foreach_copy_(kept, list(self._averages.values()))
         self._fillings, self._averages = [], {}
 
 
@@ -157,4 +157,4 @@ def broadcast(buffers: dict[str, torch.Tensor], marks: Marks) -> None:
     marks.join()
     for kept, flat in flats:
         parts = flat.split([buffer.numel() for buffer in kept])
-        torch._foreach_copy_(kept, [p.view(b.shape) for p, b in zip(parts, kept, strict=True)])
+        _compat.foreach_copy_(kept, [p.view(b.shape) for p, b in zip(parts, kept, strict=True)])

@@ -7,21 +7,13 @@ from typing import Any
 import torch.distributed as dist
 
 from megaaot._errors import UsageError
+from megaaot.torch import _compat
+from megaaot.torch._compat import patches
 
 _COLLECTIVE_CURE = (
     "a recording can't hold PyTorch's collectives, which belong to one live job; make the step "
     "with data_parallel=True in place of DDP, and make other collectives between steps"
 )
-# The beginnings of the names of a ProcessGroup's collectives.
-_COLLECTIVES = "all _all reduce _reduce broadcast gather scatter send recv barrier"
-
-
-def _sequence_numbers() -> list[int]:
-    numbers = []
-    for group in dist.distributed_c10d._world.pg_map:
-        with contextlib.suppress(RuntimeError):
-            numbers.append(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    return numbers
 
 
 @contextlib.contextmanager
@@ -37,12 +29,8 @@ def refusing_collectives(cure: str = _COLLECTIVE_CURE) -> Iterator[None]:
     def refuse(*_: Any, **__: Any) -> None:
         raise UsageError(cure)
 
-    before = _sequence_numbers()
-    with contextlib.ExitStack() as undo:
-        for name, method in list(vars(dist.ProcessGroup).items()):
-            if name.startswith(tuple(_COLLECTIVES.split())):
-                undo.callback(setattr, dist.ProcessGroup, name, method)
-                setattr(dist.ProcessGroup, name, refuse)
+    before = _compat.collective_counts()
+    with patches.replacing_collectives(refuse):
         yield
-    if _sequence_numbers() != before:
+    if _compat.collective_counts() != before:
         refuse()

@@ -3,22 +3,17 @@
 import contextlib
 import ctypes
 import gc
-import importlib
-import os
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from megaaot._errors import UsageError
 from megaaot._native.library import library_path
-from megaaot.torch._key import zones
-
-_C: Any = torch._C
+from megaaot.torch import _compat
+from megaaot.torch._key import authors
 
 
 def keep_forever(thing: object) -> None:
@@ -38,12 +33,12 @@ def new_pool(function: str) -> Any:
 @contextlib.contextmanager
 def allocating_from(pool: Any, device: torch.device) -> Iterator[None]:
     """Allocates from the pool on every thread. torch.cuda.use_mem_pool would miss autograd's."""
-    _C._cuda_beginAllocateToPool(device.index, pool.id)
+    _compat.begin_allocating(device.index, pool.id)
     try:
         yield
     finally:
-        _C._cuda_endAllocateToPool(device.index, pool.id)
-        _C._cuda_releasePool(device.index, pool.id)
+        _compat.end_allocating(device.index, pool.id)
+        _compat.release_pool(device.index, pool.id)
 
 
 def _segments(pool: Any) -> list[dict[str, Any]]:
@@ -70,7 +65,7 @@ def drop_caches() -> None:
     """Frees all that PyTorch has cached, so that it is made anew in the pool that is then in use.
     That includes the workspace that cuBLAS keeps for each stream."""
     torch.cuda.synchronize()
-    _C._cuda_clearCublasWorkspaces()
+    _compat.clear_cublas_workspaces()
     torch.clear_autocast_cache()
     gc.collect()
     torch.cuda.empty_cache()
@@ -85,7 +80,7 @@ def not_capturable(
 ) -> UsageError:
     """Points at the last line of the user's that the error passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    foreign = [f for f in frames if zones.of_file(f.filename) is zones.Zone.FOREIGN]
+    foreign = [f for f in frames if authors.of_file(f.filename) is authors.Author.USER]
     users = [
         f for f in foreign if "-packages/" not in f.filename and "torchinductor" not in f.filename
     ]
@@ -104,7 +99,7 @@ def refusing_waits() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "synchronizing CUDA operation" not in str(error):
+        if not _compat.is_refused_wait(error):
             raise
         raise not_capturable(
             error,
@@ -128,18 +123,6 @@ def own_generator(generator: torch.Generator) -> Iterator[None]:
         generator.graphsafe_set_state(before)
 
 
-@contextlib.contextmanager
-def without_inductor_graphs() -> Iterator[None]:
-    """Turns Inductor's own graphs off meanwhile, since they can't be launched inside a capture."""
-    name = "torch._inductor.config"
-    may_be_on = name in sys.modules or os.environ.get("TORCHINDUCTOR_CUDAGRAPHS") == "1"
-    config = importlib.import_module(name) if may_be_on else None
-    with contextlib.ExitStack() as stack:
-        if config is not None and config.triton.cudagraphs:
-            stack.enter_context(config.patch({"triton.cudagraphs": False}))
-        yield
-
-
 def make_workspaces(pool: Any, device: torch.device) -> None:
     """Has cuBLAS take this stream's workspace from `pool`, and not from a capture's own."""
     with allocating_from(pool, device):
@@ -160,7 +143,7 @@ def capture(run: Callable[[], Any], pool: Any, scratch: Any, generator: torch.Ge
         with contextlib.suppress(RuntimeError):
             graph.capture_end()
         with contextlib.suppress(RuntimeError):
-            _C._cuda_endAllocateToPool(generator.device.index, pool.id)
+            _compat.end_allocating(generator.device.index, pool.id)
         if not isinstance(error, RuntimeError) or isinstance(
             error, UsageError | torch.OutOfMemoryError
         ):
@@ -169,7 +152,7 @@ def capture(run: Callable[[], Any], pool: Any, scratch: Any, generator: torch.Ge
     return graph
 
 
-class _Fills(TorchDispatchMode):
+class _Fills(_compat.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.addresses: dict[int, int] = {}

@@ -13,17 +13,18 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch._calls.trees import field_name, name_clash
+from megaaot.torch._compat.patches import without_scheduler_wrappers
 from megaaot.torch._engine import effects
 from megaaot.torch._engine.effects import Effect
 from megaaot.torch._engine.recording.origins import Origins
-from megaaot.torch._key import ambient, classes, conclude, places, reading, values
-from megaaot.torch._key.observe import Observer
+from megaaot.torch._key import ambient, classes, places, reading, values
+from megaaot.torch._key.guard import ABSENT
 from megaaot.torch._key.places import Write
 from megaaot.torch._key.read_list import EVERY
 from megaaot.torch._key.reading import Reading, Roots
+from megaaot.torch._key.tracing import conclude
+from megaaot.torch._key.tracing.observe import Observer
 from megaaot.torch._key.walk import is_vouched
-from megaaot.torch._key.watch import ABSENT
-from megaaot.torch._optim.rates import without_scheduler_marks
 from megaaot.torch._tensors import Tensors
 
 R = TypeVar("R")
@@ -52,9 +53,9 @@ class Host:
         self.effects: list[Effect] = []
         self.changes_key = False
         self._observer = Observer(roots, self.origins.on_compile)
-        self._is_watching = False
-        self._pending: list[Write] | None = None  # of the call that is being watched
-        self._writes: list[Write] = []  # of the last call that was watched
+        self._is_tracing = False
+        self._pending: list[Write] | None = None  # of the call that is being traced
+        self._writes: list[Write] = []  # of the last call that was traced
         self._places: list[tuple[str, Write]] = []  # of the effects, with their holders' paths
         self._first: Tensors = {}  # what that call assigned
         self._assigned_again: set[str] = set()  # by the call after it
@@ -64,13 +65,13 @@ class Host:
 
     def run(self, function: Callable[[], R]) -> R:
         """Runs the user's code, and traces it if it is being studied."""
-        if not self._is_watching:
+        if not self._is_tracing:
             return function()
         try:
             with (
-                without_scheduler_marks(self._roots.inventory.optimizers.by_name.values()),
+                without_scheduler_wrappers(self._roots.inventory.optimizers.by_name.values()),
                 self.origins,
-                self._observer.watching(sys._getframe()),
+                self._observer.tracing(sys._getframe()),
             ):
                 return function()
         finally:
@@ -87,7 +88,7 @@ class Host:
         self._pending = list(known.values())
 
     def pending_writes(self) -> list[Write]:
-        """The writes so far of the call that is being watched."""
+        """The writes so far of the call that is being traced."""
         return self._pending or []
 
     def forbid(self, write: Write, where: str) -> None:
@@ -99,8 +100,8 @@ class Host:
         if self._pending is not None:
             self._writes, self._pending = self._pending, None
         places.undo(self._writes)
-        if self._is_watching and self._observer.has_imported():
-            self._observer.take_stock()
+        if self._is_tracing and self._observer.has_imported():
+            self._observer.list_objects()
 
     def reset(self, is_plain: bool = False) -> None:
         """Readies the host for a call. A plain one, for verification, finds each cache in the other
@@ -111,18 +112,18 @@ class Host:
         elif self._starts_filled:
             effects.apply(self.effects, self.reading.objects, self._first.__getitem__)
 
-    def _watch(self, calls: Callable[[], None]) -> None:
-        self._observer.take_stock()
-        switches, self._is_watching = ambient.switches(), True
+    def _trace(self, calls: Callable[[], None]) -> None:
+        self._observer.list_objects()
+        switches, self._is_tracing = ambient.switches(), True
         try:
             calls()
         except RuntimeError:
             # Making the call a second time can fail for the very thing that is refused.
-            conclude.raise_any(self._observer.notes.refusals, self._roots.vouched)
+            conclude.raise_any(self._observer.log.refusals, self._roots.vouched)
             raise
         finally:
             self.undo()
-            self._is_watching = False
+            self._is_tracing = False
         if name := ambient.changed_switch(switches):
             raise UsageError(
                 f"{self.who} leaves PyTorch's setting '{name}' changed, which a graph can't do; "
@@ -130,7 +131,7 @@ class Host:
             )
 
     def _conclude(self, writes: list[Write]) -> None:
-        self._observer.notes.reads.operators |= self.origins.operators
+        self._observer.log.reads.operators |= self.origins.operators
         self._reads = conclude.read_list(self._observer, writes)
         self.reading = reading.take(self._reads.to_json(), self._roots)
 
@@ -149,7 +150,7 @@ class Host:
                     f"{self.who} runs compiled code that megaaot can't see being traced; call "
                     "torch.compiler.reset() before it"
                 )
-            self._observer.keep_traces(self._reads, self.reading.identity)
+            self._observer.keep_compiled_reads(self._reads, self.reading.identity)
             self._places = self._reached(self._writes, self.reading)
             self._set_memos_aside(call)
             self.effects, self._first = self._encode(self._places, self.reading)
@@ -164,18 +165,18 @@ class Host:
         return name in names or EVERY in names
 
     def _study(self, warm_up: Callable[[], None]) -> bool:
-        """False if Dynamo has to trace its code again, under watch."""
-        self._watch(warm_up)
+        """False if Dynamo has to compile its code again, so that its reads are logged."""
+        self._trace(warm_up)
         if self._observer.has_stale_code(None):
             return False
         self._conclude(self._writes)
         return not self._observer.has_stale_code(self.reading.identity)
 
     def _restore_kept(self) -> None:
-        for kept in self._observer.notes.kept.values():
+        for kept in self._observer.log.snapshots.values():
             kept.restore()
-        self._observer.notes.kept.clear()
-        self._observer.notes.old.clear()
+        self._observer.log.snapshots.clear()
+        self._observer.log.old.clear()
 
     def _reached(self, writes: list[Write], now: Reading) -> list[tuple[str, Write]]:
         """The writes to objects in the key, each with its holder's path. The rest are vouched for,
@@ -214,7 +215,7 @@ class Host:
         writes, self._writes = self._writes, []
         _redo(memos)
         try:
-            self._watch(call)
+            self._trace(call)
             filled = {write.place.identity() for write in memos}
             is_settled = not any(
                 id(write.place.holder) in held or write.place.identity() in filled
@@ -272,7 +273,7 @@ class Host:
         for tensor in trained.values():
             tensor.requires_grad_()
         self._writes = []
-        self._watch(call)
+        self._trace(call)
         for name, tensor in trained.items():
             if tensor.grad is not None:
                 raise UsageError(
@@ -315,7 +316,7 @@ class Host:
     def assigned(self) -> Tensors:
         """The GPU tensors that the last call has assigned. It must have had the same effects."""
         tensors: Tensors = {}
-        if self._is_watching:
+        if self._is_tracing:
             return tensors
         numbers: effects.Numbers = {}
         for (path, write), effect in zip(self._places, self.effects, strict=True):

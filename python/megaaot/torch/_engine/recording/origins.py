@@ -13,34 +13,32 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from megaaot._native.handles import address_map
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
+from megaaot.torch._compat import dynamo
 from megaaot.torch._engine.recording import capture
-from megaaot.torch._key import dynamo
-from megaaot.torch._key.notes import Site
-from megaaot.torch._key.zones import Zone
+from megaaot.torch._key.authors import Author
+from megaaot.torch._key.tracing.access_log import Site
 
 Storage = torch.UntypedStorage
 
 # These take only a shape or a type from the tensor that they are given.
 _FROM_NOTHING = re.compile(r"aten::(lift_fresh|new_.*|(empty|zeros|ones|full)_like)")
-_COPIES = ("aten::_to_copy", "aten::copy_")
+
 
 # The address and size of each pure allocation. One may serve later recordings of this process.
 _pure_allocations: set[tuple[int, int]] = set()
 
 
 def _tensors_among(values: Any) -> list[torch.Tensor]:
-    return [one for one in _pytree.tree_leaves(values) if isinstance(one, torch.Tensor)]
+    return [one for one in _compat.tree_leaves(values) if isinstance(one, torch.Tensor)]
 
 
 def _storages(values: Any) -> list[Storage]:
     """The storages of the GPU tensors among the values."""
     real = (one for one in _tensors_among(values) if _tensors.on_gpu(one) and not one.is_meta)
-    return [one.untyped_storage() for one in real if torch._C._has_storage(one)]
+    return [one.untyped_storage() for one in real if _compat.has_storage(one)]
 
 
 def _bytes_of(storage: Storage) -> torch.Tensor:
@@ -52,7 +50,7 @@ def _kept_allocations() -> set[tuple[int, int]]:
     return {(at, size) for at, size in capture.live_allocations() if at in constants and size}
 
 
-class Origins(TorchDispatchMode):
+class Origins(_compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, on_operands: Callable[[list[torch.Tensor]], None]) -> None:
@@ -91,8 +89,9 @@ class Origins(TorchDispatchMode):
         # Dynamo takes every mode away while it traces, except under DistributedDataParallel.
         if self._is_compiling:
             return func(*args, **(kwargs or {}))
-        is_operator = isinstance(func, torch._ops.OpOverload)
-        name, given = func._schema.name if is_operator else "", _storages((args, kwargs))
+        schema = _compat.schema_of(func)
+        is_operator = schema is not None
+        name, given = schema.name if is_operator else "", _storages((args, kwargs))
         self.operators |= {name} - {""}
         if not _FROM_NOTHING.fullmatch(name):
             self._on_operands(_tensors_among((args, kwargs)))
@@ -104,10 +103,10 @@ class Origins(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if host_state is not None and not torch.equal(host_state, torch.get_rng_state()):
             frame = sys._getframe()
-            self.host_draw = Site(frame.f_code, frame.f_globals, Zone.MACHINERY, frame).line()
+            self.host_draw = Site(frame.f_code, frame.f_globals, Author.MACHINERY, frame).line()
         made = _storages(result)
         if is_operator and sources and not is_pure:
-            is_download = name in _COPIES and isinstance(result, torch.Tensor) and not made
+            is_download = name in _compat.COPY_OPERATORS and torch.is_tensor(result) and not made
             self.has_read_data |= is_download or torch.Tag.data_dependent_output in func.tags
         if name.startswith(("aten::empty", "aten::new_empty")):
             # What it held before may have been weights.
@@ -115,7 +114,7 @@ class Origins(TorchDispatchMode):
                 one for one in made if one.nbytes() <= address_map().constant_bytes_max
             ):
                 _bytes_of(storage).zero_()
-        is_mutable = not is_operator or func._schema.is_mutable
+        is_mutable = not is_operator or schema.is_mutable
         fresh = [
             one for one in made if name == "aten::lift_fresh" or all(one is not g for g in given)
         ]
@@ -133,7 +132,7 @@ class Origins(TorchDispatchMode):
         self._is_compiling = is_starting
         if is_starting:
             self._before_compiling = _kept_allocations()
-        elif not torch._inductor.config.freezing:
+        elif not _compat.is_freezing():
             _pure_allocations.update(_kept_allocations() - self._before_compiling)
 
     def settle(self) -> tuple[set[tuple[int, int]], int]:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from megaaot._errors import UsageError
+from megaaot.torch import _compat
 from megaaot.torch._optim import initial_state
 from megaaot.torch._optim.optimizers import Optimizers
 from megaaot.torch._optim.rates import Rate
@@ -132,7 +133,7 @@ def _scalings(
     """What a GradScaler would say at each step. The last follows one that overflows."""
     if not optimizers.scalers:
         return [{}, {}]
-    is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    is_fused = _compat.unscales_itself(optimizer)
     scale = {"grad_scale": torch.full((), _LOSS_SCALE, device=device)} if is_fused else {}
     return [
         scale | {"found_inf": torch.full((), found, device=device)} for found in (0.0, 1.0, 0.0)

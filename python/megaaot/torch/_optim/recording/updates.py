@@ -7,7 +7,6 @@ work out on the GPU, in double precision, what those work out on the host.
 
 import collections
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,8 @@ from torch.optim.adam import adam as stock_adam
 from torch.optim.sgd import sgd as stock_sgd
 
 from megaaot._errors import UsageError
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
+from megaaot.torch._compat import patches
 from megaaot.torch._optim.optimizers import Optimizers
 
 Factor = float | Tensor
@@ -63,9 +63,9 @@ def _spread(factor: Tensor, tensors: Tensors) -> Iterator[Tensor]:
 
 def _multiply(tensors: Tensors, factor: Factor) -> None:
     if not isinstance(factor, Tensor):
-        torch._foreach_mul_(tensors, factor)
+        _compat.foreach_mul_(tensors, factor)
     elif tensors[0].element_size() >= 4:
-        torch._foreach_mul_(tensors, _narrow(factor, tensors[0]))
+        _compat.foreach_mul_(tensors, _narrow(factor, tensors[0]))
     else:
         for tensor, one in zip(tensors, _spread(factor, tensors), strict=True):
             tensor.mul_(one)
@@ -73,7 +73,7 @@ def _multiply(tensors: Tensors, factor: Factor) -> None:
 
 def _add(tensors: Tensors, others: Tensors, factor: Factor) -> None:
     if not isinstance(factor, Tensor):
-        torch._foreach_add_(tensors, others, alpha=factor)
+        _compat.foreach_add_(tensors, others, alpha=factor)
         return
     for tensor, other, one in zip(tensors, others, _spread(factor, tensors), strict=True):
         tensor.addcmul_(other, one)
@@ -81,7 +81,7 @@ def _add(tensors: Tensors, others: Tensors, factor: Factor) -> None:
 
 def _sum(tensors: Tensors, others: Tensors, factor: Factor) -> Tensors:
     if not isinstance(factor, Tensor):
-        return list(torch._foreach_add(tensors, others, alpha=factor))
+        return list(_compat.foreach_add(tensors, others, alpha=factor))
     sums = [tensor.clone() for tensor in tensors]
     _add(sums, others, factor)
     return sums
@@ -118,7 +118,7 @@ def _directions(
     if settings["grad_scale"] is not None:
         _multiply(grads, 1 / _factor(settings["grad_scale"].double()))
     if settings["maximize"]:
-        grads = list(torch._foreach_neg(grads))
+        grads = list(_compat.foreach_neg(grads))
     if _is_used(decay):
         grads = _sum(grads, params, decay)
     return grads if skip is None else [grad.masked_fill(skip, 0) for grad in grads]
@@ -130,31 +130,31 @@ def _adam_batch(batch: list[Tensors], skip: Tensor | None, settings: dict[str, A
     rate = _unless(skip, 0, _factor(settings["lr"]))
     counts = torch.stack(steps).double() + 1
     if skip is None:
-        torch._foreach_add_(steps, 1)
+        _compat.foreach_add_(steps, 1)
     else:
-        torch._foreach_add_(steps, (~skip).to(steps[0].dtype), alpha=1)
+        _compat.foreach_add_(steps, (~skip).to(steps[0].dtype), alpha=1)
     is_decoupled = settings["decoupled_weight_decay"]
     if is_decoupled and _is_used(decay):
         _multiply(params, 1 - rate * decay)
     grads = _directions(params, grads, 0 if is_decoupled else decay, skip, settings)
     weight = _unless(skip, 0, 1 - beta1)
     if isinstance(weight, Tensor):
-        _add(means, list(torch._foreach_sub(grads, means)), weight)
+        _add(means, list(_compat.foreach_sub(grads, means)), weight)
     else:
-        torch._foreach_lerp_(means, grads, weight)
+        _compat.foreach_lerp_(means, grads, weight)
     _multiply(squares, _unless(skip, 1, beta2))
     if isinstance(beta2, Tensor):
-        _add(squares, list(torch._foreach_mul(grads, grads)), 1 - beta2)
+        _add(squares, list(_compat.foreach_mul(grads, grads)), 1 - beta2)
     else:
-        torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+        _compat.foreach_addcmul_(squares, grads, grads, 1 - beta2)
     del grads
     if peaks:
-        torch._foreach_maximum_(peaks, squares)
-    roots = list(torch._foreach_sqrt(peaks or squares))
+        _compat.foreach_maximum_(peaks, squares)
+    roots = list(_compat.foreach_sqrt(peaks or squares))
     for root, one in zip(roots, _spread((1 - beta2**counts).sqrt(), roots), strict=True):
         root.div_(one)
-    torch._foreach_add_(roots, settings["eps"])
-    _add(params, list(torch._foreach_div(means, roots)), -(rate / (1 - beta1**counts)))
+    _compat.foreach_add_(roots, settings["eps"])
+    _add(params, list(_compat.foreach_div(means, roots)), -(rate / (1 - beta1**counts)))
 
 
 class _AsByNumber(torch.overrides.TorchFunctionMode):
@@ -166,8 +166,8 @@ class _AsByNumber(torch.overrides.TorchFunctionMode):
         self.rate, self.single = rate, rate.float()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._foreach_div_ and args[1] is self.single:
-            return torch._foreach_mul_(args[0], self.rate.reciprocal().to(args[0][0].dtype))
+        if func is _compat.foreach_div_ and args[1] is self.single:
+            return _compat.foreach_mul_(args[0], self.rate.reciprocal().to(args[0][0].dtype))
         return func(*args, **(kwargs or {}))
 
 
@@ -218,35 +218,19 @@ def sgd(*lists: Any, **settings: Any) -> None:
         grads = _directions(params, grads, decay, skip, settings)
         if buffers:
             _multiply(buffers, _unless(skip, 1, momentum))
-            torch._foreach_add_(buffers, grads)
+            _compat.foreach_add_(buffers, grads)
             grads = _sum(grads, buffers, momentum) if settings["nesterov"] else buffers
         _add(params, grads, -_unless(skip, 0, _factor(settings["lr"])))
-
-
-def _step_unless_overflow(optimizer: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """Tells the optimizer of an overflow on the GPU, as a GradScaler tells fused ones. For the
-    others, a GradScaler would read it on the host."""
-    optimizer.found_inf = sum(state["found_inf_per_device"].values())
-    try:
-        return optimizer.step(*args, **kwargs)
-    finally:
-        del optimizer.found_inf
 
 
 @contextlib.contextmanager
 def capturable(optimizers: Optimizers) -> Iterator[None]:
     """Makes optimizers and scalers use the updates above, for one call of a step."""
-    with contextlib.ExitStack() as undo:
+    with patches.replacing_updates(adam, sgd), contextlib.ExitStack() as undo:
 
-        def replace(holder: dict[str, Any], key: str, value: Any) -> None:
-            if key in holder:
-                undo.callback(holder.__setitem__, key, holder[key])
-            else:
-                undo.callback(holder.pop, key)
-            holder[key] = value
+        def replace(group: dict[str, Any], key: str, value: Any) -> None:
+            undo.enter_context(patches.replacing(group, key, value))
 
-        replace(vars(sys.modules["torch.optim.adam"]), "adam", adam)
-        replace(vars(sys.modules["torch.optim.sgd"]), "sgd", sgd)
         for rate in optimizers.rates:
             if not rate.is_off():
                 replace(rate.group, rate.key, rate.with_value(rate.store["tensor"]))
@@ -258,8 +242,7 @@ def capturable(optimizers: Optimizers) -> Iterator[None]:
                     replace(group, "momentum", _Momentum(group["momentum"]))
         given = [rate.group[rate.key] for rate in optimizers.rates]
         for scaler in optimizers.scalers.values():
-            replace(vars(scaler), "_maybe_opt_step", _step_unless_overflow)
-            replace(vars(scaler), "_per_optimizer_states", scaler._per_optimizer_states.copy())
+            undo.enter_context(patches.replacing_overflow_check(scaler))
         _check_scalers(optimizers)
         yield
         _check_scalers(optimizers)
@@ -273,7 +256,7 @@ def capturable(optimizers: Optimizers) -> Iterator[None]:
 
 def _check_scalers(optimizers: Optimizers) -> None:
     for name, scaler in optimizers.scalers.items():
-        if scaler._per_optimizer_states:
+        if _compat.scaler_progress(scaler):
             raise UsageError(
                 f"{name} is part of the way through an update, which it keeps track of on the "
                 "host; call its unscale_, step and update all in one step"
