@@ -42,8 +42,9 @@ static Status open_bundle(const Input *input) {
 
 static Status run_bundle(const Input *input) {
     const Status status = open_bundle(input);
-    return refused_as(strstr(failure_message(), "upgrade") ? STATUS_ENVIRONMENT : STATUS_CORRUPT,
-                      status);
+    // A corrupt plan's message may quote a name that holds this word, so the status decides first.
+    const bool is_newer = status == STATUS_ENVIRONMENT && strstr(failure_message(), "upgrade");
+    return refused_as(is_newer ? STATUS_ENVIRONMENT : STATUS_CORRUPT, status);
 }
 
 static Status seed_bundle(const Samples *samples, Corpus *corpus) {
@@ -147,14 +148,16 @@ static Status add_fatbin(Corpus *corpus, uint32_t flags, Bytes body, uint32_t un
 }
 
 static Status seed_fatbin(const Samples *samples, Corpus *corpus) {
-    const Bytes plain = bytes_of_string("cubincubincubincubincubincubin end"),
-                lz4 = {(const uint8_t *)"\x5f"
-                                        "cubin\x05\x00\x06\x40 end",
-                       14};
+    const Bytes plain = bytes_of_string("cubincubincubincubincubincubin end");
+    // Five literals, a match of 17, and 12 more literals: a block may not end in or near a match.
+    static const char lz4[] = "\x5d"
+                              "cubin\x05\x00\xc0"
+                              "bincubin end";
     uint8_t zstd[128];
     (void)samples;
     TRY(add_fatbin(corpus, 0, plain, 0));
-    TRY(add_fatbin(corpus, 0x2000, lz4, (uint32_t)plain.size));
+    TRY(add_fatbin(corpus, 0x2000, (Bytes){(const uint8_t *)lz4, sizeof lz4 - 1},
+                   (uint32_t)plain.size));
     const size_t size = ZSTD_compress(zstd, sizeof zstd, plain.data, plain.size, 1);
     return add_fatbin(corpus, 0x8000, (Bytes){zstd, size}, (uint32_t)plain.size);
 }

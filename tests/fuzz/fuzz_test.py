@@ -39,3 +39,11 @@ def test_a_short_run_is_the_same_every_time(tmp_path):
         fuzz(tmp_path / name, "--target=expression", "corpus", *BRIEFLY, *REPEATABLY)
     first, second = ({f.name for f in (tmp_path / name / "corpus").iterdir()} for name in "ab")
     assert first == second
+
+
+def test_keeping_only_what_was_taken_gets_more_mutants_through(tmp_path):
+    def taken(name, *options):
+        said = fuzz(tmp_path / name, "--target=key", "corpus", *BRIEFLY, *REPEATABLY, *options)
+        return int(re.findall(r"\d+", said)[2])
+
+    assert taken("a", "--only-taken") > taken("b")

@@ -3,6 +3,9 @@
 //     fuzz --target=NAME DIRECTORY [libFuzzer's options]     adds the seeds there, and fuzzes
 //     fuzz --target=NAME FILE                                runs one input again
 //     fuzz --list                                            prints the targets' names
+//
+// Most mutants of a strict format are refused early, and so are theirs. With --only-taken among the
+// options, the corpus keeps only inputs that the parser took, so the run reaches the later stages.
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -13,11 +16,14 @@
 #include "base/digest_map.h"
 #include "base/file.h"
 #include "base/suggest.h"
+#include "tests/fuzz/mutate_text.h"
 #include "tests/fuzz/target.h"
 
 #define TARGET_OPTION "--target="
 
-// libFuzzer calls these two.
+// libFuzzer defines the first of these, and calls the others.
+size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t room);
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed);
 int LLVMFuzzerInitialize(int *count, char ***words);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
@@ -27,6 +33,7 @@ static const FuzzTarget *target;
 // Some parsers take a path, so each input is also written to this file.
 static const char *input_path;
 static int input_file;
+static bool keeps_only_taken;
 
 // The seeds' digests. All other inputs are mutants.
 static DigestMap seeds = {.pool = &lasting};
@@ -53,7 +60,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         mutant_count++;
         mutants_taken += is_taken;
     }
-    return 0;
+    return is_taken || !keeps_only_taken ? 0 : -1;
+}
+
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed) {
+    return target->is_text && seed % 2 ? mutate_text(data, size, room, seed)
+                                       : LLVMFuzzerMutate(data, size, room);
 }
 
 static void print_counts(void) {
@@ -111,6 +123,7 @@ static Status start(int *count, char ***words) {
         return FAILURE(STATUS_INVALID,
                        "usage: fuzz --target=NAME DIRECTORY|FILE [OPTIONS]; --list has the names");
     const char *place = given[2];
+    for (int i = 3; i < *count; i++) keeps_only_taken |= strcmp(given[i], "--only-taken") == 0;
     TRY(find_target(given[1] + strlen(TARGET_OPTION)));
     TRY(samples_read(&lasting, &samples));
     const char *parent = path_directory(&lasting, place);

@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    bool is_text; // so it gets text.dict
+    bool is_text; // so it gets text.dict and mutate_text
     Status (*seed)(const Samples *samples, Corpus *corpus);
     // STATUS_OK if the parser took the input. A broken promise aborts.
     Status (*run)(const Input *input);

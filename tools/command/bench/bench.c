@@ -129,7 +129,7 @@ static Status time_laps(Bench *bench) {
         receipt->lap_step_ms[lap] = milliseconds / (double)steps;
         TRY(observe_memory(&run->device, &receipt->peak_memory_bytes));
     }
-    receipt->compiled_while_timed = compilers_present() & ~compilers;
+    receipt->compiled_while_timed = (compilers_present() & ~compilers) != 0;
     return STATUS_OK;
 }
 
