@@ -16,6 +16,8 @@ dependencies:
   # Linked in statically.
   - zstd-static=1.5.7
   - lz4-c-static=1.9.4
+  - lz4-c=1.9.4       # for lz4.h
+  - icu=78            # only macros from its headers
   - xxhash=0.8.3
   - yaml=0.2.5
   - lmdb=0.9.24       # newer builds ship no liblmdb.a

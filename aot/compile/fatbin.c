@@ -1,13 +1,11 @@
 // NVIDIA doesn't document the fatbin format. This reads what fatbinary writes in CUDA 12 and 13.
 #include "aot/compile/fatbin.h"
 
+#include <lz4.h>
 #include <string.h>
 #include <zstd.h>
 
 #include "base/text.h"
-
-// As in lz4.h, which the package with liblz4.a doesn't have.
-int LZ4_decompress_safe(const char *from, char *to, int packed_size, int capacity);
 
 #define MAGIC 0xba55ed50U
 

@@ -2,7 +2,7 @@
 
 _STATIC = {
     "lmdb": ["lmdb.h"],
-    "lz4": [],
+    "lz4": ["lz4.h"],
     "sodium": ["sodium.h", "sodium"],
     "xxhash": ["xxhash.h"],
     "yaml": ["yaml.h"],
