@@ -29,7 +29,7 @@ static Status check_one(Pool *pool, const Device *device, const Communicators *c
     if (size > 1 && communicator->device.context != device->context)
         return FAILURE(STATUS_INVALID, "the communicator '%s' was made in another CUDA context",
                        name);
-    for (size_t i = 0; size > 1 && i < communicators->count; i++)
+    for (size_t i = 0; i < communicators->count; i++)
         if (strcmp(communicators->items[i].name, name) == 0) *used |= 1U << i;
     return STATUS_OK;
 }

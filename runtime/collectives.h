@@ -6,7 +6,8 @@
 #include "runtime/nodes.h"
 
 // Refuses a block that needs a communicator which isn't there, or one of another size. Bit i of
-// `used` is set if the block uses the list's item i, and that has several ranks.
+// `used` is set if the block uses the list's item i. One with a single rank counts too, so that a
+// rank which is alone in its group confirms a launch as often as its peers do.
 Status collectives_check(const Device *device, const Communicators *communicators,
                          const Graph *graph, const Block *block, bool *has_any, uint32_t *used);
 

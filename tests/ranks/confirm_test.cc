@@ -106,6 +106,19 @@ TEST_F(Confirming, OnlyTheCommunicatorsThatALaunchUsesConfirmIt) {
         EXPECT_EQ(confirmations("step"), 1);
         EXPECT_EQ(confirmations("both"), 4) << "two passes";
     });
+    // As on uneven nodes, where the peers of a rank that is alone in its group make two passes.
+    run(2, [&] {
+        join();
+        megaaot_communicator *alone;
+        const megaaot_id id = {};
+        ASSERT_OK(megaaot_communicator_from_id(&id, 0, 1, 0, &alone));
+        store(recipe);
+        ask(recipe);
+        megaaot_request_communicator(request, "other", alone);
+        megaaot_communicator_free(alone);
+        ASSERT_OK(load());
+        EXPECT_EQ(confirmations("both"), 2);
+    });
 }
 
 TEST_F(Confirming, OneRankNeedsNone) {
