@@ -27,6 +27,34 @@ Status cache_accept(Pool *pool, Judge judge, Status status, Digest key, Hit *hit
     return status;
 }
 
+static Database image_until(const Cache *cache, double deadline) {
+    Database image = cache->image;
+    image.deadline = deadline;
+    return image;
+}
+
+// Reads an entry from the local tier, of which `database` is the part that can be written.
+static Status get_local(const Cache *cache, const Database *database, Pool *pool, Digest key,
+                        Entry *entry) {
+    const Status status = local_get(database, pool, key, &cache->trust, entry);
+    const Database image = image_until(cache, database->deadline);
+    return status == STATUS_MISS && image.path ? local_get(&image, pool, key, &cache->trust, entry)
+                                               : status;
+}
+
+static Status read_local_index(const Cache *cache, const Database *database, Pool *pool,
+                               Digest coarse, Index *index) {
+    const Database image = image_until(cache, database->deadline);
+    Index more = {0};
+    TRY(local_index_read(database, pool, coarse, index));
+    // A fault in the image must not hide what has been recorded beside it.
+    if (image.path && local_index_read(&image, pool, coarse, &more)) return STATUS_OK;
+    for (size_t i = 0; i < more.count; i++)
+        if (!index_has(index, more.items[i]))
+            APPEND(pool, index->items, index->count, more.items[i]);
+    return STATUS_OK;
+}
+
 // One lookup.
 typedef struct {
     Cache *cache;
@@ -62,8 +90,8 @@ static bool search_local(Search *search) {
     database.deadline = share_of_time(search, 1 + search->cache->shared_count);
     search->hit->path = database.path;
     for (size_t i = 0; i < query->key_count; i++) {
-        Status status = local_get(&database, search->pool, query->keys[i], &search->cache->trust,
-                                  &search->hit->entry);
+        Status status =
+            get_local(search->cache, &database, search->pool, query->keys[i], &search->hit->entry);
         status = cache_accept(search->pool, query->judge, status, query->keys[i], search->hit);
         if (is_hit(search, status, query->keys[i])) {
             if (!query->is_uncounted) local_note(&database, OUTCOME_LOCAL_HIT, query->keys[i]);
@@ -174,7 +202,7 @@ Status cache_index(Cache *cache, Pool *pool, size_t tier, const Query *query, si
     database.deadline = clock_now() + cache->timeout / (double)(1 + cache->shared_count);
     SharedTier *shared = tier ? &cache->shared[tier - 1] : NULL;
     Status status = shared ? tier_reachable(shared)
-                           : local_index_read(&database, pool, query->keys[choice], index);
+                           : read_local_index(cache, &database, pool, query->keys[choice], index);
     if (shared && !status) {
         const Directory directory = {shared->root, cache->events, database.deadline};
         status = tier_note_timeout(
@@ -191,7 +219,7 @@ Status cache_peek(const Cache *cache, Pool *pool, size_t tier, const char *name,
                   double deadline, Entry *entry) {
     Database database = cache->local;
     database.deadline = deadline;
-    if (tier == 0) return local_get(&database, pool, key, &cache->trust, entry);
+    if (tier == 0) return get_local(cache, &database, pool, key, entry);
     const SharedTier *shared = &cache->shared[tier - 1];
     TRY(tier_reachable(shared));
     return shared_get(&(Directory){shared->root, cache->events, deadline}, pool, name, key,
@@ -202,7 +230,7 @@ Status cache_find_local(Cache *cache, Pool *pool, Digest key, Hit *hit) {
     const Database database = cache_local(cache);
     hit->path = database.path;
     const Status status = cache_accept(
-        pool, (Judge){0}, local_get(&database, pool, key, &cache->trust, &hit->entry), key, hit);
+        pool, (Judge){0}, get_local(cache, &database, pool, key, &hit->entry), key, hit);
     if (status == STATUS_OK) local_note(&database, OUTCOME_COMPILE_HIT, key);
     return status ? STATUS_MISS : STATUS_OK;
 }
@@ -247,6 +275,8 @@ void cache_offer(Cache *cache, Pool *pool, bool widely, Nearest *nearest) {
     Database database = cache->local;
     database.deadline = clock_now() + fmin(cache->timeout / 4, 2);
     local_offer(&database, pool, &cache->trust, nearest);
+    const Database image = image_until(cache, database.deadline);
+    if (image.path) local_offer(&image, pool, &cache->trust, nearest);
     for (size_t i = 0; widely && i < cache->shared_count; i++)
         if (!cache->shared[i].hangs)
             offer_shared(cache,

@@ -23,14 +23,19 @@ static Status read_shared_tiers(Pool *pool, const Settings *settings, Cache *cac
 }
 
 Status cache_open(Pool *pool, const Settings *settings, Events *events, Cache *cache) {
-    *cache = (Cache){.events = events, .lease_patience = LEASE_PATIENCE, .local.events = events};
+    *cache = (Cache){.events = events,
+                     .lease_patience = LEASE_PATIENCE,
+                     .local.events = events,
+                     .image.events = events};
     TRY(settings_seconds(settings, SETTING_TIMEOUT, &cache->timeout));
     TRY(settings_bytes(settings, SETTING_CACHE_SIZE, &cache->local_limit));
     TRY(read_shared_tiers(pool, settings, cache));
     TRY(trust_load(pool, settings, &cache->trust));
     const double start = clock_now();
     TRY(location_choose(pool, settings, start + fmax(cache->timeout / 4, 1), true,
-                        &cache->local.directory, &cache->moved));
+                        &cache->local.directory, &cache->moved, &cache->image.directory));
+    if (cache->image.directory)
+        NEED(cache->image.path = path_join(pool, cache->image.directory, "data.mdb"));
     NEED(cache->local.path = path_join(pool, cache->local.directory, "data.mdb"));
     if (cache->moved) {
         failure_set(0, "%s", cache->moved);

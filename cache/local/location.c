@@ -114,8 +114,9 @@ static bool could_make(Pool *pool, const char *path) {
     return path && file_is_directory(path) && may(path, W_OK | X_OK);
 }
 
-// Whether a default directory, which is on local disk, can serve this user.
-static bool can_use_default(Pool *pool, const char *path, bool make) {
+// Whether a default directory, which is on local disk, can hold this user's cache. If it is only
+// read-only and has a database, as in an image, it is put in `image`.
+static bool can_use_default(Pool *pool, const char *path, bool make, const char **image) {
     struct stat info;
     if (stat(path, &info) != 0) {
         if (!make) return could_make(pool, path);
@@ -124,9 +125,11 @@ static bool can_use_default(Pool *pool, const char *path, bool make) {
     const uid_t user = geteuid();
     if (!S_ISDIR(info.st_mode) || (user != 0 && info.st_uid != user && info.st_uid != 0))
         return false;
-    // A read-only cache, as in an image, still serves hits.
-    const char *database = path_join(pool, path, "data.mdb");
-    if (!may(path, W_OK | X_OK)) return database && may(database, R_OK);
+    if (!may(path, W_OK | X_OK)) {
+        const char *database = path_join(pool, path, "data.mdb");
+        if (!*image && database && may(database, R_OK)) *image = path;
+        return false;
+    }
     // Root may tidy a user's cache. Some filesystems have no modes to set.
     if (make && info.st_uid == user) close_to_others(path, &info);
     return user == 0 || info.st_uid == user;
@@ -144,12 +147,12 @@ static Status check_named(Pool *pool, const char *named, double deadline) {
 }
 
 Status location_choose(Pool *pool, const Settings *settings, double deadline, bool make,
-                       const char **directory, const char **moved) {
+                       const char **directory, const char **moved, const char **image) {
     static const struct {
         const char *variable, *below;
     } defaults[] = {{"XDG_CACHE_HOME", "megaaot"}, {"HOME", ".cache/megaaot"}};
     const char *named = settings_get(settings, SETTING_CACHE);
-    *moved = NULL;
+    *moved = *image = NULL;
     if (named) {
         NEED(*directory = pool_string(pool, named));
         return check_named(pool, named, deadline);
@@ -159,7 +162,7 @@ Status location_choose(Pool *pool, const Settings *settings, double deadline, bo
         if (!parent || parent[0] != '/') continue;
         NEED(*directory = usual = path_join(pool, parent, defaults[i].below));
         TRY(network_filesystem(pool, usual, deadline, &network));
-        if (!network && can_use_default(pool, usual, make)) return STATUS_OK;
+        if (!network && can_use_default(pool, usual, make, image)) return STATUS_OK;
         if (!network) continue;
         TRY(choose_local_disk(pool, make, directory));
         NEED(*moved = pool_format(pool,
@@ -168,5 +171,10 @@ Status location_choose(Pool *pool, const Settings *settings, double deadline, bo
                                   usual, network, *directory));
         return STATUS_OK;
     }
-    return choose_local_disk(pool, make, directory);
+    const Status status = choose_local_disk(pool, make, directory);
+    if (!status || !*image) return status;
+    // With nowhere to write, there can still be hits.
+    *directory = *image;
+    *image = NULL;
+    return STATUS_OK;
 }

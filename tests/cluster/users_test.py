@@ -9,6 +9,7 @@ import pytest
 ALICE, BOB = 61001, 61002
 ENVIRONMENT = 5
 FETCH = ("fetch", "tiny.lock", "--shared", "shared")
+NEW = '{name: new, buffers: {output: {y: "f32[4]"}}, graphs: {step: [{zero: y}]}}'
 SHARED = ("--tier", "shared", "--shared", "shared")
 
 
@@ -77,8 +78,14 @@ def test_a_read_only_default_cache_still_serves_hits(users, local_disk):
     home = users.directory("home", 0, 0o755)
     users.run(0, *FETCH, "--cache", home / ".cache/megaaot")
     users.run(ALICE, "fetch", "tiny.lock", env=at_home(home))
-    refused = users.run(ALICE, "cache", "gc", "--max-age", 0, env=at_home(home), code=ENVIRONMENT)
-    assert "MEGAAOT_CACHE" in refused.stderr
+    fallback = local_disk.with_name(f"megaaot-{ALICE}") / "data.mdb"
+    assert not fallback.exists()
+    lock = users.directory("locks", ALICE, 0o755) / "new.lock"
+    (users.place / "new.yaml").write_text(NEW)
+    users.run(ALICE, "build", "new.yaml", "--lock", lock, env=at_home(home))
+    assert fallback.exists()
+    users.run(ALICE, "fetch", "tiny.lock", env=at_home(home))
+    users.run(ALICE, "fetch", lock, env=at_home(home))
 
 
 @pytest.mark.parametrize(

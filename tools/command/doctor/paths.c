@@ -44,11 +44,11 @@ static void check_space(const char *directory, Finding *finding) {
 }
 
 Status check_local(const Check *check, Pool *pool, Finding *finding) {
-    const char *moved, *existing;
+    const char *moved, *image, *existing;
     const double timeout = check_timeout(check->settings);
     Database database = {.deadline = clock_now() + timeout / 2};
     TRY(location_choose(pool, check->settings, clock_now() + timeout / 2, false,
-                        &database.directory, &moved));
+                        &database.directory, &moved, &image));
     NEED(database.path = path_join(pool, database.directory, "data.mdb"));
     TRY(find_existing(pool, database.directory, &existing));
     const bool is_there = existing == database.directory;
@@ -67,6 +67,7 @@ Status check_local(const Check *check, Pool *pool, Finding *finding) {
     finding_say(finding, ": %s",
                 is_there ? show_size(database_size(&database)).text : "not made yet");
     check_space(existing, finding);
+    if (image) finding_say(finding, "; %s is read-only, and serves hits too", image);
     if (!is_there || (may(existing, W_OK) && (may(database.path, W_OK) || errno == ENOENT)))
         return STATUS_OK;
     finding_say(finding, ", read-only");
