@@ -15,8 +15,8 @@ GOLDEN = {
         "digests": ["60bec5efa6ea23c434f04940a41bbc68", "4bd898339ce4bb4c98060d77660e0df0"],
     },
     "collectives": {
-        "revision": "3d3fdda11afc7f7e0c9af48605c6f536",
-        "digests": ["622a27734d1458727b968a0c79866a94", "d623bd80a79746d50d39a4c39ff58b3d"],
+        "revision": "89ff8796d80d02a3567a6be367393000",
+        "digests": ["073127a1c3977552a9c011face113efd", "e07d7e134d9dcf2d7c4f53077593d231"],
     },
 }
 
