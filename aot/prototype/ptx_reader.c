@@ -70,8 +70,9 @@ static uint32_t address_marks(PtxToken operation, size_t index) {
     if (ptx_has(operation, "load")) return MARK_LOADED | MARK_OTHER_TYPE;
     if (ptx_has(operation, "st")) return MARK_WRITTEN | type_mark(operation);
     if (ptx_has(operation, "store")) return MARK_WRITTEN | MARK_REPLACED | MARK_OTHER_TYPE;
-    const uint32_t changed =
-        MARK_LOADED | MARK_WRITTEN | (ptx_has(operation, "add") ? 0 : MARK_REPLACED);
+    const bool replaces =
+        ptx_has(operation, "exch") || (ptx_has(operation, "cp") && !ptx_has(operation, "reduce"));
+    const uint32_t changed = MARK_LOADED | MARK_WRITTEN | (replaces ? MARK_REPLACED : 0);
     if (ptx_has(operation, "atom") || ptx_has(operation, "red"))
         return changed | type_mark(operation);
     if (ptx_has(operation, "cp")) return (index ? MARK_COPIED : changed) | MARK_OTHER_TYPE;
@@ -133,7 +134,7 @@ static Status note_fetches(Reader *reader, const Instruction *load) {
     return STATUS_OK;
 }
 
-static void note_results(const Reader *reader, const Instruction *instruction, bool is_fetch) {
+static Status note_results(Reader *reader, const Instruction *instruction, bool is_fetch) {
     const PtxToken operation = instruction->operation;
     const Operand *first = instruction->operands, *end = first + instruction->count;
     const Operand *terms = first;
@@ -145,14 +146,14 @@ static void note_results(const Reader *reader, const Instruction *instruction, b
              !ptx_has(operation, "mov") && !ptx_has(operation, "cvt"))
         terms = end;
     for (const Operand *result = first; result < results_end && !result->bracket; result++) {
-        Name *name = &reader->names[result->number];
-        name->assignments++;
-        name->is_loaded = is_load(operation) && !is_fetch;
-        name->is_difference = ptx_has(operation, "sub");
-        name->term_count = 0;
-        for (const Operand *term = terms; term < end && name->term_count < 2; term++)
-            name->terms[name->term_count++] = term->number;
+        Assignment made = {result->number, .is_loaded = is_load(operation) && !is_fetch,
+                           .is_difference = ptx_has(operation, "sub")};
+        for (const Operand *term = terms; term < end && made.term_count < 2; term++)
+            made.terms[made.term_count++] = term->number;
+        reader->names[result->number].is_assigned = true;
+        APPEND(reader->pool, reader->assignments, reader->assignment_count, made);
     }
+    return STATUS_OK;
 }
 
 static Status note_store(Reader *reader, const Instruction *store) {
@@ -172,7 +173,7 @@ static Status note(Reader *reader, const Instruction *instruction) {
     if (first == end || ptx_has(operation, "setp")) return STATUS_OK;
     const bool is_fetch =
         is_load(operation) && end[-1].bracket && end[-1].number < reader->listed.count;
-    note_results(reader, instruction, is_fetch);
+    TRY(note_results(reader, instruction, is_fetch));
     if (ptx_has(operation, "st")) TRY(note_store(reader, instruction));
     if (is_fetch) return note_fetches(reader, instruction);
     const bool is_exact = ptx_has(operation, "mov") || ptx_has(operation, "cvta") ||

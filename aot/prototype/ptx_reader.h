@@ -38,12 +38,18 @@ typedef struct {
     uint64_t offset, size;
 } Fetch;
 
-// A register or a parameter. Its terms come from the last instruction that sets it.
+// One instruction's setting of one register.
 typedef struct {
-    uint32_t marks;
-    size_t assignments;
+    size_t result;
     bool is_loaded, is_difference;
     size_t terms[2], term_count; // what is added or subtracted to make it, or the load's address
+} Assignment;
+
+// A register or a parameter.
+typedef struct {
+    uint32_t marks;
+    bool is_assigned;
+    bool has_term; // from the pointer that is being followed
     uint64_t origin;
     bool has_distance; // it is computed from the distance between two parameters
 } Name;
@@ -65,6 +71,8 @@ typedef struct {
     size_t flow_count;
     Fetch *fetches;
     size_t fetch_count;
+    Assignment *assignments;
+    size_t assignment_count;
     Store *stores;
     size_t store_count;
     uint64_t *written; // the origins that a store's address certainly has

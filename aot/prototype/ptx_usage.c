@@ -31,10 +31,11 @@ static void find_origins(const Reader *reader) {
 // points into y, though x is its only origin.
 static void find_distances(const Reader *reader) {
     Name *names = reader->names;
-    for (Name *name = names; name < names + reader->name_count; name++) {
-        if (!name->is_difference || name->term_count < 2) continue;
-        const uint64_t to = names[name->terms[0]].origin, from = names[name->terms[1]].origin;
-        name->has_distance = to != ORIGIN_NONE && from != ORIGIN_NONE && to != from;
+    for (size_t i = 0; i < reader->assignment_count; i++) {
+        const Assignment one = reader->assignments[i];
+        if (!one.is_difference || one.term_count < 2) continue;
+        const uint64_t to = names[one.terms[0]].origin, from = names[one.terms[1]].origin;
+        names[one.result].has_distance |= to != ORIGIN_NONE && from != ORIGIN_NONE && to != from;
     }
     for (bool has_changed = true; has_changed;) {
         has_changed = false;
@@ -52,25 +53,36 @@ static uint64_t pointer_of(const Name *address) {
                                                                      : ORIGIN_NONE;
 }
 
-// Whether a load through the pointer is among the terms of the value, within `depth` instructions.
-static bool has_term_from(const Name *names, size_t value, uint64_t pointer, int depth) {
-    const Name *name = &names[value];
-    if (name->assignments != 1 || name->term_count == 0 || depth == 0) return false;
-    if (name->is_loaded) return pointer_of(&names[name->terms[0]]) == pointer;
-    for (size_t i = 0; i < name->term_count; i++)
-        if (has_term_from(names, name->terms[i], pointer, depth - 1)) return true;
-    return false;
+// Finds the registers that have a load through the pointer as a term, however they were last set.
+// Each is taken to have one until an assignment shows otherwise, because a loop adds to its own
+// sum.
+static void find_terms(const Reader *reader, uint64_t pointer) {
+    Name *names = reader->names;
+    for (size_t i = 0; i < reader->name_count; i++) names[i].has_term = names[i].is_assigned;
+    for (bool has_changed = true; has_changed;) {
+        has_changed = false;
+        for (size_t i = 0; i < reader->assignment_count; i++) {
+            const Assignment one = reader->assignments[i];
+            bool has_term = false;
+            for (size_t t = 0; t < one.term_count; t++)
+                has_term |= one.is_loaded ? t == 0 && pointer_of(&names[one.terms[t]]) == pointer
+                                          : names[one.terms[t]].has_term;
+            has_changed |= names[one.result].has_term && !has_term;
+            names[one.result].has_term &= has_term;
+        }
+    }
 }
 
 // Lists the pointers that are certainly written. It runs before spread_marks, while the marks are
 // still on the addresses themselves.
 static Status find_written(Reader *reader) {
-    enum { SUM_DEPTH = 8 };
+    uint64_t followed = ORIGIN_NONE;
     Name *names = reader->names;
     for (size_t i = 0; i < reader->store_count; i++) {
         const Store store = reader->stores[i];
         const uint64_t pointer = pointer_of(&names[store.address]);
-        if (pointer == ORIGIN_NONE || !has_term_from(names, store.value, pointer, SUM_DEPTH))
+        if (pointer != ORIGIN_NONE && pointer != followed) find_terms(reader, followed = pointer);
+        if (pointer == ORIGIN_NONE || !names[store.value].has_term)
             names[store.address].marks |= MARK_REPLACED;
     }
     for (size_t i = 0; i < reader->name_count; i++)

@@ -4,6 +4,7 @@
 extern "C" {
 #include "aot/manifest/model/schedule.h"
 #include "aot/manifest/read/read.h"
+#include "aot/manifest/unroll/no_sync.h"
 #include "aot/manifest/unroll/unroll.h"
 }
 
@@ -38,7 +39,8 @@ protected:
         file = write("m.yaml", text.replace(text.find(from), from.size(), to));
         Unrolled program;
         TRY(manifest_read(&pool, file.c_str(), &manifest));
-        return manifest_unroll(&pool, &manifest, manifest.fields, &program);
+        TRY(manifest_unroll(&pool, &manifest, manifest.fields, &program));
+        return no_sync_check(&pool, &program);
     }
     std::string file;
     Manifest manifest = {};

@@ -11,8 +11,10 @@ __global__ void add(const float *x, float *g) { *g += *x; }
 __global__ void clear(float *g) { *g = 0; }
 __global__ void atomic(const float *x, float *g) { atomicAdd(g, *x); }
 __global__ void optional(const float *x, float *g, bool adds) { *g = *x + (adds ? *g : 0); }
+__global__ void momentum(float *w, const float *g, float *m) { *m = *m / 2 + *g; *w -= *m; }
+__global__ void decay(const float *x, float *m) { *m = *m * *x + 1; }
 """
-NAMES = ("sgd", "borrowed", "fused", "add", "clear", "atomic", "optional")
+NAMES = ("sgd", "borrowed", "fused", "add", "clear", "atomic", "optional", "momentum", "decay")
 KERNELS = {name: {"source": "k.cu"} for name in NAMES}
 KERNELS["sum"] = {"source": "megaaot/bias.cu", "entry": "sum_partials<64>"}
 KERNELS["clip"] = {"source": "megaaot/clip.cu", "entry": "clip<f32>"}
@@ -20,7 +22,7 @@ SQUARE = "f32[8, 8]"
 BUFFERS = {
     "input": {"x": SQUARE},
     "parameter": {"w": SQUARE},
-    "state": {"g": SQUARE, "h": SQUARE, "norm": "f32[]"},
+    "state": {"g": SQUARE, "h": SQUARE, "m": SQUARE, "norm": "f32[]"},
 }
 
 ADD, MAKE, SYNC = {"matmul": "g += x^T @ x"}, {"matmul": "g = x^T @ x"}, {"sync": "model"}
@@ -54,7 +56,7 @@ RIGHT = {
     "by the trainer, which alone reads it": [ADD, ACCUMULATE],
     "in a branch that is skipped": {
         "both": [ZERO, ADD, SYNC, UPDATE],
-        "one": [ZERO, {"matmul": "h = x @ x"}, SYNC, UPDATE],
+        "one": [ZERO, {"matmul": "h = x @ x"}, SYNC, UPDATE, launch("sgd(inout w, in h)")],
     },
 }
 NEVER = {
@@ -73,6 +75,14 @@ NEVER = {
     "but another is": [ADD, SYNC, UPDATE, zero("h")],
     "in this bundle": [ADD, SYNC, UPDATE, ZERO | {"if": "1 > 2"}],
     "after the start": {"init": INIT, "step": [ADD, SYNC, UPDATE]},
+    "after weights are copied in": {
+        "init": [{"copy": "in x, out w"}, ZERO],
+        "step": [ADD, SYNC, UPDATE],
+    },
+    "after the moments start": {
+        "init": [zero("g, m")],
+        "step": [ADD, SYNC, launch("momentum(inout w, in g, inout m)")],
+    },
     "in one of two steps": {"a": [ADD, SYNC, UPDATE, ZERO], "b": [ADD, SYNC, UPDATE]},
 }
 EARLY = {
@@ -105,3 +115,32 @@ def test_each_right_way_builds(megaaot):
 def test_each_wrong_way_is_refused(megaaot, cases, message):
     for name, graphs in cases.items():
         assert message in attempt(megaaot, graphs, 2), name
+
+
+def on_one_gpu(megaaot, graphs, code):
+    """With no `gradients` and no sync."""
+    (megaaot.directory / "k.cu").write_text(SOURCE)
+    graphs = graphs if isinstance(graphs, dict) else {"step": graphs}
+    graphs = {name: [s for s in steps if "sync" not in s] for name, steps in graphs.items()}
+    return build(megaaot, KERNELS, BUFFERS, graphs, code)
+
+
+def test_a_gradient_in_no_group_is_known_by_the_update_that_reads_it(megaaot):
+    for name in ("at all", "as out", "by a built-in kernel", "in some rows", "after the start"):
+        assert "is never zeroed between updates" in on_one_gpu(megaaot, NEVER[name], 2), name
+    for name in ("after the sync", "in rows", "in the update's graph"):
+        assert "'g' before " in on_one_gpu(megaaot, EARLY[name], 2), name
+    for name, graphs in RIGHT.items():
+        assert on_one_gpu(megaaot, graphs, 0)["graphs"], name
+
+
+def test_an_optimizer_in_two_kernels_keeps_its_own_state(megaaot):
+    for first in ("add(in g, inout m)", "decay(in x, inout m)"):
+        assert on_one_gpu(megaaot, [MAKE, launch(first), launch("sgd(inout w, in m)")], 0)["graphs"]
+
+
+def test_inout_does_not_hide_that_a_kernel_overwrites_what_has_accumulated(megaaot):
+    for step in (launch("clear(inout g)"), {"launch": "sum(in x, inout g, i32 1, bool false)"}):
+        error = attempt(megaaot, [step, ACCUMULATE, UPDATE, ZERO], 2)
+        assert "overwrites what graph 'accumulate' has accumulated" in error
+    assert attempt(megaaot, [launch("atomic(in x, out g)"), ACCUMULATE, UPDATE, ZERO], 0)["graphs"]

@@ -25,6 +25,7 @@ TENSORS = {
     **dict.fromkeys("abc", "bf16[32, 64]"),
     **dict.fromkeys("wxyz", "f32[32, 64]"),
     **{"wide": "bf16[32, 128]", "qkv": "bf16[2, 16, 192]", "row": "f32[64]", "flat": "f32[4096]"},
+    **{"narrow": "bf16[128, 16]", "heads": "bf16[32, 3, 2, 32]"},
     **{"ids": "i32[32]", "labels": "i64[32]", "parts": "f32[3, 4, 64]", "one": "f32[]"},
 }
 ADAMW = "adamw(inout w, null, in x, inout y, inout z, in ids[1], in one, null, i64 2048, "
@@ -42,6 +43,8 @@ def test_the_grid_and_the_block_may_be_left_out(megaaot):
     shapes = [
         (ADAMW, {}, [1, 1], 256),
         (ATTEND, {}, [4, 1], 128),
+        (ATTEND.replace("qkv", "heads"), {}, [4, 1], 128),
+        (NORM.replace("in a", "in narrow as bf16"), {}, [4, 1], 256),
         (ENTROPY, {}, [32, 1], 512),
         (NORM, {}, [4, 1], 256),
         (NORM, {"grid": 3}, [3, 1], 256),
@@ -72,6 +75,10 @@ BREACHES = [
     (GELU, ("2048", "-1"), "can't take a negative size"),
     (NORM, ("in row, in row", "in row, in row[:56]"), "takes `bias` as [Width] (Width is 64)"),
     (NORM, ("out b", "out wide"), "'wide' has 4096 here; correct the sizes"),
+    (ENTROPY, ("in a", "in narrow"), "in rows of another length"),
+    (ENTROPY, ("in a", "in wide[:16]"), "in rows of another length"),
+    (ATTEND, ("i32 16", "i32 8"), "in rows of another length"),
+    (NORM, ("in a", "in wide[:16]"), "in rows of another length"),
     (ATTEND, ("i32 16", "i32 0"), "attention needs sequence > 0"),
     (GELU, ("in a, out b, i64 2048", "in a[0, 4:], out b, i64 8"), "`x` aligned to 16 bytes"),
     (NORM, ("null", "out flat[1:]"), "must be aligned to 8 bytes"),

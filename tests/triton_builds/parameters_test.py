@@ -117,12 +117,27 @@ def test_a_kernel_that_may_write_what_is_marked_in_is_ordered_as_a_writer(
     assert bool(graph["edges"]) == is_ordered
 
 
+LOOP = """
+    total = {}
+    for j in range(n):
+        total += tl.load(a + j)
+    tl.store(b, total)
+"""
+DOT = """
+    at = tl.arange(0, 16)[:, None] * 0 + tl.arange(0, 16)[None, :]
+    tl.store(b + at, tl.dot(tl.load(a + at), tl.load(a + at), tl.load(b + at)))
+"""
+
+
 @pytest.mark.parametrize(
     ("body", "mark", "is_zeroed"),
     [
         ("tl.atomic_add(b, tl.load(a))", "out", False),
         ("tl.store(b, tl.load(b, n > 0) + tl.load(a), n > 0)", "out", False),
         ("tl.store(b, tl.load(b, n > 0, 0.0) + tl.load(a))", "out", True),
+        (LOOP.format("tl.load(b)"), "out", False),
+        (LOOP.format("tl.load(a)"), "out", True),
+        (DOT, "out", False),
         ("tl.atomic_xchg(b, tl.load(a))", "out", True),
         ("tl.store(b, tl.load(a))", "inout", True),
     ],

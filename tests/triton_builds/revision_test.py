@@ -104,6 +104,7 @@ def test_cached_bytecode_hides_no_edit(project):
         ("helpers.remembered()", "reads the environment's HOME at"),
         ("len(open('m.yaml').read())", "opens m.yaml at"),
         ("os.path.exists('tuned.json')", "(`return os.path.exists('tuned.json')`)"),
+        ("len(pkgutil.get_data('helpers', 'm.yaml'))", "m.yaml at"),
         ("time.time()", "calls time at"),
         ("globals()['HIDDEN']", "uses globals, which the revision can't follow"),
         ("getattr(helpers, 'hid' + 'den'.lower())()", "runs hidden at"),
@@ -124,7 +125,7 @@ def test_what_the_revision_cannot_hold_is_refused(project, expression, message):
         HIDDEN, CHANCE, counter = 1, random.random(), (n for n in range(9))
         @triton.constexpr_function
         def value():
-            import helpers, os, time
+            import helpers, os, pkgutil, time
             return {expression}
     """
     project.kernel(top, "value()")
@@ -212,3 +213,16 @@ def test_an_installed_object_counts_when_its_name_is_computed(project, definitio
     before = project.code(env=env)
     project.edit("site-packages/tuned.py", "1.0", "2.0")
     assert project.code(env=env) != before
+
+
+def test_an_object_that_is_saved_by_name_counts_by_its_attributes(project):
+    top = """
+        import logging, os
+        log = logging.getLogger("k")
+        log.setLevel(int(os.environ["LEVEL"]))
+        @triton.constexpr_function
+        def level():
+            return log.level
+    """
+    project.kernel(top, "level()")
+    assert project.code(env={"LEVEL": 3}) != project.code(env={"LEVEL": 7})

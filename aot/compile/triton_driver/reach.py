@@ -53,6 +53,7 @@ class Flow:
         self.functions = {each.symbol: each for each in self.operations if each.name == "tt.func"}
         self.makers = {result: each for each in self.operations for result in each.results}
         self.successors: dict[int, set[int]] = defaultdict(set)
+        self.sources: dict[int, set[int]] = defaultdict(set)  # of what a loop or a branch gives
         self.uses: dict[int, set[int]] = defaultdict(set)
         for operation in self.operations:
             if not self.follow_control(operation):
@@ -82,6 +83,7 @@ class Flow:
     def pair(self, sources: Iterable[int], targets: Iterable[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
             self.successors[source].add(target)
+            self.sources[target].add(source)
 
     def follow_control(self, operation: Operation) -> bool:
         """Pairs values one to one, since one loop may carry pointers to inputs and outputs."""
@@ -131,18 +133,33 @@ class Flow:
             left += new
         return seen
 
+    def terms_of(self, value: int) -> list[int]:
+        maker = self.makers.get(value)
+        if maker and maker.name == "tt.dot":
+            return maker.operands[2:3]
+        return maker.operands if maker and maker.name in SUMS else []
+
     def has_term_from(self, value: int, addresses: set[int], mask: list[int]) -> bool:
-        """Whether a load from there is a term of the value. One with another mask may not count."""
-        seen, left = {value}, [value]
+        """Whether a load from there is a term of the value, on every path. One with another mask
+        may not count. Because of loops, each value has one until it is shown not to."""
+
+        def has_one(each: int) -> bool:
+            maker = self.makers.get(each)
+            if maker and maker.name == "tt.load":
+                return maker.operands[0] in addresses and maker.operands[1:2] in ([], mask)
+            if self.sources[each]:
+                return self.sources[each] <= having
+            return not having.isdisjoint(self.terms_of(each))
+
+        having, left = {value}, [value]
         while left:
-            maker = self.makers.get(left.pop())
-            if maker and maker.name in SUMS:
-                left += set(maker.operands) - seen
-                seen.update(maker.operands)
-            elif maker and maker.name == "tt.load" and maker.operands[0] in addresses:
-                if maker.operands[1:2] in ([], mask):
-                    return True
-        return False
+            each = left.pop()
+            new = {*self.sources[each], *self.terms_of(each)} - having
+            having |= new
+            left += new
+        while lacking := {each for each in having if not has_one(each)}:
+            having -= lacking
+        return value in having
 
     def accumulates(self, write: Operation, addresses: set[int]) -> bool:
         if write.name == "tt.store":

@@ -283,7 +283,9 @@ class Description:
             ) from None
         if isinstance(saved, str):
             return [kind, saved, origin_of(getattr(value, "__module__", kind.__module__))[1]]
-        # A class may leave attributes out of what is saved.
-        attributes = None if origin_of(kind.__module__)[0] else getattr(value, "__dict__", None)
+        # A class may leave attributes out of what is saved. A library's count if they are simple.
+        attributes = getattr(value, "__dict__", None)
+        if attributes and origin_of(kind.__module__)[0]:
+            attributes = {name: one for name, one in attributes.items() if isinstance(one, ATOMS)}
         parts = (list(part) if isinstance(part, Iterator) else part for part in saved)
         return [kind, attributes, *parts]

@@ -23,8 +23,8 @@ ENVIRONMENT = {type(os.environ).__getitem__.__code__, type(os.environ).__iter__.
 SYSTEM = {"posix", "time", "_socket", "_posixsubprocess", "_sqlite3", "pwd"}
 PURE = {"fspath", "_path_normpath", "_path_splitroot_ex"}
 CLOCKS = {datetime.datetime.now, datetime.datetime.today, datetime.date.today}
-# What these read is source code, for an import or for a message.
-BYSTANDERS = ("importlib", "linecache", "inspect", "warnings", "logging")
+# What these read is source code, for a message. So is what an import reads.
+BYSTANDERS = ("linecache", "inspect", "warnings", "logging")
 
 library_at = functools.cache(library_of)
 
@@ -33,9 +33,8 @@ def caller_of(frame: FrameType | None) -> FrameType | None:
     """The frame of the user's code that this one works for, or None if it works for Triton."""
     while frame:
         file = frame.f_code.co_filename
-        if str(frame.f_globals.get("__name__")).strip("_").startswith(BYSTANDERS) and library_at(
-            file
-        ):
+        is_bystander = str(frame.f_globals.get("__name__")).strip("_").startswith(BYSTANDERS)
+        if library_at(file) and (is_bystander or frame.f_code.co_name == "_find_and_load"):
             return None
         # The code generator makes the calls that a kernel's own text has.
         if not library_at(file) or file.endswith("/compiler/code_generator.py"):

@@ -128,13 +128,31 @@ static bool has_rows_of(View view, uint64_t row) {
     return length == row;
 }
 
-// `needed` is all the elements, or UINT64_MAX if they are too many to count, and `row` those of all
-// the axes but the first.
-static Status measure(const Binding *binding, size_t index, uint64_t *needed, uint64_t *row) {
+// Whether a view that has just the elements that the contract needs is laid out as that says. It
+// may join the contract's axes or split them. `rows` are as `measure` gives them.
+static bool has_shape_of(View view, const uint64_t *rows) {
+    for (size_t r = 1; r < CONTRACT_RANK_MAX; r++) {
+        // The axis of the view in which this row ends.
+        uint64_t inner = 1, outer = 1;
+        for (size_t a = view.rank; a-- > 0 && outer < rows[r];)
+            outer = (inner = outer) * view.axes[a].size;
+        bool is_start = inner == 1, is_end = false;
+        for (size_t other = 0; other < CONTRACT_RANK_MAX; other++) {
+            is_start |= rows[other] == inner;
+            is_end |= rows[other] == outer;
+        }
+        if (outer != rows[r] && !(is_start && is_end)) return false;
+    }
+    return true;
+}
+
+// `rows[a]` gets the elements of the axes from `a` on, or UINT64_MAX if they are too many to count.
+static Status measure(const Binding *binding, size_t index, uint64_t rows[CONTRACT_RANK_MAX + 1]) {
     const Term *term = term_of(binding, index);
-    *needed = *row = 1;
+    rows[CONTRACT_RANK_MAX] = 1;
     for (size_t a = CONTRACT_RANK_MAX; a-- > 0;) {
         Value size;
+        rows[a] = rows[a + 1];
         if (!term->axes[a]) continue;
         TRY(at_place(binding->step->place,
                      expression_evaluate(term->axes[a], binding->fields, false, &size)));
@@ -145,8 +163,7 @@ static Status measure(const Binding *binding, size_t index, uint64_t *needed, ui
             append_values(binding, term->size->text);
             return status;
         }
-        *row = *needed;
-        if (__builtin_mul_overflow(*row, (uint64_t)size.integer, needed)) *needed = UINT64_MAX;
+        if (__builtin_mul_overflow(rows[a], (uint64_t)size.integer, &rows[a])) rows[a] = UINT64_MAX;
     }
     return STATUS_OK;
 }
@@ -158,18 +175,26 @@ static Status check_size(const Binding *binding, size_t index) {
     const Field *field = field_of(binding, index);
     const uint64_t count = (uint64_t)field->value.integer;
     const View view = argument->view;
-    uint64_t needed, row;
-    TRY(measure(binding, index, &needed, &row));
+    uint64_t rows[CONTRACT_RANK_MAX + 1];
+    TRY(measure(binding, index, rows));
+    const uint64_t needed = rows[0];
+    const bool is_whole = term->flags & TERM_WHOLE;
     // A flat tensor says nothing of rows, and nor does the shape of one that is cast.
     const bool is_flat = view.rank < 2 || argument->is_cast;
-    if (count < needed ||
-        (count > needed && !is_flat && (term->flags & TERM_WHOLE || !has_rows_of(view, row)))) {
+    const bool fits =
+        count == needed ? has_shape_of(view, rows) : !is_whole && has_rows_of(view, rows[1]);
+    if (count < needed || !(is_flat || fits)) {
         const Status status = MISTAKE(argument->place, "%s takes `%s` as [%s]",
                                       binding->contract->name, field->name, term->size->text);
         append_values(binding, term->size->text);
         failure_append(", which is %" PRIu64 " element%s, and '%s' has %" PRIu64 " here", needed,
                        needed == 1 ? "" : "s", argument->reference->name, count);
         if (count > needed) failure_append("; correct the sizes, or pass a slice");
+        if (count == needed)
+            failure_append(
+                ", in rows of another length; correct the sizes or, to pass it as a flat "
+                "array, write `%s as TYPE`",
+                argument->reference->name);
         return status;
     }
     const uint32_t size = type_size(lowering_type(lowering, argument));

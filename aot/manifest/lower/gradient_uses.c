@@ -8,18 +8,88 @@ const Argument *updated_weight(const Unrolled *program, const Step *step) {
     return NULL;
 }
 
-// Whether the step writes a weight that it makes from no other, or takes one from another rank.
-static bool sets_weight(const Unrolled *program, const Step *step) {
-    bool writes = false, reads = false;
+// What a tensor is to the updates.
+typedef enum { PART_NONE, PART_GRADIENT, PART_MOMENT } Part;
+
+// Whether the argument has an element for each of `other`'s, and is neither a weight nor an input.
+static bool matches(const Unrolled *program, const Argument *one, const Argument *other) {
+    if (!is_tensor(one) || one->tensor == other->tensor) return false;
+    const uint32_t role = program->tensors[one->tensor].role;
+    return role != ROLE_PARAMETER && role != ROLE_INPUT &&
+           view_count(one->view) == view_count(other->view);
+}
+
+// Whether a kernel of the user's may be keeping an optimizer's own state in this argument: it works
+// that out from a tensor like it, as from a gradient, or changes it in some way other than adding.
+static bool may_keep_moment(const Lowering *lowering, const Step *step, const Argument *kept) {
+    if (kept->use != USE_INOUT || !kept->declaration || kept->is_only_written ||
+        lowering->manifest->kernels[step->kernel].text)
+        return false;
+    for (const Argument *one = step->arguments; one < step->arguments + step->argument_count; one++)
+        if (one->use == USE_IN && matches(lowering->program, one, kept)) return true;
+    return !(kept->declaration->flags & DECLARED_ACCUMULATES);
+}
+
+// Notes what an update takes beside its weight. What it reads is a gradient, even in no group, and
+// what it changes with that is a moment.
+static void note_update(const Lowering *lowering, const Step *step, const bool *is_doubtful,
+                        Part *parts) {
+    const Unrolled *program = lowering->program;
+    const Argument *weight = updated_weight(program, step),
+                   *end = step->arguments + step->argument_count;
+    if (!weight || weight->use != USE_INOUT || step->kind != STEP_LAUNCH) return;
+    const bool is_built_in = lowering->manifest->kernels[step->kernel].text;
+    bool has_gradient = false;
+    for (const Argument *one = step->arguments; one < end; one++) {
+        if (!matches(program, one, weight)) continue;
+        const uint32_t type = program->tensors[one->tensor].type;
+        const bool is_float = type == TYPE_F32 || type == TYPE_BF16 || type == TYPE_F16;
+        if (one->use == USE_IN && is_float && view_count(one->view) > 1 &&
+            (is_built_in || !is_doubtful[one->tensor]))
+            parts[one->tensor] = PART_GRADIENT;
+        has_gradient |= parts[one->tensor] == PART_GRADIENT;
+    }
+    for (const Argument *one = step->arguments; one < end && has_gradient; one++)
+        if (matches(program, one, weight) && one->use == USE_INOUT && view_count(one->view) > 1 &&
+            !parts[one->tensor])
+            parts[one->tensor] = PART_MOMENT;
+}
+
+static Status find_parts(const Lowering *lowering, Part **parts) {
+    const Unrolled *program = lowering->program;
+    const GraphSpec *graph, *end = program->graphs + program->graph_count;
+    bool *is_doubtful;
+    NEW(lowering->pool, is_doubtful, program->tensor_count);
+    NEW(lowering->pool, *parts, program->tensor_count);
+    for (size_t i = 0; i < program->tensor_count; i++)
+        if (program->specs[i]->group) (*parts)[i] = PART_GRADIENT;
+    for (graph = program->graphs; graph < end; graph++)
+        for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++)
+            for (size_t a = 0; a < step->argument_count; a++)
+                if (may_keep_moment(lowering, step, &step->arguments[a]))
+                    is_doubtful[step->arguments[a].tensor] = true;
+    for (graph = program->graphs; graph < end; graph++)
+        for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++)
+            note_update(lowering, step, is_doubtful, *parts);
+    return STATUS_OK;
+}
+
+// Whether the step belongs to the start of training: it zeroes a moment, or gives a weight values
+// that it makes from no other, copies from an input, or takes from another rank.
+static bool sets_up(const Unrolled *program, const Part *parts, const Step *step) {
+    bool writes = false, reads = false, has_input = false;
     for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
          one++) {
-        if (!is_tensor(one) || program->tensors[one->tensor].role != ROLE_PARAMETER) continue;
+        if (!is_tensor(one)) continue;
+        if (step->kind == STEP_ZERO && parts[one->tensor] == PART_MOMENT) return true;
+        has_input |= program->tensors[one->tensor].role == ROLE_INPUT;
+        if (program->tensors[one->tensor].role != ROLE_PARAMETER) continue;
         writes |= one->use != USE_IN;
         reads |= one->use != USE_OUT;
     }
     if (step->kind == STEP_COLLECTIVE)
         return writes && step->collective.kind == COLLECTIVE_BROADCAST;
-    return writes && !reads && step->kind != STEP_COPY;
+    return writes && !reads && (step->kind != STEP_COPY || has_input);
 }
 
 // Whether another of the step's arguments has this use of the same memory.
@@ -52,7 +122,8 @@ static void classify(const Lowering *lowering, bool is_after_backward, GradientU
                      !is_also(step, argument, USE_IN);
 }
 
-static Status list_graph(const Lowering *lowering, const GraphSpec *spec, GradientGraph *graph) {
+static Status list_graph(const Lowering *lowering, const Part *parts, const GraphSpec *spec,
+                         GradientGraph *graph) {
     const Unrolled *program = lowering->program;
     const Step *end = spec->steps + spec->step_count;
     bool *is_synced, has_sync = false, has_updated = false, reads = false;
@@ -61,14 +132,14 @@ static Status list_graph(const Lowering *lowering, const GraphSpec *spec, Gradie
     for (const Step *step = spec->steps; step < end; step++) has_sync |= step->kind == STEP_SYNC;
     for (const Step *step = spec->steps; step < end; step++) {
         if (step->kind == STEP_SYNC) is_synced[step->group + 1] = true;
-        graph->is_setup |= sets_weight(program, step);
+        graph->is_setup |= sets_up(program, parts, step);
         for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
              one++) {
-            const size_t group = is_tensor(one) ? program->specs[one->tensor]->group : 0;
+            if (!is_tensor(one) || parts[one->tensor] != PART_GRADIENT) continue;
             // `in g, out g` is one use, like `inout g`.
-            if (!group || (one->use == USE_IN && is_also(step, one, USE_OUT))) continue;
+            if (one->use == USE_IN && is_also(step, one, USE_OUT)) continue;
             GradientUse use = {step, one, .is_update = updated_weight(program, step) != NULL,
-                               .is_synced = is_synced[group]};
+                               .is_synced = is_synced[program->specs[one->tensor]->group]};
             has_updated |= use.is_update;
             classify(lowering, use.is_synced || use.is_update || (has_updated && !has_sync), &use);
             graph->is_backward |= makes_gradient(&use);
@@ -86,10 +157,12 @@ Status gradient_uses_list(const Lowering *lowering, GradientGraph **graphs, size
     const Unrolled *program = lowering->program;
     Range *ranges = NULL;
     size_t count = 0;
+    Part *parts;
+    TRY(find_parts(lowering, &parts));
     NEW(lowering->pool, *graphs, program->graph_count);
     const GradientGraph *end = *graphs + program->graph_count;
     for (GradientGraph *graph = *graphs; graph < end; graph++) {
-        TRY(list_graph(lowering, &program->graphs[graph - *graphs], graph));
+        TRY(list_graph(lowering, parts, &program->graphs[graph - *graphs], graph));
         for (const GradientUse *use = graph->uses; use < graph->end; use++) {
             const Argument *argument = use->argument;
             APPEND(lowering->pool, ranges, count,

@@ -28,7 +28,7 @@ typedef struct {
 typedef struct {
     GradientUse *uses, *end;
     bool is_backward; // it makes some gradient
-    bool is_setup;    // it gives weights their first values, and so runs once
+    bool is_setup;    // it gives weights or moments their first values, and so runs once
 } GradientGraph;
 
 // One for each of the program's graphs. The launches' arguments have their declarations.

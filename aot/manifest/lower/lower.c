@@ -6,6 +6,7 @@
 #include "aot/manifest/lower/nodes.h"
 #include "aot/manifest/lower/sync.h"
 #include "aot/manifest/lower/uses.h"
+#include "aot/manifest/unroll/no_sync.h"
 
 static Status lower_kernels(Lowering *lowering) {
     Plan *plan = lowering->plan;
@@ -93,6 +94,7 @@ static Status lower_program(Lowering *lowering, Field *fields, Lowered *lowered)
     NEW(pool, lowered->flops, plan->graph_count);
     NEW(pool, lowered->marks, plan->graph_count);
     for (size_t i = 0; i < plan->graph_count; i++) TRY(lower_graph(lowering, fields, lowered, i));
+    TRY(no_sync_check(pool, program));
     // After the graphs, whose check on the number of slices bounds its work.
     return zeroing_check(lowering);
 }

@@ -184,7 +184,6 @@ static void summarise(const Zeroing *zeroing, const GradientUse *use) {
 Status zeroing_check(const Lowering *lowering) {
     const Unrolled *program = lowering->program;
     Zeroing zeroing = {.lowering = lowering};
-    if (program->gradient_count == 0) return STATUS_OK;
     TRY(gradient_uses_list(lowering, &zeroing.graphs, &zeroing.piece_count));
     NEW(lowering->pool, zeroing.states, zeroing.piece_count);
     NEW(lowering->pool, zeroing.summaries, zeroing.piece_count);

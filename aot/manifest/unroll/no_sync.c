@@ -2,13 +2,17 @@
 
 #include <string.h>
 
+static bool only_writes(const Argument *argument) {
+    return argument->use == USE_OUT || argument->is_only_written;
+}
+
 // Whether a step up to `last` reads all that the argument covers. That step is usually near.
 static bool was_read(const GraphSpec *graph, const Step *last, const Argument *argument) {
     for (size_t i = (size_t)(last - graph->steps) + 1; i-- > 0;) {
         const Step *step = &graph->steps[i];
         for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
              one++)
-            if (is_tensor(one) && one->use != USE_OUT && one->tensor == argument->tensor &&
+            if (is_tensor(one) && !only_writes(one) && one->tensor == argument->tensor &&
                 one->view.offset <= argument->view.offset &&
                 view_end(one->view) >= view_end(argument->view))
                 return true;
@@ -21,7 +25,7 @@ static Status check_accumulates(Pool *pool, const Unrolled *program, const Graph
                                 size_t first_sync, const char *name) {
     bool *is_synced;
     NEW(pool, is_synced, program->gradient_count + 1);
-    for (size_t i = first_sync; i < graph->step_count; i++)
+    for (size_t i = first_sync; i < graph->step_count && graph->steps[i].kind == STEP_SYNC; i++)
         is_synced[graph->steps[i].group + 1] = true;
     for (const Step *step = graph->steps; step < graph->steps + first_sync; step++) {
         for (size_t a = 0; a < step->argument_count; a++) {
@@ -34,10 +38,10 @@ static Status check_accumulates(Pool *pool, const Unrolled *program, const Graph
                                "graph '%s' accumulates '%s', and scratch doesn't last between "
                                "launches; make it state",
                                name, tensor->name);
-            if (argument->use == USE_OUT && !was_read(graph, step, argument))
+            if (only_writes(argument) && !was_read(graph, step, argument))
                 return MISTAKE(argument->place,
-                               "this overwrites what graph '%s' has accumulated in '%s'; add to it "
-                               "with inout, and zero it after the update",
+                               "this overwrites what graph '%s' has accumulated in '%s'; have the "
+                               "kernel add to it, as inout, and zero it after the update",
                                name, tensor->name);
         }
     }
@@ -62,8 +66,6 @@ static Status add_graph(Pool *pool, Unrolled *program, GraphSpec graph, size_t f
         if (graph.steps[i].kind == STEP_SYNC && (i < first_sync || i >= end))
             return MISTAKE(name->place, "no_sync goes on a graph's only sync step; name all the "
                                         "groups there, as in `sync: a, b`");
-    graph.step_count = end;
-    TRY(check_accumulates(pool, program, &graph, first_sync, name->text));
     APPEND(pool, program->graphs, program->graph_count,
            (GraphSpec){name->text, graph.steps, first_sync, name->place});
     return STATUS_OK;
@@ -85,5 +87,14 @@ Status no_sync_add_graphs(Pool *pool, Unrolled *program) {
             synced_in[step->group] = g + 1;
         }
     }
+    return STATUS_OK;
+}
+
+Status no_sync_check(Pool *pool, const Unrolled *program) {
+    for (const GraphSpec *graph = program->graphs; graph < program->graphs + program->graph_count;
+         graph++)
+        for (size_t i = 0; i < graph->step_count; i++)
+            if (graph->steps[i].no_sync)
+                TRY(check_accumulates(pool, program, graph, i, graph->steps[i].no_sync->text));
     return STATUS_OK;
 }
