@@ -3,10 +3,9 @@
 #
 # - A build needs no GPU, and one key always gives the same bytes. No path, host or time enters either.
 # - A build that fails leaves the lock file as it was, and keeps what it finished in the cache.
-cc_library(
-    name = "aot",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+load("//tools/bazel:folder.bzl", "folder_library")
+
+folder_library(
     visibility = [
         "//aot:__subpackages__",
         "//tests:__subpackages__",

@@ -5,10 +5,9 @@
 #   exits or aborts.
 # - Memory comes from a Pool that is freed whole (pool.h), so a failure has nothing to undo.
 # - Nothing depends on the process's locale, and nothing but glibc is needed at run time.
-cc_library(
-    name = "base",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+load("//tools/bazel:folder.bzl", "folder_library")
+
+folder_library(
     linkopts = [
         "-ldl",
         "-lm",

@@ -3,11 +3,9 @@
 # never gives a wrong result, and no wait outlasts its deadline.
 #
 # This folder joins the tiers. Below it, one way: local and shared, then lmdb, then entry and io.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "cache",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = [
         "//aot:__subpackages__",
         "//loader:__subpackages__",

@@ -2,6 +2,7 @@
 # compiler. With several ranks, a load succeeds on all or on none.
 
 load("//tools/bazel:archive.bzl", "sealed_archive")
+load("//tools/bazel:folder.bzl", "folder_library")
 
 exports_files([
     "exports.lds",
@@ -14,10 +15,7 @@ cc_library(
     includes = ["include"],
 )
 
-cc_library(
-    name = "loader",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = [
         "//aot:__subpackages__",
         "//tests:__subpackages__",

@@ -1,5 +1,6 @@
 # Turns a validated plan into live CUDA graphs, and launches them. CUDA's libraries are opened at
 # run time, a failed load leaves nothing allocated, and every wait for a rank has a time limit.
+load("//tools/bazel:folder.bzl", "folder_library")
 
 # For the fakes of these libraries.
 cc_library(
@@ -26,10 +27,8 @@ genrule(
     ],
 )
 
-cc_library(
-    name = "runtime",
-    srcs = glob(["*.c"]) + ["confirm_code.c"],
-    hdrs = glob(["*.h"]),
+folder_library(
+    srcs = ["confirm_code.c"],
     visibility = [
         "//aot:__subpackages__",
         "//loader:__pkg__",

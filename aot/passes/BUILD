@@ -1,10 +1,9 @@
 # Passes over a lowered plan: they infer its edges, overlap collectives with compute, and lay tensors
 # out in memory. No pass reorders two nodes whose accesses conflict, and each takes time about in
 # proportion to the plan's size.
-cc_library(
-    name = "passes",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+load("//tools/bazel:folder.bzl", "folder_library")
+
+folder_library(
     visibility = [
         "//aot:__subpackages__",
         "//tests:__subpackages__",

@@ -1,9 +1,7 @@
 # The one writer of receipts, which the command and the Python package both call.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "receipt",
-    srcs = ["receipt.c"],
-    hdrs = ["receipt.h"],
+folder_library(
     visibility = [
         "//aot/record:__pkg__",
         "//tools/command/bench:__pkg__",

@@ -1,10 +1,8 @@
 # What both tiers store and list: entries, their signatures, and the index of read lists.
 # A record is parsed only once it is trusted, and a part is decompressed only once its checksum holds.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "entry",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = ["//cache/lmdb:__pkg__"],
     deps = [
         "//base",

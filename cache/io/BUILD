@@ -1,9 +1,7 @@
 # Filesystem work that may fail for a moment or hang for ever. Every wait here has a deadline.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "io",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = [
         "//cache/local:__pkg__",
         "//cache/shared:__pkg__",

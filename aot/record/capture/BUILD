@@ -1,10 +1,8 @@
 # Reads a live CUDA graph into a plan, with the machine code and the constants that it uses. A node
 # or an address that a later process could not reproduce is refused.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "capture",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = ["//aot/record/collectives:__pkg__"],
     deps = [
         "//aot/compile",

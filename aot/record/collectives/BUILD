@@ -1,10 +1,8 @@
 # Records a step for many ranks on one GPU. The step only marks where its collectives belong, and
 # they are put into the plan afterwards, so nothing here calls NCCL.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "collectives",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = ["//aot/record/verify:__pkg__"],
     deps = [
         "//aot/passes",

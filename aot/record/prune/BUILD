@@ -1,10 +1,8 @@
 # Takes unused kernels out of a recording's cubins, by editing their ELF. No byte of code changes,
 # and a cubin that holds anything unknown is left whole. It needs no GPU.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "prune",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = ["//aot/record/verify:__pkg__"],
     deps = ["//bundle"],
 )

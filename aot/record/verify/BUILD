@@ -1,10 +1,8 @@
 # Shows that a recording does what the plain step does, before it is stored. Both run from one state
 # on the same inputs, the recording in a fresh process, and all that they write is compared.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "verify",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = ["//aot/record:__pkg__"],
     deps = [
         "//aot/record/collectives",

@@ -1,9 +1,7 @@
 # Times a bundle, and compares two timings. A run wins only if what it requested was observed.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "bench",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = ["//tools/command:__pkg__"],
     deps = [
         "//aot/compile",

@@ -1,9 +1,7 @@
 # The commands that look after the caches. One tier's failure, or one file's, doesn't stop the rest.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "cache",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = ["//tools/command:__pkg__"],
     deps = [
         "//cache",

@@ -1,9 +1,7 @@
 # Says what is wrong with this machine's setup. It repairs nothing, and never waits past the timeout.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "doctor",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = ["//tools/command:__pkg__"],
     deps = [
         "//aot/compile",

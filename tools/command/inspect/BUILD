@@ -1,9 +1,7 @@
 # Shows what a bundle holds. It needs no GPU.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "inspect",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = ["//tools/command:__pkg__"],
     deps = [
         "//aot/compile",

@@ -1,9 +1,7 @@
 # Loads a bundle and launches it, with tensors from files. No tensor's type is ever converted.
+load("//tools/bazel:folder.bzl", "folder_library")
 
-cc_library(
-    name = "run",
-    srcs = glob(["*.c"]),
-    hdrs = glob(["*.h"]),
+folder_library(
     visibility = [
         "//tests:__subpackages__",
         "//tools/command:__pkg__",
