@@ -80,12 +80,10 @@ static Status parse_item(Parser *parser, int depth, const Item **out);
 // YAML's own tags only say whether a scalar is text. Any other asks for something that isn't done.
 static Status check_tag(const Item *item, const yaml_char_t *tag) {
     static const char *const known[] = {YAML_STR_TAG,  YAML_INT_TAG, YAML_FLOAT_TAG, YAML_BOOL_TAG,
-                                        YAML_NULL_TAG, YAML_SEQ_TAG, YAML_MAP_TAG};
-    for (size_t i = 0; tag && i < LENGTH(known); i++)
-        if (strcmp((const char *)tag, known[i]) == 0) return STATUS_OK;
-    return tag ? MISTAKE(item->place, "the YAML tag %s means nothing here; write the value itself",
-                         (const char *)tag)
-               : STATUS_OK;
+                                        YAML_NULL_TAG, YAML_SEQ_TAG, YAML_MAP_TAG,   NULL};
+    if (!tag || name_index(known, (const char *)tag) >= 0) return STATUS_OK;
+    return MISTAKE(item->place, "the YAML tag %s means nothing here; write the value itself",
+                   (const char *)tag);
 }
 
 static Status parse_scalar(Parser *parser, Item *item) {
@@ -156,18 +154,17 @@ static Status take_new(Pool *pool, const Item *source, DigestMap *names, Item *m
 static Status merge(Parser *parser, Item *mapping, const Item *sources) {
     if (item_count(sources) == 0) return STATUS_OK;
     const Item own = *mapping;
-    Pool scratch = {0};
+    LOCAL_POOL(scratch);
     DigestMap names = {.pool = &scratch};
     mapping->members = NULL;
     mapping->count = 0;
-    Status status = take_new(parser->pool, &own, &names, mapping);
-    for (size_t s = 0; s < item_count(sources) && !status; s++) {
-        status = item_expect(item_at(sources, s), ITEM_MAPPING, "what << merges");
-        if (!status) status = take_new(parser->pool, item_at(sources, s), &names, mapping);
+    TRY(take_new(parser->pool, &own, &names, mapping));
+    for (size_t s = 0; s < item_count(sources); s++) {
+        TRY(item_expect(item_at(sources, s), ITEM_MAPPING, "what << merges"));
+        TRY(take_new(parser->pool, item_at(sources, s), &names, mapping));
     }
-    pool_free(&scratch);
     sort_members(mapping);
-    return status;
+    return STATUS_OK;
 }
 
 static Status given_twice(const Item *a, const Item *b) {
@@ -313,9 +310,7 @@ Status item_expect_members(const Item *item, const char *what, const char *const
     TRY(item_expect(item, ITEM_MAPPING, what));
     for (size_t i = 0; i < item->count; i++) {
         const Item *name = item->members[i].name;
-        const char *const *known = names;
-        while (*known && strcmp(*known, name->text) != 0) known++;
-        if (*known) continue;
+        if (name_index(names, name->text) >= 0) continue;
         const Status status = MISTAKE(name->place, "%s has no key '%s'", what, name->text);
         suggest_from(name->text, names);
         return status;

@@ -10,17 +10,13 @@
 #include "base/launcher.h"
 #include "base/secret.h"
 
-static int open_log(const char *path) {
-    return open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-}
-
 Status events_open(Pool *pool, const Settings *settings, Events *events) {
     *events = (Events){.rank = launcher_rank()};
     TRY(rank_expand(pool, settings_get(settings, SETTING_EVENTS), events->rank, &events->path));
     TRY(rank_expand(pool, settings_get(settings, SETTING_EVENT_FILES), events->rank,
                     &events->attachments));
     if (!events->path) return STATUS_OK;
-    const int descriptor = open_log(events->path);
+    const int descriptor = open(events->path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
     if (descriptor < 0)
         return SYSTEM_FAILURE(errno, "cannot write events to %s (MEGAAOT_EVENTS)", events->path);
     close(descriptor);
@@ -41,14 +37,9 @@ static void write_attribute(Json *json, const Attribute *attribute) {
 // `line` ends with a newline, which the callback doesn't get.
 static void deliver(const Events *events, const char *name, char *line) {
     secret_hide(line);
-    const size_t size = strlen(line);
     // One appending write for each line, so that processes can share a file.
-    const int descriptor = events->path ? open_log(events->path) : -1;
-    if (descriptor >= 0) {
-        file_write_open(descriptor, events->path, (Bytes){(const uint8_t *)line, size});
-        close(descriptor);
-    }
-    line[size - 1] = '\0';
+    if (events->path) file_write(events->path, O_CREAT | O_APPEND, bytes_of_string(line));
+    line[strlen(line) - 1] = '\0';
     if (events->callback) events->callback(name, line, events->user);
 }
 
@@ -57,7 +48,7 @@ void events_send(const Events *events, const char *name, const Attribute *attrib
     if (!events || (!events->path && !events->callback)) return;
     SavedFailure saved;
     failure_save(&saved, STATUS_INVALID);
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Json json = {.text = {.pool = &pool}};
     json_begin_object(&json, NULL);
     json_string(&json, "name", name);
@@ -69,19 +60,16 @@ void events_send(const Events *events, const char *name, const Attribute *attrib
     for (size_t i = 0; i < count; i++) write_attribute(&json, &attributes[i]);
     json_end_object(&json);
     json_end_object(&json);
-    Bytes line;
-    if (text_to_bytes(&json.text, &line) == STATUS_OK) deliver(events, name, json.text.data);
-    pool_free(&pool);
+    if (!json.text.failed) deliver(events, name, json.text.data);
     failure_restore(&saved);
 }
 
 void events_pass_on(const Events *events, const char *name, const char *json) {
     SavedFailure saved;
     failure_save(&saved, STATUS_INVALID);
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     char *line = pool_format(&pool, "%s\n", json);
     if (events && line) deliver(events, name, line);
-    pool_free(&pool);
     failure_restore(&saved);
 }
 

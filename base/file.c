@@ -51,14 +51,13 @@ Status file_read(Pool *pool, const char *path, size_t limit, Bytes *bytes) {
 
 Status file_read_text(Pool *pool, const char *path, size_t limit, const char **text) {
     Bytes saved;
-    Status status = file_read(pool, path, limit, &saved);
+    const Status status = file_read(pool, path, limit, &saved);
     if (status) {
         const int error = failure_errno();
         return error == ENOENT || error == EISDIR || error == ENOTDIR ? STATUS_INVALID : status;
     }
-    status = unicode_normalise(pool, saved, text);
-    if (status) failure_prefix("cannot read %s: ", path);
-    return status;
+    TRY_PREFIXED(unicode_normalise(pool, saved, text), "cannot read %s: ", path);
+    return STATUS_OK;
 }
 
 Status file_write_open(int descriptor, const char *path, Bytes bytes) {
@@ -73,16 +72,13 @@ Status file_write_open(int descriptor, const char *path, Bytes bytes) {
 }
 
 static bool already_holds(const char *path, Bytes bytes) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Bytes held;
-    const bool same =
-        file_read(&pool, path, bytes.size, &held) == STATUS_OK && bytes_equal(held, bytes);
-    pool_free(&pool);
-    return same;
+    return file_read(&pool, path, bytes.size, &held) == STATUS_OK && bytes_equal(held, bytes);
 }
 
-static Status write_through(const char *path, Bytes bytes) {
-    const int descriptor = open(path, O_WRONLY | O_CLOEXEC);
+Status file_write(const char *path, int flags, Bytes bytes) {
+    const int descriptor = open(path, O_WRONLY | O_CLOEXEC | flags, 0666);
     if (descriptor < 0) return SYSTEM_FAILURE(errno, "cannot write %s", path);
     const Status status = file_write_open(descriptor, path, bytes);
     close(descriptor);
@@ -94,7 +90,7 @@ Status file_replace(const char *path, Bytes bytes) {
     char target[PATH_MAX], temporary[PATH_MAX + 32];
     const bool exists = stat(path, &info) == 0;
     // Renaming over a device, a pipe or a link would destroy it.
-    if (exists && !S_ISREG(info.st_mode)) return write_through(path, bytes);
+    if (exists && !S_ISREG(info.st_mode)) return file_write(path, 0, bytes);
     if (exists && (size_t)info.st_size == bytes.size && already_holds(path, bytes))
         return STATUS_OK;
     const char *real = exists && realpath(path, target) ? target : path;

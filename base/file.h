@@ -14,6 +14,8 @@ Status file_read(Pool *pool, const char *path, size_t limit, Bytes *bytes);
 Status file_read_text(Pool *pool, const char *path, size_t limit, const char **text);
 
 Status file_write_open(int descriptor, const char *path, Bytes bytes);
+// Opens the file for writing, with these further flags of open(2), writes and closes it.
+Status file_write(const char *path, int flags, Bytes bytes);
 // Readers, and a crash, see the old contents or the new. A file that already holds these bytes is
 // left alone.
 Status file_replace(const char *path, Bytes bytes);

@@ -30,6 +30,8 @@ void *pool_grow(Pool *pool, void *array, size_t count, size_t size);
 // Moves all that `from` holds into `pool`.
 void pool_absorb(Pool *pool, Pool *from);
 void pool_free(Pool *pool);
+// Declares a pool that is freed when its block ends, by whatever way.
+#define LOCAL_POOL(name) __attribute__((cleanup(pool_free))) Pool name = {0}
 
 // These return from the calling function when memory runs out.
 #define NEED(pointer)                                                                              \

@@ -18,9 +18,18 @@ enum { FAILURE_MESSAGE_MAX = 4096 };
 #define PRINTF_LIKE(index) __attribute__((format(printf, index, (index) + 1)))
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
 
+// Returns from the calling function if the call fails.
 #define TRY(call)                                                                                  \
     do {                                                                                           \
         const Status try_status = (call);                                                          \
+        if (try_status != STATUS_OK) return try_status;                                            \
+    } while (0)
+
+// The same, and it puts a printf-style prefix before the message of a failure.
+#define TRY_PREFIXED(call, ...)                                                                    \
+    do {                                                                                           \
+        const Status try_status = (call);                                                          \
+        if (try_status != STATUS_OK) failure_prefix(__VA_ARGS__);                                  \
         if (try_status != STATUS_OK) return try_status;                                            \
     } while (0)
 

@@ -57,6 +57,12 @@ void suggest_from(const char *wanted, const char *const *names) {
     suggestion_explain(&suggestion);
 }
 
+int name_index(const char *const *names, const char *name) {
+    for (int i = 0; names[i]; i++)
+        if (strcmp(names[i], name) == 0) return i;
+    return -1;
+}
+
 void suggestion_offer_all(Suggestion *suggestion, NamedArray array) {
     for (size_t i = 0; i < array.count; i++)
         suggestion_offer(suggestion,

@@ -21,6 +21,8 @@ void suggestion_explain(const Suggestion *suggestion);
     ((void)(failure), suggestion_explain(suggestion), STATUS_INVALID)
 // Offers and explains, for a list of names that ends with NULL.
 void suggest_from(const char *wanted, const char *const *names);
+// The index of a name in such a list, or -1.
+int name_index(const char *const *names, const char *name);
 
 // An array of structs that start with their name, in order of it.
 typedef struct {

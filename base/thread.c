@@ -12,6 +12,13 @@ Status thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
     return error ? SYSTEM_FAILURE(error, "cannot start a thread") : STATUS_OK;
 }
 
+pthread_mutex_t *mutex_hold(pthread_mutex_t *mutex) {
+    pthread_mutex_lock(mutex);
+    return mutex;
+}
+
+void mutex_release(pthread_mutex_t **held) { pthread_mutex_unlock(*held); }
+
 void flag_init(Flag *flag) {
     pthread_condattr_t attributes;
     pthread_condattr_init(&attributes);
@@ -28,21 +35,18 @@ void flag_destroy(Flag *flag) {
 }
 
 void flag_raise(Flag *flag) {
-    pthread_mutex_lock(&flag->mutex);
+    HOLD_MUTEX(&flag->mutex);
     flag->raised = true;
     pthread_cond_broadcast(&flag->changed);
-    pthread_mutex_unlock(&flag->mutex);
 }
 
 bool flag_wait(Flag *flag, double deadline) {
     struct timespec until = {.tv_sec = (time_t)deadline};
     until.tv_nsec = (long)((deadline - (double)until.tv_sec) * 1e9);
-    pthread_mutex_lock(&flag->mutex);
+    HOLD_MUTEX(&flag->mutex);
     while (!flag->raised && pthread_cond_timedwait(&flag->changed, &flag->mutex, &until) == 0)
         continue;
-    const bool raised = flag->raised;
-    pthread_mutex_unlock(&flag->mutex);
-    return raised;
+    return flag->raised;
 }
 
 bool thread_finish(pthread_t thread, Flag *done, double deadline) {

@@ -1,4 +1,4 @@
-// Background threads that the trainer never has to know about.
+// Background threads that the trainer never has to know about, and what threads share.
 #ifndef BASE_THREAD_H
 #define BASE_THREAD_H
 
@@ -9,6 +9,12 @@
 
 // The thread has every signal blocked, so the process's own handlers never run on it.
 Status thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
+
+// Locks a mutex, and unlocks it when the enclosing block ends, by whatever way.
+#define HOLD_MUTEX(mutex)                                                                          \
+    __attribute__((cleanup(mutex_release), unused)) pthread_mutex_t *held_mutex = mutex_hold(mutex)
+pthread_mutex_t *mutex_hold(pthread_mutex_t *mutex);
+void mutex_release(pthread_mutex_t **held);
 
 // A flag that one thread raises and another waits for.
 typedef struct {

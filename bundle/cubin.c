@@ -37,10 +37,6 @@ static Status malformed(const char *what) {
     return FAILURE(STATUS_CORRUPT, "the cubin's %s is malformed", what);
 }
 
-static bool fits(Bytes image, uint64_t offset, uint64_t size) {
-    return offset <= image.size && size <= image.size - offset;
-}
-
 static Elf64_Shdr section_at(const Cubin *cubin, size_t index) {
     Elf64_Shdr section;
     memcpy(&section, cubin->image.data + cubin->section_table + index * sizeof section,
@@ -52,7 +48,8 @@ static Elf64_Shdr section_at(const Cubin *cubin, size_t index) {
 static Bytes section_body(const Cubin *cubin, size_t index) {
     if (index == 0 || index >= cubin->section_count) return (Bytes){0};
     const Elf64_Shdr section = section_at(cubin, index);
-    if (section.sh_type == SHT_NOBITS || !fits(cubin->image, section.sh_offset, section.sh_size))
+    if (section.sh_type == SHT_NOBITS ||
+        !within(section.sh_offset, section.sh_size, cubin->image.size))
         return (Bytes){0};
     return (Bytes){cubin->image.data + section.sh_offset, section.sh_size};
 }
@@ -77,7 +74,7 @@ static Status read_sections(Cubin *cubin) {
         // NVIDIA's own section types include some that, like SHT_NOBITS, take no room in the file.
         const bool in_file = section.sh_type != SHT_NOBITS &&
                              (section.sh_type < SHT_LOPROC || after(name, ".nv.info"));
-        if (in_file && !fits(cubin->image, section.sh_offset, section.sh_size))
+        if (in_file && !within(section.sh_offset, section.sh_size, cubin->image.size))
             return malformed("section table");
         if (section.sh_type == SHT_SYMTAB) cubin->symbols_section = i;
         if (strcmp(name, ".nv.info") == 0) cubin->info_section = i;
@@ -124,7 +121,7 @@ bool cubin_next_variable(const Cubin *cubin, size_t *next, CubinVariable *variab
         const bool is_constant = strcmp(section, ".nv.constant3") == 0;
         if ((!is_constant && !after(section, ".nv.global")) || is_toolkit_constant(name)) continue;
         const Bytes body = section_body(cubin, symbol.st_shndx);
-        const bool has_initial = body.data && fits(body, symbol.st_value, symbol.st_size);
+        const bool has_initial = body.data && within(symbol.st_value, symbol.st_size, body.size);
         *variable = (CubinVariable){
             name,        symbol.st_size,  has_initial ? body.data + symbol.st_value : NULL,
             is_constant, symbol.st_shndx, symbol.st_value};
@@ -158,8 +155,8 @@ Status cubin_open(Bytes image, Cubin *cubin) {
         header.e_machine != EM_CUDA || header.e_type != ET_EXEC)
         return FAILURE(STATUS_CORRUPT, "the module is not a linked cubin");
     if (header.e_shentsize != sizeof(Elf64_Shdr) ||
-        !fits(image, header.e_shoff, sizeof(Elf64_Shdr)) ||
-        !fits(image, header.e_phoff, (uint64_t)header.e_phnum * header.e_phentsize))
+        !within(header.e_shoff, sizeof(Elf64_Shdr), image.size) ||
+        !within(header.e_phoff, (uint64_t)header.e_phnum * header.e_phentsize, image.size))
         return malformed("header");
     *cubin = (Cubin){
         .image = image,
@@ -221,7 +218,8 @@ static Status read_kernel_info(Pool *pool, Bytes rest, CubinKernel *kernel) {
     return STATUS_OK;
 }
 
-// With a `suggestion`, offers it every kernel instead.
+// The number of the kernel's symbol, or 0. Every kernel on the way is offered to `suggestion`, if
+// there is one.
 static size_t find_entry(const Cubin *cubin, const char *wanted, Suggestion *suggestion) {
     Elf64_Sym symbol;
     const char *name;
@@ -251,9 +249,8 @@ Status cubin_kernel(Pool *pool, const Cubin *cubin, const char *symbol, CubinKer
     if (!entry) {
         Suggestion suggestion = {.wanted = symbol};
         find_entry(cubin, symbol, &suggestion);
-        failure_set(0, "the machine code has no kernel '%s'", symbol);
-        suggestion_explain(&suggestion);
-        return STATUS_INVALID;
+        return SUGGESTING(&suggestion,
+                          failure_set(0, "the machine code has no kernel '%s'", symbol));
     }
     const Bytes names = section_body(cubin, cubin->names_section);
     size_t info_section = 0;

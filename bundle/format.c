@@ -173,62 +173,34 @@ static void code_graph(Codec *codec, Graph *graph) {
     CODEC_LIST(codec, graph->counters, graph->counter_count, code_counter);
 }
 
-static void code_key(Codec *codec, Plan *plan) { codec_string(codec, &plan->key_text); }
-
-static void code_needs(Codec *codec, Plan *plan) {
-    codec_u32(codec, &plan->needs.driver);
-    codec_u32(codec, &plan->needs.sm_count);
-}
-
-static void code_modules(Codec *codec, Plan *plan) {
-    CODEC_LIST(codec, plan->modules, plan->module_count, code_module);
-}
-
-static void code_kernels(Codec *codec, Plan *plan) {
-    CODEC_LIST(codec, plan->kernels, plan->kernel_count, code_kernel);
-}
-
-static void code_regions(Codec *codec, Plan *plan) {
-    CODEC_LIST(codec, plan->regions, plan->region_count, code_region);
-}
-
-static void code_tensors(Codec *codec, Plan *plan) {
-    CODEC_LIST(codec, plan->tensors, plan->tensor_count, code_tensor);
-}
-
-static void code_constants(Codec *codec, Plan *plan) {
-    CODEC_LIST(codec, plan->constants, plan->constant_count, code_constant);
-}
-
-static void code_tensor_maps(Codec *codec, Plan *plan) {
-    CODEC_LIST(codec, plan->tensor_maps, plan->tensor_map_count, code_tensor_map);
-}
-
-static void code_graphs(Codec *codec, Plan *plan) {
-    CODEC_LIST(codec, plan->graphs, plan->graph_count, code_graph);
-}
-
 static void code_note(Codec *codec, Note *note) {
     codec_string(codec, &note->name);
     codec_string(codec, &note->text);
 }
 
-static void code_notes(Codec *codec, Plan *plan) {
-    CODEC_LIST(codec, plan->notes, plan->note_count, code_note);
+// The sections, named by their tags. The last is optional, and is left out when it is empty.
+enum { KEYT, NEED, MODS, KERN, REGN, TENS, CNST, TMAP, GRPH, NOTE, SECTION_COUNT };
+enum { REQUIRED_SECTIONS = NOTE };
+static const char *const tags[SECTION_COUNT] = {"KEYT", "NEED", "MODS", "KERN", "REGN",
+                                                "TENS", "CNST", "TMAP", "GRPH", "NOTE"};
+
+static void code_body(Codec *codec, size_t section, Plan *plan) {
+    switch (section) {
+    case KEYT: codec_string(codec, &plan->key_text); break;
+    case NEED:
+        codec_u32(codec, &plan->needs.driver);
+        codec_u32(codec, &plan->needs.sm_count);
+        break;
+    case MODS: CODEC_LIST(codec, plan->modules, plan->module_count, code_module); break;
+    case KERN: CODEC_LIST(codec, plan->kernels, plan->kernel_count, code_kernel); break;
+    case REGN: CODEC_LIST(codec, plan->regions, plan->region_count, code_region); break;
+    case TENS: CODEC_LIST(codec, plan->tensors, plan->tensor_count, code_tensor); break;
+    case CNST: CODEC_LIST(codec, plan->constants, plan->constant_count, code_constant); break;
+    case TMAP: CODEC_LIST(codec, plan->tensor_maps, plan->tensor_map_count, code_tensor_map); break;
+    case GRPH: CODEC_LIST(codec, plan->graphs, plan->graph_count, code_graph); break;
+    default: CODEC_LIST(codec, plan->notes, plan->note_count, code_note);
+    }
 }
-
-// The last is optional, and is left out when it is empty.
-static const struct {
-    char tag[5];
-    void (*code)(Codec *, Plan *);
-} sections[] = {
-    {"KEYT", code_key},       {"NEED", code_needs},       {"MODS", code_modules},
-    {"KERN", code_kernels},   {"REGN", code_regions},     {"TENS", code_tensors},
-    {"CNST", code_constants}, {"TMAP", code_tensor_maps}, {"GRPH", code_graphs},
-    {"NOTE", code_notes},
-};
-
-enum { REQUIRED_SECTIONS = LENGTH(sections) - 1 };
 
 typedef struct {
     char tag[4];
@@ -251,9 +223,9 @@ Status plan_encode(Pool *pool, const Plan *plan, Bytes *bytes) {
     codec_u32(&codec, &count);
     for (size_t i = 0; i < count; i++) {
         Section section = {.flags = i < REQUIRED_SECTIONS ? SECTION_REQUIRED : 0};
-        memcpy(section.tag, sections[i].tag, sizeof section.tag);
+        memcpy(section.tag, tags[i], sizeof section.tag);
         Codec body = codec_writer(pool);
-        sections[i].code(&body, &copy);
+        code_body(&body, i, &copy);
         TRY(codec_written(&body, &section.body));
         code_section(&codec, &section);
     }
@@ -261,15 +233,14 @@ Status plan_encode(Pool *pool, const Plan *plan, Bytes *bytes) {
 }
 
 static Status decode_section(Pool *pool, Section *section, bool *seen, Plan *plan) {
-    for (size_t i = 0; i < LENGTH(sections); i++) {
-        if (memcmp(sections[i].tag, section->tag, sizeof section->tag) != 0) continue;
-        if (seen[i])
-            return FAILURE(STATUS_CORRUPT, "the plan has two %s sections", sections[i].tag);
+    for (size_t i = 0; i < SECTION_COUNT; i++) {
+        if (memcmp(tags[i], section->tag, sizeof section->tag) != 0) continue;
+        if (seen[i]) return FAILURE(STATUS_CORRUPT, "the plan has two %s sections", tags[i]);
         seen[i] = true;
         Codec body = codec_reader(pool, section->body);
-        sections[i].code(&body, plan);
+        code_body(&body, i, plan);
         const Status status = codec_read_all(&body);
-        if (status == STATUS_CORRUPT) failure_prefix("in the plan's %s section, ", sections[i].tag);
+        if (status == STATUS_CORRUPT) failure_prefix("in the plan's %s section, ", tags[i]);
         return status;
     }
     if (!(section->flags & SECTION_REQUIRED)) return STATUS_OK;
@@ -297,9 +268,9 @@ Status plan_decode(Pool *pool, Bytes bytes, Plan *plan) {
     size_t count = 0;
     CODEC_LIST(&codec, found, count, code_section);
     TRY(codec_read_all(&codec));
-    bool seen[LENGTH(sections)] = {false};
+    bool seen[SECTION_COUNT] = {false};
     for (size_t i = 0; i < count; i++) TRY(decode_section(pool, &found[i], seen, plan));
     for (size_t i = 0; i < REQUIRED_SECTIONS; i++)
-        if (!seen[i]) return FAILURE(STATUS_CORRUPT, "the plan has no %s section", sections[i].tag);
+        if (!seen[i]) return FAILURE(STATUS_CORRUPT, "the plan has no %s section", tags[i]);
     return STATUS_OK;
 }

@@ -31,6 +31,10 @@ const Field *field_find(const Field *fields, size_t count, const char *name) {
     return NULL;
 }
 
+const Field *identity_field(const Identity *identity, const char *name) {
+    return field_find(identity->fields, identity->field_count, name);
+}
+
 Status field_parse_like(const Field *like, const char *text, Value *value) {
     const ValueType type = like->value.type;
     *value = value_string(text);
@@ -121,7 +125,7 @@ bool field_is_read_digest(const Field *field) {
 }
 
 static bool find_digest(const Identity *identity, const char *name, Digest *digest) {
-    const Field *field = field_find(identity->fields, identity->field_count, name);
+    const Field *field = identity_field(identity, name);
     return field && field->value.type == VALUE_STRING && digest_parse(field->value.string, digest);
 }
 

@@ -60,6 +60,7 @@ bool field_name_is_valid(const char *name);
 
 const char *field_kind_name(FieldKind kind);
 const Field *field_find(const Field *fields, size_t count, const char *name);
+const Field *identity_field(const Identity *identity, const char *name);
 // Reads text typed by a user as a value of the same type as `like`, where it can be one.
 Status field_parse_like(const Field *like, const char *text, Value *value);
 

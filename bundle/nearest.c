@@ -8,7 +8,7 @@ static bool target_differs(const Nearest *nearest, const Identity *other) {
 }
 
 static const Field *counterpart(const Identity *identity, const Field *field) {
-    const Field *found = field_find(identity->fields, identity->field_count, field->name);
+    const Field *found = identity_field(identity, field->name);
     return found && found->kind == field->kind ? found : NULL;
 }
 

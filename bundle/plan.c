@@ -3,20 +3,12 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/suggest.h"
-
 const char *const type_names[TYPE_COUNT + 1] = {"bool", "i8",     "i16",    "i32", "i64",  "u8",
                                                 "u16",  "u32",    "u64",    "f16", "bf16", "f32",
                                                 "f64",  "f8e4m3", "f8e5m2", "c64", "c128", NULL};
 
 const char *const role_names[ROLE_COUNT + 1] = {"input",  "parameter", "state",
                                                 "output", "scratch",   NULL};
-
-int name_index(const char *const *names, const char *name) {
-    for (int i = 0; names[i]; i++)
-        if (strcmp(names[i], name) == 0) return i;
-    return -1;
-}
 
 uint32_t type_size(uint32_t type) {
     static const uint8_t sizes[TYPE_COUNT] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1, 8, 16};
@@ -59,6 +51,12 @@ uint64_t plan_memory(const Plan *plan) {
 const Region *plan_region(const Plan *plan, RegionKind kind) {
     for (size_t i = 0; i < plan->region_count; i++)
         if (plan->regions[i].kind == kind) return &plan->regions[i];
+    return NULL;
+}
+
+const char *plan_note(const Plan *plan, const char *name) {
+    for (size_t i = plan->note_count; i-- > 0;)
+        if (strcmp(plan->notes[i].name, name) == 0) return plan->notes[i].text;
     return NULL;
 }
 

@@ -7,6 +7,7 @@
 #ifndef BUNDLE_PLAN_H
 #define BUNDLE_PLAN_H
 
+#include "base/suggest.h"
 #include "bundle/key.h"
 
 enum {
@@ -117,7 +118,7 @@ typedef struct {
     size_t rank;
 } Tensor;
 
-typedef enum { ADDRESS_NULL, ADDRESS_TENSOR, ADDRESS_REGION, ADDRESS_KIND_COUNT } AddressKind;
+typedef enum { ADDRESS_NULL, ADDRESS_TENSOR, ADDRESS_REGION } AddressKind;
 
 // A place in device memory that is known only at load.
 typedef struct {
@@ -161,7 +162,6 @@ typedef enum {
     LAUNCH_SYNC_DOMAIN,
     LAUNCH_SYNC_DOMAIN_MAP,
     LAUNCH_PREFERRED_CLUSTER,
-
     LAUNCH_ATTRIBUTE_COUNT,
 } LaunchAttributeKind;
 
@@ -292,8 +292,6 @@ typedef struct {
 // Each list ends with NULL.
 extern const char *const type_names[TYPE_COUNT + 1];
 extern const char *const role_names[ROLE_COUNT + 1];
-// The index of a name in such a list, or -1.
-int name_index(const char *const *names, const char *name);
 
 uint32_t type_size(uint32_t type);
 // The bytes from a tensor's first element to the end of its last, or UINT64_MAX on overflow.
@@ -307,6 +305,8 @@ uint64_t plan_memory(const Plan *plan);
 
 // The first region of that kind, or NULL.
 const Region *plan_region(const Plan *plan, RegionKind kind);
+// The text of the last note of that name, or NULL.
+const char *plan_note(const Plan *plan, const char *name);
 uint32_t arena_slot_of(uint64_t address);
 
 // These fail with the nearest name.

@@ -1,19 +1,12 @@
 #include "bundle/reads.h"
 
-#include <string.h>
-
-// The last of that name, as megaaot_bundle_note gives, or "".
-static const char *note_text(const Plan *plan, const char *name) {
-    for (size_t i = plan->note_count; i-- > 0;)
-        if (strcmp(plan->notes[i].name, name) == 0) return plan->notes[i].text;
-    return "";
-}
-
 Reads reads_of(const Identity *identity, const Plan *plan) {
     Reads reads = {0};
     if (!identity_reads(identity, &reads.digests)) return (Reads){0};
-    reads.list = note_text(plan, READS_LIST_NOTE);
-    reads.values = note_text(plan, READS_VALUES_NOTE);
+    const char *list = plan_note(plan, READS_LIST_NOTE),
+               *values = plan_note(plan, READS_VALUES_NOTE);
+    reads.list = list ? list : "";
+    reads.values = values ? values : "";
     return reads;
 }
 

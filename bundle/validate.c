@@ -1,8 +1,8 @@
 #include "bundle/validate.h"
 
-#include <stdlib.h>
 #include <string.h>
 
+#include "base/round.h"
 #include "bundle/collective.h"
 #include "bundle/matmul.h"
 
@@ -10,10 +10,6 @@
     do {                                                                                           \
         if (!(condition)) return FAILURE(STATUS_CORRUPT, __VA_ARGS__);                             \
     } while (0)
-
-static bool within(uint64_t offset, uint64_t size, uint64_t total) {
-    return offset <= total && size <= total - offset;
-}
 
 // The bytes that `count` runs of `run` bytes span when they start `pitch` apart.
 static uint64_t span(uint64_t count, uint64_t pitch, uint64_t run) {
@@ -219,15 +215,13 @@ static Status check_call(const Plan *plan, const Call *call) {
 }
 
 static Status check_matmul(const Plan *plan, const Node *node) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Matmul matmul;
-    Status status = matmul_from_node(&pool, node, &matmul);
-    pool_free(&pool);
-    for (MatmulPart part = 0; part < MATMUL_PART_COUNT && !status; part++)
+    TRY(matmul_from_node(&pool, node, &matmul));
+    for (MatmulPart part = 0; part < MATMUL_PART_COUNT; part++)
         if (matmul_has(&matmul, part))
-            status =
-                check_address(plan, matmul.operands[part].address, matmul_bytes(&matmul, part));
-    return status;
+            TRY(check_address(plan, matmul.operands[part].address, matmul_bytes(&matmul, part)));
+    return STATUS_OK;
 }
 
 static Status check_node(const Plan *plan, const CubinKernel *details, const Node *node) {
@@ -244,18 +238,11 @@ static Status check_node(const Plan *plan, const CubinKernel *details, const Nod
     }
 }
 
-static Status check_collectives(Pool *pool, const Plan *plan, const Graph *graph) {
-    for (size_t i = 0; i < graph->node_count; i++) {
-        if (!node_is_collective(&graph->nodes[i])) continue;
-        Collective collective;
-        Status status = collective_from_node(pool, &graph->nodes[i], &collective);
-        if (!status)
-            status = check_address(plan, collective.from, collective_from_bytes(&collective));
-        if (!status) status = check_address(plan, collective.to, collective_to_bytes(&collective));
-        if (status) failure_prefix("node %zu: ", i);
-        TRY(status);
-    }
-    return collectives_check_order(pool, graph);
+static Status check_collective(Pool *pool, const Plan *plan, const Node *node) {
+    Collective collective;
+    TRY(collective_from_node(pool, node, &collective));
+    TRY(check_address(plan, collective.from, collective_from_bytes(&collective)));
+    return check_address(plan, collective.to, collective_to_bytes(&collective));
 }
 
 static Status check_edges(const Graph *graph) {
@@ -274,14 +261,12 @@ static Status check_edges(const Graph *graph) {
     return STATUS_OK;
 }
 
-static Status check_graph(const Plan *plan, const CubinKernel *details, const Graph *graph) {
+static Status check_graph(Pool *pool, const Plan *plan, const CubinKernel *details,
+                          const Graph *graph) {
     REQUIRE(graph->node_count >= 1 && graph->node_count <= PLAN_NODES_MAX, "it has %zu nodes",
             graph->node_count);
-    for (size_t i = 0; i < graph->node_count; i++) {
-        const Status status = check_node(plan, details, &graph->nodes[i]);
-        if (status) failure_prefix("node %zu: ", i);
-        TRY(status);
-    }
+    for (size_t i = 0; i < graph->node_count; i++)
+        TRY_PREFIXED(check_node(plan, details, &graph->nodes[i]), "node %zu: ", i);
     uint64_t used = 0;
     for (size_t i = 0; i < graph->block_count; i++) {
         const Block *block = &graph->blocks[i];
@@ -294,7 +279,11 @@ static Status check_graph(const Plan *plan, const CubinKernel *details, const Gr
         TRY(check_address(plan, graph->counters[i].seed, sizeof(uint64_t)));
         TRY(check_address(plan, graph->counters[i].offset, sizeof(uint64_t)));
     }
-    return check_edges(graph);
+    TRY(check_edges(graph));
+    for (size_t i = 0; i < graph->node_count; i++)
+        if (node_is_collective(&graph->nodes[i]))
+            TRY_PREFIXED(check_collective(pool, plan, &graph->nodes[i]), "node %zu: ", i);
+    return collectives_check_order(pool, graph);
 }
 
 static Status check_plan(Pool *pool, const Plan *plan, Target target, CubinKernel *details) {
@@ -307,10 +296,7 @@ static Status check_plan(Pool *pool, const Plan *plan, Target target, CubinKerne
         const Graph *graph = &plan->graphs[i];
         REQUIRE(strcmp(i ? graph[-1].name : "", graph->name) < 0,
                 "graph %zu has no name, or is out of order", i);
-        Status status = check_graph(plan, details, graph);
-        if (!status) status = check_collectives(pool, plan, graph);
-        if (status) failure_prefix("graph '%s': ", graph->name);
-        TRY(status);
+        TRY_PREFIXED(check_graph(pool, plan, details, graph), "graph '%s': ", graph->name);
     }
     return STATUS_OK;
 }

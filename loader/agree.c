@@ -146,12 +146,10 @@ static bool is_sender(const Communicator *ranks, int rank) {
 }
 
 static Status send_bundle(Search *search, Communicator *ranks) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Bytes wire = bytes_of_string("");
     vote_note(search->vote, entry_wire_write(&pool, &search->found->hit.entry, &wire));
-    const Status status = exchange_share(ranks, ranks->rank, NULL, &wire);
-    pool_free(&pool);
-    return status;
+    return exchange_share(ranks, ranks->rank, NULL, &wire);
 }
 
 static Status receive_bundle(Search *search, const Membership *member, int sender) {
@@ -194,7 +192,7 @@ static void pass_bundles(Search *search, const Membership *member) {
 }
 
 static Status describe_bundle(Search *search, const char **terms) {
-    TRY(failure_restore(search->holds ? &(SavedFailure){0} : &search->miss));
+    if (!search->holds) TRY(failure_restore(&search->miss));
     Text text = {.pool = search->terms.pool};
     TRY(write_program(&text, search->vote->communicators, search->mode,
                       &search->found->bundle.identity));
@@ -208,7 +206,7 @@ static Status describe_bundle(Search *search, const char **terms) {
 void agree_on_bundle(Vote *vote, Cache *cache, Pool *pool, const Wanted *wanted, GraphMode mode,
                      Found *found) {
     const Communicators *communicators = vote->communicators;
-    Pool scratch = {0};
+    LOCAL_POOL(scratch);
     Search search = {
         vote, cache, pool, found, mode, .is_first_to_want = true, .terms.pool = &scratch};
     const char *terms = NULL;
@@ -228,5 +226,4 @@ void agree_on_bundle(Vote *vote, Cache *cache, Pool *pool, const Wanted *wanted,
     for (size_t i = 0; i < communicators->count; i++)
         communicators->items[i].communicator->should_record =
             !search.holds && search.is_first_to_want;
-    pool_free(&scratch);
 }

@@ -14,10 +14,9 @@ static const char *line_of(Pool *pool, Bytes name, Bytes value) {
 
 static void note_difference(Vote *vote, const Membership *member, int other,
                             ReadDifference difference) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     vote_note_unlike(vote, member, line_of(&pool, difference.name, difference.left), other,
                      line_of(&pool, difference.name, difference.right));
-    pool_free(&pool);
 }
 
 static Status evaluate(ListReader *reader, int sender, const Digest *keys, size_t key_count,
@@ -76,7 +75,7 @@ void reads_compare(Vote *vote, const Membership *member, Reads own) {
         if (!must_send(ranks, rank)) continue;
         const bool compares =
             rank < ranks->rank && are_unlike(vote_ballot(ranks, rank), reads_ballot(own));
-        Pool pool = {0};
+        LOCAL_POOL(pool);
         Bytes theirs = bytes_of_string(rank == ranks->rank ? own.values : "");
         const Status status = exchange_share(ranks, rank, compares ? &pool : NULL, &theirs);
         vote_note(vote, status);
@@ -84,6 +83,5 @@ void reads_compare(Vote *vote, const Membership *member, Reads own) {
         if (compares && !status &&
             read_values_conflict(own.values, (const char *)theirs.data, &difference))
             note_difference(vote, member, rank, difference);
-        pool_free(&pool);
     }
 }

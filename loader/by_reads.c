@@ -117,10 +117,8 @@ static Status search_index(Search *search, size_t tier, size_t choice) {
             APPEND(search->scratch, search->unread, search->unread_count, (Unread){tier, item});
             continue;
         }
-        Pool pool = {0};
-        const Status status = try_bundle(search, &pool, choice, item.key);
-        pool_free(&pool);
-        TRY(status);
+        LOCAL_POOL(pool);
+        TRY(try_bundle(search, &pool, choice, item.key));
     }
     return STATUS_OK;
 }
@@ -151,9 +149,8 @@ static void offer_sample(Search *search) {
         size_t *left = unread.tier ? &shared_left : &local_left;
         if (*left == 0 || digest_map_find(&search->tried_keys, unread.item.key)) continue;
         --*left;
-        Pool pool = {0};
+        LOCAL_POOL(pool);
         offer_unread(search, &pool, unread, deadline);
-        pool_free(&pool);
     }
 }
 
@@ -179,13 +176,12 @@ static Status search_tiers(Search *search) {
 
 Status find_by_reads(Cache *cache, Pool *pool, ListReader *reader, const Query *coarse,
                      Found *found, NearestValues *nearest) {
-    Pool scratch = {0};
+    LOCAL_POOL(scratch);
     Search search = {cache, pool,    reader,   coarse,
                      found, nearest, &scratch, .tried_keys.pool = &scratch};
     for (size_t i = 0; i < TARGET_CHOICES_MAX; i++) search.tried_lists[i].pool = &scratch;
     *nearest = (NearestValues){0};
     const Status status = search_tiers(&search);
     if (!search.reader_failed) cache_count(cache, coarse, status ? NULL : &found->hit);
-    pool_free(&scratch);
     return status;
 }

@@ -18,9 +18,7 @@ static Status ask(ListReader *reader, const char *list, megaaot_request *candida
     const megaaot_request *request = reader->request;
     candidate->is_candidate = true;
     const int result = request->read(list, candidate, request->read_user);
-    const Status status = request_usable(candidate);
-    if (status) failure_prefix("the reader of '%s' failed: ", request->identity.name);
-    TRY(status);
+    TRY_PREFIXED(request_usable(candidate), "the reader of '%s' failed: ", request->identity.name);
     if (result)
         return FAILURE(STATUS_INVALID, "the reader of '%s' gave up with %d; see its own error",
                        request->identity.name, result);

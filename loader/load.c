@@ -146,7 +146,7 @@ static void run_stage(Load *load, Status (*stage)(Load *), Round round) {
     const Status status = load->vote.failure.status ? STATUS_OK : stage(load);
     if (status) failure_prefix("cannot load '%s': ", load->events.program);
     vote_note(&load->vote, status);
-    vote_round(&load->vote, round, NULL);
+    vote_round(&load->vote, round);
 }
 
 static Status load_bundle(Load *load) {

@@ -101,8 +101,7 @@ static Status read_header(const Item *root, Lock *lock) {
 
 static bool is_shared_by_all(const Lock *lock, const Field *field) {
     for (size_t i = 0; i < lock->bundle_count; i++) {
-        const Identity *identity = &lock->bundles[i].identity;
-        const Field *other = field_find(identity->fields, identity->field_count, field->name);
+        const Field *other = identity_field(&lock->bundles[i].identity, field->name);
         if (!other || !value_equal(other->value, field->value)) return false;
     }
     return true;
@@ -234,20 +233,15 @@ static Status encode(Pool *pool, const Lock *locks, size_t count, Bytes *bytes) 
 }
 
 Status lock_check_size(const Lock *lock) {
-    Pool pool = {0};
-    Bytes bytes;
-    const Status status = encode(&pool, lock, 1, &bytes);
-    pool_free(&pool);
-    return status;
+    LOCAL_POOL(pool);
+    return encode(&pool, lock, 1, &(Bytes){0});
 }
 
 Status lock_write_all(const Lock *locks, size_t count) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Bytes bytes;
-    Status status = encode(&pool, locks, count, &bytes);
-    if (!status) status = file_replace(locks->path, bytes);
-    pool_free(&pool);
-    return status;
+    TRY(encode(&pool, locks, count, &bytes));
+    return file_replace(locks->path, bytes);
 }
 
 Status lock_write(const Lock *lock) { return lock_write_all(lock, 1); }
@@ -267,15 +261,13 @@ const LockedBundle *lock_find(const Lock *lock, Digest key) {
 
 Status lock_field(const Lock *lock, const char *name, const Field **field) {
     for (size_t i = 0; i < lock->bundle_count; i++) {
-        const Identity *identity = &lock->bundles[i].identity;
-        *field = field_find(identity->fields, identity->field_count, name);
+        *field = identity_field(&lock->bundles[i].identity, name);
         if (*field) return STATUS_OK;
     }
     const Identity *first = &lock->bundles[0].identity;
     Suggestion suggestion = {.wanted = name};
     for (size_t i = 0; i < first->field_count; i++)
         suggestion_offer(&suggestion, first->fields[i].name);
-    failure_set(0, "%s has no dim or config value '%s'", lock->path, name);
-    suggestion_explain(&suggestion);
-    return STATUS_INVALID;
+    return SUGGESTING(&suggestion,
+                      failure_set(0, "%s has no dim or config value '%s'", lock->path, name));
 }

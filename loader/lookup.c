@@ -7,9 +7,7 @@
 #include "loader/by_reads.h"
 #include "loader/prefetch.h"
 
-static bool is_recorded(const Identity *identity) {
-    return field_find(identity->fields, identity->field_count, LAYOUT_FIELD);
-}
+static bool is_recorded(const Identity *identity) { return identity_field(identity, LAYOUT_FIELD); }
 
 static void say_where(const Cache *cache) {
     failure_append(" in %s", cache->local.directory);

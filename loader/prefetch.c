@@ -62,21 +62,19 @@ static void watch_forks(void) {
 }
 
 static void note_end(Prefetch *prefetch) {
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     join_ending();
     ending = pthread_self();
     one_is_ending = true;
     prefetch->is_running = false;
     running--;
     pthread_cond_broadcast(&one_has_ended);
-    pthread_mutex_unlock(&mutex);
 }
 
 static void await(const Prefetch *prefetch) {
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     while (prefetch->is_running) pthread_cond_wait(&one_has_ended, &mutex);
     join_ending();
-    pthread_mutex_unlock(&mutex);
 }
 
 static Status hold(Prefetch *prefetch, const char *name, const char *json) {
@@ -140,12 +138,11 @@ static Status start_thread(Prefetch *prefetch) {
     pthread_once(&once, watch_forks);
     if (fork_error) return SYSTEM_FAILURE(fork_error, "cannot prepare for a fork");
     pthread_t thread;
-    pthread_mutex_lock(&mutex);
-    const Status status = thread_start(&thread, run, prefetch);
-    prefetch->is_running = !status;
-    running += prefetch->is_running;
-    pthread_mutex_unlock(&mutex);
-    return status;
+    HOLD_MUTEX(&mutex);
+    TRY(thread_start(&thread, run, prefetch));
+    prefetch->is_running = true;
+    running++;
+    return STATUS_OK;
 }
 
 static Status start(megaaot_request *request, Wanted wanted, uint32_t device_sm) {
@@ -166,10 +163,11 @@ static Status start(megaaot_request *request, Wanted wanted, uint32_t device_sm)
     return STATUS_OK;
 }
 
-static Status start_all(megaaot_request *request, const char *arch, Pool *pool) {
+static Status start_all(megaaot_request *request, const char *arch) {
+    LOCAL_POOL(pool);
     Wanted wanted;
     Target gpu = {0};
-    TRY(request_wanted(request, pool, &wanted));
+    TRY(request_wanted(request, &pool, &wanted));
     if (arch) TRY(target_parse(arch, &gpu));
     // The key isn't known until the reader has run, and that is for the loading thread.
     if (wanted.reader) return STATUS_OK;
@@ -198,10 +196,8 @@ megaaot_status megaaot_prefetch(megaaot_request *request, const char *arch) {
         *at = prefetch->next;
         discard(prefetch);
     }
-    Pool pool = {0};
     // NVTX reads the environment at its first range, so open one here before the thread does.
-    status = PHASE("prefetch", start_all(request, arch, &pool));
-    pool_free(&pool);
+    status = PHASE("prefetch", start_all(request, arch));
     if (status) failure_prefix("cannot prefetch: ");
     return (megaaot_status)status;
 }
@@ -210,7 +206,7 @@ megaaot_status megaaot_prefetch(megaaot_request *request, const char *arch) {
 static bool is_still_stored(const Cache *cache, const Query *query, Entry *entry) {
     Database database = cache->local;
     database.deadline = clock_now() + cache->timeout / 4;
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Entry stored;
     Status status = STATUS_MISS;
     for (size_t i = 0; i < query->key_count && status == STATUS_MISS; i++)
@@ -219,7 +215,6 @@ static bool is_still_stored(const Cache *cache, const Query *query, Entry *entry
     for (size_t i = 0; is_same && i < entry->part_count; i++)
         is_same = bytes_equal(stored.parts[i].stored, entry->parts[i].stored);
     if (is_same) entry->signature = stored.signature;
-    pool_free(&pool);
     return is_same;
 }
 

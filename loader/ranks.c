@@ -66,15 +66,16 @@ megaaot_status megaaot_communicator_from_id(const megaaot_id *id, int rank, int 
     return (megaaot_status)from_id((const NcclId *)id, rank, size, timeout, communicator);
 }
 
-static Status read_id(Pool *pool, const char *path, NcclId *id) {
-    const char *directory = path_directory(pool, path), **names;
+static Status read_id(const char *path, NcclId *id) {
+    LOCAL_POOL(pool);
+    const char *directory = path_directory(&pool, path), **names;
     size_t count;
     Bytes bytes;
     NEED(directory);
     // NFS remembers that a file was missing until its directory is read again.
-    TRY(directory_list(pool, directory, &names, &count));
+    TRY(directory_list(&pool, directory, &names, &count));
     if (!file_is_regular(path)) return STATUS_MISS;
-    TRY(file_read(pool, path, 4096, &bytes));
+    TRY(file_read(&pool, path, 4096, &bytes));
     if (bytes.size != sizeof *id)
         return FAILURE(STATUS_INVALID, "%s holds something other than an id; name a new file",
                        path);
@@ -85,9 +86,7 @@ static Status read_id(Pool *pool, const char *path, NcclId *id) {
 static Status await_id(const char *path, double timeout, NcclId *id) {
     const double deadline = clock_now() + timeout;
     for (int attempt = 1;; attempt++) {
-        Pool pool = {0};
-        const Status status = read_id(&pool, path, id);
-        pool_free(&pool);
+        const Status status = read_id(path, id);
         if (status != STATUS_MISS) return status;
         if (clock_now() > deadline)
             return FAILURE(STATUS_ENVIRONMENT,
@@ -152,7 +151,7 @@ megaaot_status megaaot_meet(megaaot_communicator *communicator, const char *fail
     vote_note(&vote, check_seconds(timeout));
     if (!vote.failure.status) vote.patience = timeout;
     if (failure) vote_note(&vote, FAILURE(STATUS_ENVIRONMENT, "%s", failure));
-    vote_round(&vote, ROUND_MEETING, NULL);
+    vote_round(&vote, ROUND_MEETING);
     return (megaaot_status)vote_result(&vote);
 }
 

@@ -164,7 +164,7 @@ Status request_assign(megaaot_request *request, const char *assignment) {
     const Field *known;
     TRY(assignment_split(&request->pool, assignment, &name, &text));
     TRY(lock_field(request->lock, name, &known));
-    if (field_find(request->identity.fields, request->identity.field_count, name))
+    if (identity_field(&request->identity, name))
         return FAILURE(STATUS_INVALID, "'%s' is set twice", name);
     Field field = *known;
     TRY(field_parse_like(known, text, &field.value));

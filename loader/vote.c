@@ -149,8 +149,8 @@ static Status compare_terms(Pool *pool, const Membership *member, const char *te
     return STATUS_INVALID;
 }
 
-static Status count_ballots(Vote *vote, Pool *pool, size_t index, Ballot ballot,
-                            const char *terms) {
+static Status count_ballots(Vote *vote, size_t index, Ballot ballot, const char *terms) {
+    LOCAL_POOL(pool);
     const Membership *member = &vote->communicators->items[index];
     Communicator *ranks = member->communicator;
     // Kernels of two communicators that run at once can each wait for the other's place on the GPU.
@@ -159,8 +159,8 @@ static Status count_ballots(Vote *vote, Pool *pool, size_t index, Ballot ballot,
     const Status status = check_in_step(member);
     vote->is_out_of_step[index] = status != STATUS_OK;
     TRY(status);
-    TRY(hear_failure(vote, pool, ranks));
-    return compare_terms(pool, member, terms);
+    TRY(hear_failure(vote, &pool, ranks));
+    return compare_terms(&pool, member, terms);
 }
 
 bool vote_cast(Vote *vote, size_t index, Round round, Ballot ballot, const char *terms) {
@@ -176,14 +176,12 @@ bool vote_cast(Vote *vote, size_t index, Round round, Ballot ballot, const char 
     ballot.status = vote->failure.status;
     ballot.round = (uint16_t)round;
     ballot.terms = digest_of(bytes_of_string(terms));
-    Pool pool = {0};
-    const Status status = PHASE("ranks", count_ballots(vote, &pool, index, ballot, terms));
+    const Status status = PHASE("ranks", count_ballots(vote, index, ballot, terms));
     keep(vote, status, true);
-    pool_free(&pool);
     return status == STATUS_OK;
 }
 
-void vote_round(Vote *vote, Round round, const char *terms) {
+void vote_round(Vote *vote, Round round) {
     for (size_t i = 0; i < vote->communicators->count; i++)
-        vote_cast(vote, i, round, (Ballot){0}, terms);
+        vote_cast(vote, i, round, (Ballot){0}, NULL);
 }

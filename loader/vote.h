@@ -45,6 +45,6 @@ bool vote_cast(Vote *vote, size_t index, Round round, Ballot ballot, const char 
 Ballot vote_ballot(const Communicator *communicator, int rank);
 
 // One round in each communicator, in order of name. A failure thus crosses a grid of them.
-void vote_round(Vote *vote, Round round, const char *terms);
+void vote_round(Vote *vote, Round round);
 
 #endif

@@ -13,8 +13,7 @@ static Status ask_to_choose(Pool *pool, const Lock *lock, const char *name) {
     size_t count = 0;
     failure_set(0, "%s has bundles for several values of '%s'; set it to one of", lock->path, name);
     for (size_t i = 0; i < lock->bundle_count && count < SHOWN_MAX; i++) {
-        const Identity *identity = &lock->bundles[i].identity;
-        const Field *field = field_find(identity->fields, identity->field_count, name);
+        const Field *field = identity_field(&lock->bundles[i].identity, name);
         bool is_new = field != NULL;
         for (size_t s = 0; is_new && s < count; s++) is_new = !value_equal(shown[s], field->value);
         if (!is_new) continue;
@@ -28,15 +27,14 @@ static Status ask_to_choose(Pool *pool, const Lock *lock, const char *name) {
 
 static Status add_missing(Pool *pool, const Field *fields, size_t count, Identity *identity) {
     for (size_t i = 0; i < count; i++)
-        if (!field_find(identity->fields, identity->field_count, fields[i].name))
+        if (!identity_field(identity, fields[i].name))
             APPEND(pool, identity->fields, identity->field_count, fields[i]);
     return STATUS_OK;
 }
 
 bool identity_has_values(const Identity *identity, const Identity *chosen) {
     for (size_t i = 0; i < chosen->field_count; i++) {
-        const Field *field =
-            field_find(identity->fields, identity->field_count, chosen->fields[i].name);
+        const Field *field = identity_field(identity, chosen->fields[i].name);
         if (!field || !value_equal(field->value, chosen->fields[i].value)) return false;
     }
     return true;
@@ -65,8 +63,7 @@ static SizeDim size_dim(const Membership *member) {
 Status request_check_sizes(const megaaot_request *request, const Identity *identity) {
     for (size_t i = 0; i < request->communicators.count; i++) {
         const Membership *member = &request->communicators.items[i];
-        const Field *field =
-            field_find(identity->fields, identity->field_count, size_dim(member).text);
+        const Field *field = identity_field(identity, size_dim(member).text);
         if (field && field->kind == FIELD_DIM && field->value.integer != member->communicator->size)
             return FAILURE(STATUS_INVALID,
                            "%s is %lld, and the communicator '%s' has %d rank%s; start that many, "
@@ -127,7 +124,7 @@ Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted
     const char *digest = NULL;
     for (size_t i = 0; i < first->field_count; i++) {
         const Field *field = &first->fields[i];
-        if (field_find(identity->fields, identity->field_count, field->name)) continue;
+        if (identity_field(identity, field->name)) continue;
         if (!field_is_read_digest(field)) return ask_to_choose(pool, lock, field->name);
         digest = field->name;
     }

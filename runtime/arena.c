@@ -1,7 +1,8 @@
 #include "runtime/arena.h"
 
-#include <pthread.h>
 #include <stdlib.h>
+
+#include "base/thread.h"
 
 typedef struct {
     uint64_t address;
@@ -33,7 +34,6 @@ static void destroy(Arena *arena) {
     driver->cuMemAddressFree(ARENA_STATE(arena->slot), 2 * ARENA_AREA_BYTES);
     device_leave(&arena->device, pushed);
     slots[arena->slot] = NULL;
-    pool_free(&arena->pool);
     free(arena);
 }
 
@@ -46,7 +46,7 @@ static Status other_slot(int slot, Status status) {
 static Status create(const Device *device, StateShape shape, Arena **out) {
     if (addresses_reserve(&device->driver, ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES))
         return other_slot(shape.slot, STATUS_ENVIRONMENT);
-    Arena *arena = calloc(1, sizeof *arena);
+    Arena *arena = calloc(1, sizeof *arena + shape.tensor_count * sizeof(bool));
     if (!arena) {
         device->driver.cuMemAddressFree(ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES);
         return NO_MEMORY();
@@ -56,11 +56,11 @@ static Status create(const Device *device, StateShape shape, Arena **out) {
                      .layout = shape.layout,
                      .state.address = ARENA_STATE(shape.slot),
                      .scratch.address = ARENA_SCRATCH(shape.slot),
+                     .given = (bool *)(arena + 1),
                      .tensor_count = shape.tensor_count,
                      .users = 1};
-    arena->given = pool_alloc(&arena->pool, shape.tensor_count, sizeof(bool));
     SavedFailure saved;
-    failure_save(&saved, arena->given ? grow(arena, &arena->state, shape.bytes) : NO_MEMORY());
+    failure_save(&saved, grow(arena, &arena->state, shape.bytes));
     if (saved.status)
         destroy(arena);
     else
@@ -68,7 +68,8 @@ static Status create(const Device *device, StateShape shape, Arena **out) {
     return failure_restore(&saved);
 }
 
-static Status join(const Device *device, StateShape shape, Arena **arena) {
+Status arena_join(const Device *device, StateShape shape, Arena **arena) {
+    HOLD_MUTEX(&mutex);
     if (shape.slot == ARENA_ANY_SLOT) {
         do shape.slot++;
         while (shape.slot < ARENA_SLOTS && slots[shape.slot]);
@@ -91,52 +92,30 @@ static Status join(const Device *device, StateShape shape, Arena **arena) {
     return STATUS_OK;
 }
 
-Status arena_join(const Device *device, StateShape shape, Arena **arena) {
-    pthread_mutex_lock(&mutex);
-    const Status status = join(device, shape, arena);
-    pthread_mutex_unlock(&mutex);
-    return status;
-}
-
 void arena_leave(Arena *arena) {
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     if (arena && --arena->users == 0) destroy(arena);
-    pthread_mutex_unlock(&mutex);
 }
 
-static Status need(Arena *arena, Span *area, uint64_t bytes) {
-    pthread_mutex_lock(&mutex);
-    const Status status = grow(arena, area, bytes);
-    pthread_mutex_unlock(&mutex);
-    return status;
+Status arena_need(Arena *arena, Span *area, uint64_t bytes) {
+    HOLD_MUTEX(&mutex);
+    return grow(arena, area, bytes);
 }
 
-Status arena_need_state(Arena *arena, uint64_t bytes) { return need(arena, &arena->state, bytes); }
-
-Status arena_need_scratch(Arena *arena, uint64_t bytes) {
-    return need(arena, &arena->scratch, bytes);
-}
-
-static Status release(Arena *arena, Span *area) {
+Status arena_release(Arena *arena, Span *area) {
     if (arena->pins) return STATUS_OK;
     TRY(device_synchronise(&arena->device));
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     span_empty(&arena->device.driver, area);
     arena->scratch_user = NULL;
-    pthread_mutex_unlock(&mutex);
     return STATUS_OK;
 }
 
-Status arena_release_state(Arena *arena) { return release(arena, &arena->state); }
-
-Status arena_release_scratch(Arena *arena) { return release(arena, &arena->scratch); }
-
 uint64_t arena_lacks(const Region *region) {
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     const Arena *arena = slots[arena_slot_of(region->address)];
     uint64_t held = 0;
     if (arena) held = region->kind == REGION_STATE ? arena->state.bytes : arena->scratch.bytes;
-    pthread_mutex_unlock(&mutex);
     return region->size > held ? region->size - held : 0;
 }
 
@@ -189,18 +168,16 @@ static void leave_pages(uint64_t address, uint64_t bytes) {
 }
 
 Status arena_join_pages(const Device *device, uint64_t address, uint64_t bytes) {
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     Status status = STATUS_OK;
     for (uint64_t done = 0; done < bytes && !status; done += ARENA_PAGE_BYTES) {
         status = join_page(device, address + done);
         if (status) leave_pages(address, done);
     }
-    pthread_mutex_unlock(&mutex);
     return status;
 }
 
 void arena_leave_pages(uint64_t address, uint64_t bytes) {
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     leave_pages(address, bytes);
-    pthread_mutex_unlock(&mutex);
 }

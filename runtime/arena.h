@@ -17,8 +17,6 @@ typedef struct {
     // Graphs on several ranks. NCCL may have registered the very pages that those use.
     int pins;
     const void *scratch_user; // whose inputs the scratch holds
-
-    Pool pool;
     int users;
 } Arena;
 
@@ -37,13 +35,11 @@ Status arena_join(const Device *device, StateShape shape, Arena **arena);
 // Takes NULL. The last to leave waits for the context's work, and gives the memory back.
 void arena_leave(Arena *arena);
 
-// These put memory behind the first `bytes` of an area. What a state gains is zeros.
-Status arena_need_state(Arena *arena, uint64_t bytes);
-Status arena_need_scratch(Arena *arena, uint64_t bytes);
-// These wait for the context's work, and give the memory back. The addresses stay reserved, so
+// Puts memory behind the first `bytes` of its state or its scratch. What a state gains is zeros.
+Status arena_need(Arena *arena, Span *area, uint64_t bytes);
+// Waits for the context's work, and gives an area's memory back. The addresses stay reserved, so
 // graphs can run again once it is back. An arena that is pinned keeps its memory.
-Status arena_release_state(Arena *arena);
-Status arena_release_scratch(Arena *arena);
+Status arena_release(Arena *arena, Span *area);
 // How much of a state or scratch region has no memory behind it yet.
 uint64_t arena_lacks(const Region *region);
 

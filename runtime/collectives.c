@@ -36,17 +36,15 @@ static Status check_one(Pool *pool, const Device *device, const Communicators *c
 
 Status collectives_check(const Device *device, const Communicators *communicators,
                          const Graph *graph, const Block *block, bool *has_any, uint32_t *used) {
-    Pool pool = {0};
-    Status status = STATUS_OK;
+    LOCAL_POOL(pool);
     *has_any = false;
     *used = 0;
-    for (size_t i = block->first; i < block->first + block->count && !status; i++) {
+    for (size_t i = block->first; i < block->first + block->count; i++) {
         if (!node_is_collective(&graph->nodes[i])) continue;
         *has_any = true;
-        status = check_one(&pool, device, communicators, &graph->nodes[i], used);
+        TRY(check_one(&pool, device, communicators, &graph->nodes[i], used));
     }
-    pool_free(&pool);
-    return status;
+    return STATUS_OK;
 }
 
 static int call_nccl(const Communicator *communicator, const Memory *memory,
@@ -135,12 +133,10 @@ static Status capture_all(Session *session, const Graph *graph, const Block *blo
         Collective collective;
         TRY(collective_from_node(session->pool, node, &collective));
         Communicator *communicator = collective_peers(session->linkage, &collective);
-        const Status status =
-            communicator ? capture(session, communicator, &collective, i, &entries[i]) : STATUS_OK;
-        if (status)
-            failure_prefix("node %zu, %s: ", block->first + i,
-                           collective_show(session->pool, &collective));
-        TRY(status);
+        if (communicator)
+            TRY_PREFIXED(capture(session, communicator, &collective, i, &entries[i]),
+                         "node %zu, %s: ", block->first + i,
+                         collective_show(session->pool, &collective));
     }
     return STATUS_OK;
 }
@@ -150,14 +146,12 @@ Status collectives_add(Pool *pool, const Linkage *linkage, const Graph *graph, c
     const Driver *driver = &linkage->device->driver;
     Session session = {
         .pool = pool, .linkage = linkage, .capture = {.driver = driver, .built = built}};
-    Status status =
-        capture_stream_end(&session.capture, capture_all(&session, graph, block, entries));
-    for (size_t i = 0; i < session.tail_count && !status; i++) {
+    TRY(capture_stream_end(&session.capture, capture_all(&session, graph, block, entries)));
+    for (size_t i = 0; i < session.tail_count; i++) {
         const Tail *tail = &session.tails[i];
-        status =
-            CUDA(driver, cuGraphAddEmptyNode, &exits[tail->node], built, tail->items, tail->count);
+        TRY(CUDA(driver, cuGraphAddEmptyNode, &exits[tail->node], built, tail->items, tail->count));
     }
-    return status;
+    return STATUS_OK;
 }
 
 Status collective_alone(Pool *pool, const Linkage *linkage, const Node *node, Node *alone) {

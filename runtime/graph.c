@@ -121,21 +121,14 @@ static Status add_nodes(Pool *pool, const Linkage *linkage, const Graph *graph, 
                 block->count, CU_STREAM_SET_CAPTURE_DEPENDENCIES);
 }
 
-static Status build(Pool *pool, const Linkage *linkage, const Graph *graph, const Block *block,
-                    CUgraph built) {
+Status graph_build(const Linkage *linkage, const Graph *graph, const Block *block, CUgraph built) {
+    LOCAL_POOL(pool);
     CaptureStream capture = {.driver = &linkage->device->driver, .built = built};
     CUgraphNode *entries, *exits; // for each of the block's nodes
-    NEW(pool, entries, block->count);
-    NEW(pool, exits, block->count);
-    TRY(collectives_add(pool, linkage, graph, block, built, entries, exits));
+    NEW(&pool, entries, block->count);
+    NEW(&pool, exits, block->count);
+    TRY(collectives_add(&pool, linkage, graph, block, built, entries, exits));
     TRY(capture_stream_end(&capture,
-                           add_nodes(pool, linkage, graph, block, &capture, entries, exits)));
-    return add_edges(pool, &linkage->device->driver, graph, block, entries, exits, built);
-}
-
-Status graph_build(const Linkage *linkage, const Graph *graph, const Block *block, CUgraph built) {
-    Pool pool = {0};
-    const Status status = build(&pool, linkage, graph, block, built);
-    pool_free(&pool);
-    return status;
+                           add_nodes(&pool, linkage, graph, block, &capture, entries, exits)));
+    return add_edges(&pool, &linkage->device->driver, graph, block, entries, exits, built);
 }

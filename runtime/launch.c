@@ -11,10 +11,9 @@ static Status claim_scratch(Program *program) {
     Arena *arena = program->memory.arena;
     if (arena->scratch_user == program) return STATUS_OK;
     const Region *scratch = plan_region(program->plan, REGION_SCRATCH);
-    const Status status = device_check_room(&program->device, arena_lacks(scratch));
-    if (status) failure_prefix("its scratch was released, and can't be had again: ");
-    TRY(status);
-    TRY(arena_need_scratch(arena, scratch->size));
+    TRY_PREFIXED(device_check_room(&program->device, arena_lacks(scratch)),
+                 "its scratch was released, and can't be had again: ");
+    TRY(arena_need(arena, &arena->scratch, scratch->size));
     arena->scratch_user = program;
     program->inputs_given = 0;
     memset(program->input_given, 0, program->plan->tensor_count);

@@ -27,10 +27,8 @@ static Status choose(Chooser *chooser, ReadyMatmul *ready) {
         TRY(CUBLASLT(&matmuls->lt, cublasLtCreate, &handle));
         matmuls->handle = handle;
     }
-    const Status status =
-        multiply_choose(&matmuls->lt, matmuls->handle, &ready->product, &ready->choice);
-    if (status) failure_prefix("%s: ", matmul_show(chooser->pool, &ready->product.matmul));
-    TRY(status);
+    TRY_PREFIXED(multiply_choose(&matmuls->lt, matmuls->handle, &ready->product, &ready->choice),
+                 "%s: ", matmul_show(chooser->pool, &ready->product.matmul));
     TRY(digest_map_put(&chooser->by_digest, digest, chooser->choice_count));
     APPEND(chooser->pool, chooser->choices, chooser->choice_count, ready->choice);
     return STATUS_OK;
@@ -97,15 +95,12 @@ static Status prepare_graph(Pool *pool, Chooser *chooser, const Graph *graph, Gr
 Status matmuls_prepare(Pool *pool, const Device *device, const Plan *plan, const Memory *memory,
                        Matmuls *matmuls) {
     NEW(pool, matmuls->graphs, plan->graph_count);
-    Pool passing = {0};
+    LOCAL_POOL(passing);
     Chooser chooser = {&passing, device, memory, matmuls, .by_digest.pool = &passing};
-    Status status = STATUS_OK;
-    for (size_t g = 0; g < plan->graph_count && !status; g++) {
-        status = prepare_graph(pool, &chooser, &plan->graphs[g], &matmuls->graphs[g]);
-        if (status) failure_prefix("graph '%s': ", plan->graphs[g].name);
-    }
-    pool_free(&passing);
-    return status;
+    for (size_t g = 0; g < plan->graph_count; g++)
+        TRY_PREFIXED(prepare_graph(pool, &chooser, &plan->graphs[g], &matmuls->graphs[g]),
+                     "graph '%s': ", plan->graphs[g].name);
+    return STATUS_OK;
 }
 
 Status matmuls_run(const Matmuls *matmuls, const Plan *plan, const Graph *graph, size_t node,

@@ -183,7 +183,8 @@ static Status join_arena(const Device *device, const Plan *plan, const Region *r
                          Memory *memory) {
     if (region->kind == REGION_CONSTANT)
         return arena_join_pages(device, region->address, region->size);
-    if (region->kind == REGION_SCRATCH) return arena_need_scratch(memory->arena, region->size);
+    if (region->kind == REGION_SCRATCH)
+        return arena_need(memory->arena, &memory->arena->scratch, region->size);
     if (region->kind == REGION_SAVED) {
         TRY(saved_join(device, region->address, &memory->saved));
         return saved_need(memory->saved, region->size);
@@ -221,18 +222,17 @@ static Status place_regions(const Device *device, const Plan *plan, const CUmodu
 // Pages of constants are shared: with other bundles of one recording process, which agree, and by
 // rare chance with those of another.
 static Status check_free_for(const Driver *driver, CUdeviceptr address, Bytes constant) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     uint8_t *held;
     NEW(&pool, held, constant.size);
-    Status status = CUDA(driver, cuMemcpyDtoH, held, address, constant.size);
-    for (size_t i = 0; i < constant.size && !status; i++)
+    TRY(CUDA(driver, cuMemcpyDtoH, held, address, constant.size));
+    for (size_t i = 0; i < constant.size; i++)
         if (held[i] && held[i] != constant.data[i])
-            status = FAILURE(STATUS_ENVIRONMENT,
-                             "one of its constants lies where another bundle's does, at 0x%llx; "
-                             "remove either from the caches and record it again",
-                             address);
-    pool_free(&pool);
-    return status;
+            return FAILURE(STATUS_ENVIRONMENT,
+                           "one of its constants lies where another bundle's does, at 0x%llx; "
+                           "remove either from the caches and record it again",
+                           address);
+    return STATUS_OK;
 }
 
 static Status write_constants(const Driver *driver, CUstream stream, const Plan *plan,

@@ -1,8 +1,8 @@
 #include "runtime/modules.h"
 
-#include <pthread.h>
 #include <string.h>
 
+#include "base/thread.h"
 #include "bundle/cubin.h"
 
 // One plan's use of a loaded module. The module is unloaded when no listed use has its handle.
@@ -29,20 +29,18 @@ static bool is_use_of(const ModuleUse *use, unsigned long long context, CUmodule
 // `may_be_stale`: a plan that has since gone may have set the carveout.
 static Status load_function(const Driver *driver, CUmodule module, const Kernel *kernel,
                             uint32_t shared_limit, bool may_be_stale, CUfunction *function) {
-    Status status = CUDA(driver, cuModuleGetFunction, function, module, kernel->symbol);
-    if (!status && shared_limit)
-        status = CUDA(driver, cuFuncSetAttribute, *function,
-                      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)shared_limit);
-    if (!status && (kernel->carveout || may_be_stale))
-        status =
-            CUDA(driver, cuFuncSetAttribute, *function,
-                 CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, (int)kernel->carveout - 1);
+    TRY(CUDA(driver, cuModuleGetFunction, function, module, kernel->symbol));
+    if (shared_limit)
+        TRY(CUDA(driver, cuFuncSetAttribute, *function,
+                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)shared_limit));
+    if (kernel->carveout || may_be_stale)
+        TRY(CUDA(driver, cuFuncSetAttribute, *function,
+                 CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, (int)kernel->carveout - 1));
     // This only allows more, so it does no harm to a plan that doesn't ask for it.
-    if (!status && (kernel->flags & KERNEL_LARGE_CLUSTERS))
-        status = CUDA(driver, cuFuncSetAttribute, *function,
-                      CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
-    if (status) failure_prefix("kernel '%s': ", kernel->name);
-    return status;
+    if (kernel->flags & KERNEL_LARGE_CLUSTERS)
+        TRY(CUDA(driver, cuFuncSetAttribute, *function,
+                 CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1));
+    return STATUS_OK;
 }
 
 // Kernels can write a __device__ variable, and a plan can write any that it has a region for.
@@ -87,6 +85,7 @@ static CUmodule find_loaded(const ModuleUse *use) {
 }
 
 static Status join(const Driver *driver, const Plan *plan, ModuleUse *use, CUfunction *functions) {
+    HOLD_MUTEX(&mutex);
     CUmodule handle = find_loaded(use);
     const bool was_loaded = handle != NULL;
     if (!was_loaded) TRY(CUDA(driver, cuModuleLoadData, &handle, use->module->image.data));
@@ -95,8 +94,10 @@ static Status join(const Driver *driver, const Plan *plan, ModuleUse *use, CUfun
     *list_for(use) = use;
     for (size_t i = 0; i < use->kernel_count; i++) {
         const Kernel *kernel = use->kernels[i];
-        TRY(load_function(driver, handle, kernel, demand_on(use, handle, kernel).shared_limit,
-                          was_loaded, &functions[kernel - plan->kernels]));
+        TRY_PREFIXED(load_function(driver, handle, kernel,
+                                   demand_on(use, handle, kernel).shared_limit, was_loaded,
+                                   &functions[kernel - plan->kernels]),
+                     "kernel '%s': ", kernel->name);
     }
     return STATUS_OK;
 }
@@ -104,7 +105,7 @@ static Status join(const Driver *driver, const Plan *plan, ModuleUse *use, CUfun
 // Returns whether the module has other users.
 static bool leave(ModuleUse *use) {
     bool has_others = false;
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     for (ModuleUse **at = list_for(use); *at;) {
         if (*at == use) {
             *at = use->next;
@@ -113,7 +114,6 @@ static bool leave(ModuleUse *use) {
             at = &(*at)->next;
         }
     }
-    pthread_mutex_unlock(&mutex);
     return has_others;
 }
 
@@ -131,9 +131,7 @@ static Status load_shared(Pool *pool, const Device *device, const Plan *plan, Mo
         ModuleUse *use = &modules->uses[i];
         use->context = context;
         use->module = &plan->modules[i];
-        pthread_mutex_lock(&mutex);
         const Status status = join(&device->driver, plan, use, modules->functions);
-        pthread_mutex_unlock(&mutex);
         modules->handles[i] = use->handle;
         TRY(status);
     }
@@ -159,8 +157,9 @@ Status modules_load(Pool *pool, const Device *device, const Plan *plan, bool sha
     for (size_t i = 0; i < plan->kernel_count; i++) {
         const Kernel *kernel = &plan->kernels[i];
         if (!is_shared(modules, kernel->module))
-            TRY(load_function(driver, modules->handles[kernel->module], kernel,
-                              kernel->shared_limit, false, &modules->functions[i]));
+            TRY_PREFIXED(load_function(driver, modules->handles[kernel->module], kernel,
+                                       kernel->shared_limit, false, &modules->functions[i]),
+                         "kernel '%s': ", kernel->name);
     }
     return STATUS_OK;
 }

@@ -8,6 +8,7 @@ enum { A, B, C, D, MATRIX_COUNT };
 static const uint64_t workspace_max = 32 << 20;
 
 typedef struct {
+    const CublasLt *lt;
     LtOperation operation;
     LtLayout layouts[MATRIX_COUNT];
     LtPreference preference;
@@ -112,40 +113,34 @@ static Status describe(const CublasLt *lt, const Product *product, Descriptors *
     return describe_operation(lt, product, &made->operation);
 }
 
-static void forget(const CublasLt *lt, const Descriptors *made) {
+static void forget(const Descriptors *made) {
+    const CublasLt *lt = made->lt;
     if (made->preference) lt->cublasLtMatmulPreferenceDestroy(made->preference);
     if (made->operation) lt->cublasLtMatmulDescDestroy(made->operation);
     for (int i = 0; i < MATRIX_COUNT; i++)
         if (made->layouts[i]) lt->cublasLtMatrixLayoutDestroy(made->layouts[i]);
 }
 
-static Status choose(const CublasLt *lt, LtHandle handle, const Product *product, Descriptors *made,
-                     LtChoice *choice) {
-    TRY(describe(lt, product, made));
-    TRY(CUBLASLT(lt, cublasLtMatmulPreferenceCreate, &made->preference));
-    SET(cublasLtMatmulPreferenceSetAttribute, made->preference, LT_WORKSPACE_MAX, workspace_max);
+Status multiply_choose(const CublasLt *lt, LtHandle handle, const Product *product,
+                       LtChoice *choice) {
+    __attribute__((cleanup(forget))) Descriptors made = {.lt = lt};
+    TRY(describe(lt, product, &made));
+    TRY(CUBLASLT(lt, cublasLtMatmulPreferenceCreate, &made.preference));
+    SET(cublasLtMatmulPreferenceSetAttribute, made.preference, LT_WORKSPACE_MAX, workspace_max);
     for (int i = 0; i < MATRIX_COUNT; i++) {
         const uint32_t alignment = alignment_for(product, i);
-        SET(cublasLtMatmulPreferenceSetAttribute, made->preference, LT_ALIGNMENT_A + i, alignment);
+        SET(cublasLtMatmulPreferenceSetAttribute, made.preference, LT_ALIGNMENT_A + i, alignment);
     }
     int count = 0;
-    const LtLayout *layouts = made->layouts;
-    const int result = lt->cublasLtMatmulAlgoGetHeuristic(handle, made->operation, layouts[A],
+    const LtLayout *layouts = made.layouts;
+    const int result = lt->cublasLtMatmulAlgoGetHeuristic(handle, made.operation, layouts[A],
                                                           layouts[B], layouts[C], layouts[D],
-                                                          made->preference, 1, choice, &count);
+                                                          made.preference, 1, choice, &count);
     if (result == LT_NOT_SUPPORTED || (result == LT_SUCCESS && count == 0))
         return FAILURE(STATUS_ENVIRONMENT,
                        "cuBLASLt has no algorithm for it on this GPU; make its rows and slices "
                        "start at multiples of 16 bytes, or do its epilogue in a kernel");
     return cublaslt_status(lt, result, "cublasLtMatmulAlgoGetHeuristic");
-}
-
-Status multiply_choose(const CublasLt *lt, LtHandle handle, const Product *product,
-                       LtChoice *choice) {
-    Descriptors made = {0};
-    const Status status = choose(lt, handle, product, &made, choice);
-    forget(lt, &made);
-    return status;
 }
 
 Status multiply(const CublasLt *lt, LtHandle handle, const Product *product, const LtChoice *choice,
@@ -154,13 +149,9 @@ Status multiply(const CublasLt *lt, LtHandle handle, const Product *product, con
                 beta = product->pointers[MATMUL_ADDEND] ? 1 : 0;
     void *at[MATRIX_COUNT];
     for (int i = 0; i < MATRIX_COUNT; i++) at[i] = (void *)product->pointers[part_for(product, i)];
-    Descriptors made = {0};
-    Status status = describe(lt, product, &made);
-    if (!status)
-        status =
-            CUBLASLT(lt, cublasLtMatmul, handle, made.operation, &alpha, at[A], made.layouts[A],
-                     at[B], made.layouts[B], &beta, at[C], made.layouts[C], at[D], made.layouts[D],
-                     &choice->algorithm, (void *)workspace, choice->workspace_bytes, stream);
-    forget(lt, &made);
-    return status;
+    __attribute__((cleanup(forget))) Descriptors made = {.lt = lt};
+    TRY(describe(lt, product, &made));
+    return CUBLASLT(lt, cublasLtMatmul, handle, made.operation, &alpha, at[A], made.layouts[A],
+                    at[B], made.layouts[B], &beta, at[C], made.layouts[C], at[D], made.layouts[D],
+                    &choice->algorithm, (void *)workspace, choice->workspace_bytes, stream);
 }

@@ -32,13 +32,12 @@ static Status prepare_node(Pool *pool, const Linkage *linkage, const Node *node,
 
 static Status blame(const Linkage *linkage, const Graph *graph, size_t node, Status status) {
     if (!status) return STATUS_OK;
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     SavedFailure saved;
     failure_save(&saved, status);
     const char *label = node_label(&pool, linkage->plan, &graph->nodes[node]);
     failure_restore(&saved);
     failure_prefix("node %zu (%s): ", node, label);
-    pool_free(&pool);
     return status;
 }
 

@@ -103,9 +103,8 @@ static Status prepare_plain(Pool *pool, Program *program) {
     const Linkage linkage = program_linkage(program);
     for (size_t i = 0; i < program->plan->graph_count; i++) {
         LiveGraph *graph = &program->graphs[i];
-        const Status status = plain_prepare(pool, &linkage, graph->planned, &graph->plain);
-        if (status) failure_prefix("graph '%s': ", graph->planned->name);
-        TRY(status);
+        TRY_PREFIXED(plain_prepare(pool, &linkage, graph->planned, &graph->plain),
+                     "graph '%s': ", graph->planned->name);
     }
     return STATUS_OK;
 }

@@ -1,7 +1,8 @@
 #include "runtime/saved.h"
 
-#include <pthread.h>
 #include <string.h>
+
+#include "base/thread.h"
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static SavedArea areas[ARENA_SAVED_AREAS];
@@ -10,7 +11,9 @@ static SavedArea *area_at(uint64_t address) {
     return &areas[(address - ARENA_SAVED(0)) / ARENA_SAVED_BYTES];
 }
 
-static Status join(const Device *device, uint64_t address, SavedArea *area) {
+Status saved_join(const Device *device, uint64_t address, SavedArea **joined) {
+    HOLD_MUTEX(&mutex);
+    SavedArea *area = area_at(address);
     if (!area->users) {
         TRY(addresses_reserve(&device->driver, address, ARENA_SAVED_BYTES));
         *area = (SavedArea){.device = *device, .span.address = address};
@@ -20,28 +23,22 @@ static Status join(const Device *device, uint64_t address, SavedArea *area) {
                        "saved area %td is in use on another GPU; use a process for each GPU",
                        area - areas);
     area->users++;
+    *joined = area;
     return STATUS_OK;
-}
-
-Status saved_join(const Device *device, uint64_t address, SavedArea **area) {
-    pthread_mutex_lock(&mutex);
-    const Status status = join(device, address, area_at(address));
-    pthread_mutex_unlock(&mutex);
-    if (!status) *area = area_at(address);
-    return status;
 }
 
 Status saved_need(SavedArea *area, uint64_t bytes) {
     if (bytes > ARENA_SAVED_BYTES)
         return FAILURE(STATUS_ENVIRONMENT,
                        "a forward graph can save at most 16 GiB; record smaller parts");
-    pthread_mutex_lock(&mutex);
-    const Status status = span_grow(&area->device, &area->span, bytes, false);
-    pthread_mutex_unlock(&mutex);
-    return status;
+    HOLD_MUTEX(&mutex);
+    return span_grow(&area->device, &area->span, bytes, false);
 }
 
-static void destroy(SavedArea *area) {
+void saved_leave(SavedArea *area) {
+    if (!area) return;
+    HOLD_MUTEX(&mutex);
+    if (--area->users) return;
     const Driver *driver = &area->device.driver;
     bool pushed;
     device_enter(&area->device, &pushed);
@@ -52,17 +49,9 @@ static void destroy(SavedArea *area) {
     *area = (SavedArea){0};
 }
 
-void saved_leave(SavedArea *area) {
-    if (!area) return;
-    pthread_mutex_lock(&mutex);
-    if (--area->users == 0) destroy(area);
-    pthread_mutex_unlock(&mutex);
-}
-
 uint64_t saved_lacks(const Region *region) {
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     const uint64_t held = area_at(region->address)->span.bytes;
-    pthread_mutex_unlock(&mutex);
     return region->size > held ? region->size - held : 0;
 }
 

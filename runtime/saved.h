@@ -16,7 +16,7 @@ typedef struct {
 
 // These three are thread-safe. The last to leave waits for the context's work, and gives the memory
 // back. Leaving takes NULL.
-Status saved_join(const Device *device, uint64_t address, SavedArea **area);
+Status saved_join(const Device *device, uint64_t address, SavedArea **joined);
 Status saved_need(SavedArea *area, uint64_t bytes);
 void saved_leave(SavedArea *area);
 // How much of a saved region has no memory behind it yet.

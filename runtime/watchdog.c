@@ -25,14 +25,13 @@ Status communicator_break(Communicator *communicator) {
                     "rank %d could not confirm a launch with the others. One has given up, or has "
                     "launched something else; see that rank's own error" DAMAGE,
                     communicator->rank);
-    pthread_mutex_lock(&communicator->mutex);
+    HOLD_MUTEX(&communicator->mutex);
     if (!communicator->is_broken) {
         failure_save(&communicator->failure, STATUS_ENVIRONMENT);
         // The GPU has to know before anything is aborted.
         if (communicator->confirmation.flags) communicator->confirmation.flags->is_broken = 1;
         communicator->is_broken = true;
     }
-    pthread_mutex_unlock(&communicator->mutex);
     return failure_restore(&communicator->failure);
 }
 
@@ -49,10 +48,9 @@ Status communicator_lose_launch(Communicator *communicator) {
 }
 
 Status communicator_begin_call(Communicator *communicator) {
-    pthread_mutex_lock(&communicator->mutex);
-    const bool may_call = communicator->is_in_call = !communicator->is_broken;
-    pthread_mutex_unlock(&communicator->mutex);
-    return may_call ? STATUS_OK : communicator_check(communicator);
+    HOLD_MUTEX(&communicator->mutex);
+    communicator->is_in_call = !communicator->is_broken;
+    return communicator->is_in_call ? STATUS_OK : failure_restore(&communicator->failure);
 }
 
 Status communicator_await_call(Communicator *communicator, NcclComm comm, int result,
@@ -115,11 +113,10 @@ typedef struct {
 
 // A thread that is in a call does its own polling.
 static Status ask_nccl_if_free(Communicator *self) {
-    pthread_mutex_lock(&self->mutex);
-    Status status = self->is_in_call ? STATUS_OK : ask_nccl(self, &self->data);
-    if (!status && !self->is_in_call) status = ask_nccl(self, &self->control);
-    pthread_mutex_unlock(&self->mutex);
-    return status;
+    HOLD_MUTEX(&self->mutex);
+    if (self->is_in_call) return STATUS_OK;
+    TRY(ask_nccl(self, &self->data));
+    return ask_nccl(self, &self->control);
 }
 
 static Status look(Communicator *self, Progress *progress) {
@@ -143,10 +140,8 @@ bool watchdog_wait(Communicator *self) {
     while (!flag_wait(&self->is_closing, clock_now() + TICK_SECONDS)) {
         if (!communicator_check(self) && look(self, &progress)) communicator_break(self);
         // No call begins once it is broken.
-        pthread_mutex_lock(&self->mutex);
-        const bool may_abort = self->is_broken && !self->is_in_call;
-        pthread_mutex_unlock(&self->mutex);
-        if (may_abort) return true;
+        HOLD_MUTEX(&self->mutex);
+        if (self->is_broken && !self->is_in_call) return true;
     }
     return false;
 }

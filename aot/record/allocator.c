@@ -1,9 +1,8 @@
 #include "aot/record/allocator.h"
 
-#include <pthread.h>
-
 #include "base/clock.h"
 #include "base/round.h"
+#include "base/thread.h"
 #include "megaaot_aot.h"
 
 // PyTorch carves tensors of up to 10 MiB out of segments of up to this size.
@@ -24,14 +23,14 @@ const megaaot_address_map *megaaot_addresses(void) {
 }
 
 Status allocator_begin(Arena *arena) {
-    pthread_mutex_lock(&mutex);
-    const bool is_busy = recording_arena != NULL;
-    if (!is_busy) {
-        recording_arena = arena;
-        // Only once: megaaot_alloc_free reads it on any thread, without the lock.
-        if (!driver.cuMemFree) driver = arena->device.driver;
-        scratch_used = saved_used = 0;
-    }
+    HOLD_MUTEX(&mutex);
+    if (recording_arena)
+        return FAILURE(STATUS_INVALID,
+                       "this process is already making a recording; finish that one first");
+    recording_arena = arena;
+    // Only once: megaaot_alloc_free reads it on any thread, without the lock.
+    if (!driver.cuMemFree) driver = arena->device.driver;
+    scratch_used = saved_used = 0;
     // Bundles from many processes can be loaded into one, so each process starts at a page of its
     // own choosing, among a million.
     if (!next_constant)
@@ -39,41 +38,32 @@ Status allocator_begin(Arena *arena) {
             ARENA_CONSTANTS + random_bits() %
                                   ((ARENA_CONSTANTS_END - ARENA_CONSTANTS) / ARENA_PAGE_BYTES / 2) *
                                   ARENA_PAGE_BYTES;
-    pthread_mutex_unlock(&mutex);
-    return is_busy ? FAILURE(STATUS_INVALID,
-                             "this process is already making a recording; finish that one first")
-                   : STATUS_OK;
+    return STATUS_OK;
 }
 
 Status allocator_use_saved(uint64_t address) {
-    pthread_mutex_lock(&mutex);
-    const Status status = saved_join(&recording_arena->device, address, &saved_area);
-    if (!status) saved_area->writer = saved_area->user = NULL;
-    pthread_mutex_unlock(&mutex);
-    return status;
+    HOLD_MUTEX(&mutex);
+    TRY(saved_join(&recording_arena->device, address, &saved_area));
+    saved_area->writer = saved_area->user = NULL;
+    return STATUS_OK;
 }
 
 void allocator_end(void) {
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     saved_leave(saved_area);
     saved_area = NULL;
     recording_arena = NULL;
-    pthread_mutex_unlock(&mutex);
 }
 
 uint64_t allocator_scratch_used(void) {
-    pthread_mutex_lock(&mutex);
-    const uint64_t used = scratch_used;
-    pthread_mutex_unlock(&mutex);
-    return used;
+    HOLD_MUTEX(&mutex);
+    return scratch_used;
 }
 
 Region allocator_saved_region(void) {
-    pthread_mutex_lock(&mutex);
-    const Region region = {REGION_SAVED, 0, "", saved_area ? saved_area->span.address : 0,
-                           whole_pages(saved_used)};
-    pthread_mutex_unlock(&mutex);
-    return region;
+    HOLD_MUTEX(&mutex);
+    return (Region){REGION_SAVED, 0, "", saved_area ? saved_area->span.address : 0,
+                    whole_pages(saved_used)};
 }
 
 // Rounds a size up. One that is too large for any area stays too large, and doesn't overflow.
@@ -82,16 +72,15 @@ static uint64_t aligned(uint64_t bytes) {
     return round_up(bytes, SCRATCH_ALIGNMENT);
 }
 
-static Status take_scratch(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
+static Status take_scratch(uint64_t bytes, CUdeviceptr *address) {
     const uint64_t rounded = aligned(bytes);
-    TRY(arena_need_scratch(arena, scratch_used + rounded));
-    *address = ARENA_SCRATCH(arena->slot) + scratch_used;
+    TRY(arena_need(recording_arena, &recording_arena->scratch, scratch_used + rounded));
+    *address = ARENA_SCRATCH(recording_arena->slot) + scratch_used;
     scratch_used += rounded;
     return STATUS_OK;
 }
 
-static Status take_saved(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
-    (void)arena;
+static Status take_saved(uint64_t bytes, CUdeviceptr *address) {
     if (!saved_area)
         return FAILURE(STATUS_INVALID, "the recording has no saved area; give its request one with "
                                        "megaaot_request_saved_area");
@@ -101,32 +90,30 @@ static Status take_saved(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
     return STATUS_OK;
 }
 
-static Status take_constant(Arena *arena, uint64_t bytes, CUdeviceptr *address) {
+static Status take_constant(uint64_t bytes, CUdeviceptr *address) {
     if (bytes > CONSTANT_ALLOCATION_MAX) return CUDA(&driver, cuMemAlloc, address, bytes);
     bytes = whole_pages(bytes);
     if (next_constant + bytes > ARENA_CONSTANTS_END)
         return FAILURE(STATUS_ENVIRONMENT,
                        "this process has used up the addresses for constants; start another");
-    TRY(arena_join_pages(&arena->device, next_constant, bytes));
+    TRY(arena_join_pages(&recording_arena->device, next_constant, bytes));
     *address = next_constant;
     next_constant += bytes;
     return STATUS_OK;
 }
 
-static void *allocate(Status (*take)(Arena *, uint64_t, CUdeviceptr *), size_t bytes) {
+static void *allocate(Status (*take)(uint64_t, CUdeviceptr *), size_t bytes) {
+    HOLD_MUTEX(&mutex);
+    if (!recording_arena) {
+        failure_set(0, "there is no recording in progress; call megaaot_record_begin first");
+        return NULL;
+    }
     CUdeviceptr address = 0;
-    pthread_mutex_lock(&mutex);
-    Status status =
-        recording_arena
-            ? STATUS_OK
-            : FAILURE(STATUS_INVALID,
-                      "there is no recording in progress; call megaaot_record_begin first");
-    bool pushed = false;
+    bool pushed;
     // The thread of a backward pass may have no context yet.
-    if (!status) status = device_enter(&recording_arena->device, &pushed);
-    if (!status) status = take(recording_arena, bytes, &address);
-    if (pushed) device_leave(&recording_arena->device, pushed);
-    pthread_mutex_unlock(&mutex);
+    Status status = device_enter(&recording_arena->device, &pushed);
+    if (!status) status = take(bytes, &address);
+    device_leave(&recording_arena->device, pushed);
     return status ? NULL : (void *)address;
 }
 

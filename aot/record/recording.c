@@ -12,6 +12,7 @@
 #include "aot/stage.h"
 #include "base/clock.h"
 #include "base/phase.h"
+#include "base/round.h"
 #include "cache/publish.h"
 #include "loader/load.h"
 
@@ -45,10 +46,9 @@ static Status wait_for_turn(megaaot_recording *recording, Wanted wanted, bool *i
                          recording->key.digest, &recording->lease));
     for (int waits = 1;; waits++) {
         const bool is_ours = cache_lease_try(&recording->cache, &recording->lease);
-        Pool pool = {0};
+        LOCAL_POOL(pool);
         Found found;
         const Status status = lookup(&recording->cache, &pool, &wanted, &found);
-        pool_free(&pool);
         if (status == STATUS_INVALID && wanted.reader) return status;
         *is_there = status == STATUS_OK;
         events_scope(&recording->events, wanted.identity.name, recording->key.digest);
@@ -75,7 +75,7 @@ static Status save_state_from(megaaot_recording *recording, uint64_t offset) {
 }
 
 static Status use_saved_area(const Identity *identity) {
-    const Field *field = field_find(identity->fields, identity->field_count, SAVED_FIELD);
+    const Field *field = identity_field(identity, SAVED_FIELD);
     if (!field) return STATUS_OK;
     for (int area = 0; area < ARENA_SAVED_AREAS; area++)
         if (value_equal(field->value, value_int(area)))
@@ -89,8 +89,7 @@ static Status begin(megaaot_recording *recording, bool *is_there) {
     Arena *live = recording->arena->live;
     Wanted wanted;
     TRY(request_wanted(recording->request, pool, &wanted));
-    const Field *layout =
-        field_find(wanted.identity.fields, wanted.identity.field_count, LAYOUT_FIELD);
+    const Field *layout = identity_field(&wanted.identity, LAYOUT_FIELD);
     if (!wanted.identity.target.sm || !layout ||
         !value_equal(layout->value, value_string(digest_hex(live->layout).text)))
         return FAILURE(STATUS_INVALID,
@@ -149,7 +148,7 @@ megaaot_status megaaot_record_begin(const megaaot_request *request, megaaot_aren
 static Status restore_state(const megaaot_recording *recording) {
     Arena *live = recording->arena->live;
     live->scratch_user = NULL;
-    TRY(arena_need_state(live, recording->saved_bytes));
+    TRY(arena_need(live, &live->state, recording->saved_bytes));
     return transfer_to_device(&(Transfers){.device = &live->device}, ARENA_STATE(live->slot),
                               recording->initial_state.data, recording->saved_bytes);
 }
@@ -183,9 +182,8 @@ static megaaot_status remember(megaaot_recording *recording, Status status) {
 }
 
 static bool is_in_scratch(const megaaot_recording *recording, const void *data, uint64_t bytes) {
-    const uint64_t offset = (uintptr_t)data - ARENA_SCRATCH(recording->arena->live->slot),
-                   used = allocator_scratch_used();
-    return offset <= used && bytes <= used - offset;
+    return within((uintptr_t)data - ARENA_SCRATCH(recording->arena->live->slot), bytes,
+                  allocator_scratch_used());
 }
 
 static Status add_tensor(megaaot_recording *recording, megaaot_tensor *given, size_t tensor_size) {
@@ -222,7 +220,7 @@ static Status add_gradients(megaaot_recording *recording) {
     const megaaot_arena *arena = recording->arena;
     Status status = device_check_room(&arena->live->device,
                                       arena->bytes_with_gradients - arena->live->state.bytes);
-    if (!status) status = arena_need_state(arena->live, arena->bytes_with_gradients);
+    if (!status) status = arena_need(arena->live, &arena->live->state, arena->bytes_with_gradients);
     if (status) failure_prefix("cannot keep the gradients: ");
     TRY(status);
     if (!recording->has_gradients) TRY(list_tensors(recording, TENSOR_GRADIENT));
@@ -268,10 +266,9 @@ static Status add_mark(megaaot_recording *recording, const megaaot_collective *g
     Mark mark = {.is_join = true};
     if (!given) return marks_add(&recording->marks, mark, stream);
     TRY(mark_from_public(given, size, &mark));
-    const uint64_t offset = (uintptr_t)given->data - ARENA_STATE(recording->arena->live->slot),
-                   state = recording->arena->bytes_with_gradients;
+    const uint64_t offset = (uintptr_t)given->data - ARENA_STATE(recording->arena->live->slot);
     if (!is_in_scratch(recording, given->data, given->bytes) &&
-        (offset > state || given->bytes > state - offset))
+        !within(offset, given->bytes, recording->arena->bytes_with_gradients))
         return FAILURE(STATUS_INVALID,
                        "the %zu bytes of a collective must all lie in the arena's state or in this "
                        "recording's scratch",
@@ -386,14 +383,7 @@ megaaot_status megaaot_record_note(megaaot_recording *recording, const char *nam
 }
 
 const char *megaaot_bundle_note(const megaaot_bundle *bundle, const char *name) {
-    const Plan *plan = bundle && name ? &bundle->found.bundle.plan : &(Plan){0};
-    for (size_t i = plan->note_count; i-- > 0;)
-        if (strcmp(plan->notes[i].name, name) == 0) return plan->notes[i].text;
-    return NULL;
-}
-
-static int by_name(const void *a, const void *b) {
-    return strcmp(((const Graph *)a)->name, ((const Graph *)b)->name);
+    return bundle && name ? plan_note(&bundle->found.bundle.plan, name) : NULL;
 }
 
 static Status announce(megaaot_recording *recording, const char *name) {
@@ -420,7 +410,7 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
                        .ordinal = (uint32_t)recording->device.ordinal};
     NEW(pool, job->graphs, plan->graph_count);
     for (size_t i = 0; i < plan->graph_count; i++) job->graphs[i] = plan->graphs[i].name;
-    qsort(plan->graphs, plan->graph_count, sizeof(Graph), by_name);
+    qsort(plan->graphs, plan->graph_count, sizeof(Graph), named_compare);
     TRY(tensors_sort(plan->tensors, plan->tensor_count));
     TRY(announce(recording, "after_capture"));
     TRY(device_synchronise(&recording->device));

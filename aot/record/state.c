@@ -56,19 +56,14 @@ Status tensor_from_public(Pool *pool, megaaot_tensor *given, size_t tensor_size,
     if (!given->name || !given->name[0]) return FAILURE(STATUS_INVALID, "a tensor has no name");
     *tensor = (Tensor){.name = pool_string(pool, given->name)};
     NEED(tensor->name);
-    const Status status = describe(pool, given, tensor);
-    if (status) failure_prefix("tensor '%s': ", given->name);
-    return status;
-}
-
-static int by_name(const void *a, const void *b) {
-    return strcmp(((const Tensor *)a)->name, ((const Tensor *)b)->name);
+    TRY_PREFIXED(describe(pool, given, tensor), "tensor '%s': ", given->name);
+    return STATUS_OK;
 }
 
 Status tensors_sort(Tensor *tensors, size_t count) {
-    if (count) qsort(tensors, count, sizeof *tensors, by_name);
+    if (count) qsort(tensors, count, sizeof *tensors, named_compare);
     for (size_t i = 1; i < count; i++)
-        if (by_name(&tensors[i - 1], &tensors[i]) == 0)
+        if (named_compare(&tensors[i - 1], &tensors[i]) == 0)
             return FAILURE(STATUS_INVALID, "two tensors are named '%s'", tensors[i].name);
     return STATUS_OK;
 }
@@ -95,7 +90,7 @@ static bool is_gradient(const Member *member) { return member->tensor->flags & T
 
 static int gradients_last(const void *a, const void *b) {
     const int order = is_gradient(a) - is_gradient(b);
-    return order ? order : by_name(((const Member *)a)->tensor, ((const Member *)b)->tensor);
+    return order ? order : named_compare(((const Member *)a)->tensor, ((const Member *)b)->tensor);
 }
 
 static void form_groups(Member *members, size_t count, Group *groups) {
@@ -165,7 +160,7 @@ static Status move(megaaot_arena *arena, uint64_t bytes, const void **end) {
         if (last->from) copied += last->bytes;
     }
     const uint64_t base = ARENA_STATE(live->slot), upto = last < none ? last->offset : arena->bytes;
-    TRY(arena_need_state(live, upto));
+    TRY(arena_need(live, &live->state, upto));
     TRY(device_synchronise(&live->device));
     for (const Group *group = first; group < last; group++)
         if (group->from)
@@ -210,9 +205,7 @@ static Status create(Pool *pool, int slot, megaaot_tensor *given, size_t tensor_
     TRY(tensors_sort(arena->tensors, count));
     for (size_t i = 0; i < arena->group_count; i++)
         if (moves || !arena->groups[i].from) new_bytes += arena->groups[i].bytes;
-    const Status status = device_check_room(&device, new_bytes);
-    if (status) failure_prefix("cannot make the state: ");
-    TRY(status);
+    TRY_PREFIXED(device_check_room(&device, new_bytes), "cannot make the state: ");
     TRY(arena_join(&device, shape, &arena->live));
     if (moves) TRY(move(arena, UINT64_MAX, &(const void *){NULL}));
     for (size_t i = 0; i < count; i++)
@@ -229,10 +222,9 @@ static megaaot_status new_arena(int slot, megaaot_tensor *tensors, size_t count,
     *arena = calloc(1, sizeof **arena);
     if (!*arena) return (megaaot_status)NO_MEMORY();
     (*arena)->tensor_count = count;
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     SavedFailure saved;
     failure_save(&saved, create(&pool, slot, tensors, tensor_size, moves, *arena));
-    pool_free(&pool);
     if (saved.status) {
         megaaot_arena_free(*arena);
         *arena = NULL;
@@ -256,7 +248,7 @@ megaaot_status megaaot_arena_release_scratch(megaaot_arena *arena) {
     if (!arena) return NULL_ARGUMENT();
     bool pushed;
     Status status = device_enter(&arena->live->device, &pushed);
-    if (!status) status = arena_release_scratch(arena->live);
+    if (!status) status = arena_release(arena->live, &arena->live->scratch);
     device_leave(&arena->live->device, pushed);
     return (megaaot_status)status;
 }

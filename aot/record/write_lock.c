@@ -23,8 +23,6 @@ static Status add_to_lock(Pool *pool, const Bundle *bundle, const char *path) {
 
 megaaot_status megaaot_write_lock(const megaaot_bundle *bundle, const char *path) {
     if (!bundle || !path) return NULL_ARGUMENT();
-    Pool pool = {0};
-    const Status status = add_to_lock(&pool, &bundle->found.bundle, path);
-    pool_free(&pool);
-    return (megaaot_status)status;
+    LOCAL_POOL(pool);
+    return (megaaot_status)add_to_lock(&pool, &bundle->found.bundle, path);
 }

@@ -60,7 +60,8 @@ TEST_F(LoaderThreads, JoinAndLeaveArenasAndTheirPages) {
             Arena *shared = join(5, false), *own = join(ARENA_ANY_SLOT, true);
             ASSERT_TRUE(shared && own);
             EXPECT_NE(own, shared);
-            EXPECT_OK(arena_need_scratch(shared, (round + thread) % 3 * ARENA_PAGE_BYTES));
+            EXPECT_OK(
+                arena_need(shared, &shared->scratch, (round + thread) % 3 * ARENA_PAGE_BYTES));
             EXPECT_OK(arena_join_pages(&device, ARENA_CONSTANTS, ARENA_PAGE_BYTES));
             arena_leave(own);
             arena_leave(shared);

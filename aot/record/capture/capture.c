@@ -153,9 +153,7 @@ Status capture_graph(Capture *capture, const char *name, CUgraph live) {
             return FAILURE(STATUS_INVALID, "two graphs are named '%s'", name);
     Graph graph = {.name = pool_string(capture->pool, name)};
     NEED(graph.name);
-    const Status status = read_graph(capture, live, &graph);
-    if (status) failure_prefix("cannot record graph '%s': ", name);
-    TRY(status);
+    TRY_PREFIXED(read_graph(capture, live, &graph), "cannot record graph '%s': ", name);
     APPEND(capture->pool, plan->graphs, plan->graph_count, graph);
     return STATUS_OK;
 }

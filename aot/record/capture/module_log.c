@@ -1,13 +1,13 @@
 #include "aot/record/capture/module_log.h"
 
 #include <elf.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "aot/compile/toolkit.h"
 #include "aot/record/capture/cupti.h"
 #include "base/text.h"
+#include "base/thread.h"
 #include "bundle/cubin.h"
 #include "megaaot_aot.h"
 
@@ -109,14 +109,13 @@ static void on_library(uint32_t id, const CuptiCall *call) {
 
 static void on_event(void *user, int domain, uint32_t id, const void *data) {
     (void)user;
-    pthread_mutex_lock(&mutex);
+    HOLD_MUTEX(&mutex);
     if (domain == CUPTI_DOMAIN_RESOURCE)
         on_module(id, data);
     else if (id == CUPTI_LIBRARY_LOAD_DATA || id == CUPTI_LIBRARY_UNLOAD)
         on_library(id, data);
     else
         on_call(data);
-    pthread_mutex_unlock(&mutex);
 }
 
 static Status subscribe(void) {
@@ -148,28 +147,23 @@ static Status subscribe(void) {
 }
 
 megaaot_status megaaot_watch_modules(void) {
-    pthread_mutex_lock(&control);
-    const Status status = subscriber ? STATUS_OK : subscribe();
-    pthread_mutex_unlock(&control);
-    return (megaaot_status)status;
+    HOLD_MUTEX(&control);
+    return subscriber ? MEGAAOT_OK : (megaaot_status)subscribe();
 }
 
 void megaaot_stop_watching(void) {
-    pthread_mutex_lock(&control);
+    HOLD_MUTEX(&control);
     if (subscriber) cupti.cuptiUnsubscribe(subscriber);
     subscriber = NULL;
     pthread_mutex_lock(&mutex);
     forget(&libraries, NULL);
     forget(&modules, NULL);
     pthread_mutex_unlock(&mutex);
-    pthread_mutex_unlock(&control);
 }
 
 Status module_log_require(void) {
-    pthread_mutex_lock(&control);
-    const bool watching = subscriber != NULL;
-    pthread_mutex_unlock(&control);
-    if (watching) return STATUS_OK;
+    HOLD_MUTEX(&control);
+    if (subscriber) return STATUS_OK;
     return FAILURE(STATUS_INVALID,
                    "modules aren't being watched; call megaaot_watch_modules, or import "
                    "megaaot.torch, before any GPU work, and don't stop before recording");
@@ -251,6 +245,7 @@ typedef struct {
 
 static Status list_candidates(Pool *pool, const char *symbol, Candidate **candidates,
                               size_t *count) {
+    HOLD_MUTEX(&mutex);
     for (const Seen *one = libraries; one; one = one->next) {
         Cubin cubin;
         if (cubin_open((Bytes){one->image, one->size}, &cubin) || !cubin_has_kernel(&cubin, symbol))
@@ -270,17 +265,15 @@ static Status find_in_libraries(Pool *pool, const Driver *driver, CUmodule modul
     Candidate *candidates = NULL;
     size_t count = 0;
     *image = (Bytes){0};
-    pthread_mutex_lock(&mutex);
-    const Status status = list_candidates(pool, symbol, &candidates, &count);
-    pthread_mutex_unlock(&mutex);
-    for (size_t i = 0; i < count && !status && !image->data; i++) {
+    TRY(list_candidates(pool, symbol, &candidates, &count));
+    for (size_t i = 0; i < count && !image->data; i++) {
         CUmodule made = NULL;
         // A library for another GPU has no module here.
         if (driver->cuLibraryGetModule(&made, candidates[i].handle) == CUDA_SUCCESS &&
             made == module)
             *image = candidates[i].image;
     }
-    return status;
+    return STATUS_OK;
 }
 
 Status module_log_find(Pool *pool, const Device *device, CUmodule module, const char *symbol,
@@ -289,8 +282,6 @@ Status module_log_find(Pool *pool, const Device *device, CUmodule module, const 
     TRY(find_in_libraries(pool, &device->driver, module, symbol, image));
     if (image->data) return STATUS_OK;
     TRY(list_names(pool, &device->driver, &search));
-    pthread_mutex_lock(&mutex);
-    const Status status = choose(pool, &search, image);
-    pthread_mutex_unlock(&mutex);
-    return status;
+    HOLD_MUTEX(&mutex);
+    return choose(pool, &search, image);
 }

@@ -64,10 +64,9 @@ static Status add(Marks *marks, Mark mark, CUstream stream) {
 
 Status marks_add(Marks *marks, Mark mark, CUstream stream) {
     bool pushed;
-    pthread_mutex_lock(&marks->mutex);
+    HOLD_MUTEX(&marks->mutex);
     Status status = device_enter(marks->device, &pushed);
     if (!status) status = add(marks, mark, stream);
     device_leave(marks->device, pushed);
-    pthread_mutex_unlock(&marks->mutex);
     return status;
 }

@@ -3,8 +3,7 @@
 #ifndef AOT_RECORD_COLLECTIVES_MARKS_H
 #define AOT_RECORD_COLLECTIVES_MARKS_H
 
-#include <pthread.h>
-
+#include "base/thread.h"
 #include "bundle/collective.h"
 #include "megaaot_aot.h"
 #include "runtime/device.h"

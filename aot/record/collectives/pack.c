@@ -7,12 +7,12 @@ static megaaot_gradient *gradient_at(megaaot_gradient *gradients, size_t size, s
     return (megaaot_gradient *)((char *)gradients + index * size);
 }
 
-static Status pack(Pool *pool, megaaot_gradient *gradients, size_t count, size_t size,
-                   BucketRules rules) {
+static Status pack(megaaot_gradient *gradients, size_t count, size_t size, BucketRules rules) {
+    LOCAL_POOL(pool);
     BucketMember *members;
     Bucket *buckets;
     size_t bucket_count;
-    NEW(pool, members, count);
+    NEW(&pool, members, count);
     for (size_t i = 0; i < count; i++) {
         const megaaot_gradient *gradient = gradient_at(gradients, size, i);
         TRY(find_word(type_names, "type", gradient->type, &members[i].type));
@@ -21,7 +21,7 @@ static Status pack(Pool *pool, megaaot_gradient *gradients, size_t count, size_t
                            gradient->bytes, gradient->type);
         members[i].bytes = gradient->bytes;
     }
-    TRY(buckets_pack(pool, rules, members, count, &buckets, &bucket_count));
+    TRY(buckets_pack(&pool, rules, members, count, &buckets, &bucket_count));
     for (size_t i = 0; i < count; i++) {
         gradient_at(gradients, size, i)->bucket = members[i].bucket;
         gradient_at(gradients, size, i)->offset = members[i].offset;
@@ -38,11 +38,8 @@ megaaot_status megaaot_pack_buckets(megaaot_gradient *gradients, size_t count, s
     if (alignment & (alignment - 1) || alignment > ARENA_PAGE_BYTES)
         return (megaaot_status)FAILURE(STATUS_INVALID,
                                        "the alignment must be 0, or a power of two up to 2 MiB");
-    Pool pool = {0};
-    const Status status =
-        pack(&pool, gradients, count, gradient_size,
-             (BucketRules){cap ? cap : BUCKET_CAP_DEFAULT, close_after ? CLOSE_AFTER : CLOSE_BEFORE,
-                           (uint32_t)alignment});
-    pool_free(&pool);
-    return (megaaot_status)status;
+    return (megaaot_status)pack(gradients, count, gradient_size,
+                                (BucketRules){cap ? cap : BUCKET_CAP_DEFAULT,
+                                              close_after ? CLOSE_AFTER : CLOSE_BEFORE,
+                                              (uint32_t)alignment});
 }

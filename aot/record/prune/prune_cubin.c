@@ -181,34 +181,29 @@ static void rewrite_header(const Pruner *pruner, size_t index, Elf64_Shdr *heade
     header->sh_name = pruner->numbers[pruner->old->header.e_shstrndx][header->sh_name];
 }
 
-static Status prune(Pool *scratch, Pool *pool, Bytes image, Symbols kernels, Symbols variables,
-                    Bytes *pruned) {
+Status prune_cubin(Pool *pool, Bytes image, Symbols kernels, Symbols variables, Bytes *pruned) {
+    *pruned = image;
+    // The numbers of strings are 32 bits, and count one past the last.
+    if (image.size >= UINT32_MAX) return FAILURE(STATUS_INVALID, "it is over 4 GiB");
+    LOCAL_POOL(scratch);
     Cubin cubin;
     ElfFile old;
-    Pruner pruner = {.pool = scratch, .old = &old};
+    Pruner pruner = {.pool = &scratch, .old = &old};
     if (cubin_open(image, &cubin)) return STATUS_INVALID;
-    TRY(elf_read(scratch, &cubin, &old));
-    TRY(unused_sections_mark(scratch, &old, kernels, &pruner.contents));
-    TRY(variables_join(scratch, &cubin, &old, pruner.contents, variables));
+    TRY(elf_read(&scratch, &cubin, &old));
+    TRY(unused_sections_mark(&scratch, &old, kernels, &pruner.contents));
+    TRY(variables_join(&scratch, &cubin, &old, pruner.contents, variables));
     TRY(number_all(&pruner));
     ElfFile new = old;
-    NEED(new.sections = pool_copy(scratch, old.sections, old.section_count * sizeof *old.sections));
+    NEED(new.sections =
+             pool_copy(&scratch, old.sections, old.section_count * sizeof *old.sections));
     new.header.e_shstrndx = (uint16_t)pruner.section_numbers[old.header.e_shstrndx];
     for (size_t i = 1; i < old.section_count; i++) {
         if (old.sections[i].is_dropped) continue;
         rewrite_header(&pruner, i, &new.sections[i].header);
         TRY(rewrite_body(&pruner, i, &new.sections[i].body));
     }
-    return elf_write(pool, &new, pruned);
-}
-
-Status prune_cubin(Pool *pool, Bytes image, Symbols kernels, Symbols variables, Bytes *pruned) {
-    *pruned = image;
-    // The numbers of strings are 32 bits, and count one past the last.
-    if (image.size >= UINT32_MAX) return FAILURE(STATUS_INVALID, "it is over 4 GiB");
-    Pool scratch = {0};
-    const Status status = prune(&scratch, pool, image, kernels, variables, pruned);
+    TRY(elf_write(pool, &new, pruned));
     if (pruned->size >= image.size) *pruned = image;
-    pool_free(&scratch);
-    return status;
+    return STATUS_OK;
 }

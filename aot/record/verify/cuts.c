@@ -4,6 +4,7 @@
 #include "aot/record/capture/capture.h"
 #include "aot/record/state.h"
 #include "aot/record/verify/noise.h"
+#include "base/round.h"
 
 typedef struct CapturedCut {
     Cut cut;
@@ -39,17 +40,13 @@ static Status describe_all(Pool *pool, const megaaot_tensor *tensors, size_t cou
     return STATUS_OK;
 }
 
-static bool lies_in(const CutTensor *tensor, uint64_t start, uint64_t bytes) {
-    const uint64_t offset = tensor->address - start;
-    return offset <= bytes && tensor->bytes <= bytes - offset;
-}
-
 // Noise in any other memory, such as a constant's, would outlast the trial.
 static void keep_to_arena(Cut *cut, const megaaot_arena *arena) {
     const Arena *live = arena->live;
     for (CutTensor *tensor = cut->tensors; tensor < cut->tensors + cut->tensor_count; tensor++)
-        if (!lies_in(tensor, ARENA_STATE(live->slot), live->state.bytes) &&
-            !lies_in(tensor, ARENA_SCRATCH(live->slot), allocator_scratch_used()))
+        if (!within(tensor->address - ARENA_STATE(live->slot), tensor->bytes, live->state.bytes) &&
+            !within(tensor->address - ARENA_SCRATCH(live->slot), tensor->bytes,
+                    allocator_scratch_used()))
             tensor->address = 0;
 }
 
@@ -76,10 +73,10 @@ static Status note(Cuts *cuts, Marks *marks, Cut cut, CUstream stream) {
 Status cuts_mark(Cuts *cuts, Marks *marks, const megaaot_arena *arena,
                  const megaaot_tensor *tensors, size_t count, size_t tensor_size, CUstream stream) {
     bool is_capturing, pushed;
-    Pool brief = {0};
+    LOCAL_POOL(brief);
     Cut cut;
     TRY(marks_capturing(marks, stream, &is_capturing));
-    pthread_mutex_lock(&marks->mutex);
+    HOLD_MUTEX(&marks->mutex);
     Status status = device_enter(marks->device, &pushed);
     if (!status)
         status =
@@ -91,8 +88,6 @@ Status cuts_mark(Cuts *cuts, Marks *marks, const megaaot_arena *arena,
         status = cuts->visit(cuts->context, &cut);
     }
     device_leave(marks->device, pushed);
-    pthread_mutex_unlock(&marks->mutex);
-    pool_free(&brief);
     return status;
 }
 
@@ -111,11 +106,14 @@ static Status find_position(const DigestMap *index_of, CapturedCut *captured) {
                    "cut can't be placed; upgrade megaaot");
 }
 
-static Status place(Pool *brief, Cuts *cuts, Marks *marks, const char *name, CUgraph live) {
-    DigestMap index_of = {.pool = brief};
+Status cuts_place(Cuts *cuts, Marks *marks, const char *name, CUgraph live) {
+    HOLD_MUTEX(&marks->mutex);
+    if (cuts->captured_count == 0) return STATUS_OK;
+    LOCAL_POOL(brief);
+    DigestMap index_of = {.pool = &brief};
     CUgraphNode *nodes;
     size_t count;
-    TRY(list_nodes(brief, marks, live, &nodes, &count));
+    TRY(list_nodes(&brief, marks, live, &nodes, &count));
     for (size_t i = 0; i < count; i++)
         TRY(digest_map_put(&index_of, digest_of_handle(nodes[i]), i));
     for (size_t i = 0; i < cuts->captured_count; i++) {
@@ -127,13 +125,4 @@ static Status place(Pool *brief, Cuts *cuts, Marks *marks, const char *name, CUg
         APPEND(&marks->pool, cuts->items, cuts->count, captured->cut);
     }
     return STATUS_OK;
-}
-
-Status cuts_place(Cuts *cuts, Marks *marks, const char *name, CUgraph live) {
-    Pool brief = {0};
-    pthread_mutex_lock(&marks->mutex);
-    const Status status = cuts->captured_count ? place(&brief, cuts, marks, name, live) : STATUS_OK;
-    pthread_mutex_unlock(&marks->mutex);
-    pool_free(&brief);
-    return status;
 }

@@ -125,23 +125,16 @@ Status replay_in_child(Pool *pool, const Settings *settings, ReplayJob job, Repl
     code_job(&codec, &job);
     TRY(codec_written(&codec, &encoded));
     TRY(find_command(pool, settings, &command));
-    MemoryFile given = {0}, report = {0};
+    __attribute__((cleanup(memory_file_free))) MemoryFile given = {0}, report = {0};
     pid_t child = 0;
-    Status status = memory_file_create(encoded.size, &given);
-    if (!status) status = memory_file_create(sizeof(Report), &report);
-    if (!status) {
-        memcpy(given.data, encoded.data, encoded.size);
-        memcpy(report.data, MEGAAOT_VERSION, sizeof MEGAAOT_VERSION);
-        status =
-            spawn(command,
-                  (const MemoryFile *[]){&given, &report, files.state, files.inputs, files.result},
-                  &child);
-    }
-    if (!status)
-        status = await(child, command, (const Report *)report.data, time_limit, was_stopped);
-    memory_file_free(&given);
-    memory_file_free(&report);
-    return status;
+    TRY(memory_file_create(encoded.size, &given));
+    TRY(memory_file_create(sizeof(Report), &report));
+    memcpy(given.data, encoded.data, encoded.size);
+    memcpy(report.data, MEGAAOT_VERSION, sizeof MEGAAOT_VERSION);
+    TRY(spawn(command,
+              (const MemoryFile *[]){&given, &report, files.state, files.inputs, files.result},
+              &child));
+    return await(child, command, (const Report *)report.data, time_limit, was_stopped);
 }
 
 // Each graph is launched in parts, from one cut to the next.

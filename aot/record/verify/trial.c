@@ -241,15 +241,13 @@ Status trial_cut(Trial *trial, const Cut *reached) {
     if (!expected || !is_same_cut(expected, reached))
         return other_cuts(trial, "the plain step", reached);
     trial->next_cut = (size_t)(expected - trial->cuts) + 1;
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     uint64_t *addresses;
     size_t count = 0;
     NEW(&pool, addresses, reached->tensor_count);
     for (size_t i = 0; i < reached->tensor_count; i++)
         if (expected->tensors[i].address) addresses[count++] = reached->tensors[i].address;
-    const Status status = handle_items(trial, count, addresses);
-    pool_free(&pool);
-    return status;
+    return handle_items(trial, count, addresses);
 }
 
 // The outputs of the call in progress, or after the last call the state.

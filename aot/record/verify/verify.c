@@ -81,8 +81,8 @@ static Status take_memory_back(Arena *arena, uint64_t state_bytes, uint64_t scra
     const double deadline = clock_now() + ROOM_PATIENCE_SECONDS;
     while (device_check_room(&arena->device, state_bytes + scratch_bytes) && clock_now() < deadline)
         clock_sleep(0.05);
-    TRY(arena_need_state(arena, state_bytes));
-    return arena_need_scratch(arena, scratch_bytes);
+    TRY(arena_need(arena, &arena->state, state_bytes));
+    return arena_need(arena, &arena->scratch, scratch_bytes);
 }
 
 static Status replay(Pool *pool, Run *run, ReplayJob job) {
@@ -93,8 +93,8 @@ static Status replay(Pool *pool, Run *run, ReplayJob job) {
     const bool is_full =
         !arena->pins &&
         device_check_room(&arena->device, plan_memory(given->plan) + PROCESS_BYTES) != STATUS_OK;
-    if (is_full) TRY(arena_release_scratch(arena));
-    if (is_full) TRY(arena_release_state(arena));
+    if (is_full) TRY(arena_release(arena, &arena->scratch));
+    if (is_full) TRY(arena_release(arena, &arena->state));
     SavedFailure saved;
     bool was_stopped = false;
     failure_save(&saved,
@@ -205,7 +205,7 @@ static Status try_all(Pool *pool, Run *run) {
     const Plan *plan = given->plan;
     Trial *trial = &run->trial;
     TRY(memory_file_create(trial_calls(plan) * trial_role_bytes(plan, ROLE_INPUT), &run->inputs));
-    TRY(arena_need_scratch(given->arena, named_scratch_bytes(plan)));
+    TRY(arena_need(given->arena, &given->arena->scratch, named_scratch_bytes(plan)));
     *trial = (Trial){.device = &given->arena->device,
                      .plan = plan,
                      .graphs = given->job.graphs,
