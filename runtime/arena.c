@@ -46,6 +46,7 @@ static Status other_slot(int slot, Status status) {
 static Status create(const Device *device, StateShape shape, Arena **out) {
     if (addresses_reserve(&device->driver, ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES))
         return other_slot(shape.slot, STATUS_ENVIRONMENT);
+    // The flags in `given` follow the struct.
     Arena *arena = calloc(1, sizeof *arena + shape.tensor_count * sizeof(bool));
     if (!arena) {
         device->driver.cuMemAddressFree(ARENA_STATE(shape.slot), 2 * ARENA_AREA_BYTES);
