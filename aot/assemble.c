@@ -89,16 +89,19 @@ Status assembly_lower(Pool *pool, const Batch *batch, Assembly *assembly) {
     // A cubin loads on any driver of its toolkit's major version.
     *plan = (Plan){.key_text = assembly->key.text,
                    .needs.driver = 1000 * (uint32_t)assembly->recipe->toolkit->major,
-                   .module_count = assembly->module_count};
-    CompiledKernel *kernels;
+                   .module_count = assembly->module_count,
+                   .kernel_count = manifest->kernel_count};
+    CompiledEntry *kernels;
     NEW(pool, plan->modules, plan->module_count);
-    NEW(pool, kernels, manifest->kernel_count);
+    NEW(pool, plan->kernels, plan->kernel_count);
+    NEW(pool, kernels, plan->kernel_count);
     for (size_t i = 0; i < manifest->kernel_count; i++) {
         const Placement placement = assembly->placements[i];
         const UnitResult *result = &batch->tasks[placement.task].result;
-        kernels[i] = (CompiledKernel){placement.module, result->entries[placement.entry].symbol,
-                                      result->entries[placement.entry].prototype,
-                                      result->entries[placement.entry].shared};
+        kernels[i] = result->entries[placement.entry];
+        plan->kernels[i] = (Kernel){.name = manifest->kernels[i].name,
+                                    .symbol = kernels[i].symbol,
+                                    .module = placement.module};
         if (!plan->modules[placement.module].size)
             plan->modules[placement.module] =
                 (Module){digest_of(result->cubin), result->cubin.size, result->cubin};
@@ -108,15 +111,17 @@ Status assembly_lower(Pool *pool, const Batch *batch, Assembly *assembly) {
                                      kernels, plan, &assembly->lowered));
 }
 
-static Status run_passes(Pool *pool, const Manifest *manifest, const Field *fields,
-                         const Lowered *lowered, Plan *plan) {
+static Status run_passes(Pool *pool, Assembly *assembly) {
+    const Manifest *manifest = assembly->recipe->manifest;
+    const Lowered *lowered = &assembly->lowered;
+    Plan *plan = &assembly->plan;
     const Graph *unscheduled = plan->graphs;
     Schedule schedule = {0};
     for (size_t i = 0; i < plan->graph_count; i++)
         TRY(edges_infer(pool, &lowered->pieces[i], &plan->graphs[i]));
     if (manifest->has_collectives) {
         ScheduleOptions options;
-        TRY(schedule_evaluate(manifest, fields, &options));
+        TRY(schedule_evaluate(manifest, assembly->identity->fields, &options));
         TRY(schedule_plan(pool, &options, lowered->accesses, lowered->flops, plan, &schedule));
     } else {
         TRY(schedule_only_pack(pool, lowered->accesses, plan));
@@ -124,13 +129,11 @@ static Status run_passes(Pool *pool, const Manifest *manifest, const Field *fiel
     TRY(layout_tensors(pool, plan));
     for (size_t i = 0; i < plan->graph_count; i++)
         TRY(marks_apply(pool, lowered->marks[i], unscheduled[i].node_count,
-                        schedule.numbers ? schedule.numbers[i] : NULL, &plan->graphs[i]));
+                        schedule.graphs ? schedule.graphs[i].numbers : NULL, &plan->graphs[i]));
     if (!manifest->has_collectives) return STATUS_OK;
     return report_add(pool, lowered->gradients, manifest->gradient_count, &schedule, plan);
 }
 
 Status assembly_schedule(Pool *pool, Assembly *assembly) {
-    return for_bundle(pool, assembly,
-                      run_passes(pool, assembly->recipe->manifest, assembly->identity->fields,
-                                 &assembly->lowered, &assembly->plan));
+    return for_bundle(pool, assembly, run_passes(pool, assembly));
 }

@@ -153,7 +153,7 @@ static Status build_missing(Build *build, BundleJob *jobs, size_t count) {
         TRY(claim_group(jobs + first, count - first, &group));
         if (group.count) TRY(run_group(&group, false));
         if (jobs[first].is_done) continue;
-        if (waits++ == 0 && reporter->message)
+        if (waits++ == 0)
             reporter->message(reporter->context,
                               "waiting for another process that is building the same bundle\n");
         clock_sleep(clock_back_off((int)waits, 0.05, 1));

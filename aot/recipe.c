@@ -16,12 +16,11 @@ Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit,
     NEW(pool, recipe->sources, manifest->kernel_count);
     for (size_t i = 0; i < manifest->kernel_count; i++) {
         const KernelSpec *kernel = &manifest->kernels[i];
-        if (kernel->text)
-            TRY(sources_from_text(&reader, kernel->source, kernel->text, &recipe->sources[i]));
-        else
-            TRY(at_place(kernel->source_place,
-                         sources_read(&reader, kernel->source, kernel->include,
-                                      kernel->include_count, &recipe->sources[i])));
+        // A built-in source includes only the toolkit's headers.
+        const SourceRequest request = {kernel->source, kernel->include,
+                                       kernel->text ? 0 : kernel->include_count, kernel->text};
+        const Status status = sources_read(&reader, request, &recipe->sources[i]);
+        TRY(kernel->text ? status : at_place(kernel->source_place, status));
         text_format(&text, "sources %s %s\n", kernel->name,
                     digest_hex(recipe->sources[i]->digest).text);
     }

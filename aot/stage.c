@@ -48,10 +48,8 @@ Status stage_store(Cache *cache, Hit *hit) {
 
 // Other tools write lock files too, with a revision of their own.
 static bool was_a_lock(const char *text) {
-    static const char *const members[] = {"\"format\"", "\"revision\"", "\"bundles\""};
-    for (size_t i = 0; i < LENGTH(members); i++)
-        if (!strstr(text, members[i])) return false;
-    return true;
+    return strstr(text, "\"format\"") && strstr(text, "\"revision\"") &&
+           strstr(text, "\"bundles\"");
 }
 
 // The lock file is written last, and a mistyped path shouldn't take a whole build to show.

@@ -2,8 +2,7 @@
 
 #include <string.h>
 
-#include "aot/compile/cuda_unit.h"
-#include "aot/compile/foreign.h"
+#include "aot/compile/compilers.h"
 
 typedef struct {
     Batch *batch;
@@ -56,8 +55,7 @@ static const Events *events_for(const Batch *batch, const Task *task) {
 }
 
 static void report(const Batch *batch, const char *text) {
-    if (text && text[0] && batch->reporter.message)
-        batch->reporter.message(batch->reporter.context, text);
+    if (text && text[0]) batch->reporter.message(batch->reporter.context, text);
 }
 
 static Status run(void *context, size_t job, Pool *pool, Bytes *bytes) {
@@ -104,9 +102,9 @@ static Status finished(void *context, size_t job, int attempt, Bytes bytes) {
     Batch *batch = round->batch;
     Task *task = round->jobs[job];
     TRY(unit_result_decode(batch->pool, bytes, &task->result));
-    task->is_done = task->result.outcome == UNIT_COMPILED;
-    send(round, job, "after_aot_compile", attempt, task->is_done ? "compiled" : "failed");
-    if (!task->is_done) {
+    const bool is_compiled = task->result.outcome == UNIT_COMPILED;
+    send(round, job, "after_aot_compile", attempt, is_compiled ? "compiled" : "failed");
+    if (!is_compiled) {
         batch->failed = task;
         return FAILURE(STATUS_COMPILE, "%s does not compile for %s", source_of(task),
                        target_name(task->unit.target).text);
@@ -123,18 +121,14 @@ static Status finished(void *context, size_t job, int attempt, Bytes bytes) {
 static void tick(void *context) {
     const BatchRun *round = context;
     const Reporter *reporter = &round->batch->reporter;
-    if (reporter->progress)
-        reporter->progress(reporter->context, round->done, round->count, round->doing);
+    reporter->progress(reporter->context, round->done, round->count, round->doing);
 }
 
 Status batch_run(Batch *batch) {
     BatchRun round = {.batch = batch};
     NEW(batch->pool, round.jobs, batch->count);
-    for (size_t i = 0; i < batch->count; i++) {
-        Task *task = &batch->tasks[i];
-        if (!task->is_done) task->is_done = find_cached(batch, task);
-        if (!task->is_done) round.jobs[round.count++] = task;
-    }
+    for (size_t i = 0; i < batch->count; i++)
+        if (!find_cached(batch, &batch->tasks[i])) round.jobs[round.count++] = &batch->tasks[i];
     return workers_run(batch->pool, round.count, batch->limits,
                        &(WorkerCalls){&round, run, started, failed, finished, tick});
 }

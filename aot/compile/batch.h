@@ -6,7 +6,7 @@
 #include "aot/compile/workers.h"
 #include "cache/cache.h"
 
-// How a long build keeps its user informed. Any of the calls may be NULL.
+// How a long build keeps its user informed.
 typedef struct {
     void *context;
     void (*progress)(void *context, size_t done, size_t total, const char *doing);
@@ -19,7 +19,6 @@ typedef struct {
     Key key;
     Digest for_bundle; // the first that needs it, for the events
     UnitResult result;
-    bool is_done;
 } Task;
 
 // Fill in the first group of members, and zero the rest.

@@ -1,7 +1,7 @@
-#include "aot/compile/cuda_unit.h"
-
+// Compiles a unit of CUDA source with NVRTC, and finds the types of its entries' parameters.
 #include <string.h>
 
+#include "aot/compile/compilers.h"
 #include "aot/compile/file_guard.h"
 #include "aot/prototype/debug_types.h"
 #include "aot/prototype/mangled.h"
@@ -64,18 +64,23 @@ static Status create(Run *run) {
     return STATUS_OK;
 }
 
-static Status list_options(const Run *run, const char ***options, size_t *count) {
+// Makes a new program and compiles it. `compiled` gets NVRTC's answer.
+static Status compile(Run *run, nvrtcResult *compiled) {
+    const char **options = NULL;
+    size_t count = 0;
+    TRY(create(run));
     const char *arch =
         pool_format(run->pool, "--gpu-architecture=%s%s", run->is_debug ? "compute" : "sm",
                     strchr(target_name(run->unit->target).text, '_'));
     NEED(arch);
-    APPEND(run->pool, *options, *count, arch);
-    APPEND(run->pool, *options, *count, "--no-source-include");
-    if (run->is_debug) APPEND(run->pool, *options, *count, "--device-debug");
+    APPEND(run->pool, options, count, arch);
+    APPEND(run->pool, options, count, "--no-source-include");
+    if (run->is_debug) APPEND(run->pool, options, count, "--device-debug");
     for (size_t i = 0; i < LENGTH(preferred_options); i++)
-        if (!run->is_dropped[i]) APPEND(run->pool, *options, *count, preferred_options[i]);
+        if (!run->is_dropped[i]) APPEND(run->pool, options, count, preferred_options[i]);
     for (size_t i = 0; i < run->unit->option_count; i++)
-        APPEND(run->pool, *options, *count, run->unit->options[i]);
+        APPEND(run->pool, options, count, run->unit->options[i]);
+    *compiled = run->nvrtc->nvrtcCompileProgram(run->program, (int)count, options);
     return STATUS_OK;
 }
 
@@ -130,12 +135,10 @@ static Status collect(Run *run, UnitResult *result) {
 }
 
 static Status run_once(Run *run, UnitResult *result) {
-    const char **options = NULL;
-    size_t count = 0, log_size = 0;
+    nvrtcResult compiled;
+    size_t log_size = 0;
     char *log;
-    TRY(create(run));
-    TRY(list_options(run, &options, &count));
-    const nvrtcResult compiled = run->nvrtc->nvrtcCompileProgram(run->program, (int)count, options);
+    TRY(compile(run, &compiled));
     TRY(check(run, run->nvrtc->nvrtcGetProgramLogSize(run->program, &log_size)));
     NEW(run->pool, log, log_size + 1);
     TRY(check(run, run->nvrtc->nvrtcGetProgramLog(run->program, log)));
@@ -153,12 +156,10 @@ static Status run_once(Run *run, UnitResult *result) {
 // Compiles again, only as far as PTX, for its debug information. Code that compiles only when it is
 // optimised keeps the types that its names gave.
 static Status run_for_debug(Run *run, UnitResult *result) {
-    const char **options = NULL, *ptx, *symbol;
-    size_t count = 0;
+    const char *ptx, *symbol;
+    nvrtcResult compiled;
     run->is_debug = run->without_signatures = true;
-    TRY(create(run));
-    TRY(list_options(run, &options, &count));
-    const nvrtcResult compiled = run->nvrtc->nvrtcCompileProgram(run->program, (int)count, options);
+    TRY(compile(run, &compiled));
     if (compiled == NVRTC_ERROR_COMPILATION || compiled == NVRTC_ERROR_INVALID_OPTION)
         return STATUS_OK;
     TRY(check(run, compiled));
@@ -181,8 +182,8 @@ static Status finish_prototypes(Run *run, UnitResult *result) {
 }
 
 static bool drop_unknown_option(Run *run, const UnitResult *result) {
-    for (size_t i = 0; i < LENGTH(preferred_options) && result->outcome == UNIT_HAS_BAD_OPTION;
-         i++) {
+    if (result->outcome != UNIT_HAS_BAD_OPTION) return false;
+    for (size_t i = 0; i < LENGTH(preferred_options); i++) {
         if (run->is_dropped[i] || !memmem(result->log, strlen(result->log), preferred_options[i],
                                           strcspn(preferred_options[i], "=")))
             continue;

@@ -1,11 +1,11 @@
-#include "aot/compile/foreign.h"
-
+// Sources that aren't CUDA: a cubin or a fatbin, PTX for ptxas, and Triton for the user's Python.
+// Each is hashed with its compiler's version, and is a unit like any other.
 #include <string.h>
 
+#include "aot/compile/compilers.h"
 #include "aot/compile/fatbin.h"
 #include "aot/compile/file_guard.h"
 #include "aot/compile/tool.h"
-#include "aot/compile/triton.h"
 #include "aot/prototype/debug_types.h"
 #include "aot/prototype/mangled.h"
 #include "aot/prototype/ptx_usage.h"
@@ -37,11 +37,9 @@ static Status identify_assembler(SourceReader *reader) {
     return STATUS_OK;
 }
 
-Status foreign_read(SourceReader *reader, const char *path, const char *const *include,
-                    size_t include_count, Sources *sources) {
+Status foreign_read(SourceReader *reader, SourceRequest request, Sources *sources) {
     Pool *pool = reader->pool;
-    const char *text, *assembler = "";
-    sources->kind = source_kind(path);
+    const char *path = request.path, *text, *assembler = "";
     APPEND(pool, sources->names, sources->count, path_name(path));
     if (sources->kind == SOURCE_PTX || sources->kind == SOURCE_TRITON) {
         TRY(file_read_text(pool, path, FILE_BYTES_MAX, &text));
@@ -49,8 +47,7 @@ Status foreign_read(SourceReader *reader, const char *path, const char *const *i
     } else if (file_read(pool, path, FILE_BYTES_MAX, &sources->bytes)) {
         return STATUS_INVALID;
     }
-    if (sources->kind == SOURCE_TRITON)
-        return triton_read(reader, path, include, include_count, sources);
+    if (sources->kind == SOURCE_TRITON) return triton_read(reader, request, sources);
     if (sources->kind == SOURCE_PTX) {
         TRY(identify_assembler(reader));
         sources->tool = reader->toolkit->files.ptxas;

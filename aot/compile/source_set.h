@@ -6,6 +6,14 @@
 #include "aot/compile/toolkit.h"
 #include "base/digest_map.h"
 
+// A source file, and the directories in which its headers are looked for.
+typedef struct {
+    const char *path;
+    const char *const *include;
+    size_t include_count;
+    const char *text; // of a built-in source, whose path is only its name; otherwise NULL
+} SourceRequest;
+
 // The first is the source file itself.
 typedef struct {
     const char **names, **texts;

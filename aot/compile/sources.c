@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "aot/compile/foreign.h"
+#include "aot/compile/compilers.h"
 #include "aot/compile/host_headers.h"
 #include "base/file.h"
 
@@ -39,8 +39,7 @@ typedef struct {
 typedef struct {
     SourceReader *reader;
     Pool *pool;
-    const char *const *include;
-    size_t include_count;
+    SourceRequest request;
     Included *included;
     size_t count;
     DigestMap by_path, by_name;
@@ -200,8 +199,8 @@ static Status resolve(Closure *closure, Included from, const char *written, bool
                                     from.name, written),
                         from.in_toolkit, name);
     }
-    for (size_t i = 0; i < closure->include_count; i++)
-        if (exists_in(closure->include[i], written, path))
+    for (size_t i = 0; i < closure->request.include_count; i++)
+        if (exists_in(closure->request.include[i], written, path))
             return add_file(closure, path, pool_format(pool, "./%s", written), false, name);
     // A stand-in that includes its own name gets the toolkit's header.
     if (stand_in && stand_in->text != from.file->text)
@@ -408,67 +407,39 @@ static Status gather(Closure *closure, Sources *sources) {
     return STATUS_OK;
 }
 
-// Reads CUDA source and its headers. With a `text`, the path is only its name.
-static Status read_cuda(SourceReader *reader, const char *path, const char *text,
-                        const char *const *include, size_t include_count, Sources *sources) {
+static Status read_cuda(SourceReader *reader, SourceRequest request, Sources *sources) {
     Pool *pool = reader->pool;
-    Closure closure = {reader,
-                       pool,
-                       include,
-                       include_count,
-                       .by_path.pool = pool,
-                       .by_name.pool = pool,
-                       .by_macro.pool = pool};
+    const DigestMap empty = {.pool = pool};
+    Closure closure = {reader,           pool, request, .by_path = empty, .by_name = empty,
+                       .by_macro = empty};
     const char *name;
-    TRY(text ? add_text(&closure, path, text, false, &name)
-             : add_file(&closure, path, path_name(path), false, &name));
+    TRY(request.text ? add_text(&closure, request.path, request.text, false, &name)
+                     : add_file(&closure, request.path, path_name(request.path), false, &name));
     TRY(follow_all(&closure));
     return gather(&closure, sources);
 }
 
-static bool recall(const SourceReader *reader, Digest request, const Sources **sources) {
-    const size_t *known = digest_map_find(&reader->by_request, request);
-    if (known) *sources = reader->sets[*known];
-    return known != NULL;
-}
-
-static Status remember(SourceReader *reader, Digest request, const Sources *sources) {
-    TRY(digest_map_put(&reader->by_request, request, reader->set_count));
-    APPEND(reader->pool, reader->sets, reader->set_count, sources);
-    return STATUS_OK;
-}
-
-Status sources_from_text(SourceReader *reader, const char *name, const char *text,
-                         const Sources **sources) {
-    reader->by_path.pool = reader->by_request.pool = reader->pool;
-    // A file's request ends with a zero byte, and so is never taken for this.
-    const char *request =
-        pool_format(reader->pool, "%s %s", digest_hex(digest_text(text)).text, name);
-    NEED(request);
-    if (recall(reader, digest_text(request), sources)) return STATUS_OK;
-    Sources *set;
-    NEW(reader->pool, set, 1);
-    *sources = set;
-    TRY(read_cuda(reader, name, text, NULL, 0, set));
-    return remember(reader, digest_text(request), set);
-}
-
-Status sources_read(SourceReader *reader, const char *path, const char *const *include,
-                    size_t include_count, const Sources **sources) {
+Status sources_read(SourceReader *reader, SourceRequest request, const Sources **sources) {
     Pool *pool = reader->pool;
     reader->by_path.pool = reader->by_request.pool = pool;
-    Text request = {.pool = pool};
-    text_write(&request, path, strlen(path) + 1);
-    for (size_t i = 0; i < include_count; i++)
-        text_write(&request, include[i], strlen(include[i]) + 1);
-    Bytes bytes;
-    TRY(text_to_bytes(&request, &bytes));
-    if (recall(reader, digest_of(bytes), sources)) return STATUS_OK;
+    // A file's key ends with a zero byte, and a built-in source's doesn't, so the two never meet.
+    Text text = {.pool = pool};
+    Bytes key;
+    text_write(&text, request.path, strlen(request.path) + 1);
+    for (size_t i = 0; i < request.include_count; i++)
+        text_write(&text, request.include[i], strlen(request.include[i]) + 1);
+    if (request.text) text_add(&text, request.text);
+    TRY(text_to_bytes(&text, &key));
+    const size_t *known = digest_map_find(&reader->by_request, digest_of(key));
+    if (known) {
+        *sources = reader->sets[*known];
+        return STATUS_OK;
+    }
     Sources *set;
     NEW(pool, set, 1);
     *sources = set;
-    TRY(source_kind(path) == SOURCE_CUDA
-            ? read_cuda(reader, path, NULL, include, include_count, set)
-            : foreign_read(reader, path, include, include_count, set));
-    return remember(reader, digest_of(bytes), set);
+    set->kind = source_kind(request.path);
+    TRY((set->kind == SOURCE_CUDA ? read_cuda : foreign_read)(reader, request, set));
+    APPEND(pool, reader->sets, reader->set_count, set);
+    return digest_map_put(&reader->by_request, digest_of(key), reader->set_count - 1);
 }

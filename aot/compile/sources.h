@@ -14,10 +14,6 @@
 // Headers are looked for beside the file that names them (with quotes), then in `include`, then in
 // host_headers.h and the toolkit. One that isn't found is left for the compiler to miss, if it is
 // really used.
-Status sources_read(SourceReader *reader, const char *path, const char *const *include,
-                    size_t include_count, const Sources **sources);
-// A source that is in no directory, and so can include only the toolkit's headers.
-Status sources_from_text(SourceReader *reader, const char *name, const char *text,
-                         const Sources **sources);
+Status sources_read(SourceReader *reader, SourceRequest request, const Sources **sources);
 
 #endif

@@ -1,36 +1,33 @@
-#include "aot/compile/triton.h"
-
+// Triton sources, which the user's Python compiles. triton_driver/ is the other side of this.
 #include <string.h>
 
+#include "aot/compile/compilers.h"
 #include "aot/compile/embedded_file.h"
 #include "aot/compile/tool.h"
 #include "base/codec.h"
 
 enum { SM_MAX = 999 };
 
-typedef struct {
-    const char **words;
-    size_t count;
-} CommandLine;
-
-static Status add_words(Pool *pool, CommandLine *line, const char *const *words, size_t count) {
-    for (size_t i = 0; i < count; i++) APPEND(pool, line->words, line->count, words[i]);
-    return STATUS_OK;
-}
-
-// The driver's modules go on the command line, as start.py describes.
-static Status run_driver(Pool *pool, const char *python, const CommandLine *command, Bytes input,
-                         ToolRun *run) {
-    CommandLine line = {0};
+// The driver's modules go on the command line, as start.py describes. After them come `command`,
+// which ends with NULL, and its `count` operands.
+static Status run_driver(Pool *pool, const char *python, const char *const *command,
+                         const char *const *operands, size_t count, Bytes input, ToolRun *run) {
+    const char **words = NULL;
+    size_t length = 0;
     const EmbeddedFile *start = triton_driver_files;
     while (strcmp(start->name, "start") != 0) start++;
-    TRY(add_words(pool, &line, (const char *[]){python, "-c", start->text}, 3));
-    for (const EmbeddedFile *file = triton_driver_files; file->name; file++)
-        TRY(add_words(pool, &line, (const char *[]){file->name, file->text}, 2));
-    APPEND(pool, line.words, line.count, "--");
-    TRY(add_words(pool, &line, command->words, command->count));
-    APPEND(pool, line.words, line.count, NULL);
-    return tool_run(pool, line.words, input, run);
+    APPEND(pool, words, length, python);
+    APPEND(pool, words, length, "-c");
+    APPEND(pool, words, length, start->text);
+    for (const EmbeddedFile *file = triton_driver_files; file->name; file++) {
+        APPEND(pool, words, length, file->name);
+        APPEND(pool, words, length, file->text);
+    }
+    APPEND(pool, words, length, "--");
+    for (; *command; command++) APPEND(pool, words, length, *command);
+    for (size_t i = 0; i < count; i++) APPEND(pool, words, length, operands[i]);
+    APPEND(pool, words, length, NULL);
+    return tool_run(pool, words, input, run);
 }
 
 static Status list_targets(Pool *pool, const char **list) {
@@ -41,25 +38,23 @@ static Status list_targets(Pool *pool, const char **list) {
     return text_to_string(&text, list);
 }
 
-Status triton_read(SourceReader *reader, const char *path, const char *const *include,
-                   size_t include_count, Sources *sources) {
+Status triton_read(SourceReader *reader, SourceRequest request, Sources *sources) {
     Pool *pool = reader->pool;
     const char *python = reader->toolkit->python, *targets, *description;
-    CommandLine command = {0};
     ToolRun run;
     TRY(list_targets(pool, &targets));
     const char *milliseconds = pool_format(pool, "%.0f", reader->time_limit * 1000);
     NEED(milliseconds);
-    TRY(add_words(pool, &command, (const char *[]){"gather", targets, milliseconds, path}, 4));
-    TRY(add_words(pool, &command, include, include_count));
-    Status status = run_driver(pool, python, &command, (Bytes){0}, &run);
+    const char *command[] = {"gather", targets, milliseconds, request.path, NULL};
+    Status status =
+        run_driver(pool, python, command, request.include, request.include_count, (Bytes){0}, &run);
     if (!status && !run.output.size)
         status = FAILURE(STATUS_ENVIRONMENT, "%s says: %s", python, run.log);
     if (status)
         return FAILURE(STATUS_ENVIRONMENT,
                        "%s needs a Python that has Triton 3.6 or later; name one with "
                        "MEGAAOT_PYTHON\n  %s",
-                       path, failure_message());
+                       request.path, failure_message());
     Codec codec = codec_reader(pool, run.output);
     codec_string(&codec, &sources->tool);
     codec_string(&codec, &description);
@@ -79,11 +74,9 @@ Status triton_read(SourceReader *reader, const char *path, const char *const *in
 
 Status triton_compile(Pool *pool, const Unit *unit, UnitResult *result) {
     const TargetName target = target_name(unit->target);
-    CommandLine command = {0};
     ToolRun run;
-    TRY(add_words(pool, &command, (const char *[]){"compile", target.text}, 2));
-    TRY(add_words(pool, &command, unit->options, unit->option_count));
-    TRY(run_driver(pool, unit->sources->tool, &command, unit->sources->bytes, &run));
+    TRY(run_driver(pool, unit->sources->tool, (const char *[]){"compile", target.text, NULL},
+                   unit->options, unit->option_count, unit->sources->bytes, &run));
     *result = (UnitResult){.outcome = UNIT_HAS_ERRORS, .log = run.log};
     // The exit code is lost if SIGCHLD is ignored.
     if (run.succeeded && run.output.size) TRY(unit_result_decode(pool, run.output, result));

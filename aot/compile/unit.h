@@ -15,12 +15,6 @@ typedef struct {
     size_t entry_count;
 } Unit;
 
-typedef struct {
-    const char *symbol;
-    Prototype prototype;
-    uint32_t shared; // the dynamic shared memory that the compiler chose, as Triton does
-} CompiledEntry;
-
 typedef enum {
     UNIT_COMPILED,
     UNIT_HAS_ERRORS,

@@ -25,8 +25,7 @@ Status buckets_pack(Pool *pool, BucketRules rules, BucketMember *members, size_t
             filling = newest[member->type] = &fillings[count++];
         member->bucket = (uint32_t)(filling - fillings);
         member->offset = round_up(filling->bucket.bytes, rules.alignment);
-        filling->bucket = (Bucket){member->type, member->offset + member->bytes,
-                                   filling->bucket.member_count + 1};
+        filling->bucket = (Bucket){member->type, member->offset + member->bytes};
         filling->last_member = i;
     }
     // Number them as they fill, not as they open, or a rare type's bucket would delay all the later

@@ -30,7 +30,6 @@ typedef struct {
 typedef struct {
     uint32_t type;
     uint64_t bytes; // to the end of its last member
-    size_t member_count;
 } Bucket;
 
 // `members` are in the order in which they become ready. Each bucket holds one type, and buckets

@@ -84,7 +84,7 @@ Status report_add(Pool *pool, const PlacedGradients *groups, size_t group_count,
     write_change(&json, "memory_bytes", value_int((int64_t)schedule->memory_before),
                  value_int((int64_t)plan_memory(plan)));
     json_begin_array(&json, "graphs");
-    for (size_t g = 0; schedule->graphs && g < plan->graph_count; g++)
+    for (size_t g = 0; schedule->was_enabled && g < plan->graph_count; g++)
         write_graph(&json, &schedule->graphs[g]);
     json_end_array(&json);
     json_end_object(&json);

@@ -113,15 +113,10 @@ Status schedule_plan(Pool *pool, const ScheduleOptions *options, const Accesses 
                            &problem.costs[g]));
     TRY(measure_memory(&problem));
     TRY(try_schedule(&problem, NULL, &attempt));
-    *schedule = (Schedule){.memory_before = problem.fixed_bytes + attempt.packing.bytes};
-    if (options->enabled) {
-        TRY(fit_budget(&problem, options->overlap, schedule->memory_before, &attempt));
-        schedule->graphs = attempt.schedules;
-    }
+    const uint64_t memory_before = problem.fixed_bytes + attempt.packing.bytes;
+    if (options->enabled) TRY(fit_budget(&problem, options->overlap, memory_before, &attempt));
+    *schedule = (Schedule){attempt.schedules, options->enabled, memory_before};
     plan->graphs = attempt.graphs;
-    NEW(pool, schedule->numbers, plan->graph_count);
-    for (size_t g = 0; g < plan->graph_count; g++)
-        schedule->numbers[g] = attempt.schedules[g].numbers;
     return place_scratch(&problem, &attempt.packing, plan);
 }
 

@@ -21,8 +21,8 @@ typedef struct {
 } GraphSchedule;
 
 typedef struct {
-    GraphSchedule *graphs;  // NULL unless it was enabled
-    uint32_t **numbers;     // for each graph, the new one of each node
+    GraphSchedule *graphs;
+    bool was_enabled;       // otherwise no graph has its `overlap`
     uint64_t memory_before; // what the plan would take had nothing moved
 } Schedule;
 

@@ -66,6 +66,13 @@ typedef struct {
 
 void prototype_code(Codec *codec, Prototype *prototype);
 
+// What a compiler tells of one kernel, beside its machine code.
+typedef struct {
+    const char *symbol;
+    Prototype prototype;
+    uint32_t shared; // the dynamic shared memory that the compiler chose, as Triton does
+} CompiledEntry;
+
 // Whether a tensor of this type can be passed for the pointer. Integers of one size fit each other,
 // and a complex number is a pair of its parts.
 bool declaration_takes(const Declaration *pointer, Type type);

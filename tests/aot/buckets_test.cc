@@ -61,7 +61,6 @@ TEST_F(Buckets, HoldOneTypeAndAreNumberedAsTheyFill) {
         places += std::to_string(member.bucket) + "+" + std::to_string(member.offset) + " ";
     EXPECT_EQ(places, "2+0 0+0 0+32 1+0 2+16 ");
     EXPECT_EQ(buckets[2].type, TYPE_BF16);
-    EXPECT_EQ(buckets[2].member_count, 2U);
     EXPECT_EQ(pack({40, CLOSE_BEFORE, 0}), (Sizes{32, 8}));
 }
 

@@ -66,7 +66,8 @@ protected:
         for (size_t i = 0; i < folders.size(); i++)
             include[i] = pool_string(&pool, path(folders[i]).c_str());
         const Sources *sources;
-        TRY(sources_read(&reader, path(source).c_str(), include.data(), include.size(), &sources));
+        TRY(sources_read(&reader, {path(source).c_str(), include.data(), include.size(), nullptr},
+                         &sources));
         texts.clear();
         for (size_t i = 0; i < sources->count; i++) texts[sources->names[i]] = sources->texts[i];
         digest = digest_hex(sources->digest).text;

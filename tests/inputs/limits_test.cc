@@ -71,7 +71,7 @@ protected:
         reader.pool = &pool;
         reader.toolkit = &toolkit;
         const Sources *sources;
-        return sources_read(&reader, source.c_str(), nullptr, 0, &sources);
+        return sources_read(&reader, {source.c_str(), nullptr, 0, nullptr}, &sources);
     }
 
     const Item *root = nullptr;

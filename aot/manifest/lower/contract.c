@@ -69,10 +69,11 @@ static Status read_axes(Pool *pool, const Contract *contract, const Item *item,
 }
 
 static Status read_condition(Pool *pool, const Contract *contract, const Item *item,
-                             const Expression **condition) {
+                             Condition *condition) {
     Cursor cursor;
+    condition->text = item->text;
     TRY(start(pool, contract, item, &cursor));
-    TRY(condition_parse(&cursor, condition));
+    TRY(condition_parse(&cursor, &condition->expression));
     return cursor_expect_end(&cursor);
 }
 
@@ -92,10 +93,7 @@ static Status add_to_terms(Pool *pool, const Contract *contract, const Item *lis
             term->size = more->size;
             for (size_t i = 0; i < CONTRACT_RANK_MAX; i++) term->axes[i] = more->axes[i];
         }
-        if (more->adds) {
-            term->adds = more->adds;
-            term->adds_text = more->adds_text;
-        }
+        if (more->adds.expression) term->adds = more->adds;
     } while (cursor_accept(&cursor, ','));
     return cursor_expect_end(&cursor);
 }
@@ -120,8 +118,8 @@ static Status read_terms(Pool *pool, const Item *root, const Contract *contract)
         TRY(add_to_terms(pool, contract, sizes->members[i].name, &more));
     }
     for (size_t i = 0; adds && i < adds->count; i++) {
-        Term more = {.adds_text = adds->members[i].value};
-        TRY(read_condition(pool, contract, more.adds_text, &more.adds));
+        Term more = {0};
+        TRY(read_condition(pool, contract, adds->members[i].value, &more.adds));
         TRY(add_to_terms(pool, contract, adds->members[i].name, &more));
     }
     for (size_t i = 0; i < contract->field_count; i++)
@@ -142,8 +140,8 @@ static Status read_contract(Pool *pool, const Item *root, Spellings arguments, C
     TRY(read_axes(pool, contract, grid, &contract->extents[CONTRACT_GRID]));
     TRY(read_axes(pool, contract, block, &contract->extents[CONTRACT_BLOCK]));
     for (size_t i = 0; i < item_count(conditions); i++) {
-        Requirement requirement = {.text = item_at(conditions, i)->text};
-        TRY(read_condition(pool, contract, item_at(conditions, i), &requirement.condition));
+        Condition requirement;
+        TRY(read_condition(pool, contract, item_at(conditions, i), &requirement));
         APPEND(pool, contract->requirements, contract->requirement_count, requirement);
     }
     return STATUS_OK;

@@ -39,20 +39,19 @@ enum {
     TERM_FREE = 16,
 };
 
+typedef struct {
+    const Expression *expression;
+    const char *text; // as it is written
+} Condition;
+
 // What the contract says of one of its names.
 typedef struct {
     Use use; // USE_VALUE for all but a tensor
     uint32_t flags;
     const Expression *axes[CONTRACT_RANK_MAX];
     const Item *size; // as the axes are written
-    const Item *adds_text;
-    const Expression *adds; // or NULL
+    Condition adds;   // zeroed if there is none
 } Term;
-
-typedef struct {
-    const Expression *condition;
-    const char *text;
-} Requirement;
 
 // The names start with the grid's three sizes, the block's, and then the parameters.
 enum { CONTRACT_GRID = 0, CONTRACT_BLOCK = 3, CONTRACT_PARAMETERS = 6 };
@@ -63,7 +62,7 @@ typedef struct {
     Term *terms;   // for each field
     size_t field_count, parameter_count;
     const Expression *extents[CONTRACT_PARAMETERS]; // NULL stands for 1
-    Requirement *requirements;
+    Condition *requirements;
     size_t requirement_count;
 } Contract;
 

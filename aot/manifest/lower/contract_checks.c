@@ -86,10 +86,10 @@ static Status choose_extents(const Binding *binding, size_t first, const Extents
     return STATUS_OK;
 }
 
-static Status check_requirement(const Binding *binding, Requirement requirement) {
+static Status check_requirement(const Binding *binding, Condition requirement) {
     bool holds;
     TRY(at_place(binding->step->place,
-                 expression_truth(requirement.condition, binding->fields, "require", &holds)));
+                 expression_truth(requirement.expression, binding->fields, "require", &holds)));
     if (holds) return STATUS_OK;
     const bool is_grid = strstr(requirement.text, "grid_");
     const Status status =
@@ -110,15 +110,16 @@ static Status check_use(const Binding *binding, size_t index) {
                    : MISTAKE(argument->place, "%s needs a tensor for `%s`, and this is null",
                              kernel, name);
     Value adds = value_int(0);
-    if (term->adds) TRY(expression_evaluate(term->adds, binding->fields, false, &adds));
+    if (term->adds.expression)
+        TRY(expression_evaluate(term->adds.expression, binding->fields, false, &adds));
     const Use use = adds.integer ? USE_INOUT : term->use;
     argument->is_only_written = use == USE_OUT;
     if (argument->use == use || argument->use == USE_INOUT) return STATUS_OK;
     static const char *const verbs[] = {"only reads", "writes", "reads and writes"};
-    return MISTAKE(
-        argument->place, "%s %s `%s`%s%s; mark '%s' %s, or check the order of the arguments",
-        kernel, verbs[use], name, adds.integer ? " when it is told to " : "",
-        adds.integer ? term->adds_text->text : "", argument->reference->name, use_names[use]);
+    return MISTAKE(argument->place,
+                   "%s %s `%s`%s%s; mark '%s' %s, or check the order of the arguments", kernel,
+                   verbs[use], name, adds.integer ? " when it is told to " : "",
+                   adds.integer ? term->adds.text : "", argument->reference->name, use_names[use]);
 }
 
 // Whether some of the view's last axes together have `row` elements.
@@ -168,13 +169,18 @@ static Status measure(const Binding *binding, size_t index, uint64_t rows[CONTRA
     return STATUS_OK;
 }
 
-static Status check_size(const Binding *binding, size_t index) {
+static Status check_tensor(const Binding *binding, size_t index) {
     const Lowering *lowering = binding->lowering;
     Argument *argument = &binding->step->arguments[index];
     const Term *term = term_of(binding, index);
     const Field *field = field_of(binding, index);
     const uint64_t count = (uint64_t)field->value.integer;
     const View view = argument->view;
+    if (argument->tensor < TENSOR_WIRE && !view_is_dense(view))
+        return MISTAKE(argument->place,
+                       "this slice of '%s' has gaps, and %s takes `%s` with none; copy it to a "
+                       "tensor of its own",
+                       argument->reference->name, binding->contract->name, field->name);
     uint64_t rows[CONTRACT_RANK_MAX + 1];
     TRY(measure(binding, index, rows));
     const uint64_t needed = rows[0];
@@ -205,17 +211,6 @@ static Status check_size(const Binding *binding, size_t index) {
         argument->place,
         "%s needs `%s` aligned to %d bytes, and this slice starts at byte %" PRIu64 " of '%s'",
         binding->contract->name, field->name, VECTOR_BYTES, offset, argument->reference->name);
-}
-
-static Status check_tensor(const Binding *binding, size_t index) {
-    const Argument *argument = &binding->step->arguments[index];
-    if (argument->tensor < TENSOR_WIRE && !view_is_dense(argument->view))
-        return MISTAKE(argument->place,
-                       "this slice of '%s' has gaps, and %s takes `%s` with none; copy it to a "
-                       "tensor of its own",
-                       argument->reference->name, binding->contract->name,
-                       field_of(binding, index)->name);
-    return check_size(binding, index);
 }
 
 static Status check_overlap(const Binding *binding, size_t first, size_t second) {

@@ -1,9 +1,9 @@
-#include "aot/manifest/lower/globals.h"
-
+// Binds a manifest's `globals` to the __device__ and __constant__ variables of its modules.
 #include <inttypes.h>
 #include <string.h>
 
 #include "aot/manifest/lower/launch_parts.h"
+#include "aot/manifest/lower/nodes.h"
 
 enum { VALUE_BYTES_MAX = 256 << 20 };
 
@@ -48,6 +48,16 @@ static Status add_values(const Lowering *lowering, const TensorSpec *spec, const
     return STATUS_OK;
 }
 
+// The name of the global that is already bound to this variable, or NULL.
+static const char *bound_name(const Lowering *lowering, uint32_t module, const char *symbol) {
+    for (size_t i = 0; i < lowering->global_count; i++) {
+        const TensorSpec *spec = lowering->program->specs[lowering->globals[i].tensor];
+        if (lowering->globals[i].module == module && strcmp(spec->global->symbol, symbol) == 0)
+            return spec->name;
+    }
+    return NULL;
+}
+
 static Status lower_global(Lowering *lowering, uint32_t index) {
     const TensorSpec *spec = lowering->program->specs[index];
     Plan *plan = lowering->plan;
@@ -59,12 +69,8 @@ static Status lower_global(Lowering *lowering, uint32_t index) {
         return MISTAKE(spec->place, "the variable '%s' has %" PRIu64 " bytes, and %s has %" PRIu64,
                        variable.symbol, variable.size, tensor_show(lowering->pool, tensor),
                        tensor_bytes(tensor));
-    for (size_t i = 0; i < lowering->global_count; i++) {
-        const Tensor *other = &plan->tensors[lowering->globals[i].tensor];
-        if (lowering->globals[i].module == module &&
-            strcmp(plan->regions[other->region].symbol, variable.symbol) == 0)
-            return MISTAKE(spec->place, "'%s' already names this variable; keep one", other->name);
-    }
+    const char *other = bound_name(lowering, module, variable.symbol);
+    if (other) return MISTAKE(spec->place, "'%s' already names this variable; keep one", other);
     tensor->region = (uint32_t)plan->region_count;
     // Its declaration promises no more.
     tensor->alignment = type_size(tensor->type);
@@ -75,15 +81,6 @@ static Status lower_global(Lowering *lowering, uint32_t index) {
     return spec->global->value_count ? add_values(lowering, spec, tensor) : STATUS_OK;
 }
 
-static bool is_named(const Lowering *lowering, uint32_t module, const char *symbol) {
-    for (size_t i = 0; i < lowering->global_count; i++)
-        if (lowering->globals[i].module == module &&
-            strcmp(lowering->program->specs[lowering->globals[i].tensor]->global->symbol, symbol) ==
-                0)
-            return true;
-    return false;
-}
-
 // A file that is compiled twice has each of its variables twice.
 static Status check_other_modules(const Lowering *lowering, const TensorSpec *spec) {
     const KernelSpec *kernels = lowering->manifest->kernels, *own = &kernels[spec->global->kernel];
@@ -91,7 +88,7 @@ static Status check_other_modules(const Lowering *lowering, const TensorSpec *sp
         const uint32_t module = lowering->plan->kernels[k].module;
         CubinVariable variable;
         if (strcmp(kernels[k].source, own->source) == 0 &&
-            !is_named(lowering, module, spec->global->symbol) &&
+            !bound_name(lowering, module, spec->global->symbol) &&
             find_variable(lowering, spec, module, &variable) == STATUS_OK)
             return MISTAKE(spec->place,
                            "'%s' has other defines or options than '%s', and so a '%s' of its own; "

@@ -138,7 +138,8 @@ static Status list_graph(const Lowering *lowering, const Part *parts, const Grap
             if (!is_tensor(one) || parts[one->tensor] != PART_GRADIENT) continue;
             // `in g, out g` is one use, like `inout g`.
             if (one->use == USE_IN && is_also(step, one, USE_OUT)) continue;
-            GradientUse use = {step, one, .is_update = updated_weight(program, step) != NULL,
+            GradientUse use = {step, one, &program->tensors[one->tensor],
+                               .is_update = updated_weight(program, step) != NULL,
                                .is_synced = is_synced[program->specs[one->tensor]->group]};
             has_updated |= use.is_update;
             classify(lowering, use.is_synced || use.is_update || (has_updated && !has_sync), &use);

@@ -17,6 +17,7 @@ typedef enum {
 typedef struct {
     const Step *step;
     const Argument *argument;
+    const Tensor *tensor;
     GradientAction action;
     Range pieces;
     bool is_update; // the step writes a weight

@@ -1,8 +1,6 @@
 #include "aot/manifest/lower/lower.h"
 
 #include "aot/manifest/lower/declarations.h"
-#include "aot/manifest/lower/globals.h"
-#include "aot/manifest/lower/gradient_checks.h"
 #include "aot/manifest/lower/nodes.h"
 #include "aot/manifest/lower/sync.h"
 #include "aot/manifest/lower/uses.h"
@@ -13,17 +11,13 @@ static Status lower_kernels(Lowering *lowering) {
     NEW(lowering->pool, lowering->cubins, plan->module_count);
     for (size_t i = 0; i < plan->module_count; i++)
         TRY(cubin_open(plan->modules[i].image, &lowering->cubins[i]));
-    plan->kernel_count = lowering->manifest->kernel_count;
-    NEW(lowering->pool, plan->kernels, plan->kernel_count);
     NEW(lowering->pool, lowering->details, plan->kernel_count);
     NEW(lowering->pool, lowering->contracts, plan->kernel_count);
     for (size_t i = 0; i < plan->kernel_count; i++) {
         const KernelSpec *spec = &lowering->manifest->kernels[i];
-        const CompiledKernel *compiled = &lowering->kernels[i];
-        plan->kernels[i] =
-            (Kernel){.name = spec->name, .symbol = compiled->symbol, .module = compiled->module};
+        const CompiledEntry *compiled = &lowering->kernels[i];
         TRY(at_place(spec->entry_place,
-                     cubin_kernel(lowering->pool, &lowering->cubins[compiled->module],
+                     cubin_kernel(lowering->pool, &lowering->cubins[plan->kernels[i].module],
                                   compiled->symbol, &lowering->details[i])));
         if (spec->text)
             TRY(at_place(spec->entry_place, contract_read(lowering->pool, spec, compiled->symbol,
@@ -100,7 +94,7 @@ static Status lower_program(Lowering *lowering, Field *fields, Lowered *lowered)
 }
 
 Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *program,
-                      const Identity *identity, const CompiledKernel *kernels, Plan *plan,
+                      const Identity *identity, const CompiledEntry *kernels, Plan *plan,
                       Lowered *lowered) {
     Field *hook_fields;
     TRY(gradients_hook_fields(pool, identity->fields, identity->field_count, &hook_fields));

@@ -14,10 +14,10 @@ typedef struct {
     PlacedGradients *gradients; // for each group
 } Lowered;
 
-// `plan` comes with its modules. It gets kernels, tensors and nodes, each launch checked against
+// `plan` comes with its modules and kernels. It gets tensors and nodes, each launch checked against
 // its machine code, but no edges, and no regions other than buckets and globals.
 Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *program,
-                      const Identity *identity, const CompiledKernel *kernels, Plan *plan,
+                      const Identity *identity, const CompiledEntry *kernels, Plan *plan,
                       Lowered *lowered);
 
 #endif

@@ -8,13 +8,6 @@
 #include "bundle/cubin.h"
 
 typedef struct {
-    uint32_t module;
-    const char *symbol;
-    Prototype prototype;
-    uint32_t shared; // the dynamic shared memory that its compiler chose
-} CompiledKernel;
-
-typedef struct {
     uint32_t tensor, module;
     bool is_constant;
 } PlacedGlobal;
@@ -24,7 +17,7 @@ typedef struct {
     const Manifest *manifest;
     const Unrolled *program;
     Target target;
-    const CompiledKernel *kernels;
+    const CompiledEntry *kernels;
     Cubin *cubins;
     CubinKernel *details;
     const Contract **contracts; // for each kernel; NULL unless it is built in

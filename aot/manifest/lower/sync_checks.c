@@ -1,8 +1,8 @@
 // Refuses the uses of gradients that would build, run, and leave each rank training by itself.
 #include <string.h>
 
-#include "aot/manifest/lower/gradient_checks.h"
 #include "aot/manifest/lower/gradient_uses.h"
+#include "aot/manifest/lower/nodes.h"
 
 // What all the graphs do with one gradient.
 typedef struct {
@@ -89,22 +89,13 @@ static Status check_summary(const Tensor *tensor, GradientSummary summary) {
     return STATUS_OK;
 }
 
-static const Argument *find_use(const GraphSpec *hook, size_t tensor) {
-    for (const Step *step = hook->steps; step < hook->steps + hook->step_count; step++)
-        for (size_t a = 0; a < step->argument_count; a++)
-            if (is_tensor(&step->arguments[a]) && step->arguments[a].tensor == tensor)
-                return &step->arguments[a];
-    return NULL;
-}
-
 // Refuses a tensor that `before` writes for `after` to read. Every bucket's `before` has run by the
 // time of the first `after`, so only the last value would be left.
 static Status check_handover(const Unrolled *program, const Step *before, const GraphSpec *after) {
     for (size_t a = 0; a < before->argument_count; a++) {
         const Argument *written = &before->arguments[a];
-        const Argument *read = written->use == USE_OUT && written->tensor < TENSOR_WIRE
-                                   ? find_use(after, written->tensor)
-                                   : NULL;
+        if (written->use != USE_OUT || written->tensor >= TENSOR_WIRE) continue;
+        const Argument *read = hook_first_use(after, written->tensor);
         if (read && read->use != USE_OUT)
             return MISTAKE(read->place,
                            "there are several buckets, and each would find the last one's '%s' "
@@ -118,9 +109,8 @@ static bool may_set_variable(const Lowering *lowering, const Step *step, uint32_
     const Kernel *kernels = lowering->plan->kernels;
     for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
          one++) {
-        const GlobalSpec *global = is_tensor(one) && one->use != USE_IN
-                                       ? lowering->program->specs[one->tensor]->global
-                                       : NULL;
+        if (!is_tensor(one) || one->use == USE_IN) continue;
+        const GlobalSpec *global = lowering->program->specs[one->tensor]->global;
         if (global && kernels[global->kernel].module == module) return true;
     }
     return step->kind == STEP_LAUNCH && kernels[step->kernel].module == module &&

@@ -1,8 +1,8 @@
 // Refuses a gradient that is never zeroed, and so grows from step to step, and one that is zeroed
 // before the update has read it. A trainer may launch the graphs in any order, so only what is
 // wrong in every order is refused.
-#include "aot/manifest/lower/gradient_checks.h"
 #include "aot/manifest/lower/gradient_uses.h"
+#include "aot/manifest/lower/nodes.h"
 
 // One piece of a gradient, as far as one graph has been read.
 typedef struct {
@@ -24,9 +24,6 @@ typedef struct {
 } PieceSummary;
 
 typedef struct {
-    const Lowering *lowering;
-    GradientGraph *graphs;
-    size_t piece_count;
     PieceState *states;
     PieceSummary *summaries;
     // For each tensor: the last use to make it in this graph, until something reads it; and how
@@ -35,17 +32,12 @@ typedef struct {
     uint64_t *reset_counts;
 } Zeroing;
 
-static const Tensor *tensor_of(const Zeroing *zeroing, const GradientUse *use) {
-    return &zeroing->lowering->program->tensors[use->argument->tensor];
-}
-
-static Status zeroed_early(const Zeroing *zeroing, const GradientUse *zero,
-                           const GradientUse *reader) {
+static Status zeroed_early(const GradientUse *zero, const GradientUse *reader) {
     return step_explain(zero->step,
                         MISTAKE(zero->argument->place,
                                 "this zeroes '%s' before the step on line %u has used it, so "
                                 "nothing would be learnt; zero it after the update",
-                                tensor_of(zeroing, zero)->name, reader->step->place.line));
+                                zero->tensor->name, reader->step->place.line));
 }
 
 // Refuses to read a gradient that was just zeroed. A backward may leave one at zero if it never
@@ -61,7 +53,7 @@ static Status check_read(const Zeroing *zeroing, const GradientGraph *graph,
         if (graph->is_backward ? state.will_be_made : zeroing->summaries[p].is_made)
             zero = state.zeroed;
     }
-    return zero ? zeroed_early(zeroing, zero, use) : STATUS_OK;
+    return zero ? zeroed_early(zero, use) : STATUS_OK;
 }
 
 // Refuses to zero or overwrite all that a step made before anything has read it. Zeroing only some
@@ -77,7 +69,7 @@ static Status check_discard(const Zeroing *zeroing, const GradientUse *use) {
                                 "this %s '%s' before any step has used what line %u made of it, so "
                                 "that would never be learnt; move this after the update",
                                 use->action == GRADIENT_ZEROED ? "zeroes" : "overwrites",
-                                tensor_of(zeroing, use)->name, maker->step->place.line));
+                                use->tensor->name, maker->step->place.line));
 }
 
 static void note_reset(const GradientGraph *graph, const PieceState *state, PieceSummary *summary) {
@@ -149,27 +141,26 @@ static Status walk_graph(const Zeroing *zeroing, const GradientGraph *graph) {
 static Status check_left(const Zeroing *zeroing, const GradientUse *update) {
     for (uint64_t p = update->pieces.first; p < update->pieces.end; p++)
         if (!zeroing->summaries[p].discarded || zeroing->summaries[p].is_left) return STATUS_OK;
-    return zeroed_early(zeroing, zeroing->summaries[update->pieces.first].discarded, update);
+    return zeroed_early(zeroing->summaries[update->pieces.first].discarded, update);
 }
 
 // Refuses a gradient that is added to and never reset. If no step reads it, zeroing is left to the
 // trainer.
 static Status check_zeroed(const Zeroing *zeroing, PieceSummary summary) {
     const GradientUse *adder = summary.stale ? summary.stale : summary.carried;
-    if (!adder || !summary.is_read || tensor_of(zeroing, adder)->role == ROLE_SCRATCH)
-        return STATUS_OK;
+    if (!adder || !summary.is_read || adder->tensor->role == ROLE_SCRATCH) return STATUS_OK;
     const uint64_t reset_count = zeroing->reset_counts[adder->argument->tensor];
     if ((summary.stale ? summary.is_restarted : summary.is_reset) &&
         reset_count >= view_count(adder->argument->view))
         return STATUS_OK;
-    const char *name = tensor_of(zeroing, adder)->name;
     return step_explain(
-        adder->step, MISTAKE(adder->argument->place,
-                             "this adds to '%s', and %s is never zeroed between updates, so each "
-                             "would also apply all the gradients before it; add `zero: %s` "
-                             "after the update or, if this step replaces it, mark it `out`",
-                             name, reset_count && !summary.is_reset ? "part of it" : "it",
-                             adder->argument->reference->name));
+        adder->step,
+        MISTAKE(adder->argument->place,
+                "this adds to '%s', and %s is never zeroed between updates, so each "
+                "would also apply all the gradients before it; add `zero: %s` "
+                "after the update or, if this step replaces it, mark it `out`",
+                adder->tensor->name, reset_count && !summary.is_reset ? "part of it" : "it",
+                adder->argument->reference->name));
 }
 
 static void summarise(const Zeroing *zeroing, const GradientUse *use) {
@@ -183,21 +174,22 @@ static void summarise(const Zeroing *zeroing, const GradientUse *use) {
 
 Status zeroing_check(const Lowering *lowering) {
     const Unrolled *program = lowering->program;
-    Zeroing zeroing = {.lowering = lowering};
-    TRY(gradient_uses_list(lowering, &zeroing.graphs, &zeroing.piece_count));
-    NEW(lowering->pool, zeroing.states, zeroing.piece_count);
-    NEW(lowering->pool, zeroing.summaries, zeroing.piece_count);
+    Zeroing zeroing;
+    GradientGraph *graphs;
+    size_t piece_count;
+    TRY(gradient_uses_list(lowering, &graphs, &piece_count));
+    NEW(lowering->pool, zeroing.states, piece_count);
+    NEW(lowering->pool, zeroing.summaries, piece_count);
     NEW(lowering->pool, zeroing.unread, program->tensor_count);
     NEW(lowering->pool, zeroing.reset_counts, program->tensor_count);
-    const GradientGraph *graph, *end = zeroing.graphs + program->graph_count;
-    for (graph = zeroing.graphs; graph < end; graph++)
+    const GradientGraph *graph, *end = graphs + program->graph_count;
+    for (graph = graphs; graph < end; graph++)
         for (const GradientUse *use = graph->uses; use < graph->end; use++)
             summarise(&zeroing, use);
-    for (graph = zeroing.graphs; graph < end; graph++) TRY(walk_graph(&zeroing, graph));
-    for (graph = zeroing.graphs; graph < end; graph++)
+    for (graph = graphs; graph < end; graph++) TRY(walk_graph(&zeroing, graph));
+    for (graph = graphs; graph < end; graph++)
         for (const GradientUse *use = graph->uses; use < graph->end && !graph->is_backward; use++)
             if (use->is_update && use->action >= GRADIENT_CHANGED) TRY(check_left(&zeroing, use));
-    for (size_t p = 0; p < zeroing.piece_count; p++)
-        TRY(check_zeroed(&zeroing, zeroing.summaries[p]));
+    for (size_t p = 0; p < piece_count; p++) TRY(check_zeroed(&zeroing, zeroing.summaries[p]));
     return STATUS_OK;
 }

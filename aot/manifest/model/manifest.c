@@ -21,6 +21,14 @@ const Routine *layer_routine(const Layer *layer, const char *name) {
     return named_or_null(NAMED(layer->routines, layer->routine_count), name);
 }
 
+const Argument *hook_first_use(const GraphSpec *hook, size_t tensor) {
+    for (const Step *step = hook->steps; step < hook->steps + hook->step_count; step++)
+        for (size_t a = 0; a < step->argument_count; a++)
+            if (is_tensor(&step->arguments[a]) && step->arguments[a].tensor == tensor)
+                return &step->arguments[a];
+    return NULL;
+}
+
 const Field *communicator_size_field(const Manifest *manifest, const Field *fields,
                                      const char *name) {
     char dim[NAME_LENGTH_MAX + 1];

@@ -169,6 +169,9 @@ const TensorSpec *layer_tensor(const Layer *layer, const char *name);
 const PartSpec *layer_part(const Layer *layer, const char *name);
 const Routine *layer_routine(const Layer *layer, const char *name);
 
+// The first of a hook's arguments that is this tensor, or NULL.
+const Argument *hook_first_use(const GraphSpec *hook, size_t tensor);
+
 // The field that gives a communicator's number of ranks, such as `world_size`, or NULL.
 const Field *communicator_size_field(const Manifest *manifest, const Field *fields,
                                      const char *name);

@@ -43,17 +43,9 @@ static Status read_hook(Pool *pool, Manifest *manifest, const Item *list, GraphS
     return STATUS_OK;
 }
 
-// The first argument that is the wire, or NULL.
-static const Argument *find_wire(const GraphSpec *hook) {
-    for (size_t i = 0; i < hook->step_count; i++)
-        for (size_t a = 0; a < hook->steps[i].argument_count; a++)
-            if (hook->steps[i].arguments[a].tensor == TENSOR_WIRE)
-                return &hook->steps[i].arguments[a];
-    return NULL;
-}
-
 static Status check_wire(const Item *item, const GradientSpec *group) {
-    const Argument *before = find_wire(&group->before), *after = find_wire(&group->after);
+    const Argument *before = hook_first_use(&group->before, TENSOR_WIRE),
+                   *after = hook_first_use(&group->after, TENSOR_WIRE);
     if (!group->has_wire && (before || after))
         return MISTAKE((before ? before : after)->place,
                        "this group has no wire; give its type, as in `wire: f16`");

@@ -60,38 +60,26 @@ static Status read_defines(const Scope *scope, const Item *item, KernelSpec *ker
 // Options that would read what the revision doesn't cover, or make something other than a cubin.
 static const char *why_refused(const char *option) {
     static const struct {
-        const char *name, *reason;
+        const char *names[7], *reason;
     } refused[] = {
-        {"include-path", "list directories under `include`"},
-        {"include", "#include the header in the source"},
-        {"pre-include", "#include the header in the source"},
-        {"options-file", "list the options here"},
-        {"output-file", "the module goes into the bundle"},
-        {"o", "the module goes into the bundle"},
-        {"gpu-name", "list targets under `arch`"},
-        {"optf", "list the options here"},
-        {"arch", "list targets under `arch`"},
-        {"gpu-architecture", "list targets under `arch`"},
-        {"dc", "a module must be complete in itself"},
-        {"device-c", "a module must be complete in itself"},
-        {"rdc", "a module must be complete in itself"},
-        {"relocatable-device-code", "a module must be complete in itself"},
-        {"ewp", "a module must be complete in itself"},
-        {"extensible-whole-program", "a module must be complete in itself"},
-        {"dlto", "a module must be machine code"},
-        {"dlink-time-opt", "a module must be machine code"},
-        {"fdevice-syntax-only", "a module must be machine code"},
-        {"optix-ir", "a module must be machine code"},
-        {"pch", "precompiled headers are not part of the revision"},
-        {"use-pch", "precompiled headers are not part of the revision"},
-        {"create-pch", "precompiled headers are not part of the revision"},
+        {{"include-path"}, "list directories under `include`"},
+        {{"include", "pre-include"}, "#include the header in the source"},
+        {{"options-file", "optf"}, "list the options here"},
+        {{"output-file", "o"}, "the module goes into the bundle"},
+        {{"arch", "gpu-architecture", "gpu-name"}, "list targets under `arch`"},
+        {{"dc", "device-c", "rdc", "relocatable-device-code", "ewp", "extensible-whole-program"},
+         "a module must be complete in itself"},
+        {{"dlto", "dlink-time-opt", "fdevice-syntax-only", "optix-ir"},
+         "a module must be machine code"},
+        {{"pch", "use-pch", "create-pch"}, "precompiled headers are not part of the revision"},
     };
     if (strncmp(option, "-I", 2) == 0) return refused[0].reason;
     option += strspn(option, "-");
     const size_t length = strcspn(option, "= \t");
     for (size_t i = 0; i < LENGTH(refused); i++)
-        if (strlen(refused[i].name) == length && strncmp(option, refused[i].name, length) == 0)
-            return refused[i].reason;
+        for (const char *const *name = refused[i].names; *name; name++)
+            if (strlen(*name) == length && strncmp(option, *name, length) == 0)
+                return refused[i].reason;
     return NULL;
 }
 

@@ -7,11 +7,7 @@
 #include "bundle/plan.h"
 
 size_t name_length(const char *at) {
-    size_t length = 0;
-    while (((at[length] | 0x20) >= 'a' && (at[length] | 0x20) <= 'z') || at[length] == '_' ||
-           is_digit(at[length]))
-        length++;
-    return length;
+    return strspn(at, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
 }
 
 bool is_identifier(const char *name) {

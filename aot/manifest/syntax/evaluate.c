@@ -11,23 +11,24 @@ static Status apply_to_integers(const Expression *expression, int64_t a, int64_t
     int64_t result = 0;
     bool overflow = false;
     switch (operation) {
-    case '+': overflow = __builtin_add_overflow(a, b, &result); break;
+    case ADD: overflow = __builtin_add_overflow(a, b, &result); break;
     case NEGATE:
-    case '-': overflow = __builtin_sub_overflow(a, b, &result); break;
-    case '*': overflow = __builtin_mul_overflow(a, b, &result); break;
+    case SUBTRACT: overflow = __builtin_sub_overflow(a, b, &result); break;
+    case MULTIPLY: overflow = __builtin_mul_overflow(a, b, &result); break;
     case MIN: result = a < b ? a : b; break;
     case MAX: result = a > b ? a : b; break;
     default:
         if (b == 0) return MISTAKE(expression->place, "this divides by zero");
         overflow = a == INT64_MIN && b == -1;
         if (overflow) break;
-        if (operation == '/' && exact && a % b)
+        if (operation == DIVIDE && exact && a % b)
             return MISTAKE(expression->place,
                            "%" PRId64 " / %" PRId64
                            " would drop its remainder; make one side a float, as in 1.0 * a / b",
                            a, b);
-        result = operation == '%' ? a % b
-                                  : a / b + (operation == CEIL_DIV && a % b && (a < 0) == (b < 0));
+        result = operation == REMAINDER
+                     ? a % b
+                     : a / b + (operation == CEIL_DIV && a % b && (a < 0) == (b < 0));
     }
     *value = value_int(result);
     return overflow ? MISTAKE(expression->place, "this overflows a 64-bit integer") : STATUS_OK;
@@ -36,13 +37,13 @@ static Status apply_to_integers(const Expression *expression, int64_t a, int64_t
 static Status apply_to_floats(const Expression *expression, double a, double b, Value *value) {
     double result;
     switch (expression->operation) {
-    case '+': result = a + b; break;
-    case '-': result = a - b; break;
+    case ADD: result = a + b; break;
+    case SUBTRACT: result = a - b; break;
     case NEGATE: result = -b; break;
-    case '*': result = a * b; break;
+    case MULTIPLY: result = a * b; break;
     case MIN: result = fmin(a, b); break;
     case MAX: result = fmax(a, b); break;
-    case '/':
+    case DIVIDE:
         if (b == 0) return MISTAKE(expression->place, "this divides by zero");
         result = a / b;
         break;

@@ -9,8 +9,9 @@
 enum { TERMS_MAX = 256 };
 
 static const char *const function_names[] = {"ceil_div", "min", "max", NULL};
-// From EQUAL on.
-static const char *const logic_names[] = {"==", "!=", "<=", ">=", "<", ">", "and", "or"};
+// From MULTIPLY on.
+static const char *const operator_names[] = {
+    "*", "/", "%", "+", "-", "==", "!=", "<=", ">=", "<", ">", "and", "or"};
 
 static Status make(Cursor *cursor, Expression made, const Expression **out) {
     made.start = made.left && made.operation > MAX ? made.left->start : made.place;
@@ -103,7 +104,7 @@ static Status parse_call(Cursor *cursor, Place place, const char *name, const Ex
         Expression call = {.operation = CEIL_DIV + (int)index, .place = place, .left = *out};
         TRY(parse_sum(cursor, &call.right));
         TRY(make(cursor, call, out));
-    } while (CEIL_DIV + index != CEIL_DIV && cursor_accept(cursor, ','));
+    } while (strcmp(name, "ceil_div") != 0 && cursor_accept(cursor, ','));
     return cursor_expect(cursor, ')');
 }
 
@@ -159,25 +160,33 @@ static Status parse_unary(Cursor *cursor, const Expression **out) {
                                                        : parse_name(cursor, place, out);
 }
 
-static Status parse_chain(Cursor *cursor, const char *operators,
+// Accepts one of the operators from `first` to `last`, and starts its node.
+static bool accept_operator(Cursor *cursor, int first, int last, Expression *binary) {
+    binary->place = cursor_place(cursor);
+    for (binary->operation = first; binary->operation <= last; binary->operation++)
+        if (cursor_accept_word(cursor, operator_names[binary->operation - MULTIPLY])) return true;
+    return false;
+}
+
+// Parses operands with those operators between them, which bind from the left.
+static Status parse_chain(Cursor *cursor, int first, int last,
                           Status (*operand)(Cursor *, const Expression **),
                           const Expression **out) {
     TRY(operand(cursor, out));
-    for (;;) {
-        Expression binary = {.place = cursor_place(cursor), .left = *out};
-        if (!*cursor->at || !strchr(operators, *cursor->at)) return STATUS_OK;
-        binary.operation = (unsigned char)*cursor->at++;
+    for (Expression binary = {0}; accept_operator(cursor, first, last, &binary);) {
+        binary.left = *out;
         TRY(operand(cursor, &binary.right));
         TRY(make(cursor, binary, out));
     }
+    return STATUS_OK;
 }
 
 static Status parse_product(Cursor *cursor, const Expression **out) {
-    return parse_chain(cursor, "*/%", parse_unary, out);
+    return parse_chain(cursor, MULTIPLY, REMAINDER, parse_unary, out);
 }
 
 static Status parse_sum(Cursor *cursor, const Expression **out) {
-    return parse_chain(cursor, "+-", parse_product, out);
+    return parse_chain(cursor, ADD, SUBTRACT, parse_product, out);
 }
 
 static Status parse_negation(Cursor *cursor, const Expression **out) {
@@ -189,9 +198,8 @@ static Status parse_negation(Cursor *cursor, const Expression **out) {
         return make(cursor, (Expression){.operation = NOT, .place = place, .left = *out}, out);
     }
     TRY(parse_sum(cursor, out));
-    Expression comparison = {.operation = EQUAL, .place = cursor_place(cursor), .left = *out};
-    for (; comparison.operation <= MORE; comparison.operation++) {
-        if (!cursor_accept_word(cursor, logic_names[comparison.operation - EQUAL])) continue;
+    Expression comparison = {.left = *out};
+    if (accept_operator(cursor, EQUAL, MORE, &comparison)) {
         TRY(parse_sum(cursor, &comparison.right));
         return make(cursor, comparison, out);
     }
@@ -200,24 +208,12 @@ static Status parse_negation(Cursor *cursor, const Expression **out) {
     return STATUS_OK;
 }
 
-static Status parse_logic(Cursor *cursor, int operation,
-                          Status (*operand)(Cursor *, const Expression **),
-                          const Expression **out) {
-    TRY(operand(cursor, out));
-    for (;;) {
-        Expression binary = {.operation = operation, .place = cursor_place(cursor), .left = *out};
-        if (!cursor_accept_word(cursor, logic_names[operation - EQUAL])) return STATUS_OK;
-        TRY(operand(cursor, &binary.right));
-        TRY(make(cursor, binary, out));
-    }
-}
-
 static Status parse_all(Cursor *cursor, const Expression **out) {
-    return parse_logic(cursor, AND, parse_negation, out);
+    return parse_chain(cursor, AND, AND, parse_negation, out);
 }
 
 static Status parse_any(Cursor *cursor, const Expression **out) {
-    return parse_logic(cursor, OR, parse_all, out);
+    return parse_chain(cursor, OR, OR, parse_all, out);
 }
 
 Status condition_parse(Cursor *cursor, const Expression **expression) {
@@ -243,12 +239,10 @@ void expression_write(Text *text, const Expression *expression) {
         text_add(text, function_names[operation - CEIL_DIV]);
     text_add(text, "(");
     expression_write(text, expression->left);
-    if (expression->right) {
-        if (operation >= EQUAL)
-            text_format(text, " %s ", logic_names[operation - EQUAL]);
-        else
-            text_format(text, "%c", operation <= MAX ? ',' : operation);
-        expression_write(text, expression->right);
-    }
+    if (operation > MAX)
+        text_format(text, operation >= EQUAL ? " %s " : "%s", operator_names[operation - MULTIPLY]);
+    else if (expression->right)
+        text_add(text, ",");
+    if (expression->right) expression_write(text, expression->right);
     text_add(text, ")");
 }

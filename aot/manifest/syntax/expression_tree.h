@@ -4,9 +4,10 @@
 
 #include "base/document.h"
 
-// An arithmetic operator is its own character, such as '+'. These are the other operations.
-enum { LITERAL = 1, NAME, NEGATE, NOT, CEIL_DIV, MIN, MAX };
-enum { EQUAL = 128, UNEQUAL, AT_MOST, AT_LEAST, LESS, MORE, AND, OR };
+// The operations, in one series: those written before their operands, arithmetic, and logic.
+enum { LITERAL, NAME, NEGATE, NOT, CEIL_DIV, MIN, MAX };
+enum { MULTIPLY = MAX + 1, DIVIDE, REMAINDER, ADD, SUBTRACT };
+enum { EQUAL = SUBTRACT + 1, UNEQUAL, AT_MOST, AT_LEAST, LESS, MORE, AND, OR };
 
 struct Expression {
     int operation;
