@@ -65,7 +65,7 @@ Status blame_unit(const Batch *batch, const KernelSpec *kernel, const Task *task
     if (task->result.outcome == UNIT_IS_UNUSABLE)
         return MISTAKE(kernel->source_place, "kernel '%s' can't come from %s: %s", kernel->name,
                        kernel->source, log);
-    batch->reporter.message(batch->reporter.context, log);
+    batch->reporter.message(log);
     failure_set(0, "%s does not compile; %s log is above", kernel->source,
                 task->unit.sources->kind == SOURCE_CUDA ? "NVRTC's" : "its compiler's");
     failure_place(kernel->source_place);

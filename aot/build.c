@@ -144,7 +144,6 @@ static Status claim_group(BundleJob *jobs, size_t count, Group *group) {
 }
 
 static Status build_missing(Build *build, BundleJob *jobs, size_t count) {
-    const Reporter *reporter = &build->options->reporter;
     for (size_t i = 0; i < count; i++) TRY(use_cached(build, &jobs[i], false));
     for (size_t first = 0, waits = 0;;) {
         while (first < count && jobs[first].is_done) first++;
@@ -154,8 +153,8 @@ static Status build_missing(Build *build, BundleJob *jobs, size_t count) {
         if (group.count) TRY(run_group(&group, false));
         if (jobs[first].is_done) continue;
         if (waits++ == 0)
-            reporter->message(reporter->context,
-                              "waiting for another process that is building the same bundle\n");
+            build->options->reporter.message(
+                "waiting for another process that is building the same bundle\n");
         clock_sleep(clock_back_off((int)waits, 0.05, 1));
     }
 }

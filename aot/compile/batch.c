@@ -55,7 +55,7 @@ static const Events *events_for(const Batch *batch, const Task *task) {
 }
 
 static void report(const Batch *batch, const char *text) {
-    if (text && text[0]) batch->reporter.message(batch->reporter.context, text);
+    if (text && text[0]) batch->reporter.message(text);
 }
 
 static Status run(void *context, size_t job, Pool *pool, Bytes *bytes) {
@@ -120,8 +120,7 @@ static Status finished(void *context, size_t job, int attempt, Bytes bytes) {
 
 static void tick(void *context) {
     const BatchRun *round = context;
-    const Reporter *reporter = &round->batch->reporter;
-    reporter->progress(reporter->context, round->done, round->count, round->doing);
+    round->batch->reporter.progress(round->done, round->count, round->doing);
 }
 
 Status batch_run(Batch *batch) {

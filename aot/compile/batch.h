@@ -8,10 +8,9 @@
 
 // How a long build keeps its user informed.
 typedef struct {
-    void *context;
-    void (*progress)(void *context, size_t done, size_t total, const char *doing);
+    void (*progress)(size_t done, size_t total, const char *doing);
     // Text of any length: a compiler's log, or word of a retry.
-    void (*message)(void *context, const char *text);
+    void (*message)(const char *text);
 } Reporter;
 
 typedef struct {

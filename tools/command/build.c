@@ -11,16 +11,10 @@
 #include "tools/command/cli/output.h"
 #include "tools/command/cli/selection.h"
 
-static void on_progress(void *context, size_t done, size_t total, const char *doing) {
-    (void)context;
+static void on_progress(size_t done, size_t total, const char *doing) {
     char count[64];
     snprintf(count, sizeof count, "compiled %zu of %zu", done, total);
     progress_show((double)done / (double)total, count, doing);
-}
-
-static void on_message(void *context, const char *text) {
-    (void)context;
-    print_message(text);
 }
 
 static Status read_shard(const Invocation *call, BuildOptions *options) {
@@ -58,7 +52,7 @@ static Status read_options(const Invocation *call, BuildOptions *options) {
                        "--lock names one manifest's lock file; build the manifests one at a time");
     *options = (BuildOptions){
         .limits = {(int)jobs, (int)retries, time_limit},
-        .reporter = {.progress = on_progress, .message = on_message},
+        .reporter = {.progress = on_progress, .message = print_message},
         .check = option_value(call, "check"),
     };
     return read_shard(call, options);

@@ -16,8 +16,8 @@ typedef struct {
 typedef struct {
     const Unrolled *program;
     GradientSummary *summaries;
-    bool *will_sync, *has_synced; // for each group, from 1
-    bool *is_used, *is_fresh;     // for each tensor; it is fresh if this graph started it anew
+    const Step **syncs;       // for each group, or NULL
+    bool *is_used, *is_fresh; // for each tensor; it is fresh if this graph started it anew
 } Walk;
 
 static Status check_use(Walk *walk, const Step *step, const Argument *argument, size_t group) {
@@ -25,14 +25,14 @@ static Status check_use(Walk *walk, const Step *step, const Argument *argument, 
     const GradientSpec *spec = &program->gradients[group - 1];
     const char *name = program->tensors[argument->tensor].name;
     const Argument *weight = updated_weight(program, step);
+    const Step *sync = walk->syncs[group - 1];
     if (step->kind == STEP_COLLECTIVE && step->collective.kind == COLLECTIVE_ALL_REDUCE &&
-        argument->use == USE_INOUT && walk->will_sync[group] &&
+        argument->use == USE_INOUT && sync &&
         strcmp(step->collective.communicator, spec->reduce.collective.communicator) == 0)
         return MISTAKE(argument->place,
                        "`sync: %s` already reduces '%s' over these ranks; remove this step",
                        spec->name, name);
-    if (weight && argument->use != USE_OUT && walk->is_fresh[argument->tensor] &&
-        !walk->will_sync[group])
+    if (weight && argument->use != USE_OUT && walk->is_fresh[argument->tensor] && !sync)
         return MISTAKE(argument->place,
                        "this updates '%s' from '%s', which this graph makes and never shares, so "
                        "the ranks would drift apart; add `sync: %s` above it",
@@ -42,13 +42,13 @@ static Status check_use(Walk *walk, const Step *step, const Argument *argument, 
     if (!walk->is_used[argument->tensor])
         walk->is_fresh[argument->tensor] = argument->use == USE_OUT;
     walk->is_used[argument->tensor] = true;
-    if (walk->has_synced[group]) {
+    if (sync && sync < step) {
         if (argument->use != USE_OUT && !summary->read_synced) summary->read_synced = argument;
         if (makes && !summary->changed_synced) summary->changed_synced = argument;
     } else if (makes) {
         summary->is_made = true;
-        summary->is_made_and_synced |= walk->will_sync[group];
-        if (!walk->will_sync[group]) summary->made_unsynced = argument;
+        summary->is_made_and_synced |= sync != NULL;
+        if (!sync) summary->made_unsynced = argument;
     }
     return STATUS_OK;
 }
@@ -56,14 +56,12 @@ static Status check_use(Walk *walk, const Step *step, const Argument *argument, 
 static Status walk_graph(Pool *pool, Walk walk, const GraphSpec *graph) {
     const Unrolled *program = walk.program;
     const Step *end = graph->steps + graph->step_count;
-    NEW(pool, walk.will_sync, program->gradient_count + 1);
-    NEW(pool, walk.has_synced, program->gradient_count + 1);
+    NEW(pool, walk.syncs, program->gradient_count);
     NEW(pool, walk.is_used, program->tensor_count);
     NEW(pool, walk.is_fresh, program->tensor_count);
     for (const Step *step = graph->steps; step < end; step++)
-        if (step->kind == STEP_SYNC) walk.will_sync[step->group + 1] = true;
+        if (step->kind == STEP_SYNC) walk.syncs[step->group] = step;
     for (const Step *step = graph->steps; step < end; step++) {
-        if (step->kind == STEP_SYNC) walk.has_synced[step->group + 1] = true;
         for (size_t a = 0; a < step->argument_count; a++) {
             const Argument *argument = &step->arguments[a];
             const size_t group = is_tensor(argument) ? program->specs[argument->tensor]->group : 0;

@@ -39,7 +39,8 @@ static const char *skip_terminal_code(const char *at) {
     return at + (*at >= '0' && *at <= '~');
 }
 
-char *without_terminal_codes(Pool *pool, const char *text) {
+// A copy without a terminal's escape sequences, or NULL if memory runs out.
+static char *without_terminal_codes(Pool *pool, const char *text) {
     char *copy = pool_string(pool, text), *to = copy;
     if (!copy) return NULL;
     while (*text) {
@@ -51,10 +52,6 @@ char *without_terminal_codes(Pool *pool, const char *text) {
     }
     *to = '\0';
     return copy;
-}
-
-bool is_nccl_tests_output(const char *text) {
-    return strstr(text, "nThread ") && strstr(text, " minBytes ");
 }
 
 static int kind_named_in(const char *text) {
@@ -152,11 +149,14 @@ static Status read_row(Pool *pool, const Line *line, uint64_t bytes, Run *run, P
     return STATUS_OK;
 }
 
-Status nccl_tests_read(Pool *pool, const char *path, const char *text, Profile *profile) {
+Status nccl_tests_read(Pool *pool, const char *path, const char *text, Profile *profile,
+                       bool *is_theirs) {
     const size_t count_before = profile->collective_count;
     Run run = {.kind = kind_named_in(path_name(path))};
-    char *rest = pool_string(pool, text);
+    char *rest = without_terminal_codes(pool, text);
     NEED(rest);
+    *is_theirs = strstr(rest, "nThread ") && strstr(rest, " minBytes ");
+    if (!*is_theirs) return STATUS_OK;
     for (uint32_t number = 1; rest; number++) {
         const Line line = split(strsep(&rest, "\n"), (Place){path, number, 1});
         Value bytes, count;

@@ -4,11 +4,9 @@
 
 #include "aot/passes/profile.h"
 
-// A copy without a terminal's escape sequences, such as colours, or NULL if memory runs out. The
-// other two take what this returns.
-char *without_terminal_codes(Pool *pool, const char *text);
-bool is_nccl_tests_output(const char *text);
-// Adds the out-of-place times, unsorted. The text may hold several runs.
-Status nccl_tests_read(Pool *pool, const char *path, const char *text, Profile *profile);
+// Adds the out-of-place times, unsorted. The text may hold several runs, and a terminal's colours.
+// If it isn't the output of nccl-tests at all, nothing is added and `is_theirs` is false.
+Status nccl_tests_read(Pool *pool, const char *path, const char *text, Profile *profile,
+                       bool *is_theirs);
 
 #endif

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "aot/manifest/read/nccl_tests.h"
-#include "aot/manifest/read/scope.h"
+#include "aot/manifest/syntax/cursor.h"
 #include "base/file.h"
 
 enum { PROFILE_FORMAT = 1 };
@@ -101,11 +101,10 @@ static Status read_document(Pool *pool, const char *path, const char *text, Prof
 
 Status profile_read(Pool *pool, const char *path, Profile *profile) {
     const char *text;
+    bool is_nccl_tests;
     TRY(file_read_text(pool, path, DOCUMENT_BYTES_MAX, &text));
-    const char *plain = without_terminal_codes(pool, text);
-    NEED(plain);
-    TRY(is_nccl_tests_output(plain) ? nccl_tests_read(pool, path, plain, profile)
-                                    : read_document(pool, path, text, profile));
+    TRY(nccl_tests_read(pool, path, text, profile, &is_nccl_tests));
+    if (!is_nccl_tests) TRY(read_document(pool, path, text, profile));
     profile_sort(profile);
     return STATUS_OK;
 }
