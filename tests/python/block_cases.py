@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 WIDTH = 16
 _names = itertools.count()
@@ -839,7 +840,7 @@ def test_calls_that_cannot_be_served_are_refused(bench):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
     with (
-        torch.utils.flop_counter.FlopCounterMode(display=False),
+        FlopCounterMode(display=False),
         pytest.raises(bench.refusal, match="TorchDispatchMode"),
     ):
         layer(x)
