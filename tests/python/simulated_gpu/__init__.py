@@ -10,7 +10,7 @@ Call `install()` before importing megaaot.torch, or put the folder `site` on PYT
 import ctypes
 import functools
 import gc
-import importlib
+import importlib.machinery
 import os
 import sys
 import types
@@ -61,15 +61,30 @@ def _without_own_frames(error):
     return error
 
 
+class _CapturePatcher(importlib.machinery.SourceFileLoader):
+    """Patches the module that captures as it is imported, so that a hit still doesn't import it."""
+
+    @classmethod
+    def find_spec(cls, name, path, _target=None):
+        if name != "megaaot.torch._engine.recording.capture":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        spec.loader = cls(name, spec.origin)
+        return spec
+
+    def exec_module(self, module):
+        super().exec_module(module)
+        module.gc = types.SimpleNamespace(**vars(gc) | {"collect": memory.collect_later})
+        blame = module.not_capturable
+        module.not_capturable = lambda error, *rest: blame(_without_own_frames(error), *rest)
+
+
 def _patch_adapter():
     """These are all the adapter's private names that the simulation replaces."""
     tensors = importlib.import_module("megaaot.torch._tensors")
     tensors.on_gpu, tensors._Memory = memory.is_on_gpu, memory.bytes_at
     importlib.import_module("megaaot.torch._block.copy_kernel").load = lambda device: _move_bytes
-    capture = importlib.import_module("megaaot.torch._engine.recording.capture")
-    capture.gc = types.SimpleNamespace(**vars(gc) | {"collect": memory.collect_later})
-    blame = capture.not_capturable
-    capture.not_capturable = lambda error, *rest: blame(_without_own_frames(error), *rest)
+    sys.meta_path.insert(0, _CapturePatcher)
     library.intercept(importlib.import_module("megaaot._native.library").library())
     importlib.import_module("megaaot.torch._key.authors").MACHINERY += (f"{_FOLDER}/",)
 
