@@ -147,7 +147,7 @@ def test_a_compile_is_observed_and_one_in_the_timed_steps_spoils_the_run():
 
 def test_a_step_that_runs_its_function_has_no_graph(monkeypatch):
     monkeypatch.setenv("MEGAAOT_DISABLE", "1")
-    monkeypatch.setattr(_observe._settings, "stop_watching", lambda: None)
+    monkeypatch.setattr(_observe, "stop_watching", lambda: None)
     step = importlib.import_module("megaaot.torch._step.step").step(idle, name="idle", state={})
     with pytest.warns(match="graphs was requested as whole.*no kernel named 'gemm' ran"):
         receipt = bench(step, BATCH, label="", kernels=["gemm"])
@@ -171,6 +171,12 @@ def test_the_graph_mode_is_read_from_a_trace(calls, mode):
         named = [("kernel", name) for name in kernels] + [("cuda_runtime", call)] * bool(call)
         events += [{"cat": c, "name": name, "args": {"correlation": number}} for c, name in named]
     assert _observe.read_trace(events) == (mode, [name for call in calls for name in call[1:]])
+
+
+def test_the_library_refuses_a_receipt_of_the_wrong_size():
+    made, text = package._native.declarations.megaaot_receipt(), ctypes.c_char_p()
+    with pytest.raises(package.UsageError, match="receipt_size must be"):
+        package._native.library.library().megaaot_format_receipt(made, 8, text, text)
 
 
 def test_a_failure_replaces_an_earlier_receipt(tmp_path):

@@ -129,7 +129,7 @@ static Status time_laps(Bench *bench) {
         receipt->lap_step_ms[lap] = milliseconds / (double)steps;
         TRY(observe_memory(&run->device, &receipt->peak_memory_bytes));
     }
-    receipt->compiled_while_timed = compilers_present() & ~compilers;
+    receipt->compiled_while_timed = (compilers_present() & ~compilers) != 0;
     return STATUS_OK;
 }
 
@@ -242,8 +242,6 @@ const Command bench_command = {
         "Every input needs a file, and so does a recording's state. Other tensors start as zeros.\n"
         "In the path of --in, --out, --state and --receipt, %r is the rank.",
     .example = "megaaot bench model.lock --set batch=64 --in x=x.npy --receipt a.json",
-    .least_operands = 1,
-    .most_operands = 1,
     .options =
         (const Option[]){
             RUN_OPTIONS,
