@@ -1,4 +1,5 @@
-// What happened, as JSON lines for a file and a callback. docs/events.md lists the events.
+// What happened, as JSON lines for a file and a callback. docs/reference/events.md lists the
+// events.
 #ifndef BASE_EVENTS_H
 #define BASE_EVENTS_H
 

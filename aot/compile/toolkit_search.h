@@ -14,7 +14,7 @@ typedef struct {
 } ToolkitFiles;
 
 // `library` is "nvrtc" or "cupti". `path` is the real path of its release 13 or 12, or NULL if that
-// is left to the dynamic linker. docs/installing.md gives the order.
+// is left to the dynamic linker. docs/guide/installing.md gives the order.
 Status toolkit_search(Pool *pool, const Settings *settings, const char *library, const char **path);
 // Finds the headers and the ptxas that were installed with the library at this real path.
 Status toolkit_files(Pool *pool, const char *library_path, ToolkitFiles *files);

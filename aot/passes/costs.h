@@ -5,7 +5,7 @@
 #include "aot/passes/edges.h"
 #include "aot/passes/profile.h"
 
-// docs/scheduling.md gives their meaning. Rates are for one second.
+// docs/guide/scheduling.md gives their meaning. Rates are for one second.
 typedef struct {
     double collective_multiplier, compute_multiplier;
     int64_t ranks; // of a communicator whose size is left open

@@ -7,7 +7,7 @@
 
 #include "aot/passes/timeline.h"
 
-// docs/scheduling.md gives their meaning.
+// docs/guide/scheduling.md gives their meaning.
 typedef struct {
     double memory_budget, extra_cover;
     bool reorder_collectives, group_collectives, sink_past_collectives, recheck;

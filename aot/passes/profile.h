@@ -1,4 +1,5 @@
-// Saved timings, which take the place of the model's estimates. docs/scheduling.md gives the files.
+// Saved timings, which take the place of the model's estimates. docs/guide/scheduling.md gives the
+// files.
 #ifndef AOT_PASSES_PROFILE_H
 #define AOT_PASSES_PROFILE_H
 

@@ -1,5 +1,5 @@
-// What the passes decided, kept in a plan's notes as JSON for `megaaot inspect`. docs/scheduling.md
-// lists its members.
+// What the passes decided, kept in a plan's notes as JSON for `megaaot inspect`.
+// docs/guide/scheduling.md lists its members.
 #ifndef AOT_PASSES_REPORT_H
 #define AOT_PASSES_REPORT_H
 

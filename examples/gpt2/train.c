@@ -1,5 +1,5 @@
 // Trains GPT-2 on the bytes of a text file, on one rank or on as many as torchrun, mpirun or srun
-// starts. `train --help` lists its options, and docs/gpt2.md is its manual.
+// starts. `train --help` lists its options, and docs/guide/gpt2.md is its manual.
 #include <errno.h>
 #include <fcntl.h>
 #include <math.h>

@@ -1,4 +1,4 @@
-// What is past a limit of docs/limits.md is refused by name.
+// What is past a limit of docs/reference/limits.md is refused by name.
 #include <unistd.h>
 
 #include <functional>

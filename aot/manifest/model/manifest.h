@@ -1,5 +1,5 @@
 // A manifest, read and checked as far as can be without its values or its machine code.
-// docs/manifest.md is the language's manual.
+// docs/reference/manifest.md is the language's manual.
 //
 // A member that changes what is built must also be written by manifest_describe, or the revision
 // won't follow it.

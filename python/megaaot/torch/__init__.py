@@ -8,7 +8,7 @@
 `block` does the same for one module at a time, where hooks must run in between, as FSDP's do.
 
 Import this before any GPU work: a kernel can be recorded only if its module was seen to load.
-docs/pytorch.md and docs/blocks.md are the manual.
+docs/guide/pytorch.md and docs/guide/blocks.md are the manual.
 """
 
 from megaaot.torch._bench.bench import bench
