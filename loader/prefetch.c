@@ -208,13 +208,12 @@ megaaot_status megaaot_prefetch(megaaot_request *request, const char *arch) {
 
 // Whether cache_find would come upon these very bytes first, with today's cache and trusted keys.
 static bool is_still_stored(const Cache *cache, const Query *query, Entry *entry) {
-    Database database = cache->local;
-    database.deadline = clock_now() + cache->timeout / 4;
+    const double deadline = clock_now() + cache->timeout / 4;
     Pool pool = {0};
     Entry stored;
     Status status = STATUS_MISS;
     for (size_t i = 0; i < query->key_count && status == STATUS_MISS; i++)
-        status = local_get(&database, &pool, query->keys[i], &cache->trust, &stored);
+        status = cache_peek(cache, &pool, 0, query->name, query->keys[i], deadline, &stored);
     bool is_same = !status && bytes_equal(stored.record, entry->record);
     for (size_t i = 0; is_same && i < entry->part_count; i++)
         is_same = bytes_equal(stored.parts[i].stored, entry->parts[i].stored);

@@ -1,5 +1,5 @@
 # GPT-2, trained with AdamW in bf16 over f32 master weights, on any number of ranks. The dims are
-# those of the 124M model; change them with `megaaot build --set`. docs/guide/gpt2.md says how to run it.
+# those of the 124M model; change them with `megaaot build --set`. See docs/guide/gpt2.md.
 name: gpt2
 
 dims:

@@ -21,7 +21,7 @@ KERNELS["clip"] = {"source": "megaaot/clip.cu", "entry": "clip<f32>"}
 SQUARE = "f32[8, 8]"
 BUFFERS = {
     "input": {"x": SQUARE},
-    "parameter": {"w": SQUARE},
+    "parameter": {"w": SQUARE, "teacher": SQUARE},
     "state": {"g": SQUARE, "h": SQUARE, "m": SQUARE, "norm": "f32[]"},
 }
 
@@ -51,6 +51,14 @@ RIGHT = {
     "in columns": [ADD, SYNC, UPDATE, zero("g[:, :3], g[:, 3:]")],
     "with frozen weights": [ADD, SYNC, zero("g[0], g[:, 0], g[:, 7]"), UPDATE, ZERO],
     "in its own graph": {"step": [ADD, SYNC, UPDATE], "clear": [ZERO], "init": INIT},
+    "where other weights are fed in": {
+        "begin": [{"copy": "in x, out teacher"}, ZERO],
+        "step": [ADD, SYNC, UPDATE],
+    },
+    "with a part set after additions by slices": [
+        *({"matmul": f"g[{rows}] += x[{rows}] @ x"} for rows in (":4", "4:")),
+        *(launch("clear(inout g)"), ACCUMULATE, UPDATE, ZERO),
+    ],
     "with the update": {"backward": [ADD, SYNC], "update": [CLIP, UPDATE, ZERO]},
     "by the first micro-batch": {"first": [MAKE], "last": [ADD, SYNC, UPDATE]},
     "by the trainer, which alone reads it": [ADD, ACCUMULATE],
@@ -135,8 +143,9 @@ def test_a_gradient_in_no_group_is_known_by_the_update_that_reads_it(megaaot):
 
 
 def test_an_optimizer_in_two_kernels_keeps_its_own_state(megaaot):
-    for first in ("add(in g, inout m)", "decay(in x, inout m)"):
-        assert on_one_gpu(megaaot, [MAKE, launch(first), launch("sgd(inout w, in m)")], 0)["graphs"]
+    shampoo = {"matmul": "m += g @ g^T"}
+    for first in (launch("add(in g, inout m)"), launch("decay(in x, inout m)"), shampoo):
+        assert on_one_gpu(megaaot, [MAKE, first, launch("sgd(inout w, in m)")], 0)["graphs"]
 
 
 def test_inout_does_not_hide_that_a_kernel_overwrites_what_has_accumulated(megaaot):

@@ -13,7 +13,7 @@ def found(tmp_path_factory):
 
 def test_nothing_has_gone(found):
     gone = "\n".join(sorted(surface.promised() - found))
-    assert not gone, f"users may depend on these; put them back (docs/reference/promises.md):\n{gone}"
+    assert not gone, f"users may depend on these (docs/reference/promises.md):\n{gone}"
 
 
 def test_all_that_is_new_has_been_promised(found):

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import types
+import zlib
 
 import pytest
 import torch
@@ -191,3 +192,14 @@ def test_an_error_hides_a_secret_key(monkeypatch, variable):
     with pytest.raises(megaaot.UsageError, match=r"key-\(hidden\)") as raised:
         megaaot.torch.step(print, name="any", state={})
     assert "5e5e" not in str(raised.value)
+
+
+def test_a_change_to_the_notes_comes_with_a_new_version():
+    """Otherwise a key would find a bundle whose note can't be read. Change both values together."""
+    modules = "_step.launcher _block.note _state.gradients _distributed.data_parallel _key.ambient"
+    step, block, state, ranks, ambient = (
+        importlib.import_module(f"megaaot.torch.{name}") for name in modules.split()
+    )
+    notes = step.StepNote, block.BlockNote, state.Use, ranks.RankNote
+    fields = [[field.name for field in dataclasses.fields(note)] for note in notes]
+    assert (ambient.ADAPTER_VERSION, zlib.crc32(repr(fields).encode())) == (6, 3305165322)

@@ -51,7 +51,9 @@ static Status set_environment(const Recording *recording, const char *key_log) {
     char self[PATH_MAX];
     TRY(settings_list(pool, &recording->call->settings, SETTING_SHARED, &shared, &count));
     TRY(export_paths(pool, "MEGAAOT_SHARED", shared, count));
-    TRY(export_paths(pool, "MEGAAOT_CACHE", &recording->cache->local.directory, 1));
+    // Named, the cache would lose the read-only default beside it.
+    if (!recording->cache->image.path)
+        TRY(export_paths(pool, "MEGAAOT_CACHE", &recording->cache->local.directory, 1));
     TRY(export_paths(pool, "MEGAAOT_KEY_LOG", &key_log, 1));
     const char *key = option_value(recording->call, "sign");
     if (key) TRY(export_paths(pool, "MEGAAOT_SIGNING_KEY", &key, 1));

@@ -9,7 +9,7 @@ const Argument *updated_weight(const Unrolled *program, const Step *step) {
 }
 
 // What a tensor is to the updates.
-typedef enum { PART_NONE, PART_GRADIENT, PART_MOMENT } Part;
+typedef enum { PART_NONE, PART_WEIGHT, PART_GRADIENT, PART_MOMENT } Part;
 
 // Whether the argument has an element for each of `other`'s, and is neither a weight nor an input.
 static bool matches(const Unrolled *program, const Argument *one, const Argument *other) {
@@ -19,9 +19,15 @@ static bool matches(const Unrolled *program, const Argument *one, const Argument
            view_count(one->view) == view_count(other->view);
 }
 
-// Whether a kernel of the user's may be keeping an optimizer's own state in this argument: it works
-// that out from a tensor like it, as from a gradient, or changes it in some way other than adding.
+// Whether the step may be keeping an optimizer's own state in this argument. A matmul may if it
+// multiplies a tensor by itself, as Shampoo does. A kernel of the user's may if it reads a tensor
+// of that size, such as a gradient, or changes it in some way other than adding.
 static bool may_keep_moment(const Lowering *lowering, const Step *step, const Argument *kept) {
+    if (step->kind == STEP_MATMUL && kept == step->arguments) {
+        // The result comes first, and then the factors.
+        const Argument *a = kept + 1, *b = kept + 2;
+        return a->tensor == b->tensor && matches(lowering->program, a, kept);
+    }
     if (kept->use != USE_INOUT || !kept->declaration || kept->is_only_written ||
         lowering->manifest->kernels[step->kernel].text)
         return false;
@@ -37,7 +43,9 @@ static void note_update(const Lowering *lowering, const Step *step, const bool *
     const Unrolled *program = lowering->program;
     const Argument *weight = updated_weight(program, step),
                    *end = step->arguments + step->argument_count;
-    if (!weight || weight->use != USE_INOUT || step->kind != STEP_LAUNCH) return;
+    if (!weight || weight->use != USE_INOUT) return;
+    if (!parts[weight->tensor]) parts[weight->tensor] = PART_WEIGHT;
+    if (step->kind != STEP_LAUNCH) return;
     const bool is_built_in = lowering->manifest->kernels[step->kernel].text;
     bool has_gradient = false;
     for (const Argument *one = step->arguments; one < end; one++) {
@@ -74,8 +82,8 @@ static Status find_parts(const Lowering *lowering, Part **parts) {
     return STATUS_OK;
 }
 
-// Whether the step belongs to the start of training: it zeroes a moment, or gives a weight values
-// that it makes from no other, copies from an input, or takes from another rank.
+// Whether the step belongs to the start of training: it zeroes a moment, or gives a trained weight
+// values that it makes from no other, copies from an input, or takes from another rank.
 static bool sets_up(const Unrolled *program, const Part *parts, const Step *step) {
     bool writes = false, reads = false, has_input = false;
     for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
@@ -84,7 +92,7 @@ static bool sets_up(const Unrolled *program, const Part *parts, const Step *step
         if (step->kind == STEP_ZERO && parts[one->tensor] == PART_MOMENT) return true;
         has_input |= program->tensors[one->tensor].role == ROLE_INPUT;
         if (program->tensors[one->tensor].role != ROLE_PARAMETER) continue;
-        writes |= one->use != USE_IN;
+        writes |= one->use != USE_IN && parts[one->tensor] == PART_WEIGHT;
         reads |= one->use != USE_OUT;
     }
     if (step->kind == STEP_COLLECTIVE)

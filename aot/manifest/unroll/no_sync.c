@@ -2,19 +2,24 @@
 
 #include <string.h>
 
+static bool covers(View outer, View inner) {
+    return outer.offset <= inner.offset && view_end(outer) >= view_end(inner);
+}
+
 static bool only_writes(const Argument *argument) {
     return argument->use == USE_OUT || argument->is_only_written;
 }
 
-// Whether a step up to `last` reads all that the argument covers. That step is usually near.
+// Whether a step up to `last` reads all that the argument covers. For one marked inout any of it
+// will do, since the kernel may set just a part. That step is usually near.
 static bool was_read(const GraphSpec *graph, const Step *last, const Argument *argument) {
     for (size_t i = (size_t)(last - graph->steps) + 1; i-- > 0;) {
         const Step *step = &graph->steps[i];
         for (const Argument *one = step->arguments; one < step->arguments + step->argument_count;
              one++)
             if (is_tensor(one) && !only_writes(one) && one->tensor == argument->tensor &&
-                one->view.offset <= argument->view.offset &&
-                view_end(one->view) >= view_end(argument->view))
+                (argument->use == USE_INOUT ? views_overlap(one->view, argument->view)
+                                            : covers(one->view, argument->view)))
                 return true;
     }
     return false;

@@ -16,8 +16,8 @@ from megaaot.torch._digest import digest
 from megaaot.torch._key import binaries
 from megaaot.torch._key.training import TrainingWalker
 
-# Raise this when a step's recording can change though nothing else in its key does.
-ADAPTER_VERSION = 5
+# Raise this when a recording, or its note, can change though nothing else in its key does.
+ADAPTER_VERSION = 6
 
 # PyTorch, cuBLAS and cuDNN read these in C, and they change which kernels run.
 _VARIABLES = (
