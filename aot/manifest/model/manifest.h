@@ -1,5 +1,5 @@
 // A manifest, read and checked as far as can be without its values or its machine code.
-// docs/manifest.md is the language's manual.
+// docs/reference/manifest.md is the language's manual.
 //
 // A member that changes what is built must also be written by manifest_describe, or the revision
 // won't follow it.
@@ -168,6 +168,9 @@ extern const char *const hook_names[], *const closing_names[];
 const TensorSpec *layer_tensor(const Layer *layer, const char *name);
 const PartSpec *layer_part(const Layer *layer, const char *name);
 const Routine *layer_routine(const Layer *layer, const char *name);
+
+// The first of a hook's arguments that is this tensor, or NULL.
+const Argument *hook_first_use(const GraphSpec *hook, size_t tensor);
 
 // The field that gives a communicator's number of ranks, such as `world_size`, or NULL.
 const Field *communicator_size_field(const Manifest *manifest, const Field *fields,
