@@ -27,24 +27,18 @@ Status cache_accept(Pool *pool, Judge judge, Status status, Digest key, Hit *hit
     return status;
 }
 
-static Database image_until(const Cache *cache, double deadline) {
-    Database image = cache->image;
-    image.deadline = deadline;
-    return image;
-}
-
 // Reads an entry from the local tier, of which `database` is the part that can be written.
 static Status get_local(const Cache *cache, const Database *database, Pool *pool, Digest key,
                         Entry *entry) {
     const Status status = local_get(database, pool, key, &cache->trust, entry);
-    const Database image = image_until(cache, database->deadline);
+    const Database image = database_until(cache->image, database->deadline);
     return status == STATUS_MISS && image.path ? local_get(&image, pool, key, &cache->trust, entry)
                                                : status;
 }
 
 static Status read_local_index(const Cache *cache, const Database *database, Pool *pool,
                                Digest coarse, Index *index) {
-    const Database image = image_until(cache, database->deadline);
+    const Database image = database_until(cache->image, database->deadline);
     Index more = {0};
     TRY(local_index_read(database, pool, coarse, index));
     // A fault in the image must not hide what has been recorded beside it.
@@ -86,8 +80,8 @@ static bool is_hit(Search *search, Status status, Digest key) {
 
 static bool search_local(Search *search) {
     const Query *query = search->query;
-    Database database = search->cache->local;
-    database.deadline = share_of_time(search, 1 + search->cache->shared_count);
+    const Database database = database_until(
+        search->cache->local, share_of_time(search, 1 + search->cache->shared_count));
     search->hit->path = database.path;
     for (size_t i = 0; i < query->key_count; i++) {
         Status status =
@@ -130,7 +124,7 @@ static bool search_tier(Search *search, SharedTier *tier, double deadline) {
 }
 
 static Status put_within_limit(Cache *cache, const Database *database, const Entry *entry) {
-    TRY(local_put_all(database, &cache->trust, entry, 1));
+    TRY(local_put(database, &cache->trust, entry, 1));
     if (database_size(database) > cache->local_limit && collect_overflow(cache, entry->key.digest))
         events_fault(cache->events, database->path);
     return STATUS_OK;
@@ -157,8 +151,7 @@ static Status search_shared(Search *search) {
     for (size_t i = 0; i < cache->shared_count; i++) {
         if (!search_tier(search, &cache->shared[i], share_of_time(search, cache->shared_count - i)))
             continue;
-        Database database = cache->local;
-        database.deadline = share_of_time(search, 2);
+        const Database database = database_until(cache->local, share_of_time(search, 2));
         if (!search->query->is_uncounted)
             local_note(&database, OUTCOME_SHARED_HIT, search->hit->entry.key.digest);
         const Status status = put_within_limit(cache, &database, &search->hit->entry);
@@ -198,8 +191,8 @@ void cache_count(const Cache *cache, const Query *query, const Hit *hit) {
 
 Status cache_index(Cache *cache, Pool *pool, size_t tier, const Query *query, size_t choice,
                    Index *index) {
-    Database database = cache->local;
-    database.deadline = clock_now() + cache->timeout / (double)(1 + cache->shared_count);
+    const Database database = database_until(
+        cache->local, clock_now() + cache->timeout / (double)(1 + cache->shared_count));
     SharedTier *shared = tier ? &cache->shared[tier - 1] : NULL;
     Status status = shared ? tier_reachable(shared)
                            : read_local_index(cache, &database, pool, query->keys[choice], index);
@@ -217,8 +210,7 @@ Status cache_index(Cache *cache, Pool *pool, size_t tier, const Query *query, si
 
 Status cache_peek(const Cache *cache, Pool *pool, size_t tier, const char *name, Digest key,
                   double deadline, Entry *entry) {
-    Database database = cache->local;
-    database.deadline = deadline;
+    const Database database = database_until(cache->local, deadline);
     if (tier == 0) return get_local(cache, &database, pool, key, entry);
     const SharedTier *shared = &cache->shared[tier - 1];
     TRY(tier_reachable(shared));
@@ -272,10 +264,10 @@ static Status offer_shared(const Cache *cache, const Directory *directory, Pool 
 
 void cache_offer(Cache *cache, Pool *pool, bool widely, Nearest *nearest) {
     // The miss is reported with or without an explanation, so this gets little time and may fail.
-    Database database = cache->local;
-    database.deadline = clock_now() + fmin(cache->timeout / 4, 2);
+    const Database database =
+        database_until(cache->local, clock_now() + fmin(cache->timeout / 4, 2));
     local_offer(&database, pool, &cache->trust, nearest);
-    const Database image = image_until(cache, database.deadline);
+    const Database image = database_until(cache->image, database.deadline);
     if (image.path) local_offer(&image, pool, &cache->trust, nearest);
     for (size_t i = 0; widely && i < cache->shared_count; i++)
         if (!cache->shared[i].hangs)

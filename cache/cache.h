@@ -50,7 +50,7 @@ Status cache_peek(const Cache *cache, Pool *pool, size_t tier, const char *name,
 
 // For a compiler's results, which stay on this machine. Finding gives STATUS_MISS for any fault.
 Status cache_find_local(Cache *cache, Pool *pool, Digest key, Hit *hit);
-// Signs the entry if there is a signer, and keeps the tier under its limit. See local_put_all.
+// Signs the entry if there is a signer, and keeps the tier under its limit. See local_put.
 Status cache_store_local(Cache *cache, Entry *entry);
 
 // Shows `nearest` the stored bundles, to explain a miss. Shared tiers are sampled, and only if

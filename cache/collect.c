@@ -238,8 +238,7 @@ static Status remove_leftover(const Sweep *sweep, const char *path) {
         pool_format(sweep->pool, "%.*s%s.mdb", (int)(name - path), path, digest_hex(key).text));
 }
 
-// Removes the markers of bundles that are gone. One that is only aside may come back, and keeps
-// its.
+// Removes the markers of bundles that are gone, but not of those that are aside and may come back.
 static Status sweep_indexes(const Cache *cache, Pool *pool, const Collection *collection) {
     DigestMap kept = {.pool = pool};
     Digest key;

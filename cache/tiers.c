@@ -53,9 +53,7 @@ Status cache_sign_with(Cache *cache, Pool *pool, const char *key_path) {
 }
 
 Database cache_local(const Cache *cache) {
-    Database database = cache->local;
-    database.deadline = clock_now() + cache->timeout;
-    return database;
+    return database_until(cache->local, clock_now() + cache->timeout);
 }
 
 Directory cache_directory(const Cache *cache, const char *root) {

@@ -17,8 +17,7 @@ typedef struct {
     double lease_patience;
     StoppedHolder stopped_holder;
     Database local; // use cache_local, which sets its deadline
-    Database
-        image; // a read-only default cache, which lookups try after `local`. It may have no path
+    Database image; // a read-only default cache that lookups try next, if it has a path
     uint64_t local_limit;
     const char *moved; // why the local tier is not in its usual place, or NULL
     SharedTier *shared;

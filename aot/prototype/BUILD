@@ -8,6 +8,7 @@ folder_library(
     visibility = [
         "//aot:__subpackages__",
         "//tests:__subpackages__",
+        "//tools/command/inspect:__pkg__",
     ],
     deps = [
         "//base",

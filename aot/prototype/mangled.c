@@ -5,10 +5,6 @@
 
 #include "aot/prototype/known_types.h"
 
-// From the C++ ABI, whose header isn't C.
-// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
-char *__cxa_demangle(const char *mangled, char *buffer, size_t *length, int *status);
-
 // Going backwards, how a character changes the depth of brackets.
 static int closes(char c) { return (strchr(")]>}", c) != NULL) - (strchr("([<{", c) != NULL); }
 

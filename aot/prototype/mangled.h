@@ -4,6 +4,10 @@
 
 #include "aot/prototype/prototype.h"
 
+// From the C++ ABI, whose header isn't C.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+char *__cxa_demangle(const char *mangled, char *buffer, size_t *length, int *status);
+
 typedef struct {
     const char **items;
     size_t count;

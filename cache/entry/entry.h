@@ -38,8 +38,7 @@ typedef struct {
 Fingerprint fingerprint_of(Bytes bytes);
 
 Status entry_pack(Pool *pool, Key key, const Bytes *parts, size_t count, Entry *entry);
-// Checks the record and that it is `key`'s. The parts' `stored` bytes are left for the caller to
-// fill.
+// Checks the record and that it is `key`'s. The caller fills in the parts' `stored` bytes.
 Status entry_parse(Pool *pool, Digest key, Bytes record, Entry *entry);
 // Checks every part before it is decompressed.
 Status entry_unpack(Pool *pool, const Entry *entry, Bytes **parts);

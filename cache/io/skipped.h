@@ -1,5 +1,4 @@
-// Collects what a walk over a tier could not read or remove, so that one file doesn't stop the
-// rest.
+// Collects what a walk over a tier could not read or remove, so that one file stops no other.
 #ifndef CACHE_IO_SKIPPED_H
 #define CACHE_IO_SKIPPED_H
 

@@ -1,6 +1,5 @@
 #include "cache/lmdb/pages.h"
 
-#include <stdbool.h>
 #include <string.h>
 
 #include "cache/lmdb/page_layout.h"

@@ -34,8 +34,7 @@ typedef enum {
     OUTCOME_COUNT,
 } Outcome;
 
-// The rest of a row's key is a digest; a neighbour's has 8 bytes of name and 8 of revision before
-// it.
+// A row's key is its kind, then for a neighbour 8 bytes of name and 8 of revision, then a digest.
 typedef struct {
     uint8_t bytes[1 + 2 * sizeof(Digest)];
     size_t size;
@@ -72,8 +71,7 @@ Status row_copy(RowSource source, Pool *pool, Row row, Bytes *copy);
 
 // The record and the parts. A part that is already there is not written again.
 Status schema_put(MDB_txn *txn, const Entry *entry);
-// Copies the entry out, with its parts unless `record_only`. Nothing is parsed before it is
-// trusted.
+// Copies the entry out, with its parts unless `record_only`. Only what is trusted is parsed.
 Status schema_get(RowSource source, Pool *pool, Digest key, const Trust *trust,
                   const Signature *signature, bool record_only, Entry *entry);
 

@@ -18,47 +18,38 @@ typedef struct {
     Digest checksum;
 } Trailer;
 
-// LMDB makes the database in a file in memory.
-typedef struct {
-    int descriptor;
-    char path[32];
-    MDB_env *env;
-    MDB_txn *txn;
-} MemoryDatabase;
-
-static Status memory_database_open(MemoryDatabase *copy, uint64_t map_size) {
-    *copy = (MemoryDatabase){.descriptor = memfd_create("megaaot", MFD_CLOEXEC)};
-    if (copy->descriptor < 0) return SYSTEM_FAILURE(errno, "cannot make a file in memory");
-    snprintf(copy->path, sizeof copy->path, "/proc/self/fd/%d", copy->descriptor);
-    const Status status = lmdb_open(copy->path, map_size, MDB_NOSYNC, NULL, &copy->env);
+// Even after a failure, `env` must be closed if it is set.
+static Status write_database(const char *path, const Entry *entry, MDB_env **env) {
+    const uint64_t unit = 1 << 20, room = 2 * entry_stored_bytes(entry) + (entry->part_count << 16);
+    Status status = lmdb_open(path, (room / unit + 2) * unit, MDB_NOSYNC, NULL, env);
     if (status == STATUS_ENVIRONMENT && failure_errno() == ENOENT)
         return FAILURE(STATUS_ENVIRONMENT, "signing and publishing need /proc to be mounted");
     TRY(status);
-    return lmdb_begin(copy->env, 0, &copy->txn);
+    MDB_txn *txn;
+    TRY(lmdb_begin(*env, 0, &txn));
+    status = schema_put(txn, entry);
+    if (!status) return lmdb_status(mdb_txn_commit(txn));
+    mdb_txn_abort(txn);
+    return status;
 }
 
-static void memory_database_close(MemoryDatabase *copy) {
-    if (copy->txn) mdb_txn_abort(copy->txn);
-    if (copy->env) mdb_env_close(copy->env);
-    if (copy->descriptor >= 0) close(copy->descriptor);
-}
-
-static Status make_database(Pool *pool, const Entry *entry, MemoryDatabase *copy, Bytes *database) {
-    const uint64_t unit = 1 << 20, room = 2 * entry_stored_bytes(entry) + (entry->part_count << 16);
-    TRY(memory_database_open(copy, (room / unit + 2) * unit));
-    TRY(schema_put(copy->txn, entry));
-    MDB_txn *txn = copy->txn;
-    copy->txn = NULL;
-    TRY(lmdb_status(mdb_txn_commit(txn)));
-    return file_read(pool, copy->path, SIZE_MAX, database);
+// Has LMDB make the database in a file in memory, and reads that.
+static Status make_database(Pool *pool, const Entry *entry, Bytes *database) {
+    const int descriptor = memfd_create("megaaot", MFD_CLOEXEC);
+    if (descriptor < 0) return SYSTEM_FAILURE(errno, "cannot make a file in memory");
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+    MDB_env *env = NULL;
+    Status status = write_database(path, entry, &env);
+    if (!status) status = file_read(pool, path, SIZE_MAX, database);
+    if (env) mdb_env_close(env);
+    close(descriptor);
+    return status;
 }
 
 Status sealed_write(Pool *pool, Entry *entry, const Signer *signer, Bytes *file) {
-    MemoryDatabase copy;
     Bytes database;
-    const Status status = make_database(pool, entry, &copy, &database);
-    memory_database_close(&copy);
-    TRY(status);
+    TRY(make_database(pool, entry, &database));
     if (signer) {
         signer_sign(signer, SIGNED_RECORD, entry->record, &entry->signature);
         signer_sign(signer, SIGNED_FILE, database, &entry->signature);

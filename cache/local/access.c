@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/file.h"
 #include "cache/io/retry.h"
 #include "cache/lmdb/ownership.h"
 
@@ -121,10 +120,6 @@ Status access_check_or_set_aside(Access *access, bool thoroughly) {
     return lmdb_status(MDB_NOTFOUND);
 }
 
-Access access_of(const Database *database, bool writing) {
-    return (Access){.database = database, .writing = writing, .directory = -1, .gate = -1};
-}
-
 // A gate is a sign that the directory is megaaot's, so none is made beside another's database.
 static Status make_gate(Access *access) {
     const Database *database = access->database;
@@ -151,8 +146,8 @@ static Status open_gate(Access *access) {
 
 // Everyone passes the gate on the way to the lock, and a writer holds it shut while it waits.
 // Otherwise readers that overlap would keep it out for ever.
-Status access_lock(Access *access) {
-    const Database *database = access->database;
+Status access_lock(const Database *database, bool writing, Access *access) {
+    *access = (Access){.database = database, .writing = writing, .directory = -1, .gate = -1};
     if (access->writing) TRY(local_directory_create(database->directory, 0777));
     access->directory = open(database->directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (access->directory < 0 && errno == ENOENT && !access->writing)

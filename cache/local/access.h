@@ -19,10 +19,9 @@ typedef struct {
     Pool pool;
 } Access;
 
-// Returns an Access that holds nothing yet. Always call access_release on it.
-Access access_of(const Database *database, bool writing);
 // Takes the lock. A writer makes the directory; for a reader, having none is STATUS_MISS.
-Status access_lock(Access *access);
+Status access_lock(const Database *database, bool writing, Access *access);
+// Follows access_lock, even one that failed.
 void access_release(Access *access);
 
 // Checks that the file is megaaot's and sound. One that is as megaaot left it is known to be

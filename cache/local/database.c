@@ -91,7 +91,6 @@ static Status rewrite_rows(Access *access, Request request) {
 }
 
 static Status write_locked(Access *access, Attempt *attempt, Request request) {
-    TRY(access_lock(access));
     Status status = access_check_or_set_aside(access, false);
     if (!status || status == STATUS_MISS) status = attempt(access, request);
     if (access->met_damage) {
@@ -107,8 +106,9 @@ static Status write_and_retry(const Database *database, Attempt *attempt, Reques
         .events = database->events, .operation = "write local", .deadline = database->deadline};
     Status status;
     do {
-        Access access = access_of(database, true);
-        status = write_locked(&access, attempt, request);
+        Access access;
+        status = access_lock(database, true, &access);
+        if (!status) status = write_locked(&access, attempt, request);
         access_release(&access);
     } while (retry_again(&retry, status));
     const int error = status == STATUS_ENVIRONMENT ? failure_errno() : 0;
@@ -130,9 +130,9 @@ static Status set_aside(const Database *database) {
     SavedFailure damage;
     failure_append("; it can't be set aside from here, so remove it or choose another directory");
     failure_save(&damage, STATUS_CORRUPT);
-    Access access = access_of(database, true);
-    const Status status =
-        access_lock(&access) ? failure_restore(&damage) : access_check_or_set_aside(&access, true);
+    Access access;
+    Status status = access_lock(database, true, &access);
+    status = status ? failure_restore(&damage) : access_check_or_set_aside(&access, true);
     access_release(&access);
     return status;
 }
@@ -154,8 +154,8 @@ static Status read_rows(Access *access, Request request) { return transact(acces
 
 static Status read_once(const Database *database, Attempt *attempt, Request request,
                         bool *met_damage) {
-    Access access = access_of(database, false);
-    Status status = access_lock(&access);
+    Access access;
+    Status status = access_lock(database, false, &access);
     if (!status) status = access_check(&access, false);
     if (!status) status = attempt(&access, request);
     *met_damage = access.met_damage;
@@ -186,8 +186,8 @@ Status database_read_direct(const Database *database, DirectRead *read, void *co
 }
 
 static Status check(const Database *database, bool thoroughly) {
-    Access access = access_of(database, false);
-    Status status = access_lock(&access);
+    Access access;
+    Status status = access_lock(database, false, &access);
     if (!status) status = access_check(&access, thoroughly);
     access_release(&access);
     return status == STATUS_MISS ? STATUS_OK : status;
@@ -197,11 +197,10 @@ Status database_verify(const Database *database) { return check(database, true);
 
 Status database_prepare(const Database *database) {
     TRY(local_directory_create(database->directory, 0777));
-    if (faccessat(AT_FDCWD, database->directory, W_OK, AT_EACCESS) != 0)
+    if (!path_allows(database->directory, W_OK))
         return SYSTEM_FAILURE(errno, "cannot write in %s", database->directory);
     // There is no waiting for the lock: only megaaot takes it.
-    Database hurried = *database;
-    hurried.deadline = 0;
+    const Database hurried = database_until(*database, 0);
     const Status status = check(&hurried, false);
     return status == STATUS_ENVIRONMENT && failure_errno() != ETIMEDOUT ? status : STATUS_OK;
 }

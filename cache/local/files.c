@@ -4,15 +4,23 @@
 #include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+Database database_until(Database database, double deadline) {
+    database.deadline = deadline;
+    return database;
+}
+
 uint64_t database_size(const Database *database) {
     struct stat info;
     return stat(database->path, &info) == 0 ? (uint64_t)info.st_size : 0;
+}
+
+bool path_allows(const char *path, int mode) {
+    return faccessat(AT_FDCWD, path, mode, AT_EACCESS) == 0;
 }
 
 static bool give_to_owner(int descriptor, const char *directory) {

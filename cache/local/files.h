@@ -20,8 +20,12 @@ typedef struct {
     double deadline;
 } Database;
 
+Database database_until(Database database, double deadline);
 // The size of the data file, or 0 if there is none.
 uint64_t database_size(const Database *database);
+
+// Whether this user may use it so. `mode` is as for access, and errno says why not.
+bool path_allows(const char *path, int mode);
 
 // Opens the file `name`, and makes it if it is absent. Returns -1 and sets errno, as open does.
 int local_file_open(const char *directory, const char *name, int flags);

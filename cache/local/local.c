@@ -85,12 +85,6 @@ Status local_get(const Database *database, Pool *pool, Digest key, const Trust *
                                 &(Work){.pool = pool, .key = key, .trust = trust, .found = entry});
 }
 
-static Status fold(MDB_txn *txn, void *context) {
-    Work *work = context;
-    TRY(usage_read(work->pool, work->database->directory, true, &work->usage));
-    return usage_fold(txn, &work->usage);
-}
-
 // Whether the key holds an entry that is whole, and whose signature is its signer's.
 static Status find_signed(MDB_txn *txn, Pool *pool, Digest key, Entry *held, bool *is_found) {
     const RowSource source = {.txn = txn};
@@ -136,18 +130,14 @@ static Status put_entry(MDB_txn *txn, const Work *work, const Entry *entry) {
 }
 
 static Status put(MDB_txn *txn, void *context) {
-    const Work *work = context;
-    TRY(fold(txn, context));
+    Work *work = context;
+    TRY(usage_read(work->pool, work->database->directory, true, &work->usage));
+    TRY(usage_fold(txn, &work->usage));
     for (size_t i = 0; i < work->entry_count; i++) TRY(put_entry(txn, work, &work->entries[i]));
     return STATUS_OK;
 }
 
-Status local_put(const Database *database, const Entry *entry) {
-    return local_put_all(database, &anyone, entry, 1);
-}
-
-Status local_put_all(const Database *database, const Trust *trust, const Entry *entries,
-                     size_t count) {
+Status local_put(const Database *database, const Trust *trust, const Entry *entries, size_t count) {
     Pool pool = {0};
     Work work = {.database = database,
                  .pool = &pool,
@@ -159,32 +149,18 @@ Status local_put_all(const Database *database, const Trust *trust, const Entry *
     return status;
 }
 
-// The next two leave the current failure as it is.
-static bool prepare_quietly(const Database *database) {
-    SavedFailure saved;
-    failure_save(&saved, STATUS_INVALID);
-    const bool is_ready = database_prepare(database) == STATUS_OK;
-    failure_restore(&saved);
-    return is_ready;
-}
-
-static void fold_quietly(const Database *database) {
-    SavedFailure saved;
-    failure_save(&saved, STATUS_INVALID);
-    Pool pool = {0};
-    Database hurried = *database;
-    hurried.deadline = clock_now() + 0.01;
-    Work work = {.database = &hurried, .pool = &pool};
-    keep_journal(&work, database_write(&hurried, fold, &work));
-    pool_free(&pool);
-    failure_restore(&saved);
-}
-
 void local_note(const Database *database, Outcome outcome, Digest key) {
+    SavedFailure saved;
+    failure_save(&saved, STATUS_INVALID);
     // These outcomes come from the database itself, so the directory is known to be megaaot's.
     const bool is_ready = outcome == OUTCOME_LOCAL_HIT || outcome == OUTCOME_COMPILE_HIT ||
-                          outcome == OUTCOME_STORED || prepare_quietly(database);
-    if (is_ready && usage_note(database->directory, outcome, key)) fold_quietly(database);
+                          outcome == OUTCOME_STORED || database_prepare(database) == STATUS_OK;
+    if (is_ready && usage_note(database->directory, outcome, key)) {
+        // Every store folds the journal into the database, even a store of no entries.
+        const Database hurried = database_until(*database, clock_now() + 0.01);
+        local_put(&hurried, &anyone, NULL, 0);
+    }
+    failure_restore(&saved);
 }
 
 static Status offer(MDB_txn *txn, void *context) {

@@ -9,12 +9,10 @@
 
 Status local_get(const Database *database, Pool *pool, Digest key, const Trust *trust,
                  Entry *entry);
-// Replaces whatever the key holds, except that an unsigned entry never replaces a sound signed one.
-// That is STATUS_CORRUPT if the signed bundle has other contents.
-Status local_put(const Database *database, const Entry *entry);
-// The same for many, in one transaction. It also fails if `trust` refuses the bundle that stays.
-Status local_put_all(const Database *database, const Trust *trust, const Entry *entries,
-                     size_t count);
+// Stores the entries in one transaction. Each replaces whatever its key holds, but an unsigned one
+// never replaces a sound signed one. That is STATUS_CORRUPT if the signed bundle has other
+// contents, or if `trust` refuses it.
+Status local_put(const Database *database, const Trust *trust, const Entry *entries, size_t count);
 // Counts an outcome, and a hit as a use of the entry. It never fails: see usage.h.
 void local_note(const Database *database, Outcome outcome, Digest key);
 

@@ -1,7 +1,6 @@
 #include "cache/local/location.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -71,10 +70,6 @@ static Status network_filesystem(Pool *pool, const char *path, double deadline, 
     return hangs ? STATUS_OK : status;
 }
 
-static bool may(const char *path, int mode) {
-    return faccessat(AT_FDCWD, path, mode, AT_EACCESS) == 0;
-}
-
 // Takes away other users' access, since bundles are copied here from shared caches that they may
 // not be allowed to read.
 static bool close_to_others(const char *path, const struct stat *info) {
@@ -87,7 +82,7 @@ static bool is_private(const char *path, bool make) {
     struct stat info;
     mkdir(path, S_IRWXU);
     return lstat(path, &info) == 0 && S_ISDIR(info.st_mode) && info.st_uid == geteuid() &&
-           !(info.st_mode & (S_IWGRP | S_IWOTH)) && may(path, W_OK) &&
+           !(info.st_mode & (S_IWGRP | S_IWOTH)) && path_allows(path, W_OK) &&
            (!make || close_to_others(path, &info));
 }
 
@@ -109,9 +104,9 @@ static Status choose_local_disk(Pool *pool, bool make, const char **directory) {
 
 // Whether the nearest directory above `path` that exists can be written.
 static bool could_make(Pool *pool, const char *path) {
-    while (path && !may(path, F_OK) && errno == ENOENT && strcmp(path, "/") != 0)
+    while (path && !path_allows(path, F_OK) && errno == ENOENT && strcmp(path, "/") != 0)
         path = path_directory(pool, path);
-    return path && file_is_directory(path) && may(path, W_OK | X_OK);
+    return path && file_is_directory(path) && path_allows(path, W_OK | X_OK);
 }
 
 // Whether a default directory, which is on local disk, can hold this user's cache. If it is only
@@ -125,9 +120,9 @@ static bool can_use_default(Pool *pool, const char *path, bool make, const char 
     const uid_t user = geteuid();
     if (!S_ISDIR(info.st_mode) || (user != 0 && info.st_uid != user && info.st_uid != 0))
         return false;
-    if (!may(path, W_OK | X_OK)) {
+    if (!path_allows(path, W_OK | X_OK)) {
         const char *database = path_join(pool, path, "data.mdb");
-        if (!*image && database && may(database, R_OK)) *image = path;
+        if (!*image && database && path_allows(database, R_OK)) *image = path;
         return false;
     }
     // Root may tidy a user's cache. Some filesystems have no modes to set.

@@ -12,8 +12,7 @@
 #define WITHDRAWN_SUFFIX ".old"
 
 // Reads the file into `output`. An absent file is STATUS_MISS, but only after a second look past
-// this host's memory of absent names; `flag` comes back true if it was the second look that found
-// it.
+// this host's memory of absent names; `flag` comes back true if only the second look found it.
 Status cluster_read(TimedIo *io);
 // The same, but past all that this host remembers of the name, the size and the contents.
 Status cluster_read_afresh(TimedIo *io);
@@ -44,8 +43,7 @@ typedef struct {
 
 // `output` is an array of ClusterFile, in order of name. With `flag`, only the names are filled in.
 Status cluster_list(TimedIo *io);
-// `output` is one ClusterFile, with no name. Unlike a listing, it never comes from this host's
-// cache.
+// `output` is one ClusterFile, with no name. Unlike a listing, it is never from this host's cache.
 Status cluster_describe(TimedIo *io);
 
 // A new name beside `path`: .NAME.RANDOM and the suffix. NULL when memory runs out.

@@ -207,7 +207,8 @@ TEST_F(Sealed, ASignatureSurvivesTheLocalTierAndFitsNoOtherEntry) {
     const Database database = cache_local(&cache);
     Entry read, copied;
     ASSERT_OK(sealed_read(&pool, bytes_of(file), digest_of_id(1), &cache.trust, &read));
-    ASSERT_OK(local_put(&database, &read));
+    const Trust anyone = {};
+    ASSERT_OK(local_put(&database, &anyone, &read, 1));
     ASSERT_OK(local_get(&database, &pool, digest_of_id(1), &cache.trust, &copied));
     EXPECT_TRUE(seal(copied) == file);
 

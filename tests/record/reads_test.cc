@@ -291,7 +291,8 @@ TEST_F(ReadLists, AListThatIsNotTheKeysNeverReachesTheReader) {
     const Database local = database();
     ASSERT_OK(bundle_parts(held, &plan, &parts, &count));
     ASSERT_OK(entry_pack(held, bundle->found.bundle.key, parts, count, &entry));
-    ASSERT_OK(local_put(&local, &entry));
+    const Trust anyone = {};
+    ASSERT_OK(local_put(&local, &anyone, &entry, 1));
     asked.clear();
     EXPECT_FAILURE(load(), MEGAAOT_CORRUPT, "its read list or its values are not the ones");
     EXPECT_EQ(asked, Lists{});

@@ -93,7 +93,7 @@ static Status add_batch(Pool *pool, Tiers *tiers, const Plan *plan, size_t first
         tiers->keys[first + i] = entries[i].key.digest;
     }
     const Database database = cache_local(&tiers->cache);
-    return local_put_all(&database, &(Trust){0}, entries, count);
+    return local_put(&database, &(Trust){0}, entries, count);
 }
 
 // The bundles differ in the value of their one dim, so each has its own plan.

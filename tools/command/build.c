@@ -44,10 +44,8 @@ static Status read_shard(const Invocation *call, BuildOptions *options) {
 
 static Status read_options(const Invocation *call, BuildOptions *options) {
     cpu_set_t processors;
-    int64_t jobs = sched_getaffinity(0, sizeof processors, &processors) == 0
-                       ? CPU_COUNT(&processors)
-                       : 1,
-            retries = 2;
+    int64_t jobs = 1, retries = 2;
+    if (sched_getaffinity(0, sizeof processors, &processors) == 0) jobs = CPU_COUNT(&processors);
     double time_limit = 600;
     TRY(option_integer(call, "jobs", 1, 1024, &jobs));
     TRY(option_integer(call, "retries", 0, 100, &retries));
@@ -98,42 +96,37 @@ static Status read_manifests(const Invocation *call, Manifest *manifests) {
     return STATUS_OK;
 }
 
-static Status report_json(Pool *pool, const Manifest *manifest, const BuildOptions *options,
-                          const BuildResult *result) {
-    Json json = {.text = {.pool = pool}};
-    json_begin_object(&json, NULL);
+static Status report(const Invocation *call, const Manifest *manifest, const BuildOptions *options,
+                     const BuildResult *result) {
+    Json json = result_begin(call);
     json_string(&json, "name", manifest->name);
     json_string(&json, "revision", digest_hex(result->revision).text);
     json_string(&json, "lock", options->lock_path);
     json_count(&json, "compiled", result->compiled);
     json_begin_array(&json, "bundles");
+    if (!call->json) printf("%s, revision %s\n", manifest->name, digest_hex(result->revision).text);
     for (size_t i = 0; i < result->bundle_count; i++) {
         const BuiltBundle *bundle = &result->bundles[i];
+        const char *outcome = bundle->was_cached ? "cached" : "built";
         json_begin_object(&json, NULL);
         identity_write_json(&json, bundle->key.digest, bundle->identity);
-        json_string(&json, "status", bundle->was_cached ? "cached" : "built");
+        json_string(&json, "status", outcome);
         json_string(&json, "digest", digest_hex(bundle->content).text);
         json_count(&json, "bytes", bundle->bytes);
         json_count(&json, "stored_bytes", bundle->stored_bytes);
         json_end_object(&json);
+        if (!call->json)
+            printf("  %-7s%s\n", outcome,
+                   identity_show(call->pool, bundle->key.digest, bundle->identity,
+                                 bundle->stored_bytes));
     }
     json_end_array(&json);
-    json_end_object(&json);
-    return print_json(&json);
-}
-
-static void report_text(Pool *pool, const Manifest *manifest, const BuildOptions *options,
-                        const BuildResult *result) {
-    printf("%s, revision %s\n", manifest->name, digest_hex(result->revision).text);
-    for (size_t i = 0; i < result->bundle_count; i++) {
-        const BuiltBundle *bundle = &result->bundles[i];
-        printf("  %-7s%s\n", bundle->was_cached ? "cached" : "built",
-               identity_show(pool, bundle->key.digest, bundle->identity, bundle->stored_bytes));
-    }
+    if (call->json) return result_print(call, &json);
     if (result->bundle_count == 0) puts("  all its bundles fall to other shards");
     printf("%zu bundle%s, %zu compile%s%s; the lock file is %s\n", result->bundle_count,
            plural(result->bundle_count), result->compiled, plural(result->compiled),
            options->check ? ", all reproduced" : "", options->lock_path);
+    return STATUS_OK;
 }
 
 static Status run(Invocation *call) {
@@ -150,18 +143,15 @@ static Status run(Invocation *call) {
     if (cache->trust.count && !cache->signer)
         print_warning(
             "MEGAAOT_TRUSTED_KEYS is set, so what is built without --sign will be refused here");
-    for (const Manifest *manifest = manifests; manifest < manifests + call->operand_count;
-         manifest++) {
+    for (size_t i = 0; i < call->operand_count; i++) {
+        const Manifest *manifest = &manifests[i];
         BuildResult result;
         options.lock_path = option_value(call, "lock");
         if (!options.lock_path)
             NEED(options.lock_path = pool_format(call->pool, "%s.lock", manifest->name));
         TRY(build_manifest(call->pool, cache, &toolkit, manifest, &options, &result));
         progress_clear();
-        if (call->json)
-            TRY(report_json(call->pool, manifest, &options, &result));
-        else
-            report_text(call->pool, manifest, &options, &result);
+        TRY(report(call, manifest, &options, &result));
     }
     return STATUS_OK;
 }
@@ -175,28 +165,18 @@ const Command build_command = {
     .example = "megaaot build model.yaml --arch sm_80,sm_90 --set batch=64,128",
     .options =
         (const Option[]){
-            {.name = "arch", .value = "A,B", .help = "the targets, in place of the manifest's"},
-            {.name = "set",
-             .value = "NAME=V,W",
+            {"arch", "A,B", .help = "the targets, in place of the manifest's"},
+            {"set", "NAME=V,W",
              .help = "a dim's or config value's values, in place of the manifest's",
              .repeats = true},
-            {.name = "lock", .value = "FILE", .help = "where to write the lock file (NAME.lock)"},
-            {.name = "jobs",
-             .value = "N",
-             .help = "compiles at once (one for each processor)",
-             .letter = 'j'},
-            {.name = "retries",
-             .value = "N",
+            {"lock", "FILE", .help = "where to write the lock file (NAME.lock)"},
+            {"jobs", "N", .help = "compiles at once (one for each processor)", .letter = 'j'},
+            {"retries", "N",
              .help = "further attempts after a compiler crashes or runs out of time (2)"},
-            {.name = "time-limit", .value = "TIME", .help = "for one attempt at one compile (10m)"},
-            {.name = "shard",
-             .value = "I/N",
-             .help = "build only the Ith of N parts; I counts from 0 or from 1"},
-            {.name = "check",
-             .help = "also compile afresh, and fail unless the bytes are the same"},
-            {.name = "sign",
-             .value = "KEY",
-             .help = "sign with this secret key file, from `megaaot keygen`"},
+            {"time-limit", "TIME", .help = "for one attempt at one compile (10m)"},
+            {"shard", "I/N", .help = "build only the Ith of N parts; I counts from 0 or from 1"},
+            {"check", .help = "also compile afresh, and fail unless the bytes are the same"},
+            {"sign", "KEY", .help = "sign with this secret key file, from `megaaot keygen`"},
             {0},
         },
     .run = run,

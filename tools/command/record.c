@@ -68,11 +68,10 @@ static Status run_trainer(const Invocation *call) {
     posix_spawn_file_actions_t actions;
     if (posix_spawn_file_actions_init(&actions)) return NO_MEMORY();
     pid_t child = 0;
+    int error = 0, ended = 0;
     // With --json, stdout holds the result alone.
-    int error = call->json
-                    ? posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO)
-                    : 0,
-        ended = 0;
+    if (call->json)
+        error = posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
     if (!error) error = posix_spawnp(&child, words[0], &actions, NULL, words, environ);
     posix_spawn_file_actions_destroy(&actions);
     if (error) return (failure_set(error, "cannot run %s", call->operands[0]), STATUS_INVALID);
@@ -96,10 +95,10 @@ static Status note_bundle(Recording *recording, const Entry *entry) {
            (strcmp(recording->programs[index].lock.name, bundle.identity.name) != 0 ||
             !digest_equal(recording->programs[index].lock.revision, bundle.identity.revision)))
         index++;
+    const Used first_use = {
+        .lock = {.name = bundle.identity.name, .revision = bundle.identity.revision}};
     if (index == recording->program_count)
-        APPEND(
-            pool, recording->programs, recording->program_count,
-            (Used){.lock = {.name = bundle.identity.name, .revision = bundle.identity.revision}});
+        APPEND(pool, recording->programs, recording->program_count, first_use);
     Used *used = &recording->programs[index];
     size_t count = used->lock.bundle_count;
     APPEND(pool, used->stored_bytes, count, entry_stored_bytes(entry));
@@ -134,8 +133,7 @@ static Status publish_used(Recording *recording, const char *key_log) {
 
 static Status report(const Invocation *call, const Used *used) {
     const Lock *lock = &used->lock;
-    Json json = {.text = {.pool = call->pool}};
-    json_begin_object(&json, NULL);
+    Json json = result_begin(call);
     json_string(&json, "name", lock->name);
     json_string(&json, "revision", digest_hex(lock->revision).text);
     json_string(&json, "lock", lock->path);
@@ -153,11 +151,10 @@ static Status report(const Invocation *call, const Used *used) {
                                            used->stored_bytes[i]));
     }
     json_end_array(&json);
-    json_end_object(&json);
-    if (!call->json)
-        printf("%zu bundle%s; the lock file is %s\n", lock->bundle_count,
-               plural(lock->bundle_count), lock->path);
-    return call->json ? print_json(&json) : STATUS_OK;
+    if (call->json) return result_print(call, &json);
+    printf("%zu bundle%s; the lock file is %s\n", lock->bundle_count, plural(lock->bundle_count),
+           lock->path);
+    return STATUS_OK;
 }
 
 static int by_file(const void *left, const void *right) {
@@ -228,12 +225,9 @@ const Command record_command = {
                "calls or\nprepares each step once with each shape.",
     .example = "megaaot record --lock job.lock -- python train.py --steps 1",
     .options =
-        (const Option[]){{.name = "lock",
-                          .value = "FILE",
-                          .help = "one lock file for all the steps (else NAME.lock for each)"},
-                         {.name = "sign",
-                          .value = "KEY",
-                          .help = "sign with this secret key file, from `megaaot keygen`"},
-                         {0}},
+        (const Option[]){
+            {"lock", "FILE", .help = "one lock file for all the steps (else NAME.lock for each)"},
+            {"sign", "KEY", .help = "sign with this secret key file, from `megaaot keygen`"},
+            {0}},
     .run = run,
 };

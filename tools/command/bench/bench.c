@@ -139,10 +139,10 @@ static Status count_kernels(Bench *bench) {
     const Run *run = &bench->run;
     megaaot_receipt *receipt = &bench->receipt;
     if (!receipt->kernel_count && !run->communicator) return STATUS_OK;
-    const Status begun =
-        receipt->kernel_count
-            ? kernel_count_begin(run->bundle->program.plan, receipt->kernels, receipt->kernel_count)
-            : STATUS_OK;
+    Status begun = STATUS_OK;
+    if (receipt->kernel_count)
+        begun =
+            kernel_count_begin(run->bundle->program.plan, receipt->kernels, receipt->kernel_count);
     Status status = run_conclude(run, begun);
     if (!status) status = run_launch(run, run->graph, 1);
     if (begun || !receipt->kernel_count) return status;
@@ -245,16 +245,14 @@ const Command bench_command = {
     .options =
         (const Option[]){
             RUN_OPTIONS,
-            {.name = "init", .value = "NAME", .help = "a graph to launch once, before any step"},
-            {.name = "warmup", .value = "N", .help = "steps between the first and the timed (10)"},
-            {.name = "steps", .value = "N", .help = "steps to time, 5 or more (50)"},
-            {.name = "tokens", .value = "N", .help = "how many this rank trains on in a step"},
-            {.name = "kernel",
-             .value = "PATTERN",
-             .help = "a kernel that must be seen to run; * matches anything",
+            {"init", "NAME", .help = "a graph to launch once, before any step"},
+            {"warmup", "N", .help = "steps between the first and the timed (10)"},
+            {"steps", "N", .help = "steps to time, 5 or more (50)"},
+            {"tokens", "N", .help = "how many this rank trains on in a step"},
+            {"kernel", "PATTERN", .help = "a kernel that must be seen to run; * matches anything",
              .repeats = true},
-            {.name = "label", .value = "TEXT", .help = "what to call this run (its operand)"},
-            {.name = "receipt", .value = "FILE", .help = "where to write the receipt"},
+            {"label", "TEXT", .help = "what to call this run (its operand)"},
+            {"receipt", "FILE", .help = "where to write the receipt"},
             {0},
         },
     .run = run_bench,

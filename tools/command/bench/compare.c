@@ -87,9 +87,8 @@ static void judge(Comparison *comparison) {
     }
 }
 
-static Status report_json(Pool *pool, const Comparison *comparison) {
-    Json json = {.text = {.pool = pool}};
-    json_begin_object(&json, NULL);
+static Status report_json(const Invocation *call, const Comparison *comparison) {
+    Json json = result_begin(call);
     for (size_t side = 0; side < LENGTH(sides); side++) {
         const ComparedRun *run = &comparison->runs[side];
         json_begin_object(&json, sides[side]);
@@ -106,8 +105,7 @@ static Status report_json(Pool *pool, const Comparison *comparison) {
     json_value(&json, "memory_difference_bytes", value_int(comparison->memory_difference));
     json_string(&json, "verdict", verdict_names[comparison->verdict]);
     json_string(&json, "winner", comparison->winner < 0 ? NULL : sides[comparison->winner]);
-    json_end_object(&json);
-    return print_json(&json);
+    return result_print(call, &json);
 }
 
 static void report_text(const Comparison *comparison) {
@@ -142,7 +140,7 @@ static Status compare(Invocation *call) {
     }
     TRY(check_alike(call->pool, &comparison.runs[0], &comparison.runs[1]));
     judge(&comparison);
-    if (call->json) return report_json(call->pool, &comparison);
+    if (call->json) return report_json(call, &comparison);
     report_text(&comparison);
     return STATUS_OK;
 }
@@ -156,9 +154,7 @@ const Command compare_command = {
     .example = "megaaot compare a.json b.json --memory-budget 40G",
     .options =
         (const Option[]){
-            {.name = "memory-budget",
-             .value = "SIZE",
-             .help = "a run that used more GPU memory can't win"},
+            {"memory-budget", "SIZE", .help = "a run that used more GPU memory can't win"},
             {0},
         },
     .run = compare,

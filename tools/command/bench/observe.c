@@ -3,7 +3,7 @@
 #include <link.h>
 #include <string.h>
 
-#include "base/document.h"
+#include "tools/command/cli/items.h"
 
 Status observe_gpu(Pool *pool, const Device *device, megaaot_receipt *receipt) {
     char name[256] = "";
@@ -27,15 +27,14 @@ Status observe_load(Pool *pool, const char *event, megaaot_receipt *receipt) {
     NEED(event);
     TRY(document_parse(pool, "after_load", event, &root));
     TRY(item_require(root, "the event", "attributes", &attributes));
+    receipt->observed_graphs = item_value(item_member(attributes, "graphs")).string;
     for (size_t i = 0; i < attributes->count; i++) {
-        const char *name = attributes->members[i].name->text,
-                   *text = attributes->members[i].value->text, *unit = strrchr(name, '_');
-        Value time;
-        if (strcmp(name, "graphs") == 0) receipt->observed_graphs = text;
+        const char *name = attributes->members[i].name->text, *unit = strrchr(name, '_');
         if (!unit || strcmp(unit, "_ms") != 0) continue;
-        TRY(value_parse(text, &time));
-        NEED(name = pool_copy(pool, name, (size_t)(unit - name)));
-        APPEND(pool, receipt->load, receipt->load_count, (megaaot_phase){name, value_real(time)});
+        const megaaot_phase phase = {pool_copy(pool, name, (size_t)(unit - name)),
+                                     number_at(attributes, name)};
+        NEED(phase.name);
+        APPEND(pool, receipt->load, receipt->load_count, phase);
     }
     return STATUS_OK;
 }

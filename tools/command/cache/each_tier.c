@@ -30,10 +30,10 @@ static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
     tier.pool = &pool;
     tier.skipped = &skipped;
     tier.text = &text;
-    tier.kind = tier.root ? "shared" : "local";
+    const char *kind = tier.root ? "shared" : "local";
     tier.path = tier.root ? tier.root : tier.cache->local.directory;
     json_begin_object(tier.json, NULL);
-    json_string(tier.json, "tier", tier.kind);
+    json_string(tier.json, "tier", kind);
     json_string(tier.json, "path", tier.path);
     Status status = tier.root ? check_exists(&tier) : STATUS_OK;
     if (!status) status = visit(&tier);
@@ -43,7 +43,7 @@ static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
     if (status) json_string(tier.json, "error", failure_message());
     json_end_object(tier.json);
     if (!tier.call->json && (text.size || !status))
-        printf("%s cache %s\n%s", tier.kind, printable(&pool, tier.path), text_string(&text));
+        printf("%s cache %s\n%s", kind, printable(&pool, tier.path), text_string(&text));
     pool_free(&pool);
     return status;
 }
@@ -55,14 +55,13 @@ Status for_each_tier(Invocation *call, const char *by_default, Status (*visit)(c
                shared = all || strcmp(which, "shared") == 0;
     if (!local && !shared)
         return FAILURE(STATUS_INVALID, "--tier takes local, shared or all, not '%s'", which);
-    Json json = {.text = {.pool = call->pool}};
+    Json json = result_begin(call);
     Tier tier = {.call = call, .json = &json, .context = context};
     TRY(open_cache(call, &tier.cache));
     if (!local && tier.cache->shared_count == 0)
         return FAILURE(STATUS_INVALID,
                        "there is no shared cache; give --shared, or set MEGAAOT_SHARED");
     SavedFailure first = {0};
-    json_begin_object(&json, NULL);
     json_begin_array(&json, "tiers");
     for (size_t i = !local; i <= (shared ? tier.cache->shared_count : 0); i++) {
         tier.root = i ? tier.cache->shared[i - 1].root : NULL;
@@ -71,8 +70,7 @@ Status for_each_tier(Invocation *call, const char *by_default, Status (*visit)(c
         if (status && !first.status) failure_save(&first, status);
     }
     json_end_array(&json);
-    json_end_object(&json);
-    if (call->json) TRY(print_json(&json));
+    TRY(result_print(call, &json));
     return failure_restore(&first);
 }
 

@@ -6,14 +6,14 @@
 #include "tools/command/cli/command.h"
 
 #define TIER_OPTION(by_default)                                                                    \
-    {.name = "tier", .value = "local|shared|all", .help = "which caches (" by_default ")"}
+    {"tier", "local|shared|all", .help = "which caches (" by_default ")"}
 
 typedef struct {
     const Invocation *call;
     Cache *cache;
     Pool *pool;
     const char *root; // NULL for the local tier
-    const char *kind, *path;
+    const char *path;
     Json *json;       // inside the tier's object
     Text *text;       // printed unless --json was given
     Skipped *skipped; // reported after the visit, and then the tier has failed

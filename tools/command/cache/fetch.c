@@ -43,15 +43,13 @@ static Status fetch_one(void *context, Pool *pool, const Wanted *wanted) {
 }
 
 static Status run(Invocation *call) {
-    Fetch fetch = {.call = call, .json = {.text = {.pool = call->pool}}};
+    Fetch fetch = {.call = call, .json = result_begin(call)};
     TRY(open_cache(call, &fetch.cache));
-    json_begin_object(&fetch.json, NULL);
     json_begin_array(&fetch.json, "bundles");
     for (size_t i = 0; i < call->operand_count; i++)
         TRY(select_bundles(call, call->operands[i], fetch_one, &fetch));
     json_end_array(&fetch.json);
-    json_end_object(&fetch.json);
-    if (call->json) TRY(print_json(&fetch.json));
+    TRY(result_print(call, &fetch.json));
     const Status status = failure_restore(&fetch.first);
     if (fetch.failed > 1)
         failure_prefix("%zu of %zu bundles could not be fetched. The first: ", fetch.failed,

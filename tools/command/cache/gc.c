@@ -62,13 +62,10 @@ const Command gc_command = {
     .example = "megaaot cache gc --max-age 30d --dry-run",
     .options =
         (const Option[]){
-            {.name = "max-size",
-             .value = "SIZE",
+            {"max-size", "SIZE",
              .help = "remove the oldest until each cache is this small, as in 20G"},
-            {.name = "max-age",
-             .value = "TIME",
-             .help = "remove what is older than this, as in 30d"},
-            {.name = "dry-run", .help = "only say what would be removed"},
+            {"max-age", "TIME", .help = "remove what is older than this, as in 30d"},
+            {"dry-run", .help = "only say what would be removed"},
             TIER_OPTION("local, and what --shared names"),
             {0},
         },

@@ -2,7 +2,6 @@
 #include <stdio.h>
 
 #include "tools/command/cli/command.h"
-#include "tools/command/cli/output.h"
 
 static Status run(Invocation *call) {
     const char *path = call->operand_count ? call->operands[0] : "megaaot.key";
@@ -17,13 +16,11 @@ static Status run(Invocation *call) {
                public_key_text(key.bytes).text);
         return STATUS_OK;
     }
-    Json json = {.text = {.pool = call->pool}};
-    json_begin_object(&json, NULL);
+    Json json = result_begin(call);
     json_string(&json, "secret_key_file", path);
     json_string(&json, "public_key_file", public_path);
     json_string(&json, "public_key", public_key_text(key.bytes).text);
-    json_end_object(&json);
-    return print_json(&json);
+    return result_print(call, &json);
 }
 
 const Command keygen_command = {

@@ -54,7 +54,7 @@ static Status push_everything(Push *push) {
 }
 
 static Status run(Invocation *call) {
-    Push push = {.call = call, .json = {.text = {.pool = call->pool}}};
+    Push push = {.call = call, .json = result_begin(call)};
     TRY(open_cache(call, &push.cache));
     if (push.cache->shared_count == 0)
         return FAILURE(STATUS_INVALID,
@@ -67,14 +67,12 @@ static Status run(Invocation *call) {
     // With no trusted keys any local bundle will do, and with some, so will this key's.
     if (push.cache->signer && push.readers.count) push.readers = push.cache->trust;
     push.cache->signs_anew = push.cache->signer != NULL;
-    json_begin_object(&push.json, NULL);
     json_begin_array(&push.json, "bundles");
     if (call->operand_count == 0) TRY(push_everything(&push));
     for (size_t i = 0; i < call->operand_count; i++)
         TRY(select_bundles(call, call->operands[i], push_one, &push));
     json_end_array(&push.json);
-    json_end_object(&push.json);
-    return call->json ? print_json(&push.json) : STATUS_OK;
+    return result_print(call, &push.json);
 }
 
 const Command push_command = {
@@ -87,8 +85,7 @@ const Command push_command = {
         (const Option[]){
             SET_OPTION,
             ARCH_OPTION,
-            {.name = "sign",
-             .value = "KEY",
+            {"sign", "KEY",
              .help = "sign them anew, as they are in the local cache, with this secret key file"},
             {0},
         },

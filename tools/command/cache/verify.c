@@ -117,7 +117,7 @@ static Status add_to_index(const Tier *tier, const ListedEntry *item) {
     Status status = tier_read(tier, &pool, item, &tier->cache->trust, &hit);
     if (!status)
         status = tier->root ? shared_index_add(&directory, &pool, &hit.entry)
-                            : local_put(&database, &hit.entry);
+                            : local_put(&database, &(Trust){0}, &hit.entry, 1);
     pool_free(&pool);
     return status;
 }
@@ -198,8 +198,7 @@ const Command verify_command = {
     .example = "megaaot cache verify --repair",
     .options =
         (const Option[]){
-            {.name = "repair",
-             .help = "restore what is damaged from another cache, or else remove it"},
+            {"repair", .help = "restore what is damaged from another cache, or else remove it"},
             TIER_OPTION("all"),
             {0},
         },

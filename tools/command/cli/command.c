@@ -5,15 +5,14 @@
 
 #include "base/suggest.h"
 #include "tools/command/cli/output.h"
+#include "tools/command/cli/printable.h"
 
 static const Option common_options[] = {
-    {.name = "cache", .value = "DIR", .help = "the local cache (MEGAAOT_CACHE)"},
-    {.name = "shared",
-     .value = "DIR",
-     .help = "a shared cache; several go in order (MEGAAOT_SHARED)",
+    {"cache", "DIR", .help = "the local cache (MEGAAOT_CACHE)"},
+    {"shared", "DIR", .help = "a shared cache; several go in order (MEGAAOT_SHARED)",
      .repeats = true},
-    {.name = "json", .help = "print the result as JSON"},
-    {.name = "help", .help = "show this", .letter = 'h'},
+    {"json", .help = "print the result as JSON"},
+    {"help", .help = "show this", .letter = 'h'},
     {0},
 };
 
@@ -137,6 +136,22 @@ Status option_integer(const Invocation *call, const char *name, int64_t least, i
 Status option_seconds(const Invocation *call, const char *name, double *seconds) {
     const char *text = option_value(call, name);
     return text ? about_option(name, parse_duration(text, seconds)) : STATUS_OK;
+}
+
+Json result_begin(const Invocation *call) {
+    Json json = {.text = {.pool = call->pool}};
+    json_begin_object(&json, NULL);
+    return json;
+}
+
+Status result_print(const Invocation *call, Json *json) {
+    if (!call->json) return STATUS_OK;
+    Bytes bytes;
+    json_end_object(json);
+    TRY(text_to_bytes(&json->text, &bytes));
+    progress_clear();
+    stream_write_raw(stdout, bytes);
+    return STATUS_OK;
 }
 
 Status open_cache(Invocation *call, Cache **cache) {

@@ -5,6 +5,7 @@
 #include "loader/lookup.h"
 #include "loader/request.h"
 
+// Tables give the name and the value by position: `{"lock", "FILE", .help = "..."}`.
 typedef struct {
     const char *name;  // without its dashes
     const char *value; // its name in the help, or its choices as "a|b"; NULL for a switch
@@ -60,6 +61,10 @@ Status option_integer(const Invocation *call, const char *name, int64_t least, i
 Status option_seconds(const Invocation *call, const char *name, double *seconds);
 // Says which option a failure is about. Returns `status`.
 Status about_option(const char *name, Status status);
+
+// Opens the JSON object of a command's result. Printing closes it, and is silent without --json.
+Json result_begin(const Invocation *call);
+Status result_print(const Invocation *call, Json *json);
 
 // Opens the caches that the options and the environment name.
 Status open_cache(Invocation *call, Cache **cache);

@@ -6,6 +6,7 @@
 
 #include "tools/command/cli/command.h"
 
+typedef enum { BASH, ZSH, FISH, SHELL_COUNT } Shell;
 typedef enum { OFFER_NOTHING, OFFER_WORDS, OFFER_FILES, OFFER_DIRECTORIES, OFFER_COMMAND } Offer;
 
 static Offer offer_for_value(const char *value) {
@@ -20,8 +21,20 @@ static Offer offer_for_operands(const Command *command) {
     return islower((unsigned char)command->operands[0]) ? OFFER_WORDS : OFFER_FILES;
 }
 
-static void print_words(const char *choices) {
+// `choices` is "a|b", and counts only for OFFER_WORDS.
+static void print_offer(Shell shell, Offer offer, const char *choices) {
+    static const char *const spellings[][SHELL_COUNT] = {
+        [OFFER_NOTHING] = {"offer=nothing", " ", " -f"},
+        [OFFER_WORDS] = {"words='", "(", " -fa '"},
+        [OFFER_FILES] = {"offer=files", "_files", " -F"},
+        [OFFER_DIRECTORIES] = {"offer=directories", "_files -/",
+                               " -fa '(__fish_complete_directories)'"},
+        [OFFER_COMMAND] = {"offer=command", "_normal", " -Fa '(__fish_complete_command)'"},
+    };
+    fputs(spellings[offer][shell], stdout);
+    if (offer != OFFER_WORDS) return;
     for (; *choices; choices++) putchar(*choices == '|' ? ' ' : *choices);
+    putchar(shell == ZSH ? ')' : '\'');
 }
 
 // For a place between single quotes. Each of the `special` characters gets a backslash.
@@ -40,17 +53,6 @@ static const char *word_of(const Command *command, bool in_group) {
     return space ? space + 1 : command->name;
 }
 
-static void bash_offer(Offer offer, const char *choices) {
-    static const char *const names[] = {"nothing", "", "files", "directories", "command"};
-    if (offer != OFFER_WORDS) {
-        printf("offer=%s", names[offer]);
-        return;
-    }
-    printf("words='");
-    print_words(choices);
-    printf("'");
-}
-
 static void bash_command(const Command *command) {
     const Option *option;
     printf("    '%s')\n        case $previous in\n", command->name);
@@ -59,11 +61,11 @@ static void bash_command(const Command *command) {
         printf("        --%s", option->name);
         if (option->letter) printf(" | -%c", option->letter);
         printf(") ");
-        bash_offer(offer_for_value(option->value), option->value);
+        print_offer(BASH, offer_for_value(option->value), option->value);
         printf(" ;;\n");
     }
     printf("        *) ");
-    bash_offer(offer_for_operands(command), command->operands);
+    print_offer(BASH, offer_for_operands(command), command->operands);
     printf(" options='");
     for (size_t i = 0; (option = command_option(command, i)); i++)
         printf("%s--%s", i ? " " : "", option->name);
@@ -115,14 +117,6 @@ static void bash_script(const Command *const *commands) {
         "complete -F _megaaot megaaot");
 }
 
-static void zsh_offer(Offer offer, const char *choices) {
-    static const char *const actions[] = {" ", "(", "_files", "_files -/", "_normal"};
-    fputs(actions[offer], stdout);
-    if (offer != OFFER_WORDS) return;
-    print_words(choices);
-    printf(")");
-}
-
 static void zsh_option(const Option *option, bool by_letter) {
     printf(" \\\n            '%s", option->repeats ? "*" : "");
     if (by_letter)
@@ -135,7 +129,7 @@ static void zsh_option(const Option *option, bool by_letter) {
         printf(":");
         print_escaped(option->value, ":\\");
         printf(":");
-        zsh_offer(offer_for_value(option->value), option->value);
+        print_offer(ZSH, offer_for_value(option->value), option->value);
     }
     printf("'");
 }
@@ -149,12 +143,11 @@ static void zsh_command(const Command *command) {
         if (option->letter) zsh_option(option, true);
     }
     if (offer != OFFER_NOTHING) {
-        printf(" \\\n            '%s:", offer == OFFER_COMMAND               ? "*::"
-                                        : command_most_operands(command) > 1 ? "*"
-                                                                             : "");
+        const char *how_many = command_most_operands(command) > 1 ? "*" : "";
+        printf(" \\\n            '%s:", offer == OFFER_COMMAND ? "*::" : how_many);
         print_escaped(command->operands, ":\\");
         printf(":");
-        zsh_offer(offer, command->operands);
+        print_offer(ZSH, offer, command->operands);
         printf("'");
     }
     printf(" ;;\n");
@@ -198,16 +191,6 @@ static void fish_begin(const char *name) {
     printf("complete -c megaaot -n '__megaaot_is \"%s\"'", name);
 }
 
-static void fish_offer(Offer offer, const char *choices) {
-    static const char *const flags[] = {" -f", " -fa '", " -F",
-                                        " -fa '(__fish_complete_directories)'",
-                                        " -Fa '(__fish_complete_command)'"};
-    fputs(flags[offer], stdout);
-    if (offer != OFFER_WORDS) return;
-    print_words(choices);
-    printf("'");
-}
-
 static void fish_end(const char *description) {
     printf(" -d '");
     print_escaped(description, "'\\");
@@ -221,13 +204,13 @@ static void fish_command(const Command *command) {
     printf(" -a %s", member ? member : command->name);
     fish_end(command->summary);
     fish_begin(command->name);
-    fish_offer(offer_for_operands(command), command->operands);
+    print_offer(FISH, offer_for_operands(command), command->operands);
     printf("\n");
     for (size_t i = 0; (option = command_option(command, i)); i++) {
         fish_begin(command->name);
         printf(" -l %s%s", option->name, option->value ? " -r" : "");
         if (option->letter) printf(" -s %c", option->letter);
-        if (option->value) fish_offer(offer_for_value(option->value), option->value);
+        if (option->value) print_offer(FISH, offer_for_value(option->value), option->value);
         fish_end(option->help);
     }
 }

@@ -8,11 +8,8 @@ enum { PLAIN_WIDTH = 80, WIDEST = 100, SUMMARY_COLUMN = 16, OPTION_COLUMN = 22 }
 
 static void print_text(FILE *to, int indent, const char *text) {
     const int columns = terminal_columns(to);
-    print_wrapped(to, indent,
-                  columns == 0       ? PLAIN_WIDTH
-                  : columns < WIDEST ? columns
-                                     : WIDEST,
-                  text);
+    const int width = columns ? columns : PLAIN_WIDTH;
+    print_wrapped(to, indent, width < WIDEST ? width : WIDEST, text);
 }
 
 static void print_entry(FILE *to, const char *name, int column, const char *text) {

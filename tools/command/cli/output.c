@@ -12,14 +12,6 @@
 static double progress_started; // 0 while no progress is on show
 static char last_warning[FAILURE_MESSAGE_MAX];
 
-Status print_json(const Json *json) {
-    Bytes bytes;
-    TRY(text_to_bytes(&json->text, &bytes));
-    progress_clear();
-    stream_write_raw(stdout, bytes);
-    return STATUS_OK;
-}
-
 void print_message(const char *text) {
     const double started = progress_started;
     progress_clear();

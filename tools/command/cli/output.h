@@ -1,12 +1,10 @@
-// Prints results to stdout, and messages and progress to stderr. Progress goes only to a terminal.
+// Prints styled text, and messages and progress. Those go to stderr, progress only to a terminal.
 #ifndef TOOLS_COMMAND_CLI_OUTPUT_H
 #define TOOLS_COMMAND_CLI_OUTPUT_H
 
+#include <stdint.h>
 #include <stdio.h>
 
-#include "base/json.h"
-
-Status print_json(const Json *json);
 void print_message(const char *text);
 // The same warning isn't printed twice in a row.
 void print_warning(const char *message);

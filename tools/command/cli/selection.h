@@ -4,13 +4,8 @@
 
 #include "tools/command/cli/command.h"
 
-#define SET_OPTION                                                                                 \
-    {.name = "set",                                                                                \
-     .value = "NAME=VALUE",                                                                        \
-     .help = "choose by a dim or config value",                                                    \
-     .repeats = true}
-#define ARCH_OPTION                                                                                \
-    {.name = "arch", .value = "A", .help = "choose what a GPU of this architecture would load"}
+#define SET_OPTION {"set", "NAME=VALUE", .help = "choose by a dim or config value", .repeats = true}
+#define ARCH_OPTION {"arch", "A", .help = "choose what a GPU of this architecture would load"}
 
 // A request for a LOCK or a KEY, with the --set options. Free it even if this fails.
 Status request_operand(const Invocation *call, const char *operand, megaaot_request **request);

@@ -6,7 +6,6 @@
 
 #include "aot/compile/tool.h"
 #include "aot/compile/toolkit.h"
-#include "base/file.h"
 #include "base/launcher.h"
 #include "cache/entry/signature.h"
 #include "runtime/blocks.h"
@@ -56,7 +55,7 @@ static Status check_choices(const Settings *settings) {
     return check_variable("MEGAAOT_ON_MISS", (const char *[]){"record", "error", "eager", NULL});
 }
 
-static Status check_settings(const Check *check, Pool *pool, Finding *finding) {
+static Status check_settings(const Check *check, Finding *finding) {
     double seconds;
     uint64_t bytes;
     Trust trust;
@@ -65,9 +64,9 @@ static Status check_settings(const Check *check, Pool *pool, Finding *finding) {
     TRY(settings_seconds(check->settings, SETTING_RANK_TIMEOUT, &seconds));
     TRY(settings_bytes(check->settings, SETTING_CACHE_SIZE, &bytes));
     TRY(check_choices(check->settings));
-    TRY(trust_load(pool, check->settings, &trust));
+    TRY(trust_load(check->pool, check->settings, &trust));
     const char *signing_key = settings_get(check->settings, SETTING_SIGNING_KEY);
-    if (signing_key && signer_load(pool, signing_key, &(Signer){0})) {
+    if (signing_key && signer_load(check->pool, signing_key, &(Signer){0})) {
         failure_prefix("MEGAAOT_SIGNING_KEY: ");
         return STATUS_INVALID;
     }
@@ -108,9 +107,8 @@ static Status describe_gpus(const Driver *driver, Finding *finding) {
     return STATUS_OK;
 }
 
-static Status check_driver(const Check *check, Pool *pool, Finding *finding) {
+static Status check_driver(const Check *check, Finding *finding) {
     (void)check;
-    (void)pool;
     Driver driver;
     int version = 0;
     void *handle;
@@ -159,9 +157,9 @@ static Status try_compiling(const Nvrtc *nvrtc) {
                    nvrtc->nvrtcGetErrorString(result));
 }
 
-static Status check_compiler(const Check *check, Pool *pool, Finding *finding) {
+static Status check_compiler(const Check *check, Finding *finding) {
     Toolkit toolkit;
-    const Status status = toolkit_open(pool, check->settings, &toolkit);
+    const Status status = toolkit_open(check->pool, check->settings, &toolkit);
     // Only a toolkit that was asked for has to be there.
     if (status && !settings_get(check->settings, SETTING_TOOLKIT))
         finding->verdict = VERDICT_ABSENT;
@@ -187,8 +185,7 @@ static Status absent_library(const Check *check, Finding *finding, const char *n
     return finding_judge(finding, VERDICT_ABSENT, check->mend);
 }
 
-static Status check_cublaslt(const Check *check, Pool *pool, Finding *finding) {
-    (void)pool;
+static Status check_cublaslt(const Check *check, Finding *finding) {
     CublasLt lt;
     void *handle;
     TRY(find_library((const char *[]){"libcublasLt.so.13", "libcublasLt.so.12", NULL}, &handle));
@@ -199,8 +196,7 @@ static Status check_cublaslt(const Check *check, Pool *pool, Finding *finding) {
     return STATUS_OK;
 }
 
-static Status check_nccl(const Check *check, Pool *pool, Finding *finding) {
-    (void)pool;
+static Status check_nccl(const Check *check, Finding *finding) {
     Nccl nccl;
     void *handle;
     TRY(find_library((const char *[]){"libnccl.so.2", NULL}, &handle));
@@ -210,11 +206,9 @@ static Status check_nccl(const Check *check, Pool *pool, Finding *finding) {
     return STATUS_OK;
 }
 
-static Status check_cupti(const Check *check, Pool *pool, Finding *finding) {
-    (void)pool;
+static Status check_cupti(const Check *check, Finding *finding) {
     void *handle;
-    // Try the library path first: toolkit_open_cupti can't tell a broken library from an absent
-    // one.
+    // The library path comes first, since toolkit_open_cupti takes a broken library for absent.
     TRY(find_library((const char *[]){"libcupti.so.13", "libcupti.so.12", NULL}, &handle));
     if (toolkit_open_cupti(&handle)) return absent_library(check, finding, "recordings");
     const void *function = dlsym(handle, "cuptiSubscribe");
@@ -223,9 +217,9 @@ static Status check_cupti(const Check *check, Pool *pool, Finding *finding) {
     return STATUS_OK;
 }
 
-static Status check_graphviz(const Check *check, Pool *pool, Finding *finding) {
+static Status check_graphviz(const Check *check, Finding *finding) {
     ToolRun run;
-    if (tool_run(pool, (const char *[]){"dot", "-V", NULL}, bytes_of_string(""), &run) ||
+    if (tool_run(check->pool, (const char *[]){"dot", "-V", NULL}, bytes_of_string(""), &run) ||
         !run.succeeded) {
         finding_say(finding, "no working dot on PATH; only `megaaot inspect --svg` needs it");
         return finding_judge(finding, VERDICT_ABSENT, check->mend);
@@ -238,23 +232,18 @@ static Status check_graphviz(const Check *check, Pool *pool, Finding *finding) {
 
 Status checks_list(Pool *pool, const Settings *settings, Check **checks, size_t *count) {
     static const Check usual[] = {
-        {.name = "settings",
-         .run = check_settings,
+        {"settings", check_settings,
          .mend = "correct it or unset it; `megaaot env` lists them all"},
-        {.name = "driver",
-         .run = check_driver,
+        {"driver", check_driver,
          .mend = "see whether nvidia-smi works; if not, reinstall the driver or reboot"},
-        {.name = "compiler",
-         .run = check_compiler,
+        {"compiler", check_compiler,
          .mend = "set MEGAAOT_TOOLKIT to a whole CUDA toolkit, 12 or 13"},
-        {.name = "cublaslt",
-         .run = check_cublaslt,
+        {"cublaslt", check_cublaslt,
          .mend = "install cuBLAS and add its directory to LD_LIBRARY_PATH"},
-        {.name = "nccl", .run = check_nccl, .mend = "install NCCL" ADD_TO_PATH},
-        {.name = "cupti", .run = check_cupti, .mend = "install CUPTI" ADD_TO_PATH},
-        {.name = "graphviz", .run = check_graphviz, .mend = "install the package graphviz"},
-        {.name = "local_cache",
-         .run = check_local,
+        {"nccl", check_nccl, .mend = "install NCCL" ADD_TO_PATH},
+        {"cupti", check_cupti, .mend = "install CUPTI" ADD_TO_PATH},
+        {"graphviz", check_graphviz, .mend = "install the package graphviz"},
+        {"local_cache", check_local,
          .mend = "set MEGAAOT_CACHE to a directory of your own on local disk"},
     };
     const char **roots;
@@ -265,35 +254,31 @@ Status checks_list(Pool *pool, const Settings *settings, Check **checks, size_t 
     for (size_t i = 0; i < LENGTH(usual); i++) APPEND(pool, *checks, *count, usual[i]);
     for (size_t i = 0; i < root_count; i++)
         APPEND(pool, *checks, *count,
-               (Check){.name = "shared_cache",
-                       .run = check_shared,
+               (Check){"shared_cache", check_shared,
                        .mend = "check the mount, or take it out of MEGAAOT_SHARED",
-                       .path = roots[i],
-                       .is_first = i == 0});
+                       .path = roots[i], .is_first = i == 0});
     if (settings_get(settings, SETTING_EVENTS))
         APPEND(
             pool, *checks, *count,
-            (Check){.name = "events",
-                    .run = check_events,
+            (Check){"events", check_events,
                     .mend = "set MEGAAOT_EVENTS to a file in a directory that you can write in"});
     if (settings_get(settings, SETTING_EVENT_FILES))
         APPEND(pool, *checks, *count,
-               (Check){.name = "event_files",
-                       .run = check_event_files,
+               (Check){"event_files", check_event_files,
                        .mend = "set MEGAAOT_EVENT_FILES to a directory that you can write in"});
-    for (size_t i = 0; i < *count; i++) (*checks)[i].settings = settings;
+    for (size_t i = 0; i < *count; i++) {
+        (*checks)[i].pool = pool;
+        (*checks)[i].settings = settings;
+    }
     return STATUS_OK;
 }
 
 void check_run(const Check *check, Finding *finding) {
-    Pool pool = {0};
-    if (check->run(check, &pool, finding) != STATUS_OK) {
-        const char *message = failure_message(), *advice = NULL;
-        for (const char *at = message; (at = strstr(at, "; ")); at++) advice = at;
-        snprintf(finding->detail, sizeof finding->detail, "%.*s",
-                 advice ? (int)(advice - message) : FAILURE_MESSAGE_MAX - 1, message);
-        snprintf(finding->mend, sizeof finding->mend, "%s", advice ? advice + 2 : check->mend);
-        if (finding->verdict != VERDICT_ABSENT) finding->verdict = VERDICT_FAILED;
-    }
-    pool_free(&pool);
+    if (check->run(check, finding) == STATUS_OK) return;
+    const char *message = failure_message(), *advice = NULL;
+    for (const char *at = message; (at = strstr(at, "; ")); at++) advice = at;
+    snprintf(finding->detail, sizeof finding->detail, "%.*s",
+             advice ? (int)(advice - message) : FAILURE_MESSAGE_MAX - 1, message);
+    snprintf(finding->mend, sizeof finding->mend, "%s", advice ? advice + 2 : check->mend);
+    if (finding->verdict != VERDICT_ABSENT) finding->verdict = VERDICT_FAILED;
 }

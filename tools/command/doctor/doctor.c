@@ -62,19 +62,17 @@ static Finding await(const Check *check, RunningCheck *running, double deadline,
         clock_sleep(0.005);
     if (running->is_done) return running->finding;
     if (reaped) {
-        snprintf(finding.detail, sizeof finding.detail, "checking it crashed (%s)",
-                 WIFSIGNALED(ended) ? strsignal(WTERMSIG(ended)) : "a library ended the process");
+        finding_say(&finding, "checking it crashed (%s)",
+                    WIFSIGNALED(ended) ? strsignal(WTERMSIG(ended))
+                                       : "a library ended the process");
         snprintf(finding.mend, sizeof finding.mend, "%s", check->mend);
         return finding;
     }
     kill(running->process, SIGKILL);
-    snprintf(finding.detail, sizeof finding.detail, "%s does not answer within %g s",
-             check->path ? check->path : "it", timeout);
-    snprintf(finding.mend, sizeof finding.mend, "%s%s",
-             check->path
-                 ? ""
-                 : "look for a dead mount in the settings, PATH and LD_LIBRARY_PATH, or else ",
-             check->mend);
+    finding_say(&finding, "%s does not answer within %g s", check->path ? check->path : "it",
+                timeout);
+    const char *hint = "look for a dead mount in the settings, PATH and LD_LIBRARY_PATH, or else ";
+    snprintf(finding.mend, sizeof finding.mend, "%s%s", check->path ? "" : hint, check->mend);
     return finding;
 }
 
@@ -105,9 +103,8 @@ static Status examine(const Invocation *call, const Check *checks, size_t count,
     const double timeout = check_timeout(&call->settings);
     const double deadline = clock_now() + timeout;
     for (size_t i = 0; i < count; i++) TRY(start(&checks[i], &running[i]));
-    Json json = {.text = {.pool = call->pool}};
+    Json json = result_begin(call);
     size_t failed = 0;
-    json_begin_object(&json, NULL);
     json_begin_array(&json, "checks");
     for (size_t i = 0; i < count; i++) {
         if (!running[i].is_done)
@@ -119,8 +116,7 @@ static Status examine(const Invocation *call, const Check *checks, size_t count,
         if (!call->json) print_finding(call->pool, &checks[i], &finding);
     }
     json_end_array(&json);
-    json_end_object(&json);
-    if (call->json) TRY(print_json(&json));
+    TRY(result_print(call, &json));
     return failed ? FAILURE(STATUS_ENVIRONMENT, "%zu check%s failed", failed, plural(failed))
                   : STATUS_OK;
 }

@@ -5,7 +5,6 @@
 
 #include "base/secret.h"
 #include "tools/command/cli/command.h"
-#include "tools/command/cli/output.h"
 #include "tools/command/cli/printable.h"
 
 // Only the Python package reads these.
@@ -72,16 +71,14 @@ static Status run(Invocation *call) {
         puts("\nDefaults for graphs, as `eval \"$(megaaot env --export)\"` would leave them");
         return (Status)megaaot_apply_env_defaults(show, NULL);
     }
-    Json json = {.text = {.pool = call->pool}};
-    json_begin_object(&json, NULL);
+    Json json = result_begin(call);
     json_begin_array(&json, "settings");
     TRY(show_settings(call, &json));
     json_end_array(&json);
     json_begin_array(&json, "defaults");
     TRY((Status)megaaot_apply_env_defaults(show, &json));
     json_end_array(&json);
-    json_end_object(&json);
-    return print_json(&json);
+    return result_print(call, &json);
 }
 
 const Command env_command = {
@@ -91,7 +88,6 @@ const Command env_command = {
     .details = "It changes nothing. A variable that you have set always wins over a default, and\n"
                "MEGAAOT_NO_ENV_DEFAULTS=1 turns them all off.",
     .example = "eval \"$(megaaot env --export)\"",
-    .options =
-        (const Option[]){{.name = "export", .help = "print the defaults as shell commands"}, {0}},
+    .options = (const Option[]){{"export", .help = "print the defaults as shell commands"}, {0}},
     .run = run,
 };

@@ -2,8 +2,6 @@
 #ifndef TOOLS_COMMAND_DOCTOR_FINDING_H
 #define TOOLS_COMMAND_DOCTOR_FINDING_H
 
-#include <stdbool.h>
-
 #include "base/settings.h"
 
 typedef enum {
@@ -22,8 +20,9 @@ typedef struct {
 typedef struct Check {
     const char *name;
     // A failure becomes the finding, with the advice that its message ends in or else with `mend`.
-    Status (*run)(const struct Check *check, Pool *pool, Finding *finding);
+    Status (*run)(const struct Check *check, Finding *finding);
     const char *mend;
+    Pool *pool;
     const Settings *settings;
     const char *path; // of a shared cache
     bool is_first;    // so builds publish to it

@@ -4,9 +4,9 @@
 
 #include "tools/command/doctor/finding.h"
 
-Status check_local(const Check *check, Pool *pool, Finding *finding);
-Status check_shared(const Check *check, Pool *pool, Finding *finding);
-Status check_events(const Check *check, Pool *pool, Finding *finding);
-Status check_event_files(const Check *check, Pool *pool, Finding *finding);
+Status check_local(const Check *check, Finding *finding);
+Status check_shared(const Check *check, Finding *finding);
+Status check_events(const Check *check, Finding *finding);
+Status check_event_files(const Check *check, Finding *finding);
 
 #endif

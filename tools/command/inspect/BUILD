@@ -6,6 +6,7 @@ folder_library(
     deps = [
         "//aot/compile",
         "//aot/passes",
+        "//aot/prototype",
         "//tools/command/cli",
     ],
 )

@@ -81,18 +81,15 @@ static Status run(Invocation *call) {
     const bool dot = option_value(call, "dot"), svg = option_value(call, "svg");
     if (dot + svg + call->json > 1)
         return FAILURE(STATUS_INVALID, "give only one of --dot, --svg and --json");
-    Inspection inspection = {
-        .call = call, .draws = dot || svg, .json = {.text = {.pool = call->pool}}};
+    Inspection inspection = {.call = call, .draws = dot || svg, .json = result_begin(call)};
     TRY(open_cache(call, &inspection.cache));
-    json_begin_object(&inspection.json, NULL);
     json_begin_array(&inspection.json, "bundles");
     TRY(select_bundles(call, call->operands[0], inspect_one, &inspection));
     json_end_array(&inspection.json);
-    json_end_object(&inspection.json);
     Bytes picture = inspection.dot;
     if (svg) TRY(picture_svg(call->pool, inspection.dot, &picture));
     if (inspection.draws) stream_write_raw(stdout, picture);
-    return call->json ? print_json(&inspection.json) : STATUS_OK;
+    return result_print(call, &inspection.json);
 }
 
 const Command inspect_command = {
@@ -107,9 +104,9 @@ const Command inspect_command = {
         (const Option[]){
             SET_OPTION,
             ARCH_OPTION,
-            {.name = "graph", .value = "NAME", .help = "leave the other graphs out"},
-            {.name = "dot", .help = "print a picture in Graphviz's language"},
-            {.name = "svg", .help = "print it as SVG; this needs Graphviz"},
+            {"graph", "NAME", .help = "leave the other graphs out"},
+            {"dot", .help = "print a picture in Graphviz's language"},
+            {"svg", .help = "print it as SVG; this needs Graphviz"},
             {0},
         },
     .run = run,

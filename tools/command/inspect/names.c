@@ -4,30 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/library.h"
+#include "aot/prototype/mangled.h"
 #include "bundle/collective.h"
 #include "bundle/describe.h"
 #include "bundle/matmul.h"
 #include "tools/command/cli/printable.h"
 
 enum { KERNEL_TITLE_MAX = 64, NODE_TITLE_MAX = 120 };
-
-typedef struct {
-    char *(*demangle)(const char *symbol, char *buffer, size_t *size, int *status);
-} Demangler;
-
-// The C++ library is on nearly every machine, and without it names just stay mangled.
-static char *demangled(const char *symbol) {
-    static const LibrarySymbol wanted = {"__cxa_demangle", offsetof(Demangler, demangle)};
-    static Demangler demangler;
-    static bool was_sought;
-    void *handle;
-    if (strncmp(symbol, "_Z", 2) != 0) return NULL;
-    if (!was_sought && library_open("libstdc++.so.6", &handle) == STATUS_OK)
-        library_bind(handle, "libstdc++", &wanted, 1, &demangler);
-    was_sought = true;
-    return demangler.demangle ? demangler.demangle(symbol, NULL, NULL, &(int){0}) : NULL;
-}
 
 // Leaves out the return type, namespaces and parameters. Template arguments stay, since they are
 // often all that tells two of a library's kernels apart.
@@ -57,7 +40,8 @@ bool kernel_is_unnamed(const Kernel *kernel) {
 }
 
 const char *symbol_title(Pool *pool, const char *symbol) {
-    char *readable = demangled(symbol);
+    char *readable =
+        strncmp(symbol, "_Z", 2) == 0 ? __cxa_demangle(symbol, NULL, NULL, &(int){0}) : NULL;
     if (readable) shorten(readable);
     const char *title = printable_within(pool, readable ? readable : symbol, KERNEL_TITLE_MAX);
     free(readable);

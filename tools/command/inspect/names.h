@@ -1,5 +1,4 @@
-// What inspect calls kernels and nodes, in its text and in its pictures. None of these returns
-// NULL.
+// What inspect calls kernels and nodes, in its text and its pictures. None of these returns NULL.
 #ifndef TOOLS_COMMAND_INSPECT_NAMES_H
 #define TOOLS_COMMAND_INSPECT_NAMES_H
 

@@ -54,12 +54,11 @@ static Status report_output(const Run *run, const megaaot_tensor *tensor, Json *
 }
 
 static Status report(const Run *run, double seconds) {
-    Json json = {.text = {.pool = run->call->pool}};
+    Json json = result_begin(run->call);
     Text text = {.pool = run->call->pool};
     text_format(&text, "loaded %s in %.2f ms, and ran %" PRId64 " step%s in %.2f ms\n",
                 megaaot_bundle_key(run->bundle), run->load_seconds * 1e3, run->steps,
                 plural((size_t)run->steps), seconds * 1e3);
-    json_begin_object(&json, NULL);
     json_string(&json, "key", megaaot_bundle_key(run->bundle));
     json_value(&json, "steps", value_int(run->steps));
     json_value(&json, "load_ms", value_float(round(run->load_seconds * 1e6) / 1e3));
@@ -69,10 +68,8 @@ static Status report(const Run *run, double seconds) {
     for (size_t i = 0; (tensor = megaaot_tensor_at(run->bundle, i)); i++)
         TRY(report_output(run, tensor, &json, &text));
     json_end_object(&json);
-    json_end_object(&json);
-    if (run->call->json) return print_json(&json);
-    fputs(text_string(&text), stdout);
-    return STATUS_OK;
+    if (!run->call->json) fputs(text_string(&text), stdout);
+    return result_print(run->call, &json);
 }
 
 static Status train(Run *run) {
@@ -104,7 +101,7 @@ const Command run_command = {
     .options =
         (const Option[]){
             RUN_OPTIONS,
-            {.name = "steps", .value = "N", .help = "how many times to launch it (1)"},
+            {"steps", "N", .help = "how many times to launch it (1)"},
             {0},
         },
     .run = run_bundle,

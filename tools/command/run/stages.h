@@ -7,23 +7,18 @@
 // clang-format off
 #define RUN_OPTIONS \
     SET_OPTION, \
-    {.name = "graph", .value = "NAME", .help = "which graph, if there are several"}, \
-    {.name = "graphs", .value = "whole|block|off", .help = "the graph mode (MEGAAOT_GRAPHS)"}, \
-    {.name = "in", .value = "NAME=FILE", .help = "fill a tensor from a .npy file first", \
-     .repeats = true}, \
-    {.name = "state", .value = "DIR", \
-     .help = "fill each parameter and state tensor from DIR/NAME.npy"}, \
-    {.name = "seed", .value = "N", .help = "for a recording's random numbers (0)"}, \
-    {.name = "out", .value = "NAME=FILE", .help = "save a tensor to a .npy file afterwards", \
-     .repeats = true}, \
-    {.name = "id-file", .value = "FILE", \
+    {"graph", "NAME", .help = "which graph, if there are several"}, \
+    {"graphs", "whole|block|off", .help = "the graph mode (MEGAAOT_GRAPHS)"}, \
+    {"in", "NAME=FILE", .help = "fill a tensor from a .npy file first", .repeats = true}, \
+    {"state", "DIR", .help = "fill each parameter and state tensor from DIR/NAME.npy"}, \
+    {"seed", "N", .help = "for a recording's random numbers (0)"}, \
+    {"out", "NAME=FILE", .help = "save a tensor to a .npy file afterwards", .repeats = true}, \
+    {"id-file", "FILE", \
      .help = "run as one of a launcher's ranks, which meet through this new file"}, \
-    {.name = "communicator", .value = "NAME", \
-     .help = "what the bundle calls those ranks (world)", .repeats = true}
+    {"communicator", "NAME", .help = "what the bundle calls those ranks (world)", .repeats = true}
 // clang-format on
 
-// Call these in turn: they start the GPU and make the request, load the bundle, and fill its
-// tensors.
+// Called in turn, these start the GPU and make the request, load the bundle, and fill its tensors.
 Status run_start(Run *run);
 Status run_load(Run *run);
 Status run_fill(Run *run);

@@ -1,6 +1,5 @@
 // Writes a timeline to stdout as it goes, in the Trace Event Format that Perfetto opens. Each rank
-// is a process. Perfetto drops slices that overlap on one thread, so a rank has as many as it
-// needs.
+// is a process. Perfetto drops slices that overlap on one thread, so a rank may have many threads.
 #ifndef TOOLS_COMMAND_TRACE_WRITER_H
 #define TOOLS_COMMAND_TRACE_WRITER_H
 
