@@ -6,12 +6,11 @@
 #include "aot/compile/workers.h"
 #include "cache/cache.h"
 
-// How a long build keeps its user informed. Any of the calls may be NULL.
+// How a long build keeps its user informed.
 typedef struct {
-    void *context;
-    void (*progress)(void *context, size_t done, size_t total, const char *doing);
+    void (*progress)(size_t done, size_t total, const char *doing);
     // Text of any length: a compiler's log, or word of a retry.
-    void (*message)(void *context, const char *text);
+    void (*message)(const char *text);
 } Reporter;
 
 typedef struct {
@@ -19,7 +18,6 @@ typedef struct {
     Key key;
     Digest for_bundle; // the first that needs it, for the events
     UnitResult result;
-    bool is_done;
 } Task;
 
 // Fill in the first group of members, and zero the rest.
