@@ -99,8 +99,8 @@ Status settings_list(Pool *pool, const Settings *settings, Setting setting, cons
 }
 
 Status parse_choice(const char *text, const char *const *names, int *index) {
-    *index = name_index(names, text);
-    if (*index >= 0) return STATUS_OK;
+    for (*index = 0; names[*index]; ++*index)
+        if (strcmp(names[*index], text) == 0) return STATUS_OK;
     failure_set(0, "it is '%s', and must be", text);
     for (int i = 0; names[i]; i++)
         failure_append("%s %s", i == 0 ? "" : names[i + 1] ? "," : " or", names[i]);

@@ -11,8 +11,10 @@
 Status thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 
 // Locks a mutex, and unlocks it when the enclosing block ends, by whatever way.
+// NOLINTBEGIN(bugprone-macro-parentheses): it is a declaration
 #define HOLD_MUTEX(mutex)                                                                          \
     __attribute__((cleanup(mutex_release), unused)) pthread_mutex_t *held_mutex = mutex_hold(mutex)
+// NOLINTEND(bugprone-macro-parentheses)
 pthread_mutex_t *mutex_hold(pthread_mutex_t *mutex);
 void mutex_release(pthread_mutex_t **held);
 
