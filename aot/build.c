@@ -52,18 +52,15 @@ static Status publish(const Build *build, Pool *pool, Found *found, BundleJob *j
 // Publishes the bundle if it is cached. A lookup that fails is no error, since the bundle is then
 // built.
 static Status use_cached(const Build *build, BundleJob *job, bool is_repeat) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Found found;
     const Wanted wanted = {.identity = *job->built->identity,
                            .lock = build->old_lock,
                            .to_build = true,
                            .is_repeat = is_repeat};
-    Status status = STATUS_OK;
     job->built->was_cached = lookup(build->cache, &pool, &wanted, &found) == STATUS_OK;
     events_scope(build->cache->events, wanted.identity.name, job->built->key.digest);
-    if (job->built->was_cached) status = publish(build, &pool, &found, job);
-    pool_free(&pool);
-    return status;
+    return job->built->was_cached ? publish(build, &pool, &found, job) : STATUS_OK;
 }
 
 // Takes a new bundle from the pipeline: caches it, publishes it, and releases its lease.
@@ -104,7 +101,7 @@ static Status compare(void *context, size_t index, Pool *pool, Bytes *parts, siz
 
 static Status run_group(Group *group, bool afresh) {
     const Build *build = group->build;
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Batch batch = {.pool = &pool,
                    .toolkit = build->recipe.toolkit,
                    .cache = build->cache,
@@ -119,7 +116,6 @@ static Status run_group(Group *group, bool afresh) {
     const Status status = pipeline_run(
         &(Pipeline){&batch, assemblies, group->count, afresh ? compare : store, group});
     build->result->compiled += batch.compiled;
-    pool_free(&pool);
     return status;
 }
 

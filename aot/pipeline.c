@@ -21,7 +21,8 @@ static Status compile(const Pipeline *pipeline) {
 }
 
 // `pool` holds one bundle's plan at a time.
-static Status run_stages(const Pipeline *pipeline, Pool *pool) {
+Status pipeline_run(const Pipeline *pipeline) {
+    LOCAL_POOL(pool);
     Batch *batch = pipeline->batch;
     Events *events = batch->cache->events;
     for (size_t i = 0; i < pipeline->count; i++) {
@@ -37,21 +38,14 @@ static Status run_stages(const Pipeline *pipeline, Pool *pool) {
         Bytes *parts;
         size_t part_count;
         events_scope(events, assembly->identity->name, assembly->key.digest);
-        TRY(PHASE("lower", assembly_lower(pool, batch, assembly)));
-        TRY(announce(pool, events, "after_capture", assembly));
-        TRY(PHASE("schedule", assembly_schedule(pool, assembly)));
-        TRY(announce(pool, events, "after_schedule", assembly));
-        TRY(bundle_parts(pool, &assembly->plan, &parts, &part_count));
-        TRY(announce(pool, events, "after_backend_done", assembly));
-        TRY(pipeline->deliver(pipeline->context, i, pool, parts, part_count));
-        pool_free(pool);
+        TRY(PHASE("lower", assembly_lower(&pool, batch, assembly)));
+        TRY(announce(&pool, events, "after_capture", assembly));
+        TRY(PHASE("schedule", assembly_schedule(&pool, assembly)));
+        TRY(announce(&pool, events, "after_schedule", assembly));
+        TRY(bundle_parts(&pool, &assembly->plan, &parts, &part_count));
+        TRY(announce(&pool, events, "after_backend_done", assembly));
+        TRY(pipeline->deliver(pipeline->context, i, &pool, parts, part_count));
+        pool_free(&pool);
     }
     return STATUS_OK;
-}
-
-Status pipeline_run(const Pipeline *pipeline) {
-    Pool pool = {0};
-    const Status status = run_stages(pipeline, &pool);
-    pool_free(&pool);
-    return status;
 }

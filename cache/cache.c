@@ -230,11 +230,9 @@ Status cache_find_local(Cache *cache, Pool *pool, Digest key, Hit *hit) {
 Status cache_store_local(Cache *cache, Entry *entry) {
     if (cache->signer && (cache->signs_anew || !signature_is_present(&entry->signature))) {
         // Signing the sealed form now lets the entry be pushed later without the key.
-        Pool scratch = {0};
+        LOCAL_POOL(scratch);
         Bytes file;
-        const Status status = sealed_write(&scratch, entry, cache->signer, &file);
-        pool_free(&scratch);
-        TRY(status);
+        TRY(sealed_write(&scratch, entry, cache->signer, &file));
     }
     const Database database = cache_local(cache);
     TRY(put_within_limit(cache, &database, entry));
@@ -250,14 +248,13 @@ static Status offer_shared(const Cache *cache, const Directory *directory, Pool 
     Status status = STATUS_OK;
     for (size_t i = 0; i < listing.count && i < SHARED_SAMPLE && status != STATUS_ENVIRONMENT;
          i++) {
-        Pool scratch = {0};
+        LOCAL_POOL(scratch);
         Entry entry;
         Identity identity;
         status = shared_get(directory, &scratch, nearest->wanted->name, listing.items[i].key,
                             &cache->trust, &entry);
         if (!status && key_parse(pool, entry.key.text, &identity) == STATUS_OK)
             nearest_offer(nearest, &identity);
-        pool_free(&scratch);
     }
     return STATUS_OK;
 }

@@ -215,11 +215,9 @@ static Status remove_shared(const Cache *cache, bool despite_pins, Collection *c
             if (listing->items[next].to_remove)
                 batch[count++] = (Withdrawal){.item = &listing->items[next]};
         if (count == 0) break;
-        Pool pool = {0};
+        LOCAL_POOL(pool);
         const Sweep sweep = {cache, &pool, collection->root, despite_pins, collection->skipped};
-        const Status status = remove_batch(&sweep, batch, count);
-        pool_free(&pool);
-        TRY(status);
+        TRY(remove_batch(&sweep, batch, count));
         for (size_t i = 0; i < count; i++)
             if (!batch[i].item->to_remove) collection->kept_bytes += batch[i].item->stored_bytes;
     }
@@ -305,17 +303,14 @@ Status collect_remove(const Cache *cache, Pool *pool, bool despite_pins, Collect
 }
 
 Status collect_overflow(const Cache *cache, Digest newest) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Skipped skipped = {.pool = &pool};
     Collection collection = {.skipped = &skipped};
     // Going well under the limit keeps the next stores from each paying for a collection.
-    Status status = make_plan(cache, &pool,
-                              (Limits){.max_size = cache->local_limit / 4 * 3, .max_age = INFINITY},
-                              &newest, &collection);
-    if (!status) status = collect_remove(cache, &pool, false, &collection);
-    if (!status) status = skipped_result(&skipped);
-    pool_free(&pool);
-    return status;
+    const Limits limits = {.max_size = cache->local_limit / 4 * 3, .max_age = INFINITY};
+    TRY(make_plan(cache, &pool, limits, &newest, &collection));
+    TRY(collect_remove(cache, &pool, false, &collection));
+    return skipped_result(&skipped);
 }
 
 Status collect_pin(const Cache *cache, Pool *pool, const char *root, PinSet set, int64_t *expires) {

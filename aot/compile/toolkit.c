@@ -111,14 +111,11 @@ Status toolkit_open_cupti(void **handle) {
         *handle = dlopen(names[i], RTLD_LAZY | RTLD_NOLOAD);
     for (size_t i = 0; i < LENGTH(names) && !*handle; i++) library_open(names[i], handle);
     if (*handle) return STATUS_OK;
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     const char *path;
-    Status status = toolkit_search(&pool, &(Settings){0}, "cupti", &path);
-    if (!status)
-        status = path ? library_open(path, handle)
-                      : FAILURE(STATUS_ENVIRONMENT,
-                                "there is no CUPTI here; install megaaot's wheel with [cuda13] or "
-                                "[cuda12], or put libcupti.so.13 or .12 on the library path");
-    pool_free(&pool);
-    return status;
+    TRY(toolkit_search(&pool, &(Settings){0}, "cupti", &path));
+    if (path) return library_open(path, handle);
+    return FAILURE(STATUS_ENVIRONMENT,
+                   "there is no CUPTI here; install megaaot's wheel with [cuda13] or [cuda12], or "
+                   "put libcupti.so.13 or .12 on the library path");
 }

@@ -141,13 +141,12 @@ megaaot_status megaaot_format_receipt(const megaaot_receipt *receipt, size_t rec
         return (megaaot_status)FAILURE(
             STATUS_INVALID,
             "no pointer may be NULL, and receipt_size must be sizeof(megaaot_receipt)");
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Bytes text;
     const char *reasons;
     Status status = receipt_format(&pool, receipt, &text, &reasons);
     *json = status ? NULL : strndup((const char *)text.data, text.size);
     *unmet = *json ? strdup(reasons) : NULL;
-    pool_free(&pool);
     if (*unmet) return MEGAAOT_OK;
     free(*json);
     *json = NULL;

@@ -141,9 +141,8 @@ Status ownership_check_named(const char *path) {
     const int descriptor = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     if (descriptor < 0)
         return errno == ENOENT ? STATUS_OK : SYSTEM_FAILURE(errno, "cannot open %s", path);
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     const Status status = check_open_file(&pool, descriptor, path);
-    pool_free(&pool);
     close(descriptor);
     return status;
 }

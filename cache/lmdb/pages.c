@@ -263,16 +263,14 @@ static Status start_walk(Pool *pool, Walk *walk) {
 Status pages_check(Bytes file) { return pages_visit_rows(file, NULL, NULL); }
 
 Status pages_visit_rows(Bytes file, RowVisitor *visit_row, void *context) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Walk walk = {.file = file, .visit_row = visit_row, .context = context};
     const Meta *meta = &walk.meta;
-    Status status = start_walk(&pool, &walk);
-    if (!status && !(check_tree(&walk, &meta->main) && counts_match(&walk, &meta->main) &&
-                     check_tree(&walk, &meta->free) && counts_match(&walk, &meta->free) &&
-                     walk.taken_count == meta->last_page - 1))
-        status = damaged(&walk);
-    pool_free(&pool);
-    return status;
+    TRY(start_walk(&pool, &walk));
+    const bool is_whole = check_tree(&walk, &meta->main) && counts_match(&walk, &meta->main) &&
+                          check_tree(&walk, &meta->free) && counts_match(&walk, &meta->free) &&
+                          walk.taken_count == meta->last_page - 1;
+    return is_whole ? STATUS_OK : damaged(&walk);
 }
 
 // What the first header says, or else the usual one.

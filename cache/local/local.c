@@ -138,15 +138,13 @@ static Status put(MDB_txn *txn, void *context) {
 }
 
 Status local_put(const Database *database, const Trust *trust, const Entry *entries, size_t count) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Work work = {.database = database,
                  .pool = &pool,
                  .trust = trust,
                  .entries = entries,
                  .entry_count = count};
-    const Status status = keep_journal(&work, database_write(database, put, &work));
-    pool_free(&pool);
-    return status;
+    return keep_journal(&work, database_write(database, put, &work));
 }
 
 void local_note(const Database *database, Outcome outcome, Digest key) {

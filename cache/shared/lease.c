@@ -155,27 +155,21 @@ static bool has_stopped(Lease *lease, Bytes contents) {
     return digest_equal(lease->stopped->process, process) && now < lease->stopped->until;
 }
 
-static Status try_once(const Directory *directory, Pool *pool, Lease *lease) {
+Status lease_try(const Directory *directory, Lease *lease) {
+    LOCAL_POOL(pool);
     // The holder is the last of the chain; those before it are dead.
     Bytes newest = {0};
     for (lease->generation = 0;; lease->generation++) {
-        TimedIo io = {.path = path_of(pool, lease, lease->generation)};
+        TimedIo io = {.path = path_of(&pool, lease, lease->generation)};
         const Status status =
-            directory_run(directory, pool, "read lease", cluster_read_afresh, &io);
+            directory_run(directory, &pool, "read lease", cluster_read_afresh, &io);
         if (status == STATUS_MISS) break;
         TRY(status);
         newest = io.output;
     }
-    if (lease->generation > 0 && !is_known_dead(pool, newest) && !has_stopped(lease, newest))
+    if (lease->generation > 0 && !is_known_dead(&pool, newest) && !has_stopped(lease, newest))
         return STATUS_OK;
-    return take(directory, pool, lease);
-}
-
-Status lease_try(const Directory *directory, Lease *lease) {
-    Pool pool = {0};
-    const Status status = try_once(directory, &pool, lease);
-    pool_free(&pool);
-    return status;
+    return take(directory, &pool, lease);
 }
 
 // Once `stop` is raised.

@@ -36,16 +36,14 @@ const char *shared_path(Pool *pool, const char *root, const char *name, Digest k
 
 static Status read_entry(const Directory *directory, Pool *pool, TimedWork *how, const char *name,
                          Digest key, const Trust *trust, Entry *entry) {
-    Pool scratch = {0};
+    LOCAL_POOL(scratch);
     TimedIo io = {.path = shared_path(&scratch, directory->root, name, key)};
-    Status status = directory_run(directory, &scratch, "read", how, &io);
-    if (!status && io.flag) {
+    TRY(directory_run(directory, &scratch, "read", how, &io));
+    if (io.flag) {
         failure_set(0, "a stale negative lookup hid %s", io.path);
         events_retry(directory->events, "read", 1, RETRIES_MAX);
     }
-    if (!status) status = sealed_read(pool, io.output, key, trust, entry);
-    pool_free(&scratch);
-    return status;
+    return sealed_read(pool, io.output, key, trust, entry);
 }
 
 Status shared_get_afresh(const Directory *directory, Pool *pool, const char *name, Digest key,

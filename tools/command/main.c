@@ -68,11 +68,10 @@ static Status dispatch(Pool *pool, char **words) {
 }
 
 int main(int count, char **arguments) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Status status = streams_install_filter();
     if (!status) status = dispatch(&pool, arguments + (count > 0));
     if (!status) status = streams_finish();
     if (status) print_error(failure_message());
-    pool_free(&pool);
     return (int)status;
 }

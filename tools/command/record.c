@@ -114,23 +114,19 @@ static Status publish_used(Recording *recording, const char *key_log) {
     DigestMap seen = {.pool = pool};
     Bytes log;
     TRY(file_read(pool, key_log, SIZE_MAX, &log));
-    Status status = STATUS_OK;
-    for (char *rest = (char *)log.data; rest && !status;) {
+    for (char *rest = (char *)log.data; rest;) {
         Wanted wanted = {0};
         if (!digest_parse(strsep(&rest, "\n"), &wanted.key) || digest_map_find(&seen, wanted.key))
             continue;
         TRY(digest_map_put(&seen, wanted.key, 0));
-        Pool scratch = {0};
+        LOCAL_POOL(scratch);
         Found found;
         bool wrote;
-        status = lookup(recording->cache, &scratch, &wanted, &found);
-        if (!status)
-            status =
-                cache_publish(recording->cache, &scratch, lookup_judge(&found), &found.hit, &wrote);
-        if (!status) status = note_bundle(recording, &found.hit.entry);
-        pool_free(&scratch);
+        TRY(lookup(recording->cache, &scratch, &wanted, &found));
+        TRY(cache_publish(recording->cache, &scratch, lookup_judge(&found), &found.hit, &wrote));
+        TRY(note_bundle(recording, &found.hit.entry));
     }
-    return status;
+    return STATUS_OK;
 }
 
 static Status report(const Invocation *call, const Used *used) {

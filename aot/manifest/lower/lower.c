@@ -98,7 +98,7 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
                       Lowered *lowered) {
     Field *hook_fields;
     TRY(gradients_hook_fields(pool, identity->fields, identity->field_count, &hook_fields));
-    Pool step_pool = {0};
+    LOCAL_POOL(step_pool);
     Lowering lowering = {.pool = pool,
                          .step_pool = &step_pool,
                          .manifest = manifest,
@@ -107,7 +107,5 @@ Status manifest_lower(Pool *pool, const Manifest *manifest, const Unrolled *prog
                          .kernels = kernels,
                          .plan = plan,
                          .fields = hook_fields};
-    const Status status = lower_program(&lowering, hook_fields, lowered);
-    pool_free(&step_pool);
-    return status;
+    return lower_program(&lowering, hook_fields, lowered);
 }

@@ -130,9 +130,7 @@ Status each_read(const Scope *scope, const Item *item, GraphSpec *graph) {
     TRY(scope_cursor(&inner, item_member(item, "each"), "each", &cursor));
     const Place place = cursor_place(&cursor);
     TRY(cursor_name(&cursor, "a routine's name", &name));
-    Pool scratch = {0};
-    const Status status = find_each(&scratch, scope, place, name, &control->routine);
-    pool_free(&scratch);
-    TRY(status);
+    LOCAL_POOL(scratch);
+    TRY(find_each(&scratch, scope, place, name, &control->routine));
     return add_call(&inner, &cursor, (Step){STEP_EACH, place, .control = control}, graph);
 }

@@ -24,7 +24,7 @@ static Status check_exists(const Tier *tier) {
 }
 
 static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Text text = {.pool = &pool};
     Skipped skipped = {.pool = &pool};
     tier.pool = &pool;
@@ -44,7 +44,6 @@ static Status visit_tier(Tier tier, Status (*visit)(const Tier *tier)) {
     json_end_object(tier.json);
     if (!tier.call->json && (text.size || !status))
         printf("%s cache %s\n%s", kind, printable(&pool, tier.path), text_string(&text));
-    pool_free(&pool);
     return status;
 }
 

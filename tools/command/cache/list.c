@@ -57,9 +57,8 @@ static Status list_tier(const Tier *tier) {
     Status status = STATUS_OK;
     json_begin_array(tier->json, "bundles");
     for (size_t i = 0; i < collection.listing.count && !status; i++) {
-        Pool pool = {0};
+        LOCAL_POOL(pool);
         status = skipped_note(tier->skipped, list_item(tier, &pool, &collection.listing.items[i]));
-        pool_free(&pool);
     }
     json_end_array(tier->json);
     if (!status && tier->text->size == 0) text_add(tier->text, "  no bundles\n");

@@ -23,7 +23,7 @@ static Status read_set(const Invocation *call, PinSet *set) {
 static Status count_held(const Tier *tier, PinSet set, size_t *held) {
     Status status = STATUS_OK;
     for (size_t i = 0; i < set.key_count && status != STATUS_ENVIRONMENT; i++) {
-        Pool pool = {0};
+        LOCAL_POOL(pool);
         Entry entry;
         const Trust *trust = &tier->cache->trust;
         const Directory directory = cache_directory(tier->cache, tier->root);
@@ -32,7 +32,6 @@ static Status count_held(const Tier *tier, PinSet set, size_t *held) {
                      ? shared_get_afresh(&directory, &pool, set.name, set.keys[i], trust, &entry)
                      : local_get(&database, &pool, set.keys[i], trust, &entry);
         *held += status == STATUS_OK;
-        pool_free(&pool);
     }
     return status == STATUS_ENVIRONMENT ? status : STATUS_OK;
 }

@@ -43,14 +43,13 @@ static Status push_one(void *context, Pool *pool, const Wanted *wanted) {
 static Status push_everything(Push *push) {
     const Database database = cache_local(push->cache);
     Listing listing;
-    Status status = local_list(&database, push->call->pool, &listing);
-    for (size_t i = 0; !status && i < listing.count; i++) {
-        Pool pool = {0};
+    TRY(local_list(&database, push->call->pool, &listing));
+    for (size_t i = 0; i < listing.count; i++) {
+        LOCAL_POOL(pool);
         if (listing.items[i].name)
-            status = push_one(push, &pool, &(Wanted){.identity = listing.items[i].entry->identity});
-        pool_free(&pool);
+            TRY(push_one(push, &pool, &(Wanted){.identity = listing.items[i].entry->identity}));
     }
-    return status;
+    return STATUS_OK;
 }
 
 static Status run(Invocation *call) {

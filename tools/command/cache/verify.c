@@ -40,7 +40,7 @@ static Status check_index(const Tier *tier, Pool *pool, const Entry *entry, bool
 // The index is checked too, unless `is_unindexed` is NULL.
 static Status check(const Tier *tier, const ListedEntry *item, const Trust *trust,
                     bool *is_unindexed) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Found found = {0};
     Status status = tier_read(tier, &pool, item, trust, &found.hit);
     const bool is_bundle = !status && (tier->root || found.hit.entry.identity.name);
@@ -50,7 +50,6 @@ static Status check(const Tier *tier, const ListedEntry *item, const Trust *trus
     if (!status && is_bundle && item->name && strcmp(item->name, found.bundle.identity.name) != 0)
         status = FAILURE(STATUS_CORRUPT, "%s is in another program's directory", found.hit.path);
     if (!status && is_unindexed) status = check_index(tier, &pool, &found.hit.entry, is_unindexed);
-    pool_free(&pool);
     return status;
 }
 
@@ -86,7 +85,7 @@ static Status find_problems(const Tier *tier, Listing *listing, Problems *proble
 
 // Looks for a sound copy in the other tiers, and puts it in this one.
 static bool restore(const Tier *tier, const ListedEntry *item) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Found found = {0};
     Cache quiet = *tier->cache;
     Events events = *quiet.events;
@@ -105,21 +104,17 @@ static bool restore(const Tier *tier, const ListedEntry *item) {
         quiet.shared_count = 1;
         status = cache_publish(&quiet, &pool, query.judge, &found.hit, &wrote);
     }
-    pool_free(&pool);
     return status == STATUS_OK && check(tier, item, &tier->cache->trust, NULL) == STATUS_OK;
 }
 
 static Status add_to_index(const Tier *tier, const ListedEntry *item) {
     const Database database = cache_local(tier->cache);
     const Directory directory = cache_directory(tier->cache, tier->root);
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Hit hit;
-    Status status = tier_read(tier, &pool, item, &tier->cache->trust, &hit);
-    if (!status)
-        status = tier->root ? shared_index_add(&directory, &pool, &hit.entry)
-                            : local_put(&database, &(Trust){0}, &hit.entry, 1);
-    pool_free(&pool);
-    return status;
+    TRY(tier_read(tier, &pool, item, &tier->cache->trust, &hit));
+    return tier->root ? shared_index_add(&directory, &pool, &hit.entry)
+                      : local_put(&database, &(Trust){0}, &hit.entry, 1);
 }
 
 static Status repair(const Tier *tier, Collection *collection, Problems *problems) {

@@ -89,14 +89,13 @@ void progress_show(double share, const char *done, const char *doing) {
     if (!takes_controls(stderr)) return;
     const int columns = terminal_columns(stderr), bar = columns < 80 ? columns / 4 : 20;
     if (progress_started == 0) progress_started = clock_now();
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Text line = {.pool = &pool}, drawn = {.pool = &pool};
     text_format(&line, "[%-*.*s] %s, %.0f s  %s", bar, (int)(bar * share),
                 "====================", done, clock_now() - progress_started, doing);
     text_format(&drawn, "\r%s\033[K",
                 printable_within(&pool, text_string(&line), (size_t)columns - 1));
     stream_write_raw(stderr, bytes_of_string(text_string(&drawn)));
-    pool_free(&pool);
 }
 
 void progress_clear(void) {

@@ -29,25 +29,21 @@ static Status is_loaded_on(const Lock *lock, const LockedBundle *bundle, Target 
     Target choices[TARGET_CHOICES_MAX] = {arch};
     const size_t count = arch.specific ? 1 : target_choices(arch.sm, choices);
     const LockedBundle *best = NULL;
-    Pool pool = {0};
-    Status status = STATUS_OK;
-    for (size_t i = 0; i < count && !best && !status; i++) {
+    LOCAL_POOL(pool);
+    for (size_t i = 0; i < count && !best; i++) {
         Identity identity = bundle->identity;
         identity.target = choices[i];
         Key key;
-        status = key_make(&pool, &identity, &key);
-        if (!status) best = lock_find(lock, key.digest);
+        TRY(key_make(&pool, &identity, &key));
+        best = lock_find(lock, key.digest);
     }
-    pool_free(&pool);
     *is_loaded = best == bundle || target_equal(bundle->identity.target, arch);
-    return status;
+    return STATUS_OK;
 }
 
 static Status visit_once(Visit *visit, void *context, const Wanted *wanted) {
-    Pool pool = {0};
-    const Status status = visit(context, &pool, wanted);
-    pool_free(&pool);
-    return status;
+    LOCAL_POOL(pool);
+    return visit(context, &pool, wanted);
 }
 
 typedef struct {

@@ -20,9 +20,8 @@ static void print_export(const char *name, const char *value, const char *source
 static void show(const char *name, const char *value, const char *source, void *user) {
     Json *json = user;
     if (!json) {
-        Pool pool = {0};
+        LOCAL_POOL(pool);
         printf("  %-33s%-16s%s\n", name, source, value ? printable(&pool, value) : "-");
-        pool_free(&pool);
         return;
     }
     json_begin_object(json, NULL);

@@ -44,13 +44,12 @@ static uint64_t mix_text(uint64_t seed, const char *text, bool with_digits) {
 }
 
 static uint64_t likeness_of(const Node *node) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     Matmul matmul;
     uint64_t likeness = mix(node->kind, node->kind == NODE_KERNEL ? node->launch.kernel : 0);
     if (node->kind == NODE_CALL) likeness = mix_text(likeness, node->call.function, true);
     if (node_is_matmul(node) && matmul_from_node(&pool, node, &matmul) == STATUS_OK)
         likeness = mix_text(likeness, matmul_show(&pool, &matmul), true);
-    pool_free(&pool);
     return likeness;
 }
 

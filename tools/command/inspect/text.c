@@ -101,7 +101,7 @@ static void print_kernels(Pool *pool, const Bundle *bundle) {
 }
 
 static void print_graph(const Plan *plan, const Graph *graph) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     print_heading("graph ");
     print_styled(stdout, STYLE_BOLD, printable(&pool, graph->name));
     printf(": %zu node%s, %zu edge%s\n", graph->node_count, plural(graph->node_count),
@@ -122,7 +122,6 @@ static void print_graph(const Plan *plan, const Graph *graph) {
         printf("\n");
         pool_free(&pool);
     }
-    pool_free(&pool);
 }
 
 static Status print_reads(Pool *pool, Reads reads) {

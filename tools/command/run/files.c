@@ -115,13 +115,11 @@ static Status save_file(const Run *run, Pool *pool, const Transfer *transfer) {
 
 static Status transfer_all(const Run *run, const Transfers *transfers,
                            Status (*move)(const Run *, Pool *, const Transfer *)) {
-    Status status = STATUS_OK;
-    for (size_t i = 0; i < transfers->count && !status; i++) {
-        Pool pool = {0};
-        status = move(run, &pool, &transfers->items[i]);
-        pool_free(&pool);
+    for (size_t i = 0; i < transfers->count; i++) {
+        LOCAL_POOL(pool);
+        TRY(move(run, &pool, &transfers->items[i]));
     }
-    return status;
+    return STATUS_OK;
 }
 
 Status run_name_files(Run *run) {

@@ -59,12 +59,10 @@ static Status add_line(Trace *trace, Pool *pool, Source *source, const char *lin
 }
 
 static Status take_line(Trace *trace, Source *source, char *line, size_t size) {
-    Pool pool = {0};
+    LOCAL_POOL(pool);
     line[size] = '\0';
     source->lines++;
-    const Status status = add_line(trace, &pool, source, line, size);
-    pool_free(&pool);
-    return status;
+    return add_line(trace, &pool, source, line, size);
 }
 
 static void show_progress(Trace *trace, const char *path) {

@@ -92,14 +92,15 @@ static Status find_row(TraceWriter *writer, Pool *pool, TraceRank *rank, Track k
     return write_label(writer, pool, "thread_name", rank->process, *thread, names[kind]);
 }
 
-static Status write_slices(TraceWriter *writer, Pool *pool, int32_t number, Track kind,
-                           const Slice *slices, size_t count, const Item *attributes) {
+Status trace_write(TraceWriter *writer, int32_t number, Track kind, const Slice *slices,
+                   size_t count, const Item *attributes) {
+    LOCAL_POOL(pool);
     TraceRank *rank;
     size_t thread;
-    TRY(find_rank(writer, pool, number, &rank));
-    TRY(find_row(writer, pool, rank, kind, slices[0], &thread));
+    TRY(find_rank(writer, &pool, number, &rank));
+    TRY(find_row(writer, &pool, rank, kind, slices[0], &thread));
     for (size_t i = 0; i < count; i++) {
-        Json json = begin_record(pool, kind == TRACK_EVENTS ? "i" : "X", slices[i].name,
+        Json json = begin_record(&pool, kind == TRACK_EVENTS ? "i" : "X", slices[i].name,
                                  rank->process, thread);
         json_value(&json, "ts", value_int(slices[i].start));
         if (kind == TRACK_EVENTS)
@@ -110,14 +111,6 @@ static Status write_slices(TraceWriter *writer, Pool *pool, int32_t number, Trac
         TRY(end_record(writer, &json));
     }
     return STATUS_OK;
-}
-
-Status trace_write(TraceWriter *writer, int32_t rank, Track kind, const Slice *slices, size_t count,
-                   const Item *attributes) {
-    Pool pool = {0};
-    const Status status = write_slices(writer, &pool, rank, kind, slices, count, attributes);
-    pool_free(&pool);
-    return status;
 }
 
 Status trace_finish(TraceWriter *writer) {

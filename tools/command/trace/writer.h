@@ -27,8 +27,8 @@ typedef struct {
 typedef enum { TRACK_EVENTS, TRACK_LOADS, TRACK_BUILDS, TRACK_COMPILES, TRACK_COUNT } Track;
 
 // The first slice gets the attributes, and holds the others. On TRACK_EVENTS it is an instant.
-Status trace_write(TraceWriter *writer, int32_t rank, Track kind, const Slice *slices, size_t count,
-                   const Item *attributes);
+Status trace_write(TraceWriter *writer, int32_t number, Track kind, const Slice *slices,
+                   size_t count, const Item *attributes);
 // Nothing has been printed if nothing was written.
 Status trace_finish(TraceWriter *writer);
 
