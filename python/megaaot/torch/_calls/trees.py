@@ -13,6 +13,8 @@ import torch
 from megaaot._errors import UsageError
 from megaaot.torch._calls import attributes
 
+_ESCAPED = frozenset(" =%")
+
 Tree = Any  # JSON
 # Makes a value from its tree, given a function that gives each tensor by name.
 Builder = Callable[[Callable[[str], torch.Tensor]], Any]
@@ -81,9 +83,9 @@ def check_keys(name: str, members: list[tuple[Any, Any]]) -> None:
 def field_name(text: object) -> str:
     """Escapes a name for use in a key, whose fields can't have a space or an equals sign."""
     name = str(text)
-    if name.isidentifier() or name.isdigit():
+    if name.isidentifier() or (name.isprintable() and _ESCAPED.isdisjoint(name)):
         return name
-    return "".join(c if c.isprintable() and c not in " =%" else f"%{ord(c):02X}" for c in name)
+    return "".join(c if c.isprintable() and c not in _ESCAPED else f"%{ord(c):02X}" for c in name)
 
 
 def name_clash(name: str) -> UsageError:

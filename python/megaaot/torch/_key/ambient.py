@@ -84,18 +84,18 @@ def take_operators(walker: TrainingWalker) -> None:
     """PyTorch's own operators count by its version, unless someone has replaced a kernel."""
     registered = _compat.python_kernels
     walker.guard.probes.append(registered.__len__)
-    mine = (one for one in registered if one.startswith("aten/"))
+    # Nearly all are for the meta device, which runs nothing.
+    real = sorted(one for one in registered if not one.endswith("/Meta"))
     # PyTorch registers some of its own this way, and those for vmap only when that is first used.
-    others = ("/Meta", "/MPS", "/XPU", "/FuncTorchBatched")
-    replaced = sorted(one for one in mine if not one.endswith(others))
+    others = ("/MPS", "/XPU", "/FuncTorchBatched")
+    replaced = [one for one in real if one.startswith("aten/") and not one.endswith(others)]
     walker.set("operators.replaced", " ".join(replaced))
     names = walker.reads.operators | {
         f"aten::{one.split('/')[1].split('.')[0]}" for one in replaced
     }
     for name in sorted(names):
         path, stem = f"operator:{name}", name.replace("::", "/")
-        own = [one for one in registered if one.startswith((f"{stem}/", f"{stem}."))]
-        walker.set(path, " ".join(sorted(one for one in own if not one.endswith("/Meta"))))
+        walker.set(path, " ".join(one for one in real if one.startswith((f"{stem}/", f"{stem}."))))
         walker.guard.whole(kernels[name])
         for key, kernel in sorted(kernels[name].items()):
             walker.add(f"{path}.{key}", kernel)

@@ -11,6 +11,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch._calls import trees
+from megaaot.torch._collector import without_collections
 from megaaot.torch._digest import digest
 from megaaot.torch._key import ambient, classes, imports, natives, questions
 from megaaot.torch._key.guard import ABSENT, Guard, cell_value
@@ -170,6 +171,7 @@ _parsed = functools.lru_cache(maxsize=16)(ReadList.from_json)
 NOTHING_READ = ReadList().to_json()
 
 
+@without_collections()
 def take(list_text: str, roots: Roots) -> Reading:
     walker = new_walker(_parsed(list_text), roots)
     walk(walker, roots)

@@ -185,15 +185,15 @@ class Walker:
         """Each entry that is there gets a field, so that a miss names the one that changed."""
         replaced, guarded = self.reads.replaced, []
         for key in keys:
-            value, inner = dict.get(holder, key, ABSENT), f"{shown}.{field_name(key)}"
+            value = dict.get(holder, key, ABSENT)
             is_replaced = replaced and f"{path}.{field_name(key)}" in replaced
             if is_replaced and self.replaced(
-                inner, functools.partial(dict.get, holder, key, ABSENT)
+                f"{shown}.{field_name(key)}", functools.partial(dict.get, holder, key, ABSENT)
             ):
                 continue
             guarded.append(key)
             if value is not ABSENT:
-                self.add(inner, value)
+                self.add(f"{shown}.{field_name(key)}", value)
                 if self.on_attribute:
                     self.on_attribute(key, value)
         self.guard.entries(holder, guarded)
@@ -203,10 +203,14 @@ class Walker:
         return False
 
     def whole_dict(self, path: str, holder: dict[Any, Any], shown: str) -> str:
-        if not any(one.startswith(f"{path}.") for one in self.reads.replaced):
+        replaced = self.reads.replaced
+        if not (replaced and any(one.startswith(f"{path}.") for one in replaced)):
             self.guard.whole(holder)
         else:
             self.guard.probes.append(functools.partial(list, holder))
+        # Most of a module's tables are empty.
+        if not dict.__len__(holder):
+            return "()"
         keys = list(holder if isinstance(holder, collections.OrderedDict) else dict.keys(holder))
         if len(keys) <= 256 and all(type(key) is str for key in keys):
             self.entries(path, holder, keys, shown)

@@ -42,7 +42,8 @@ class Inventory:
     optimizers: Optimizers = field(default_factory=Optimizers)
 
     def add(self, name: str, role: str, tensor: torch.Tensor) -> None:
-        tensor = assigned.get(tensor, tensor)
+        if assigned:
+            tensor = assigned.get(tensor, tensor)
         if tensor is None or id(tensor) in self.names:
             return
         _tensors.check_plain(name, tensor)

@@ -13,6 +13,7 @@ from megaaot._errors import UsageError
 from megaaot._native.handles import Bundle, Request
 from megaaot.torch import _settings
 from megaaot.torch._calls.call import Call, parameter_names
+from megaaot.torch._collector import without_collections
 from megaaot.torch._compat import release
 from megaaot.torch._digest import digest
 from megaaot.torch._distributed.data_parallel import DataParallel
@@ -166,6 +167,7 @@ class Step(Generic[P, R]):
         self._pretences.clear()
         self._state = state
 
+    @without_collections()
     def _refresh(self) -> StateArena:
         """Brings the state into its arena, if any of it is elsewhere."""
         if self._function is _closed:
