@@ -129,14 +129,19 @@ static bool has_rows_of(View view, uint64_t row) {
     return length == row;
 }
 
-// Whether a view that has just the elements that the contract needs is laid out as that says. It
-// may join the contract's axes or split them. `rows` are as `measure` gives them.
+// Whether a view with exactly the contract's elements also has its shape. The view may join axes of
+// the contract, as [batch * sequence, width] does, or split one, as [..., heads, size] does. `rows`
+// are as `measure` gives them.
 static bool has_shape_of(View view, const uint64_t *rows) {
     for (size_t r = 1; r < CONTRACT_RANK_MAX; r++) {
-        // The axis of the view in which this row ends.
+        // Take the view's axes from the last, until they hold a row of the contract. `outer` counts
+        // their elements, and `inner` those without the axis that was taken last.
         uint64_t inner = 1, outer = 1;
-        for (size_t a = view.rank; a-- > 0 && outer < rows[r];)
-            outer = (inner = outer) * view.axes[a].size;
+        for (size_t a = view.rank; a-- > 0 && outer < rows[r];) {
+            inner = outer;
+            outer *= view.axes[a].size;
+        }
+        // If the row ends inside that axis, the axis must be made of whole axes of the contract.
         bool is_start = inner == 1, is_end = false;
         for (size_t other = 0; other < CONTRACT_RANK_MAX; other++) {
             is_start |= rows[other] == inner;
