@@ -62,7 +62,7 @@ static const char *number_name(const DwarfEntry *type) {
     return "";
 }
 
-// A struct whose members all have one type is a vector of it. Any other takes any tensor.
+// A struct or union whose members all have one type is a vector of it. Any other takes any tensor.
 static const char *pointee_of(Walk *walk, const DwarfEntry *type, int depth) {
     KnownType known;
     uint64_t count;
@@ -70,7 +70,8 @@ static const char *pointee_of(Walk *walk, const DwarfEntry *type, int depth) {
     if (known_type(type->name, &known)) return known.element;
     if (is_pointer(type)) return "u64";
     if (type->tag == TAG_BASE || type->tag == TAG_ENUMERATION) return number_name(type);
-    if (!is_struct(type) || depth == DEPTH_MAX || walk->visits++ > VISITS_MAX) return "";
+    if (!is_struct(type) && type->tag != TAG_UNION) return "";
+    if (depth == DEPTH_MAX || walk->visits++ > VISITS_MAX) return "";
     const char *common = NULL;
     for (const DwarfEntry *member = type->first_child; member; member = member->next_sibling) {
         if (!is_member(member)) continue;
@@ -115,13 +116,19 @@ static Status add_leaf(Walk *walk, Declaration leaf, const char *name, uint64_t 
     return STATUS_OK;
 }
 
-// Whether a member is an array of bytes, which is often padding, or a small float or a pair of
-// them. A manifest can give those only as integers of their bits, so any pieces are accepted.
-static bool is_raw_bits(const DwarfEntry *element, uint64_t count) {
+// An array of bytes is often padding, so a manifest may give it in any pieces.
+static bool is_byte_array(const DwarfEntry *element, uint64_t count) {
+    KnownType known;
+    return count > 1 && known_type(element->name, &known) &&
+           name_index(type_names, known.element) < 0;
+}
+
+// Whether it is a float of 8 or 16 bits, or several. A manifest gives those as integers of their
+// bits.
+static bool is_small_float(const DwarfEntry *element) {
     KnownType known;
     if (!known_type(element->name, &known)) return false;
     const int type = name_index(type_names, known.element);
-    if (type < 0) return count > 1;
     return type == TYPE_F16 || type == TYPE_BF16 || type == TYPE_F8E4M3 || type == TYPE_F8E5M2;
 }
 
@@ -149,8 +156,10 @@ static Status add_members(Walk *walk, const DwarfEntry *type, const char *name, 
     uint64_t count;
     const DwarfEntry *element = element_of(type, NULL, &count);
     const uint64_t size = is_pointer(element) ? sizeof(uint64_t) : element->size;
-    if (is_raw_bits(element, count))
-        return add_leaf(walk, (Declaration){0}, name, offset, count * size);
+    const bool is_small = is_small_float(element);
+    if (is_small || is_byte_array(element, count))
+        return add_leaf(walk, (Declaration){.flags = is_small ? DECLARED_SMALL_FLOAT : 0}, name,
+                        offset, count * size);
     for (uint64_t i = 0; i < count && depth < DEPTH_MAX && walk->visits++ < VISITS_MAX; i++) {
         const char *path = count > 1 ? pool_format(walk->pool, "%s[%zu]", name, (size_t)i) : name;
         NEED(path);

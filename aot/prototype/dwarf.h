@@ -17,6 +17,7 @@ enum {
     TAG_REFERENCE = 0x10,
     TAG_STRUCT = 0x13,
     TAG_TYPEDEF = 0x16,
+    TAG_UNION = 0x17,
     TAG_INHERITANCE = 0x1c,
     TAG_BASE = 0x24,
     TAG_CONST = 0x26,

@@ -43,6 +43,7 @@ enum {
     // For a pointer that is certainly written: each write adds to what was there, or none reads it.
     DECLARED_ACCUMULATES = 8,
     DECLARED_NEVER_READ = 16,
+    DECLARED_SMALL_FLOAT = 32, // a member of 8- or 16-bit floats. An f32 or f64 is refused
 };
 
 typedef struct Declaration {

@@ -239,9 +239,23 @@ def test_a_structs_members_are_checked(megaaot, arch):
         ("i32 2", "f32 2", "member 'sizes[1]' of argument 1 of 'k' is an integer"),
         ("i32 1, i32 2", "i64 1", "member 'sizes[0]' of argument 1 of 'k' is 4 bytes"),
         ("i8 0, i8 0", "i8 0", "member 'tag' of argument 1 of 'k' starts at byte 25"),
+        ("u32 0", "f32 0", "member 'scale' of argument 1 of 'k' holds floats of 8 or 16 bits"),
         ("f32 1", "i32 1", "member 'rate' of argument 1 of 'k' is a float"),
     ]:
         assert message in source.refuses(f"k({{{MEMBERS.replace(old, new)}}}, i8 0)")
+
+
+def test_a_union_of_one_type_and_a_pair_of_halves_are_checked(megaaot):
+    text = """#include <cuda_fp16.h>
+    union Halves { half one[8]; half2 two[4]; };
+    union Mixed { half one[8]; uint4 all; };
+    __global__ void halves(const Halves *x, float *y) { *y = x->one[1]; }
+    __global__ void mixed(const Mixed *x, float *y) { *y = x->all.y; }
+    __global__ void pair(half2 a, float *y) { *y = __low2float(a); }"""
+    source = Source(megaaot, text, "halves mixed pair")
+    source.builds("halves(in f16, out y)", "mixed(in f16, out y)", "pair(u32 1, out y)")
+    assert "points to f16, and 'x' is f32" in source.refuses("halves(in x, out y)")
+    assert "holds floats of 8 or 16 bits" in source.refuses("pair(f32 1.5, out y)")
 
 
 def test_the_padding_of_a_struct_must_be_where_the_compiler_has_it(megaaot):

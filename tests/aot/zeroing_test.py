@@ -145,7 +145,14 @@ def test_a_gradient_in_no_group_is_known_by_the_update_that_reads_it(megaaot):
 def test_an_optimizer_in_two_kernels_keeps_its_own_state(megaaot):
     shampoo = {"matmul": "m += g @ g^T"}
     for first in (launch("add(in g, inout m)"), launch("decay(in x, inout m)"), shampoo):
-        assert on_one_gpu(megaaot, [MAKE, first, launch("sgd(inout w, in m)")], 0)["graphs"]
+        assert on_one_gpu(megaaot, [MAKE, first, launch("sgd(inout w, inout m)")], 0)["graphs"]
+        error = on_one_gpu(megaaot, [MAKE, first, launch("sgd(inout w, in m)")], 2)
+        assert "If it is the optimizer's own state, mark it inout" in error
+
+
+def test_a_gradient_in_no_group_is_checked_whatever_kernel_adds_to_it(megaaot):
+    steps = [{"matmul": "h = x^T @ x"}, launch("add(in h, inout g)"), UPDATE]
+    assert "is never zeroed between updates" in on_one_gpu(megaaot, steps, 2)
 
 
 def test_inout_does_not_hide_that_a_kernel_overwrites_what_has_accumulated(megaaot):

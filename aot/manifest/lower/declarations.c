@@ -134,6 +134,11 @@ static Status check_member(LaunchCheck launch, const Leaf *leaf, const Declarati
         const bool is_met =
             member->offset < leaf_end && member->offset + member->size > leaf->offset;
         is_padding &= !is_met;
+        if (is_met && member->flags & DECLARED_SMALL_FLOAT && kind_of(argument) == DECLARED_FLOAT)
+            return MISTAKE(argument->place,
+                           "%s holds floats of 8 or 16 bits, and this is an %s; pass the integer "
+                           "of their bits",
+                           title(launch, leaf, member), argument_name(argument));
         if (is_met ? may_span(leaf, member) : member->kind == DECLARED_UNKNOWN) continue;
         if (member->offset != leaf->offset)
             return MISTAKE(argument->place,

@@ -12,73 +12,46 @@ const Argument *updated_weight(const Unrolled *program, const Step *step) {
 typedef enum { PART_NONE, PART_WEIGHT, PART_GRADIENT, PART_MOMENT } Part;
 
 // Whether the argument has an element for each of `other`'s, and is neither a weight nor an input.
-static bool matches(const Unrolled *program, const Argument *one, const Argument *other) {
+static bool is_sized_like(const Unrolled *program, const Argument *one, const Argument *other) {
     if (!is_tensor(one) || one->tensor == other->tensor) return false;
     const uint32_t role = program->tensors[one->tensor].role;
     return role != ROLE_PARAMETER && role != ROLE_INPUT &&
            view_count(one->view) == view_count(other->view);
 }
 
-// Whether the step may be keeping an optimizer's own state in this argument. A matmul may if it
-// multiplies a tensor by itself, as Shampoo does. A kernel of the user's may if it reads a tensor
-// of that size, such as a gradient, or changes it in some way other than adding.
-static bool may_keep_moment(const Lowering *lowering, const Step *step, const Argument *kept) {
-    if (step->kind == STEP_MATMUL && kept == step->arguments) {
-        // The result comes first, and then the factors.
-        const Argument *a = kept + 1, *b = kept + 2;
-        return a->tensor == b->tensor && matches(lowering->program, a, kept);
-    }
-    if (kept->use != USE_INOUT || !kept->declaration || kept->is_only_written ||
-        lowering->manifest->kernels[step->kernel].text)
-        return false;
-    for (const Argument *one = step->arguments; one < step->arguments + step->argument_count; one++)
-        if (one->use == USE_IN && matches(lowering->program, one, kept)) return true;
-    return !(kept->declaration->flags & DECLARED_ACCUMULATES);
-}
-
-// Notes what an update takes beside its weight. What it reads is a gradient, even in no group, and
-// what it changes with that is a moment.
-static void note_update(const Lowering *lowering, const Step *step, const bool *is_doubtful,
-                        Part *parts) {
-    const Unrolled *program = lowering->program;
+// Notes the parts of an update's arguments. Of those with the weight's size, one that it only reads
+// is a gradient, even in no group, and one that it changes beside a gradient is a moment.
+static void note_update(const Unrolled *program, const Step *step, Part *parts) {
     const Argument *weight = updated_weight(program, step),
                    *end = step->arguments + step->argument_count;
     if (!weight || weight->use != USE_INOUT) return;
     if (!parts[weight->tensor]) parts[weight->tensor] = PART_WEIGHT;
     if (step->kind != STEP_LAUNCH) return;
-    const bool is_built_in = lowering->manifest->kernels[step->kernel].text;
     bool has_gradient = false;
     for (const Argument *one = step->arguments; one < end; one++) {
-        if (!matches(program, one, weight)) continue;
+        if (!is_sized_like(program, one, weight)) continue;
         const uint32_t type = program->tensors[one->tensor].type;
-        const bool is_float = type == TYPE_F32 || type == TYPE_BF16 || type == TYPE_F16;
-        if (one->use == USE_IN && is_float && view_count(one->view) > 1 &&
-            (is_built_in || !is_doubtful[one->tensor]))
+        const bool is_float =
+            type == TYPE_F64 || type == TYPE_F32 || type == TYPE_BF16 || type == TYPE_F16;
+        if (one->use == USE_IN && is_float && view_count(one->view) > 1)
             parts[one->tensor] = PART_GRADIENT;
         has_gradient |= parts[one->tensor] == PART_GRADIENT;
     }
     for (const Argument *one = step->arguments; one < end && has_gradient; one++)
-        if (matches(program, one, weight) && one->use == USE_INOUT && view_count(one->view) > 1 &&
-            !parts[one->tensor])
+        if (is_sized_like(program, one, weight) && one->use == USE_INOUT &&
+            view_count(one->view) > 1 && !parts[one->tensor])
             parts[one->tensor] = PART_MOMENT;
 }
 
 static Status find_parts(const Lowering *lowering, Part **parts) {
     const Unrolled *program = lowering->program;
     const GraphSpec *graph, *end = program->graphs + program->graph_count;
-    bool *is_doubtful;
-    NEW(lowering->pool, is_doubtful, program->tensor_count);
     NEW(lowering->pool, *parts, program->tensor_count);
     for (size_t i = 0; i < program->tensor_count; i++)
         if (program->specs[i]->group) (*parts)[i] = PART_GRADIENT;
     for (graph = program->graphs; graph < end; graph++)
         for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++)
-            for (size_t a = 0; a < step->argument_count; a++)
-                if (may_keep_moment(lowering, step, &step->arguments[a]))
-                    is_doubtful[step->arguments[a].tensor] = true;
-    for (graph = program->graphs; graph < end; graph++)
-        for (const Step *step = graph->steps; step < graph->steps + graph->step_count; step++)
-            note_update(lowering, step, is_doubtful, *parts);
+            note_update(program, step, *parts);
     return STATUS_OK;
 }
 

@@ -146,21 +146,23 @@ static Status check_left(const Zeroing *zeroing, const GradientUse *update) {
 
 // Refuses a gradient that is added to and never reset. If no step reads it, zeroing is left to the
 // trainer.
-static Status check_zeroed(const Zeroing *zeroing, PieceSummary summary) {
+static Status check_zeroed(const Unrolled *program, const Zeroing *zeroing, PieceSummary summary) {
     const GradientUse *adder = summary.stale ? summary.stale : summary.carried;
     if (!adder || !summary.is_read || adder->tensor->role == ROLE_SCRATCH) return STATUS_OK;
     const uint64_t reset_count = zeroing->reset_counts[adder->argument->tensor];
     if ((summary.stale ? summary.is_restarted : summary.is_reset) &&
         reset_count >= view_count(adder->argument->view))
         return STATUS_OK;
-    return step_explain(
-        adder->step,
+    const Status status =
         MISTAKE(adder->argument->place,
                 "this adds to '%s', and %s is never zeroed between updates, so each "
                 "would also apply all the gradients before it; add `zero: %s` "
                 "after the update or, if this step replaces it, mark it `out`",
                 adder->tensor->name, reset_count && !summary.is_reset ? "part of it" : "it",
-                adder->argument->reference->name));
+                adder->argument->reference->name);
+    if (!program->specs[adder->argument->tensor]->group)
+        failure_append(". If it is the optimizer's own state, mark it inout in the update");
+    return step_explain(adder->step, status);
 }
 
 static void summarise(const Zeroing *zeroing, const GradientUse *use) {
@@ -190,6 +192,7 @@ Status zeroing_check(const Lowering *lowering) {
     for (graph = graphs; graph < end; graph++)
         for (const GradientUse *use = graph->uses; use < graph->end && !graph->is_backward; use++)
             if (use->is_update && use->action >= GRADIENT_CHANGED) TRY(check_left(&zeroing, use));
-    for (size_t p = 0; p < piece_count; p++) TRY(check_zeroed(&zeroing, zeroing.summaries[p]));
+    for (size_t p = 0; p < piece_count; p++)
+        TRY(check_zeroed(program, &zeroing, zeroing.summaries[p]));
     return STATUS_OK;
 }
