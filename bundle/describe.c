@@ -2,6 +2,7 @@
 
 #include "bundle/collective.h"
 #include "bundle/matmul.h"
+#include "bundle/stops.h"
 
 static const char *const node_kinds[NODE_KIND_COUNT] = {"kernel", "memset", "copy", "call",
                                                         "empty"};
@@ -104,6 +105,23 @@ static void write_node(Json *json, const Plan *plan, const Node *node) {
     json_end_object(json);
 }
 
+static void write_stop(Json *json, const Plan *plan, const Stop *stop) {
+    json_begin_object(json, NULL);
+    json_string(json, "kind", stop_kind_names[stop->kind]);
+    json_count(json, "position", stop->position);
+    json_string(json, "what", stop->what);
+    if (stop->kind == STOP_ASSUMPTION) {
+        Text hex = {.pool = json->text.pool};
+        for (size_t i = 0; i < stop->expected.size; i++)
+            text_format(&hex, "%02x", stop->expected.data[i]);
+        json->text.failed |= hex.failed;
+        json_string(json, "output", stop->output);
+        json_string(json, "expected", text_string(&hex));
+        json_string(json, "label", assumption_show(json->text.pool, plan, stop));
+    }
+    json_end_object(json);
+}
+
 static void write_graph(Json *json, const Plan *plan, const Graph *graph) {
     json_begin_object(json, NULL);
     json_string(json, "name", graph->name);
@@ -128,6 +146,10 @@ static void write_graph(Json *json, const Plan *plan, const Graph *graph) {
         json_end_object(json);
     }
     json_end_array(json);
+    json_begin_array(json, "stops");
+    for (size_t i = 0; i < graph->stop_count; i++) write_stop(json, plan, &graph->stops[i]);
+    json_end_array(json);
+    json_count(json, "undo_bytes", undo_bytes(graph));
     json_end_object(json);
 }
 

@@ -173,16 +173,42 @@ static void code_graph(Codec *codec, Graph *graph) {
     CODEC_LIST(codec, graph->counters, graph->counter_count, code_counter);
 }
 
+static void code_stop(Codec *codec, Stop *stop) {
+    codec_u32(codec, &stop->kind);
+    codec_u32(codec, &stop->position);
+    codec_string(codec, &stop->what);
+    codec_string(codec, &stop->output);
+    codec_bytes(codec, &stop->expected);
+}
+
+static void code_undo(Codec *codec, Undo *undo) {
+    code_address(codec, &undo->state);
+    code_address(codec, &undo->copy);
+    codec_u64(codec, &undo->bytes);
+}
+
+static void code_stops(Codec *codec, Graph *graph) {
+    CODEC_LIST(codec, graph->stops, graph->stop_count, code_stop);
+    CODEC_LIST(codec, graph->undos, graph->undo_count, code_undo);
+}
+
 static void code_note(Codec *codec, Note *note) {
     codec_string(codec, &note->name);
     codec_string(codec, &note->text);
 }
 
-// The sections, named by their tags. The last is optional, and is left out when it is empty.
-enum { KEYT, NEED, MODS, KERN, REGN, TENS, CNST, TMAP, GRPH, NOTE, SECTION_COUNT };
-enum { REQUIRED_SECTIONS = NOTE };
-static const char *const tags[SECTION_COUNT] = {"KEYT", "NEED", "MODS", "KERN", "REGN",
-                                                "TENS", "CNST", "TMAP", "GRPH", "NOTE"};
+// The sections, named by their tags. Those from NOTE on are left out when they are empty, and NOTE
+// is the only one that a reader may skip.
+enum { KEYT, NEED, MODS, KERN, REGN, TENS, CNST, TMAP, GRPH, NOTE, STOP, SECTION_COUNT };
+static const char *const tags[SECTION_COUNT] = {"KEYT", "NEED", "MODS", "KERN", "REGN", "TENS",
+                                                "CNST", "TMAP", "GRPH", "NOTE", "STOP"};
+
+static bool has_section(const Plan *plan, size_t section) {
+    if (section != STOP) return section != NOTE || plan->note_count;
+    for (size_t i = 0; i < plan->graph_count; i++)
+        if (plan->graphs[i].stop_count || plan->graphs[i].undo_count) return true;
+    return false;
+}
 
 static void code_body(Codec *codec, size_t section, Plan *plan) {
     switch (section) {
@@ -198,7 +224,9 @@ static void code_body(Codec *codec, size_t section, Plan *plan) {
     case CNST: CODEC_LIST(codec, plan->constants, plan->constant_count, code_constant); break;
     case TMAP: CODEC_LIST(codec, plan->tensor_maps, plan->tensor_map_count, code_tensor_map); break;
     case GRPH: CODEC_LIST(codec, plan->graphs, plan->graph_count, code_graph); break;
-    default: CODEC_LIST(codec, plan->notes, plan->note_count, code_note);
+    case NOTE: CODEC_LIST(codec, plan->notes, plan->note_count, code_note); break;
+    default:
+        for (size_t i = 0; i < plan->graph_count; i++) code_stops(codec, &plan->graphs[i]);
     }
 }
 
@@ -219,10 +247,12 @@ Status plan_encode(Pool *pool, const Plan *plan, Bytes *bytes) {
     Codec codec = codec_writer(pool);
     codec_raw(&codec, (char[]){MAGIC}, strlen(MAGIC));
     codec_u32(&codec, &(uint32_t){FORMAT_VERSION});
-    uint32_t count = REQUIRED_SECTIONS + (plan->note_count > 0);
+    uint32_t count = 0;
+    for (size_t i = 0; i < SECTION_COUNT; i++) count += has_section(plan, i);
     codec_u32(&codec, &count);
-    for (size_t i = 0; i < count; i++) {
-        Section section = {.flags = i < REQUIRED_SECTIONS ? SECTION_REQUIRED : 0};
+    for (size_t i = 0; i < SECTION_COUNT; i++) {
+        if (!has_section(plan, i)) continue;
+        Section section = {.flags = i == NOTE ? 0 : SECTION_REQUIRED};
         memcpy(section.tag, tags[i], sizeof section.tag);
         Codec body = codec_writer(pool);
         code_body(&body, i, &copy);
@@ -232,16 +262,13 @@ Status plan_encode(Pool *pool, const Plan *plan, Bytes *bytes) {
     return codec_written(&codec, bytes);
 }
 
-static Status decode_section(Pool *pool, Section *section, bool *seen, Plan *plan) {
+// Files a section under its tag in `known`, or skips it, or refuses it.
+static Status sort_section(Section *section, const Section **known) {
     for (size_t i = 0; i < SECTION_COUNT; i++) {
         if (memcmp(tags[i], section->tag, sizeof section->tag) != 0) continue;
-        if (seen[i]) return FAILURE(STATUS_CORRUPT, "the plan has two %s sections", tags[i]);
-        seen[i] = true;
-        Codec body = codec_reader(pool, section->body);
-        code_body(&body, i, plan);
-        const Status status = codec_read_all(&body);
-        if (status == STATUS_CORRUPT) failure_prefix("in the plan's %s section, ", tags[i]);
-        return status;
+        if (known[i]) return FAILURE(STATUS_CORRUPT, "the plan has two %s sections", tags[i]);
+        known[i] = section;
+        return STATUS_OK;
     }
     if (!(section->flags & SECTION_REQUIRED)) return STATUS_OK;
     for (size_t i = 0; i < sizeof section->tag; i++)
@@ -249,6 +276,14 @@ static Status decode_section(Pool *pool, Section *section, bool *seen, Plan *pla
     return FAILURE(STATUS_ENVIRONMENT,
                    "the plan needs section %.4s, which this megaaot doesn't know; upgrade megaaot",
                    section->tag);
+}
+
+static Status decode_section(Pool *pool, size_t section, Bytes bytes, Plan *plan) {
+    Codec body = codec_reader(pool, bytes);
+    code_body(&body, section, plan);
+    const Status status = codec_read_all(&body);
+    if (status == STATUS_CORRUPT) failure_prefix("in the plan's %s section, ", tags[section]);
+    return status;
 }
 
 Status plan_decode(Pool *pool, Bytes bytes, Plan *plan) {
@@ -268,9 +303,14 @@ Status plan_decode(Pool *pool, Bytes bytes, Plan *plan) {
     size_t count = 0;
     CODEC_LIST(&codec, found, count, code_section);
     TRY(codec_read_all(&codec));
-    bool seen[SECTION_COUNT] = {false};
-    for (size_t i = 0; i < count; i++) TRY(decode_section(pool, &found[i], seen, plan));
-    for (size_t i = 0; i < REQUIRED_SECTIONS; i++)
-        if (!seen[i]) return FAILURE(STATUS_CORRUPT, "the plan has no %s section", tags[i]);
+    const Section *known[SECTION_COUNT] = {NULL};
+    for (size_t i = 0; i < count; i++) TRY(sort_section(&found[i], known));
+    // In the order of the tags, whatever the file's, because STOP adds to the graphs.
+    for (size_t i = 0; i < SECTION_COUNT; i++) {
+        if (known[i])
+            TRY(decode_section(pool, i, known[i]->body, plan));
+        else if (i < NOTE)
+            return FAILURE(STATUS_CORRUPT, "the plan has no %s section", tags[i]);
+    }
     return STATUS_OK;
 }

@@ -12,6 +12,7 @@
 enum {
     PLAN_RANK_MAX = 16,
     PLAN_NODES_MAX = 1 << 20,
+    ASSUMPTION_BYTES_MAX = 1 << 16,
     TENSOR_MAP_RANK_MAX = 5,
     TENSOR_MAP_BYTES = 128
 };
@@ -250,6 +251,28 @@ typedef struct {
     uint64_t increment;
 } Counter;
 
+typedef enum {
+    STOP_ASSUMPTION, // the rest of the graph is right only if an output holds these bytes
+    STOP_PAUSE,      // the trainer does work of its own on the host
+    STOP_KIND_COUNT,
+} StopKind;
+
+// A place at which a recorded graph is split, and its launch waits.
+typedef struct {
+    uint32_t kind;
+    uint32_t position;  // this many nodes come first
+    const char *what;   // for people
+    const char *output; // an assumption's tensor, or ""
+    Bytes expected;
+} Stop;
+
+// Bytes of the state that a graph copies to scratch before its first assumption. If an assumption
+// fails, the loader copies them back.
+typedef struct {
+    Address state, copy;
+    uint64_t bytes;
+} Undo;
+
 typedef struct {
     const char *name;
     Node *nodes; // every edge leads to a later node
@@ -260,6 +283,10 @@ typedef struct {
     size_t block_count;
     Counter *counters;
     size_t counter_count;
+    Stop *stops; // in the order in which a launch comes to them
+    size_t stop_count;
+    Undo *undos;
+    size_t undo_count;
 } Graph;
 
 // For the front end that made the plan. The loader reads only COLLECTIVES_NOTE.

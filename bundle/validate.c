@@ -5,6 +5,7 @@
 #include "base/round.h"
 #include "bundle/collective.h"
 #include "bundle/matmul.h"
+#include "bundle/stops.h"
 
 #define REQUIRE(condition, ...)                                                                    \
     do {                                                                                           \
@@ -261,6 +262,35 @@ static Status check_edges(const Graph *graph) {
     return STATUS_OK;
 }
 
+static bool is_in_region(const Plan *plan, Address address, RegionKind kind) {
+    return address.kind == ADDRESS_REGION && plan->regions[address.index].kind == kind;
+}
+
+static Status check_stops(const Plan *plan, const Graph *graph) {
+    REQUIRE(!graph->stop_count || (plan_region(plan, REGION_SCRATCH) && !graph->block_count),
+            "only a recorded graph can have stops");
+    for (size_t i = 0; i < graph->stop_count; i++) {
+        const Stop *stop = &graph->stops[i];
+        REQUIRE(stop->kind < STOP_KIND_COUNT && stop->position <= graph->node_count &&
+                    (i == 0 || stop[-1].position <= stop->position),
+                "stop %zu is malformed, or out of order", i);
+        if (stop->kind == STOP_ASSUMPTION)
+            TRY(assumption_check(plan, stop));
+        else
+            REQUIRE(!stop->output[0] && !stop->expected.size, "stop %zu is malformed", i);
+    }
+    REQUIRE(!graph->undo_count || assumptions_end(graph), "it has an undo, and no assumption");
+    for (size_t i = 0; i < graph->undo_count; i++) {
+        const Undo *undo = &graph->undos[i];
+        TRY_PREFIXED(check_address(plan, undo->state, undo->bytes), "undo %zu: ", i);
+        TRY_PREFIXED(check_address(plan, undo->copy, undo->bytes), "undo %zu: ", i);
+        REQUIRE(undo->bytes && is_in_region(plan, undo->state, REGION_STATE) &&
+                    is_in_region(plan, undo->copy, REGION_SCRATCH),
+                "undo %zu is not from scratch to the state", i);
+    }
+    return stops_check_order(graph);
+}
+
 static Status check_graph(Pool *pool, const Plan *plan, const CubinKernel *details,
                           const Graph *graph) {
     REQUIRE(graph->node_count >= 1 && graph->node_count <= PLAN_NODES_MAX, "it has %zu nodes",
@@ -283,6 +313,7 @@ static Status check_graph(Pool *pool, const Plan *plan, const CubinKernel *detai
     for (size_t i = 0; i < graph->node_count; i++)
         if (node_is_collective(&graph->nodes[i]))
             TRY_PREFIXED(check_collective(pool, plan, &graph->nodes[i]), "node %zu: ", i);
+    TRY(check_stops(plan, graph));
     return collectives_check_order(pool, graph);
 }
 

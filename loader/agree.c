@@ -76,16 +76,19 @@ static Status write_schedule(Text *terms, const Plan *plan) {
     return STATUS_OK;
 }
 
-// Writes which collectives share a block. Dims can change that, and NCCL needs all ranks alike.
+// Writes which collectives share a block, or a part between pauses. Dims can change that, and NCCL
+// needs all ranks alike.
 static Status write_blocks(Text *terms, const Plan *plan, const Graph *graph) {
     Block *blocks;
-    size_t block_count, count = 0;
+    size_t block_count, count = 0, total = 0;
+    for (size_t i = 0; i < graph->node_count; i++) total += node_is_collective(&graph->nodes[i]);
     TRY(blocks_cover(terms->pool, plan, graph, GRAPHS_BLOCK, &blocks, &block_count));
     for (const Block *block = blocks; block < blocks + block_count; block++) {
         const size_t first = count;
         for (size_t i = block->first; i < block->first + block->count; i++)
             count += node_is_collective(&graph->nodes[i]);
-        if (count > first)
+        // Stops that leave all the collectives together are as good as none.
+        if (count > first && (count - first < total || !graph->stop_count))
             text_format(terms, "collectives %zu to %zu of %s in one block\n", first, count - 1,
                         graph->name);
     }
@@ -198,8 +201,9 @@ static Status describe_bundle(Search *search, const char **terms) {
                       &search->found->bundle.identity));
     const Plan *plan = &search->found->bundle.plan;
     TRY(write_schedule(&text, plan));
-    for (size_t i = 0; search->mode == GRAPHS_BLOCK && i < plan->graph_count; i++)
-        TRY(write_blocks(&text, plan, &plan->graphs[i]));
+    for (size_t i = 0; i < plan->graph_count; i++)
+        if (search->mode == GRAPHS_BLOCK || plan->graphs[i].stop_count)
+            TRY(write_blocks(&text, plan, &plan->graphs[i]));
     return text_to_string(&text, terms);
 }
 

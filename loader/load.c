@@ -189,6 +189,17 @@ megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bun
     return (megaaot_status)status;
 }
 
+megaaot_status megaaot_look_up(const megaaot_request *request) {
+    if (!request) return (megaaot_status)request_usable(request);
+    megaaot_bundle bundle = {0};
+    Load load = {.request = request, .bundle = &bundle};
+    Status status = start(&load);
+    load.wanted.is_repeat = true;
+    if (!status) status = lookup(&load.cache, &bundle.pool, &load.wanted, &bundle.found);
+    pool_free(&bundle.pool);
+    return (megaaot_status)status;
+}
+
 void megaaot_unload(megaaot_bundle *bundle) {
     if (!bundle) return;
     program_unload(&bundle->program);
@@ -238,14 +249,31 @@ megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream) 
 }
 
 const char *megaaot_block_name(const megaaot_graph *graph, size_t index) {
-    const LiveGraph *live = graph ? &graph->program->graphs[graph->index] : NULL;
-    return live && index < live->block_count ? live->blocks[index].nodes.name : NULL;
+    return graph ? program_block_name(graph->program, graph->index, index) : NULL;
 }
 
 megaaot_status megaaot_launch_block(megaaot_graph *graph, size_t index,
                                     struct CUstream_st *stream) {
     if (!graph) return NULL_ARGUMENT();
     return (megaaot_status)program_launch_block(graph->program, graph->index, index, stream);
+}
+
+const char *megaaot_pause_name(const megaaot_graph *graph, size_t index) {
+    return graph ? program_pause_name(graph->program, graph->index, index) : NULL;
+}
+
+megaaot_status megaaot_launch_part(megaaot_graph *graph, size_t index, struct CUstream_st *stream) {
+    if (!graph) return NULL_ARGUMENT();
+    return (megaaot_status)program_launch_part(graph->program, graph->index, index, stream);
+}
+
+megaaot_status megaaot_check_assumptions(megaaot_graph *graph, struct CUstream_st *stream) {
+    if (!graph) return NULL_ARGUMENT();
+    return (megaaot_status)program_check_assumptions(graph->program, graph->index, stream);
+}
+
+int megaaot_failed_assumption(const megaaot_graph *graph) {
+    return graph ? graph->program->graphs[graph->index].failed_assumption : -1;
 }
 
 megaaot_status megaaot_write_tensor(megaaot_bundle *bundle, const char *name, const void *source,

@@ -5,8 +5,27 @@
 const char *const graph_mode_names[GRAPHS_COUNT + 1] = {
     [GRAPHS_WHOLE] = "whole", [GRAPHS_BLOCK] = "block", [GRAPHS_OFF] = "off"};
 
+Status blocks_split(Pool *pool, const Graph *graph, const uint32_t *positions,
+                    size_t position_count, Block **blocks, size_t *count) {
+    LOCAL_POOL(brief);
+    bool *is_end;
+    NEW(&brief, is_end, graph->node_count + 1);
+    is_end[graph->node_count] = true;
+    for (size_t i = 0; i < position_count; i++) is_end[positions[i]] = true;
+    for (size_t i = 0; i < graph->stop_count; i++) is_end[graph->stops[i].position] = true;
+    *blocks = NULL;
+    *count = 0;
+    for (uint32_t first = 0, end = 1; end <= graph->node_count; end++) {
+        if (!is_end[end]) continue;
+        APPEND(pool, *blocks, *count, (Block){"", first, end - first});
+        first = end;
+    }
+    return STATUS_OK;
+}
+
 Status blocks_cover(Pool *pool, const Plan *plan, const Graph *graph, GraphMode mode,
                     Block **blocks, size_t *count) {
+    if (graph->stop_count) return blocks_split(pool, graph, NULL, 0, blocks, count);
     // Between two blocks of a recording, another bundle could take the scratch that they share.
     const bool is_split = mode != GRAPHS_WHOLE && !plan_region(plan, REGION_SCRATCH);
     uint32_t covered = 0;

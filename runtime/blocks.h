@@ -14,5 +14,9 @@ extern const char *const graph_mode_names[GRAPHS_COUNT + 1];
 Status blocks_cover(Pool *pool, const Plan *plan, const Graph *graph, GraphMode mode,
                     Block **blocks, size_t *count);
 
+// Such blocks that end at the graph's stops, and at these counts of its nodes. None is empty.
+Status blocks_split(Pool *pool, const Graph *graph, const uint32_t *positions,
+                    size_t position_count, Block **blocks, size_t *count);
+
 // The index of the first edge that leads to this node or a later one.
 size_t first_edge_to(const Graph *graph, size_t node);

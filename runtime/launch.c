@@ -1,8 +1,9 @@
-// Using a program that is loaded: writing its tensors, and launching its graphs.
+// Using a program that is loaded: writing its tensors, and launching its graphs' blocks.
+#include "runtime/launch.h"
+
 #include <string.h>
 
 #include "runtime/confirm.h"
-#include "runtime/program.h"
 #include "runtime/watchdog.h"
 
 // Takes the scratch for this program. If another bundle has used it, or it was released, the inputs
@@ -15,6 +16,7 @@ static Status claim_scratch(Program *program) {
                  "its scratch was released, and can't be had again: ");
     TRY(arena_need(arena, &arena->scratch, scratch->size));
     arena->scratch_user = program;
+    program->has_lost_memory = true;
     program->inputs_given = 0;
     memset(program->input_given, 0, program->plan->tensor_count);
     return STATUS_OK;
@@ -29,6 +31,7 @@ static void claim_saved(Program *program) {
     SavedArea *area = program->memory.saved;
     if (!area || area->user == program) return;
     area->user = program;
+    program->has_lost_memory = true;
     for (size_t i = 0; i < program->plan->tensor_count; i++) {
         if (!is_in(program->plan, i, REGION_SAVED)) continue;
         program->inputs_given -= program->input_given[i];
@@ -116,6 +119,12 @@ static Status advance_counters(Program *program, const Graph *graph, CUstream st
     return STATUS_OK;
 }
 
+Status launch_begin(Program *program, const LiveGraph *graph, CUstream stream) {
+    TRY(check_given(program));
+    if (program->memory.saved) TRY(saved_take_turn(program->memory.saved, program, graph->planned));
+    return advance_counters(program, graph->planned, stream);
+}
+
 // Even a block with no collectives is refused after a failure, since it would use what they left.
 static Status await_ranks(const Program *program, const LiveBlock *block) {
     const Membership *members = program->communicators.items;
@@ -148,9 +157,9 @@ static Status queue(const Program *program, const LiveGraph *graph, const LiveBl
     return STATUS_OK;
 }
 
-// Gives up on a graph that has run in part, and breaks its communicators: another launch would pair
-// this rank's first collectives with its peers' later ones.
-static void abandon(Program *program, const LiveGraph *graph) {
+// This breaks the graph's communicators: another launch would pair this rank's first collectives
+// with its peers' later ones.
+void launch_abandon(Program *program, const LiveGraph *graph) {
     program->unfinished = NULL;
     failure_append(". The graph may have run in part, so its tensors are not to be trusted");
     SavedFailure saved;
@@ -162,20 +171,18 @@ static void abandon(Program *program, const LiveGraph *graph) {
     }
 }
 
-static Status launch_block(Program *program, const LiveGraph *graph, size_t index,
-                           CUstream stream) {
+Status launch_block(Program *program, const LiveGraph *graph, size_t index, bool begins,
+                    CUstream stream) {
     const LiveBlock *block = &graph->blocks[index];
     Status status = await_ranks(program, block);
-    if (index == 0) {
+    if (begins) {
         TRY(status);
-        TRY(check_given(program));
-        if (program->memory.saved)
-            TRY(saved_take_turn(program->memory.saved, program, graph->planned));
-        TRY(advance_counters(program, graph->planned, stream));
+        TRY(launch_begin(program, graph, stream));
     }
     if (!status) status = queue(program, graph, block, stream);
     if (status && block->nodes.name[0]) failure_prefix("block '%s': ", block->nodes.name);
-    if (status && (index > 0 || program->options.mode == GRAPHS_OFF)) abandon(program, graph);
+    if (status && (index > 0 || program->options.mode == GRAPHS_OFF))
+        launch_abandon(program, graph);
     TRY(status);
     program->unfinished = index + 1 < graph->block_count ? graph : NULL;
     program->next_block = index + 1;
@@ -201,33 +208,14 @@ static Status check_turn(const Program *program, const LiveGraph *graph, size_t 
     return STATUS_OK;
 }
 
-static Status launch_blocks(Program *program, const LiveGraph *graph, size_t first, size_t end,
-                            CUstream stream) {
+Status launch_blocks(Program *program, const LiveGraph *graph, size_t first, size_t end,
+                     CUstream stream) {
     bool pushed = false;
     Status status = check_turn(program, graph, first, stream);
     if (!status) status = device_enter(&program->device, &pushed);
     for (size_t i = first; i < end && !status; i++)
-        status = launch_block(program, graph, i, stream);
+        status = launch_block(program, graph, i, i == 0, stream);
     device_leave(&program->device, pushed);
     if (status) failure_prefix("cannot launch '%s': ", graph->planned->name);
     return status;
-}
-
-Status program_launch(Program *program, size_t graph, CUstream stream) {
-    const LiveGraph *live = &program->graphs[graph];
-    return launch_blocks(program, live, 0, live->block_count, stream);
-}
-
-Status program_launch_block(Program *program, size_t graph, size_t block, CUstream stream) {
-    const LiveGraph *live = &program->graphs[graph];
-    // Launching it as its one block would skip, with no sign, all that the trainer does in between.
-    if (program->options.mode == GRAPHS_WHOLE)
-        return FAILURE(STATUS_INVALID,
-                       "'%s' was loaded whole, so it can't be launched by block; set the request's "
-                       "option graphs, or MEGAAOT_GRAPHS, to block",
-                       live->planned->name);
-    if (block >= live->block_count)
-        return FAILURE(STATUS_INVALID, "'%s' has no block %zu; its last is %zu",
-                       live->planned->name, block, live->block_count - 1);
-    return launch_blocks(program, live, block, block + 1, stream);
 }

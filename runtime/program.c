@@ -126,14 +126,10 @@ Status program_split(Pool *pool, Program *program, size_t graph, const uint32_t 
                      size_t count) {
     LiveGraph *live = &program->graphs[graph];
     Block *blocks;
-    NEW(pool, blocks, count + 1);
-    for (size_t i = 0; i <= count; i++) {
-        const uint32_t first = i ? positions[i - 1] : 0,
-                       end = i < count ? positions[i] : (uint32_t)live->planned->node_count;
-        blocks[i] = (Block){"", first, end - first};
-    }
+    size_t block_count;
+    TRY(blocks_split(pool, live->planned, positions, count, &blocks, &block_count));
     program->options.mode = GRAPHS_BLOCK;
-    return set_blocks(pool, program, live, blocks, count + 1);
+    return set_blocks(pool, program, live, blocks, block_count);
 }
 
 static Status divide_graphs(Pool *pool, Program *program) {
@@ -147,7 +143,7 @@ static Status divide_graphs(Pool *pool, Program *program) {
     for (size_t i = 0; i < plan->graph_count; i++) {
         Block *blocks;
         size_t count;
-        program->graphs[i].planned = &plan->graphs[i];
+        program->graphs[i] = (LiveGraph){.planned = &plan->graphs[i], .failed_assumption = -1};
         TRY(blocks_cover(pool, plan, &plan->graphs[i], program->options.mode, &blocks, &count));
         TRY(set_blocks(pool, program, &program->graphs[i], blocks, count));
     }
@@ -186,6 +182,7 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
                                       &program->modules)));
     lap(&mark, &program->times.modules);
     TRY(PHASE("memory", memory_allocate(device, plan, program->modules.handles, &program->memory)));
+    TRY(assumptions_prepare(device, plan, &program->assumptions));
     lap(&mark, &program->times.memory);
     TRY(PHASE("matmuls", matmuls_prepare(pool, device, plan, &program->memory, &program->matmuls)));
     lap(&mark, &program->times.modules);
@@ -218,6 +215,7 @@ static void give_back(Program *program) {
     if (program->ready) driver->cuCtxSynchronize();
     each_block(program, destroy_executable);
     matmuls_free(&program->device, program->plan, &program->matmuls);
+    assumptions_free(&program->device, &program->assumptions);
     memory_free(&program->device, program->plan, &program->memory);
     modules_free(&program->device, program->plan, &program->modules);
     // Last, because NCCL waits for the graphs that use it to be destroyed.

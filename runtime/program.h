@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bundle/bundle.h"
+#include "runtime/assumptions.h"
 #include "runtime/blocks.h"
 #include "runtime/modules.h"
 #include "runtime/plain.h"
@@ -30,8 +31,16 @@ typedef struct {
     LiveBlock *blocks; // as blocks_cover gives them
     size_t block_count;
     bool has_collectives;
-    PlainNode *plain; // in place of the blocks' CUDA graphs, if those are off
+    PlainNode *plain;      // in place of the blocks' CUDA graphs, if those are off
+    int failed_assumption; // in its last launch or check, or -1
 } LiveGraph;
+
+// How far the launch of a graph that has stops has come.
+typedef struct {
+    const LiveGraph *paused;  // the graph, while it waits for its next part
+    size_t next_stop, pauses; // the second counts those that it has come to
+    uint64_t first_offset;    // of the random numbers, before it began
+} Progress;
 
 // Start one with `options`, and zero the rest. It can be unloaded then, or after a failed load.
 typedef struct {
@@ -43,11 +52,14 @@ typedef struct {
     Memory memory;
     Communicators communicators;
     Matmuls matmuls;
+    Assumptions assumptions;
     LiveGraph *graphs;
     // The graph that has had only some of its blocks launched, if any, and where it goes on.
     const LiveGraph *unfinished;
     size_t next_block;
     CUstream stream;
+    Progress progress;
+    bool has_lost_memory; // since the last pause, it has had to take its scratch or saved area back
     LoadTimes times;
     bool ready, pins_arena;
     // For a recorded plan: which inputs have been written, and each state tensor's place among
@@ -63,7 +75,7 @@ typedef struct {
 Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
                        const Binding *bindings, size_t binding_count,
                        const Communicators *communicators, Program *program);
-// Between the two, for verification: divides a graph at these rising counts of its nodes, so that
+// Between the two, for verification: divides a graph at these counts of its nodes too, so that
 // it is launched by block. Nothing else may use the arena's scratch between those launches.
 Status program_split(Pool *pool, Program *program, size_t graph, const uint32_t *positions,
                      size_t count);
@@ -72,9 +84,14 @@ Status program_build(Program *program);
 Linkage program_linkage(const Program *program);
 
 // The rest work from any thread. A recorded plan is launched only with its state, inputs and seed.
+// An assumption that fails is STATUS_MISS. megaaot.h has the rules for each of these.
 Status program_launch(Program *program, size_t graph, CUstream stream);
-// Refuses a block that is out of turn.
 Status program_launch_block(Program *program, size_t graph, size_t block, CUstream stream);
+Status program_launch_part(Program *program, size_t graph, size_t part, CUstream stream);
+Status program_check_assumptions(Program *program, size_t graph, CUstream stream);
+// Both are NULL past the last.
+const char *program_block_name(const Program *program, size_t graph, size_t block);
+const char *program_pause_name(const Program *program, size_t graph, size_t index);
 // `source` is on the host or the device. If it is the tensor itself, nothing is copied.
 Status program_write(Program *program, size_t tensor, const void *source, CUstream stream);
 // Waits for the context's work first. If that can never end, the GPU's side is left as it is.

@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     size_t start, distance;
     bool is_earlier;
-    Stop stop;
+    MoveStop stop;
 } Walk;
 
 static bool is_covered(const Scheduler *scheduler, const Slot *launch, int64_t cover) {

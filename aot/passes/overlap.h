@@ -23,13 +23,13 @@ typedef enum {
     STOP_DISTANCE,
     STOP_LIMIT,
     STOP_COUNT,
-} Stop;
+} MoveStop;
 
 extern const char *const stop_names[STOP_COUNT];
 
 typedef struct {
     uint32_t passed; // nodes
-    Stop stop;
+    MoveStop stop;
 } MoveOutcome;
 
 typedef struct {

@@ -1,7 +1,8 @@
 # The recorder (megaaot_aot.h) turns a live CUDA graph into a bundle. A recording is never
 # relocated, holds no weights or data, and is stored only once it has been verified.
 #
-# Each part may use only those before it: :state, capture/, collectives/, prune/, verify/, :record.
+# Each part may use only those before it: :state, capture/, collectives/, stops/, prune/, verify/,
+# :record.
 
 exports_files(["include/megaaot_aot.h"])
 
@@ -36,6 +37,7 @@ cc_library(
     ],
     deps = [
         "//aot",
+        "//aot/record/stops",
         "//aot/record/verify",
     ],
     alwayslink = True,

@@ -6,6 +6,7 @@
 #include "aot/record/capture/module_log.h"
 #include "aot/record/capture/regions.h"
 #include "aot/record/state.h"
+#include "aot/record/stops/stop_marks.h"
 #include "aot/record/verify/cuts.h"
 #include "aot/record/verify/transfer.h"
 #include "aot/record/verify/verify.h"
@@ -13,6 +14,7 @@
 #include "base/clock.h"
 #include "base/phase.h"
 #include "base/round.h"
+#include "bundle/stops.h"
 #include "cache/publish.h"
 #include "loader/load.h"
 
@@ -35,6 +37,7 @@ struct megaaot_recording {
     Capture capture;
     Marks marks;
     Cuts cuts;
+    StopMarks stops;
     Offered *offered;
     size_t offered_count;
 };
@@ -186,6 +189,11 @@ static bool is_in_scratch(const megaaot_recording *recording, const void *data, 
                   allocator_scratch_used());
 }
 
+static bool is_in_state(const megaaot_recording *recording, const void *data, uint64_t bytes) {
+    return within((uintptr_t)data - ARENA_STATE(recording->arena->live->slot), bytes,
+                  recording->arena->bytes_with_gradients);
+}
+
 static Status add_tensor(megaaot_recording *recording, megaaot_tensor *given, size_t tensor_size) {
     TRY(usable(recording, given));
     Tensor tensor;
@@ -266,9 +274,8 @@ static Status add_mark(megaaot_recording *recording, const megaaot_collective *g
     Mark mark = {.is_join = true};
     if (!given) return marks_add(&recording->marks, mark, stream);
     TRY(mark_from_public(given, size, &mark));
-    const uint64_t offset = (uintptr_t)given->data - ARENA_STATE(recording->arena->live->slot);
     if (!is_in_scratch(recording, given->data, given->bytes) &&
-        !within(offset, given->bytes, recording->arena->bytes_with_gradients))
+        !is_in_state(recording, given->data, given->bytes))
         return FAILURE(STATUS_INVALID,
                        "the %zu bytes of a collective must all lie in the arena's state or in this "
                        "recording's scratch",
@@ -294,6 +301,30 @@ megaaot_status megaaot_mark_cut(megaaot_recording *recording, const megaaot_tens
     if (!recording || !tensors) return remember(recording, (Status)NULL_ARGUMENT());
     return remember(recording, cuts_mark(&recording->cuts, &recording->marks, recording->arena,
                                          tensors, count, tensor_size, stream));
+}
+
+static Status add_stop(megaaot_recording *recording, Stop stop, CUstream stream) {
+    bool is_capturing;
+    TRY(marks_capturing(&recording->marks, stream, &is_capturing));
+    if (!is_capturing) return STATUS_OK;
+    TRY(usable(recording, true));
+    return stop_marks_add(&recording->stops, &recording->marks, stop, stream);
+}
+
+megaaot_status megaaot_mark_assumption(megaaot_recording *recording, const char *output,
+                                       const void *expected, size_t bytes, const char *what,
+                                       struct CUstream_st *stream) {
+    if (!recording || !output || !expected || !what)
+        return remember(recording, (Status)NULL_ARGUMENT());
+    const Stop stop = {STOP_ASSUMPTION, 0, what, output, {expected, bytes}};
+    return remember(recording, add_stop(recording, stop, stream));
+}
+
+megaaot_status megaaot_mark_pause(megaaot_recording *recording, const char *what,
+                                  struct CUstream_st *stream) {
+    if (!recording || !what) return remember(recording, (Status)NULL_ARGUMENT());
+    const Stop stop = {.kind = STOP_PAUSE, .what = what, .output = ""};
+    return remember(recording, add_stop(recording, stop, stream));
 }
 
 static Status add_reads(megaaot_recording *recording, const char *list) {
@@ -334,9 +365,12 @@ static Status add_graph(megaaot_recording *recording, const char *name, CUgraph 
     TRY(usable(recording, name && name[0] && graph));
     TRY(require_reads(recording));
     TRY(capture_graph(&recording->capture, name, graph));
-    const Graph *added = &recording->plan.graphs[recording->plan.graph_count - 1];
+    Graph *added = &recording->plan.graphs[recording->plan.graph_count - 1];
     TRY(cuts_place(&recording->cuts, &recording->marks, added->name, graph));
-    return marks_splice(&recording->marks, &recording->pool, &recording->plan);
+    TRY(marks_splice(&recording->marks, &recording->pool, &recording->plan));
+    TRY_PREFIXED(stop_marks_place(&recording->stops, &recording->marks, graph, added),
+                 "cannot record graph '%s': ", name);
+    return STATUS_OK;
 }
 
 megaaot_status megaaot_record_graph(megaaot_recording *recording, const char *name,
@@ -362,6 +396,28 @@ static Status add_counter(megaaot_recording *recording, const void *seed, const 
 megaaot_status megaaot_record_random(megaaot_recording *recording, void *seed, void *offset,
                                      uint64_t increment) {
     return remember(recording, add_counter(recording, seed, offset, increment));
+}
+
+static Status add_undo(megaaot_recording *recording, const void *state, const void *copy,
+                       size_t bytes) {
+    TRY(usable(recording, state && copy && bytes));
+    if (recording->plan.graph_count == 0)
+        return FAILURE(STATUS_INVALID, "give the graph before what it can undo");
+    if (!is_in_state(recording, state, bytes) || !is_in_scratch(recording, copy, bytes))
+        return FAILURE(STATUS_INVALID,
+                       "the %zu bytes to undo must all lie in the arena's state, and their copy in "
+                       "this recording's scratch",
+                       bytes);
+    Graph *graph = &recording->plan.graphs[recording->plan.graph_count - 1];
+    if (assumptions_end(graph))
+        APPEND(&recording->pool, graph->undos, graph->undo_count,
+               (Undo){LIVE_ADDRESS(state), LIVE_ADDRESS(copy), bytes});
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_record_undo(megaaot_recording *recording, void *state, const void *copy,
+                                   size_t bytes) {
+    return remember(recording, add_undo(recording, state, copy, bytes));
 }
 
 static Status add_note(megaaot_recording *recording, const char *name, const char *text) {
@@ -412,6 +468,7 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
     for (size_t i = 0; i < plan->graph_count; i++) job->graphs[i] = plan->graphs[i].name;
     qsort(plan->graphs, plan->graph_count, sizeof(Graph), named_compare);
     TRY(tensors_sort(plan->tensors, plan->tensor_count));
+    TRY(stop_marks_check(&recording->stops, plan));
     TRY(announce(recording, "after_capture"));
     TRY(device_synchronise(&recording->device));
     const megaaot_arena *arena = recording->arena;

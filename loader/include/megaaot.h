@@ -66,7 +66,7 @@ const char *megaaot_version(void);
 typedef enum megaaot_status {
     MEGAAOT_OK = 0,
     MEGAAOT_INVALID = 2,    /* the call or the lock file is wrong: fix the trainer */
-    MEGAAOT_MISS = 3,       /* no cache holds that bundle: build it */
+    MEGAAOT_MISS = 3,       /* no cache holds that bundle, or it assumes another value */
     MEGAAOT_CORRUPT = 4,    /* the stored bundle is damaged or untrusted: build it again */
     MEGAAOT_ENVIRONMENT = 5 /* the machine: no driver, no memory, a cache that can't be read */
 } megaaot_status;
@@ -277,6 +277,11 @@ typedef struct megaaot_bundle megaaot_bundle;
  * On failure *bundle is NULL, nothing is left allocated, and no bound memory has been touched. */
 megaaot_status megaaot_load(const megaaot_request *request, megaaot_bundle **bundle);
 
+/* Finds the bundle as a load does, and stops there: MEGAAOT_OK or MEGAAOT_MISS, unless a cache
+ * fails. It asks no other rank. A miss is neither explained nor counted, so that it costs little.
+ */
+megaaot_status megaaot_look_up(const megaaot_request *request);
+
 /* After megaaot_load has failed on this thread: nonzero if no cache could supply the bundle, since
  * it is absent, damaged or out of reach, so that recording it may help. Zero if the request is
  * wrong, or if the bundle was found and could not be put on the GPU. With several ranks, it is
@@ -337,8 +342,53 @@ megaaot_status megaaot_find_graph(megaaot_bundle *bundle, const char *name, mega
  * CUDA work, a fault inside a kernel is reported by a later call.
  *
  * With several ranks, a graph that has collectives waits while four earlier ones are unfinished,
- * and is followed by their confirmation (see RANKS). */
+ * and is followed by their confirmation (see RANKS). A recorded graph waits at each of its
+ * assumptions, and is refused if it has a pause (see STOPS). */
 megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream);
+
+/* STOPS -----------------------------------------------------------------------------------------
+ *
+ * A recorded graph may have *stops* (megaaot_aot.h), and is then several CUDA graphs in a row.
+ *
+ * At an *assumption*, the step read a value from the GPU to choose its path. A launch waits for the
+ * stream there, and compares that value with the recorded one. If they differ it is MEGAAOT_MISS:
+ * the rest has not run, the state, the inputs and the random offset are as they were, and this
+ * bundle or another can be launched. The other ranks are not involved. A saved area's values are
+ * lost, so "forward" must then come next.
+ *
+ * At a *pause*, the trainer must do work of its own on the host. Such a graph runs in *parts*:
+ *
+ *     for (size_t i = 0;; i++) {
+ *         if (megaaot_launch_part(step, i, stream)) die(megaaot_last_error());
+ *         if (!(name = megaaot_pause_name(step, i))) break;
+ *         do_work(name, stream);
+ *     }
+ */
+
+/* What the trainer is to do after that part, or NULL past the last pause. It holds as long as the
+ * bundle. */
+const char *megaaot_pause_name(const megaaot_graph *graph, size_t index);
+
+/* Queues one part, as megaaot_launch does a graph. Part 0 runs up to the first pause, and each
+ * later one up to the next or the end. A graph with no pause has one part, and a part may be empty.
+ * Work that the trainer then queues on the stream follows all of the part, with its collectives.
+ *
+ * Parts go in order, on one stream. Part 0 needs the inputs and the seed, even if it is empty, and
+ * advances the random offset for the whole graph. An input may be written again in a pause. A later
+ * part is refused if another bundle has used the scratch in the pause, or that was released.
+ *
+ * Part 0, of any graph, may come at any time. It drops a launch that has paused, and undoes nothing
+ * of it. If that launch had collectives still to come, all ranks must drop theirs. */
+megaaot_status megaaot_launch_part(megaaot_graph *graph, size_t index, struct CUstream_st *stream);
+
+/* Runs the graph only as far as its last assumption, passing over pauses before the first node, and
+ * then undoes that. It is MEGAAOT_OK or MEGAAOT_MISS as a launch would be, and either way the
+ * state, the inputs and the random offset are as they were. */
+megaaot_status megaaot_check_assumptions(megaaot_graph *graph, struct CUstream_st *stream);
+
+/* Which of the graph's assumptions its last launch or check failed at, counting from 0 in the order
+ * in which they were marked, or -1. That one's output holds the value that was found. */
+int megaaot_failed_assumption(const megaaot_graph *graph);
 
 /* GRAPH MODES -----------------------------------------------------------------------------------
  *

@@ -181,7 +181,7 @@ protected:
                 stops.insert({overlap.moves[i].launch.stop, overlap.moves[i].wait.stop});
     }
     size_t improved = 0, shared = 0;
-    std::set<Stop> stops;
+    std::set<MoveStop> stops;
 };
 
 TEST_F(RandomPlans, KeepTheirDependenciesAndBudgetsAndAreNeverSlower) {

@@ -1,4 +1,4 @@
-// golden/plan.bin is a plan of format 1 that uses every part of it. It must always open.
+// golden/plan.bin is a plan of format 1 that uses every part of it but stops. It must always open.
 #include <functional>
 #include <random>
 #include <vector>
@@ -7,8 +7,10 @@
 
 extern "C" {
 #include "bundle/bundle.h"
+#include "bundle/collective.h"
 #include "bundle/describe.h"
 #include "bundle/format.h"
+#include "bundle/stops.h"
 }
 
 namespace {
@@ -94,6 +96,20 @@ protected:
              {{in_region(SCRATCH, 0), in_region(SCRATCH, 8), 12}});
         fill(plan.graphs, plan.graph_count, {graph});
         fill(plan.notes, plan.note_count, {{"outputs", "[\"loss\"]"}});
+        return plan;
+    }
+
+    // A pause, an assumption about `x`, which is made an output, and another pause.
+    Plan plan_with_stops() {
+        Plan plan = whole_plan();
+        Graph &graph = plan.graphs[0];
+        plan.tensors[1].role = ROLE_OUTPUT;
+        graph.block_count = 0;
+        fill(graph.stops, graph.stop_count,
+             {{STOP_PAUSE, 0, "a coin", "", {}},
+              {STOP_ASSUMPTION, 5, "model.py:3", "x", {zeros, 256}},
+              {STOP_PAUSE, 6, "the optimizer", "", {}}});
+        fill(graph.undos, graph.undo_count, {{in_region(STATE, 512), in_region(SCRATCH, 64), 256}});
         return plan;
     }
 
@@ -213,6 +229,73 @@ TEST_F(Format, EachRuleIsEnforced) {
     }
 }
 
+TEST_F(Format, StopsAreARequiredSectionThatMayComeBeforeTheGraphs) {
+    const std::string plan = encode(plan_with_stops());
+    ASSERT_OK(open(plan, image));
+    EXPECT_TRUE(encode(bundle.plan) == plan);
+    const size_t at = plan.find("STOP");
+    ASSERT_OK(open(plan.substr(0, 16) + plan.substr(at) + plan.substr(16, at - 16), image));
+    EXPECT_TRUE(encode(bundle.plan) == plan);
+    // This is what a loader that doesn't know the tag sees.
+    EXPECT_FAILURE(open(std::string(plan).replace(at, 4, "STOQ"), image), STATUS_ENVIRONMENT,
+                   "needs section STOQ");
+}
+
+TEST_F(Format, EachRuleForStopsIsEnforced) {
+    const Collective sum = {COLLECTIVE_ALL_REDUCE,
+                            WORLD,
+                            in_region(STATE, 0),
+                            in_region(STATE, 0),
+                            4,
+                            TYPE_F32,
+                            0,
+                            0,
+                            0};
+    const std::pair<std::function<void(Plan &, Graph &)>, const char *> rules[] = {
+        RULE(graph.block_count = 1, "only a recorded graph can have stops"),
+        RULE(graph.stops[0].kind = STOP_KIND_COUNT, "stop 0 is malformed"),
+        RULE(graph.stops[0].output = "x", "stop 0 is malformed"),
+        RULE(graph.stops[0].expected = graph.stops[1].expected, "stop 0 is malformed"),
+        RULE(graph.stops[2].position = 7, "stop 2 is malformed"),
+        RULE(graph.stops[2].position = 4, "stop 2 is malformed, or out of order"),
+        RULE(graph.stops[0].position = 1, "model.py:3 follows the pause for a coin"),
+        {[&](Plan &, Graph &graph) { ASSERT_OK(collective_to_node(&pool, &sum, &graph.nodes[4])); },
+         "model.py:3 follows a collective"},
+        RULE(graph.stops[1].output = "y", "'y', which is not an output"),
+        RULE(graph.stops[1].output = "model.w", "'model.w', which is not an output"),
+        RULE(graph.stops[1].expected.size--, "gives 255 bytes, and 'x' has 256"),
+        RULE((plan.regions[MOVABLE].size = PAGE, plan.tensors[1].axes[0].stride = 2),
+             "must have no gaps"),
+        RULE((plan.regions[MOVABLE].size = PAGE, plan.tensors[1].axes[0].size = 16385),
+             "from 1 to 65536 bytes"),
+        RULE(graph.stop_count = 1, "it has an undo, and no assumption"),
+        RULE(graph.undos[0].bytes = PAGE, "undo 0: an access"),
+        RULE(graph.undos[0].copy.offset = 2 * PAGE, "undo 0: an access"),
+        RULE(graph.undos[0].state.index = CONSTANT, "undo 0 is not from scratch to the state"),
+        RULE(graph.undos[0].copy.index = STATE, "undo 0 is not from scratch to the state"),
+    };
+    for (const auto &[edit, cause] : rules) {
+        Plan plan = plan_with_stops();
+        edit(plan, plan.graphs[0]);
+        EXPECT_FAILURE(open(encode(plan), image), STATUS_CORRUPT, cause);
+    }
+}
+
+TEST_F(Format, AnAssumedElementIsShownAsItsType) {
+    const uint8_t ones[] = {255, 255, 255, 255, 255, 255, 255, 255},
+                  half[] = {0, 0, 0, 0, 0, 0, 0xe0, 0x3f}, single[] = {0, 0, 0xc0, 0x3f};
+    const std::pair<Type, const uint8_t *> elements[] = {
+        {TYPE_BOOL, zeros},     {TYPE_BOOL, ones},     {TYPE_I8, ones},    {TYPE_I64, ones},
+        {TYPE_I16, single + 2}, {TYPE_U32, ones},      {TYPE_F32, single}, {TYPE_BF16, single + 2},
+        {TYPE_F64, half},       {TYPE_F16, single + 2}};
+    Text text = {&pool, nullptr, 0, 0, false};
+    for (const auto &[type, element] : elements) {
+        element_write(&text, type, element);
+        text_add(&text, " ");
+    }
+    EXPECT_STREQ(text_string(&text), "false 255 -1 -1 16320 4294967295 1.5 1.5 0.5 0x3fc0 ");
+}
+
 TEST_F(Format, EveryTruncationIsRefused) {
     for (size_t size = 0; size < golden.size(); size++)
         ASSERT_EQ(open(golden.substr(0, size), image), STATUS_CORRUPT) << size;
@@ -220,19 +303,21 @@ TEST_F(Format, EveryTruncationIsRefused) {
 
 // Checksums keep damage from getting this far. If some does, it must not be a crash.
 TEST_F(Format, APlanWithAnyByteChangedIsRefusedOrSound) {
-    size_t refused = 0;
-    for (size_t at = 0; at < 3 * golden.size(); at++) {
-        std::string damaged = golden;
-        damaged[at / 3] = static_cast<char>(damaged[at / 3] ^ "\x01\x80\xff"[at % 3]);
-        if (open(damaged, image)) {
-            refused++;
-        } else {
-            Json json = {{&pool, nullptr, 0, 0, false}, 0, 0, false};
-            plan_write_json(&json, &bundle.plan, bundle.details);
-            ASSERT_OK(open(encode(bundle.plan), image)) << at;
+    for (const std::string &plan : {golden, encode(plan_with_stops())}) {
+        size_t refused = 0;
+        for (size_t at = 0; at < 3 * plan.size(); at++) {
+            std::string damaged = plan;
+            damaged[at / 3] = static_cast<char>(damaged[at / 3] ^ "\x01\x80\xff"[at % 3]);
+            if (open(damaged, image)) {
+                refused++;
+            } else {
+                Json json = {{&pool, nullptr, 0, 0, false}, 0, 0, false};
+                plan_write_json(&json, &bundle.plan, bundle.details);
+                ASSERT_OK(open(encode(bundle.plan), image)) << at;
+            }
         }
+        EXPECT_GT(refused, golden.size());
     }
-    EXPECT_GT(refused, golden.size());
 }
 
 TEST_F(Format, ACubinGivesItsParametersLimitsAndVariables) {

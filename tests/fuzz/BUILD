@@ -64,6 +64,7 @@ built_bundles(
 
 filegroup(
     name = "samples",
+    testonly = True,
     srcs = glob(["samples/*"]) + [
         ":bundles",
         "//examples/regression:manifest",
@@ -71,6 +72,7 @@ filegroup(
         "//tests/programs:collectives",
         "//tests/programs:launch_bundles",
         "//tests/programs:launches",
+        "//tests/promises:bundle_with_stops",
     ],
 )
 

@@ -46,7 +46,8 @@ static Status samples_add(Pool *pool, const char *path, Samples *samples) {
 
 Status samples_read(Pool *pool, Samples *samples) {
     static const char *const paths[] = {"examples/regression", "tests/programs",
-                                        "tests/fuzz/bundles", "tests/fuzz/samples"};
+                                        "tests/fuzz/bundles", "tests/fuzz/samples",
+                                        "tests/promises/golden/stops/shared"};
     *samples = (Samples){0};
     for (size_t i = 0; i < LENGTH(paths); i++) TRY(samples_add(pool, paths[i], samples));
     return STATUS_OK;

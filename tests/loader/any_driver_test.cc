@@ -108,9 +108,12 @@ TEST_F(AnyDriver, CopiesMemsetsAndConstantsLandWhereThePlanSays) {
         nodes[1].kind = NODE_EMPTY;
         nodes[2].kind = NODE_COPY;
         nodes[2].copy = {{tensor_address(plan, "w", 8), 256, 2}, {stored, 8, 2}, 8, 2, 1};
-        plan.graphs[0] = {"step", in_pool(nodes), 3, in_pool<Edge>({{0, 1, 0}, {1, 2, 0}}),
-                          2,      nullptr,        0, nullptr,
-                          0};
+        Graph &graph = plan.graphs[0] = {};
+        graph.name = "step";
+        graph.nodes = in_pool(nodes);
+        graph.node_count = 3;
+        graph.edges = in_pool<Edge>({{0, 1, 0}, {1, 2, 0}});
+        graph.edge_count = 2;
     });
     ASSERT_OK(load());
     ASSERT_OK(launch("step"));

@@ -25,9 +25,14 @@ protected:
     void make_chain(Plan &plan, const std::vector<Node> &nodes, const std::vector<Block> &blocks) {
         std::vector<Edge> edges;
         for (uint32_t i = 1; i < nodes.size(); i++) edges.push_back({i - 1, i, EDGE_PLAIN});
-        plan.graphs[0] = {"step",         in_pool(nodes), nodes.size(),
-                          in_pool(edges), edges.size(),   in_pool(blocks),
-                          blocks.size(),  nullptr,        0};
+        Graph &graph = plan.graphs[0] = {};
+        graph.name = "step";
+        graph.nodes = in_pool(nodes);
+        graph.node_count = nodes.size();
+        graph.edges = in_pool(edges);
+        graph.edge_count = edges.size();
+        graph.blocks = in_pool(blocks);
+        graph.block_count = blocks.size();
     }
 
     megaaot_status load_in_mode() {

@@ -66,6 +66,17 @@ TEST_F(Requests, AMissNamesTheFieldThatDiffersFromTheNearestBundle) {
     EXPECT_FAILURE(load(), MEGAAOT_MISS, "regression.lock lists it, so build it into this cache");
 }
 
+TEST_F(Requests, ALookUpFindsWhatALoadWouldAndNeedsNoMemory) {
+    fake.total_memory = 8;
+    ask_without_lock(revision(), 256);
+    EXPECT_OK(megaaot_look_up(request));
+    ask_without_lock(revision(), 1800);
+    EXPECT_EQ(megaaot_look_up(request), MEGAAOT_MISS);
+    ask("regression");
+    EXPECT_FAILURE(megaaot_look_up(request), MEGAAOT_INVALID, "several values");
+    EXPECT_EQ(megaaot_look_up(nullptr), MEGAAOT_INVALID);
+}
+
 TEST_F(Requests, AFailureSaysWhetherRecordingMayHelp) {
     ask_without_lock(revision(), 1800);
     EXPECT_FAILURE(load(), MEGAAOT_MISS, "there is no bundle");

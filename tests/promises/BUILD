@@ -29,6 +29,12 @@ filegroup(
     visibility = ["//tests/gpu:__pkg__"],
 )
 
+filegroup(
+    name = "bundle_with_stops",
+    srcs = glob(["golden/stops/shared/**"]),
+    visibility = ["//tests/fuzz:__pkg__"],
+)
+
 python_test(
     name = "binding_test",
     data = [

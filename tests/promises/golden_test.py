@@ -53,14 +53,16 @@ def test_both_tiers_verify_and_keep_their_signatures_and_pins(golden):
         assert listed == [("layers", True, signer), ("recorded", False, signer)]
 
 
-def test_a_read_list_is_still_in_its_bundle_and_in_both_indexes(golden):
-    tiers = ["--cache=reads/local", "--shared=reads/shared"]
-    golden.env["MEGAAOT_TRUSTED_KEYS"] = "reads/golden.key.pub"
+@pytest.mark.parametrize("folder", ["reads", "stops"])
+def test_a_later_addition_is_still_in_its_bundle_in_both_tiers(golden, folder):
+    """Verifying also checks the indexes of read lists."""
+    tiers = [f"--cache={folder}/local", f"--shared={folder}/shared"]
+    golden.env["MEGAAOT_TRUSTED_KEYS"] = f"{folder}/golden.key.pub"
     checked = golden.json("cache", "verify", *tiers)["tiers"]
     assert [(tier["checked"], tier["problems"]) for tier in checked] == [(1, [])] * 2
-    then = json.loads((golden.directory / "reads/inspect.json").read_text())
+    then = json.loads((golden.directory / folder / "inspect.json").read_text())
     for tier in tiers:
-        assert cut_down(golden.json("inspect", "reads/recorded.lock", tier), then) == then
+        assert cut_down(golden.json("inspect", f"{folder}/recorded.lock", tier), then) == then
 
 
 def test_the_database_takes_new_entries_and_keeps_its_own(golden, regression):

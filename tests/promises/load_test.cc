@@ -112,5 +112,28 @@ TEST_P(Golden, AReaderFindsTheRecordingThatHasAReadList) {
     EXPECT_STREQ(megaaot_bundle_key(bundle), digest_hex(lock.bundles[0].key).text);
 }
 
+TEST_P(Golden, TheRecordingThatHasStopsMissesUndoesAndPauses) {
+    if (GetParam() == "local") write("cache/data.mdb", read_file(GOLDEN "stops/local/data.mdb"));
+    megaaot_request_from_lock(GOLDEN "stops/recorded.lock", &request);
+    megaaot_request_option(request, "cache", path("cache").c_str());
+    megaaot_request_option(request, "shared", GetParam() == "shared" ? GOLDEN "stops/shared" : "");
+    megaaot_request_option(request, "trusted_keys", GOLDEN "stops/golden.key.pub");
+    ASSERT_OK(load());
+    megaaot_graph *graph;
+    ASSERT_OK(megaaot_find_graph(bundle, "step", &graph));
+    const std::vector<float> weights = {9, 8, 7, 6}, assumed = {1, 2, 3, 4}, other = {1, 2, 3, 5};
+    ASSERT_OK(megaaot_write_tensor(bundle, "w", weights.data(), 16, nullptr));
+    ASSERT_OK(megaaot_write_tensor(bundle, "x", other.data(), 16, nullptr));
+    megaaot_set_random(bundle, 1, 100);
+    EXPECT_FAILURE(megaaot_launch_part(graph, 0, nullptr), MEGAAOT_MISS, "model.py:7");
+    EXPECT_EQ(get<float>("w"), weights);
+    ASSERT_OK(megaaot_write_tensor(bundle, "x", assumed.data(), 16, nullptr));
+    ASSERT_OK(megaaot_launch_part(graph, 0, nullptr));
+    EXPECT_STREQ(megaaot_pause_name(graph, 0), "the optimizer");
+    ASSERT_OK(megaaot_launch_part(graph, 1, nullptr));
+    EXPECT_EQ(get<float>("w"), assumed);
+    EXPECT_EQ(megaaot_random_offset(bundle), 112U);
+}
+
 INSTANTIATE_TEST_SUITE_P(Tiers, Golden, testing::Values("local", "shared"),
                          [](const auto &info) { return info.param; });

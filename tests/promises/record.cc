@@ -7,6 +7,9 @@
 //
 // LIST is a read list: names of environment variables. The reader prints each list that it gets.
 // The variable BATCH sets that dim, and with ONLY_LOAD nothing is recorded.
+//
+// With the variable STOPS, the graph ends with an assumption, and unless that variable is "no
+// pause", with a pause: see add_stops.
 #include <cstring>
 #include <fstream>
 #include <iostream>
@@ -23,7 +26,7 @@ constexpr int64_t SHAPE[] = {4};
 constexpr size_t BYTES = 16;
 
 struct Step {
-    megaaot_tensor w, x, out;
+    megaaot_tensor w, x, out, seen;
 };
 
 void require(int status) {
@@ -43,6 +46,7 @@ int make_inputs(const megaaot_call *call, void *user) {
 
 int run_plain(const megaaot_call *, void *user) {
     const auto *step = static_cast<Step *>(user);
+    if (step->seen.data) std::memcpy(bytes_of(step->seen), bytes_of(step->x), BYTES);
     std::memcpy(bytes_of(step->out), bytes_of(step->w), BYTES);
     std::memcpy(bytes_of(step->w), bytes_of(step->x), BYTES);
     return 0;
@@ -84,6 +88,18 @@ void add_kernels(CUgraph graph, CUmodule module, void **arguments) {
     graph->edges.at(2).data.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
 }
 
+// The graph copies its input to the output "seen", and assumes that to be 1, 2, 3, 4. If it isn't,
+// the weights are put back from the first output.
+void add_stops(megaaot_recording *recording, Step &step, CUgraph graph, bool pauses) {
+    const float expected[] = {1, 2, 3, 4};
+    CUstream_st stream = {graph, {}};
+    require(megaaot_record_tensor(recording, &step.seen, sizeof step.seen));
+    add_copy(graph, step.seen, step.x);
+    graph->edges.push_back({graph->nodes.size() - 2, graph->nodes.size() - 1, {}});
+    require(megaaot_mark_assumption(recording, "seen", expected, BYTES, "model.py:7", &stream));
+    if (pauses) require(megaaot_mark_pause(recording, "the optimizer", &stream));
+}
+
 void record(megaaot_recording *recording, Step &step, CUmodule module, const char *name) {
     require(megaaot_record_tensor(recording, &step.x, sizeof step.x));
     require(megaaot_record_tensor(recording, &step.out, sizeof step.out));
@@ -96,7 +112,10 @@ void record(megaaot_recording *recording, Step &step, CUmodule module, const cha
     add_copy(&graph, step.w, step.x);
     add_kernels(&graph, module, arguments);
     megaaot_record_constant(recording, constant, sizeof "a constant");
+    const char *stops = std::getenv("STOPS");
+    if (stops) add_stops(recording, step, &graph, std::strcmp(stops, "no pause") != 0);
     megaaot_record_graph(recording, name, &graph);
+    if (stops) megaaot_record_undo(recording, step.w.data, step.out.data, BYTES);
     megaaot_record_random(recording, counter, counter + 8, 12);
     megaaot_record_note(recording, "about", "a note");
     require(megaaot_record_finish(recording, make_inputs, run_plain, &step));
@@ -108,7 +127,8 @@ void run(const char *cubin_path, const char *lock, const char *name, const char 
     const std::string cubin(std::istreambuf_iterator<char>(file), {});
     Step step = {{"w", "parameter", "f32", 1, SHAPE, nullptr, nullptr, 0},
                  {"x", "input", "f32", 1, SHAPE, nullptr, nullptr, 0},
-                 {name, "output", "f32", 1, SHAPE, nullptr, nullptr, 0}};
+                 {name, "output", "f32", 1, SHAPE, nullptr, nullptr, 0},
+                 {"seen", "output", "f32", 1, SHAPE, nullptr, nullptr, 0}};
     CUcontext context;
     CUmodule module;
     megaaot_arena *arena;

@@ -26,6 +26,7 @@ JSON_SAMPLES = {
         "{programs}/bundles/collectives.lock",
         "{programs}/launch_bundles/launches.lock",
         "reads.lock",
+        "stops.lock",
     ],
     "run": ["built.lock --graph=step --in=x=x.npy"],
     "bench": ["built.lock --graph=step --in=x=x.npy --steps=5 --tokens=1 --kernel=scale"],
@@ -63,6 +64,8 @@ def prepare(megaaot):
         megaaot("fetch", programs / name / f"{lock}.lock", "--shared", programs / name / "shared")
     record(megaaot, ["a", "c"], reads="RATE", env={"RATE": 1})
     (here / "recorded.lock").rename(here / "reads.lock")
+    record(megaaot, ["a", "d"], env={"STOPS": "all"})
+    (here / "recorded.lock").rename(here / "stops.lock")
 
 
 def printed(megaaot, command):

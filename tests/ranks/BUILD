@@ -9,7 +9,10 @@ cc_library(
     srcs = ["fixture.cc"],
     hdrs = ["fixture.h"],
     data = ["//tools/command:megaaot"],
-    visibility = ["//tests/gpu:__pkg__"],
+    visibility = [
+        "//tests/gpu:__pkg__",
+        "//tests/record:__pkg__",
+    ],
     deps = [
         "//aot/record",
         "//tests/support",

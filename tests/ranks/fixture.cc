@@ -120,8 +120,13 @@ Node RanksTest::node_of(const Collective &collective) {
 Graph RanksTest::chain(const char *name, const std::vector<Node> &nodes) {
     std::vector<Edge> edges;
     for (uint32_t i = 1; i < nodes.size(); i++) edges.push_back({i - 1, i, EDGE_PLAIN});
-    return {name, in_pool(nodes), nodes.size(), in_pool(edges), edges.size(), nullptr, 0, nullptr,
-            0};
+    Graph graph = {};
+    graph.name = name;
+    graph.nodes = in_pool(nodes);
+    graph.node_count = nodes.size();
+    graph.edges = in_pool(edges);
+    graph.edge_count = edges.size();
+    return graph;
 }
 
 Identity RanksTest::identity_of(const Recipe &recipe) {

@@ -1,5 +1,7 @@
 load("//tests:rules.bzl", "c_test", "python_test")
 
+exports_files(["any_stops_test.cc"])
+
 c_test(
     name = "compare_test",
     srcs = [
@@ -80,6 +82,32 @@ c_test(
     ],
 )
 
+cc_library(
+    name = "stops_fixture",
+    testonly = True,
+    hdrs = ["stops_fixture.h"],
+    visibility = ["//tests/gpu:__pkg__"],
+    deps = ["//tests/ranks:fixture"],
+)
+
+c_test(
+    name = "stops_test",
+    srcs = [
+        "any_stops_test.cc",
+        "stops_test.cc",
+    ],
+    data = [
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libcupti.so.13",
+    ],
+    deps = [
+        ":stops_fixture",
+        "//tests/fake:allocations",
+        "//tests/fake:driver",
+        "//tests/fake:nccl",
+    ],
+)
+
 c_test(
     name = "summary_test",
     srcs = [
@@ -95,4 +123,9 @@ python_test(
         "//tests/fake:libcuda.so.1",
         "//tests/programs:bundles",
     ],
+)
+
+python_test(
+    name = "stops_command_test",
+    data = ["//tests/promises:recording"],
 )

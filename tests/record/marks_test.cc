@@ -53,8 +53,12 @@ protected:
         marks.word = WORD;
         marks.items = made.data();
         marks.count = made.size();
-        graph = {
-            "step", nodes.data(), nodes.size(), edges.data(), edges.size(), nullptr, 0, nullptr, 0};
+        graph = {};
+        graph.name = "step";
+        graph.nodes = nodes.data();
+        graph.node_count = nodes.size();
+        graph.edges = edges.data();
+        graph.edge_count = edges.size();
         plan = {};
         plan.graphs = &graph;
         plan.graph_count = 1;

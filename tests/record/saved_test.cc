@@ -60,6 +60,8 @@ protected:
         void *kept = allocate_kept(BYTES, 0, nullptr);
         CUgraph_st forward, backward;
         add_copy(&forward, y.data, x.data);
+        CUstream_st capturing = {&forward, {}};
+        if (pauses) megaaot_mark_pause(recording, "the host", &capturing);
         add_copy(&forward, kept, x.data);
         if (spoils_input) add_copy(&forward, x.data, back.data);
         add_copy(&backward, back.data, saves_input ? x.data : kept);
@@ -105,7 +107,7 @@ protected:
     megaaot_recording *recording = nullptr;
     std::list<megaaot_bundle *> layers;
     decltype(&megaaot_saved_alloc) allocate_kept = megaaot_saved_alloc;
-    bool saves_input = false, spoils_input = false;
+    bool saves_input = false, spoils_input = false, pauses = false;
     const char *second_name = "backward";
 };
 
@@ -167,6 +169,30 @@ TEST_F(Saved, AnInputIsLostToABundleOfAnotherSlotToo) {
     ASSERT_OK(run(rival, "forward", 2));
     ASSERT_OK(megaaot_find_graph(first, "forward", &graph));
     EXPECT_FAILURE(megaaot_launch(graph, nullptr), MEGAAOT_INVALID, "'x' has not been written");
+}
+
+TEST_F(Saved, AForwardGraphThatPausesMustFinishWithItsAreaUntouched) {
+    pauses = true;
+    megaaot_bundle *first = layer(0);
+    megaaot_graph *forward = nullptr;
+    ASSERT_OK(megaaot_find_graph(first, "forward", &forward));
+    const auto part = [&](size_t index) {
+        EXPECT_OK(megaaot_write_tensor(first, "x", Floats(4, 1).data(), BYTES, nullptr));
+        return megaaot_launch_part(forward, index, nullptr);
+    };
+    ASSERT_OK(part(0));
+    EXPECT_FAILURE(run(first, "backward"), MEGAAOT_INVALID, "it reads what 'forward' saves");
+    EXPECT_FAILURE(part(1), MEGAAOT_INVALID, "start with part 0");
+    for (const size_t index : {0, 1}) ASSERT_OK(part(index));
+    EXPECT_OK(run(first, "backward"));
+
+    pauses = false;
+    megaaot_arena_free(arena);
+    ASSERT_OK(megaaot_arena_create(1, nullptr, 0, sizeof x, &arena));
+    megaaot_bundle *rival = layer(0);
+    ASSERT_OK(part(0));
+    ASSERT_OK(run(rival, "forward"));
+    EXPECT_FAILURE(part(1), MEGAAOT_INVALID, "another bundle has used its memory");
 }
 
 TEST_F(Saved, AForwardGraphThatSpoilsItsInputIsRefused) {

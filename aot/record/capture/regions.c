@@ -44,6 +44,10 @@ static Status visit_addresses(Resolver *resolver, AddressVisitor *visit) {
             TRY(visit(resolver, &graph->counters[i].seed));
             TRY(visit(resolver, &graph->counters[i].offset));
         }
+        for (size_t i = 0; i < graph->undo_count; i++) {
+            TRY_PREFIXED(visit(resolver, &graph->undos[i].state), "an undo ");
+            TRY(visit(resolver, &graph->undos[i].copy));
+        }
     }
     return STATUS_OK;
 }

@@ -3,7 +3,10 @@
 load("//tools/bazel:folder.bzl", "folder_library")
 
 folder_library(
-    visibility = ["//aot/record/verify:__pkg__"],
+    visibility = [
+        "//aot/record/stops:__pkg__",
+        "//aot/record/verify:__pkg__",
+    ],
     deps = [
         "//aot/passes",
         "//aot/record/capture",

@@ -219,6 +219,41 @@ megaaot_status megaaot_record_finish(megaaot_recording *recording,
 /* Adds a loaded bundle to a lock file. One of another program or revision is started afresh. */
 megaaot_status megaaot_write_lock(const megaaot_bundle *bundle, const char *path);
 
+/* STOPS -----------------------------------------------------------------------------------------
+ *
+ * A step may read a value from the GPU to choose its path, or do work on the host in its midst. The
+ * capture marks those places, and a launch is split there (see STOPS in megaaot.h). All that was
+ * captured before a mark, on any stream, is done before anything that was captured after it.
+ *
+ * Both marks add no node, do nothing unless `stream` is being captured, and can be made from any
+ * thread. They may come before the first node, after the last, or several at one place. `what` is
+ * text for messages, such as a source line. A graph that has a mark must be given.
+ *
+ * Verification passes every stop without checking or pausing, so `run_plain` must take the recorded
+ * path whatever it reads, and leave out the work of a pause.
+ */
+
+/* Marks that the work queued so far has written the output named `output`, and that the rest of the
+ * graph is right only if it holds these bytes of the host's. The output has no gaps and at most
+ * 64 KiB, and is never written again.
+ *
+ * A miss must leave no trace. So an assumption can't follow a collective, or a pause that has nodes
+ * before it. Verification refuses a graph that has changed an input by then, or any of the state
+ * that it can't undo. */
+megaaot_status megaaot_mark_assumption(megaaot_recording *recording, const char *output,
+                                       const void *expected, size_t bytes, const char *what,
+                                       struct CUstream_st *stream);
+
+/* Marks that the trainer must do work of its own here. It joins the collectives marked so far. */
+megaaot_status megaaot_mark_pause(megaaot_recording *recording, const char *what,
+                                  struct CUstream_st *stream);
+
+/* Says that the graph last given copies these bytes of the state to `copy`, in scratch, before it
+ * changes them and before its first assumption, and keeps the copy until its last. A launch whose
+ * assumption fails copies them back. For a graph with no assumption, this does nothing. */
+megaaot_status megaaot_record_undo(megaaot_recording *recording, void *state, const void *copy,
+                                   size_t bytes);
+
 /* FORWARD AND BACKWARD --------------------------------------------------------------------------
  *
  * A layer can be recorded as two graphs, given in the order "forward", "backward", with other work

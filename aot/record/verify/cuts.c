@@ -1,16 +1,14 @@
 #include "aot/record/verify/cuts.h"
 
 #include "aot/record/allocator.h"
-#include "aot/record/capture/capture.h"
+#include "aot/record/capture/places.h"
 #include "aot/record/state.h"
 #include "aot/record/verify/noise.h"
 #include "base/round.h"
 
 typedef struct CapturedCut {
     Cut cut;
-    CUgraph live;
-    CUgraphNode *nodes; // that it had at the time
-    size_t node_count;
+    Place place;
 } CapturedCut;
 
 static Status describe(Pool *pool, megaaot_tensor given, size_t tensor_size, CutTensor *described) {
@@ -50,22 +48,9 @@ static void keep_to_arena(Cut *cut, const megaaot_arena *arena) {
             tensor->address = 0;
 }
 
-static Status list_nodes(Pool *pool, const Marks *marks, CUgraph live, CUgraphNode **nodes,
-                         size_t *count) {
-    TRY(CUDA(&marks->device->driver, cuGraphGetNodes, live, NULL, count));
-    NEW(pool, *nodes, *count);
-    return *count ? CUDA(&marks->device->driver, cuGraphGetNodes, live, *nodes, count) : STATUS_OK;
-}
-
 static Status note(Cuts *cuts, Marks *marks, Cut cut, CUstream stream) {
     CapturedCut captured = {.cut = cut};
-    CUstreamCaptureStatus state;
-    const CUgraphNode *tail;
-    const CUgraphEdgeData *edges;
-    size_t tail_count;
-    TRY(CUDA(&marks->device->driver, cuStreamGetCaptureInfo, stream, &state, NULL, &captured.live,
-             &tail, &edges, &tail_count));
-    TRY(list_nodes(&marks->pool, marks, captured.live, &captured.nodes, &captured.node_count));
+    TRY(place_note(&marks->pool, &marks->device->driver, stream, &captured.place));
     APPEND(&marks->pool, cuts->captured, cuts->captured_count, captured);
     return STATUS_OK;
 }
@@ -91,37 +76,18 @@ Status cuts_mark(Cuts *cuts, Marks *marks, const megaaot_arena *arena,
     return status;
 }
 
-// The driver lists nodes in the order in which they were made, and a plan keeps that order.
-static Status find_position(const DigestMap *index_of, CapturedCut *captured) {
-    size_t count = 0, end = 0;
-    for (size_t i = 0; i < captured->node_count; i++) {
-        const size_t *index = digest_map_find(index_of, digest_of_handle(captured->nodes[i]));
-        count += index != NULL;
-        if (index && *index >= end) end = *index + 1;
-    }
-    captured->cut.position = (uint32_t)count;
-    if (end == count) return STATUS_OK;
-    return FAILURE(STATUS_ENVIRONMENT,
-                   "this driver doesn't list a graph's nodes in the order of their capture, so a "
-                   "cut can't be placed; upgrade megaaot");
-}
-
 Status cuts_place(Cuts *cuts, Marks *marks, const char *name, CUgraph live) {
     HOLD_MUTEX(&marks->mutex);
     if (cuts->captured_count == 0) return STATUS_OK;
     LOCAL_POOL(brief);
     DigestMap index_of = {.pool = &brief};
-    CUgraphNode *nodes;
-    size_t count;
-    TRY(list_nodes(&brief, marks, live, &nodes, &count));
-    for (size_t i = 0; i < count; i++)
-        TRY(digest_map_put(&index_of, digest_of_handle(nodes[i]), i));
+    TRY(places_number_nodes(&marks->device->driver, live, &index_of));
     for (size_t i = 0; i < cuts->captured_count; i++) {
         CapturedCut *captured = &cuts->captured[i];
         // A later graph may get the handle of one that has been given and destroyed.
-        if (captured->live != live || captured->cut.graph) continue;
+        if (captured->place.live != live || captured->cut.graph) continue;
         captured->cut.graph = name;
-        TRY(find_position(&index_of, captured));
+        TRY(place_position(&index_of, &captured->place, &captured->cut.position));
         APPEND(&marks->pool, cuts->items, cuts->count, captured->cut);
     }
     return STATUS_OK;

@@ -11,11 +11,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "aot/record/verify/misses.h"
 #include "base/clock.h"
 #include "base/codec.h"
 #include "base/file.h"
 #include "megaaot.h"
-#include "runtime/program.h"
 
 // The descriptors that the child is given.
 enum { FIRST_FILE = 3 };
@@ -137,7 +137,7 @@ Status replay_in_child(Pool *pool, const Settings *settings, ReplayJob job, Repl
     return await(child, command, (const Report *)report.data, time_limit, was_stopped);
 }
 
-// Each graph is launched in parts, from one cut to the next.
+// Each graph is launched in pieces, from one cut or stop to the next.
 static Status split_at_cuts(Pool *pool, const ReplayJob *job, Program *program) {
     for (size_t graph = 0; graph < program->plan->graph_count; graph++) {
         uint32_t *positions = NULL;
@@ -150,21 +150,15 @@ static Status split_at_cuts(Pool *pool, const ReplayJob *job, Program *program) 
     return STATUS_OK;
 }
 
-static Status launch(void *context, Trial *trial, size_t call) {
-    Program *program = context;
-    size_t graph;
-    TRY(trial_load_inputs(trial, call));
-    for (size_t i = 0; i < trial->plan->tensor_count; i++)
-        TRY(program_write(program, i, (const void *)program->memory.tensors[i], NULL));
-    TRY(plan_find_graph(trial->plan, trial->graphs[call % trial->plan->graph_count], &graph));
-    for (size_t part = 0;; part++) {
-        TRY(program_launch_block(program, graph, part, NULL));
-        // A fault here is the recording's, not the machine's.
-        if (device_synchronise(trial->device)) return STATUS_INVALID;
-        const Cut *cut = trial_next_cut(trial);
-        if (!cut) return STATUS_OK;
+static Status launch(void *context, Trial *trial, size_t index) {
+    (void)index;
+    ReplayCall call;
+    TRY(replay_call_start(context, trial, &call));
+    for (const Cut *cut; (cut = trial_next_cut(trial));) {
+        TRY(replay_call_run_to(&call, cut->position));
         TRY(trial_cut(trial, cut));
     }
+    return replay_call_run_to(&call, call.graph->planned->node_count);
 }
 
 // Refuses a graph that writes a constant. That would be state which no checkpoint holds.
@@ -216,6 +210,7 @@ static Status replay(Pool *pool, const MemoryFile *files, Bundle *bundle, Progra
     Status status = trial_open(pool, &trial);
     program->has_seed = true;
     program->seed = TRIAL_SEED;
+    if (!status) status = misses_check(program, &trial);
     for (size_t i = 0; i < job.trial_count && !status; i++) {
         program->offset = 0;
         status = trial_run(&trial, launch, program, false,

@@ -257,19 +257,27 @@ static Status handle_rest(Trial *trial) {
     return handle_items(trial, end - trial->next_item, NULL);
 }
 
+Status trial_reset_state(const Trial *trial) {
+    const Region *state = &trial->plan->regions[STATE_REGION];
+    return transfer_to_device(&trial->transfers, state->address, trial->initial_state, state->size);
+}
+
+Status trial_poison(const Trial *trial) {
+    const Region *scratch = &trial->plan->regions[SCRATCH_REGION],
+                 *saved = plan_region(trial->plan, REGION_SAVED);
+    TRY(device_fill(trial->device, scratch->address, POISON, trial->scratch_bytes));
+    if (!saved || trial->call % trial->plan->graph_count) return STATUS_OK;
+    return device_fill(trial->device, saved->address, POISON, saved->size);
+}
+
 Status trial_run(Trial *trial, TrialCall *make_call, void *context, bool is_first,
                  Summary *result) {
-    const Region *state = &trial->plan->regions[STATE_REGION],
-                 *scratch = &trial->plan->regions[SCRATCH_REGION];
-    const Region *saved = plan_region(trial->plan, REGION_SAVED);
     trial->result = result;
     trial->is_first = is_first;
     trial->next_item = 0;
-    TRY(transfer_to_device(&trial->transfers, state->address, trial->initial_state, state->size));
+    TRY(trial_reset_state(trial));
     for (trial->call = 0; trial->call < trial_calls(trial->plan); trial->call++) {
-        TRY(device_fill(trial->device, scratch->address, POISON, trial->scratch_bytes));
-        if (saved && trial->call % trial->plan->graph_count == 0)
-            TRY(device_fill(trial->device, saved->address, POISON, saved->size));
+        TRY(trial_poison(trial));
         trial->next_cut = 0;
         TRY(make_call(context, trial, trial->call));
         const Cut *missed = trial_next_cut(trial);

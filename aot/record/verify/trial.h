@@ -69,6 +69,10 @@ typedef Status TrialCall(void *context, Trial *trial, size_t call);
 // result, from which the limits of the summaries and the sizes of the noise are taken.
 Status trial_run(Trial *trial, TrialCall *make_call, void *context, bool is_first, Summary *result);
 
+// What trial_run does before the first call, and before each. The context must have no work.
+Status trial_reset_state(const Trial *trial);
+Status trial_poison(const Trial *trial);
+
 // The cut that the call in progress comes to next, or NULL if it has passed them all.
 const Cut *trial_next_cut(const Trial *trial);
 // Waits for the context's work, summarises the tensors and replaces them with noise. `reached` must

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "bundle/stops.h"
 #include "tools/command/cli/output.h"
 #include "tools/command/cli/printable.h"
 #include "tools/command/inspect/names.h"
@@ -100,13 +101,29 @@ static void print_kernels(Pool *pool, const Bundle *bundle) {
     }
 }
 
+// Prints the stops that come after this many nodes, from the one at `next` on.
+static void print_stops(const Plan *plan, const Graph *graph, size_t position, size_t *next) {
+    LOCAL_POOL(pool);
+    for (; *next < graph->stop_count && graph->stops[*next].position == position; ++*next) {
+        const Stop *stop = &graph->stops[*next];
+        if (stop->kind == STOP_PAUSE)
+            printf("       pauses for %s\n", printable(&pool, stop->what));
+        else
+            printf("       assumes that %s, at %s\n",
+                   printable(&pool, assumption_show(&pool, plan, stop)),
+                   printable(&pool, stop->what));
+    }
+}
+
 static void print_graph(const Plan *plan, const Graph *graph) {
     LOCAL_POOL(pool);
     print_heading("graph ");
     print_styled(stdout, STYLE_BOLD, printable(&pool, graph->name));
     printf(": %zu node%s, %zu edge%s\n", graph->node_count, plural(graph->node_count),
            graph->edge_count, plural(graph->edge_count));
+    size_t next_stop = 0;
     for (size_t i = 0, edge = 0, next = 0; i < graph->node_count; i++) {
+        print_stops(plan, graph, i, &next_stop);
         const char *detail = node_detail(&pool, &graph->nodes[i]);
         if (next < graph->block_count && graph->blocks[next].first == i) {
             const Block *block = &graph->blocks[next++];
@@ -122,6 +139,9 @@ static void print_graph(const Plan *plan, const Graph *graph) {
         printf("\n");
         pool_free(&pool);
     }
+    print_stops(plan, graph, graph->node_count, &next_stop);
+    if (graph->undo_count)
+        printf("  a miss puts back %s of the state\n", show_size(undo_bytes(graph)).text);
 }
 
 static Status print_reads(Pool *pool, Reads reads) {

@@ -83,6 +83,11 @@ Status run_fill(Run *run) {
 }
 
 Status run_launch(const Run *run, megaaot_graph *graph, int64_t steps) {
+    const char *pause = megaaot_pause_name(graph, 0);
+    if (pause && steps)
+        return FAILURE(STATUS_INVALID,
+                       "the graph pauses for %s, which only its trainer can do; run that instead",
+                       pause);
     for (int64_t step = 0; step < steps; step++) TRY((Status)megaaot_launch(graph, NULL));
     const Status status = device_synchronise(&run->device);
     // A lost peer fails the wait, and only the communicator knows that it is the cause.
