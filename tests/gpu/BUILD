@@ -48,6 +48,26 @@ python_test(
 )
 
 python_test(
+    name = "draws_test",
+    data = RECORDING + STEPS + ["conftest.py"],
+)
+
+python_test(
+    name = "updates_test",
+    data = RECORDING + STEPS + ["conftest.py"],
+)
+
+python_test(
+    name = "paths_test",
+    data = RECORDING + STEPS + ["conftest.py"],
+)
+
+python_test(
+    name = "trees_test",
+    data = RECORDING + STEPS + ["conftest.py"],
+)
+
+python_test(
     name = "compat_test",
     data = RECORDING + [
         "conftest.py",
@@ -74,6 +94,14 @@ python_test(
     data = RECORDING + BLOCKS + [
         "conftest.py",
         "ranks.py",
+    ],
+)
+
+python_test(
+    name = "padding_test",
+    data = RECORDING + [
+        "conftest.py",
+        "//tests/python:padding_cases",
     ],
 )
 
@@ -166,6 +194,7 @@ python_test(
     data = RECORDING + [
         "conftest.py",
         "trainers.py",
+        ":stops_cases",
     ],
 )
 
@@ -222,6 +251,14 @@ c_test(
     deps = ["//tests/ranks:fixture"],
 )
 
+# recording_test.py runs its cases, where there is a GPU.
+c_test(
+    name = "stops_cases",
+    srcs = ["//tests/record:any_stops_test.cc"],
+    tags = ["manual"],
+    deps = ["//tests/record:stops_fixture"],
+)
+
 RANKS = [
     ":ranks_cases",
     "//examples/regression:train_parallel",
@@ -254,6 +291,7 @@ sh_test(
     srcs = ["run.sh"],
     data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GOLDEN + GPT2 + RANKS + RECORDING + STEPS + [
         ":kernels_test",
+        ":stops_cases",
         "//examples/regression:manifest",
         "//tests:conftest.py",
         "//tests/kernels:cases",
@@ -261,6 +299,7 @@ sh_test(
         "//tests/programs:gpt2_124m",
         "//tests/programs:launch_bundles",
         "//tests/python:compat_cases",
+        "//tests/python:padding_cases",
         "//tools/benchmarks/gpu",
         "//tools/command:megaaot",
     ],

@@ -15,10 +15,12 @@ from step_cases import *  # noqa: E402, F403
 from step_cases import check_refused  # noqa: E402
 
 
-def test_a_copy_from_pinned_memory_is_refused(adapter):
+def test_an_upload_of_a_tensor_that_no_lookup_can_find_is_refused(adapter):
     give = itertools.repeat(torch.ones(1).pin_memory()).__next__
 
     def from_host(loss, x):
         return loss * give().to("cuda", non_blocking=True).sum()
 
-    check_refused(adapter, from_host, "copies from host memory", vouch=["itertools.repeat"])
+    check_refused(
+        adapter, from_host, "uploads what megaaot can't work out", vouch=["itertools.repeat"]
+    )

@@ -1,5 +1,6 @@
 """Steps recorded in one process train in another as the plain function does."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -116,3 +117,16 @@ def test_the_cuda_example_records_once_and_then_loads(recorder):
     assert losses(second)[-1] < 1e-6 * losses(second)[0]
     assert "differs in rate (wanted 0.25, found 0.5)" in other
     assert len(recorder.json("fetch", "least_squares.lock")["bundles"]) == 2
+
+
+def test_a_launch_checks_assumptions_undoes_the_state_and_pauses(megaaot):
+    """The cases are in tests/record/any_stops_test.cc."""
+    libraries = f"{megaaot.top}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    done = subprocess.run(
+        [megaaot.top / "tests/gpu/stops_cases"],
+        env=os.environ | {"LD_LIBRARY_PATH": libraries},
+        cwd=megaaot.top,
+        text=True,
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]

@@ -7,7 +7,7 @@ python_test(
 
 filegroup(
     name = "compat_cases",
-    srcs = ["compat_cases.py"],
+    srcs = glob(["*compat_cases.py"]),
     visibility = ["//tests:__subpackages__"],
 )
 
@@ -79,9 +79,14 @@ filegroup(
     name = "step_cases",
     srcs = [
         "argument_cases.py",
+        "draw_cases.py",
         "effect_cases.py",
         "loop_cases.py",
+        "path_cases.py",
         "step_cases.py",
+        "tree_cases.py",
+        "update_cases.py",
+        "wrapper_cases.py",
     ],
     visibility = ["//tests:__subpackages__"],
 )
@@ -91,6 +96,43 @@ python_test(
     size = "large",
     data = [
         "small_trainer.py",
+        ":simulated_gpu",
+        ":step_cases",
+    ],
+)
+
+python_test(
+    name = "draws_test",
+    size = "large",
+    data = [
+        ":simulated_gpu",
+        ":step_cases",
+    ],
+)
+
+python_test(
+    name = "paths_test",
+    size = "large",
+    data = [
+        ":simulated_gpu",
+        ":step_cases",
+    ],
+)
+
+python_test(
+    name = "trees_test",
+    size = "large",
+    timeout = "eternal",
+    data = [
+        ":simulated_gpu",
+        ":step_cases",
+    ],
+)
+
+python_test(
+    name = "updates_test",
+    size = "large",
+    data = [
         ":simulated_gpu",
         ":step_cases",
     ],
@@ -135,6 +177,22 @@ python_test(
     size = "large",
     data = [
         ":block_cases",
+        ":simulated_gpu",
+        "//examples/pytorch:scripts",
+    ],
+)
+
+filegroup(
+    name = "padding_cases",
+    srcs = ["padding_cases.py"],
+    visibility = ["//tests:__subpackages__"],
+)
+
+python_test(
+    name = "padding_test",
+    size = "large",
+    data = [
+        ":padding_cases",
         ":simulated_gpu",
         "//examples/pytorch:scripts",
     ],

@@ -17,11 +17,11 @@ from torch import nn
 os.environ["MEGAAOT_ON_MISS"] = "error"
 sys.path.insert(0, os.path.abspath("python"))
 megaaot = importlib.import_module("megaaot")
-_call, _recorder, _state, _tensors, _trees = (
+_call, _batches, _state, _tensors, _trees = (
     importlib.import_module(f"megaaot.torch.{name}")
     for name in (
         "_calls.call",
-        "_engine.recording.recorder",
+        "_engine.recording.batches",
         "_state.inventory",
         "_tensors",
         "_calls.trees",
@@ -83,12 +83,14 @@ def hiding_its_step(parameters):
     return meta("Custom", (torch.optim.SGD,), {"step": lambda self: None})(parameters)
 
 
+def test_an_optimizer_is_not_taken_for_pytorchs_by_what_its_class_claims(trainer):
+    inventory = _state.take_inventory({"optimizer": hiding_its_step(trainer.model.parameters())})
+    assert not inventory.optimizers.stock
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (torch.optim.NAdam, "is a NAdam, whose initial state"),
-        (hiding_its_step, "is a Custom, whose initial state"),
-        (lambda p: torch.optim.SGD(p, momentum=0.9, dampening=0.1), "has dampening"),
         (lambda p: "text", "it takes modules, optimizers, GradScalers and tensors"),
         (lambda p: torch.optim.Adam(p, differentiable=True), "is differentiable"),
         (lambda p: torch.optim.lr_scheduler.StepLR(torch.optim.SGD(p), 1), "is a scheduler"),
@@ -172,7 +174,7 @@ def test_the_batches_for_verification_differ_and_keep_rows_together():
         "labels": labels,
         "offsets": torch.tensor([0, 2, 5]),
     }
-    rounds = [_recorder.vary(batch, index) for index in range(3)]
+    rounds = [_batches.vary(batch, index) for index in range(3)]
     assert len({tuple(sorted(one["labels"].tolist())) for one in rounds}) == 3
     for one in rounds:
         assert torch.equal(one["ids"][:, 0], one["labels"])
@@ -202,4 +204,4 @@ def test_a_change_to_the_notes_comes_with_a_new_version():
     )
     notes = step.StepNote, block.BlockNote, state.Use, ranks.RankNote
     fields = [[field.name for field in dataclasses.fields(note)] for note in notes]
-    assert (ambient.ADAPTER_VERSION, zlib.crc32(repr(fields).encode())) == (7, 1207745465)
+    assert (ambient.ADAPTER_VERSION, zlib.crc32(repr(fields).encode())) == (8, 2775248170)

@@ -155,6 +155,11 @@ def test_a_step_that_asks_a_question_can_take_a_dict(adapter, request):
 SHARED = {}
 
 
+class Named(dict):
+    def __init__(self, name, value):
+        super().__init__({name: value})
+
+
 def with_weights(x, _):
     x.weights = [1.0, 2.0]
     return x
@@ -195,9 +200,9 @@ def changes_what_it_also_names(model, given):
         (hangs_a_tensor_on_its_result, lambda x, _: x, "output has the attribute peak"),
         (keeps_a_marked_tensor, lambda x, _: x, "a tensor with the attribute scale"),
         (
-            lambda model, x: collections.defaultdict(list, y=model(x)),
+            lambda model, x: Named("y", model(x)),
             lambda x, _: x,
-            "output is a defaultdict, which can't be made again",
+            "output is a Named, which can't be made again",
         ),
         (
             changes_what_it_also_names,
@@ -209,3 +214,10 @@ def changes_what_it_also_names(model, given):
 def test_what_a_copy_would_lose_is_refused(adapter, request, use, wrap, cause):
     with pytest.raises(adapter.UsageError, match=cause):
         run_steps(adapter, request, use, wrap)
+
+
+@pytest.mark.parametrize("make", [dataclasses.make_dataclass, collections.namedtuple])
+def test_two_classes_of_one_name_are_told_apart_by_what_is_read_of_them(adapter, request, make):
+    kinds = [make("Batch", ["x"]) for _ in range(2)]
+    kinds[0].scale, kinds[1].scale = 1.0, 2.0
+    check(adapter, request, lambda model, b: model(b.x) * b.scale, lambda x, n: kinds[n % 2](x))

@@ -266,6 +266,21 @@ def test_a_pass_that_is_run_again_draws_the_same_numbers(bench, kind, call):
     bench.check(bench.twins(kind), run)
 
 
+def test_a_rare_shape_is_not_taken_up_between_a_pass_and_its_recomputation(bench, monkeypatch):
+    budget = importlib.import_module("megaaot.torch._engine.budget")
+    monkeypatch.setattr(budget, "FREE_VARIANTS", 1)
+    monkeypatch.setattr(budget, "CALLS_PER_VARIANT", 2)
+
+    def run(model):
+        outputs = [checkpoint(model, bench.batch(n), use_reentrant=False) for n in (4, 5, 5, 5)]
+        torch.cat(outputs).square().mean().backward()
+        return outputs
+
+    with pytest.warns(UserWarning, match="a rare one now runs plainly"):
+        bench.check(bench.twins(count=1), run)
+    assert (bench.counts["record"], bench.counts["backward"]) == (2, 1 + 4)
+
+
 def test_a_checkpoint_around_several_calls(bench):
     def run(model):
         y = checkpoint(lambda x: model(model(x)), bench.batch(), use_reentrant=False)
@@ -294,7 +309,7 @@ def test_under_autocast_the_weights_are_not_copied_in_again(bench):
 
     plain, wrapped = bench.twins(count=1)
     bench.check([plain, wrapped], run)
-    (loaded,) = wrapped[0].forward._finder.by_call.values()
+    ((loaded,),) = wrapped[0].forward._finder.by_call.values()
     assert "block.norm.weight" in loaded.note.restaged
     assert "block.up.weight" not in loaded.note.restaged
 
@@ -892,7 +907,7 @@ def test_a_shared_bundle_keeps_its_arena_when_the_first_layer_goes(bench):
         second(first(bench.batch()))
     del first
     gc.collect()
-    (loaded,) = second.forward._finder.by_call.values()
+    ((loaded,),) = second.forward._finder.by_call.values()
     assert list(bench.inner.forward._arenas.values()) == [loaded.arena]
 
 

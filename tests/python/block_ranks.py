@@ -111,7 +111,7 @@ def main(directory, device, *cases):
             "keys": [
                 one.bundle.key
                 for layer in wrapped
-                for one in layer.forward._finder.by_call.values()
+                for (one,) in layer.forward._finder.by_call.values()
             ],
             "compiles": compiles,
             "gap": max(abs(a - b) for a, b in zip(losses, expected, strict=True)),

@@ -5,6 +5,7 @@ it, so it fails when a release removes or changes the name. Each needs the fixtu
 """
 
 import collections
+import concurrent.futures
 import contextlib
 import gc
 import importlib
@@ -489,6 +490,71 @@ def test_the_check_for_an_overflow_can_be_replaced(compat, patches):
     assert scaler.step(optimizer) is None
 
 
+@pytest.fixture
+def optim(adapter):
+    return importlib.import_module("megaaot.torch._compat.optim")
+
+
+def test_an_optimizers_hooks_are_found_and_set_aside(optim):
+    (optimizer, _), hook = optimizer_with_gradient(), mock.Mock(return_value=None)
+    assert not optim.calls_step_hooks(optimizer)
+    with sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(hook):
+        assert optim.calls_step_hooks(optimizer) and not optim.has_step_hooks(optimizer)
+        optimizer.register_step_post_hook(hook)
+        assert optim.has_step_hooks(optimizer)
+        vars(optimizer).update(optim.empty_hook_tables())
+        with optim.without_global_hooks():
+            optimizer.step()
+    hook.assert_not_called()
+
+
+def test_a_step_that_is_already_bound_can_be_wrapped(optim):
+    optimizer, parameter = optimizer_with_gradient()
+    step = optimizer.step
+    with optim.wrapping_step(type(optimizer), lambda body, one: one):
+        assert step() is optimizer and parameter == 1
+    assert step() is None and parameter == 0.5
+
+
+def test_a_scaler_says_whose_step_it_may_skip(optim):
+    scaler, (optimizer, parameter), seen = torch.GradScaler("cpu"), optimizer_with_gradient(), []
+    scaler.scale(torch.ones(1))
+    with optim.announcing_scaled_steps(scaler, seen.append):
+        scaler.step(optimizer)
+    assert seen == [optimizer] and parameter != 1
+
+
+def test_an_optimizers_operators_have_their_names(optim):
+    assert torch._foreach_add_.__name__ == f"{optim.FOREACH}add_"
+    assert optim.operator_of(aten._to_copy.default) == ("aten", optim.CONVERSION)
+    two = torch.tensor(2.0)
+    assert optim.foreach_addcmul([torch.ones(2)], [two], [torch.ones(2)])[0].tolist() == [3, 3]
+    call = type(aten.add).__call__
+    assert (call.__module__, call.__name__) == optim.OPERATOR_CALL
+    with torch.device("meta"), optim.without_innermost_mode():
+        assert torch.ones(1).is_cpu
+
+
+def test_a_compiled_function_can_be_given_other_arguments(optim, dynamo):
+    graphs = []
+    double = torch.compile(
+        lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    assert double in optim.compiled_functions(gc.get_objects())
+    with optim.intercepting([double], lambda call, n: call(torch.ones(n)), dynamo.leave_alone):
+        assert double(3).tolist() == [2, 2, 2]
+    assert double(torch.zeros(3)).tolist() == [0, 0, 0] and len(graphs) == 1
+
+
+def test_dynamo_can_be_allowed_more_compiles(optim, dynamo):
+    double = torch.compile(lambda x: 2 * x, backend="eager", fullgraph=True, dynamic=False)
+    with optim.allowing_more_compiles(2):
+        for size in range(2, 14):
+            double(torch.ones(size))
+    with pytest.raises(Exception, match=r"recompile_limit|fullgraph=True"):
+        double(torch.ones(20))
+
+
 def test_autocast_keeps_its_settings(compat):
     own = vars(torch.autocast("cpu", torch.half, enabled=True, cache_enabled=False))
     assert [own[name] for name in compat.AUTOCAST_SETTINGS] == ["cpu", torch.half, True, False]
@@ -503,6 +569,23 @@ def test_operators_are_named(compat):
     schema = compat.schema_of(aten.add_.Tensor)
     assert schema.is_mutable and schema.arguments[0].name == "self"
     assert schema.arguments[0].alias_info.is_write and not schema.arguments[1].alias_info
+
+
+def test_an_operator_keeps_its_schema_and_tags(compat):
+    schema, tags, *each = compat.traits_of(aten.rand.default)
+    assert schema is aten.rand.default._schema and tags is aten.rand.default.tags
+    assert torch.Tag.nondeterministic_seeded in each and compat.traits_of(aten.rand) == []
+
+
+def test_pytrees_registry_is_read(adapter):
+    pytree = importlib.import_module("megaaot.torch._compat.pytree")
+    constant = type("Constant", (), {"__eq__": idle, "__hash__": idle})
+    assert not pytree.is_registered(constant)
+    torch.utils._pytree.register_constant(constant)
+    assert pytree.is_registered(constant) and not pytree.has_children(constant)
+    assert pytree.has_children(collections.deque)
+    assert pytree.flatten(collections.deque([[1], 2], 3)) == ([[1], 2], 3)
+    assert pytree.unflatten(collections.deque, [1], 3).maxlen == 3
 
 
 def test_pytorchs_own_operators_are_where_they_were(compat):
@@ -559,6 +642,63 @@ def test_a_build_for_cuda_has_its_names(compat):
     entries = [compat.current_stream_handle, compat.begin_allocating, compat.end_allocating]
     entries += [compat.release_pool, compat.clear_cublas_workspaces]
     assert all(type(one) is types.BuiltinFunctionType for one in entries)
+
+
+@pytest.fixture
+def crossings(adapter):
+    return importlib.import_module("megaaot.torch._compat.crossings")
+
+
+def test_reads_and_copies_are_intercepted_and_then_left_alone(crossings):
+    device, seen = "cuda" if torch.cuda.is_available() else "cpu", []
+    x, registered = torch.ones(2, device=device), set(torch.library._impls)
+
+    def copy(stock, target, source, *rest):
+        seen.append((source.sum().item(), any(rest)))
+        return stock(target, source * 2, *rest)
+
+    with crossings.intercepting(lambda stock, one: stock(one) - 1, copy, device.upper()):
+        assert (x[0].item(), bool(x[0]), x.copy_(x, non_blocking=True) is x) == (0, False, True)
+        with crossings.unseen():
+            assert x[0].item() == 2
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            assert pool.submit(x[0].item).result() == 2
+        torch.ops.aten.copy_(x, 3)
+    assert (x[0].item(), seen, torch.library._impls) == (6, [(2, True), (3, False)], registered)
+    assert crossings.divert(lambda stock: crossings.divert(None, stock), lambda: 5) == 5
+
+
+def test_a_compiler_at_work_is_noticed(crossings, dynamo):
+    seen = []
+    torch.compile(lambda x: x + 1, backend=lambda g, _: seen.append(crossings.is_compiling()) or g)(
+        torch.ones(1)
+    )
+    assert (seen, crossings.is_compiling()) == ([True], False)
+
+
+def test_a_generator_has_one_id_in_an_operator(crossings, compat):
+    own, seen = torch.Generator(), []
+
+    class Noting(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(crossings.generator_id(kwargs["generator"]))
+            return func(*args, **kwargs)
+
+    with Noting():
+        aten.rand.generator([1], generator=own)
+    assert seen == [crossings.generator_id(own)] != [crossings.generator_id(torch.Generator())]
+
+
+@needs_cuda
+def test_a_capture_can_be_hidden(crossings, compat):
+    x, side = torch.ones(1, device="cuda"), torch.cuda.Stream()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), crossings.hiding_capture():
+        x += 1
+        torch.cuda.synchronize()
+        assert compat.is_capturing() and not torch.cuda.is_current_stream_capturing()
+        with torch.cuda.stream(side), pytest.raises(RuntimeError, match="several streams"):
+            torch.cuda.synchronize()
+    assert not compat.is_capturing()
 
 
 @needs_cuda

@@ -78,8 +78,3 @@ def test_a_job_trains_as_the_plain_one_does_whatever_ran_before(run, kind):
         return
     check_trains_as(first, run.plain("a"))
     check_trains_as(run.later("b", on_miss="record"), run.plain("b"))
-
-
-@in_ways(trainers.REFUSED)
-def test_a_generator_that_a_graph_cannot_follow_is_refused(run, kind):
-    check_raises(run.first(), "UsageError", kind.names)

@@ -157,8 +157,8 @@ def assert_noticed(trainer, start, change):
         ),
         ("model.first.weight.clip = 2", "model.first.weight.clip"),
         ("optimizer.clip = 2", "optimizer.clip"),
-        ("optimizer.param_groups[0]['weight_decay'] = 0.1", "optimizer.0.weight_decay"),
-        ("optimizer.param_groups[0]['betas'] = (0.5, 0.9)", "optimizer.0.betas"),
+        ("optimizer.param_groups[0]['weight_decay'] = 0", "optimizer.0.weight_decay"),
+        ("optimizer.param_groups[0]['betas'] = (0.9, 0.9)", "optimizer.0.betas"),
     ],
 )
 def test_a_change_to_what_the_step_reaches_is_noticed_and_named(trainer, change, field):

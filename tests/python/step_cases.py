@@ -104,9 +104,9 @@ def test_an_input_whose_values_are_not_at_its_address_is_copied_or_refused(adapt
 
 def test_a_value_that_keeps_changing_is_named(adapter):
     trainer = Trainer(adapter)
-    with pytest.raises(adapter.UsageError, match=r"optimizer\.0\.eps keeps changing"):
+    with pytest.raises(adapter.UsageError, match=r"optimizer\.0\.tag keeps changing"):
         for index in range(9):
-            trainer.optimizer.param_groups[0]["eps"] = 1e-3 * (index + 1)
+            trainer.optimizer.param_groups[0]["tag"] = 1e-3 * (index + 1)
             trainer.step(trainer.x)
 
 

@@ -71,11 +71,11 @@ def test_a_change_misses_by_name_and_is_recorded_under_another_key(recorded):
     assert report_of(run("1", "0.5"))["key"] not in (None, report_of(miss)["key"])
 
 
-def test_a_tensor_on_the_host_is_refused_as_an_operand(adapter):
+def test_an_upload_of_a_tensor_that_no_lookup_can_find_is_refused(adapter):
     give = itertools.repeat(simulated_gpu.on_host(torch.ones(2))).__next__
     check_refused(
         adapter,
         lambda loss, x: (loss * give()).sum(),
-        "copies from host memory",
+        "uploads what megaaot can't work out",
         vouch=["itertools.repeat"],
     )

@@ -40,6 +40,11 @@ def adopted(**state):
     return _state.take_inventory(state)
 
 
+def capturable(optimizers):
+    rates = optimizers.live_rates((), ())
+    return _updates.capturable(optimizers.by_name.values(), rates, optimizers.scalers)
+
+
 class NoWaits(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         assert func.__name__ not in ("item", "__bool__", "__float__"), "it would wait for the GPU"
@@ -60,7 +65,7 @@ def train(make, is_adopted, cycles=False, overflows=(), dtype=torch.float32):
         if is_adopted:
             for rate in inventory.optimizers.rates:
                 rate.send()
-            with _updates.capturable(inventory.optimizers), NoWaits():
+            with capturable(inventory.optimizers), NoWaits():
                 scaler.step(optimizer)
                 scaler.update()
         else:
@@ -114,12 +119,12 @@ def test_what_only_the_host_would_remember_is_refused():
     model(torch.ones(1)).backward()
     with (
         pytest.raises(megaaot.UsageError, match=r"the step assigns optimizer\.0\.lr"),
-        _updates.capturable(inventory.optimizers),
+        capturable(inventory.optimizers),
     ):
         optimizer.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"] / 2
     with (
         pytest.raises(megaaot.UsageError, match="unscale_, step and update all in one step"),
-        _updates.capturable(inventory.optimizers),
+        capturable(inventory.optimizers),
     ):
         scaler.step(optimizer)
     assert optimizer.param_groups[0]["lr"] == 0.5
@@ -214,7 +219,7 @@ def test_gradients_are_brought_into_the_arena_and_shown_from_there(monkeypatch):
     parameters = {name: torch.ones(2, requires_grad=True) for name in "abc"}
     arena = {name: torch.full((2,), 9.0) for name in "abc"}
     use = _gradients.Use(None, frozenset("ab"), frozenset("ab"), frozenset("c"))
-    keeper = _gradients.Keeper(use, parameters, {}, arena.get)
+    keeper = _gradients.Keeper(use, parameters, {}, arena.get, False)
     parameters["b"].grad, parameters["c"].grad = torch.ones(2), torch.ones(2)
     for expected in ([0, 1], [0, 2], [0, 4]):
         keeper.before()

@@ -4,7 +4,9 @@ import copy
 import functools
 import importlib
 import os
+import random
 import sys
+import types
 
 import pytest
 import torch
@@ -13,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 os.environ["MEGAAOT_ON_MISS"] = "error"
 sys.path.insert(0, os.path.abspath("python"))
-megaaot = importlib.import_module("megaaot")
 _state, _tensors, _update_check, _updates, _verify = (
     importlib.import_module(f"megaaot.torch.{name}")
     for name in (
@@ -54,8 +55,16 @@ def adopted(make, dtype=torch.float32, steps=0, cycles=False, scales=False):
     return inventory
 
 
-def check(inventory):
-    _update_check.check(inventory.optimizers, inventory.names)
+def check(inventory, scheduled=()):
+    optimizers = inventory.optimizers
+    optimizer, rates = optimizers.by_name["optimizer"], optimizers.live_rates(scheduled, ())
+    _update_check.check_stock(
+        "optimizer", optimizer, rates, bool(optimizers.scalers), inventory.names
+    )
+
+
+def differs():
+    return pytest.raises(_update_check.CannotCaptureError, match="update differs from its own")
 
 
 OPTIMIZERS = [
@@ -76,6 +85,13 @@ def test_the_adapters_updates_pass(make, steps, cycles, scales):
     check(adopted(make, steps=steps, cycles=cycles, scales=scales))
 
 
+@pytest.mark.parametrize("make", OPTIMIZERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_they_pass_with_every_setting_on_the_gpu(make, dtype):
+    inventory = adopted(make, dtype, steps=1)
+    check(inventory, [rate.name for rate in inventory.optimizers.rates])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex64])
 @pytest.mark.parametrize("make", [functools.partial(AdamW, eps=1e-4), OPTIMIZERS[4]])
 @pytest.mark.parametrize("steps", [0, 3])
@@ -93,21 +109,21 @@ def test_they_pass_in_other_types(dtype, make, steps):
         (torch.bfloat16, "lr", 1.25),
     ],
 )
-def test_an_update_that_differs_from_the_users_is_refused(monkeypatch, dtype, setting, factor):
+def test_an_update_that_differs_from_the_users_is_found(monkeypatch, dtype, setting, factor):
     inventory, own = adopted(OPTIMIZERS[0], dtype), _updates.adam
 
     def wrong(*lists, **settings):
         own(*lists, **settings | {setting: settings[setting] * factor})
 
     monkeypatch.setattr(_updates, "adam", wrong)
-    with pytest.raises(megaaot.UsageError, match="optimizer doesn't update as megaaot's form of"):
+    with differs():
         check(inventory)
 
 
 def test_so_is_one_that_does_not_skip_an_overflow(monkeypatch):
     monkeypatch.setattr(_updates, "_skip_of", lambda settings: None)
     check(adopted(AdamW))
-    with pytest.raises(megaaot.UsageError, match="doesn't update as"):
+    with differs():
         check(adopted(AdamW, scales=True))
 
 
@@ -116,7 +132,7 @@ def test_so_is_an_optimizer_whose_arithmetic_the_user_has_replaced(monkeypatch):
         torch._foreach_add_(params, [grad.sign() for grad in grads], alpha=-lr)
 
     monkeypatch.setattr(sys.modules["torch.optim.sgd"], "sgd", signs)
-    with pytest.raises(megaaot.UsageError, match="If PyTorch's optimizer has been patched"):
+    with differs():
         check(adopted(SGD))
 
 
@@ -139,7 +155,6 @@ def test_an_update_is_cut_at_the_gradients_that_noise_can_replace(monkeypatch):
     names = ["dense", "turned", "shared", "sharing", "spread", "gapped", "absent"]
     weights = {name: torch.zeros(2, 2, requires_grad=True) for name in names}
     inventory = _state.take_inventory(weights | {"optimizer": SGD(weights.values())})
-    inventory.optimizers.rates[0].store["tensor"] = torch.tensor(1e-3, dtype=torch.float64)
     cuts = []
 
     class Library:
@@ -155,10 +170,70 @@ def test_an_update_is_cut_at_the_gradients_that_noise_can_replace(monkeypatch):
 
     monkeypatch.setattr(_verify, "library", Library)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: type("", (), {"cuda_stream": 0}))
-    with (
-        _verify.verifying_updates(None, inventory.optimizers, inventory.names),
-        _updates.capturable(inventory.optimizers),
+    optimizer = inventory.optimizers.by_name["optimizer"]
+    with _updates.capturable(
+        [optimizer], [], {}, functools.partial(_verify.cut, None, inventory.names)
     ):
-        inventory.optimizers.by_name["optimizer"].step(closure)
+        optimizer.step(closure)
     assert cuts == [{f"{name}.grad": weights[name].grad.data_ptr() for name in names[:2]}]
-    assert not _updates.listeners
+    assert not _updates._listeners
+
+
+GENERATOR, ADDRESSES = random.Random(0), []
+
+
+def counting_in_a_class(optimizer, parameter):
+    type(optimizer).count += 1
+
+
+def counting_in_an_object(optimizer, parameter):
+    optimizer.shared.seen.append(parameter)
+
+
+def drawing(optimizer, parameter):
+    parameter.mul_(random.random())
+
+
+def drawing_from_its_own(optimizer, parameter):
+    parameter.mul_(GENERATOR.random())
+
+
+def launching(optimizer, parameter):
+    ADDRESSES.append(parameter.data_ptr())
+
+
+def calling_an_operator(optimizer, parameter):
+    torch.ops.aten.neg_(parameter)
+
+
+def copying_the_weights(optimizer, parameter):
+    optimizer.state[parameter].setdefault("first", parameter.clone())
+
+
+@pytest.mark.parametrize(
+    ("update", "reason"),
+    [
+        (counting_in_a_class, "it changes objects beside its own"),
+        (counting_in_an_object, "it changes objects beside its own"),
+        (drawing, "it draws random numbers on the host"),
+        (drawing_from_its_own, "it may use a Random, which has a state of its own"),
+        (launching, "it calls data_ptr, whose work PyTorch can't see"),
+        (calling_an_operator, "it launches kernels of its own"),
+        (copying_the_weights, "its first step makes first, which isn't simply a constant"),
+    ],
+)
+def test_a_dry_run_gives_its_reason_and_leaves_no_trace(update, reason):
+    class Own(torch.optim.Optimizer):
+        count = 0
+
+        @torch.no_grad()
+        def step(self):
+            update(self, self.param_groups[0]["params"][0])
+
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = Own([weight], {})
+    optimizer.shared = types.SimpleNamespace(seen=[])
+    before = random.getstate(), GENERATOR.getstate()
+    assert _state.take_inventory({"optimizer": optimizer}).optimizers.plain == {"optimizer": reason}
+    assert before == (random.getstate(), GENERATOR.getstate()) and weight.tolist() == [1, 1]
+    assert not (Own.count or optimizer.shared.seen or optimizer.state or ADDRESSES)

@@ -14,6 +14,11 @@ def is_disabled() -> bool:
     return value == "1"
 
 
+def is_recording_ahead() -> bool:
+    """Whether this runs under `megaaot record`, which names a log for the keys that are met."""
+    return bool(os.environ.get("MEGAAOT_KEY_LOG"))
+
+
 def miss_policy(asked: str = "record") -> str:
     from_environment = os.environ.get("MEGAAOT_ON_MISS")
     for name, value in (("on_miss", asked), ("MEGAAOT_ON_MISS", from_environment or asked)):

@@ -9,6 +9,11 @@ def _kind(name, before, value, names, **more):
     return Kind(name, code + "    return x * 0 if is_rare else x", names=names, **more)
 
 
+def _draw(name, before, value, names, **more):
+    """A draw that is only compared is a coin, which a launch tosses again. This one goes to C."""
+    return _kind(name, before, f"abs({value})", names, **more)
+
+
 CLOCK = _kind("clock", "import time", "time.time()", r"time\.time")
 
 KINDS = [
@@ -29,38 +34,38 @@ KINDS = [
         "count",
         ways=EAGER,
     ),
-    _kind("python_random", "import random", "random.random()", "random"),
-    _kind(
+    _draw("python_random", "import random", "random.random()", "random"),
+    _draw(
         "own_python_random",
         "import random\ncoin = random.Random(1)",
         "coin.random()",
         "coin|Random",
     ),
-    _kind(
+    _draw(
         "python_random_behind_its_method",
         "import random\ntoss = random.Random(1).random",
         "toss()",
         "toss|[Rr]andom",
         ways=EAGER,
     ),
-    _kind(
+    _draw(
         "numpy_random", "import numpy.random", "numpy.random.rand()", "(?i)numpy|rand", ways=EAGER
     ),
-    _kind(
+    _draw(
         "numpy_generator_in_a_container",
         "import numpy\ncoins = {'drop': [numpy.random.default_rng(1)]}",
         "coins['drop'][0].random()",
         "coins|Generator",
     ),
-    _kind(
+    _draw(
         "numpy_state_on_a_class",
         "import numpy\nclass Noise: coin = numpy.random.RandomState(1)",
         "Noise.coin.rand()",
         "coin|RandomState",
         ways=EAGER,
     ),
-    _kind("pytorch_host_generator", "", "torch.rand(()).item()", "(?i)generator|rand", ways=EAGER),
-    _kind(
+    _draw("pytorch_host_generator", "", "torch.rand(()).item()", "(?i)generator|rand", ways=EAGER),
+    _draw(
         "own_pytorch_host_generator",
         "coin = torch.Generator().manual_seed(1)",
         "torch.rand((), generator=coin).item()",

@@ -218,9 +218,6 @@ SAME = [
         setup=_AS_A_LAYER + "def between_steps(loss): return loss + model[0].load",
         ways=OWN,
     ),
-]
-
-REFUSED = [
     Kind(
         "rare_coin_from_numpy",
         """
@@ -228,14 +225,17 @@ REFUSED = [
         coin = numpy.random.default_rng(0)
         def term(x): return x * (coin.random() > 1e-6)
         """,
-        names="coin|Generator",
         ways=OWN,
     ),
     Kind(
-        "noise_from_a_second_gpu_generator",
-        "def term(x): return x + torch.randn(x.shape, device=x.device, generator=noise)",
-        setup="subject.noise = torch.Generator(DEVICE).manual_seed(1)",
-        names="noise|[Gg]enerator",
+        "lock_that_a_compiler_makes_through_a_patch",
+        """
+        import multiprocessing.synchronize, os, secrets
+        def name(): return f"/patched-{os.getpid()}-{secrets.token_hex(4)}"
+        multiprocessing.synchronize.SemLock._make_name = staticmethod(name)
+        make_lock = torch.compiler.disable(multiprocessing.Lock)
+        def term(x): return (make_lock(), x * $v)[1]
+        """,
         ways=OWN,
     ),
 ]

@@ -113,6 +113,27 @@ KINDS = [
         ways=OWN,
     ),
     Kind(
+        "attribute_that_a_helper_computes_for_a_module",
+        "import flags\ndef term(x): return x * flags.weight",
+        files={
+            "helper.py": """
+            def getter_for(values):
+                def __getattr__(name):
+                    if name not in values: raise AttributeError(name)
+                    return values[name]
+                return __getattr__
+            """,
+            "flags.py": """
+            import helper
+            values = {"weight": $v}
+            __getattr__ = helper.getter_for(values)
+            """,
+        },
+        change="subject.flags.values['weight'] = $v",
+        names="weight",
+        ways=OWN,
+    ),
+    Kind(
         "settings_in_pytorchs_style",
         "import flags\nflags.weight = $v\ndef term(x): return x * flags.weight",
         files={

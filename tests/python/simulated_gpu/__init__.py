@@ -16,7 +16,7 @@ import sys
 import types
 from pathlib import Path
 
-from simulated_gpu import cuda, draws, library, memory
+from simulated_gpu import capture, cuda, draws, library, memory, rnn
 from simulated_gpu.memory import on_host
 
 __all__ = ["environment", "install", "on_host"]
@@ -50,23 +50,25 @@ def _move_bytes(copies, _stream):
         ctypes.memmove(*copy[:3])
 
 
-def _without_own_frames(error):
-    """A real GPU's error has no frames of the simulation, which would pass for the user's."""
-    kept = error.__traceback__
-    while kept.tb_next:
-        if kept.tb_next.tb_frame.f_code.co_filename.startswith(f"{_FOLDER}/"):
-            kept.tb_next = kept.tb_next.tb_next
-        else:
-            kept = kept.tb_next
-    return error
+_PATCHES = {
+    "megaaot.torch._engine.recording.capture": lambda _: {
+        "gc": types.SimpleNamespace(**vars(gc) | {"collect": memory.collect_later})
+    },
+    "megaaot.torch._engine.recording.crossings": lambda _: {
+        "copy_on_host": lambda tensor: on_host(tensor.detach().clone())
+    },
+    "megaaot.torch._compat.crossings": lambda module: {
+        "intercepting": functools.partial(capture.Crossing, module.divert)
+    },
+}
 
 
-class _CapturePatcher(importlib.machinery.SourceFileLoader):
-    """Patches the module that captures as it is imported, so that a hit still doesn't import it."""
+class _Patcher(importlib.machinery.SourceFileLoader):
+    """Patches a module that records as it is imported, so that a hit still doesn't import it."""
 
     @classmethod
     def find_spec(cls, name, path, _target=None):
-        if name != "megaaot.torch._engine.recording.capture":
+        if name not in _PATCHES:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         spec.loader = cls(name, spec.origin)
@@ -74,9 +76,7 @@ class _CapturePatcher(importlib.machinery.SourceFileLoader):
 
     def exec_module(self, module):
         super().exec_module(module)
-        module.gc = types.SimpleNamespace(**vars(gc) | {"collect": memory.collect_later})
-        blame = module.not_capturable
-        module.not_capturable = lambda error, *rest: blame(_without_own_frames(error), *rest)
+        vars(module).update(_PATCHES[self.name](module))
 
 
 def _patch_adapter():
@@ -84,7 +84,9 @@ def _patch_adapter():
     tensors = importlib.import_module("megaaot.torch._tensors")
     tensors.on_gpu, tensors._Memory = memory.is_on_gpu, memory.bytes_at
     importlib.import_module("megaaot.torch._block.copy_kernel").load = lambda device: _move_bytes
-    sys.meta_path.insert(0, _CapturePatcher)
+    importlib.import_module("megaaot.torch._key.generators").is_on_gpu = draws.is_on_gpu
+    rnn.install(importlib.import_module("megaaot.torch._compat.rnn"))
+    sys.meta_path.insert(0, _Patcher)
     library.intercept(importlib.import_module("megaaot._native.library").library())
     importlib.import_module("megaaot.torch._key.authors").MACHINERY += (f"{_FOLDER}/",)
 

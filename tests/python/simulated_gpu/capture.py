@@ -1,5 +1,8 @@
 """Watching the operators that a step dispatches: for waits, and to capture them as a graph."""
 
+import sys
+import traceback
+
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import (
@@ -24,10 +27,18 @@ def _waits(func, args):
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
 
 
+def _is_for_a_guard():
+    """Dynamo reads a CPU's single numbers in its guards, and would never read a GPU's."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(one.f_code.co_varnames[:1] == ("L",) for one, _ in frames)
+
+
 def _is_hosts(func, args, given):
     """Whether the host does this: it uses only the host's tensors, or makes one from Python's
     numbers, or draws a single number."""
     if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+        return True
+    if func is aten._local_scalar_dense.default and _is_for_a_guard():
         return True
     if given:
         return not any(map(memory.is_on_gpu, given))
@@ -44,14 +55,15 @@ class _Sorting(TorchDispatchMode):
         return True
 
     def start(self):
-        """Goes beneath the other modes, since a GPU gets only what those make of an operator."""
+        """Goes beneath the other modes, since a GPU gets only what those make of an operator.
+
+        It isn't entered: that saves flags of PyTorch's, which would be stale when it stops."""
         with _disable_current_modes():
-            return self.__enter__()
+            _push_mode(self)
+        return self
 
     def stop(self):
         modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-        _push_mode(self)
-        self.__exit__(None, None, None)
         for mode in reversed(modes):
             if mode is not self:
                 _push_mode(mode)
@@ -67,7 +79,41 @@ class _Sorting(TorchDispatchMode):
                 return func.redispatch(_CPU_KERNEL, *args, **kwargs)
         if _is_hosts(func, args, tensors_in(args, kwargs)):
             return pytree.tree_map_only(torch.Tensor, memory.on_host, func(*args, **kwargs))
+        if func.__name__.startswith("_foreach") and func._schema.is_mutable:
+            # A GPU's kernels count these writes, and beneath a mode the CPU's don't.
+            torch.autograd.graph.increment_version([t for t in args[0] if not t.is_inference()])
         return self.on_gpu(func, args, kwargs)
+
+
+class Crossing(_Sorting):
+    """Stands for the adapter's kernels for reads and copies, which a real GPU has under CUDA's key.
+
+    Here `.to(device)` does nothing, so a host's tensor is uploaded when the GPU first uses it.
+    """
+
+    def __init__(self, divert, read, copy):
+        super().__init__()
+        self._divert, self._read, self._copy = divert, read, copy
+
+    def on_gpu(self, func, args, kwargs):
+        if func is aten._local_scalar_dense.default:
+            return self._call(self._read, func, *args)
+        if func is aten.copy_.default:
+            return self._call(self._copy, func, *args)
+        if func is aten.equal.default:
+            with self:
+                return args[0].shape == args[1].shape and bool((args[0] == args[1]).all())
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self._uploaded, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _call(self, handler, func, *args):
+        return self._divert(handler, func, *args)
+
+    def _uploaded(self, tensor):
+        if memory.is_on_gpu(tensor) or not tensor.is_cpu or not tensor.dim():
+            return tensor
+        target = torch.empty_strided(tensor.shape, tensor.contiguous().stride(), dtype=tensor.dtype)
+        return self._call(self._copy, aten.copy_.default, target, tensor)
 
 
 class RefusingWaits(_Sorting):
@@ -87,13 +133,10 @@ class _Capturing(_Sorting):
     def on_gpu(self, func, args, kwargs):
         if _waits(func, args):
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-        if kwargs.get("generator") is not None:
-            raise RuntimeError(
-                "Attempt to increase offset for a CUDA generator not in capture mode"
-            )
+        noted = draws.Counters.capturing.note(self.graph, func, kwargs)
         with memory.allocating_from(self.pool_id):
             result = func(*args, **kwargs)
-        self.graph.add(func, args, kwargs, result)
+        self.graph.add(func, args, noted, result)
         return result
 
 
@@ -104,13 +147,13 @@ class CUDAGraph:
     by_handle = {}  # noqa: RUF012
 
     def __init__(self, keep_graph):
-        self.graph = Graph()
+        self.graph, self._counters = Graph(), draws.Counters()
 
     def register_generator_state(self, generator):
-        self._counter = [torch.empty((), dtype=torch.int64) for _ in ("seed", "offset")]
+        self._counters.register(generator)
 
     def capture_begin(self, pool, capture_error_mode):
-        self._offset = draws.GENERATOR.get_offset()
+        self._counters.begin()
         self._mode = _Capturing(self.graph, pool).start()
         CUDAGraph.capturing = self
 
@@ -119,16 +162,10 @@ class CUDAGraph:
             raise RuntimeError("the capture has ended")
         CUDAGraph.capturing = None
         self._mode.stop()
-        self.graph.increment = draws.GENERATOR.get_offset() - self._offset
-        draws.GENERATOR.set_offset(self._offset)
-        if self.graph.increment:
-            self.graph.counter = [one.data_ptr() for one in self._counter]
+        self._counters.end(self.graph)
 
     def replay(self):
-        generator = draws.GENERATOR
-        self._counter[0].fill_(generator.initial_seed())
-        self._counter[1].fill_(generator.get_offset())
-        generator.set_offset(generator.get_offset() + self.graph.increment)
+        self._counters.replay()
         self.graph.run()
 
     def raw_cuda_graph(self):
@@ -137,4 +174,4 @@ class CUDAGraph:
 
     def reset(self):
         self.by_handle.pop(id(self), None)
-        self._counter = []
+        self._counters.release()

@@ -38,6 +38,10 @@ def _set_sync_debug_mode(mode):
         _refusing_waits.append(capture.RefusingWaits().start())
 
 
+def _is_capturing():
+    return capture.CUDAGraph.capturing is not None
+
+
 def _nothing(*_):
     pass
 
@@ -57,22 +61,23 @@ def install(driver):
         empty_cache=memory.empty_cache,
         get_rng_state=generator.get_state,
         get_sync_debug_mode=lambda: 2 if _refusing_waits else 0,
-        is_current_stream_capturing=lambda: capture.CUDAGraph.capturing is not None,
         manual_seed=generator.manual_seed,
         manual_seed_all=generator.manual_seed,
-        mem_get_info=lambda: (1, 1),
+        mem_get_info=lambda device=None: (1 << 40, 1 << 40),
         memory_snapshot=memory.snapshot,
         set_rng_state=generator.set_state,
         set_sync_debug_mode=_set_sync_debug_mode,
         stream=contextlib.nullcontext,
         synchronize=_enter_context,
     )
+    torch.cuda.graphs._cuda_isCurrentStreamCapturing = _is_capturing
     torch.cuda.memory.CUDAPluggableAllocator = memory.PluggableAllocator
     vars(torch._C).update(
         _cuda_beginAllocateToPool=lambda device, pool_id: memory.activate(pool_id),
         _cuda_endAllocateToPool=lambda device, pool_id: memory.activate(None),
         _set_storage_access_error_msg=memory.forbid_tensor,
         _set_storage_data_ptr_access_error_msg=memory.forbid_storage,
+        _cuda_isCurrentStreamCapturing=_is_capturing,
         _cuda_releasePool=_nothing,
         _cuda_clearCublasWorkspaces=_nothing,
         _cuda_getCurrentRawStream=lambda device: Stream.cuda_stream,

@@ -1,13 +1,15 @@
 """Random numbers that follow a seed and an offset, as a GPU's do.
 
 Every device is "cpu" here, so the size tells two kinds of draw apart: one number, such as a coin,
-is drawn on the host, and more are drawn on the GPU.
+is drawn on the host, and more are drawn on the GPU. `Generator` stands for torch.Generator("cuda").
 """
 
 import contextlib
+import ctypes
 import functools
 import types
 import warnings
+import weakref
 
 import torch
 import torch.utils.checkpoint
@@ -23,40 +25,138 @@ _KERNELS = (
 _INCREMENT = 4
 
 
-class Generator:
-    device = torch.device("cpu")
+class _State:
+    """What `graphsafe_get_state` shares. During a capture the offset counts from the graph's."""
 
-    def __init__(self, seed=0, offset=0):
-        self._state = [seed, offset]
+    def __init__(self, seed, offset):
+        self.seed, self.offset = seed, offset
+        self.words = None  # where a graph reads the seed and the offset, once it is registered
+
+
+def _refuse_in_capture(what):
+    if Counters.capturing:
+        raise RuntimeError(f"Cannot call CUDAGeneratorImpl::{what} during CUDA graph capture")
+
+
+# The dispatcher gives a kernel another Python object for the same generator.
+_by_implementation = weakref.WeakValueDictionary()
+
+
+class Generator(torch.Generator):
+    __module__ = torch.Generator.__module__  # or the key would take it for a tool's object
+
+    def __new__(cls, *_):
+        return super().__new__(cls)
+
+    def __init__(self, seed=0, offset=0, state=None):
+        if state is None:
+            _refuse_in_capture("CUDAGeneratorImpl")
+        self._state = state or _State(seed, offset)
+        self.is_rnn_stale = True  # see rnn.py
+        _by_implementation[self._cdata] = self
 
     def initial_seed(self):
-        return self._state[0]
+        return self._state.seed
 
     def get_offset(self):
-        return self._state[1]
+        _refuse_in_capture("get_offset")
+        return self._state.offset
 
     def set_offset(self, offset):
-        self._state[1] = offset
+        _refuse_in_capture("set_offset")
+        self._state.offset, self.is_rnn_stale = offset, True
 
     def manual_seed(self, seed):
-        self._state[:] = seed, 0
+        if seed != self._state.seed:
+            _refuse_in_capture("set_current_seed")
+        if not Counters.capturing:
+            self._state.seed, self._state.offset, self.is_rnn_stale = seed, 0, True
+        return self
 
     def get_state(self):
-        return memory.on_host(torch.tensor(self._state, dtype=torch.uint64))
+        words = self._state.seed, self._state.offset
+        return memory.on_host(torch.tensor(words, dtype=torch.uint64))
 
     def set_state(self, state):
-        self._state[:] = state.tolist()
+        seed, offset = state.tolist()
+        self.manual_seed(seed)._state.offset = offset
 
     def clone_state(self):
-        return Generator(*self._state)
+        return Generator(self._state.seed, self._state.offset)
 
     def graphsafe_get_state(self):
-        shared = Generator()
-        shared._state = self._state
-        return shared
+        return Generator(None, None, self._state)
 
     def graphsafe_set_state(self, other):
         self._state = other._state
+
+
+def is_on_gpu(generator):
+    return isinstance(generator, Generator)
+
+
+def _state_for(generator):
+    """The state that a draw with this argument advances, or None if it is one of the host's."""
+    source = GENERATOR if generator is None else _by_implementation.get(generator._cdata)
+    return source and source._state
+
+
+class Counters:
+    """The generators that are registered with one graph."""
+
+    capturing = None  # those of the graph that is being captured
+
+    def __init__(self):
+        self._states = []
+
+    def register(self, generator):
+        generator._state.words = [torch.empty((), dtype=torch.int64) for _ in ("seed", "offset")]
+        self._states.append(generator._state)
+
+    def _fill(self):
+        for state in self._states:
+            state.words[0].fill_(state.seed)
+            state.words[1].fill_(state.offset)
+
+    def begin(self):
+        self._starts = [state.offset for state in self._states]
+        for state in self._states:
+            state.offset = 0
+        self._fill()
+        Counters.capturing = self
+
+    def note(self, graph, func, kwargs):
+        """Ahead of an operator that may draw, adds a node that moves the default generator to where
+        that draws from. Returns the operator's keywords without its generator."""
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return kwargs
+        state = _state_for(kwargs.get("generator"))
+        if state not in self._states:
+            raise RuntimeError(
+                "Attempt to increase offset for a CUDA generator not in capture mode"
+            )
+        addresses = [word.data_ptr() for word in state.words]
+        graph.nodes.append(("simulated.seek.default", False, (*addresses, state.offset), {}, {}))
+        return {name: None if name == "generator" else one for name, one in kwargs.items()}
+
+    def end(self, graph):
+        """Also tells the graph of the default generator's counter, which the library writes."""
+        Counters.capturing = None
+        self._increments = [state.offset for state in self._states]
+        for state, start in zip(self._states, self._starts, strict=True):
+            state.offset = start
+        graph.increment = self._increments[0]
+        if graph.increment:
+            graph.counter = [word.data_ptr() for word in self._states[0].words]
+
+    def replay(self):
+        self._fill()
+        for state, increment in zip(self._states, self._increments, strict=True):
+            state.offset += increment
+
+    def release(self):
+        for state in self._states:
+            state.words = None
 
 
 GENERATOR = Generator()
@@ -75,10 +175,10 @@ def starting_at(seed, offset):
 
 @hidden_from_dynamo
 def _draw(kernel, keys, tensor, *args, generator=None):
-    if generator is None and tensor.numel() > 1 and memory.is_on_gpu(tensor):
-        GENERATOR.set_offset(GENERATOR.get_offset() + _INCREMENT)
-        seed = hash((GENERATOR.initial_seed(), GENERATOR.get_offset())) % 2**32
-        generator = torch.Generator().manual_seed(seed)
+    state = _state_for(generator)
+    if state and (generator is not None or (tensor.numel() > 1 and memory.is_on_gpu(tensor))):
+        state.offset += _INCREMENT
+        generator = torch.Generator().manual_seed(hash((state.seed, state.offset)) % 2**32)
     return kernel.call_boxed(keys, tensor, *args, generator=generator)
 
 
@@ -90,7 +190,7 @@ def _let_checkpoints_rewind():
 
     def set_rng_state(state):
         torch.set_rng_state(state[0])
-        GENERATOR.set_state(state[1])
+        torch.cuda.set_rng_state(state[1])
 
     overlay = types.ModuleType("torch")
     vars(overlay).update(vars(torch), get_rng_state=get_rng_state, set_rng_state=set_rng_state)
@@ -99,6 +199,11 @@ def _let_checkpoints_rewind():
 
 def _rand_like(like: torch.Tensor) -> torch.Tensor:
     return torch.rand_like(like)
+
+
+def _seek(seed_at: int, offset_at: int, further: int) -> None:
+    seed, offset = (ctypes.c_uint64.from_address(at).value for at in (seed_at, offset_at))
+    GENERATOR.graphsafe_set_state(Generator(seed, offset + further))
 
 
 _overrides = torch.library.Library("aten", "IMPL")
@@ -111,4 +216,5 @@ def install():
             kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
             _overrides.impl(name, functools.partial(_draw, kernel), "CPU", with_keyset=True)
     torch.library.custom_op("simulated::rand_like", _rand_like, mutates_args=())
+    torch.library.custom_op("simulated::seek", _seek, mutates_args=())
     _let_checkpoints_rewind()

@@ -66,6 +66,9 @@ class Graph:
         self.used = {}  # each place, and the name of an operator that uses it
         self.counter = None  # the addresses of the seed and the offset, if it draws
         self.increment = 0  # how far it moves the offset
+        # Each is a count of nodes, and then None for a pause, or the address and bytes assumed.
+        self.stops = []
+        self.undo = []  # each is the address of some state, that of its copy, and a size
         self.reads_host = False
         self._bound = None
 
@@ -94,17 +97,20 @@ class Graph:
         return Value(tensor.tolist(), tensor.dtype, tuple(tensor.shape))
 
     def to_text(self):
-        return base64.b64encode(pickle.dumps((self.nodes, self.used, self.counter))).decode()
+        parts = self.nodes, self.used, self.counter, self.stops, self.undo
+        return base64.b64encode(pickle.dumps(parts)).decode()
 
     @classmethod
     def from_text(cls, text):
         graph = cls()
-        graph.nodes, graph.used, graph.counter = pickle.loads(base64.b64decode(text))
+        parts = pickle.loads(base64.b64decode(text))
+        graph.nodes, graph.used, graph.counter, graph.stops, graph.undo = parts
         return graph
 
-    def run(self):
-        """As a launch does, it passes by autograd, autocast and the trainer's modes."""
-        words = [ctypes.c_uint64.from_address(at).value for at in self.counter or ()]
+    def run(self, start=0, end=None):
+        """Runs these nodes. As a launch does, it passes by autograd, autocast and any modes."""
+        if start == 0:
+            self._words = [ctypes.c_uint64.from_address(at).value for at in self.counter or ()]
         with (
             _disable_current_modes(),
             torch._C.DisableTorchFunction(),
@@ -112,18 +118,19 @@ class Graph:
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
             memory.allocating_from(None),
-            draws.starting_at(*words or (0, 0)),
+            draws.starting_at(*self._words or (0, 0)),
         ):
             if self._bound is None:
                 self._bound = [
                     (_operator(name), *pytree.tree_map_only((Place, Value), _view, rest))
                     for name, *rest in self.nodes
                 ]
-            for func, has_grad, args, kwargs, made in self._bound:
+            for func, has_grad, args, kwargs, made in self._bound[start:end]:
                 torch._C._set_grad_enabled(has_grad)
                 results = tensors_in(func(*args, **kwargs))
                 for index, view in made.items():
                     view.copy_(results[index])
+            self._words = draws.GENERATOR.initial_seed(), draws.GENERATOR.get_offset()
 
 
 def _view(described):

@@ -11,6 +11,7 @@ import ctypes
 from simulated_gpu import memory
 from simulated_gpu.capture import CUDAGraph
 from simulated_gpu.graph import Graph
+from simulated_gpu.stops import Parts
 from simulated_gpu.verification import Recording
 
 _GRAPH_NOTE = b"simulated graph "
@@ -33,6 +34,12 @@ def _placeholder(spare, constants):
     finally:
         driver.cuStreamDestroy_v2(stream)
         driver.cuGraphDestroy(graph)
+
+
+def _mark(assumed):
+    if CUDAGraph.capturing:
+        graph = CUDAGraph.capturing.graph
+        graph.stops.append((len(graph.nodes), assumed))
 
 
 class _Calls:
@@ -71,18 +78,29 @@ class _Calls:
         constants = {place.address for place in graph.used if place.address in memory.CONSTANTS}
         with _placeholder(self._real["scratch_alloc"](4, 0, None), sorted(constants)) as stand_in:
             self._real["record_graph"](recording, name, stand_in)
-        self._real["record_note"](recording, _GRAPH_NOTE + name, graph.to_text().encode())
+
+    def mark_assumption(self, _recording, output, expected, size, _what, _stream):
+        (tensor,) = [one for one in self._recording.tensors if one.name == output.decode()]
+        _mark((tensor.address, ctypes.string_at(expected, size)))
+
+    def mark_pause(self, _recording, _what, _stream):
+        _mark(None)
+
+    def record_undo(self, _recording, state, copy, size):
+        [*self._recording.graphs.values()][-1].undo.append((state, copy, size))
 
     def record_finish(self, recording, make_inputs, run_plain, user):
         """The library verifies too, with a plain step that does as little as the placeholder."""
         simulated, self._recording = self._recording, None
+        for name, graph in simulated.graphs.items():
+            self._real["record_note"](recording, _GRAPH_NOTE + name, graph.to_text().encode())
         simulated.verify(make_inputs, run_plain, user)
         self._real["record_finish"](recording, make_inputs, type(run_plain)(lambda *_: 0), user)
 
     def find_graph(self, bundle, name, handle):
         self._real["find_graph"](bundle, name, handle)
         note = self._real["bundle_note"](bundle, _GRAPH_NOTE + name)
-        self._found[handle.value] = Graph.from_text(note)
+        self._found[handle.value] = Parts(Graph.from_text(note))
 
     def write_tensor(self, bundle, name, source, size, stream):
         """An input that is given its own address is about to be filled in place. Until then it
@@ -91,16 +109,25 @@ class _Calls:
         if memory.is_scratch(source):
             memory.poison(source, size)
 
-    def launch(self, handle, stream):
+    def launch_part(self, handle, index, stream):
+        if index == 0:
+            self._real["launch"](handle, stream)
+        self._found[handle.value].run(index)
+
+    def pause_name(self, handle, index):
+        return b"a pause" if index < len(self._found[handle.value].pauses) else None
+
+    def check_assumptions(self, handle, stream):
         self._real["launch"](handle, stream)
-        self._found[handle.value].run()
+        self._found[handle.value].check()
+
+    def failed_assumption(self, handle):
+        return self._found[handle.value].failed
 
 
 def intercept(library):
     names = [name for name in vars(_Calls) if not name.startswith("_")]
-    real = {
-        name: getattr(library, f"megaaot_{name}") for name in [*names, "record_note", "bundle_note"]
-    }
+    real = {name.removeprefix("megaaot_"): one for name, one in vars(library).items()}
     real["scratch_alloc"] = library["megaaot_scratch_alloc"]
     real["scratch_alloc"].restype = ctypes.c_void_p
     calls = _Calls(real)

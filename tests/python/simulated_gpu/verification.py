@@ -34,7 +34,7 @@ class Recording:
 
     def __init__(self, arena):
         self.tensors, self.constants = [], {}
-        self._arena, self._graphs, self._state, self._initial = arena, {}, {}, {}
+        self._arena, self.graphs, self._state, self._initial = arena, {}, {}, {}
         self.save(gradients=False)
 
     def save(self, gradients):
@@ -46,7 +46,7 @@ class Recording:
     def add_graph(self, name, graph):
         if graph.reads_host:
             raise _refusal(f"cannot record graph '{name.decode()}': it copies from host memory")
-        self._graphs[name] = graph
+        self.graphs[name] = graph
 
     def _of(self, role):
         return [one for one in self.tensors if one.role == role]
@@ -59,7 +59,7 @@ class Recording:
         return place.address in memory.SAVED or (place.address in memory.ARENAS and is_own)
 
     def _poison(self, with_saved):
-        used = [place for graph in self._graphs.values() for place in graph.used]
+        used = [place for graph in self.graphs.values() for place in graph.used]
         for one in [*used, *self.tensors]:
             if memory.is_scratch(one.address) or (with_saved and one.address in memory.SAVED):
                 memory.poison(one.address, one.bytes)
@@ -68,22 +68,22 @@ class Recording:
         """Returns the outputs of each call, and then the state."""
         _write(self._initial)
         results = {}
-        for index, (round_, name) in enumerate(itertools.product(range(_ROUNDS), self._graphs)):
-            self._poison(with_saved=index % len(self._graphs) == 0)
+        for index, (round_, name) in enumerate(itertools.product(range(_ROUNDS), self.graphs)):
+            self._poison(with_saved=index % len(self.graphs) == 0)
             make_call(index, round_, name)
             results[f"call {index + 1}"] = _values(self._of("output"))
         return results | {"state": _values(self._state.values())}
 
     def _replay(self, name):
-        graph = self._graphs[name]
+        graph = self.graphs[name]
         words = (draws.GENERATOR.initial_seed(), draws.GENERATOR.get_offset())
         for address, word in zip(graph.counter or (), words, strict=False):
             ctypes.c_uint64.from_address(address).value = word
         graph.run()
-        draws.GENERATOR.set_offset(words[1] + graph.increment)
+        draws.GENERATOR.graphsafe_get_state().set_offset(words[1] + graph.increment)
 
     def verify(self, make_inputs, run_plain, user):
-        for graph in self._graphs.values():
+        for graph in self.graphs.values():
             for place, name in graph.used.items():
                 if not self._is_in_arena(place):
                     raise _refusal(f"the recording fails: {name} may use memory outside the arena")
@@ -104,7 +104,7 @@ class Recording:
         for name, values in expected["state"].items():
             if self._state[name].role == "parameter" and values.isnan().any():
                 raise _refusal(f"'{name}' has NaNs after the plain step")
-        used = {place.address for graph in self._graphs.values() for place in graph.used}
+        used = {place.address for graph in self.graphs.values() for place in graph.used}
         constants = {
             start: data
             for start, data in self.constants.items()

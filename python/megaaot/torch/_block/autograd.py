@@ -13,6 +13,7 @@ from megaaot.torch._block import areas
 from megaaot.torch._block.areas import SHARED_AREA
 from megaaot.torch._block.launcher import BlockLauncher
 from megaaot.torch._block.note import BACKWARD, FORWARD
+from megaaot.torch._calls.call import Call
 from megaaot.torch._tensors import Tensors
 
 _calls = itertools.count()
@@ -160,12 +161,17 @@ class _Graphs(torch.autograd.Function):
         return None, *gradients
 
 
-def run(launcher: BlockLauncher, tensors: Tensors, objects: Mapping[str, Any] | None) -> Any:
-    """Calls the block. `objects` are those of the call's reading, or None to leave out effects."""
-    values = [*map(tensors.__getitem__, launcher.names)]
+def run(
+    launcher: BlockLauncher, call: Call, held: Tensors, objects: Mapping[str, Any] | None
+) -> Any:
+    """Calls the block. `held` are its tensors besides the call's. `objects` are those of the call's
+    reading, or None to leave out effects."""
+    values = [*map((held | call.tensors).__getitem__, launcher.names)]
     # Autograd then sees just what the plain block would have shown it, as DDP needs.
     for place in launcher.untrained:
         if values[place].requires_grad:
             values[place] = values[place].detach()
     outputs = _Graphs.apply(launcher, *values)  # type: ignore[no-untyped-call]
-    return launcher.conclude(objects, dict(zip(launcher.outputs, outputs, strict=True)).__getitem__)
+    return launcher.conclude(
+        objects, call.finder(dict(zip(launcher.outputs, outputs, strict=True)))
+    )

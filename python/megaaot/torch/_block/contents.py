@@ -8,6 +8,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._calls import carriers, wrappers
 from megaaot.torch._calls.call import Call
 from megaaot.torch._key.reading import Roots
 from megaaot.torch._state.inventory import take_inventory
@@ -22,6 +23,8 @@ class Contents:
     device: torch.device
     parameters: Tensors
     others: Tensors  # buffers, and whatever else it is known to read on the GPU
+    # The parameters that are wrappers. Their inner tensors and their carriers are among the above.
+    wrapped: Tensors
 
     def with_extras(self, extras: Tensors) -> "Contents":
         """Adds a reading's extras. A buffer that the block replaces is one, under another name."""
@@ -32,7 +35,16 @@ class Contents:
                 f"the block reaches {name}, which requires a gradient and is not one of its "
                 "parameters; pass it as an argument"
             )
-        return Contents(self.roots, self.device, self.parameters, others)
+        return Contents(self.roots, self.device, self.parameters, others, self.wrapped)
+
+
+def carriers_of(wrapped: Tensors) -> Tensors:
+    """New carriers for these parameters, by name. Each call needs its own."""
+    return {
+        f"{name}.{carriers.KEY}.{index}": carrier
+        for name, wrapper in wrapped.items()
+        for index, carrier in enumerate(carriers.of(wrapper))
+    }
 
 
 def check_tensors(call: Call, contents: Contents) -> None:
@@ -77,6 +89,10 @@ def find_contents(
         )
     inventory = take_inventory({ROOT: module})
     roots = Roots({ROOT: module}, forward, config, vouched, inventory, empty_hooks=hooks)
-    parameters = {one.name: one.tensor for one in inventory.parameters()}
+    weights = {one.name: one.tensor for one in inventory.parameters()}
+    wrapped = {name: one for name, one in weights.items() if wrappers.is_wrapper(one)}
+    parameters = {name: one for name, one in weights.items() if name not in wrapped}
+    for name, carrier in carriers_of(wrapped).items():
+        parameters[name] = carrier.detach().requires_grad_()
     others = {one.name: one.tensor for one in inventory.tensors if one.name not in parameters}
-    return Contents(roots, inventory.device(), parameters, others).with_extras({})
+    return Contents(roots, inventory.device(), parameters, others, wrapped).with_extras({})

@@ -1,5 +1,6 @@
 """`megaaot.torch.block`: replaces a module's `forward` with one that launches a bundle."""
 
+import functools
 import os
 import types
 import weakref
@@ -12,7 +13,7 @@ from megaaot._errors import UsageError
 from megaaot._native.handles import Arena, Bundle, Request
 from megaaot.torch import _compat, _settings
 from megaaot.torch._block import areas, autograd
-from megaaot.torch._block.contents import Contents, check_tensors, find_contents
+from megaaot.torch._block.contents import Contents, carriers_of, check_tensors, find_contents
 from megaaot.torch._block.launcher import BlockLauncher
 from megaaot.torch._calls.call import Call, parameter_names
 from megaaot.torch._compat import release
@@ -23,7 +24,7 @@ from megaaot.torch._tensors import Tensors
 M = TypeVar("M", bound=torch.nn.Module)
 
 _arenas: "weakref.WeakValueDictionary[object, Arena]" = weakref.WeakValueDictionary()
-_loaded: "weakref.WeakValueDictionary[tuple[str, str], BlockLauncher]" = (
+_loaded: "weakref.WeakValueDictionary[tuple[str, ...], BlockLauncher]" = (
     weakref.WeakValueDictionary()
 )
 
@@ -64,6 +65,7 @@ class Forward:
         self._names = parameter_names(self.__wrapped__)
         self._finder = Finder(name, on_miss, _loaded)
         self._contents: Contents | None = None
+        self._awaited = 0  # how many of its plain passes a checkpoint has yet to recompute
         self._area = 0  # its own, once it has been called for training
         # A call that changed its own key under a checkpoint, which has to recompute that very call.
         self._to_recompute: tuple[BlockLauncher, Tensors] | None = None
@@ -89,18 +91,34 @@ class Forward:
             )
         call = Call(self._names, args, kwargs)
         self._finder.changes.calls += 1
+        if self._is_rare(call):
+            return self.__wrapped__(*args, **kwargs)
         found, tensors = self._select(call)
         launcher, earlier, self._to_recompute = found.launcher, self._to_recompute, None
         if earlier and _compat.backward_pass_id() != -1:
-            return autograd.run(earlier[0], tensors | earlier[1] | call.tensors, None)
+            return autograd.run(earlier[0], call, tensors | earlier[1], None)
         if launcher is None:
             return self.__wrapped__(*args, **kwargs)
         extras = found.reading.extras()
-        result = autograd.run(launcher, tensors | extras | call.tensors, found.reading.objects)
+        result = autograd.run(launcher, call, tensors | extras, found.reading.objects)
         if launcher.note.changes_key and launcher.area == areas.SHARED_AREA:
             self._to_recompute = launcher, extras
         self._finder.after_launch(launcher, self._select, call)
         return result
+
+    def _is_rare(self, call: Call) -> bool:
+        """A checkpoint's recomputation must run as its first pass did, so no shape is taken up
+        while a plain pass awaits one."""
+        contents = self._contents = self._contents or find_contents(*self._parts())
+        area = self._area_for(call, contents)
+        search = functools.partial(self._search, call, contents, area)
+        is_rare = self._finder.passes_over((call.signature, area), call, search, self._awaited > 0)
+        if is_rare and area == areas.SHARED_AREA:
+            self._awaited += 1 if _compat.backward_pass_id() == -1 else -1
+        return is_rare
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self._module, self._own, self._config, self._vouched
 
     def _area_for(self, call: Call, contents: Contents) -> int | None:
         tensors = (*contents.parameters.values(), *call.tensors.values())
@@ -115,16 +133,17 @@ class Forward:
         """Finds the call's launcher, and gives the module's tensors with it."""
         contents, found = self._contents, None
         if contents is not None:
-            found = self._finder.known((call.signature, self._area_for(call, contents)))
+            found = self._finder.known((call.signature, self._area_for(call, contents)), call.given)
         if contents is None or found is None:
-            fresh = find_contents(self._module, self._own, self._config, self._vouched)
+            fresh = find_contents(*self._parts())
             if contents is None or fresh.roots.inventory.names != contents.roots.inventory.names:
                 # One that holds replaced tensors would keep their memory.
                 self._finder.drop_readings()
             contents = self._contents = fresh
+            contents.roots.given = call.given
             area = self._area_for(call, contents)
             found = self._finder.find((call.signature, area), self._search(call, contents, area))
-        return found, contents.parameters | contents.others
+        return found, contents.parameters | contents.others | carriers_of(contents.wrapped)
 
     def _search(self, call: Call, contents: Contents, area: int | None) -> Search[BlockLauncher]:
         check_tensors(call, contents)
@@ -140,8 +159,6 @@ class Forward:
             # It is one block already, and the loader refuses to split a recording.
             if os.environ.get("MEGAAOT_GRAPHS") == "block":
                 request.set_option("graphs", "whole")
-            if area is not None:
-                request.use_saved_area(area)
 
         def record(request: Request) -> None:
             # Imported here, since a hit never needs it.
@@ -158,7 +175,9 @@ class Forward:
         place = self._name, contents.device, self._slot, area
         fields = call.fields() | flags
         roots, device = contents.roots, contents.device
-        return Search(roots, call, fields, arena, device, configure, record, load, place)
+        return Search(
+            roots, call, fields, arena, device, configure, record, load, place, None, area
+        )
 
 
 def block(

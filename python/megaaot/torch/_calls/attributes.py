@@ -15,7 +15,8 @@ from megaaot._errors import UsageError
 from megaaot.torch import _compat
 
 JSON_CONSTANTS = (type(None), bool, int, float, str)
-CONSTANTS = (*JSON_CONSTANTS, enum.Enum, torch.dtype, torch.device)
+CONSTANTS: tuple[type, ...] = (*JSON_CONSTANTS, enum.Enum, torch.dtype, torch.device)
+CONSTANTS += (bytes, complex, range, torch.layout, torch.memory_format)
 
 
 class Withheld:
@@ -31,8 +32,13 @@ class Withheld:
     __float__ = __index__ = __add__ = __radd__ = __mul__ = __rmul__ = __rtruediv__ = refuse
 
 
+def origin_of(withheld: Withheld) -> str:
+    """The name of the attribute that it stands for."""
+    return withheld._name
+
+
 def is_constant(value: Any) -> bool:
-    if type(value) is tuple:
+    if type(value) in (tuple, torch.Size):
         return all(map(is_constant, value))
     return isinstance(value, CONSTANTS)
 
@@ -60,20 +66,3 @@ def marked(shape: Any, found: dict[str, Any]) -> Any:
 def give(copy: Any, name: str, found: dict[str, Any]) -> None:
     for key, item in found.items():
         vars(copy)[key] = item if is_constant(item) else Withheld(f"{name}.{key}")
-
-
-def to_json(name: str, found: dict[str, Any]) -> dict[str, Any]:
-    """The part of a result's tree that holds its attributes."""
-    for key, item in found.items():
-        if type(item) not in JSON_CONSTANTS:
-            raise UsageError(
-                f"{name} has the attribute {key}, which a later process couldn't give it; return "
-                "that as a result of its own"
-            )
-    return {"attributes": found} if found else {}
-
-
-def restored(made: Any, tree: dict[str, Any]) -> Any:
-    if "attributes" in tree:
-        vars(made).update(tree["attributes"])
-    return made

@@ -1,22 +1,23 @@
-"""What a step changes in the dicts, lists and dataclasses that it is given.
+"""What a step changes in the containers and objects that it is given.
 
 A recorded call gets copies of them, so a launch makes the same changes to the caller's own.
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, MutableSequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch._calls import attributes, trees
+from megaaot.torch._calls import carriers, forms, trees
+from megaaot.torch._calls.members import Members
 
 # JSON: by a container's name, all of its members afterwards. Each is a key, and either a tree or
 # the position that its value had before.
 Edits = dict[str, list[list[Any]]]
 # By name: a container, and its members as they were.
-Containers = dict[str, tuple[Any, list[tuple[Any, Any]]]]
+Containers = dict[str, tuple[Any, Members]]
 
 
 def containers(arguments: Mapping[str, Any]) -> Containers:
@@ -27,15 +28,10 @@ def containers(arguments: Mapping[str, Any]) -> Containers:
 @contextlib.contextmanager
 def refusing_attribute_writes(who: str, arguments: Mapping[str, Any]) -> Iterator[None]:
     """Refuses a call that assigns an argument's attribute, since a launch doesn't repeat that."""
-    before = [
-        (name, value, attributes.of(value, members or ()))
-        for name, value, members in trees.nodes(arguments)
-        if members is not None or isinstance(value, torch.Tensor)
-    ]
+    before = [(name, value, forms.hung_on(value)) for name, value, _ in trees.nodes(arguments)]
     yield
     for name, value, old in before:
-        members = trees.members_of(value) or []
-        new = attributes.of(value, members)
+        members, new = forms.members_of(value) or [], forms.hung_on(value)
         for key in sorted((old.keys() | new.keys()) - dict(members).keys()):
             if old.get(key, old) is not new.get(key, old):
                 raise UsageError(
@@ -44,12 +40,51 @@ def refusing_attribute_writes(who: str, arguments: Mapping[str, Any]) -> Iterato
                 )
 
 
-def find(before: Containers, tensors: dict[str, torch.Tensor]) -> Edits:
+def identities(value: Any) -> object:
+    """Equal for two values that are alike, and hold the very same tensors and given objects."""
+    tensors: dict[str, torch.Tensor] = {}
+    given: trees.Given = {}
+    shape = trees.flatten(value, "value", tensors, given)
+    # Carriers are new each time. So may a bare function be, which goes by its code.
+    own = [tensor for name, tensor in tensors.items() if not carriers.is_carrier(name)]
+    kinds = [getattr(one, "__code__", one) if callable(one) else one for one in given.values()]
+    return shape, [*map(id, own)], [*map(id, kinds)]
+
+
+def _fill_of(container: Any) -> Callable[[Any, Members], None] | None:
+    form = forms.form_of(type(container))
+    return form.fill if form else None
+
+
+def _is_same(old: Any, new: Any, holder: Any) -> bool:
+    """A context is made anew each time that it is asked for, so it is compared by what it holds."""
+    if old is new or forms.is_whole(old, holder) or forms.is_whole(new, holder):
+        return old is new
+    return identities(old) == identities(new)
+
+
+def _check_unchanged(name: str, value: Any, old: Members, new: Members) -> None:
+    """Refuses a change to a closure's variable or a wrapper's attribute."""
+    before, after = dict(old), dict(new)
+    for key in before | after:
+        if key not in before or key not in after or not _is_same(before[key], after[key], value):
+            raise UsageError(
+                f"the step assigns {name}.{key}, and gets only a copy of {name}; return that "
+                "value, or assign it outside"
+            )
+
+
+def find(
+    before: Containers, tensors: dict[str, torch.Tensor], known: trees.Known | None = None
+) -> Edits:
     """Finds the edits made since `before`, and adds the tensors that were put in to `tensors`."""
     edits: Edits = {}
     for name, (container, old) in before.items():
-        new = trees.members_of(container) or []
+        new = forms.members_of(container) or []
         if [(key, id(item)) for key, item in old] == [(key, id(item)) for key, item in new]:
+            continue
+        if _fill_of(container) is None:
+            _check_unchanged(name, container, old, new)
             continue
         trees.check_keys(name, new)
         positions, edits[name] = {id(item): place for place, (_, item) in enumerate(old)}, []
@@ -59,7 +94,7 @@ def find(before: Containers, tensors: dict[str, torch.Tensor]) -> Edits:
             else:
                 inner = f"{name}.{trees.field_name(key)}:after"
                 trees.flatten(item, inner, tensors)
-                edits[name].append([key, trees.encode(item, inner)])
+                edits[name].append([key, trees.encode(item, inner, known)])
     return edits
 
 
@@ -76,24 +111,13 @@ def check_private(edits: Edits, arguments: Mapping[str, Any], reached: Collectio
             )
 
 
-def _fill(container: Any, members: list[tuple[Any, Any]]) -> None:
-    if isinstance(container, MutableMapping):
-        container.clear()
-        for key, item in members:
-            container[key] = item
-    elif isinstance(container, MutableSequence):
-        container[:] = [item for _, item in members]
-    else:
-        for key in dict(trees.members_of(container) or ()).keys() - dict(members).keys():
-            object.__delattr__(container, key)
-        for key, item in members:
-            object.__setattr__(container, key, item)
-
-
 def editor(edits: Edits) -> Callable[[Mapping[str, Any], Callable[[str], torch.Tensor]], None]:
     """Makes a function that edits a call's arguments, given a way to find each tensor by name."""
     parts = {
-        name: [(key, one if isinstance(one, int) else trees.builder(one)) for key, one in new]
+        name: [
+            (trees.stored_key(key), one if isinstance(one, int) else trees.builder(one))
+            for key, one in new
+        ]
         for name, new in edits.items()
     }
 
@@ -102,6 +126,8 @@ def editor(edits: Edits) -> Callable[[Mapping[str, Any], Callable[[str], torch.T
         for name, new in parts.items():
             container, old = given[name]
             members = [(k, old[one][1] if isinstance(one, int) else one(find)) for k, one in new]
-            _fill(container, members)
+            fill = _fill_of(container)
+            assert fill is not None
+            fill(container, members)
 
     return edit

@@ -248,6 +248,12 @@ def schema_of(value: Any) -> Any:
     return value._schema if issubclass(type(value), _Overload) else None
 
 
+def traits_of(operator: Any) -> list[Any]:
+    """What an overload keeps that never changes: its schema, its list of tags, and those tags."""
+    schema = schema_of(operator)
+    return [] if schema is None else [schema, operator.tags, *operator.tags]
+
+
 def operator_name(value: Any) -> str | None:
     """Such as "aten::add", if it is an operator."""
     if (schema := schema_of(value)) is not None:
@@ -265,6 +271,7 @@ def _cuda(name: str) -> Any:
 
 
 current_stream_handle: Callable[[int], int] = _cuda("_cuda_getCurrentRawStream")
+is_capturing: Callable[[], bool] = _cuda("_cuda_isCurrentStreamCapturing")  # never patched
 begin_allocating: Callable[[int, Any], None] = _cuda("_cuda_beginAllocateToPool")
 end_allocating: Callable[[int, Any], None] = _cuda("_cuda_endAllocateToPool")
 release_pool: Callable[[int, Any], None] = _cuda("_cuda_releasePool")

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._calls import wrappers
 from megaaot.torch._distributed.backward import Follower
 from megaaot.torch._distributed.communicator import connect, guard_saving, rank_count
 from megaaot.torch._state import gradients, sharing
@@ -48,7 +49,8 @@ _ledgers: "weakref.WeakKeyDictionary[Any, _Ledger]" = weakref.WeakKeyDictionary(
 
 def _broadcast(tensors: list[torch.Tensor]) -> None:
     if tensors:
-        _compat.broadcast_coalesced([tensor.detach() for tensor in tensors], _BROADCAST_BYTES)
+        leaves = [leaf.detach() for one in tensors for _, leaf in wrappers.leaves("", one)]
+        _compat.broadcast_coalesced(leaves, _BROADCAST_BYTES)
 
 
 @torch.no_grad()
@@ -141,9 +143,10 @@ class DataParallel:
         """The buffers that are broadcast, by their names in their modules."""
         device = next(iter(self._weights().values())).device
         named = {
-            buffer: f"{index}.{name}"
+            buffer: name
             for index, module in enumerate(self._modules)
-            for name, buffer in module.named_buffers()
+            for key, whole in module.named_buffers()
+            for name, buffer in wrappers.leaves(f"{index}.{key}", whole)
             if buffer.device == device and buffer.numel()
         }
         wrapper = f"{_compat.COMPILED_CHILD}."

@@ -12,8 +12,13 @@ import torch
 
 from megaaot._errors import Error, MissError, UsageError
 from megaaot._native.handles import Arena, Bundle, Communicator, Request, Scalar
+from megaaot._native.library import library
 from megaaot.torch import _settings
 from megaaot.torch._calls.call import Call
+from megaaot.torch._calls.trees import Given
+from megaaot.torch._engine import assumptions
+from megaaot.torch._engine.assumptions import Answers
+from megaaot.torch._engine.budget import Budget
 from megaaot.torch._engine.launcher import Launcher
 from megaaot.torch._engine.watching import check_watching
 from megaaot.torch._key import ambient, reading
@@ -78,16 +83,21 @@ class Search(Generic[L]):
     load: Callable[[Bundle, Reading], L]
     place: Hashable = None  # what else tells two loaded bundles apart
     communicator: Communicator | None = None
+    saved_area: int | None = None
 
 
 class Finder(Generic[L]):
-    def __init__(self, name: str, on_miss: str, loaded: MutableMapping[tuple[str, str], L]) -> None:
-        """`loaded` holds the launchers, by coarse key and reading. Finders may share it."""
+    def __init__(self, name: str, on_miss: str, loaded: MutableMapping[tuple[str, ...], L]) -> None:
+        """`loaded` holds the launchers, by coarse key, reading and answers. It may be shared."""
         self._name = name
         self.on_miss, self.loaded = _settings.miss_policy(on_miss), loaded
         self.changes = Changes()
         self.follows_effects = False  # whether the last launch changed the key
-        self.by_call: dict[tuple[str, Hashable], L | None] = {}
+        self.answers = Answers()  # of the call in progress
+        self._budget = Budget(name, self.on_miss == "record")
+        # By a reading and a call: a launcher for each path, with the last that was used first.
+        self.by_call: dict[tuple[str, Hashable], list[L]] = {}
+        self._plain: set[tuple[str, Hashable, Hashable]] = set()  # and the paths that have none
         self._recent: collections.deque[Reading] = collections.deque(maxlen=_READINGS_KEPT)
 
     def drop_readings(self) -> None:
@@ -97,6 +107,7 @@ class Finder(Generic[L]):
     def clear(self) -> None:
         self.drop_readings()
         self.by_call.clear()
+        self._plain.clear()
         self.loaded.clear()
 
     def after_launch(self, launcher: L, select: Callable[..., object], *arguments: Any) -> None:
@@ -104,26 +115,88 @@ class Finder(Generic[L]):
         that a short run in CI has it too. A refusal is left for that call to raise."""
         self.follows_effects = launcher.note.changes_key
         if self.follows_effects and self.on_miss == "record":
+            self.answers = Answers()
             with contextlib.suppress(UsageError):
                 select(*arguments)
 
-    def known(self, call: Hashable, holding: Reading | None = None) -> Found[L] | None:
+    def known(
+        self, call: Hashable, given: Given, holding: Reading | None = None
+    ) -> Found[L] | None:
         """The quick path: a call that has been seen before, under a reading that still holds.
         `holding` is a reading that has just been checked."""
         for one in self._recent:
-            if (one.identity, call) in self.by_call and (one is holding or one.guard.holds()):
+            launcher = self._candidate(one, call)
+            is_known = launcher is not None or self._is_plain(one, call)
+            is_known = is_known and (not given or one.is_of(given))
+            if is_known and (one is holding or one.guard.holds()):
                 if one is not self._recent[0]:
                     self._recent.remove(one)
                     self._recent.appendleft(one)
-                return Found(one, self.by_call[one.identity, call])
+                return Found(one, launcher)
         return None
+
+    def _candidate(self, now: Reading, call: Hashable) -> L | None:
+        launchers = self.by_call.get((now.identity, call), [])
+        for index, one in enumerate(launchers):
+            if self.answers.allows(one.note.assumptions):
+                launchers.insert(0, launchers.pop(index))
+                return one
+        return None
+
+    def _is_plain(self, now: Reading, call: Hashable) -> bool:
+        return bool(self._plain) and (now.identity, call, self.answers.last()) in self._plain
+
+    def passes_over(
+        self, call: Hashable, given: Call, search: Callable[[], Search[L]], must: bool = False
+    ) -> bool:
+        """Whether the call is too rare to be recorded, and is to run plainly. It takes no reading,
+        since that would cost more than a small step. With `must`, one that has been stays so."""
+        if any(self._candidate(one, call) for one in self._recent):
+            return False
+        budget, variant = self._budget, (*given.dims().items(), self.answers.last())
+        is_rare = budget.is_rare(variant) or (must and budget.has_missed(variant))
+        if is_rare and (budget.has_missed(variant) or not self._may_be_stored(search())):
+            budget.pass_over(variant)
+            # What a plain call assigns may change the key, as a launch's effects may.
+            self.follows_effects = True
+            return True
+        budget.serve(variant)
+        return False
+
+    def _may_be_stored(self, search: Search[L]) -> bool:
+        """Whether a cache has a list for these shapes, with answers that may be this call's."""
+        lists: list[str] = []
+
+        def note(stored: str) -> dict[str, str]:
+            lists.append(stored)
+            return {}
+
+        with torch.cuda.device(search.device), contextlib.suppress(Error):
+            request = self._request(search)
+            request.read_with(note)
+            library().megaaot_look_up(request.pointer)
+        return any(self.answers.allows(assumptions.split(one)[1]) for one in lists)
+
+    def _request(self, search: Search[L]) -> Request:
+        versions = ambient.versions()
+        source, fields = repr(versions).encode(), {**search.fields, **versions}
+        # This makes the context current on this thread.
+        torch.cuda.current_stream().query()
+        request = Request(self._name, source, search.arena, search.call.dims(), fields)
+        if search.communicator:
+            request.give(search.communicator)
+        if search.saved_area is not None:
+            request.use_saved_area(search.saved_area)
+        return request
 
     def find(self, call: Hashable, search: Search[L]) -> Found[L]:
         """The slow path: takes a new reading, and loads or records the bundle if need be."""
+        search.call.check_members()
         with torch.cuda.device(search.device):
             found = self._look_up(call, search)
         if found.launcher is not None:
             search.call.check_twins(found.reading.identity_tests())
+            search.call.check_private(found.reading.objects, found.launcher.note.effects)
         return self._keep(call, found)
 
     def _look_up(self, call: Hashable, search: Search[L]) -> Found[L]:
@@ -135,22 +208,21 @@ class Finder(Generic[L]):
             return readings[text]
 
         coarse = repr((search.place, search.call.dims(), search.fields))
-        for (other, identity), loaded in list(self.loaded.items()):
-            if other == coarse and read(loaded.list_text).identity == identity:
+        for (other, identity, _), loaded in list(self.loaded.items()):
+            may_serve = other == coarse and self.answers.allows(loaded.note.assumptions)
+            if may_serve and read(loaded.list_text).identity == identity:
                 return Found(read(loaded.list_text), loaded)
         for one in list(self._recent):
-            is_plain = self.by_call.get((one.identity, call), one) is None
-            if is_plain and read(one.list_text).identity == one.identity:
+            if self._is_plain(one, call) and read(one.list_text).identity == one.identity:
                 return Found(read(one.list_text), None)
-        versions = ambient.versions()
-        source, fields = repr(versions).encode(), {**search.fields, **versions}
-        # This makes the context current on this thread.
-        torch.cuda.current_stream().query()
-        request = Request(self._name, source, search.arena, search.call.dims(), fields)
-        if search.communicator:
-            request.give(search.communicator)
+
+        def fields_of(stored: str) -> dict[str, str]:
+            text, assumed = assumptions.split(stored)
+            return read(text).fields | self.answers.fields(assumed)
+
+        request = self._request(search)
         search.configure(request)
-        request.read_with(lambda text: read(text).fields)
+        request.read_with(fields_of)
 
         def record() -> None:
             for tried in list(readings.values())[:1]:
@@ -164,9 +236,10 @@ class Finder(Generic[L]):
         bundle = _obtain(request, self.on_miss, record, search.communicator)
         if bundle is None:
             return Found(read(next(iter(readings), reading.NOTHING_READ)), None)
-        now = read(bundle.note("reads"))
+        text, assumed = assumptions.split(bundle.note("reads"))
+        now = read(text)
         self._check_settled(now, search)
-        loaded = self.loaded[coarse, now.identity] = search.load(bundle, now)
+        loaded = self.loaded[coarse, now.identity, repr(assumed)] = search.load(bundle, now)
         return Found(now, loaded)
 
     def _check_settled(self, now: Reading, search: Search[L]) -> None:
@@ -179,7 +252,11 @@ class Finder(Generic[L]):
         for old in [one for one in self._recent if one.identity == found.reading.identity]:
             self._recent.remove(old)
         self._recent.appendleft(found.reading)
-        self.by_call[found.reading.identity, call] = found.launcher
+        if found.launcher is None:
+            self._plain.add((found.reading.identity, call, self.answers.last()))
+        else:
+            launchers = self.by_call.setdefault((found.reading.identity, call), [])
+            launchers[:] = dict.fromkeys([found.launcher, *launchers])
         return found
 
 

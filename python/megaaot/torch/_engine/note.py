@@ -12,7 +12,9 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch._calls.trees import Tree
+from megaaot.torch._engine.assumptions import Assumption
 from megaaot.torch._engine.effects import Effect
+from megaaot.torch._engine.host_work import Operation
 
 NAME = "torch"  # among the bundle's notes
 N = TypeVar("N", bound="Note")
@@ -53,10 +55,18 @@ class Note:
     """Steps and blocks add fields to it. It is stored as JSON, and read back by their types."""
 
     graphs: list[str] = dataclasses.field(default_factory=list)
+    restoring: list[str] = dataclasses.field(default_factory=list)  # graphs that rewind their draws
     result: Tree = None
     effects: list[Effect] = dataclasses.field(default_factory=list)
     shared: list[Alias] = dataclasses.field(default_factory=list)  # outputs that are made as views
+    assumptions: list[Assumption] = dataclasses.field(default_factory=list)  # in the call's order
+    host_work: list[Operation] = dataclasses.field(default_factory=list)
+    drawn_from: list[Tree] = dataclasses.field(default_factory=list)  # that work's generators
     changes_key: bool = False  # whether the effects give the next call another key
+
+    def begins_on_host(self) -> bool:
+        """Whether the graph begins with a pause, so that a trainer in C can't leave out a draw."""
+        return bool(self.drawn_from) or any(one.output is None for one in self.assumptions)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), default=sorted)

@@ -22,7 +22,9 @@ class ReadList:
     anywhere: set[str] = field(default_factory=set)
     # By path, the dicts of which only these keys were used. Any other dict counts whole.
     keys: dict[str, set[str | int]] = field(default_factory=_sets_by_name)
-    group_keys: set[str] = field(default_factory=set)  # a scheduler's entries that the step reads
+    # What the step reads of a scheduler's entries, and of a paused optimizer's groups.
+    group_keys: set[str] = field(default_factory=set)
+    optimizers: list[list[Any]] = field(default_factory=list)  # the choices of `_optim.plan`
     imports: set[str] = field(default_factory=set)
     loaded: set[str] = field(default_factory=set)  # what it looked for in sys.modules
     variables: set[str] = field(default_factory=set)
@@ -31,6 +33,8 @@ class ReadList:
     binaries: set[str] = field(default_factory=set)  # the shared objects that supply them
     # The paths of tensors that the step replaces, which are inputs whatever object they are.
     replaced: set[str] = field(default_factory=set)
+    # The paths of tensors on the host that each launch reads again, so their values don't count.
+    reread: set[str] = field(default_factory=set)
     # Each leads from a path to something that only C or a compiler fetched: [path, *steps].
     trails: list[list[Any]] = field(default_factory=list)
     # Calls that are made again at each lookup, for their results: [function, args, kwargs, modes].

@@ -1,10 +1,11 @@
 """Takes a reading: the values that a read list points at now. With the list, they are the key."""
 
 import functools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Roots:
     inventory: Inventory
     # Only for a block: the tables of the hooks that would run inside it, which must stay empty.
     empty_hooks: list[dict[Any, Any]] | None = None
+    given: trees.Given = field(default_factory=dict)  # by the call's arguments
 
     @property
     def is_block(self) -> bool:
@@ -49,6 +51,11 @@ class Reading:
     guard: Guard
     _extras: dict[str, torch.Tensor]
     _sources: list[tuple[str, Callable[[], Any]]]
+    _given: trees.Given
+
+    def is_of(self, given: trees.Given) -> bool:
+        """Whether it was made from these very objects. Its guard watches no others."""
+        return all(map(operator.is_, given.values(), self._given.values()))
 
     def extras(self) -> dict[str, torch.Tensor]:
         """The GPU tensors that the step reads outside its state, as they are now."""
@@ -138,6 +145,12 @@ def walk(walker: TrainingWalker, roots: Roots) -> None:
         walker.add_whole("config", roots.config)
         walker.add("function", roots.function)
         walker.parameters()
+        walker.optimizers.take_choices()
+        for name, value in roots.given.items():
+            walker.add(name, value)
+            # So that one function in two places differs from two functions of one name.
+            if type(value) is types.FunctionType:
+                walker.claim(name, value)
         ambient.take_modes(walker, roots.is_block)
         ambient.take_operators(walker)
         for name in sorted(reads.modules):
@@ -182,4 +195,4 @@ def take(list_text: str, roots: Roots) -> Reading:
     walker.guard.seal()
     identity = digest(list_text + repr(sorted(walker.fields.items())))
     parts = walker.objects, walker.vouched_objects, walker.guard, walker.extras, walker.sources
-    return Reading(list_text, walker.fields, identity, *parts)
+    return Reading(list_text, walker.fields, identity, *parts, roots.given)

@@ -9,12 +9,11 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
-from megaaot.torch._calls import trees
-from megaaot.torch._digest import digest
-from megaaot.torch._key import authors, classes
+from megaaot.torch._calls import trees, wrappers
+from megaaot.torch._key import authors, classes, generators
+from megaaot.torch._key.optimizers import OptimizerWalk
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import Problem, Walker
-from megaaot.torch._optim.rates import SCHEDULER_KEYS
 from megaaot.torch._state.inventory import Inventory, check_module
 
 # What decides the code that Triton makes, of its kernels, tuners, configs and constants.
@@ -26,11 +25,12 @@ _WITH_HISTORY = "a result of the last call"
 
 def _kinds(value: Any, tensors: dict[str, torch.Tensor], name: str) -> object:
     """A tree without its tensors' identities, or None if it isn't a tree of GPU tensors."""
+    given: trees.Given = {}
     try:
-        shape = trees.flatten(value, name, tensors)
+        shape = trees.flatten(value, name, tensors, given)
     except UsageError:
         return None
-    if not tensors or not all(map(_tensors.on_gpu, tensors.values())):
+    if given or not tensors or not all(map(_tensors.on_gpu, tensors.values())):
         return None
     if any(tensor.requires_grad for tensor in tensors.values()):
         has_history = all(t.grad_fn is not None for t in tensors.values() if t.requires_grad)
@@ -51,19 +51,23 @@ class TrainingWalker(Walker):
         # For each place whose tensors the step replaces: its name, and how to get what is there.
         self.sources: list[tuple[str, Callable[[], Any]]] = []
         self._inventory, self._has_hooks = inventory, has_hooks
-        self._state = {id(one.tensor): one.name for one in inventory.tensors}
+        self._state = {id(one.tensor): one.name for one in inventory.members()}
+        self.optimizers = OptimizerWalk(self, inventory.optimizers, self._state, self.hooks)
         self._state_met: set[int] = set()
         self._device = str(inventory.device())
         self._arena = inventory.arena()
         self.guard.tensors += [one.tensor for one in inventory.tensors if not one.home]
 
     def _visitor(self, kind: type) -> Callable[[str, Any], str]:
+        if any(kind is type(one) for one in self._inventory.optimizers.by_name.values()):
+            return self._optimizer
         visitors: list[tuple[type, Callable[[str, Any], str]]] = [
             (torch.Tensor, self._tensor),
             (torch.nn.Module, self._layer),
             (torch.optim.Optimizer, self._optimizer),
             (torch.GradScaler, self._scaler),
             (torch.autocast, self._autocast),
+            (torch.Generator, self._generator),
         ]
         found = next((visit for base, visit in visitors if issubclass(kind, base)), None)
         return found or super()._visitor(kind)
@@ -86,6 +90,8 @@ class TrainingWalker(Walker):
             self._state_met.add(id(tensor))
             name = self._state[id(tensor)]
             return _tensors.describe(tensor) + ("" if name == path else f" {name}")
+        if wrappers.is_wrapper(tensor):
+            return self._wrapper(path, tensor)
         path = self.claim(path, tensor)
         try:
             _tensors.check_plain(path, tensor)
@@ -97,6 +103,9 @@ class TrainingWalker(Walker):
             self.instance(path, tensor)
         else:
             self.guard.probes.append(vars(tensor).__len__)
+        if not _tensors.on_gpu(tensor) and path in self.reads.reread:
+            self.guard.tensors.append(tensor)
+            return f"{_tensors.describe(tensor)} on the host"
         if not _tensors.on_gpu(tensor):
             return self.by_value(path, tensor)
         if tensor.grad_fn is not None:
@@ -106,6 +115,21 @@ class TrainingWalker(Walker):
             offset = tensor.data_ptr() - self._arena.start
             return f"{_tensors.describe(tensor)} at {offset} in the state"
         return self._add_extra(path, tensor)
+
+    def _wrapper(self, path: str, wrapper: torch.Tensor) -> str:
+        """Takes all of its attributes, since a compiler reads them with no instruction."""
+        path = self.claim(path, wrapper)
+        try:
+            wrappers.check(path, wrapper)
+        except UsageError as error:
+            return self.refuse(path, error)
+        if wrapper.grad_fn is not None:
+            return f"{_WITH_HISTORY}, {wrapper.dtype} {list(wrapper.shape)}"
+        self.guard.probes.append(_compat.layouts_check([wrapper]))
+        kind = self.class_text(type(wrapper))
+        with self.taking_everything():
+            self.instance(path, wrapper, (), vars(wrapper).keys() - wrappers.attributes_of(wrapper))
+        return f"{kind} {_tensors.describe(wrapper)}"
 
     def _add_extra(self, name: str, tensor: torch.Tensor) -> str:
         if name in self.extras or name in self._state.values():
@@ -197,6 +221,8 @@ class TrainingWalker(Walker):
             self.objects.setdefault(f"{one.name}:tensor", one.tensor)
             if own := vars(one.tensor):
                 self.entries(f"{one.name}:tensor", own, sorted(names & own.keys()), one.name)
+        for one in self._inventory.wrappers:
+            self.set(f"{one.name}:wrapper", self._wrapper(one.name, one.tensor))
         for one in self._inventory.parameters():
             self.hooks(one.name, one.tensor, _compat.TENSOR_HOOKS)
             # A tensor has no table until its first hook, so guard the attribute too.
@@ -205,45 +231,11 @@ class TrainingWalker(Walker):
         attributes = [vars(one.tensor) for one in state]
         self.guard.probes.append(lambda: list(map(len, attributes)))
 
-    def _optimizer(self, path: str, optimizer: torch.optim.Optimizer) -> str:
-        path, own = self.claim(path, optimizer), vars(optimizer)
-        if not any(optimizer is known for known in self._inventory.optimizers.by_name.values()):
+    def _optimizer(self, path: str, optimizer: Any) -> str:
+        path, name = self.claim(path, optimizer), self._inventory.optimizers.name_of(optimizer)
+        if name is None:
             return self.refuse(path, f"the step reaches the optimizer {path}; add it to `state`")
-        # load_state_dict replaces both.
-        groups, state = (self.guard.entry(own, key) for key in ("param_groups", "state"))
-        self.claim(f"{path}.param_groups", groups)
-        self.guard.sequences.append(groups)
-        for index, group in enumerate(groups):
-            self._group(self.claim(f"{path}.{index}", group), group)
-        self.claim(f"{path}.state", state)
-        self.guard.whole(state)
-        for parameter, held in state.items():
-            inner = self.claim(f"{path}.{self._state.get(id(parameter))}", held)
-            self.guard.whole(held)
-            others = [key for key, value in held.items() if id(value) not in self._state]
-            self.entries(inner, held, others, inner)
-        skipped = {"param_groups", "state", "defaults", *_compat.STEP_HOOKS}
-        if _compat.has_scheduler_wrapper(optimizer):
-            skipped.add("step")
-            self.guard.entry(own, "step")
-        defaults = self.claim(f"{path}.defaults", optimizer.defaults)
-        if "defaults" in self.names_of(type(optimizer)):
-            self.set(defaults, self._dict(defaults, optimizer.defaults))
-        self.hooks(path, optimizer, _compat.STEP_HOOKS)
-        return self.instance(path, optimizer, (), skipped)
-
-    def _group(self, path: str, group: dict[str, Any]) -> None:
-        rates = {rate.key: rate for rate in self._inventory.optimizers.rates if rate.group is group}
-        self.guard.probes.append(group.__len__)
-        self.claim(f"{path}.params", self.guard.entry(group, "params"))
-        self.guard.sequences.append(group["params"])
-        names = [self._state[id(parameter)] for parameter in group["params"]]
-        self.set(f"{path}.params", f"{len(names)} {digest(repr(names))}")
-        for key, rate in rates.items():
-            self.guard.probes += [rate.is_on_host, rate.baked]
-            self.add(f"{path}.{key}", ("any", rate.baked()))
-        idle = {*SCHEDULER_KEYS, "param_names"} - {*self.reads.group_keys}
-        self.entries(path, group, [k for k in group if k not in {*rates, *idle, "params"}], path)
+        return self.optimizers.visit(name, path, optimizer)
 
     def _scaler(self, path: str, scaler: Any) -> str:
         path, settings = self.claim(path, scaler), [_compat.SCALER_ENABLED]
@@ -263,6 +255,13 @@ class TrainingWalker(Walker):
         path = self.claim(path, context)
         self.entries(path, vars(context), _compat.AUTOCAST_SETTINGS, path)
         return self.class_text(type(context))
+
+    def _generator(self, path: str, generator: torch.Generator) -> str:
+        """A step's launch follows one on the GPU. A block's doesn't, and only it has no hooks."""
+        if not self._has_hooks or not generators.is_on_gpu(generator):
+            return self._other(path, generator)
+        text = generators.text_of(generator, self._inventory.device())
+        return f"{text} {self.instance(self.claim(path, generator), generator)}"
 
     def _compiler(self, path: str, backend: Any) -> None:
         """Takes the arguments that torch.compile was given."""

@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import contextlib
 import contextvars
 import functools
 import logging
@@ -9,7 +10,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from megaaot._errors import UsageError
@@ -85,11 +86,16 @@ class Walker:
     def add(self, path: str, value: Any) -> None:
         self.set(path, self.text(path, value))
 
-    def add_whole(self, path: str, value: Any) -> None:
-        """Adds all that the value holds, whether or not the list names it."""
+    @contextlib.contextmanager
+    def taking_everything(self) -> Iterator[None]:
+        """Meanwhile all that a value holds is taken, whether or not the list names it."""
         before, self._takes_everything = self._takes_everything, True
-        self.add(path, value)
+        yield
         self._takes_everything = before
+
+    def add_whole(self, path: str, value: Any) -> None:
+        with self.taking_everything():
+            self.add(path, value)
 
     def binary(self, file: str | None) -> None:
         if file:
@@ -224,7 +230,7 @@ class Walker:
             self.choose_keys(path, holder)
         return None if self._takes_everything else self.reads.keys.get(path)
 
-    def _dict(self, path: str, holder: dict[Any, Any]) -> str:
+    def dict_text(self, path: str, holder: dict[Any, Any]) -> str:
         keys = self.keys_of(path, holder)
         if keys is None:
             return self.whole_dict(path, holder, path)
@@ -247,7 +253,7 @@ class Walker:
         if kind is collections.defaultdict:
             name += self.text(f"{path}.default", value.default_factory)
         if issubclass(kind, dict):
-            return name + self._dict(path, value)
+            return name + self.dict_text(path, value)
         if not issubclass(kind, tuple | frozenset):
             self.guard.sequences.append(value)
         base = next(one for one in CONTAINERS if issubclass(kind, one))
@@ -261,6 +267,8 @@ class Walker:
     def _sorting_key(self, item: Any) -> str:
         if issubclass(type(item), (*natives.SELF_EVIDENT, tuple)):
             return self._scalar("", item)
+        if _compat.operator_name(item):
+            return str(item)
         return str(self.name_by_id(id(item)) or key_name(item) or classes.label(type(item)))
 
     def _function(self, path: str, function: types.FunctionType) -> str:

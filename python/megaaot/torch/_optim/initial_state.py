@@ -1,7 +1,7 @@
-"""Makes the state that an optimizer would make at its first step, since a hit never runs that step.
+"""Makes the state of PyTorch's own Adam, AdamW and SGD ahead, with their counts on the GPU.
 
-That is done for the optimizers whose first step is known to equal a step from zeros. The others
-are refused. A hook hides the state that was made ahead from checkpoints.
+Under a GradScaler only the GPU knows whether a step was taken, so it must do the counting. A hook
+hides both from checkpoints.
 """
 
 import sys
@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from megaaot._errors import UsageError
 from megaaot.torch import _compat
-from megaaot.torch._compat import patches
 from megaaot.torch._tensors import Tensors
 
 
-def _stock_class(optimizer: torch.optim.Optimizer) -> type | None:
-    """The supported class whose `step` the optimizer uses, or None."""
+def is_stock(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it has the `step` of one of those, and its first step is a step from zeros."""
     # Through `type` itself, since a metaclass can show other bases and members.
     bases_of, members_of = (vars(type)[name].__get__ for name in ("__mro__", "__dict__"))
     stepper = next(kind for kind in bases_of(type(optimizer)) if "step" in members_of(kind))
-    return stepper if stepper in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) else None
+    if stepper is torch.optim.SGD:
+        return not any(group["dampening"] and group["momentum"] for group in optimizer.param_groups)
+    return stepper in (torch.optim.Adam, torch.optim.AdamW)
 
 
 def has_stepped(state: dict[str, Any]) -> bool:
@@ -50,35 +50,15 @@ def _as_if_plain(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
                 saved["state"][index] = state | {"step": state["step"].cpu()}
 
 
-def _check_group(name: str, stock: type, group: dict[str, Any]) -> None:
-    if stock is torch.optim.SGD and group["dampening"] and group["momentum"]:
-        raise UsageError(f"{name} has dampening, which SGD skips in its first step; set it to 0")
-    if group["differentiable"]:
-        raise UsageError(f"{name} is differentiable, and a graph keeps no history; turn that off")
-    if any(p.grad is not None and not p.requires_grad for p in group["params"]):
-        raise UsageError(
-            f"{name} has a frozen parameter that still holds a gradient; call zero_grad() first"
-        )
-
-
-def prepare(name: str, optimizer: torch.optim.Optimizer) -> None:
-    """Refuses what isn't supported, and moves the rest's counts to the GPU."""
-    stock = _stock_class(optimizer)
-    if stock is None:
-        raise UsageError(
-            f"{name} is a {type(optimizer).__name__}, whose initial state megaaot doesn't know; "
-            "use torch.optim's AdamW, Adam or SGD, or leave it out of `state` and call it between "
-            "steps"
-        )
+def prepare(optimizer: torch.optim.Optimizer) -> None:
+    """Moves its counts to the GPU."""
     for group in optimizer.param_groups:
-        _check_group(name, stock, group)
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
             if "step" in state and state["step"].device != parameter.device:
                 state["step"] = state["step"].to(parameter.device, torch.float32)
     if _as_if_plain not in _compat.state_dict_post_hooks(optimizer).values():
         optimizer.register_state_dict_post_hook(_as_if_plain, prepend=True)
-    patches.skip_first_step_checks(optimizer)
 
 
 def missing(

@@ -5,13 +5,13 @@ When the state moves, they must go on meaning what they would mean without megaa
 
 import collections
 import functools
-import gc
 import weakref
 
 import torch
 
 from megaaot._native.library import Layout
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._collector import all_objects
 from megaaot.torch._tensors import Storage
 
 
@@ -36,7 +36,7 @@ class Aliases:
     @functools.cached_property
     def _by_storage(self) -> dict[int, list[weakref.ref[torch.Tensor]]]:
         found = collections.defaultdict(list)
-        for one in gc.get_objects():
+        for one in all_objects():
             is_plain = type(one) in _tensors.PLAIN_CLASSES
             if is_plain and id(one) not in self._state and _compat.has_storage(one):
                 found[_compat.storage_id(one.untyped_storage())].append(weakref.ref(one))

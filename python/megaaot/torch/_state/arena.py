@@ -12,6 +12,7 @@ from megaaot._errors import Error
 from megaaot._native.handles import Arena, address_map
 from megaaot._native.library import Layout
 from megaaot.torch import _tensors
+from megaaot.torch._calls import wrappers
 from megaaot.torch._digest import digest
 from megaaot.torch._state import gradients
 from megaaot.torch._state.aliases import Aliases
@@ -38,6 +39,8 @@ class StateArena:
         # And what would make those steps' effects on the host. The steps hold these, since they
         # hold the state, whose memory holds this.
         self.expected_effects: list[weakref.ref[Callable[[], list[Any]]]] = []
+        # By parameter, a meta tensor or a wrapper of some, as its gradient is laid out.
+        self.gradient_forms: _tensors.Tensors = {}
         self.shown_gradients: dict[str, gradients.Shown] = {}
         # Whether the last gradients were left by a step that isn't data-parallel.
         self.has_local_gradients = False
@@ -48,9 +51,13 @@ class StateArena:
             layout[:5] == self.layouts.get(layout.name, ())[:5] for layout in layouts
         )
 
+    def view(self, name: str) -> torch.Tensor:
+        return _tensors.view_of(self.layouts[name], self.device, self.arena)
+
     def gradient(self, parameter: str) -> torch.Tensor:
         """A gradient's place. It has memory only once a bundle or a recording uses gradients."""
-        return _tensors.view_of(self.layouts[f"{parameter}.grad"], self.device, self.arena)
+        form = self.gradient_forms[parameter]
+        return wrappers.with_leaves(f"{parameter}.grad", form, lambda name, _: self.view(name))
 
     def release_scratch(self) -> None:
         self.arena.release_scratch()
@@ -137,10 +144,12 @@ def _move_in(members: list[StateTensor], state: StateArena) -> None:
         holder[key] = holder.pop(key)
 
 
-def _find(members: list[StateTensor], layouts: list[Layout]) -> StateArena | None:
+def _find(
+    members: list[StateTensor], layouts: list[Layout], home: StateArena | None
+) -> StateArena | None:
     addresses = {layout.address for layout in layouts}
     for state in list(_arenas):
-        if addresses.isdisjoint(state.addresses):
+        if state is not home and addresses.isdisjoint(state.addresses):
             continue
         if state.fits(layouts) and _return_strays(state, members, layouts):
             return state
@@ -162,20 +171,29 @@ def _default_arena(layouts: list[Layout], name: str) -> Arena:
         return Arena(layouts, None)
 
 
-def house(inventory: Inventory, slot: int | None, state_name: Callable[[], str]) -> StateArena:
-    """Moves the state into an arena, unless it is in one. Steps over the same tensors share it."""
+def house(
+    inventory: Inventory,
+    slot: int | None,
+    state_name: Callable[[], str],
+    home: StateArena | None = None,
+) -> StateArena:
+    """Moves the state into an arena, unless it is in one. Steps over the same tensors share it.
+    It goes back to `home` even if none of it is there now."""
     layouts = [held.layout() for held in inventory.tensors]
     for parameter in inventory.trainable().values():
         _once_trainable[parameter] = None
+    trained = [held for held in inventory.parameters() if held.tensor in _once_trainable]
+    forms = {held.name: gradients.like(held.tensor) for held in trained}
     layouts += [
-        _tensors.layout_of(f"{held.name}.grad", "gradient", gradients.like(held.tensor))
-        for held in inventory.parameters()
-        if held.tensor in _once_trainable
+        _tensors.layout_of(name, "gradient", leaf)
+        for parameter, form in forms.items()
+        for name, leaf in wrappers.leaves(f"{parameter}.grad", form)
     ]
     device = next(held.tensor.device for held in inventory.tensors if not held.home)
     with torch.no_grad(), torch.inference_mode(False), torch.cuda.device(device):
-        state = _find(inventory.tensors, layouts)
+        state = _find(inventory.tensors, layouts, home)
         if state is not None:
+            state.gradient_forms = forms
             return state
         # A state that is only garbage would hold its slot, and so change this one's key.
         if _arenas:
@@ -185,6 +203,7 @@ def house(inventory: Inventory, slot: int | None, state_name: Callable[[], str])
         torch.cuda.empty_cache()
         arena = _default_arena(layouts, state_name()) if slot is None else Arena(layouts, slot)
         state = StateArena(arena, device)
+        state.gradient_forms = forms
         _move_in(inventory.tensors, state)
     _arenas.add(state)
     return state

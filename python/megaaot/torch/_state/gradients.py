@@ -12,7 +12,9 @@ from dataclasses import dataclass
 
 import torch
 
+from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._calls import wrappers
 from megaaot.torch._state import aliases
 
 Parameters = Mapping[str, torch.Tensor]
@@ -39,8 +41,8 @@ class Use:
 class Shown:
     """One gradient in the arena, and the tensor for it that the trainer is given."""
 
-    def __init__(self, name: str, view: Callable[[str], torch.Tensor]) -> None:
-        self.name, self.view = name, view(name)
+    def __init__(self, name: str, view: torch.Tensor) -> None:
+        self.name, self.view = name, view
         self.address = self.view.data_ptr()
         self._renew()
 
@@ -65,9 +67,51 @@ class Shown:
         aliases.forbid(self._storage, f"an earlier gradient of {self.name}")
         self._renew()
 
-    def give(self, parameter: torch.Tensor) -> None:
-        if not self.is_in(parameter.grad):
-            parameter.grad = self.tensor
+
+class ShownWrapper:
+    """A gradient that is a wrapper, each of whose leaves is `Shown`. The wrapper is made anew each
+    time, since one that was held here would look like a trainer that keeps those leaves."""
+
+    def __init__(self, name: str, view: torch.Tensor, shown: dict[str, Shown]) -> None:
+        self.name, self.view = name, view
+        self._leaves = {k: _shown(k, leaf, shown) for k, leaf in wrappers.leaves(name, view)}
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return wrappers.with_leaves(self.name, self.view, lambda name, _: self._leaves[name].tensor)
+
+    def is_in(self, gradient: torch.Tensor | None) -> bool:
+        return gradient is not None and addresses(gradient) == addresses(self.view)
+
+    def vacate(self) -> None:
+        for leaf in self._leaves.values():
+            leaf.vacate()
+
+
+def _shown(name: str, view: torch.Tensor, shown: dict[str, Shown]) -> Shown:
+    if name not in shown:
+        shown[name] = Shown(name, view)
+    return shown[name]
+
+
+def addresses(gradient: torch.Tensor) -> list[int]:
+    return [leaf.data_ptr() for _, leaf in wrappers.leaves("", gradient)]
+
+
+def misfit(name: str, kind: type) -> UsageError:
+    return UsageError(
+        f"the gradient of {name} is a {kind.__name__} that is unlike zeros_like({name}), so it "
+        "can't be kept outside the graph; clear it, make it and apply it in one step"
+    )
+
+
+def copy(name: str, place: torch.Tensor, gradient: torch.Tensor) -> None:
+    """Copies a parameter's gradient to its place in the arena."""
+    if not wrappers.fits(gradient, place):
+        raise misfit(name, type(gradient))
+    pairs = zip(wrappers.leaves("", place), wrappers.leaves("", gradient), strict=True)
+    for (_, to), (_, leaf) in pairs:
+        to.copy_(leaf.detach())
 
 
 class Keeper:
@@ -79,38 +123,62 @@ class Keeper:
         parameters: Parameters,
         shown: dict[str, Shown],
         view: Callable[[str], torch.Tensor],
+        may_be_undone: bool,
     ) -> None:
-        shown.update({name: Shown(name, view) for name in (use.takes | use.leaves) - set(shown)})
-        self._takes = [(parameters[name], shown[name]) for name in sorted(use.takes)]
-        self._leaves = [(parameters[name], shown[name]) for name in use.leaves]
-        self._remakes = [(parameters[name], shown[name]) for name in use.leaves - use.takes]
+        self._may_be_undone = may_be_undone
+        self._found: list[tuple[torch.Tensor, Shown | ShownWrapper | torch.Tensor | None]] = []
+
+        def show(name: str) -> Shown | ShownWrapper:
+            place = shown[name].view if name in shown else view(name)
+            is_wrapper = wrappers.is_wrapper(place)
+            return ShownWrapper(name, place, shown) if is_wrapper else _shown(name, place, shown)
+
+        pairs = {name: (parameters[name], show(name)) for name in use.takes | use.leaves}
+        self._takes = [pairs[name] for name in sorted(use.takes)]
+        self._leaves = [pairs[name] for name in use.leaves]
+        self._remakes = [pairs[name] for name in use.leaves - use.takes]
         self._clears = [parameters[name] for name in use.clears]
 
     def before(self) -> None:
-        absent = []
+        absent, self._found = [], []
         for parameter, one in self._takes:
             if one.is_in(parameter.grad):
                 continue
+            if self._may_be_undone:
+                self._found.append((parameter, parameter.grad))
             one.vacate()
-            if parameter.grad is None:
+            if parameter.grad is not None:
+                copy(one.name, one.view, parameter.grad)
+            elif type(one) is Shown:
                 absent.append(one.view)
             else:
-                one.view.copy_(parameter.grad.detach())
+                copy(one.name, one.view, torch.zeros_like(one.view))
             parameter.grad = one.tensor
         if absent:
             _compat.foreach_zero_(absent)
         for parameter, one in self._remakes:
+            # Holding the one in the arena would make it look as if the trainer had kept it.
+            if self._may_be_undone:
+                self._found.append(
+                    (parameter, one if one.is_in(parameter.grad) else parameter.grad)
+                )
             parameter.grad = None
             one.vacate()
 
+    def undo(self) -> None:
+        """Puts each `.grad` back, after a launch that stopped before it wrote any."""
+        for parameter, found in self._found:
+            parameter.grad = found.tensor if isinstance(found, Shown | ShownWrapper) else found
+        self._found = []
+
     def after(self) -> None:
+        self._found = []
         for parameter, one in self._leaves:
-            one.give(parameter)
+            if not one.is_in(parameter.grad):
+                parameter.grad = one.tensor
         for parameter, gradient in zip(self._clears, map(_GRAD, self._clears), strict=True):
             if gradient is not None:
                 parameter.grad = None
 
 
-def like(parameter: torch.Tensor) -> torch.Tensor:
-    dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
-    return torch.empty_like(parameter, dtype=dtype, device="meta", requires_grad=False)
+like = wrappers.gradient_form

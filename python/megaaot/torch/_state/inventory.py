@@ -11,6 +11,7 @@ from megaaot._errors import UsageError
 from megaaot._native.handles import address_map
 from megaaot._native.library import Layout
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._calls import wrappers
 from megaaot.torch._calls.trees import field_name, name_clash, nested_tensors
 from megaaot.torch._optim.optimizers import Home, Optimizers
 
@@ -27,6 +28,7 @@ class StateTensor:
     role: str
     tensor: torch.Tensor
     home: Home | None = None
+    is_inner: bool = False  # whether a wrapper holds it
 
     def layout(self) -> Layout:
         layout = _tensors.layout_of(self.name, self.role, self.tensor)
@@ -35,25 +37,35 @@ class StateTensor:
 
 @dataclass
 class Inventory:
-    """The state's tensors. One with several names, as tied weights have, is under the first."""
+    """The state's tensors. One with several names, as tied weights have, is under the first.
+
+    A wrapper has no memory, so it is in `wrappers`, and its inner tensors are in `tensors`.
+    """
 
     tensors: list[StateTensor] = field(default_factory=list)
+    wrappers: list[StateTensor] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
     optimizers: Optimizers = field(default_factory=Optimizers)
 
-    def add(self, name: str, role: str, tensor: torch.Tensor) -> None:
+    def add(self, name: str, role: str, tensor: torch.Tensor, is_inner: bool = False) -> None:
         if assigned:
             tensor = assigned.get(tensor, tensor)
         if tensor is None or id(tensor) in self.names:
             return
-        _tensors.check_plain(name, tensor)
+        is_wrapper = wrappers.is_wrapper(tensor)
+        (wrappers.check if is_wrapper else _tensors.check_plain)(name, tensor)
         _tensors.check_memory(name, tensor)
         if not _tensors.on_gpu(tensor):
             raise UsageError(
                 f"{name} is on {tensor.device}; move all of the state to the GPU first"
             )
         self.names[id(tensor)] = name
-        self.tensors.append(StateTensor(name, role, tensor))
+        member = StateTensor(name, role, tensor, is_inner=is_inner)
+        (self.wrappers if is_wrapper else self.tensors).append(member)
+        for key, inner in wrappers.inner_tensors(tensor) if is_wrapper else ():
+            # One on the host is a value in the key.
+            if _tensors.on_gpu(inner):
+                self.add(f"{name}.{key}", role, inner, is_inner=True)
 
     def add_unmade(self, name: str, like: torch.Tensor, home: Home) -> None:
         self.tensors.append(StateTensor(name, "state", like, home))
@@ -92,8 +104,13 @@ class Inventory:
             f"state:{n}": f"{len(one)} tensors, {sum(one)} elements" for n, one in counts.items()
         }
 
+    def members(self) -> list[StateTensor]:
+        return self.tensors + self.wrappers
+
     def parameters(self) -> list[StateTensor]:
-        return [member for member in self.tensors if member.role == "parameter"]
+        """Of a wrapper's inner tensors, only those that may get gradients of their own."""
+        found = (one for one in self.members() if one.role == "parameter")
+        return [one for one in found if not one.is_inner or one.tensor.requires_grad]
 
     def trainable(self) -> dict[str, torch.Tensor]:
         return {

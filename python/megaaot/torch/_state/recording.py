@@ -2,31 +2,41 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+import inspect
+import sys
+import traceback
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn import Module
+from torch.optim import Optimizer
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._calls import wrappers
 from megaaot.torch._compat import patches
-from megaaot.torch._state.gradients import Names, Parameters, Use, held, like
+from megaaot.torch._state.gradients import Names, Parameters, Use, held, like, misfit
 from megaaot.torch._state.inventory import Inventory
+
+_UNDONE_BYTES_MAX = 1 << 20  # of one tensor
 
 
 def stand_ins(parameters: Parameters) -> dict[str, torch.Tensor]:
     """Gradients whose values don't matter, so that they can all share the largest one's memory."""
-    layouts = {name: like(parameter) for name, parameter in parameters.items()}
-    memory: dict[torch.dtype, torch.Tensor] = {}
-    made = {}
-    for name, layout in sorted(layouts.items(), key=lambda item: -item[1].numel()):
-        if layout.dtype not in memory:
-            memory[layout.dtype] = parameters[name].new_full(
-                (layout.numel(),), 1e-3, dtype=layout.dtype
-            )
-        made[name] = _tensors.apart(memory[layout.dtype], layout)
-    return made
+    forms = {name: like(parameter) for name, parameter in parameters.items()}
+    leaves = [leaf for form in forms.values() for _, leaf in wrappers.leaves("", form)]
+    sizes = {leaf.dtype: leaf.numel() for leaf in sorted(leaves, key=torch.Tensor.numel)}
+    device = next((parameter.device for parameter in parameters.values()), None)
+    memory = {
+        dtype: torch.full((size,), 1e-3, dtype=dtype, device=device)
+        for dtype, size in sizes.items()
+    }
+    return {
+        name: wrappers.with_leaves("", form, lambda _, one: _tensors.apart(memory[one.dtype], one))
+        for name, form in forms.items()
+    }
 
 
 def give(parameters: Parameters, gradients: Mapping[str, torch.Tensor]) -> None:
@@ -44,6 +54,8 @@ class Probe:
     read: set[str] = field(default_factory=set)  # before any backward pass had added to it
     replaced: set[str] = field(default_factory=set)
     left: Names = frozenset()
+    # The class of each gradient from a backward pass that its place in the arena couldn't hold.
+    misfits: dict[str, type] = field(default_factory=dict)
 
     def needs(self, everything: Iterable[str]) -> Names | None:
         """For a step that depends on which gradients there are, the case to record first.
@@ -59,10 +71,18 @@ class Probe:
         """Concludes the Use. A gradient that the step starts afresh and applies isn't kept."""
         takes = self.takes(needs)
         leaves = left - (applied & (self.replaced - self.read - self.added))
+        for name in sorted(self.misfits.keys() & (takes | leaves)):
+            raise misfit(name, self.misfits[name])
         return Use(needs, takes, leaves, (takes | self.replaced) - leaves)
 
     def takes(self, needs: Names | None) -> Names:
         return frozenset(self.added) if needs is None else needs
+
+
+def _is_in_zero_grad() -> bool:
+    """Whether PyTorch's own zero_grad is running, which never uses what it clears."""
+    own = [inspect.unwrap(kind.zero_grad).__code__ for kind in (Module, Optimizer)]
+    return any(frame.f_code in own for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 @contextlib.contextmanager
@@ -91,8 +111,13 @@ def probing(parameters: Parameters) -> Iterator[Probe]:
         if name is not None:
             probe.replaced.add(name)
             if value is None and glanced == [name]:
-                cleared_at_once.add(glanced.pop())
+                glanced.clear()
+                cleared_at_once.update(() if _is_in_zero_grad() else [name])
         own.__set__(tensor, value)
+
+    def arrived(name: str, form: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and not wrappers.fits(gradient, form):
+            probe.misfits[name] = type(gradient)
 
     def accumulated(name: str, tensor: torch.Tensor) -> None:
         probe.produced.add(name)
@@ -103,11 +128,52 @@ def probing(parameters: Parameters) -> Iterator[Probe]:
         for name, parameter in parameters.items():
             hook = functools.partial(accumulated, name)
             undo.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
+            hook = functools.partial(arrived, name, like(parameter))
+            undo.callback(parameter.register_hook(hook).remove)
         undo.enter_context(patches.shadowing_grad(get, put))
         yield probe
     probe.produced |= probe.assigned
     probe.read.update(glanced, () if probe.produced else cleared_at_once)
     probe.left = held(parameters)
+
+
+class EarlyWrites:
+    """Finds which of the state has changed between its making and `look`.
+
+    Versions alone wouldn't tell, since batch normalisation doesn't count its writes. Only small
+    buffers can be put back, so only those are compared. The library checks the rest.
+    """
+
+    def __init__(self, inventory: Inventory, gradients: Mapping[str, torch.Tensor]) -> None:
+        self._tensors = {one.name: one.tensor for one in inventory.tensors}
+        self._tensors |= {f"{name}.grad": tensor for name, tensor in gradients.items()}
+        self._versions = self._versions_now()
+        self._copies = {
+            one.name: one.tensor.detach().clone()
+            for one in inventory.tensors
+            if one.role == "state" and 0 < one.tensor.nbytes <= _UNDONE_BYTES_MAX
+            if _tensors.is_dense(one.tensor)
+        }
+        self._counted: set[str] = set()
+        self._differences: dict[str, torch.Tensor] = {}
+
+    def _versions_now(self) -> dict[str, int]:
+        counting = {name: t for name, t in self._tensors.items() if not t.is_inference()}
+        return {name: _compat.version_of(tensor) for name, tensor in counting.items()}
+
+    def look(self) -> None:
+        """It doesn't wait for the GPU."""
+        self._counted = {name for name, _ in self._versions_now().items() - self._versions.items()}
+        for name, copy in self._copies.items():
+            self._differences[name] = (self._tensors[name].detach() != copy).any()
+
+    def conclude(self, written: Container[int]) -> tuple[list[torch.Tensor], list[str]]:
+        """The changed tensors that can be put back, and the names of those that can't. `written`
+        has the storages that operators wrote, which on another batch may change them."""
+        changed = self._counted | {name for name, one in self._differences.items() if one}
+        changed |= {n for n, one in self._tensors.items() if _tensors.storage_of(one) in written}
+        small = [self._tensors[name] for name in sorted(changed & self._copies.keys())]
+        return small, sorted(changed - self._copies.keys())
 
 
 def _place_of(tensor: torch.Tensor) -> object:

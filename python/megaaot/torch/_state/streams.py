@@ -14,7 +14,7 @@ class Order:
 
     def take_turn(self, who: str) -> int:
         """Returns the current stream, which is now behind the last launch."""
-        if torch.cuda.is_current_stream_capturing():
+        if _compat.is_capturing():
             raise UsageError(f"{who} is a graph already, and can't be captured into another")
         # Making a Stream would take many times as long.
         handle = _compat.current_stream_handle(self.device.index)

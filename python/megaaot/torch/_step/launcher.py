@@ -12,13 +12,18 @@ from megaaot.torch._calls import edits
 from megaaot.torch._calls.call import Call
 from megaaot.torch._calls.edits import Edits
 from megaaot.torch._distributed.data_parallel import DataParallel, RankNote
+from megaaot.torch._engine import host_work
+from megaaot.torch._engine.assumptions import UnmetError
+from megaaot.torch._engine.draws import DrawNote, Draws
 from megaaot.torch._engine.launcher import Launcher
 from megaaot.torch._engine.note import Note
 from megaaot.torch._key.reading import Reading
+from megaaot.torch._optim import plan
 from megaaot.torch._optim.optimizers import Optimizers
 from megaaot.torch._state.arena import StateArena
 from megaaot.torch._state.gradients import Keeper, Use
 from megaaot.torch._state.inventory import Inventory
+from megaaot.torch._step.updates import ReadAgain, Updater
 
 GRAPH, BUFFERS = "step", "buffers"
 
@@ -30,7 +35,10 @@ class StepNote(Note):
     written: frozenset[str] = frozenset()  # the state's tensors that it changes in place
     use: Use = field(default_factory=Use)
     makes_gradients: bool = False
+    updates: plan.Updates = field(default_factory=plan.Updates)
     ranks: RankNote | None = None  # for a data-parallel step
+    scratch_bytes: int = 0
+    draws: DrawNote | None = None  # for one with random numbers beyond the default generator's
 
 
 class StepLauncher(Launcher[StepNote]):
@@ -41,19 +49,26 @@ class StepLauncher(Launcher[StepNote]):
         call: Call,
         state: StateArena,
         parallel: DataParallel | None,
+        read_again: ReadAgain,
     ) -> None:
         super().__init__(bundle, StepNote, reading.list_text, state.order)
         self._state, self._parallel = state, parallel
-        inputs = map(bundle.tensor, [*call.tensors, *reading.extras()])
+        self._updates = Updater(self.note.updates, bundle, self.view, state.device, read_again)
+        given = [name for name, tensor in call.tensors.items() if _tensors.on_gpu(tensor)]
+        uploads = [name for kind, name, _ in self.note.host_work if kind == "upload"]
+        self._uploads = {name: self.view(bundle.tensor(name)) for name in uploads}
+        inputs = map(bundle.tensor, [*given, *reading.extras()])
         self._inputs = [(one.name, one.name.encode(), self.view(one), one.bytes) for one in inputs]
         self.outputs = {name: self.view(bundle.tensor(name)) for name in self.note.outputs}
         self._copied = self.outputs.keys() - {alias.name for alias in self.note.shared}
+        self._draws = self.note.draws and Draws(self.note.draws, bundle, self.device, self.view)
         self.edit = edits.editor(self.note.edits) if self.note.edits else None
 
     def attach(self, inventory: Inventory) -> None:
         """Finds the state's tensors by name. It is done again whenever one has been replaced."""
         note, parameters, state = self.note, inventory.trainable(), self._state
-        self._written = [one.tensor for one in inventory.tensors if one.name in note.written]
+        self._written = [one.tensor for one in inventory.members() if one.name in note.written]
+        self._updates.attach(inventory)
         if not note.use.takes | note.use.leaves | note.use.clears <= parameters.keys():
             return  # it is another key's, and is attached again if that comes back
         if note.ranks:
@@ -62,35 +77,72 @@ class StepLauncher(Launcher[StepNote]):
                 for names in (note.ranks.averaged, note.ranks.unaveraged)
             )
         with torch.inference_mode(False):
-            self._gradients = Keeper(note.use, parameters, state.shown_gradients, state.gradient)
+            shown, may_stop = state.shown_gradients, bool(note.assumptions)
+            self._gradients = Keeper(note.use, parameters, shown, state.gradient, may_stop)
 
     def copy_of(self, output: str) -> torch.Tensor:
         return self.outputs[output].clone()
 
     def __call__(self, call: Call, reading: Reading, optimizers: Optimizers) -> _tensors.Tensors:
-        """Launches the step, and returns its outputs by name, for `conclude` and `edit`."""
+        """Launches the step, and returns its outputs by name, for `conclude` and `edit`. Raises
+        UnmetError, with nothing changed, if an assumption doesn't hold."""
         state = self._state
         if self._parallel:
             self._parallel.check()
         tensors, shared = call.tensors | reading.extras(), self.note.shared
         # Views of inputs are made before the launch, so that a refusal leaves the state as it was.
         made = {a.name: a.view(tensors[a.base]) for a in shared if not a.is_of_output}
+        generators = host_work.generators_of(self.note.drawn_from, reading.objects)
+        try:
+            with host_work.rewinding(generators):
+                stream = self._fill(tensors, reading, optimizers)
+                advance = self._draws and self._draws.write(reading.objects, stream)
+                self._meet_ranks(stream)
+                self._gradients.before()
+                at_pause = self._updates.pausing(reading)
+                self.launch(GRAPH, stream, None, advance.before(at_pause) if advance else at_pause)
+        except UnmetError:
+            self._gradients.undo()
+            raise
+        if advance:
+            advance.finish()
+        self._gradients.after()
+        self._updates.conclude()
+        # Autograd and users' caches tell by this that a tensor has been changed in place.
+        torch.autograd.graph.increment_version(self._written)
+        torch.clear_autocast_cache()
+        state.expected_effects.clear()
+        state.expected_gradients = frozenset()
+        made |= {name: self.copy_of(name) for name in self._copied}
+        return made | {a.name: a.view(made[a.base]) for a in shared if a.is_of_output}
+
+    def check(self, call: Call, reading: Reading, optimizers: Optimizers) -> None:
+        """Raises UnmetError if a launch would, and changes nothing."""
+        if self.note.assumptions:
+            generators = host_work.generators_of(self.note.drawn_from, reading.objects)
+            with host_work.rewinding(generators, always=True):
+                stream = self._fill(call.tensors | reading.extras(), reading, optimizers)
+                if self._draws:
+                    self._draws.write(reading.objects, stream)
+                self.check_assumptions(GRAPH, stream)
+
+    def _fill(self, tensors: _tensors.Tensors, reading: Reading, optimizers: Optimizers) -> int:
+        """Does the host's work, and gives the graph all that it reads. Returns the stream."""
+        uploads = host_work.run(self.note.host_work, reading.objects, tensors)
         stream = self.order.take_turn("a step")
-        if state.is_scratch_released:
+        if self._state.is_scratch_released:
             # What the trainer used the memory for meanwhile is still in PyTorch's cache.
             torch.cuda.empty_cache()
         self._write_inputs(tensors, stream)
+        for name, (source, waits) in uploads.items():
+            view, write = self._uploads[name], library().megaaot_write_tensor
+            write(self.bundle.pointer, name.encode(), view.data_ptr(), view.nbytes, stream)
+            # CUDA has read any other memory than pinned by the time that the copy returns.
+            view.copy_(source, non_blocking=not (waits and source.is_pinned()))
+        self._state.is_scratch_released = False
         optimizers.send_rates()
-        self._meet_ranks(stream)
-        self._gradients.before()
-        self.launch(GRAPH, stream)
-        self._gradients.after()
-        # Autograd and users' caches tell by this that a tensor has been changed in place.
-        torch.autograd.graph.increment_version(self._written)
-        state.expected_effects.clear()
-        state.is_scratch_released, state.expected_gradients = False, frozenset()
-        made |= {name: self.copy_of(name) for name in self._copied}
-        return made | {a.name: a.view(made[a.base]) for a in shared if a.is_of_output}
+        self._updates.send_numbers(stream)
+        return stream
 
     def _write_inputs(self, tensors: _tensors.Tensors, stream: int) -> None:
         """The library must be told of every input, even of one that PyTorch has to copy."""

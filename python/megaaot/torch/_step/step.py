@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 import torch
@@ -18,17 +18,22 @@ from megaaot.torch._compat import release
 from megaaot.torch._digest import digest
 from megaaot.torch._distributed.data_parallel import DataParallel
 from megaaot.torch._engine import effects
+from megaaot.torch._engine.assumptions import Answers, UnmetError, UnservedError
 from megaaot.torch._engine.finder import Finder, Found, Search
 from megaaot.torch._key import places
-from megaaot.torch._key.reading import Reading, Roots, vouched_names
+from megaaot.torch._key.reading import Reading, Roots, take, vouched_names
 from megaaot.torch._state import gradients
 from megaaot.torch._state.arena import StateArena, house
 from megaaot.torch._state.inventory import Inventory, take_inventory
 from megaaot.torch._state.sharing import Share, objects_of
+from megaaot.torch._step import autocast
 from megaaot.torch._step.launcher import StepLauncher
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# In times the scratch. A plain call may have a larger shape than any that was recorded.
+_ROOM_FOR_PLAIN = 8
 
 
 def _closed(*_: Any, **__: Any) -> Any:
@@ -89,23 +94,50 @@ class Step(Generic[P, R]):
             return self._run_plainly(args, kwargs)
         call = Call(self._names, args, kwargs)
         self._finder.changes.calls += 1
-        found = self._select_for(call, None)
-        launcher = found.launcher
-        if launcher is not None and launcher.note.use.needs and not gradients.held(self._trainable):
+        answers = self._finder.answers = Answers()
+        while not (answers.is_hopeless or self._is_rare(call)):
+            found = self._select_for(call, None)
+            if found.launcher is None:
+                break
+            try:
+                return self._launch(found.launcher, found.reading, call)
+            except UnmetError as unmet:
+                answers.learn(found.launcher.note.assumptions, unmet)
+            except UnservedError:
+                break
+        self._key = None
+        self._make_room()
+        return self._run_plainly(args, kwargs)
+
+    def _launch(self, launcher: StepLauncher, reading: Reading, call: Call) -> R:
+        if launcher.note.use.needs and not gradients.held(self._trainable):
             raise UsageError(
                 f"the step '{self._name}' reads gradients, and no parameter has one; run a "
                 "backward pass before it"
             )
-        self._key = launcher.bundle.key if launcher else None
-        if launcher is None:
-            return self._run_plainly(args, kwargs)
-        output = launcher(call, found.reading, self._inventory.optimizers).__getitem__
-        result: R = launcher.conclude(found.reading.objects, output)
+        self._key = launcher.bundle.key
+        output = call.finder(launcher(call, reading, self._inventory.optimizers))
+        result: R = launcher.conclude(reading.objects, output)
         # The edits come last, since the next call's recording needs the arguments as they came.
         self._finder.after_launch(launcher, self._select_for, call, None)
         if launcher.edit:
             launcher.edit(call.arguments, output)
         return result
+
+    def _is_rare(self, call: Call) -> bool:
+        """Ranks load together, so one of them can't decide by itself to run plainly."""
+        if self._parallel:
+            return False
+        search = functools.partial(self._search, call, None, is_quick=True)
+        return self._finder.passes_over(self._known(call, None), call, search)
+
+    def _make_room(self) -> None:
+        """Gives the scratch back before a plain call, if the GPU may not have room for both."""
+        state, launchers = self._state, self._finder.loaded.values()
+        if state is not None and launchers and not state.is_scratch_released:
+            scratch = max(one.note.scratch_bytes for one in launchers)
+            if torch.cuda.mem_get_info(state.device)[0] < _ROOM_FOR_PLAIN * scratch:
+                state.release_scratch()
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         """Loads or records the bundle for a call like this one, and trains nothing.
@@ -121,7 +153,7 @@ class Step(Generic[P, R]):
             args = tuple(args[0])
         call, state = Call(self._names, args, kwargs), self._refresh()
         held = gradients.held(self._trainable) or state.expected_gradients
-        first = self._select_for(call, held or None)
+        first = self._select_checked(call, held or None)
         self._key = first.launcher.bundle.key if first.launcher else None
         # What the steps that were prepared would leave is what this one finds the next time.
         may_record, writes = self._finder.on_miss == "record", []
@@ -161,9 +193,10 @@ class Step(Generic[P, R]):
         self._inventory, self._trainable = Inventory(), {}
 
     def _run_plainly(self, args: Any, kwargs: Any) -> R:
-        if self._parallel is None:
-            return self._function(*args, **kwargs)
-        result: R = self._parallel.run_plainly(self._function, args, kwargs)
+        with autocast.own_casts():
+            if self._parallel is None:
+                return self._function(*args, **kwargs)
+            result: R = self._parallel.run_plainly(self._function, args, kwargs)
         return result
 
     def _move_to(self, state: StateArena | None) -> None:
@@ -172,7 +205,7 @@ class Step(Generic[P, R]):
         self._state = state
 
     @without_collections()
-    def _refresh(self) -> StateArena:
+    def _refresh(self, home: StateArena | None = None) -> StateArena:
         """Brings the state into its arena, if any of it is elsewhere."""
         if self._function is _closed:
             _closed()
@@ -181,7 +214,7 @@ class Step(Generic[P, R]):
             # What these hold of replaced tensors would look as if the trainer still used it.
             self._finder.drop_readings()
         self._inventory = inventory
-        state = house(inventory, self._slot, self._share.state_name)
+        state = house(inventory, self._slot, self._share.state_name, home)
         if state is not self._state:
             self._move_to(state)
         self._trainable = inventory.trainable()
@@ -189,22 +222,50 @@ class Step(Generic[P, R]):
             launcher.attach(inventory)
         return state
 
+    def _select_checked(self, call: Call, held: gradients.Names | None) -> Found[StepLauncher]:
+        """Selects the bundle whose assumptions hold, with no launch."""
+        answers = self._finder.answers = Answers()
+        while True:
+            found = self._select_for(call, held)
+            if found.launcher is None or answers.is_hopeless:
+                return found
+            try:
+                found.launcher.check(call, found.reading, self._inventory.optimizers)
+            except UnmetError as unmet:
+                answers.learn(found.launcher.note.assumptions, unmet)
+            else:
+                return found
+
+    def _known(self, call: Call, held: gradients.Names | None) -> Hashable:
+        is_syncing = self._parallel and self._parallel.is_syncing
+        return call.signature, held, is_syncing, autocast.is_inside()
+
+    def _read_again(self, old: Reading) -> Reading | None:
+        """For the middle of a launch. None if the state has had to move to another arena."""
+        state = self._state
+        if self._refresh(state) is not state:
+            return None
+        roots = Roots(
+            self._share.state, self._function, self._config, self._vouched, self._inventory
+        )
+        return take(old.list_text, roots)
+
     def _select_for(self, call: Call, held: gradients.Names | None) -> Found[StepLauncher]:
         """Selects the bundle for the gradients `held`, or for those that the parameters have."""
         found = self._select(call, None, None)
-        needs = None if found.launcher is None else found.launcher.note.use.needs
-        if needs is None:
+        if found.launcher is None or (needs := found.launcher.note.use.needs) is None:
             return found
         held = gradients.held(self._trainable) if held is None else held
-        return found if held in (needs, frozenset()) else self._select(call, held, found.reading)
+        # To find none is a mistake, unless the call may take a path that reads none.
+        is_mistake = not held and not found.launcher.note.assumptions
+        return found if held == needs or is_mistake else self._select(call, held, found.reading)
 
     def _select(
         self, call: Call, held: gradients.Names | None, holding: Reading | None
     ) -> Found[StepLauncher]:
         """`held` asks for a bundle other than the usual one: for these gradients exactly."""
-        parallel = self._parallel
-        known = (call.signature, held, parallel and parallel.is_syncing)
-        found = self._finder.known(known, holding)
+        parallel, known = self._parallel, self._known(call, held)
+        found = self._finder.known(known, call.given, holding)
         if found is not None:
             return found
         found = self._finder.find(known, self._search(call, held))
@@ -216,14 +277,20 @@ class Step(Generic[P, R]):
                 self._select(call, held, found.reading)
         return found
 
-    def _search(self, call: Call, held: gradients.Names | None) -> Search[StepLauncher]:
-        state, parallel = self._refresh(), self._parallel
+    def _search(
+        self, call: Call, held: gradients.Names | None, is_quick: bool = False
+    ) -> Search[StepLauncher]:
+        """A quick one takes the state to be as it last was, and serves only to ask the caches."""
+        state, parallel = (is_quick and self._state) or self._refresh(), self._parallel
         inventory, communicator = self._inventory, parallel.communicator if parallel else None
         roots = Roots(self._share.state, self._function, self._config, self._vouched, inventory)
+        roots.given = call.given
         call.check(state.device, {})
         fields = call.fields() | inventory.sizes()
         if held is not None:
             fields["gradients:held"] = f"{len(held)} {digest(repr(sorted(held)))}"
+        if autocast.is_inside():
+            fields["autocast:inside"] = True
         if parallel:
             fields["data_parallel:sync"] = parallel.is_syncing
 
@@ -234,12 +301,15 @@ class Step(Generic[P, R]):
             # Imported here, since a hit never needs it.
             from megaaot.torch._step import recording
 
-            step = recording.StepCall(self._function, call, held, parallel, state, roots)
+            answers = self._finder.answers
+            step = recording.StepCall(self._function, call, held, parallel, state, roots, answers)
             recording.record(request, step)
 
         def load(bundle: Bundle, reading: Reading) -> StepLauncher:
             call.check(state.device, reading.extras())
-            launcher = StepLauncher(bundle, reading, call, state, parallel)
+            launcher = StepLauncher(
+                bundle, reading, call, state, parallel, weakref.WeakMethod(self._read_again)
+            )
             launcher.attach(inventory)
             if parallel and launcher.note.ranks:
                 parallel.admit(self._name, launcher.note.ranks, reading.identity)

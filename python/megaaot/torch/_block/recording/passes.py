@@ -17,7 +17,7 @@ from megaaot.torch._block.contents import Contents
 from megaaot.torch._block.note import FLAGS
 from megaaot.torch._block.recording import branches
 from megaaot.torch._block.recording.uses import Uses, names_in, noticing_uses, version
-from megaaot.torch._calls import edits, trees
+from megaaot.torch._calls import carriers, edits, trees, wrappers
 from megaaot.torch._calls.call import Call
 from megaaot.torch._distributed.recording.collectives import refusing_collectives
 from megaaot.torch._engine.recording import undo
@@ -58,11 +58,6 @@ def _place_of(tensor: torch.Tensor) -> object:
     return _tensors.storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _identities(args: list[Any], kwargs: dict[str, Any]) -> object:
-    tensors: Tensors = {}
-    return trees.flatten((args, kwargs), "arguments", tensors), [*map(id, tensors.values())]
-
-
 class Pass:
     """A forward pass on `values`, which it may change, ready for its backward pass."""
 
@@ -76,14 +71,18 @@ class Pass:
                 given = torch.nn.Parameter(given, real.requires_grad)
                 vars(given).update(vars(real))
             self.given[name] = given.requires_grad_(real.requires_grad)
+        contents = block.contents
+        self._stand_ins = {id(real): self.given[name] for name, real in contents.parameters.items()}
+        for name, real in contents.wrapped.items():
+            self._stand_ins[id(real)] = self._wrap(name, real)
         self._saved: set[int | None] = set()
         self.outputs: Tensors = {}
         arguments = block.call.copies(self.given)
         args, kwargs = block.call.split(arguments)
-        before = _identities(args, kwargs)
+        before = edits.identities((args, kwargs))
         with edits.refusing_attribute_writes(block.host.who, arguments), self._standing_in():
             result = self._run(args, kwargs)
-        if _identities(args, kwargs) != before:
+        if edits.identities((args, kwargs)) != before:
             raise UsageError(
                 "the block changes a list or a dict that it is given, of which it gets only a "
                 "copy; return what it would put there"
@@ -93,7 +92,17 @@ class Pass:
         # A buffer that is returned as it is no longer points at its stand-in.
         buffers = {id(real): self.given[name] for name, real in block.contents.others.items()}
         self.outputs = {name: buffers.get(id(one), one) for name, one in self.outputs.items()}
-        self.shape = trees.encode(result, OUTPUT)
+        self.shape = trees.encode(result, OUTPUT, block.call.known(block.host.reached()))
+
+    def _wrap(self, name: str, real: torch.Tensor) -> torch.Tensor:
+        """The stand-in for a parameter that is a wrapper. A leaf that has none is pointed at its
+        copy, as a buffer is."""
+
+        def make() -> torch.Tensor:
+            return wrappers.with_leaves(name, real, lambda _, t: self._stand_ins.get(id(t), t))
+
+        prefix = f"{name}.{carriers.KEY}."
+        return carriers.join(make, [t for key, t in self.given.items() if key.startswith(prefix)])
 
     def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
@@ -108,7 +117,6 @@ class Pass:
         """Puts the stand-ins in the module meanwhile, and notes what autograd saves. The hooks for
         that also keep the trainer's own, such as a checkpoint's, out of the pass."""
         contents, saved = self._block.contents, self._saved
-        names = {id(real): name for name, real in contents.parameters.items()}
         homes = [
             (_compat.parameters_of(module), key, real)
             for module in self._block.module.modules()
@@ -117,12 +125,12 @@ class Pass:
         ]
 
         def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-            saved.add(_tensors.storage_of(tensor))
+            saved.update(_tensors.storage_of(leaf) for _, leaf in wrappers.leaves("", tensor))
             return tensor.detach(), version(tensor)
 
         try:
             for home, key, real in homes:
-                home[key] = self.given[names[id(real)]]
+                home[key] = self._stand_ins[id(real)]
             with (
                 undo.pointing(contents.others, self.given),
                 torch.autograd.graph.saved_tensors_hooks(pack, _unpack),

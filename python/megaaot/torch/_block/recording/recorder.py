@@ -18,7 +18,8 @@ from megaaot.torch._block.recording.passes import BlockCall, Pass, run_on_copies
 from megaaot.torch._block.recording.uses import Uses, names_in, noticing_uses
 from megaaot.torch._calls import trees
 from megaaot.torch._engine.recording import aliases, capture
-from megaaot.torch._engine.recording.recorder import Recorder, recording_of, vary
+from megaaot.torch._engine.recording.batches import vary
+from megaaot.torch._engine.recording.recorder import Recorder, recording_of
 from megaaot.torch._tensors import Tensors, dense_like
 
 # Each is one input of the bundle with many tensors in it, which saves a launch many calls.
@@ -310,6 +311,7 @@ class _BlockRecorder(Recorder[BlockNote]):
         with self.keeping_constants():
             self.host.study(self.traced_passes, self.traced_passes)
             self.block.call.check_withheld(self.host.has_read)
+            self.block.call.check_private(self.host.reading.objects, self.host.effects)
             self.stage_all()
             self.warm_up()
             self.fill(FORWARD, 1)

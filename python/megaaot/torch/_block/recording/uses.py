@@ -9,6 +9,7 @@ import torch
 
 from megaaot.torch import _compat, _tensors
 from megaaot.torch._block.contents import Contents
+from megaaot.torch._calls import wrappers
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -40,6 +41,9 @@ class _Operators(_compat.TorchDispatchMode):
         self.written: set[int | None] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A wrapper goes first, and what it does with its inner tensors then comes here.
+        if any(map(wrappers.is_wrapper_class, types)):
+            return NotImplemented
         schema = _compat.schema_of(func)
         formals = schema.arguments if schema else []
         given = dict(zip((formal.name for formal in formals), args, strict=False)) | (kwargs or {})

@@ -29,6 +29,8 @@ def pack(parameters: gradients.Parameters, order: list[str]) -> list[Bucket]:
     reentrant checkpointing, counts the last time."""
     names = list(dict.fromkeys(reversed(order)))[::-1]
     likes = [gradients.like(parameters[name]) for name in names]
+    for name, like in zip(names, likes, strict=True):
+        _tensors.check_plain(f"the gradient of {name}", like)
     packed = (CGradient * len(names))()
     for one, like in zip(packed, likes, strict=True):
         one.type, one.bytes = _tensors.type_name(like.dtype).encode(), like.nbytes
@@ -67,6 +69,7 @@ class _Filling:
         self.streams: set[torch.cuda.Stream] = set()
 
     def take(self, name: str, gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        _tensors.check_plain(f"the gradient of {name}", gradient)
         if self.memory is None:
             self.memory = gradient.new_empty(self.bucket.size)
         place = self.memory.narrow(0, self.bucket.offsets[name], like.numel())

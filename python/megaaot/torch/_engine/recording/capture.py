@@ -3,9 +3,7 @@
 import contextlib
 import ctypes
 import gc
-import traceback
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +11,9 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._native.library import library_path
 from megaaot.torch import _compat
-from megaaot.torch._key import authors
+from megaaot.torch._compat import generator_errors
+from megaaot.torch._engine.recording.counters import Counters
+from megaaot.torch._engine.recording.waits import not_capturable
 
 
 def keep_forever(thing: object) -> None:
@@ -71,56 +71,15 @@ def drop_caches() -> None:
     torch.cuda.empty_cache()
 
 
-class WaitError(UsageError):
-    """The step waits for the GPU."""
-
-
-def not_capturable(
-    error: BaseException, cause: str, kind: type[UsageError] = UsageError
-) -> UsageError:
-    """Points at the last line of the user's that the error passed through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    foreign = [f for f in frames if authors.of_file(f.filename) is authors.Author.USER]
-    users = [
-        f for f in foreign if "-packages/" not in f.filename and "torchinductor" not in f.filename
-    ]
-    place = f"{users[-1].filename}:{users[-1].lineno}: `{users[-1].line}`" if users else "the step"
-    return kind(f"{place} can't be captured: {cause}")
-
-
 @contextlib.contextmanager
-def refusing_waits() -> Iterator[None]:
-    """Refuses a wait for the GPU, which is the usual cause of a failed capture. It is looked for
-    beforehand, since a failed capture can leave CUDA unusable."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        before = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+def own_generators(generators: Sequence[torch.Generator]) -> Iterator[None]:
+    """Gives each a copy of its state meanwhile. That leaves the process's random numbers, and the
+    graphs that it may already have, untouched."""
+    with contextlib.ExitStack() as undo:
+        for generator in generators:
+            undo.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state())
         yield
-    except RuntimeError as error:
-        if not _compat.is_refused_wait(error):
-            raise
-        raise not_capturable(
-            error,
-            "it waits for the GPU, as .item(), printing a tensor, `if` on a tensor, a shape that "
-            "depends on data and a copy from the host all do. Return the tensor and use it outside "
-            "the step, or make it before the step",
-            WaitError,
-        ) from error
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-
-
-@contextlib.contextmanager
-def own_generator(generator: torch.Generator) -> Iterator[None]:
-    """Leaves the process's random numbers, and the graphs that it may already have, untouched."""
-    before = generator.graphsafe_get_state()
-    generator.graphsafe_set_state(generator.clone_state())
-    try:
-        yield
-    finally:
-        generator.graphsafe_set_state(before)
 
 
 def make_workspaces(pool: Any, device: torch.device) -> None:
@@ -129,56 +88,47 @@ def make_workspaces(pool: Any, device: torch.device) -> None:
         torch.cuda.current_blas_handle()
 
 
-def capture(run: Callable[[], Any], pool: Any, scratch: Any, generator: torch.Generator) -> Any:
+def _cause_of(error: RuntimeError) -> str:
+    """Why a capture failed, with the cure if that is known."""
+    if generator_errors.is_compilers_draw(error):
+        return (
+            "a compiled checkpoint repeats a random draw, such as attention's dropout, from "
+            "generators that only the compiler holds. Have the checkpoint's policy save that "
+            f"operator, or set {generator_errors.NO_COMPILERS_GENERATORS}"
+        )
+    if generator_errors.is_generator_change(error):
+        return (
+            "it makes or seeds a generator on the GPU, or uses an offset or a state that a graph "
+            "can't follow; do that between steps"
+        )
+    if generator_errors.is_unregistered_draw(error):
+        return (
+            "it draws from a generator that a later process couldn't find; keep the generator in a "
+            "variable or an attribute, and don't vouch for it"
+        )
+    return str(error).partition("\n")[0]
+
+
+def capture(run: Callable[[], Any], pool: Any, scratch: Any, counters: Counters) -> Any:
     """Captures on the current stream."""
     graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with allocating_from(scratch, generator.device):
-        graph.register_generator_state(generator)
-    graph.capture_begin(pool=pool.id, capture_error_mode="thread_local")
+    with allocating_from(scratch, counters.device):
+        counters.register(graph)
+    with counters.watching():
+        graph.capture_begin(pool=pool.id, capture_error_mode="thread_local")
     try:
-        run()
+        with counters.noting_restores():
+            run()
         graph.capture_end()
     except BaseException as error:
         keep_forever((graph, pool, scratch))
         with contextlib.suppress(RuntimeError):
             graph.capture_end()
         with contextlib.suppress(RuntimeError):
-            _compat.end_allocating(generator.device.index, pool.id)
+            _compat.end_allocating(counters.device.index, pool.id)
         if not isinstance(error, RuntimeError) or isinstance(
             error, UsageError | torch.OutOfMemoryError
         ):
             raise
-        raise not_capturable(error, str(error).partition("\n")[0]) from error
+        raise not_capturable(error, _cause_of(error)) from error
     return graph
-
-
-class _Fills(_compat.TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.addresses: dict[int, int] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.fill_.Scalar:
-            self.addresses[args[1]] = args[0].data_ptr()
-        return func(*args, **(kwargs or {}))
-
-
-def find_random(graph: Any, generator: torch.Generator) -> tuple[int, int, int] | None:
-    """Where the graph reads its seed and its offset, and how far it advances.
-
-    PyTorch fills both in before each replay, and has no interface that says where.
-    """
-    seed, offset = 0x5EED5EED, 0x0FF5E700
-    generator.manual_seed(seed)
-    generator.set_offset(offset)
-    with _Fills() as fills:
-        graph.replay()
-    increment = generator.get_offset() - offset
-    if increment == 0:
-        return None
-    if seed not in fills.addresses or offset not in fills.addresses:
-        raise UsageError(
-            f"the step draws random numbers, and PyTorch {torch.__version__} seeds a graph "
-            "in a way that this megaaot doesn't know; upgrade megaaot"
-        )
-    return fills.addresses[seed], fills.addresses[offset], increment

@@ -5,8 +5,11 @@ afterwards. So the graph is that of the very call that was asked for, even one t
 fills a cache. If its effects change the key, the call after it gets a recording of its own.
 """
 
+import contextlib
+import math
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +19,10 @@ from megaaot.torch._calls.trees import field_name, name_clash
 from megaaot.torch._compat.patches import without_scheduler_wrappers
 from megaaot.torch._engine import effects
 from megaaot.torch._engine.effects import Effect
+from megaaot.torch._engine.recording import undo
+from megaaot.torch._engine.recording.crossings import Crossings
+from megaaot.torch._engine.recording.host_uses import HostUses
+from megaaot.torch._engine.recording.host_values import HostValues, is_on_host
 from megaaot.torch._engine.recording.origins import Origins
 from megaaot.torch._key import ambient, classes, places, reading, values
 from megaaot.torch._key.guard import ABSENT
@@ -31,6 +38,8 @@ R = TypeVar("R")
 
 # Tracing one function again can bring the next to light.
 _ATTEMPTS = 4
+# How the key shows bytes, or a sequence of numbers, that is too long to show whole.
+_LONG_NUMBERS = re.compile(r"""(b['"]|(\w+\()+-?\d).*\.\.\. \w+$""")
 
 
 def _file_of(write: Write) -> str:
@@ -47,8 +56,10 @@ class Host:
 
     reading: Reading
 
-    def __init__(self, who: str, roots: Roots) -> None:
-        self.who, self._roots = who, roots
+    def __init__(self, who: str, roots: Roots, crossings: Crossings | None = None) -> None:
+        """With no `crossings`, the call may not read from the GPU, upload, or draw on the host."""
+        self.who, self._roots, self.crossings = who, roots, crossings
+        self._is_plain = False
         self.origins = Origins(lambda tensors: self._observer.on_operands(tensors))
         self.effects: list[Effect] = []
         self.changes_key = False
@@ -65,22 +76,46 @@ class Host:
 
     def run(self, function: Callable[[], R]) -> R:
         """Runs the user's code, and traces it if it is being studied."""
+        if not self._is_tracing and self.crossings:
+            with self.crossings.standing_in(self._is_plain):
+                return function()
         if not self._is_tracing:
             return function()
         try:
             with (
                 without_scheduler_wrappers(self._roots.inventory.optimizers.by_name.values()),
+                self._following() as followed,
                 self.origins,
                 self._observer.tracing(sys._getframe()),
             ):
-                return function()
+                result = function()
         finally:
             # Now, since the caller is about to take away what it has put in for the call.
             self._add_writes(self._observer.take_writes())
+        if followed and followed.sources:
+            # What outlasts the call would be stored as it was in this one.
+            kept = conclude.held_by([result, *(write.new for write in self.pending_writes())])
+            by_path = followed.sources.keys() - set(map(id, followed.arguments.values()))
+            followed.lose_all(one for number, one in kept.items() if number not in by_path)
+        return result
+
+    @contextlib.contextmanager
+    def _following(self) -> Iterator[HostValues | None]:
+        if self.crossings is None:
+            yield None
+            return
+        old = self._observer.log.old
+        with self.crossings.tracing(lambda one: id(one) in old) as followed:
+            self.origins.follower = followed.dispatch
+            self._observer.interpreter.follower = HostUses(followed)
+            yield followed
+            followed.begin_instruction()
 
     def _add_writes(self, writes: list[Write]) -> None:
         known = {write.place.identity(): write for write in self.pending_writes()}
-        for write in writes:
+        # The recording itself follows what the call assigns in an optimizer's groups and state.
+        followed = self._roots.inventory.optimizers.followed
+        for write in (one for one in writes if id(one.place.holder) not in followed):
             # A GradScaler's and an autocast's notes are of one call, and mean nothing after it.
             if not isinstance(write.place.holder, torch.GradScaler | torch.autocast):
                 first = known.get(write.place.identity(), write)
@@ -100,6 +135,8 @@ class Host:
         if self._pending is not None:
             self._writes, self._pending = self._pending, None
         places.undo(self._writes)
+        if self.crossings:
+            self.crossings.rewind()
         if self._is_tracing and self._observer.has_imported():
             self._observer.list_objects()
 
@@ -107,6 +144,7 @@ class Host:
         """Readies the host for a call. A plain one, for verification, finds each cache in the other
         state than the captured one did, so that it would show if that mattered."""
         self.undo()
+        self._is_plain = is_plain
         if is_plain:
             _redo(self._memos)
         elif self._starts_filled:
@@ -151,13 +189,40 @@ class Host:
                     "torch.compiler.reset() before it"
                 )
             self._observer.keep_compiled_reads(self._reads, self.reading.identity)
+            if self.crossings:
+                self.crossings.conclude(self.reading, self._may_have_read_data())
             self._places = self._reached(self._writes, self.reading)
             self._set_memos_aside(call)
             self.effects, self._first = self._encode(self._places, self.reading)
             if self.effects:
                 self._try_successor(call)
+            if self.crossings and self.crossings.assumes_every_read():
+                self.origins.has_read_data = False
         finally:
             self._restore_kept()
+
+    def _may_have_read_data(self) -> bool:
+        """Whether the call used a file, an array or a long list, which the key has as a digest."""
+        log = self._observer.log
+        used = (one.value for one in log.snapshots.values())
+        arrays = [o for o in used if is_on_host(o) or hasattr(type(o), "__array_interface__")]
+        hidden = (one for one in arrays if not any(one is other for other in log.reread))
+        is_cut = any(map(_LONG_NUMBERS.match, self.reading.fields.values()))
+        return is_cut or bool(log.reads.files) or any(math.prod(one.shape) > 1 for one in hidden)
+
+    def refusing_draws(self) -> contextlib.AbstractContextManager[None]:
+        """Around a later call: refuses the draws on the host that a launch wouldn't make."""
+        if self.crossings:
+            return self.crossings.checking_work(self.who, self.reading, self.origins.host_draw)
+        return undo.refusing_host_draws(self.who, self.origins.host_draw)
+
+    def reached(self) -> dict[int, str]:
+        """The path of each object that the key reaches, by its id, once that is known."""
+        return {} if self._is_tracing else reading.paths_of(self.reading.objects)
+
+    def changed_objects(self) -> dict[str, Any]:
+        """What each effect changes, by the effect's name."""
+        return {effects.name_of(path, w.place.key): w.place.holder for path, w in self._places}
 
     def has_read(self, kind: type, name: str) -> bool:
         """Whether the calls that were studied may have read this attribute of such an object."""
@@ -169,11 +234,14 @@ class Host:
         self._trace(warm_up)
         if self._observer.has_stale_code(None):
             return False
+        if self.crossings:
+            self._observer.log.advanced, self._observer.log.reread = self.crossings.settle()
         self._conclude(self._writes)
         return not self._observer.has_stale_code(self.reading.identity)
 
     def _restore_kept(self) -> None:
-        for kept in self._observer.log.snapshots.values():
+        # The earliest goes last, since two generators may share one state.
+        for kept in reversed(self._observer.log.snapshots.values()):
             kept.restore()
         self._observer.log.snapshots.clear()
         self._observer.log.old.clear()
@@ -309,6 +377,10 @@ class Host:
         if self.origins.has_read_data:
             return False
         self.undo()
+        if self.crossings and (self.crossings.assumptions or self.crossings.work):
+            return False
+        # The filled call uploads nothing, and a plain one may as it likes.
+        self.crossings = None
         self._conclude(self._writes)
         self._starts_filled = True
         return True

@@ -16,7 +16,8 @@ import torch
 
 from megaaot._native.handles import address_map
 from megaaot.torch import _compat, _tensors
-from megaaot.torch._compat import dynamo
+from megaaot.torch._calls import wrappers
+from megaaot.torch._compat import crossings, dynamo
 from megaaot.torch._engine.recording import capture
 from megaaot.torch._key.authors import Author
 from megaaot.torch._key.tracing.access_log import Site
@@ -32,7 +33,8 @@ _pure_allocations: set[tuple[int, int]] = set()
 
 
 def _tensors_among(values: Any) -> list[torch.Tensor]:
-    return [one for one in _compat.tree_leaves(values) if isinstance(one, torch.Tensor)]
+    tensors = (one for one in _compat.tree_leaves(values) if isinstance(one, torch.Tensor))
+    return [leaf for tensor in tensors for _, leaf in wrappers.leaves("", tensor)]
 
 
 def _storages(values: Any) -> list[Storage]:
@@ -56,6 +58,8 @@ class Origins(_compat.TorchDispatchMode):
     def __init__(self, on_operands: Callable[[list[torch.Tensor]], None]) -> None:
         super().__init__()
         self._on_operands = on_operands
+        # If it is set, it is given each operator, its operands, and a function that runs it.
+        self.follower: Callable[[Any, Any, Any, Callable[[], Any]], Any] | None = None
         self.operators: set[str] = set()
         self.has_read_data = False  # on the host, after which any number may have come from it
         self.host_draw = ""  # the line that last drew from PyTorch's CPU generator
@@ -71,9 +75,10 @@ class Origins(_compat.TorchDispatchMode):
         return True
 
     def _is_pure(self, storage: Storage) -> bool:
-        return id(storage) in self._pure and torch.equal(
-            self._pure[id(storage)][1], _bytes_of(storage)
-        )
+        if id(storage) not in self._pure:
+            return False
+        with crossings.unseen():
+            return torch.equal(self._pure[id(storage)][1], _bytes_of(storage))
 
     def _mark(self, storage: Storage) -> None:
         pure, number = self._pure, id(storage)
@@ -82,6 +87,10 @@ class Origins(_compat.TorchDispatchMode):
             _bytes_of(storage).clone(),
         )
 
+    def vouch(self, tensor: torch.Tensor) -> None:
+        """Takes it as pure: its values come from the key alone."""
+        self._mark(tensor.untyped_storage())
+
     def is_pure(self, tensor: torch.Tensor) -> bool:
         return not self.has_read_data and all(map(self._is_pure, _storages(tensor)))
 
@@ -89,6 +98,9 @@ class Origins(_compat.TorchDispatchMode):
         # Dynamo takes every mode away while it traces, except under DistributedDataParallel.
         if self._is_compiling:
             return func(*args, **(kwargs or {}))
+        # A wrapper goes first, and what it does with its inner tensors then comes here.
+        if any(map(wrappers.is_wrapper_class, types)):
+            return NotImplemented
         schema = _compat.schema_of(func)
         is_operator = schema is not None
         name, given = schema.name if is_operator else "", _storages((args, kwargs))
@@ -100,7 +112,8 @@ class Origins(_compat.TorchDispatchMode):
         may_draw = is_operator and torch.Tag.nondeterministic_seeded in func.tags
         is_pure &= name.startswith("aten::") and not may_draw
         host_state = torch.get_rng_state() if may_draw else None
-        result = func(*args, **(kwargs or {}))
+        run = functools.partial(func, *args, **(kwargs or {}))
+        result = self.follower(func, args, kwargs or {}, run) if self.follower else run()
         if host_state is not None and not torch.equal(host_state, torch.get_rng_state()):
             frame = sys._getframe()
             self.host_draw = Site(frame.f_code, frame.f_globals, Author.MACHINERY, frame).line()

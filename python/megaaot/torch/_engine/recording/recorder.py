@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Generic
 
 import torch
@@ -11,8 +11,11 @@ from megaaot._errors import UsageError
 from megaaot._native.handles import Request
 from megaaot._native.library import Call, CallFunction, CTensor, Layout, c_tensors, library
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._engine import assumptions
+from megaaot.torch._engine.draws import quietly
 from megaaot.torch._engine.note import NAME, N
-from megaaot.torch._engine.recording import capture, undo
+from megaaot.torch._engine.recording import capture, undo, waits
+from megaaot.torch._engine.recording.counters import Counter, Counters
 from megaaot.torch._engine.recording.host import Host
 
 
@@ -52,7 +55,7 @@ class Recorder(Generic[N]):
         torch.cuda.synchronize()
         with (
             undo.leaving_no_trace(parameters),
-            capture.own_generator(self.generator),
+            capture.own_generators([self.generator]),
             _compat.without_inductor_graphs(),
             torch.cuda.stream(torch.cuda.Stream()),
         ):
@@ -86,34 +89,52 @@ class Recorder(Generic[N]):
         self._has_withheld = others > 0
         for address, size in sorted(pure):
             library().megaaot_record_constant(self.recording, address, size)
+        stored = assumptions.joined(self.host.reading.list_text, self.note.assumptions)
         with self.request.reading():
-            library().megaaot_record_reads(self.recording, self.host.reading.list_text.encode())
+            library().megaaot_record_reads(self.recording, stored.encode())
 
     def rehearse(self, call: Callable[[], None]) -> None:
         """Makes the call as it will be captured, and refuses what a capture can't do."""
-        with undo.refusing_host_draws(self.host.who, self.host.origins.host_draw):
+        with self.host.refusing_draws():
             try:
-                with capture.refusing_waits():
+                with waits.refusing_waits():
                     call()
-            except capture.WaitError:
+            except waits.WaitError:
                 if not self.host.start_filled():
                     raise
-                with capture.refusing_waits():
+                with waits.refusing_waits():
                     call()
 
-    def add_graph(self, name: str, run: Callable[[], object], pool: Any, scratch: Any) -> None:
+    def pause(self, what: str) -> None:
+        """While capturing, marks that the host has work of its own to do here, at each launch."""
+        stream = torch.cuda.current_stream().cuda_stream
+        library().megaaot_mark_pause(self.recording, what.encode(), stream)
+
+    def add_graph(
+        self,
+        name: str,
+        run: Callable[[], object],
+        pool: Any,
+        scratch: Any,
+        others: Sequence[torch.Generator] = (),
+    ) -> list[Counter]:
         """Captures `run`. The graph's memory comes from `pool`, which serves for one capture, and
-        its seed's from `scratch`, which may be the same."""
+        its seed's from `scratch`, which may be the same. Returns the counters of the default
+        generator and of the `others` that it may draw from."""
         self.note.graphs.append(name)
-        with capture.own_generator(self.generator):
-            graph = capture.capture(run, pool, scratch, self.generator)
+        generators = [self.generator, *others]
+        with capture.own_generators(generators):
+            counters = Counters(generators)
+            graph = capture.capture(run, pool, scratch, counters)
+            self.note.restoring += [name] if counters.is_restored else []
             try:
                 library().megaaot_record_graph(
                     self.recording, name.encode(), graph.raw_cuda_graph()
                 )
-                counter = capture.find_random(graph, self.generator)
-                if counter:
-                    library().megaaot_record_random(self.recording, *counter)
+                found = counters.find(graph)
+                if found[0].increment:
+                    library().megaaot_record_random(self.recording, *found[0])
+                return found
             finally:
                 torch.cuda.synchronize()
                 graph.reset()
@@ -142,7 +163,7 @@ class Recorder(Generic[N]):
 
         def begin_trial(call: Any) -> None:
             if call.is_first:
-                self.generator.manual_seed(call.seed)
+                quietly(self.generator).manual_seed(call.seed)
             make_inputs(call)
 
         self.note.effects, self.note.changes_key = self.host.effects, self.host.changes_key
@@ -161,25 +182,3 @@ class Recorder(Generic[N]):
         finally:
             if self.failure is not None:
                 raise self.failure from self.failure.__cause__
-
-
-def vary(tensors: Mapping[str, torch.Tensor], round_: int) -> dict[str, torch.Tensor]:
-    """Another batch, made from the real one so that it is as valid: its rows, drawn anew.
-
-    Shuffling alone would leave the gradient as it is, so one row also comes twice.
-    """
-    varied = dict(tensors)
-    batched = [tensor for tensor in tensors.values() if tensor.dim() and tensor.numel()]
-    if round_ == 0:
-        return varied
-    rows = max(batched, key=torch.Tensor.numel).shape[0] if batched else 0
-    for name, tensor in tensors.items():
-        if tensor.dim() and tensor.shape[0] == rows > 1:
-            order = (torch.arange(rows, device=tensor.device) + round_) % rows
-            order[-1] = order[0]
-            varied[name] = tensor[order]
-        elif tensor.dim() > 1 and rows == 1:
-            varied[name] = tensor.roll(round_, -1)
-        if tensor.is_floating_point() and tensor.element_size() > 1:
-            varied[name] = varied[name] * (1 - round_ / 8)
-    return varied

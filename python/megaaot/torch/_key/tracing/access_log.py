@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megaaot.torch import _compat
+from megaaot.torch._compat import crossings
 from megaaot.torch._compat.dynamo import UNKNOWN, Typed
 from megaaot.torch._key import authors, classes, code, natives
 from megaaot.torch._key.ambient import ENVIRONMENT
@@ -26,6 +27,7 @@ from megaaot.torch._key.tracing.journal import ContextSnapshot, Journal, Snapsho
 from megaaot.torch._key.tracing.old_objects import OldObjects
 from megaaot.torch._key.walk import CONTAINERS, key_name
 from megaaot.torch._optim.rates import SCHEDULER_KEYS
+from megaaot.torch._optim.recording.settings import CannotCaptureError
 
 _MUTABLE = (dict, list, set, collections.deque)
 _ASSIGNERS = ("__setattr__", "__delattr__")
@@ -81,8 +83,16 @@ class AccessLog:
         self.dict_keys: dict[int, set[str | int] | None] = {}  # None for one that was used whole
         self.shared: dict[int, Any] = {}  # the dicts that Dynamo read as globals or from classes
         self.dynamo_names: set[str] = set()  # the names of the attributes that Dynamo read
+        self.operators: dict[int, Any] = {}  # those whose attributes were read
         self.refusals: dict[str, str] = {}  # by the name that would vouch for each
-        self._is_state = roots.inventory.holds
+        # What a launch itself deals with: generators that it advances, and tensors on the host
+        # that it reads again.
+        self.advanced: list[Any] = []
+        self.reread: list[torch.Tensor] = []
+        self._is_state, self._optimizers = roots.inventory.holds, roots.inventory.optimizers
+        self._settings = collections.defaultdict(list)  # by their group's id
+        for rate in (one for one in roots.inventory.optimizers.rates if one.entry.key != "lr"):
+            self._settings[id(rate.group)].append(rate)
         self._rates = {
             id(rate.store.get("tensor")): rate.name for rate in roots.inventory.optimizers.rates
         }
@@ -106,7 +116,7 @@ class AccessLog:
         if id(value) in self.snapshots or site.frame is None or self.is_compiling:
             return
         if not (isinstance(value, torch.Tensor) and self._is_state(value)):
-            with _compat.without_modes():
+            with _compat.without_modes(), crossings.unseen():
                 self.snapshots[id(value)] = Snapshot(value)
 
     def module_read(self, scope: dict[str, Any], name: str, site: Site) -> None:
@@ -159,6 +169,8 @@ class AccessLog:
             self._object_attribute(owner, name, site)
         elif issubclass(kind, torch.nn.Module):
             self.class_read(kind, name)
+        elif _compat.operator_name(owner):
+            self.operators[id(owner)] = owner
 
     def _module_attribute(self, module: Any, name: str, site: Site) -> None:
         scope = classes.attributes(module) or {}
@@ -196,6 +208,7 @@ class AccessLog:
         elif issubclass(kind, _MUTABLE):
             # A method of a subclass, or `get`, is judged when it is called.
             if name != "get" and type(getattr(kind, name, None)) in natives.BUILTINS:
+                self._check_setting(owner, EVERY, site)
                 self.use(owner, site)
         elif is_old and classes.native_base(kind) and not self._is_read_through(owner):
             self._keep(owner, site)
@@ -241,8 +254,21 @@ class AccessLog:
             self._entry(holder, key, site)
         else:
             self._entry(holder, key, site)
-        if type(key) is str and key in SCHEDULER_KEYS:
+        if type(key) is str and (
+            key in SCHEDULER_KEYS or id(holder) in self._optimizers.paused_groups
+        ):
             self.reads.group_keys.add(key)
+        self._check_setting(holder, key, site)
+
+    def _check_setting(self, group: Any, key: Any, site: Site) -> None:
+        """The step's own code must find a number where it does in a plain call. So an Adam or SGD
+        whose other setting than its rate is read there runs between two graphs."""
+        is_running_users = site.author is Author.USER and site.frame and not self.is_compiling
+        for rate in self._settings.get(id(group), ()) if is_running_users else ():
+            is_read = key is EVERY or (type(key) is str and key == rate.entry.key)
+            is_in_graph = id(group) not in self._optimizers.paused_groups
+            if is_read and is_in_graph and rate.is_replaced():
+                raise CannotCaptureError(f"the step reads its {rate.entry.key}", rate.optimizer)
 
     def _is_address(self, key: Any) -> bool:
         """Whether it is an object's `id`. No list can name one: it differs between processes."""
@@ -310,6 +336,10 @@ class AccessLog:
             one = waiting.pop()
             if type(one) not in natives.SCALARS and one is not UNKNOWN and id(one) not in seen:
                 seen.add(id(one))
+                # Any loop over an optimizer's groups uses their list, and that reads no setting.
+                lists = self._optimizers.paused_groups.get(id(one))
+                if lists and seen.isdisjoint(lists):
+                    self.reads.group_keys.add(EVERY)
                 waiting += self._use_one(one, site, reads_attributes)
 
     def _use_one(self, value: Any, site: Site, reads_attributes: bool) -> Collection[Any]:

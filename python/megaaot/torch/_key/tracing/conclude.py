@@ -106,6 +106,7 @@ class _ListBuilder:
             self._add_kernels()
             self._add_questions()
             self._add_replaced()
+            self._reads.reread = {self._paths.get(id(one), "") for one in self._log.reread} - {""}
             if self._progress() == before:
                 self._find_hidden()
             if self._progress() == before:
@@ -187,6 +188,8 @@ class _ListBuilder:
             if number in log.old and authors.of_class(kind) in authors.TRACED:
                 hidden |= {number} if classes.can_change(kind) else set()
         hidden -= self._paths.keys() | log.journal.owners.keys()
+        # An operator's schema and tags, which a `__torch_dispatch__` reads, go with its name.
+        hidden -= {id(part) for one in log.operators.values() for part in _compat.traits_of(one)}
         hidden |= {
             number
             for number, ran in functions.items()
@@ -256,7 +259,8 @@ class _ListBuilder:
         for problem in self._walker.problems:
             if problem.value is ABSENT:
                 raise UsageError(problem.text)
-            if (use := log.used.get(id(problem.value))) is not None:
+            is_advanced = any(problem.value is one for one in log.advanced)
+            if (use := log.used.get(id(problem.value))) is not None and not is_advanced:
                 kind = type(problem.value).__qualname__
                 found[problem.path] = f"{use.line} uses {problem.path} ({kind}), {problem.text}"
         for number, kept in log.snapshots.items():
@@ -302,6 +306,7 @@ def read_list(observer: Observer, writes: list[Write]) -> ReadList:
     """The calls' writes must have been undone. `writes` are those that a launch is to repeat."""
     observer.add_earlier_reads()
     reads = observer.log.reads
+    reads.optimizers = observer.roots.inventory.optimizers.choices
     own = tuple(f"{namespace}::" for namespace in _compat.OWN_OPERATORS)
     reads.operators = {one for one in reads.operators if not one.startswith(own)}
     for path in binaries.suppliers(reads.operators, observer.interpreter.extensions):

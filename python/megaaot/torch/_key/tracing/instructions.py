@@ -13,7 +13,7 @@ import operator
 import os
 import re
 import types
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -30,6 +30,7 @@ from megaaot.torch._key.tracing.stack import Instruction
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 CELL_USES = ("LOAD_DEREF", "LOAD_CLASSDEREF", "STORE_DEREF", "DELETE_DEREF")
+_HANDING_BACK = ("RETURN_VALUE", "YIELD_VALUE")  # only a follower cares, since C may be the caller
 # These only move references about.
 _IDLE = (
     *("LOAD_", "STORE_FAST", "STORE_NAME", "DELETE_FAST", "POP_TOP", "POP_ITER", "POP_BLOCK"),
@@ -56,9 +57,25 @@ _READ_EVERYTHING = ("dir", "__reduce_ex__", "__reduce__", "__getstate__", "dumps
 
 def matters(instruction: Instruction) -> bool:
     name = instruction.name
-    if name in (*_ATTRIBUTE_READS, *_GLOBAL_READS, *CELL_USES, "LOAD_SPECIAL"):
+    if name in (*_ATTRIBUTE_READS, *_GLOBAL_READS, *CELL_USES, *_HANDING_BACK, "LOAD_SPECIAL"):
         return True
     return not name.startswith(_IDLE) and not name.endswith("_NONE")
+
+
+def operand_count(one: Instruction) -> int:
+    if one.name in _HANDING_BACK:
+        return 1
+    return max(-one.effect if one.name.startswith(_PUSH_NOTHING) else 1 - one.effect, 1)
+
+
+class Follower(Protocol):
+    """Is shown the code that runs, before the log is."""
+
+    def running(self, one: Instruction, operands: Operands, frame: types.FrameType) -> None: ...
+
+    def calling(
+        self, function: Any, args: list[Any], kwargs: Any, frame: types.FrameType
+    ) -> None: ...
 
 
 class Interpreter:
@@ -66,6 +83,7 @@ class Interpreter:
 
     def __init__(self, log: AccessLog) -> None:
         self._log = log
+        self.follower: Follower | None = None
         self.questions: dict[Any, Question] = {}
         self.answered: set[types.CodeType] = set()  # the code behind the last question
         # Cached functions whose arguments can't be stored, so that they have to be seen to run.
@@ -75,6 +93,10 @@ class Interpreter:
 
     def run(self, one: Instruction, operands: Operands, site: Site) -> None:
         log, name = self._log, one.name
+        if self.follower and site.frame and not log.is_compiling:
+            self.follower.running(one, operands, site.frame)
+        if name in _HANDING_BACK:
+            return
         if name in _ATTRIBUTE_READS:
             self._read_attribute(operands(1)[0], one.argument, site)
         elif name in _GLOBAL_READS:
@@ -101,8 +123,7 @@ class Interpreter:
         elif name == "MATCH_CLASS":
             self._match_class(one.number, *operands(3), site)  # type: ignore[call-arg]
         elif name not in CELL_USES:
-            count = -one.effect if name.startswith(_PUSH_NOTHING) else 1 - one.effect
-            log.use(operands(max(count, 1)), site)
+            log.use(operands(operand_count(one)), site)
 
     def cell(self, one: Instruction, cell: types.CellType, site: Site) -> None:
         if self._log.touch(cell, site) and not one.name.startswith("LOAD"):
@@ -183,6 +204,8 @@ class Interpreter:
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], site: Site) -> None:
         log, kind = self._log, type(function)
         log.old.open(function)
+        if self.follower and site.frame and not log.is_compiling:
+            self.follower.calling(function, args, kwargs, site.frame)
         if function is UNKNOWN or kind is Typed:
             # Dynamo goes through a Python function's instructions, and not through a builtin's.
             if function is UNKNOWN or function.kind is not types.FunctionType:

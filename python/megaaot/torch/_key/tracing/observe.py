@@ -1,6 +1,7 @@
 """Traces the calls of a step, whether its code runs or Dynamo compiles it, into one log."""
 
 import contextlib
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -31,7 +32,8 @@ def _is_lazy_import(frame: types.FrameType) -> bool:
     body = frame.f_code
     if body.co_name != "__getattr__":
         return False
-    if getattr(frame.f_globals.get("__getattr__"), "__code__", None) is body:
+    # A class's takes `self` too. A package's may have been made by a helper in another module.
+    if body.co_argcount == 1 and not body.co_flags & inspect.CO_VARARGS:
         return True
     return body.co_argcount == 2 and isinstance(
         frame.f_locals[body.co_varnames[0]], types.ModuleType
@@ -123,6 +125,11 @@ class Observer:
         """Lists which objects there are. Those that later calls make are then their own."""
         for one in [one for one in self.log.old.take() if type(one) is natives.CACHED_FUNCTION]:
             self.cache_calls.setdefault(id(one), sum(one.cache_info()[:2]))
+        # Now, since a recording puts entries there before a call, and those would pass for frozen.
+        for optimizer in self.roots.inventory.optimizers.by_name.values():
+            groups, state = vars(optimizer).get("param_groups", []), vars(optimizer).get("state")
+            for holder in (groups, *groups, state, *(state.values() if state else ())):
+                self.log.old.open(holder)
 
     def has_imported(self) -> bool:
         """Whether a call has made objects that are not its own: a module's, or a cache's."""

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from megaaot.torch._collector import has_frozen
 from megaaot.torch._key import classes, natives
 
-_FROZEN_BY_PYTHON = 10_000  # with more frozen objects than this, the program called gc.freeze
 _UNCHANGING = natives.SCALARS | {types.CodeType}
 # What these hold is reached with no instruction that touches them.
 _TRANSPARENT = (tuple, types.CellType, types.MethodType, functools.partial)
@@ -27,7 +27,7 @@ class OldObjects:
     def __init__(self) -> None:
         self._objects: dict[int, Any] = {}
         self._opened: set[int] = set()
-        self._has_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
+        self._has_frozen = has_frozen()
 
     def __contains__(self, number: int) -> bool:
         return number in self._objects

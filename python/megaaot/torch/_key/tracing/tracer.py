@@ -57,6 +57,12 @@ class _Facts(NamedTuple):
     is_own: bool  # whether it is traced whoever calls it, rather than only from traced code
 
 
+def _is_starting_workers(frame: FrameType | None) -> bool:
+    """Whether a frame that isn't traced is one of multiprocessing's. A compiler uses that for its
+    workers and its progress bar, and other packages patch it."""
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith("multiprocessing.")
+
+
 class Tracer:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
@@ -113,7 +119,7 @@ class Tracer:
             if facts.code.co_filename != _FUNCTIONAL and not is_for_user:
                 return _State.PASSED
         if above is _State.PASSED:
-            if not facts.is_own:
+            if not facts.is_own or _is_starting_workers(caller):
                 return _State.PASSED
             if self._is_beneath_ignored(frame):
                 return _State.IGNORED

@@ -9,18 +9,18 @@ itself is not touched.
 import collections
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megaaot._errors import UsageError
 from megaaot.torch import _compat
 from megaaot.torch._optim import initial_state
-from megaaot.torch._optim.optimizers import Optimizers
 from megaaot.torch._optim.rates import Rate
 from megaaot.torch._optim.recording import updates
+from megaaot.torch._optim.recording.settings import CannotCaptureError
 
 Names = Mapping[int, str]  # of the parameters, by id
 
@@ -33,7 +33,7 @@ _STARTS = (0.0, 1.0)
 _LOSS_SCALE = 4.0
 
 
-def _corner(tensor: Tensor) -> Tensor:
+def corner_of(tensor: Tensor) -> Tensor:
     """A copy of its first elements, with as many axes."""
     room = _CORNER_ELEMENTS
     corner = tensor.detach()
@@ -55,8 +55,7 @@ def _gradient(like: Tensor, noise: Tensor) -> Tensor:
 class _Copy:
     """An optimizer of the same class and settings, over corners of the parameters."""
 
-    def __init__(self, name: str, optimizers: Optimizers, names: Names, start: float) -> None:
-        original = optimizers.by_name[name]
+    def __init__(self, original: Any, rates: list[Rate], names: Names, start: float) -> None:
         self.optimizer: Any = object.__new__(type(original))
         vars(self.optimizer).update(vars(original))
         self.optimizer.state, self.optimizer.param_groups = collections.defaultdict(dict), []
@@ -66,19 +65,16 @@ class _Copy:
             copied = {**group, "params": []}
             self.optimizer.param_groups.append(copied)
             self.rates += [
-                dataclasses.replace(rate, group=copied)
-                for rate in optimizers.rates
-                if rate.group is group
+                dataclasses.replace(rate, group=copied) for rate in rates if rate.group is group
             ]
             for parameter in (one for one in group["params"] if one.requires_grad):
-                corner = _corner(parameter).fill_(start)
+                corner = corner_of(parameter).fill_(start)
                 copied["params"].append(corner)
                 self.parameters[names[id(parameter)]] = corner
                 self.optimizer.state[corner] = {
-                    key: _corner(value) if isinstance(value, Tensor) else value
+                    key: corner_of(value) if isinstance(value, Tensor) else value
                     for key, value in original.state.get(parameter, {}).items()
                 }
-        self.optimizers = Optimizers({name: self.optimizer}, self.rates)
 
     def make_plain(self) -> None:
         """Takes away what the adapter has added: state made ahead, and counts on the GPU."""
@@ -93,7 +89,7 @@ class _Copy:
                     state["step"] = state["step"].cpu()
         # A recording is verified with a small rate in place of 0.
         for rate in self.rates:
-            if rate.key == "lr" and rate.assigned() == 0:
+            if rate.entry.key == "lr" and rate.assigned() == 0:
                 rate.group["lr"] = float(rate.store["tensor"])
 
     def step(self, noise: Tensor, **scaling: Tensor) -> None:
@@ -127,11 +123,9 @@ def _table(values: dict[str, Tensor], names: list[str]) -> Tensor:
     )
 
 
-def _scalings(
-    optimizer: Any, optimizers: Optimizers, device: torch.device
-) -> list[dict[str, Tensor]]:
+def _scalings(optimizer: Any, is_scaled: bool, device: torch.device) -> list[dict[str, Tensor]]:
     """What a GradScaler would say at each step. The last follows one that overflows."""
-    if not optimizers.scalers:
+    if not is_scaled:
         return [{}, {}]
     is_fused = _compat.unscales_itself(optimizer)
     scale = {"grad_scale": torch.full((), _LOSS_SCALE, device=device)} if is_fused else {}
@@ -140,18 +134,37 @@ def _scalings(
     ]
 
 
-def _first_difference(
-    name: str, optimizers: Optimizers, known: Names, start: float, noise: Tensor
+def first_difference(
+    ours: dict[str, Tensor], theirs: list[dict[str, Tensor]], least_precision: float = 0.0
 ) -> str | None:
-    ours, theirs = (_Copy(name, optimizers, known, start) for _ in range(2))
-    before = {key: value.clone() for key, value in ours.values(noise.device).items()}
-    names = list(before)
-    types = [torch.finfo(value.dtype) for value in before.values()]
-    last = _table(before, names)
+    """Compares our last values with theirs, which are given at the start and after each step."""
+    names = list(theirs[0])
+    types = [torch.finfo(value.dtype) for value in theirs[0].values()]
+    tables = [_table(values, names) for values in theirs]
+    last = tables[-1]
+    moved = sum((new - old).norm(dim=1) for old, new in itertools.pairwise(tables))
+    away = (_table(ours, names) - last).norm(dim=1)
+    epsilon = last.new_tensor([one.eps for one in types])
+    smallest = last.new_tensor([one.tiny * _CORNER_ELEMENTS**0.5 for one in types])
+    share = (8 * epsilon.clamp(min=least_precision)).clamp(min=_TOLERANCE)
+    allowed = share * moved + 2 * epsilon * (last.norm(dim=1) + smallest)
+    for row in (away > allowed).nonzero().flatten().tolist():
+        return f"{names[row]} is {away[row]:.3g} away, after updates of {moved[row]:.3g}"
+    return None
+
+
+def difference_error(name: str, found: str) -> CannotCaptureError:
+    return CannotCaptureError(f"megaaot's form of its update differs from its own: {found}", name)
+
+
+def _step_both(ours: _Copy, theirs: _Copy, is_scaled: bool, noise: Tensor) -> str | None:
+    def copied(values: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key: value.clone() for key, value in values.items()}
+
+    expected = [copied(ours.values(noise.device))]
     theirs.make_plain()
-    moved = last.new_zeros(len(names))
-    for index, scaling in enumerate(_scalings(theirs.optimizer, optimizers, noise.device)):
-        with updates.capturable(ours.optimizers):
+    for index, scaling in enumerate(_scalings(theirs.optimizer, is_scaled, noise.device)):
+        with updates.capturable([ours.optimizer], ours.rates, {}):
             ours.step(noise * (index + 1), **scaling)
         # A GradScaler itself skips the step of an optimizer that isn't fused.
         if "grad_scale" in scaling:
@@ -159,37 +172,20 @@ def _first_difference(
         elif not scaling.get("found_inf"):
             theirs.step(noise * (index + 1))
         # SGD makes no buffer while its momentum is 0, and ours then has to stay as it was.
-        expected = _table(before | theirs.values(noise.device), names)
-        moved += (expected - last).norm(dim=1)
-        last = expected
-    away = (_table(ours.values(noise.device), names) - last).norm(dim=1)
-    epsilon = last.new_tensor([one.eps for one in types])
-    smallest = last.new_tensor([one.tiny * _CORNER_ELEMENTS**0.5 for one in types])
-    allowed = (8 * epsilon).clamp(min=_TOLERANCE) * moved + 2 * epsilon * (
-        last.norm(dim=1) + smallest
-    )
-    for row in (away > allowed).nonzero().flatten().tolist():
-        return f"{names[row]} is {away[row]:.3g} away, after updates of {moved[row]:.3g}"
-    return None
+        expected.append(expected[0] | copied(theirs.values(noise.device)))
+    return first_difference(ours.values(noise.device), expected)
 
 
-def check(optimizers: Optimizers, names: Names) -> None:
-    """Raises UsageError if a recording would update a parameter or its state in another way."""
+def check_stock(
+    name: str, optimizer: Any, rates: list[Rate], is_scaled: bool, names: Names
+) -> None:
+    """Raises CannotCaptureError if a recording would update a parameter or its state otherwise."""
     generator = torch.Generator("cpu").manual_seed(0)
     draws = torch.rand(2, _CORNER_ELEMENTS, generator=generator, device="cpu", dtype=torch.float32)
     noise = (draws[0] - 0.5).sign() * 1e-8 ** draws[1]
-    for name, optimizer in optimizers.by_name.items():
-        trained = [
-            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
-        ]
-        for start in _STARTS if trained else ():
-            with torch.no_grad(), torch.autocast(trained[0].device.type, enabled=False):
-                found = _first_difference(
-                    name, optimizers, names, start, noise.to(trained[0].device)
-                )
-            if found:
-                raise UsageError(
-                    f"{name} doesn't update as megaaot's form of {type(optimizer).__name__} for "
-                    f"graphs does: {found}. If PyTorch's optimizer has been patched, undo that; "
-                    "otherwise leave it out of `state`, and call it between steps"
-                )
+    trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    for start in _STARTS if trained else ():
+        with torch.no_grad(), torch.autocast(trained[0].device.type, enabled=False):
+            ours, theirs = (_Copy(optimizer, rates, names, start) for _ in range(2))
+            if found := _step_both(ours, theirs, is_scaled, noise.to(trained[0].device)):
+                raise difference_error(name, found)

@@ -7,7 +7,7 @@ work out on the GPU, in double precision, what those work out on the host.
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,9 @@ from torch.optim.sgd import sgd as stock_sgd
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
-from megaaot.torch._compat import patches
-from megaaot.torch._optim.optimizers import Optimizers
+from megaaot.torch._compat import optim, patches
+from megaaot.torch._optim import entries
+from megaaot.torch._optim.rates import Rate
 
 Factor = float | Tensor
 Tensors = list[Tensor]
@@ -30,7 +31,8 @@ _BATCH_BYTES = 256 << 20
 _MADE_CAPTURABLE = 2
 
 # Each is given the parameters and the gradients of an update that is about to be made.
-listeners: list[Callable[[Tensors, Tensors], None]] = []
+Listener = Callable[[Tensors, Tensors], None]
+_listeners: list[Listener] = []
 
 
 @dataclass(eq=False)
@@ -61,6 +63,11 @@ def _spread(factor: Tensor, tensors: Tensors) -> Iterator[Tensor]:
     return (factors[i].view((1,) * tensor.dim()) for i, tensor in enumerate(tensors))
 
 
+def _scalars(factor: Tensor, tensors: Tensors) -> Tensors:
+    """Given these first, PyTorch 2.11 multiplies and adds a whole list in one kernel."""
+    return list(_narrow(factor, tensors[0]).expand(len(tensors)).unbind())
+
+
 def _multiply(tensors: Tensors, factor: Factor) -> None:
     if not isinstance(factor, Tensor):
         _compat.foreach_mul_(tensors, factor)
@@ -74,17 +81,31 @@ def _multiply(tensors: Tensors, factor: Factor) -> None:
 def _add(tensors: Tensors, others: Tensors, factor: Factor) -> None:
     if not isinstance(factor, Tensor):
         _compat.foreach_add_(tensors, others, alpha=factor)
-        return
-    for tensor, other, one in zip(tensors, others, _spread(factor, tensors), strict=True):
-        tensor.addcmul_(other, one)
+    elif tensors[0].element_size() >= 4:
+        _compat.foreach_addcmul_(tensors, _scalars(factor, tensors), others)
+    else:
+        for tensor, other, one in zip(tensors, others, _spread(factor, tensors), strict=True):
+            tensor.addcmul_(other, one)
 
 
 def _sum(tensors: Tensors, others: Tensors, factor: Factor) -> Tensors:
     if not isinstance(factor, Tensor):
         return list(_compat.foreach_add(tensors, others, alpha=factor))
-    sums = [tensor.clone() for tensor in tensors]
-    _add(sums, others, factor)
-    return sums
+    if tensors[0].element_size() >= 4:
+        return list(optim.foreach_addcmul(tensors, _scalars(factor, tensors), others))
+    triples = zip(tensors, others, _spread(factor, tensors), strict=True)
+    return [tensor.addcmul(other, one).to(tensor.dtype) for tensor, other, one in triples]
+
+
+def _lerp(tensors: Tensors, ends: Tensors, weight: Factor) -> None:
+    if not isinstance(weight, Tensor):
+        _compat.foreach_lerp_(tensors, ends, weight)
+        return
+    for tensor, end, one in zip(tensors, ends, _spread(weight, tensors), strict=True):
+        if tensor.dtype == one.dtype:
+            tensor.lerp_(end, one)
+        else:
+            tensor.copy_(tensor.to(one.dtype).lerp_(end.to(one.dtype), one))
 
 
 def _is_used(factor: Factor) -> bool:
@@ -137,11 +158,7 @@ def _adam_batch(batch: list[Tensors], skip: Tensor | None, settings: dict[str, A
     if is_decoupled and _is_used(decay):
         _multiply(params, 1 - rate * decay)
     grads = _directions(params, grads, 0 if is_decoupled else decay, skip, settings)
-    weight = _unless(skip, 0, 1 - beta1)
-    if isinstance(weight, Tensor):
-        _add(means, list(_compat.foreach_sub(grads, means)), weight)
-    else:
-        _compat.foreach_lerp_(means, grads, weight)
+    _lerp(means, grads, _unless(skip, 0, 1 - beta1))
     _multiply(squares, _unless(skip, 1, beta2))
     if isinstance(beta2, Tensor):
         _add(squares, list(_compat.foreach_mul(grads, grads)), 1 - beta2)
@@ -153,8 +170,17 @@ def _adam_batch(batch: list[Tensors], skip: Tensor | None, settings: dict[str, A
     roots = list(_compat.foreach_sqrt(peaks or squares))
     for root, one in zip(roots, _spread((1 - beta2**counts).sqrt(), roots), strict=True):
         root.div_(one)
-    _compat.foreach_add_(roots, settings["eps"])
-    _add(params, list(_compat.foreach_div(means, roots)), -(rate / (1 - beta1**counts)))
+    if isinstance(eps := _factor(settings["eps"]), Tensor):
+        for root, one in zip(roots, _spread(eps, roots), strict=True):
+            root.add_(one)
+    else:
+        _compat.foreach_add_(roots, eps)
+    # PyTorch's one kernel doesn't round the quotient to a 16-bit type.
+    if means[0].element_size() >= 4:
+        quotients = list(_compat.foreach_div(means, roots))
+    else:
+        quotients = [mean.float().div_(root) for mean, root in zip(means, roots, strict=True)]
+    _add(params, quotients, -(rate / (1 - beta1**counts)))
 
 
 class _AsByNumber(torch.overrides.TorchFunctionMode):
@@ -179,7 +205,7 @@ def _with_single_rate(settings: dict[str, Any]) -> dict[str, Any]:
 def _announce(params: Tensors, grads: Tensors) -> None:
     """Tells the listeners, except in a compiled update, whose code they would change."""
     if not torch.compiler.is_compiling():
-        for listener in listeners:
+        for listener in _listeners:
             listener(params, grads)
 
 
@@ -189,7 +215,8 @@ def adam(*lists: Any, **settings: Any) -> None:
     is_stock = settings["fused"] or (
         settings["capturable"] != _MADE_CAPTURABLE and settings["found_inf"] is None
     )
-    if not is_stock or isinstance(settings["beta1"], Tensor):
+    others = (settings[key] for key in ("beta1", "beta2", "eps", "weight_decay"))
+    if not is_stock or any(isinstance(one, Tensor) for one in others):
         skip = _skip_of(settings)
         for batch in _batches(*lists):
             _adam_batch(batch, skip, settings)
@@ -210,7 +237,9 @@ def sgd(*lists: Any, **settings: Any) -> None:
     momentum = settings["momentum"]
     if isinstance(momentum, _Momentum):
         momentum = momentum.tensor
-    elif settings["fused"] or not isinstance(settings["lr"], Tensor):
+    elif not isinstance(settings["weight_decay"], Tensor) and (
+        settings["fused"] or not isinstance(settings["lr"], Tensor)
+    ):
         stock_sgd(*lists, **_with_single_rate(settings))
         return
     skip, momentum, decay = _skip_of(settings), _factor(momentum), _factor(settings["weight_decay"])
@@ -224,38 +253,49 @@ def sgd(*lists: Any, **settings: Any) -> None:
 
 
 @contextlib.contextmanager
-def capturable(optimizers: Optimizers) -> Iterator[None]:
-    """Makes optimizers and scalers use the updates above, for one call of a step."""
+def capturable(
+    optimizers: Iterable[torch.optim.Optimizer],
+    rates: list[Rate],
+    scalers: dict[str, Any],
+    listener: Listener = lambda *_: None,
+) -> Iterator[None]:
+    """Makes optimizers and scalers use the updates above and these rates, for one call."""
     with patches.replacing_updates(adam, sgd), contextlib.ExitStack() as undo:
 
         def replace(group: dict[str, Any], key: str, value: Any) -> None:
             undo.enter_context(patches.replacing(group, key, value))
 
-        for rate in optimizers.rates:
-            if not rate.is_off():
-                replace(rate.group, rate.key, rate.with_value(rate.store["tensor"]))
-        for optimizer in optimizers.by_name.values():
+        _listeners.append(listener)
+        undo.callback(_listeners.pop)
+        for rate in (one for one in rates if not one.is_off()):
+            _, _, key, item = rate.entry
+            replace(rate.group, key, entries.with_item(rate.group[key], item, rate.store["tensor"]))
+        for optimizer in optimizers:
             for group in optimizer.param_groups:
                 if not group.get("capturable", True):
                     replace(group, "capturable", _MADE_CAPTURABLE)
                 if isinstance(group.get("momentum"), Tensor):
                     replace(group, "momentum", _Momentum(group["momentum"]))
-        given = [rate.group[rate.key] for rate in optimizers.rates]
-        for scaler in optimizers.scalers.values():
+        given = [rate.assigned() for rate in rates]
+        for scaler in scalers.values():
             undo.enter_context(patches.replacing_overflow_check(scaler))
-        _check_scalers(optimizers)
+        _check_scalers(scalers)
         yield
-        _check_scalers(optimizers)
-        for rate, value in zip(optimizers.rates, given, strict=True):
-            if rate.group[rate.key] is not value:
-                raise UsageError(
-                    f"the step assigns {rate.name}, which a graph can't do; assign it, or call the "
-                    "scheduler, between steps"
-                )
+        _check_scalers(scalers)
+        for rate, value in zip(rates, given, strict=True):
+            if rate.assigned() is not value:
+                raise assignment_refusal(rate.name)
 
 
-def _check_scalers(optimizers: Optimizers) -> None:
-    for name, scaler in optimizers.scalers.items():
+def assignment_refusal(name: str) -> UsageError:
+    return UsageError(
+        f"the step assigns {name}, which a graph can't do; assign it, or call the scheduler, "
+        "between steps"
+    )
+
+
+def _check_scalers(scalers: dict[str, Any]) -> None:
+    for name, scaler in scalers.items():
         if _compat.scaler_progress(scaler):
             raise UsageError(
                 f"{name} is part of the way through an update, which it keeps track of on the "

@@ -1,14 +1,12 @@
-"""The adapter's part in verifying an optimizer's update.
+"""The adapter's part in the library's verification of an update.
 
-The library holds the graph against the plain step, and both run the updates of `updates`. So two
-things are added here. Those updates are first held against the user's own optimizer. Then each is
-marked as a cut, at which the library compares the gradients before the update can amplify their
-rounding (megaaot_mark_cut in megaaot_aot.h).
+Each update is marked as a cut, at which the library compares the gradients before the update can
+amplify their rounding (megaaot_mark_cut in megaaot_aot.h). The plain trials run the same form of an
+update as the graph, so `check` and `check_held` hold that against the user's own optimizer.
 """
 
 import contextlib
 import ctypes
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,9 +14,10 @@ import torch
 
 from megaaot._native.library import CTensor, Layout, c_tensors, library
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._optim.entries import Entry
 from megaaot.torch._optim.optimizers import Optimizers
 from megaaot.torch._optim.recording import updates
-from megaaot.torch._optim.recording.check import Names, check
+from megaaot.torch._optim.recording.check import Names
 
 # What verification uses in place of a rate of 0, and the largest loss scale that it uses.
 _TRIAL_RATE, _TRIAL_SCALE = 1e-4, 256.0
@@ -49,7 +48,7 @@ def _cut_layouts(
     return sorted(run[0] for run in _tensors.overlapping(layouts) if len(run) == 1)
 
 
-def _cut(
+def cut(
     recording: ctypes.c_void_p,
     names: Names,
     parameters: updates.Tensors,
@@ -62,25 +61,19 @@ def _cut(
         library().megaaot_mark_cut(recording, c_tensors(layouts), len(layouts), size, stream)
 
 
-@contextlib.contextmanager
-def verifying_updates(
-    recording: ctypes.c_void_p, optimizers: Optimizers, names: Names
-) -> Iterator[None]:
-    """Wraps a step's whole recording. The state must be in its arena, with its rates sent."""
-    check(optimizers, names)
-    listener = functools.partial(_cut, recording, names)
-    updates.listeners.append(listener)
-    try:
-        yield
-    finally:
-        updates.listeners.remove(listener)
+def trial_value(entry: Entry, value: Any) -> Any:
+    """The value of a setting with which to verify. A rate of 0 would hide a wrong update."""
+    return _TRIAL_RATE if entry.key == "lr" and value == 0 else value
 
 
 @contextlib.contextmanager
 def values_that_train(optimizers: Optimizers) -> Iterator[None]:
     """Replaces a rate of 0 and a large loss scale meanwhile. Both would hide a wrong update."""
     optimizers.send_rates()
-    rates = [rate.store["tensor"] for rate in optimizers.rates if rate.key == "lr"]
+    # Verification starts from the state as it is when the recording begins.
+    for held in optimizers.held.values():
+        held.unstarted(held.starts)
+    rates = [rate.store["tensor"] for rate in optimizers.rates if rate.entry.key == "lr"]
     scales = [_compat.scale_of(scaler) for scaler in optimizers.scalers.values()]
     saved = [(tensor, tensor.clone()) for tensor in rates + scales]
     try:
@@ -92,17 +85,3 @@ def values_that_train(optimizers: Optimizers) -> Iterator[None]:
     finally:
         for tensor, value in saved:
             tensor.copy_(value)
-
-
-@contextlib.contextmanager
-def noting_stepped(optimizers: Optimizers) -> Iterator[set[int]]:
-    """Gathers the ids of the parameters of the optimizers that step meanwhile."""
-    stepped: set[int] = set()
-
-    def on_step(optimizer: Any, *_: Any) -> None:
-        stepped.update(id(p) for group in optimizer.param_groups for p in group["params"])
-
-    with contextlib.ExitStack() as hooks:
-        for optimizer in optimizers.by_name.values():
-            hooks.callback(optimizer.register_step_post_hook(on_step).remove)
-        yield stepped

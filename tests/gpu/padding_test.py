@@ -1,0 +1,10 @@
+"""Padding and packing on a GPU: the cases of tests/python."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path("tests/python").absolute()))
+pytest.register_assert_rewrite("padding_cases")
+from padding_cases import *  # noqa: E402, F403

@@ -1,0 +1,6 @@
+"""Optimizers on the simulated GPU. The cases also run on a real one, from tests/gpu."""
+
+import pytest
+
+pytest.register_assert_rewrite("update_cases")
+from update_cases import *  # noqa: E402, F403
