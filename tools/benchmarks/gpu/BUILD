@@ -31,6 +31,12 @@ cc_binary(
     deps = [":support"],
 )
 
+filegroup(
+    name = "scripts",
+    srcs = glob(["*.py"]),
+    visibility = ["//tests:__subpackages__"],
+)
+
 # All that the benchmarks need in a GPU pack.
 filegroup(
     name = "gpu",

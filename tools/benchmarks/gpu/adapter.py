@@ -49,7 +49,7 @@ def main(size: str) -> None:
     assert isinstance(optimizer, torch.optim.Optimizer)
     step = megaaot.torch.step(function, name="gpt", state=state)
     step(*batch)
-    launcher = next(filter(None, step._finder.by_call.values()))
+    launcher = next(iter(step._finder.by_call.values()))[0]
     stream = torch.cuda.current_stream().cuda_stream
     call = Call(step._names, batch, {})
 
