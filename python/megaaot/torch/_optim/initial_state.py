@@ -25,8 +25,11 @@ def is_stock(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def has_stepped(state: dict[str, Any]) -> bool:
-    witness = state.get("step", state.get("momentum_buffer"))
-    return bool(witness.any()) if isinstance(witness, torch.Tensor) else bool(state)
+    """SGD has no count. Its momentum starts as -0.0, which even a gradient of 0 makes +0.0."""
+    count, momentum = state.get("step"), state.get("momentum_buffer")
+    if isinstance(momentum, torch.Tensor):
+        return bool(momentum.any() or not momentum.real.signbit().all())
+    return bool(count.any()) if isinstance(count, torch.Tensor) else bool(state)
 
 
 def _is_for_template() -> bool:
@@ -40,8 +43,13 @@ def _is_for_template() -> bool:
 
 def _as_if_plain(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """Leaves out the state that was made ahead, and puts counts where PyTorch keeps them."""
-    keeps_all = _is_for_template()
+    is_template = _is_for_template()
     for group in saved["param_groups"]:
+        # To maximize, SGD makes a gradient of 0 into -0.0, which looks like no step. A fused one
+        # can't resume a group that is only partly started, so it keeps the whole group.
+        states = (saved["state"].get(index, {}) for index in group["params"])
+        is_hidden = "momentum" in group and group.get("fused") and group["maximize"]
+        keeps_all = is_template or (is_hidden and any(map(has_stepped, states)))
         for index in group["params"]:
             state = saved["state"].get(index, {})
             if not (state if keeps_all else has_stepped(state)):
@@ -51,10 +59,15 @@ def _as_if_plain(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
 
 
 def prepare(optimizer: torch.optim.Optimizer) -> None:
-    """Moves its counts to the GPU."""
+    """Moves its counts to the GPU, and makes SGD's momentum."""
+    is_sgd = isinstance(optimizer, torch.optim.SGD)
     for group in optimizer.param_groups:
+        has_momentum = is_sgd and ("max_momentum" in group or group["momentum"])
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
+            if has_momentum and parameter.requires_grad and state.get("momentum_buffer") is None:
+                with torch.inference_mode(False):
+                    optimizer.state[parameter]["momentum_buffer"] = torch.full_like(parameter, -0.0)
             if "step" in state and state["step"].device != parameter.device:
                 state["step"] = state["step"].to(parameter.device, torch.float32)
     if _as_if_plain not in _compat.state_dict_post_hooks(optimizer).values():
@@ -64,16 +77,13 @@ def prepare(optimizer: torch.optim.Optimizer) -> None:
 def missing(
     optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter: torch.Tensor
 ) -> Tensors:
-    """The entries that a parameter's state lacks, as meta tensors. Each starts as zeros."""
+    """The entries that Adam's state lacks for a parameter, as meta tensors. They start as 0."""
     state = optimizer.state.get(parameter, {})
-    if not parameter.requires_grad:
+    if not parameter.requires_grad or isinstance(optimizer, torch.optim.SGD):
         return {}
     like = torch.empty_like(parameter, device="meta", requires_grad=False)
-    if isinstance(optimizer, torch.optim.SGD):
-        whole = {"momentum_buffer": like} if "max_momentum" in group or group["momentum"] else {}
-    else:
-        is_double = torch.get_default_dtype() == torch.float64 and not group["fused"]
-        count = torch.empty((), dtype=torch.float64 if is_double else torch.float32, device="meta")
-        moments = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
-        whole = {"step": count} | dict.fromkeys(moments, like)
+    is_double = torch.get_default_dtype() == torch.float64 and not group["fused"]
+    count = torch.empty((), dtype=torch.float64 if is_double else torch.float32, device="meta")
+    moments = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+    whole = {"step": count} | dict.fromkeys(moments, like)
     return {key: tensor for key, tensor in whole.items() if state.get(key) is None}

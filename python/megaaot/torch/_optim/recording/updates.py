@@ -134,15 +134,15 @@ def _skip_of(settings: dict[str, Any]) -> Tensor | None:
 def _directions(
     params: Tensors, grads: Tensors, decay: Factor, skip: Tensor | None, settings: dict[str, Any]
 ) -> Tensors:
-    """The gradients, unscaled and with weight decay. In a step that is skipped they are zeros,
-    since no factor would cancel an infinity."""
+    """The gradients, unscaled and with weight decay. In a step that is skipped they are -0.0,
+    which changes nothing that it is added to. No factor would cancel an infinity."""
     if settings["grad_scale"] is not None:
         _multiply(grads, 1 / _factor(settings["grad_scale"].double()))
     if settings["maximize"]:
         grads = list(_compat.foreach_neg(grads))
     if _is_used(decay):
         grads = _sum(grads, params, decay)
-    return grads if skip is None else [grad.masked_fill(skip, 0) for grad in grads]
+    return grads if skip is None else [grad.masked_fill(skip, -0.0) for grad in grads]
 
 
 def _adam_batch(batch: list[Tensors], skip: Tensor | None, settings: dict[str, Any]) -> None:
