@@ -1,21 +1,24 @@
-"""Trains a small GPT on the bytes of a text file, in plain PyTorch.
+"""Trains a small GPT on the bytes of a text file, with accumulation, clipping and a GradScaler.
 
     python train_text.py FILE [--checkpoint FILE]
 
-train_text_megaaot.py is the same trainer with its steps recorded.
+The three lines that name megaaot are all that it adds. With MEGAAOT_DISABLE=1 it is plain PyTorch.
 """
 
 import argparse
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import megaaot.torch
+
+# isort: split
 import gpt
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -52,43 +55,6 @@ class Model(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-class Trainer:
-    def __init__(self, flags: argparse.Namespace) -> None:
-        torch.manual_seed(flags.seed)
-        self.flags = flags
-        self.model = Model(flags).cuda()
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.95))
-        self.scaler = torch.GradScaler(
-            init_scale=flags.loss_scale, enabled=flags.precision == "fp16"
-        )
-
-    def state(self) -> dict[str, Any]:
-        return {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
-
-    def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
-        dtype = PRECISIONS[self.flags.precision]
-        with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
-            loss: Tensor = self.model(ids, targets)
-        return loss
-
-    def accumulate(self, ids: Tensor, targets: Tensor, share: Tensor) -> Tensor:
-        loss = self.loss(ids, targets) * share
-        self.scaler.scale(loss).backward()
-        return loss.detach()
-
-    def update(self) -> Tensor:
-        self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.flags.clip)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return norm
-
-    @torch.no_grad()
-    def evaluate(self, ids: Tensor, targets: Tensor) -> Tensor:
-        return self.loss(ids, targets)
-
-
 def learning_rate(flags: argparse.Namespace, step: int) -> float:
     if step < flags.warm_up:
         return float(flags.rate * (step + 1) / flags.warm_up)
@@ -109,53 +75,74 @@ def read_text(flags: argparse.Namespace) -> tuple[Tensor, Tensor]:
 
 
 def draw(windows: Tensor, count: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-    rows = windows[torch.randint(len(windows), (count,), generator=generator)].cuda().long()
+    rows = windows[torch.randint(len(windows), (count,), generator=generator)].to(DEVICE).long()
     return rows[:, :-1], rows[:, 1:]
 
 
-def save(trainer: Trainer, step: int) -> None:
-    saved = {name: part.state_dict() for name, part in trainer.state().items()}
+flags = parse_flags()
+torch.manual_seed(flags.seed)
+model = Model(flags).to(DEVICE)
+optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
+scaler = torch.GradScaler(DEVICE, flags.loss_scale, enabled=flags.precision == "fp16")
+saved_parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
+
+
+def loss_of(ids: Tensor, targets: Tensor) -> Tensor:
+    with torch.autocast(DEVICE, PRECISIONS[flags.precision], enabled=flags.precision != "fp32"):
+        loss: Tensor = model(ids, targets)
+    return loss
+
+
+@megaaot.torch.step
+def train_step(batches: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    optimizer.zero_grad()
+    total = torch.zeros((), device=DEVICE)
+    for ids, targets in batches:
+        loss = loss_of(ids, targets) / len(batches)
+        scaler.scale(loss).backward()
+        total += loss.detach()
+    scaler.unscale_(optimizer)
+    norm = nn.utils.clip_grad_norm_(model.parameters(), flags.clip)
+    scaler.step(optimizer)
+    scaler.update()
+    return total, norm
+
+
+@megaaot.torch.step
+@torch.no_grad()
+def evaluate(ids: Tensor, targets: Tensor) -> Tensor:
+    return loss_of(ids, targets)
+
+
+def save(step: int) -> None:
+    saved = {name: part.state_dict() for name, part in saved_parts.items()}
     saved |= {"step": step, "cpu": torch.get_rng_state(), "gpu": torch.cuda.get_rng_state()}
-    partial = Path(f"{trainer.flags.checkpoint}.partial")
+    partial = Path(f"{flags.checkpoint}.partial")
     torch.save(saved, partial)
-    partial.replace(trainer.flags.checkpoint)
+    partial.replace(flags.checkpoint)
 
 
-def resume(trainer: Trainer) -> int:
-    if not trainer.flags.checkpoint or not trainer.flags.checkpoint.exists():
+def resume() -> int:
+    if not flags.checkpoint or not flags.checkpoint.exists():
         return 0
-    saved = torch.load(trainer.flags.checkpoint, map_location="cpu")
-    for name, part in trainer.state().items():
+    saved = torch.load(flags.checkpoint, map_location="cpu")
+    for name, part in saved_parts.items():
         part.load_state_dict(saved[name])
     torch.set_rng_state(saved["cpu"])
     torch.cuda.set_rng_state(saved["gpu"])
     return int(saved["step"])
 
 
-def train(
-    trainer: Trainer,
-    accumulate: Callable[[Tensor, Tensor, Tensor], Tensor],
-    update: Callable[[], Tensor],
-    evaluate: Callable[[Tensor, Tensor], Tensor],
-) -> None:
-    flags = trainer.flags
-    training, held_out = read_text(flags)
-    share = torch.tensor(1 / flags.accumulation, device="cuda")
-    for step in range(resume(trainer), flags.steps):
-        for group in trainer.optimizer.param_groups:
-            group["lr"] = learning_rate(flags, step)
-        batches = (draw(training, flags.batch, None) for _ in range(flags.accumulation))
-        loss = sum(accumulate(ids, targets, share) for ids, targets in batches)
-        print(f"step {step + 1}: loss {loss:.6f}, gradient norm {update():.4f}", flush=True)
-        if (step + 1) % flags.evaluate_every == 0 or step + 1 == flags.steps:
-            trainer.model.eval()
-            loss = evaluate(*draw(held_out, flags.batch, torch.Generator().manual_seed(0)))
-            trainer.model.train()
-            print(f"held out: loss {loss:.6f}", flush=True)
-            if flags.checkpoint:
-                save(trainer, step + 1)
-
-
-if __name__ == "__main__":
-    plain = Trainer(parse_flags())
-    train(plain, plain.accumulate, plain.update, plain.evaluate)
+training, held_out = read_text(flags)
+for step in range(resume(), flags.steps):
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate(flags, step)
+    loss, norm = train_step([draw(training, flags.batch, None) for _ in range(flags.accumulation)])
+    print(f"step {step + 1}: loss {loss:.6f}, gradient norm {norm:.4f}", flush=True)
+    if (step + 1) % flags.evaluate_every == 0 or step + 1 == flags.steps:
+        model.eval()
+        loss = evaluate(*draw(held_out, flags.batch, torch.Generator().manual_seed(0)))
+        model.train()
+        print(f"held out: loss {loss:.6f}", flush=True)
+        if flags.checkpoint:
+            save(step + 1)

@@ -47,25 +47,24 @@ def test_the_text_example_from_ci_to_a_pre_empted_job(recorder, precision):
     text = recorder.directory / "text"
     text.write_bytes(Path(json.decoder.__file__).with_name("encoder.py").read_bytes())
     flags = [text, f"--precision={precision}", "--loss-scale=4194304"]
-    recorded = [examples / "train_text_megaaot.py", *flags]
+    recorded = [examples / "train_text.py", *flags]
     job = {
         "MEGAAOT_ON_MISS": "error",
         "MEGAAOT_TRUSTED_KEYS": "ci.key.pub",
         "MEGAAOT_CACHE": "node",
     }
-    other = ["--accumulation=3", "--warm-up=30", "--rate=5e-4"]
+    other = ["--warm-up=30", "--rate=5e-4"]
     with ThreadPoolExecutor(8) as pool:
 
         def start(*words, **options):
             return pool.submit(python, recorder, *words, **options).result
 
-        plain, plain_other = (start(examples / "train_text.py", *flags, *f) for f in ([], other))
-        disabled = start(*recorded, MEGAAOT_DISABLE="1")
+        plain, plain_other = (start(*recorded, *f, MEGAAOT_DISABLE="1") for f in ([], other))
         recorder("keygen", "ci.key")
         in_ci = ["record", "--sign=ci.key", "--shared=shared", "--lock=job.lock", "--"]
-        recorder(*in_ci, sys.executable, *recorded, "--steps=1", "--accumulation=1")
+        recorder(*in_ci, sys.executable, *recorded, "--steps=1")
         fetched = recorder.json("fetch", "job.lock", "--shared=shared", env=job)["bundles"]
-        assert [one["name"] for one in fetched] == ["accumulate", "evaluate", "update"]
+        assert [one["name"] for one in fetched] == ["evaluate", "train_step"]
 
         killed = start(
             "-c", PRE_EMPTED, *recorded, "--checkpoint=saved", code=-signal.SIGKILL, **job
@@ -77,9 +76,8 @@ def test_the_text_example_from_ci_to_a_pre_empted_job(recorder, precision):
         second_half = python(recorder, *recorded, "--checkpoint=saved", **job)
 
     assert numbers(plain())[-1] < 0.6 * numbers(plain())[0]
-    assert_same_curve("disabled", disabled(), plain())
     assert_same_curve("recorded", whole(), plain())
-    assert_same_curve("another count and schedule", rescheduled(), plain_other())
+    assert_same_curve("another schedule", rescheduled(), plain_other())
     assert second_half.startswith("step 51:")
     assert_same_curve("killed and resumed", first_half + second_half, whole())
     overflows = [[not math.isfinite(n) for n in numbers(run(), "norm")] for run in (plain, whole)]

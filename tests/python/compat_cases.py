@@ -967,3 +967,13 @@ def test_dynamo_leaves_a_callback_and_its_calls_alone(dynamo):
     torch.compiler.reset()
     dynamo.leave_alone([callback.__code__])
     assert not torch.compile(callback, backend="eager")(torch.ones(1))
+
+
+def test_what_torch_compile_changes_at_once_can_be_changed_without_it(patches):
+    patches.patch_as_compile_does()
+    before = [dict(vars(kind)) for kind in (torch.optim.AdamW, torch.distributions.Distribution)]
+    assert "_init_group" in before[0]
+    torch.compile(abs, backend="eager")
+    assert before == [
+        dict(vars(one)) for one in (torch.optim.AdamW, torch.distributions.Distribution)
+    ]

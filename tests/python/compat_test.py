@@ -59,7 +59,7 @@ NOT_PYTORCHS = {
     *("_replace", "_fields", "_make", "_asdict", "_getframe", "_data", "_get_dump", "_abc_impl"),
     *("_local", "_path_normpath", "_frozen_importlib", "_py_warnings", "_common", "_pytest"),
     *("_distutils_hack", "_megaaot_rates", "_names", "_share", "_ms", "_NONE", "_KW"),
-    "_randbelow",
+    *("_randbelow", "_megaaot_call", "_native", "_errors"),
 }
 PRIVATE = re.compile(r"(?:^|[./:])(_[A-Za-z]\w*)")
 PATCHERS = ("setattr", "delattr", "type.__setattr__", "vars", "mock.patch.object")

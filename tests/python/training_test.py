@@ -152,12 +152,36 @@ def test_a_checkpoint_is_that_of_the_plain_optimizer(make, steps):
 
 
 @pytest.mark.parametrize(
+    "options", [{}, {"foreach": True}, {"fused": True}, {"fused": True, "maximize": True}], ids=str
+)
+def test_a_momentum_of_zeros_is_saved_and_resumed(options):
+    """The first of LoRA's two factors gets a gradient of zeros at the first step."""
+
+    def step(optimizer):
+        first, second = optimizer.param_groups[0]["params"]
+        (first @ second).backward()
+        optimizer.step()
+
+    def make():
+        weights = [torch.full((3,), start, requires_grad=True) for start in (1.0, 0.0)]
+        return torch.optim.SGD(weights, 0.1, momentum=0.9, **options)
+
+    plain, ours, resumed = make(), make(), make()
+    adopted(optimizer=ours)
+    step(plain)
+    step(ours)
+    torch.testing.assert_close(ours.state_dict()["state"], plain.state_dict()["state"])
+    resumed.load_state_dict(ours.state_dict())
+    step(resumed)
+
+
+@pytest.mark.parametrize(
     ("body", "needs", "takes", "leaves", "clears"),
     [
         ("forward", None, "", "", ""),
         ("backward", None, "a", "a", ""),
         ("zero backward", None, "", "a", "b"),
-        ("zero backward step", None, "", "", "ab"),
+        ("zero backward step", None, "", "", "b"),
         ("backward step zero", "", "", "", "b"),
         ("backward step", "", "", "a", ""),
         ("step zero", "ab", "ab", "", "ab"),
@@ -166,7 +190,7 @@ def test_a_checkpoint_is_that_of_the_plain_optimizer(make, steps):
         ("wipe backward step", "", "", "a", ""),
         ("by_hand", "ab", "ab", "", "ab"),
         ("norm", "ab", "ab", "ab", ""),
-        ("zero assign step", None, "", "", "ab"),
+        ("zero assign step", None, "", "", "b"),
         ("halve", "ab", "ab", "ab", ""),
     ],
 )
@@ -205,9 +229,11 @@ def test_what_a_step_does_with_gradients_is_found_out(body, needs, takes, leaves
     found = probe.needs(parameters)
     run(probe.takes(found))
     applied = frozenset("ab" if "step" in body else "")
-    use = probe.use(found, _gradients.held(parameters), applied)
+    use = probe.use(found, {n: parameters[n] for n in _gradients.held(parameters)}, applied)
+    lends = "a" if body in ("zero backward step", "zero assign step") else ""
     expected = [
-        None if names is None else frozenset(names) for names in (needs, takes, leaves, clears)
+        None if names is None else frozenset(names)
+        for names in (needs, takes, leaves, clears, lends)
     ]
     assert use == _gradients.Use(*expected)
     assert _step.StepNote.from_json(_step.StepNote(use=use).to_json()).use == use

@@ -8,6 +8,7 @@ MISS_POLICIES = ("record", "error", "eager")
 
 
 def is_disabled() -> bool:
+    """Whether MEGAAOT_DISABLE has turned megaaot off, so that all runs as plain PyTorch."""
     value = os.environ.get("MEGAAOT_DISABLE", "")
     if value not in ("", "0", "1"):
         raise UsageError(f"MEGAAOT_DISABLE must be 0 or 1, not {value!r}")

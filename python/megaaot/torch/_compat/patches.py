@@ -1,5 +1,5 @@
-"""What megaaot replaces in PyTorch. Only `follow_registrations` and `skip_first_step_checks` last;
-the others are undone on exit. Those of Dynamo are in `dynamo`."""
+"""What megaaot replaces in PyTorch. What a context manager replaces is put back on exit, and the
+rest lasts. Those of Dynamo are in `dynamo`."""
 
 import contextlib
 import functools
@@ -41,6 +41,12 @@ def skip_first_step_checks(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer).update(_warned_capturable_if_run_uncaptured=True, _opt_called=True)
     if "_need_device_dtype_check_for_fused" in vars(optimizer):
         vars(optimizer)["_need_device_dtype_check_for_fused"] = False
+
+
+def patch_as_compile_does() -> None:
+    """Makes the changes to PyTorch's optimizers and distributions that torch.compile makes at once,
+    and imports no compiler for it. A process that compiles and one that hits then have one key."""
+    find("torch._dynamo.eval_frame:TorchPatcher.patch")()
 
 
 @contextlib.contextmanager

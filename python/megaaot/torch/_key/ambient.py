@@ -17,7 +17,7 @@ from megaaot.torch._key import binaries
 from megaaot.torch._key.training import TrainingWalker
 
 # Raise this when a recording, or its note, can change though nothing else in its key does.
-ADAPTER_VERSION = 8
+ADAPTER_VERSION = 9
 
 # PyTorch, cuBLAS and cuDNN read these in C, and they change which kernels run.
 _VARIABLES = (

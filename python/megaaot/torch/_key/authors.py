@@ -13,7 +13,7 @@ from megaaot.torch import _compat
 
 
 class Author(enum.Enum):
-    # Compilers, dispatchers and megaaot. They count by version and settings, and aren't traced.
+    # Compilers, dispatchers and the adapter. They count by version and settings, and aren't traced.
     MACHINERY = enum.auto()
     # Python's own library. Its code counts by version; what it reads of other objects is traced.
     PYTHON = enum.auto()
@@ -35,7 +35,8 @@ TORCH = _folder_of("torch")
 _STANDARD = ("<frozen ", *{f"{sysconfig.get_path(name)}/" for name in ("stdlib", "platstdlib")})
 # The beginnings of file names.
 MACHINERY = (
-    f"{Path(__file__).parents[2]}/",
+    # The integrations with frameworks are left out, and so are traced as a user's code is.
+    *(f"{Path(__file__).parents[2]}/{part}" for part in ("torch/", "_native/", "_errors.py")),
     "<eval_with_key>",
     *(TORCH + part for part in _compat.MACHINERY_FILES),
     *map(_folder_of, ("triton", "sympy", "mpmath", "networkx", "torchgen", "filelock")),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from megaaot._errors import UsageError
-from megaaot.torch import _compat, _tensors
+from megaaot.torch import _compat, _compiled, _tensors
 from megaaot.torch._calls import trees, wrappers
 from megaaot.torch._key import authors, classes, generators
 from megaaot.torch._key.optimizers import OptimizerWalk
@@ -183,7 +183,7 @@ class TrainingWalker(Walker):
             # torch.compile's wrapper adds nothing to a name.
             self.objects[f"{path}:compiled"] = self.objects.pop(path)
             self.paths[id(module)] = f"{path}:compiled"
-            self._compiler(path, _compat.compiled_backend(module))
+            self._compiler(path, module)
             return f"compiled {self.text(path, inner)}"
         more = ["forward", _compat.COMPILED_CALL]
         author = authors.of_class(type(module))
@@ -263,17 +263,20 @@ class TrainingWalker(Walker):
         text = generators.text_of(generator, self._inventory.device())
         return f"{text} {self.instance(self.claim(path, generator), generator)}"
 
-    def _compiler(self, path: str, backend: Any) -> None:
-        """Takes the arguments that torch.compile was given."""
-        is_wrapper = type(backend).__module__ == "torch"
-        options = dict(vars(backend)) if is_wrapper else {"backend": backend}
+    def _compiler(self, path: str, compiled: Any) -> None:
+        """Takes the arguments that the module or the function was compiled with, if it was."""
+        options, backend = _compiled.options_of(compiled), _compat.compiled_backend(compiled)
+        if options is None:
+            is_wrapper = type(backend).__module__ == "torch"
+            options = dict(vars(backend)) if is_wrapper else {"backend": backend}
+            options = {} if backend is None or backend is False else options
+        else:
+            self.set(f"{path}:compile", "at its first call")
         for name, value in sorted(options.items()):
             self.add_whole(f"{path}:compile.{name}", value)
 
     def machinery_function(self, path: str, function: types.FunctionType) -> str:
-        backend = _compat.compiled_backend(function)
-        if backend is not None and backend is not False:
-            self._compiler(path, backend)
+        self._compiler(path, function)
         return super().machinery_function(path, function)
 
     def _triton_object(self, path: str, value: Any) -> str:

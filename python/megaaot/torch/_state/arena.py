@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from megaaot.torch._digest import digest
 from megaaot.torch._state import gradients
 from megaaot.torch._state.aliases import Aliases
 from megaaot.torch._state.inventory import Inventory, StateTensor
+from megaaot.torch._state.lent import Lent
 from megaaot.torch._state.streams import Order
 from megaaot.torch._tensors import Storage
 
@@ -42,6 +43,7 @@ class StateArena:
         # By parameter, a meta tensor or a wrapper of some, as its gradient is laid out.
         self.gradient_forms: _tensors.Tensors = {}
         self.shown_gradients: dict[str, gradients.Shown] = {}
+        self.lent: Lent | None = None  # the gradients that the last launch left in scratch
         # Whether the last gradients were left by a step that isn't data-parallel.
         self.has_local_gradients = False
 
@@ -59,7 +61,15 @@ class StateArena:
         form = self.gradient_forms[parameter]
         return wrappers.with_leaves(f"{parameter}.grad", form, lambda name, _: self.view(name))
 
+    def recall_gradients(self, replaced: Container[str] = ()) -> None:
+        """Takes the lent gradients out of scratch, which is about to be used."""
+        if self.lent is not None:
+            with torch.no_grad(), torch.inference_mode(False):
+                self.lent.recall(replaced)
+            self.lent = None
+
     def release_scratch(self) -> None:
+        self.recall_gradients()
         self.arena.release_scratch()
         self.is_scratch_released = True
 

@@ -2,7 +2,7 @@
 
 In PyTorch a gradient may be None, and a graph has no such thing. So a recording notes what its step
 does to each `.grad`, and that is done on the host around each launch. Gradients that outlive a
-launch lie in the arena.
+launch lie in the arena, or are `lent`.
 """
 
 import operator
@@ -35,7 +35,12 @@ class Use:
     needs: Names | None = None
     takes: Names = frozenset()  # it reads these from the arena, where zeros stand for None
     leaves: Names = frozenset()  # these are in the arena afterwards
-    clears: Names = frozenset()  # and these are None
+    clears: Names = frozenset()  # these are None
+    lends: Names = frozenset()  # and these are where it made them, in scratch
+
+    def after(self, held: Names) -> Names:
+        """The parameters that have a gradient after a launch, given those that had one before."""
+        return held - self.clears | self.leaves | self.lends
 
 
 class Shown:

@@ -44,6 +44,11 @@ def give(parameters: Parameters, gradients: Mapping[str, torch.Tensor]) -> None:
         parameter.grad = gradients[name].detach() if name in gradients else None
 
 
+def _is_plain_array(gradient: Any) -> bool:
+    is_plain = type(gradient) is torch.Tensor and gradient.layout == torch.strided
+    return is_plain and _tensors.is_as_stored(gradient) and gradient.numel() > 0
+
+
 @dataclass
 class Probe:
     """What one call did, when every parameter had a gradient at its start."""
@@ -67,13 +72,19 @@ class Probe:
             return None
         return frozenset() if self.produced else frozenset(everything)
 
-    def use(self, needs: Names | None, left: Names, applied: Names) -> Use:
-        """Concludes the Use. A gradient that the step starts afresh and applies isn't kept."""
+    def use(self, needs: Names | None, left: Parameters, applied: Names) -> Use:
+        """Concludes the Use. `left` are the parameters that have a gradient after the call.
+
+        One that the step starts afresh and applies is lent. It isn't kept at all if it is sparse
+        or a subclass, since those have no one place.
+        """
         takes = self.takes(needs)
-        leaves = left - (applied & (self.replaced - self.read - self.added))
+        fresh = applied & left.keys() & (self.replaced - self.read - self.added)
+        leaves = frozenset(left.keys() - fresh)
         for name in sorted(self.misfits.keys() & (takes | leaves)):
             raise misfit(name, self.misfits[name])
-        return Use(needs, takes, leaves, (takes | self.replaced) - leaves)
+        lends = frozenset(name for name in fresh if _is_plain_array(left[name].grad))
+        return Use(needs, takes, leaves, (takes | self.replaced) - leaves - lends, lends)
 
     def takes(self, needs: Names | None) -> Names:
         return frozenset(self.added) if needs is None else needs

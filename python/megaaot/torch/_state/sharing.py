@@ -3,10 +3,12 @@
 import gc
 import weakref
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
 from megaaot.torch._calls.trees import field_name
+from megaaot.torch._state import discovery
 
 Objects = dict[str, object]
 
@@ -36,11 +38,24 @@ def _identities(objects: Objects) -> set[int]:
 class Share:
     """One step's part in a state."""
 
-    def __init__(self, name: str, state: Mapping[str, object]) -> None:
-        self.name, self.state = name, dict(state)
+    def __init__(self, name: str, state: Mapping[str, object] | None, function: Any = None) -> None:
+        """With no `state`, it is what `function` names."""
+        self.name, self._function = name, function
+        self._state = None if state is None else dict(state)
         # It outlasts the steps that brought parts of it, so the others needn't be recorded again.
         self._union: Objects = {}
         _shares[self] = None
+
+    @property
+    def state(self) -> Objects:
+        return discovery.discover(self._function) if self._state is None else self._state
+
+    def settle(self) -> Objects:
+        """Fixes the state. That waits until it is needed, since a script may define its step before
+        its model or its optimizer."""
+        if self._state is None:
+            self._state = discovery.checked(self.name, self.state)
+        return self._state
 
     def _relatives(self) -> list["Share"]:
         """The shares that overlap this one, directly or not, and itself, in order of making."""
@@ -72,7 +87,7 @@ class Share:
         return union
 
     def union(self) -> Objects:
-        own = set(map(id, objects_of(self.state).values()))
+        own = set(map(id, objects_of(self.settle()).values()))
         for share in [self, *_shares]:
             if own and own <= set(map(id, share._union.values())):
                 self._union = share._union
@@ -87,7 +102,7 @@ class Share:
 
     def leave(self) -> None:
         _shares.pop(self, None)
-        self.state, self._union = {}, {}
+        self._state, self._function, self._union = {}, None, {}
 
 
 _shares: "weakref.WeakKeyDictionary[Share, None]" = weakref.WeakKeyDictionary()

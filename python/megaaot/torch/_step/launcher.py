@@ -6,7 +6,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot._native.handles import Bundle
-from megaaot._native.library import library
+from megaaot._native.library import Layout, library
 from megaaot.torch import _tensors
 from megaaot.torch._calls import edits
 from megaaot.torch._calls.call import Call
@@ -23,6 +23,7 @@ from megaaot.torch._optim.optimizers import Optimizers
 from megaaot.torch._state.arena import StateArena
 from megaaot.torch._state.gradients import Keeper, Use
 from megaaot.torch._state.inventory import Inventory
+from megaaot.torch._state.lent import Lent
 from megaaot.torch._step.updates import ReadAgain, Updater
 
 GRAPH, BUFFERS = "step", "buffers"
@@ -34,6 +35,7 @@ class StepNote(Note):
     edits: Edits = field(default_factory=dict)
     written: frozenset[str] = frozenset()  # the state's tensors that it changes in place
     use: Use = field(default_factory=Use)
+    lent: list[Layout] = field(default_factory=list)  # where those of `use.lends` are
     makes_gradients: bool = False
     updates: plan.Updates = field(default_factory=plan.Updates)
     ranks: RankNote | None = None  # for a data-parallel step
@@ -62,6 +64,10 @@ class StepLauncher(Launcher[StepNote]):
         self.outputs = {name: self.view(bundle.tensor(name)) for name in self.note.outputs}
         self._copied = self.outputs.keys() - {alias.name for alias in self.note.shared}
         self._draws = self.note.draws and Draws(self.note.draws, bundle, self.device, self.view)
+        # The gradients that a launch is sure to replace without reading them.
+        use = self.note.use
+        replaced = (use.clears | use.leaves | use.lends) - use.takes
+        self._replaces = frozenset() if self.note.assumptions else replaced
         self.edit = edits.editor(self.note.edits) if self.note.edits else None
 
     def attach(self, inventory: Inventory) -> None:
@@ -69,7 +75,10 @@ class StepLauncher(Launcher[StepNote]):
         note, parameters, state = self.note, inventory.trainable(), self._state
         self._written = [one.tensor for one in inventory.members() if one.name in note.written]
         self._updates.attach(inventory)
-        if not note.use.takes | note.use.leaves | note.use.clears <= parameters.keys():
+        if (
+            not note.use.takes | note.use.leaves | note.use.clears | note.use.lends
+            <= parameters.keys()
+        ):
             return  # it is another key's, and is attached again if that comes back
         if note.ranks:
             self._averaged, self._unaveraged = (
@@ -79,6 +88,8 @@ class StepLauncher(Launcher[StepNote]):
         with torch.inference_mode(False):
             shown, may_stop = state.shown_gradients, bool(note.assumptions)
             self._gradients = Keeper(note.use, parameters, shown, state.gradient, may_stop)
+            self._lenders = [parameters[one.name] for one in note.lent]
+            self._lent = Lent(parameters, {one.name: self.view(one) for one in note.lent})
 
     def copy_of(self, output: str) -> torch.Tensor:
         return self.outputs[output].clone()
@@ -93,6 +104,8 @@ class StepLauncher(Launcher[StepNote]):
         # Views of inputs are made before the launch, so that a refusal leaves the state as it was.
         made = {a.name: a.view(tensors[a.base]) for a in shared if not a.is_of_output}
         generators = host_work.generators_of(self.note.drawn_from, reading.objects)
+        if state.lent is not self._lent or not self._lent.is_as_left(self._lenders):
+            state.recall_gradients(self._replaces)
         try:
             with host_work.rewinding(generators):
                 stream = self._fill(tensors, reading, optimizers)
@@ -107,6 +120,9 @@ class StepLauncher(Launcher[StepNote]):
         if advance:
             advance.finish()
         self._gradients.after()
+        if self._lenders:
+            self._lent.lend(self._lenders)
+            state.lent = self._lent
         self._updates.conclude()
         # Autograd and users' caches tell by this that a tensor has been changed in place.
         torch.autograd.graph.increment_version(self._written)
@@ -119,6 +135,7 @@ class StepLauncher(Launcher[StepNote]):
     def check(self, call: Call, reading: Reading, optimizers: Optimizers) -> None:
         """Raises UnmetError if a launch would, and changes nothing."""
         if self.note.assumptions:
+            self._state.recall_gradients()
             generators = host_work.generators_of(self.note.drawn_from, reading.objects)
             with host_work.rewinding(generators, always=True):
                 stream = self._fill(call.tensors | reading.extras(), reading, optimizers)
@@ -158,7 +175,7 @@ class StepLauncher(Launcher[StepNote]):
     def _meet_ranks(self, stream: int) -> None:
         note, parallel = self.note, self._parallel
         if note.makes_gradients:
-            self._state.has_local_gradients = not parallel and bool(note.use.leaves)
+            self._state.has_local_gradients = not parallel and bool(note.use.after(frozenset()))
         if not parallel or not note.ranks:
             return
         only_applies = bool(note.use.takes) and not note.makes_gradients

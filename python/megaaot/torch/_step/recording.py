@@ -5,7 +5,7 @@ import ctypes
 import functools
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -54,6 +54,7 @@ class StepCall:
     state: StateArena
     roots: Roots
     answers: Answers
+    check: Callable[[], None] | None  # the user's own, which may refuse the recording
 
 
 class _StepRecorder(Recorder[StepNote]):
@@ -204,7 +205,8 @@ class _StepRecorder(Recorder[StepNote]):
         self.give_gradients()
         applied = self.find_applied()
         self.updates.settle()
-        self.note.use = probe.use(needs, gradients.held(self.parameters), applied)
+        left = {name: self.parameters[name] for name in gradients.held(self.parameters)}
+        self.note.use = probe.use(needs, left, applied)
         self.drop_gradients()
         if self.note.use.leaves:
             self.keep_gradients()
@@ -245,6 +247,12 @@ class _StepRecorder(Recorder[StepNote]):
                 made, kept = self.parameters[name].grad, self.kept[name]
                 if made is not None and gradients.addresses(made) != gradients.addresses(kept):
                     gradients.copy(name, kept, made)
+        if not is_plain:
+            self.note.lent = [
+                _tensors.layout_of(name, "gradient", made)._replace(bytes=_tensors.span(made))
+                for name in sorted(self.note.use.lends)
+                if (made := self.parameters[name].grad) is not None
+            ]
         return {name: tensor.detach() for name, tensor in tensors.items()}
 
     def run_reducing(self) -> Tensors:
@@ -298,6 +306,10 @@ class _StepRecorder(Recorder[StepNote]):
         self.inputs |= self.assumer.inputs
         self.uploads = self.assumer.uploaded
         self.step.answers.adopt(self.note.assumptions)
+        # A launch that stops at an assumption has used the scratch, and must change nothing.
+        if (use := self.note.use).lends and self.note.assumptions:
+            self.note.use = replace(use, leaves=use.leaves | use.lends, lends=frozenset())
+            self.keep_gradients()
 
     def choose_variations(self) -> None:
         def attempt(round_: int, variation: Variation) -> None:
@@ -366,6 +378,10 @@ class _StepRecorder(Recorder[StepNote]):
         # The plain step has memory of its own, unless it has kept something from the capture.
         if not capture.live_allocations(pool):
             self.step.state.release_scratch()
+        # Only now, since it may call the function and so fill a cache that the key must find empty.
+        if self.step.check:
+            self.step.check()
+            self.host.undo()
         self.updates.check()
         self.note.result, self.note.edits = self.shape
         self.note.outputs = list(self.outputs)

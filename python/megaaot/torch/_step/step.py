@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, Generic, Literal, ParamSpec, TypeVar
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 import torch
 
@@ -31,8 +31,11 @@ from megaaot.torch._step.launcher import StepLauncher
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
+OnMiss = Literal["record", "error", "eager"]
 
-# In times the scratch. A plain call may have a larger shape than any that was recorded.
+# The scratch is kept during a plain call only if the GPU has this many times its size free. That is
+# generous, since the call may have a larger shape than any that was recorded.
 _ROOM_FOR_PLAIN = 8
 
 
@@ -55,15 +58,18 @@ class Step(Generic[P, R]):
         self,
         function: Callable[P, R],
         name: str,
-        state: Mapping[str, object],
+        state: Mapping[str, object] | None,
         config: dict[str, Any],
         on_miss: str,
         slot: int | None,
         data_parallel: bool,
         vouch: Iterable[str] = (),
+        check: Callable[P, object] | None = None,
     ) -> None:
         self._function, self._name, self._slot = function, name, slot
-        self._share, self._config, self._vouched = Share(name, state), config, vouched_names(vouch)
+        self._share = Share(name, state, function)
+        self._config, self._vouched = config, vouched_names(vouch)
+        self._check, self._has_checked = check, False
         self._finder: Finder[StepLauncher] = Finder(name, on_miss, {})
         self._pretences: list[Callable[[], list[places.Write]]] = []  # of its prepared calls
         self._is_disabled = _settings.is_disabled()
@@ -74,7 +80,9 @@ class Step(Generic[P, R]):
         self._inventory = Inventory()
         self._trainable: dict[str, torch.Tensor] = {}
         self._parallel = (
-            DataParallel(objects_of(state), self._is_disabled) if data_parallel else None
+            DataParallel(objects_of(self._share.settle()), self._is_disabled)
+            if data_parallel
+            else None
         )
         self._key: str | None = None
 
@@ -82,6 +90,13 @@ class Step(Generic[P, R]):
     def key(self) -> str | None:
         """The key of the bundle that the last call ran, or None if it ran the function."""
         return self._key
+
+    @property
+    def needs_preparing(self) -> bool:
+        """Whether a trainer should `prepare` every kind of call that it will make: under `megaaot
+        record`, so that all are stored, and if it may not record, so that a miss comes at once."""
+        is_strict = _settings.is_recording_ahead() or self._finder.on_miss == "error"
+        return is_strict and not self._is_disabled
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The state's tensors, by the names that the C loader and `megaaot run` know them by."""
@@ -94,20 +109,44 @@ class Step(Generic[P, R]):
             return self._run_plainly(args, kwargs)
         call = Call(self._names, args, kwargs)
         self._finder.changes.calls += 1
+        if launched := self._try_each(call, None, self._launch, self._is_rare):
+            return launched[1]
+        self._key = None
+        self._make_room()
+        if not self._has_checked:
+            self._run_check(call)
+        return self._run_plainly(args, kwargs)
+
+    def _try_each(
+        self,
+        call: Call,
+        held: gradients.Names | None,
+        attempt: Callable[[StepLauncher, Reading, Call], T],
+        is_rare: Callable[[Call], bool] = lambda _: False,
+    ) -> tuple[StepLauncher, T] | None:
+        """Attempts one bundle after another, until one's assumptions hold. Returns None if the call
+        is to run plainly."""
         answers = self._finder.answers = Answers()
-        while not (answers.is_hopeless or self._is_rare(call)):
-            found = self._select_for(call, None)
+        while not (answers.is_hopeless or is_rare(call)):
+            found = self._select_for(call, held)
             if found.launcher is None:
                 break
             try:
-                return self._launch(found.launcher, found.reading, call)
+                return found.launcher, attempt(found.launcher, found.reading, call)
             except UnmetError as unmet:
                 answers.learn(found.launcher.note.assumptions, unmet)
             except UnservedError:
                 break
-        self._key = None
-        self._make_room()
-        return self._run_plainly(args, kwargs)
+        return None
+
+    def _run_check(self, call: Call) -> None:
+        if self._check is not None:
+            args, kwargs = call.split(call.arguments)
+            self._check(*args, **kwargs)
+        self._has_checked = True
+
+    def _check_assumptions(self, launcher: StepLauncher, reading: Reading, call: Call) -> None:
+        launcher.check(call, reading, self._inventory.optimizers)
 
     def _launch(self, launcher: StepLauncher, reading: Reading, call: Call) -> R:
         if launcher.note.use.needs and not gradients.held(self._trainable):
@@ -153,8 +192,8 @@ class Step(Generic[P, R]):
             args = tuple(args[0])
         call, state = Call(self._names, args, kwargs), self._refresh()
         held = gradients.held(self._trainable) or state.expected_gradients
-        first = self._select_checked(call, held or None)
-        self._key = first.launcher.bundle.key if first.launcher else None
+        first = self._try_each(call, held or None, self._check_assumptions)
+        self._key = first[0].bundle.key if first else None
         # What the steps that were prepared would leave is what this one finds the next time.
         may_record, writes = self._finder.on_miss == "record", []
         try:
@@ -164,7 +203,7 @@ class Step(Generic[P, R]):
                 self._finder.follows_effects = bool(writes)
                 found = self._select_for(call, held or None)
                 if found.launcher is not None:
-                    held = held - found.launcher.note.use.clears | found.launcher.note.use.leaves
+                    held = found.launcher.note.use.after(held)
                 if found.launcher is not None and found.launcher.note.changes_key and may_record:
                     self._pretences.append(_pretence(found.launcher, found.reading))
                     state.expected_effects.append(weakref.ref(self._pretences[-1]))
@@ -189,7 +228,7 @@ class Step(Generic[P, R]):
         if state is not None:
             state.release_scratch()
         self._share.leave()
-        self._function, self._config, self._parallel = _closed, {}, None
+        self._function, self._config, self._parallel, self._check = _closed, {}, None, None
         self._inventory, self._trainable = Inventory(), {}
 
     def _run_plainly(self, args: Any, kwargs: Any) -> R:
@@ -221,20 +260,6 @@ class Step(Generic[P, R]):
         for launcher in self._finder.loaded.values():
             launcher.attach(inventory)
         return state
-
-    def _select_checked(self, call: Call, held: gradients.Names | None) -> Found[StepLauncher]:
-        """Selects the bundle whose assumptions hold, with no launch."""
-        answers = self._finder.answers = Answers()
-        while True:
-            found = self._select_for(call, held)
-            if found.launcher is None or answers.is_hopeless:
-                return found
-            try:
-                found.launcher.check(call, found.reading, self._inventory.optimizers)
-            except UnmetError as unmet:
-                answers.learn(found.launcher.note.assumptions, unmet)
-            else:
-                return found
 
     def _known(self, call: Call, held: gradients.Names | None) -> Hashable:
         is_syncing = self._parallel and self._parallel.is_syncing
@@ -295,6 +320,7 @@ class Step(Generic[P, R]):
             fields["data_parallel:sync"] = parallel.is_syncing
 
         def configure(_: Request) -> None:
+            state.recall_gradients()
             torch.cuda.empty_cache()
 
         def record(request: Request) -> None:
@@ -302,7 +328,10 @@ class Step(Generic[P, R]):
             from megaaot.torch._step import recording
 
             answers = self._finder.answers
-            step = recording.StepCall(self._function, call, held, parallel, state, roots, answers)
+            check = self._check and functools.partial(self._run_check, call)
+            step = recording.StepCall(
+                self._function, call, held, parallel, state, roots, answers, check
+            )
             recording.record(request, step)
 
         def load(bundle: Bundle, reading: Reading) -> StepLauncher:
@@ -335,33 +364,74 @@ def _pretence(launcher: StepLauncher, reading: Reading) -> Callable[[], list[pla
     return functools.partial(effects.apply, launcher.note.effects, reading.objects, sample)
 
 
+def _name_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", "")
+    return name if name.isascii() and name.isidentifier() else "step"
+
+
+@overload
 def step(
     function: Callable[P, R],
     *,
-    name: str,
-    state: Mapping[str, object],
+    name: str | None = None,
+    state: Mapping[str, object] | None = None,
     config: dict[str, Any] | None = None,
-    on_miss: Literal["record", "error", "eager"] = "record",
+    on_miss: OnMiss = "record",
     slot: int | None = None,
     data_parallel: bool = False,
     vouch: Iterable[str] = (),
-) -> Step[P, R]:
-    """Wraps a training step, so that it runs as a stored CUDA graph.
+    check: Callable[..., object] | None = None,
+) -> Step[P, R]: ...
+@overload
+def step(
+    *,
+    name: str | None = None,
+    state: Mapping[str, object] | None = None,
+    config: dict[str, Any] | None = None,
+    on_miss: OnMiss = "record",
+    slot: int | None = None,
+    data_parallel: bool = False,
+    vouch: Iterable[str] = (),
+    check: Callable[..., object] | None = None,
+) -> Callable[[Callable[P, R]], Step[P, R]]: ...
+def step(
+    function: Any = ...,
+    *,
+    name: str | None = None,
+    state: Mapping[str, object] | None = None,
+    config: dict[str, Any] | None = None,
+    on_miss: OnMiss = "record",
+    slot: int | None = None,
+    data_parallel: bool = False,
+    vouch: Iterable[str] = (),
+    check: Callable[..., object] | None = None,
+) -> Any:
+    """Wraps a training step, so that it runs as a stored CUDA graph. It is also a decorator.
 
     On a hit `function` is never called. On a miss it is warmed up, recorded, verified and stored,
     and training goes on as if none of that had touched the state. Outputs are copies.
 
-    name: of the program, in the cache and the lock file.
+    name: of the program, in the cache and the lock file. By default, the function's.
     state: by name, the modules, optimizers, GradScalers and tensors that outlive a call. At the
         first call their tensors move into an arena. Steps with any of them in common share it.
+        By default, those that the function names.
     config: more values for the key, such as those behind something that you vouch for.
     on_miss: "record", raise MissError, or run the function ("eager"). MEGAAOT_ON_MISS overrides it.
     slot: the arena's address, from 0 to 7. By default, one that follows from `name` and the state.
     data_parallel: takes the place of DDP. Every rank must make the step, and call it, together.
     vouch: names, as a refusal or a miss gives them, of what can't affect the GPU's work. They are
         left out of the key, and are not refused.
+    check: is given a call's arguments before its recording is stored, and may raise to refuse it.
+        It is also called before a plain call, if it hasn't been yet. A hit doesn't call it.
     """
-    if not callable(function):
-        raise UsageError(f"a step is made from a function, not from {type(function).__name__}")
-    config = {} if config is None else config
-    return Step(function, name, state, config, on_miss, slot, data_parallel, vouch)
+
+    def wrap(function: Callable[P, R]) -> Step[P, R]:
+        if not callable(function):
+            raise UsageError(f"a step is made from a function, not from {type(function).__name__}")
+        named, values = (
+            _name_of(function) if name is None else name,
+            {} if config is None else config,
+        )
+        return Step(function, named, state, values, on_miss, slot, data_parallel, vouch, check)
+
+    return wrap if function is ... else wrap(function)

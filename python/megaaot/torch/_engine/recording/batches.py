@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from megaaot.torch._tensors import same_values
+
 
 class Variation(NamedTuple):
     """The default changes a batch most. A step that reads its batch may need a milder one."""
@@ -33,12 +35,14 @@ def vary(
     is_wide = (one.is_floating_point() and one.itemsize > 1 for one in batched)
     batched = [one for one, wide in zip(batched, is_wide, strict=True) if not wide or one.any()]
     rows = max(batched, key=torch.Tensor.numel).shape[0] if batched else 0
+    # If there is only one row, or they are all alike, its elements are moved instead.
+    has_one_row = all(same_values(one[1:], one[:-1]) for one in batched if len(one) == rows > 1)
     for name, tensor in tensors.items():
-        if tensor.dim() and tensor.shape[0] == rows > 1:
+        if tensor.dim() and tensor.shape[0] == rows and not has_one_row:
             order = (torch.arange(rows, device=tensor.device) + round_) % rows
             order[-1] = order[0 if repeats else -1]
             varied[name] = tensor[order]
-        elif tensor.dim() > 1 and rows == 1:
+        elif tensor.dim() > 1 and has_one_row and rows in (1, len(tensor)):
             varied[name] = tensor.roll(round_, -1)
         if tensor.is_floating_point() and tensor.element_size() > 1:
             varied[name] = varied[name] * (1 - round_ / 8)
