@@ -33,6 +33,8 @@ dependencies:
   - pytest=9
   - pytorch=2.10=cpu_generic*
   - transformers=5.17
+  - torchvision=0.25=cpu*
+  - timm=1
   - clang=21         # for libFuzzer
   - compiler-rt=21
   - clang-format=21
@@ -42,4 +44,4 @@ dependencies:
   - mypy=1.20
   - shellcheck=0.11
   - pip
-  - pip: [import-linter==2.18]
+  - pip: [import-linter==2.18, accelerate==1.15.0, lightning==2.6.6, peft==0.22.0]

@@ -21,14 +21,18 @@ def c_test(name, deps = [], data = [], srcs = None, linkopts = [], **kwargs):
 # Where ./dev installs what tests/triton_builds/requirements.txt lists.
 TRITON_ENV = {"TRITON_PYTHON": PREFIX + ".triton/bin/python"}
 
-def python_test(name, data = [], env = {}, **kwargs):
-    """A pytest run of NAME.py, which can use the fixtures of tests/conftest.py."""
+# And what tests/python/newest.txt lists.
+NEWEST_ENV = {"TEST_PYTHON": PREFIX + ".newest/bin/python"}
+
+def python_test(name, data = [], env = {}, file = None, **kwargs):
+    """A pytest run of `file`, by default NAME.py. It can use the fixtures of tests/conftest.py."""
+    file = file or name + ".py"
     native.sh_test(
         name = name,
         srcs = ["//tests/support:pytest.sh"],
-        args = ["$(location %s.py)" % name],
+        args = ["$(location %s)" % file],
         data = data + [
-            name + ".py",
+            file,
             "//examples/regression:manifest",
             "//tests:conftest.py",
             "//tools/command:megaaot",

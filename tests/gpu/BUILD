@@ -68,6 +68,28 @@ python_test(
 )
 
 python_test(
+    name = "scripts_test",
+    data = RECORDING + STEPS + ["conftest.py"],
+)
+
+[
+    python_test(
+        name = name,
+        size = "large",
+        data = RECORDING + [
+            "conftest.py",
+            "ranks.py",
+            "//tests/python:framework_cases",
+        ],
+    )
+    for name in [
+        "trainer_test",
+        "lightning_test",
+        "frameworks_test",
+    ]
+]
+
+python_test(
     name = "compat_test",
     data = RECORDING + [
         "conftest.py",
@@ -299,6 +321,7 @@ sh_test(
         "//tests/programs:gpt2_124m",
         "//tests/programs:launch_bundles",
         "//tests/python:compat_cases",
+        "//tests/python:framework_cases",
         "//tests/python:padding_cases",
         "//tools/benchmarks/gpu",
         "//tools/command:megaaot",

@@ -21,7 +21,7 @@ HEADERS = ["-Iloader/include", "-include", "aot/record/include/megaaot_aot.h"]
 TOOLS = Path(os.environ["MEGAAOT_TOOLKIT"]) / "bin"
 
 PYTHON_NAMES = """
-import inspect, megaaot, megaaot.torch
+import inspect, megaaot, megaaot.lightning, megaaot.torch, megaaot.transformers
 
 def show(name, thing):
     print(name)
@@ -37,7 +37,7 @@ def show(name, thing):
             where = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else f"argument {place}"
             print(name, where, parameter.name)
 
-for module in (megaaot, megaaot.torch):
+for module in (megaaot, megaaot.torch, megaaot.lightning, megaaot.transformers):
     for name in module.__all__:
         show(f"{module.__name__}.{name}", getattr(module, name))
 """

@@ -1,4 +1,4 @@
-load("//tests:rules.bzl", "python_test")
+load("//tests:rules.bzl", "NEWEST_ENV", "python_test")
 
 python_test(
     name = "adapter_test",
@@ -79,6 +79,7 @@ filegroup(
     name = "step_cases",
     srcs = [
         "argument_cases.py",
+        "compile_cases.py",
         "draw_cases.py",
         "effect_cases.py",
         "loop_cases.py",
@@ -86,6 +87,7 @@ filegroup(
         "step_cases.py",
         "tree_cases.py",
         "update_cases.py",
+        "whole_step_cases.py",
         "wrapper_cases.py",
     ],
     visibility = ["//tests:__subpackages__"],
@@ -146,6 +148,49 @@ python_test(
         ":step_cases",
     ],
 )
+
+python_test(
+    name = "scripts_test",
+    size = "large",
+    data = [
+        ":simulated_gpu",
+        ":step_cases",
+    ],
+)
+
+filegroup(
+    name = "framework_cases",
+    srcs = [
+        "framework_cases.py",
+        "lightning_cases.py",
+        "lightning_job.py",
+        "trainer_cases.py",
+        "trainer_job.py",
+    ],
+    visibility = ["//tests:__subpackages__"],
+)
+
+[
+    python_test(
+        name = name,
+        size = "large",
+        timeout = "eternal",
+        data = [
+            ":framework_cases",
+            ":simulated_gpu",
+            "//examples/pytorch:scripts",
+        ],
+        env = env,
+        file = file,
+    )
+    for name, file, env in [
+        ("trainer_test", None, {}),
+        ("lightning_test", None, {}),
+        ("frameworks_test", None, {}),
+        ("newest_trainer_test", "trainer_test.py", NEWEST_ENV),
+        ("newest_lightning_test", "lightning_test.py", NEWEST_ENV),
+    ]
+]
 
 filegroup(
     name = "key_cases",

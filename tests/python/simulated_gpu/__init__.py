@@ -19,12 +19,13 @@ from pathlib import Path
 from simulated_gpu import capture, cuda, draws, library, memory, rnn
 from simulated_gpu.memory import on_host
 
-__all__ = ["environment", "install", "on_host"]
+__all__ = ["COMMAND", "environment", "install", "on_host"]
 
 _FOLDER = Path(__file__).absolute().parent
 _TOP = _FOLDER.parents[2]
 # In a Bazel test, what is built lies among the sources.
 _BUILT = Path(os.environ.get("SIMULATED_GPU_BUILT", _TOP)).absolute()
+COMMAND = str(_BUILT / "tools/command/megaaot")
 
 
 def environment():
@@ -35,7 +36,7 @@ def environment():
 def _open_driver():
     fakes = str(_BUILT / "tests/fake")
     os.environ.setdefault("MEGAAOT_LIBRARY", str(_BUILT / "aot/record/libmegaaot_aot.so"))
-    os.environ.setdefault("MEGAAOT_COMMAND", str(_BUILT / "tools/command/megaaot"))
+    os.environ.setdefault("MEGAAOT_COMMAND", COMMAND)
     os.environ["FAKE_CUDA_HOST_MEMORY"] = "1"
     # The path is for the process that verifies. This one finds what it has opened already.
     paths = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)

@@ -1,0 +1,95 @@
+"""Loads or records a fit's steps before any weight changes, so that a refusal or a miss comes at
+once. Under `megaaot record`, and in a job that may not record, it does so for every kind of batch.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+
+from megaaot._frameworks.batches import Counters
+from megaaot._frameworks.lightning.steps import CLIPPERS, Steps
+from megaaot._frameworks.patching import evaluating, replacing, rewinding
+
+
+def _moved(steps: Steps, batch: Any, loader_index: int) -> Any:
+    trainer, index = steps.trainer, {"dataloader_idx": loader_index}
+    with rewinding(steps.recordings.device):
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, **index)
+        return trainer.strategy.batch_to_device(batch, **index)
+
+
+def _counters(steps: Steps) -> Counters:
+    """A job that may record may read the epoch, since that costs it one recording for each."""
+    loop = steps.trainer.fit_loop
+    updates = loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
+    counters: Counters = {"self.global_step": (updates, "completed")}
+    if steps.recordings.needs_preparing:
+        counters["self.current_epoch"] = loop.epoch_progress.current, "processed"
+    return counters
+
+
+def _rehearse_training(steps: Steps, first: Any, first_index: int, takes_index: bool) -> None:
+    trainer, source = steps.trainer, steps.source(steps.trainer.train_dataloader)
+
+    def prepare(batch: Any = first, index: int = first_index) -> None:
+        with steps.training():
+            steps.train.prepare(
+                source.padding, batch, **steps.training_arguments(index, takes_index)
+            )
+
+    steps.train.refuse_counting(prepare, _counters(steps))
+    if steps.recordings.needs_preparing:
+        batches = [
+            first,
+            *(_moved(steps, one, 0) for one in source.every_kind()),
+            *source.like(first),
+        ]
+        # A step may treat the first batch, and the first of each accumulation, in its own way.
+        count = trainer.accumulate_grad_batches
+        for batch, index in itertools.product(batches, sorted({0, 1, count, count + 1})):
+            prepare(batch, index)
+    if limit := trainer.gradient_clip_val:
+        steps.clippers[
+            CLIPPERS["value" if trainer.gradient_clip_algorithm == "value" else "norm"]
+        ].prepare(limit)
+    steps.recordings.prepare_update(torch.zeros((), device=steps.recordings.device))
+
+
+def _rehearse_loader(steps: Steps, loop: Any, number: int) -> None:
+    loaders, is_whole = steps.validation_loaders(), steps.recordings.needs_preparing
+    source = steps.source(loaders[number])
+
+    def prepare(batch: Any, index: int = 0) -> None:
+        named = loop._build_kwargs(batch, index, number if len(loaders) > 1 else None)
+        _, *numbers = loop._build_step_args_from_hook_kwargs(named, "validation_step")
+        with steps.validating():
+            steps.validate.prepare(source.padding, batch, *steps.validation_arguments(numbers))
+
+    batches = [
+        _moved(steps, one, number) for one in (source.every_kind() if is_whole else source.usual)
+    ]
+    steps.validate.refuse_counting(functools.partial(prepare, batches[0]), _counters(steps))
+    for batch, index in itertools.product(batches, (0, 1) if is_whole else ()):
+        prepare(batch, index)
+
+
+def _rehearse_validation(steps: Steps) -> None:
+    trainer, loop = steps.trainer, steps.trainer.fit_loop.epoch_loop.val_loop
+    stage = type(trainer.state.stage).VALIDATING
+    with replacing(trainer.state, stage=stage), evaluating(trainer.lightning_module):
+        if trainer.val_dataloaders is None:
+            with rewinding(steps.recordings.device):
+                loop.setup_data()
+        for number, loader in enumerate(steps.validation_loaders()):
+            if steps.is_recorded(loader):
+                _rehearse_loader(steps, loop, number)
+
+
+def rehearse(steps: Steps, batch: Any, index: int, takes_index: bool) -> None:
+    """It is given the fit's first batch."""
+    _rehearse_training(steps, batch, index, takes_index)
+    if steps.trainer.enable_validation:
+        _rehearse_validation(steps)

@@ -1,0 +1,22 @@
+"""The options that both integrations take."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from megaaot import UsageError
+
+_OF_STEPS = ("name", "state", "config", "on_miss", "slot", "vouch")
+
+
+class Options:
+    def __init__(
+        self, lengths: Iterable[int] | None, evaluation: bool, of_steps: dict[str, Any]
+    ) -> None:
+        for name in sorted(of_steps.keys() - {*_OF_STEPS}):
+            known = ", ".join(["lengths", "evaluation", *_OF_STEPS])
+            raise UsageError(f"there is no option {name!r}; there are {known}")
+        listed = list(lengths) if isinstance(lengths, Iterable) else [0]
+        if lengths is not None and not all(type(one) is int and one > 0 for one in listed):
+            raise UsageError(f"`lengths` takes a list such as [128, 512], or [], not {lengths!r}")
+        self.lengths = None if lengths is None else sorted(set(listed))
+        self.evaluation, self.of_steps = evaluation, of_steps

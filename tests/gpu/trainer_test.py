@@ -1,0 +1,10 @@
+"""Hugging Face's Trainer on a GPU: the cases of tests/python."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path("tests/python").absolute()))
+pytest.register_assert_rewrite("trainer_cases")
+from trainer_cases import *  # noqa: E402, F403

@@ -1,0 +1,315 @@
+"""Hugging Face's Trainer logs and learns the same from recordings as it does plainly.
+
+The cases run on a GPU and on the simulated one. Each needs the fixture `adapter`.
+"""
+
+import copy
+import functools
+import gc
+import importlib
+
+import pytest
+import torch
+import transformers
+
+HAS_GPU = torch.cuda.is_available()
+# One shape of batch, and no evaluation, for the cases that are about something else.
+QUICK = {"examples": 16, "eval_strategy": "no", "save_strategy": "no", "num_train_epochs": 1}
+CLOSE = {"rtol": 1e-3, "atol": 2e-5}
+ROUGHLY = {"rtol": 5e-2, "atol": 2e-2}  # in 16 bits
+
+
+@pytest.fixture
+def job(adapter, tmp_path, monkeypatch):
+    """trainer_job.py. Each case has a cache of its own, so that it records."""
+    monkeypatch.setenv("MEGAAOT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module("trainer_job")
+
+
+def trained(job, is_recorded, change=None, options=None, resume=None, **settings):
+    gc.collect()
+    importlib.import_module("accelerate.state").AcceleratorState._reset_state(True)
+    trainer = job.make_trainer("ours" if is_recorded else "plain", **settings)
+    if change:
+        change(trainer)
+    if is_recorded:
+        job.megaaot.transformers.enable(trainer, **options or {})
+    trainer.train(resume)
+    return trainer
+
+
+def agree(job, change=None, options=None, tolerances=CLOSE, **settings):
+    plain, ours = (job.outcome(trained(job, one, change, options, **settings)) for one in (0, 1))
+    torch.testing.assert_close(ours, plain, equal_nan=True, **tolerances)
+    return plain
+
+
+@pytest.mark.filterwarnings("error::UserWarning:torch.optim", "error::UserWarning:transformers")
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_logs_checkpoints_and_a_resume_are_those_of_the_plain_trainer(job, kind, tmp_path):
+    plain = agree(job, kind=kind)
+    assert {"eval_loss", "eval_logits", "grad_norm"} <= {
+        key for one in plain["logs"] for key in one
+    }
+    files = [
+        {one.name: one for one in (tmp_path / name / "checkpoint-2").iterdir()}
+        for name in ("plain", "ours")
+    ]
+    assert files[0].keys() == files[1].keys()
+    states = [torch.load(one["optimizer.pt"]) for one in files]
+    torch.testing.assert_close(states[1]["state"], states[0]["state"], **CLOSE)
+    assert states[1]["param_groups"] == states[0]["param_groups"]
+    assert files[1]["rng_state.pth"].read_bytes() == files[0]["rng_state.pth"].read_bytes()
+    # Each resumes from the other's.
+    for is_recorded, folder in [(True, "plain"), (False, "ours")]:
+        resumed = trained(job, is_recorded, resume=f"{folder}/checkpoint-2", kind=kind)
+        torch.testing.assert_close(job.outcome(resumed)["weights"], plain["weights"], **CLOSE)
+
+
+def test_a_hit_never_calls_the_model_the_clipping_or_the_optimizer(job, capsys):
+    def announce(trainer):
+        trainer.model.lm_head.register_forward_hook(lambda *_: print("plain work"))
+        trainer.create_optimizer().register_step_post_hook(lambda *_: print("plain work"))
+
+    settings = QUICK | {"eval_strategy": "steps"}
+    trained(job, True, announce, **settings)
+    assert "plain work" in capsys.readouterr().out
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        trained(job, True, announce, **settings)
+    assert "plain work" not in capsys.readouterr().out
+    # The simulated GPU launches a graph by running its operators.
+    assert not HAS_GPU or not any("norm" in event.name for event in profile.events())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kind": "lora", "gradient_checkpointing": True},
+        {"label_smoothing_factor": 0.1, "max_grad_norm": 0, "optim": "adamw_torch"},
+        {
+            "optim": "adafactor",
+            "include_num_input_tokens_seen": "all",
+            "torch_empty_cache_steps": 1,
+        },
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_settings_mean_what_they_did(job, settings):
+    agree(job, **QUICK | settings)
+
+
+def test_bf16(job):
+    agree(job, tolerances=ROUGHLY, **QUICK, bf16=True)
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_a_step_that_overflows_is_skipped_as_it_would_be(job, optim):
+    def overflow_twice(trainer):
+        """On the simulated GPU accelerate makes no scaler, and floats have 32 bits."""
+        accelerator, device = trainer.accelerator, trainer.args.device.type
+        accelerator.scaler = torch.GradScaler(device, 2.0**126, 2.0, 2.0**-58, growth_interval=2)
+        accelerator.native_amp, accelerator.state._mixed_precision = True, "fp16"
+        trainer.model.lm_head.register_forward_hook(lambda _, __, logits: logits * 64)
+
+    settings = QUICK | {"optim": optim, "fp16": HAS_GPU, "num_train_epochs": 3}
+    logs = agree(job, overflow_twice, tolerances=ROUGHLY, **settings)["logs"]
+    is_finite = [one["grad_norm"] < torch.inf for one in logs if "grad_norm" in one]
+    assert not is_finite[0] and is_finite[-1]
+
+
+class Watcher(transformers.TrainerCallback):
+    def __init__(self, seen):
+        self.seen = seen
+
+    def note(self, *_, model, **__):
+        weight = model.lm_head.weight
+        self.seen.append((weight.detach().clone(), weight.grad is not None and weight.grad.clone()))
+
+    def on_pre_optimizer_step(self, *args, model, **_):
+        self.note(model=model)
+        model.lm_head.weight.grad[:3] = 0
+
+    on_step_begin = on_substep_end = on_optimizer_step = on_step_end = note
+
+
+def test_callbacks_see_and_change_the_gradients(job):
+    seen = []
+    agree(job, lambda trainer: trainer.add_callback(Watcher(seen)), **QUICK)
+    assert len(seen) == 20
+    torch.testing.assert_close(seen[10:], seen[:10], **CLOSE)
+
+
+class Distiller(transformers.Trainer):
+    def __init__(self, model, *args, **kwargs):
+        super().__init__(model, *args, **kwargs)
+        self.teacher = copy.deepcopy(self.model).eval()
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        with torch.no_grad():
+            wanted = self.teacher(**inputs).logits
+        loss = outputs.loss + (outputs.logits - wanted).square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+def test_a_subclass_with_a_loss_and_a_model_of_its_own(job):
+    settings = QUICK | {"eval_strategy": "steps", "kind": "bert"}
+    agree(job, kind_of_trainer=Distiller, **settings)
+
+
+def test_a_loss_that_counts_the_padding_is_refused_until_batches_are_left_alone(job, adapter):
+    settings = QUICK | {"kind_of_trainer": Distiller, "examples": 8}
+    for options in ({}, {"on_miss": "eager"}):
+        with pytest.raises(adapter.UsageError, match=r"from 32 to 64 tokens changes.*lengths=\[\]"):
+            trained(job, True, options=options, **settings)
+    agree(job, options={"lengths": []}, **settings)
+
+
+def test_a_small_term_that_counts_the_padding_is_refused(job, adapter):
+    class Regularizer(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            loss, outputs = super().compute_loss(*args, return_outputs=True, **kwargs)
+            return loss + 1e-3 * outputs.logits.square().mean()
+
+    with pytest.raises(adapter.UsageError, match="changes this step's gradients"):
+        trained(job, True, kind_of_trainer=Regularizer, kind="lora", bf16=True, **QUICK)
+
+
+def test_data_of_one_length_is_not_padded(job):
+    def cut(trainer):
+        rows = ((one["input_ids"] * 4)[:20] for one in trainer.train_dataset)
+        trainer.train_dataset = [{"input_ids": row, "labels": row} for row in rows]
+
+    agree(job, cut, kind_of_trainer=Distiller, **QUICK)
+
+
+def test_an_encoder_and_a_decoder_are_each_padded(job):
+    def translate(trainer):
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(
+            vocab_size=job.VOCABULARY, dropout_rate=0.0, decoder_start_token_id=0, **sizes
+        )
+        model = transformers.T5ForConditionalGeneration(config)
+        sets = {"train_dataset": trainer.train_dataset, "eval_dataset": trainer.eval_dataset}
+        for one in (*sets["train_dataset"], *sets["eval_dataset"]):
+            one["labels"] = one["labels"][: 1 + len(one["labels"]) // 2]
+
+        def sizes_of(found):
+            return {f"size{n}": float(abs(one).sum()) for n, one in enumerate(found.predictions)}
+
+        trainer.__init__(model, trainer.args, job.collate, **sets, compute_metrics=sizes_of)
+
+    logs = agree(job, translate, **QUICK | {"eval_strategy": "steps"})["logs"]
+    assert any("eval_size1" in one for one in logs)
+
+
+class Annealer(transformers.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs) / (1 + self.state.global_step)
+
+
+class Peeker(transformers.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        loss = super().compute_loss(*args, **kwargs)
+        self.last_loss = loss.item()
+        return loss
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"auto_find_batch_size": True}, {}, "with auto_find_batch_size; set the batch size"),
+        ({"debug": "underflow_overflow"}, {}, "underflow_overflow'; turn it off"),
+        ({}, {"lenghts": [64]}, "there is no option 'lenghts'"),
+        ({}, {"lengths": 64}, r"takes a list such as \[128, 512\]"),
+        ({}, {"lengths": [8]}, "longest of `lengths` is 8; add a longer one"),
+        ({"kind_of_trainer": Annealer}, {}, r"reads state\.global_step"),
+        ({"kind_of_trainer": Peeker}, {}, r"loss\.item\(\)"),
+        ({"neftune_noise_alpha": 500}, {}, "megaaot won't pad it"),
+    ],
+    ids=lambda one: one[:20] if isinstance(one, str) else "",
+)
+def test_what_cant_be_served_is_refused_before_any_weight_changes(
+    job, adapter, settings, options, message
+):
+    trainer = job.make_trainer("ours", **QUICK | settings)
+    before = {name: one.clone() for name, one in trainer.model.state_dict().items()}
+    with pytest.raises(adapter.UsageError, match=message):
+        job.megaaot.transformers.enable(trainer, **options).train()
+    torch.testing.assert_close(trainer.model.state_dict(), before, rtol=0, atol=0)
+    assert not {"training_step", "prediction_step"} & vars(trainer).keys()
+
+
+def test_a_job_that_may_not_record_finds_its_misses_before_its_first_step(job, adapter):
+    def lengthen_one(trainer):
+        row = [1] * 70
+        trainer.train_dataset[-1] = {"input_ids": row, "labels": row}
+
+    settings = QUICK | {"train_sampling_strategy": "sequential"}
+    trained(job, True, **settings)
+    strict = functools.partial(job.megaaot.transformers.enable, on_miss="error")
+    for change, more, missing in [
+        (lengthen_one, {}, r"input_ids\.1 \(wanted 128"),
+        (None, {"examples": 18}, r"input_ids\.0 \(wanted 2"),
+        (None, {"eval_strategy": "epoch"}, r"evaluate.*evaluation=False"),
+    ]:
+        gc.collect()
+        trainer = job.make_trainer("ours", **settings | more)
+        if change:
+            change(trainer)
+        with pytest.raises(adapter.MissError, match=missing):
+            strict(trainer).train()
+        assert trainer.state.global_step == 0
+
+
+def test_a_stream_needs_its_lengths_named_to_be_recorded_ahead(job, adapter, monkeypatch, tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(job.make_examples(16, 60, "llama"))
+
+    def stream(trainer):
+        trainer.train_dataset = Stream()
+
+    settings = QUICK | {"max_steps": 2}
+    with monkeypatch.context() as patch:
+        (tmp_path / "keys").touch()
+        patch.setenv("MEGAAOT_KEY_LOG", str(tmp_path / "keys"))
+        with pytest.raises(adapter.UsageError, match=r"a stream's batches.*lengths=\["):
+            trained(job, True, stream, **settings)
+        trained(job, True, stream, {"lengths": [60]}, **settings)
+    agree(job, stream, {"lengths": [60], "on_miss": "error"}, **settings)
+
+
+def test_other_data_is_evaluated_plainly_in_and_after_training(job):
+    class Predictor(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            seen.append(
+                self.trainer.predict(job.make_examples(3, 90, "llama")).metrics["test_loss"]
+            )
+
+    def add(trainer):
+        trainer.add_callback(callback := Predictor())
+        callback.trainer = trainer
+
+    seen, settings = [], QUICK | {"eval_strategy": "steps"}
+    trained(job, True, **settings)
+    for is_recorded in (False, True):
+        trainer = trained(job, is_recorded, add, {"on_miss": "error"}, **settings)
+        seen.append(trainer.evaluate()["eval_loss"])
+    assert seen[3:] == pytest.approx(seen[:3], rel=1e-4)
+
+
+def test_steady_steps_dont_read_their_keys_again(job, monkeypatch):
+    reading, taken = importlib.import_module("megaaot.torch._key.reading"), []
+
+    class Counter(transformers.TrainerCallback):
+        def on_step_end(self, _, state, *__, **___):
+            if state.global_step == 6:
+                take = reading.take
+                monkeypatch.setattr(reading, "take", lambda *args: taken.append(1) or take(*args))
+
+    trainer = trained(
+        job, True, lambda one: one.add_callback(Counter), num_train_epochs=4, bf16=True
+    )
+    assert trainer.state.global_step == 12 and not taken
