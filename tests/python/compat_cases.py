@@ -839,6 +839,12 @@ def test_the_arguments_of_compile_are_found(compat, plain):
         assert compat.has_inductor_graphs(backend) is has_graphs
 
 
+def test_the_module_inside_a_compiled_one_is_found(compat):
+    inner = nn.ReLU()
+    assert compat.compiled_child(torch.compile(inner, backend=idle)) is inner
+    assert compat.compiled_child(inner) is compat.compiled_child(object.__new__(nn.ReLU)) is None
+
+
 def test_inductors_graphs_can_be_turned_off(compat):
     config = importlib.import_module("torch._inductor.config")
     with config.patch({"triton.cudagraphs": True}):

@@ -364,6 +364,13 @@ def is_dynamo_global(name: object) -> bool:
     return isinstance(name, str) and bool(_DYNAMO_GLOBAL.search(name))
 
 
+def compiled_child(module: Module) -> Module | None:
+    """The module inside, if this is a compiler's wrapper. It may be any module, even a scripted one
+    or one that is still being made."""
+    children = vars(module).get("_modules")
+    return children.get(COMPILED_CHILD) if isinstance(children, dict) else None
+
+
 def compiled_backend(compiled: Module | types.FunctionType) -> Any:
     """The backend that torch.compile made this module or function with. None or False if none."""
     context = vars(compiled).get("dynamo_ctx")

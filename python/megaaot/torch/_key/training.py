@@ -179,7 +179,7 @@ class TrainingWalker(Walker):
             return self.refuse(path, error)
         self.hooks(path, module, _compat.MODULE_HOOKS, _compat.MODULE_HOOK_FLAGS)
         self.guard.entries(own, _compat.MODULE_CONTAINERS)
-        if (inner := _compat.children_of(module).get(_compat.COMPILED_CHILD)) is not None:
+        if (inner := _compat.compiled_child(module)) is not None:
             # torch.compile's wrapper adds nothing to a name.
             self.objects[f"{path}:compiled"] = self.objects.pop(path)
             self.paths[id(module)] = f"{path}:compiled"

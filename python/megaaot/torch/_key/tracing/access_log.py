@@ -170,8 +170,7 @@ class AccessLog:
         elif issubclass(kind, torch.nn.Module):
             self.class_read(kind, name)
             # A compiled module hands the read on to the module inside, in code that isn't traced.
-            inner = _compat.children_of(owner).get(_compat.COMPILED_CHILD)
-            if inner is not None and name != "__dict__":
+            if (inner := _compat.compiled_child(owner)) is not None and name != "__dict__":
                 self.attribute(inner, name, site)
         elif _compat.operator_name(owner):
             self.operators[id(owner)] = owner
