@@ -24,6 +24,9 @@ TRITON_ENV = {"TRITON_PYTHON": PREFIX + ".triton/bin/python"}
 # And what tests/python/newest.txt lists.
 NEWEST_ENV = {"TEST_PYTHON": PREFIX + ".newest/bin/python"}
 
+# And tests/python/newest_torch.txt.
+NEWEST_TORCH_ENV = {"TEST_PYTHON": PREFIX + ".torch/bin/python"}
+
 def python_test(name, data = [], env = {}, file = None, **kwargs):
     """A pytest run of `file`, by default NAME.py. It can use the fixtures of tests/conftest.py."""
     file = file or name + ".py"

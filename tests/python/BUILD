@@ -1,4 +1,9 @@
-load("//tests:rules.bzl", "NEWEST_ENV", "python_test")
+load("//tests:rules.bzl", "NEWEST_ENV", "NEWEST_TORCH_ENV", "python_test")
+
+WITHOUT_SANITIZER = select({
+    ":asan": [":can_open_sanitized"],
+    "//conditions:default": [],
+})
 
 python_test(
     name = "adapter_test",
@@ -36,6 +41,36 @@ python_test(
     data = ["//python"],
 )
 
+# These need no simulated GPU, whose allocator is built for the PyTorch in .env.
+[
+    python_test(
+        name = "newest_" + name,
+        data = [
+            ":compat_cases",
+            "//python",
+        ],
+        env = NEWEST_TORCH_ENV,
+        file = name + ".py",
+        target_compatible_with = WITHOUT_SANITIZER,
+    )
+    for name in [
+        "adapter_test",
+        "compat_test",
+        "training_test",
+        "update_check_test",
+    ]
+]
+
+python_test(
+    name = "no_driver_test",
+    data = [
+        "//aot/record:libmegaaot_aot.so",
+        "//python",
+    ],
+    env = NEWEST_TORCH_ENV,
+    target_compatible_with = WITHOUT_SANITIZER,
+)
+
 cc_binary(
     name = "simulated_allocator.so",
     srcs = ["simulated_gpu/allocator.cc"],
@@ -68,10 +103,7 @@ filegroup(
         "//tests/fake:libcuda.so.1",
         "//tests/fake:libcupti.so.13",
     ],
-    target_compatible_with = select({
-        ":asan": [":can_open_sanitized"],
-        "//conditions:default": [],
-    }),
+    target_compatible_with = WITHOUT_SANITIZER,
     visibility = ["//tests:__subpackages__"],
 )
 

@@ -1,4 +1,4 @@
-load("//tests:rules.bzl", "c_test", "python_test")
+load("//tests:rules.bzl", "NEWEST_TORCH_ENV", "c_test", "python_test")
 
 exports_files(["any_stops_test.cc"])
 
@@ -41,6 +41,19 @@ c_test(
         "//aot/record",
         "//tests/fake:allocations",
     ],
+)
+
+cc_binary(
+    name = "prune_file",
+    srcs = ["prune_file.c"],
+    deps = ["//aot/record"],
+)
+
+python_test(
+    name = "newest_cubins_test",
+    size = "large",
+    data = [":prune_file"],
+    env = NEWEST_TORCH_ENV,
 )
 
 c_test(

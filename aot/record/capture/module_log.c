@@ -127,6 +127,9 @@ static Status subscribe(void) {
     void *library, *handle = NULL;
     TRY(toolkit_open_cupti(&library));
     TRY(library_bind(library, "CUPTI", symbols, LENGTH(symbols), &cupti));
+    // Look for the driver first: without one, CUPTI 13.2 overflows its stack as it subscribes.
+    Driver driver;
+    TRY(driver_open_recording(&driver));
     int result = cupti.cuptiSubscribe(&handle, on_event, NULL);
     const bool subscribed = result == 0;
     if (!result)

@@ -42,6 +42,7 @@ static const struct {
     {".nv.capmerc.text.*", SECTION_MERCURY_CODE, CONTENT_MERCURY_CODE},
     {".nv.merc.debug_*", SHT_PROGBITS, CONTENT_DEBUG},
     {".nv.merc.nv_debug_*", SHT_PROGBITS, CONTENT_DEBUG},
+    {".nv.merc.nv.callgraph", SECTION_MERCURY_CALL_GRAPH, CONTENT_CALL_GRAPH},
     {".nv.merc.nv.constant.optimizer.*", SECTION_MERCURY_CODE_CONSTANTS, CONTENT_DATA},
     {".nv.merc.nv.constant.pic", SECTION_MERCURY_ADDRESSES, CONTENT_DATA},
     {".nv.merc.nv.constant.user", SECTION_MERCURY_USER_CONSTANTS, CONTENT_DATA},
@@ -155,6 +156,10 @@ static const Holding holdings[256] = {
     [0x5a] = HOLDS_NUMBERS,      // MERCURY_FINALIZER_OPTIONS
     [0x5b] = HOLDS_NUMBERS,      // BLOCKS_ARE_CLUSTERS
     [0x5f] = HOLDS_NUMBERS,      // MERCURY_ISA_VERSION
+    [0x62] = HOLDS_NUMBERS,      // CLUSTER_LAUNCH_CONTROL_USED
+    [0x66] = HOLDS_NUMBERS,      // LANGUAGE
+    [0x6b] = HOLDS_NUMBERS,      // NVSAL_SW_WAR
+    [0x6d] = HOLDS_NUMBERS,      // PREEXIT_USED
 };
 
 static Status read_attribute(const ElfSection *section, Record *record) {

@@ -63,7 +63,7 @@ static Status keep_strings_of(const Pruner *pruner, size_t index) {
     return STATUS_OK;
 }
 
-// Mercury has no call graph of its own, so a symbol with one number in both tables must keep one.
+// Mercury may use the other call graph, so a symbol with one number in both tables must keep one.
 static Status check_tables_agree(const Pruner *pruner) {
     const ElfSection *sections = pruner->old->sections;
     for (size_t i = 1, first = 0; i < pruner->old->section_count; i++) {
