@@ -14,6 +14,7 @@ from typing import Any
 
 import megaaot.torch
 from megaaot import UsageError
+from megaaot._frameworks import unpublished
 from megaaot._frameworks.lightning.fit import Fit
 from megaaot._frameworks.lightning.steps import PACKAGES, is_lightnings
 from megaaot._frameworks.options import Options
@@ -50,6 +51,11 @@ def _check(trainer: Any, module: Any) -> None:
             "dataloader_iter" in inspect.signature(module.training_step).parameters,
             "a training_step that takes dataloader_iter",
             "have it take the batch",
+        ),
+        (
+            strategy.model is not module and unpublished.has_forward_hooks(module),
+            "DDP and forward hooks on the LightningModule itself",
+            "put them on a module inside it",
         ),
         (trainer._detect_anomaly, "detect_anomaly", "turn it off"),
         (not trainer.optimizers, "no optimizer", "return one from configure_optimizers"),

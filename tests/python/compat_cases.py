@@ -277,6 +277,13 @@ def test_a_storage_counts_its_users(compat):
     assert compat.storage_use_count(number) == before + 1
 
 
+def test_a_tensor_counts_its_owners_that_python_doesnt_see(compat):
+    x, owners = torch.ones(2), [torch.ones(2, requires_grad=True) for _ in range(2)]
+    before = compat.tensor_use_count(x)
+    owners[0].grad = owners[1].grad = x
+    assert compat.tensor_use_count(x) == before + 2
+
+
 def test_a_lazy_clone_marks_a_storage_until_it_may_be_written(compat):
     x = torch.ones(2)
     address = x.data_ptr()

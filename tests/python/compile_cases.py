@@ -59,6 +59,24 @@ def test_what_is_read_through_a_compiled_module_is_in_the_key(adapter, maker):
     torch.testing.assert_close(recorded, losses_of(lambda m: m, lambda f: f, changes))
 
 
+@pytest.mark.parametrize("maker", ["torch", "megaaot"])
+def test_what_is_assigned_to_a_compiled_module_or_function_is_in_the_key(adapter, maker):
+    gc.collect()
+    compile_, x = compilers(adapter)[maker], torch.randn(3, 4).to(DEVICE)
+    model = compile_(Scaled().to(DEVICE).requires_grad_(False), backend=BACKEND)
+    function = compile_(lambda y: y + 1, backend=BACKEND)
+    function.scale = 2.0
+
+    def call(x):
+        return function(model(x)) * function.scale
+
+    step, own = adapter.torch.step(call), model.forward
+    torch.testing.assert_close(step(x), call(x))
+    for change in [(function, "scale", 3.0), (model, "forward", lambda y: own(y) * 9)]:
+        setattr(*change)
+        torch.testing.assert_close(step(x), call(x))
+
+
 def test_a_hit_doesnt_call_torch_compile_and_other_arguments_miss(adapter, monkeypatch):
     def run(on_miss, **options):
         wrap = adapter.torch.step(name="lazy", on_miss=on_miss)

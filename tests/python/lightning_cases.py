@@ -220,13 +220,15 @@ def test_text_is_padded_and_its_results_are_cut_back(script):
         (lambda self, loss: loss * (self.global_step + 1), "reads self.global_step"),
         (lambda self, loss: loss * self.accuracy.compute(), "use torchmetrics.functional"),
         (lambda self, loss: loss + self.accuracy.tp.sum(), "use torchmetrics.functional"),
+        (lambda self, loss: self.log("it", self.accuracy.tp) or loss, "a metric's value or state"),
+        (lambda self, loss: loss + torch.cat(self.losses), r"pass list\(\.\.\.\) of it"),
         (lambda self, loss: self.log("it", loss.item()) or loss, r"loss\.item\(\)"),
         (
             lambda self, loss: self.losses.append(loss) or loss / len(self.losses),
             "reads self.losses after adding to it",
         ),
     ],
-    ids=["count", "metric", "state", "item", "list"],
+    ids=["count", "metric", "state", "logged state", "cat", "item", "list"],
 )
 def test_a_step_that_cant_be_served_is_refused_before_it_trains(script, adapter, change, message):
     class Changed(script.Classifier):
@@ -308,3 +310,134 @@ def test_a_dataset_that_workers_read_is_never_read_by_the_trainers_own_process(s
         ]
 
     agree_with_lightning(script, data=data, **QUICK)
+
+
+def test_lists_may_be_made_in_a_hook_compared_and_replaced(script):
+    class Lists(script.Classifier):
+        def __init__(self):
+            super().__init__()
+            self.carried, self.skipped = [], []
+
+        def training_step(self, batch, batch_idx):
+            logits = self.network(batch[0]) * (2 if self.skipped == [] else 1)
+            loss = F.cross_entropy(logits + sum(self.carried), batch[1])
+            self.carried = [logits.detach()]
+            return loss
+
+        def on_validation_epoch_start(self):
+            self.made = []
+
+        def validation_step(self, batch, batch_idx):
+            if batch_idx & 1:
+                self.losses = []
+            self.made += [{"sum": self.network(batch[0]).sum(), "index": batch_idx}]
+            return {"index": batch_idx}
+
+        def on_validation_batch_end(self, output, *_):
+            self.losses.append(output["index"])
+
+        def on_validation_epoch_end(self):
+            self.log("made", sum(one["sum"] * (1 + one["index"]) for one in self.made))
+            self.log("kept", float(sum(self.losses) + 10 * len(self.losses)))
+
+    def data():
+        return script.make_loader(8), script.make_loader(12)
+
+    settings = QUICK | {"limit_val_batches": 1.0, "num_sanity_val_steps": 0}
+    agree_with_lightning(script, Lists, data=data, **settings)
+
+
+def test_the_rate_and_a_metric_outside_autocast_are_logged_as_they_would_be(script):
+    class Product(torchmetrics.SumMetric):
+        def update(self, matrix):
+            super().update((matrix @ matrix.T).sum())
+
+    class Logging(script.Classifier):
+        def __init__(self):
+            super().__init__()
+            self.product = Product()
+
+        def training_step(self, batch, batch_idx):
+            self.log("rate", self.lr_schedulers().get_last_lr()[0])
+            self.log("same", self.optimizers().optimizer.param_groups[0]["lr"])
+            with torch.autocast(DEVICE, enabled=False):
+                self.log("product", self.product(batch[0].flatten(1)))
+            return F.cross_entropy(self.network(batch[0]), batch[1])
+
+    close = {"rtol": 1e-4, "atol": 1e-5}
+    plain, ours = (
+        fitted(script, one, Logging, **QUICK, precision="bf16-mixed").logger.logs
+        for one in (None, {})
+    )
+    for name in ("rate", "same", "product"):
+        torch.testing.assert_close(
+            *([log[name] for log in logs if name in log] for logs in (ours, plain)), **close
+        )
+
+
+def test_reading_ahead_leaves_the_users_generators_and_counts_as_they_were(script):
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.inner, self.place = script.make_loader(8).dataset, 0
+            self.transforms = [{"noise": torch.Generator().manual_seed(1)}]
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, _):
+            self.place = (self.place + 3) % 7
+            image, label = self.inner[self.place]
+            return image + torch.randn(image.shape, generator=self.transforms[0]["noise"]), label
+
+    class Lazy(script.Classifier):
+        moved = 0
+
+        def on_after_batch_transfer(self, batch, _):
+            self.moved += 1
+            return [batch[0] + self.moved / 100, batch[1]]
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(Noisy(), 4, shuffle=True)
+
+        def val_dataloader(self):
+            part, _ = torch.utils.data.random_split(script.make_loader(12).dataset, [4, 8])
+            return torch.utils.data.DataLoader(part, 4)
+
+    settings = {"limit_val_batches": 1.0, "num_sanity_val_steps": 0, "check_val_every_n_epoch": 2}
+    agree_with_lightning(script, Lazy, data=tuple, max_epochs=3, **QUICK | settings)
+
+
+def test_ci_foresees_the_last_batch_and_a_schedule_of_accumulation(script, monkeypatch, tmp_path):
+    class Last(script.Classifier):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (1 + self.trainer.is_last_batch)
+
+    def more():
+        return [lightning.pytorch.callbacks.GradientAccumulationScheduler({1: 2})]
+
+    with monkeypatch.context() as patch:
+        (tmp_path / "keys").touch()
+        patch.setenv("MEGAAOT_KEY_LOG", str(tmp_path / "keys"))
+        fitted(script, {}, Last, more, max_steps=1, **QUICK)
+    agree_with_lightning(script, Last, {"on_miss": "error"}, more=more, **QUICK)
+
+
+def test_what_would_run_out_of_order_or_miss_later_is_refused(
+    script, adapter, monkeypatch, tmp_path
+):
+    class Early(script.Classifier):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            optimizer.register_step_pre_hook(lambda *_: None)
+            return optimizer
+
+    class Both(script.Classifier):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch["a"], batch_idx)
+
+    with pytest.raises(adapter.UsageError, match="step pre-hooks before the forward pass"):
+        fitted(script, {}, Early, **QUICK)
+    (tmp_path / "keys").touch()
+    monkeypatch.setenv("MEGAAOT_KEY_LOG", str(tmp_path / "keys"))
+    with pytest.raises(adapter.UsageError, match="give each loader drop_last=True"):
+        fitted(script, {}, Both, data=lambda: [dict.fromkeys("ab", script.make_loader(6))], **QUICK)

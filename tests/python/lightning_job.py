@@ -29,6 +29,10 @@ def make_network(kind):
     return timm.create_model(kind, num_classes=CLASSES)
 
 
+def halve_gradient(parameter):
+    parameter.grad /= 2
+
+
 class Classifier(lightning.LightningModule):
     def __init__(self, kind="small"):
         super().__init__()
@@ -36,6 +40,8 @@ class Classifier(lightning.LightningModule):
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=CLASSES)
         self.held_out_accuracy = torchmetrics.Accuracy("multiclass", num_classes=CLASSES)
         self.losses = []
+        # Under DDP it must still run once for each backward pass.
+        next(self.parameters()).register_post_accumulate_grad_hook(halve_gradient)
 
     def training_step(self, batch, batch_idx):
         logits = self.network(batch[0])

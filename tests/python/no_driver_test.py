@@ -1,4 +1,4 @@
-"""On a machine with no driver, such as a login node, PyTorch for CUDA and megaaot can be imported."""
+"""On a machine with no driver, such as a login node, megaaot and PyTorch for CUDA still import."""
 
 import ctypes.util
 import os

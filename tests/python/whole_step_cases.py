@@ -64,6 +64,10 @@ def test_gradients_that_are_kept_changed_or_added_to_are_as_they_would_be(adapte
             kept.append(weight.grad)
         loop.optimizer.zero_grad()
         loop.note(step(loop.batches[3]), kept)
+        # Only C++ holds this one.
+        shadow = torch.zeros_like(weight, requires_grad=True)
+        shadow.grad = weight.grad
+        loop.note(step(loop.batches[0]), shadow.grad.clone())
         weight.grad.mul_(3)
         loop.note(backward(loop.batches[4]))
         step(loop.batches[5])

@@ -1,6 +1,7 @@
 """A step that takes a batch, which it pads if that is text."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from megaaot._frameworks.recordings import Recordings
 from megaaot._frameworks.text import Padding
 
 EVALUATE = "evaluate"
+# How the key names the user's module or trainer. A name in quotes is for `vouch`, and must stay.
+_WAY_TO_SELF = re.compile(r"(?<!')function\.of\._function\.of\.(_module|_own_step\.of)\.")
 
 Counters = dict[str, tuple[object, str]]  # by how a step reads each: its holder and its attribute
 
@@ -60,8 +63,10 @@ class BatchStep:
         try:
             yield
         except (UsageError, MissError) as error:
-            if self._part == EVALUATE:
-                error.args = (f"{error}. To evaluate with no recording, pass evaluation=False",)
+            cure = ". To evaluate with no recording, pass evaluation=False" * (
+                self._part == EVALUATE
+            )
+            error.args = (_WAY_TO_SELF.sub("self.", str(error)) + cure,)
             raise
 
     def __call__(self, padding: Padding, batch: Any, *args: Any, **kwargs: Any) -> Any:

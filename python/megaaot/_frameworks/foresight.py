@@ -16,8 +16,8 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from megaaot import UsageError
-from megaaot._frameworks.patching import rewinding
 from megaaot._frameworks.text import IGNORED, Padding
+from megaaot._frameworks.untouched import holds_iterator, leaving_untouched
 
 _SAMPLED = 16  # examples, to tell whether they all have one shape
 _LONG_SCAN = 100_000
@@ -47,10 +47,12 @@ def can_be_sampled(loader: Any) -> bool:
     # A loader with an `__iter__` of its own may give other batches than its collator does.
     author = getattr(getattr(type(loader), "__iter__", None), "__module__", "")
     is_plain = author.startswith(("torch.", "accelerate."))
-    return is_indexed and is_plain and isinstance(sampler, Sized) and len(sampler) > 0
+    if not (is_indexed and is_plain and isinstance(sampler, Sized) and len(sampler) > 0):
+        return False
+    return bool(loader.num_workers) or not holds_iterator(dataset, loader.collate_fn)
 
 
-def _rows_of(loader: Any) -> list[int]:
+def rows_of(loader: Any) -> list[int]:
     """The numbers of rows that its batches have."""
     sampler = loader.batch_sampler
     # accelerate's wrapper fills up the last batches of all ranks, unless told not to.
@@ -74,8 +76,8 @@ class Source:
             return
         count = len(loader.dataset)
         sample = sorted({count * place // _SAMPLED for place in range(_SAMPLED)})
-        with rewinding(self._device):
-            self._rows = _rows_of(loader)
+        with leaving_untouched(self._device):
+            self._rows = rows_of(loader)
         usual = [*itertools.islice(itertools.cycle(sample), self._rows[0])]
         batch, *singles = self._collate([usual, *([index] for index in sample)])
         self.usual, self._is_text = [batch], bool(self.padding.sequences(batch))
@@ -88,7 +90,7 @@ class Source:
         job's workers must not inherit that."""
         loader = self._loader
         workers = loader.num_workers if is_long else min(loader.num_workers, 1)
-        with rewinding(self._device):
+        with leaving_untouched(self._device, loader.dataset, loader.collate_fn):
             yield from DataLoader(
                 loader.dataset,
                 batch_sampler=batches,

@@ -1,8 +1,6 @@
 """Changes objects for a while, and puts them back."""
 
 import contextlib
-import random
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,16 +35,3 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
-
-
-@contextlib.contextmanager
-def rewinding(device: torch.device) -> Iterator[None]:
-    """Puts back the process's random generators, so that the job draws what it would have."""
-    numpy = sys.modules.get("numpy")
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
-        if numpy:
-            undo.callback(numpy.random.set_state, numpy.random.get_state())
-        yield

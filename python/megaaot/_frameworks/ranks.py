@@ -73,8 +73,8 @@ class Ranks:
         used = [one for one in self.model.parameters() if one.grad is not None]
         idle: Callable[..., torch.Tensor] = _Idle.apply
         with torch.enable_grad(), contextlib.ExitStack() as undo:
-            # The recording has run the parameters' own hooks, and this pass would give them None.
-            for hooks in filter(None, map(gradient_hooks, used)):
+            # The recording has run the parameters' own hooks, and this pass would again.
+            for hooks in (table for one in used for table in gradient_hooks(one)):
                 undo.callback(hooks.update, dict(hooks))
                 hooks.clear()
             self._call(self._wrapper, lambda: idle(*used)).backward()

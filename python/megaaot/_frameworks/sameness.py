@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from megaaot._frameworks.patching import rewinding
 from megaaot._frameworks.unpublished import TorchDispatchMode, argument_names
+from megaaot._frameworks.untouched import leaving_untouched
 
 # How far the two may differ, as a share of their size: for one number, and for many. Kernels for
 # other shapes round otherwise, TF32 included. Half of the longer batch is padding, so one that
@@ -63,7 +63,7 @@ def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
 def _leaving_no_trace(model: torch.nn.Module) -> Iterator[None]:
     """Meanwhile no parameter has a gradient."""
     with contextlib.ExitStack() as undo:
-        undo.enter_context(rewinding(next(model.parameters()).device))
+        undo.enter_context(leaving_untouched(next(model.parameters()).device))
         for buffer in model.buffers():
             undo.callback(buffer.data.copy_, buffer.detach().clone())
         for parameter in model.parameters():
@@ -77,7 +77,7 @@ def _shaken(model: torch.nn.Module) -> Iterator[None]:
     """Adds noise to the trained weights meanwhile. A term that compares the model with its own
     starting point, as a distillation's may, would otherwise be 0 and show nothing."""
     with contextlib.ExitStack() as undo:
-        with rewinding(next(model.parameters()).device):
+        with leaving_untouched(next(model.parameters()).device):
             for one in (one.data for one in model.parameters() if one.requires_grad):
                 undo.callback(one.copy_, one.to("cpu", copy=True))
                 size = one.norm().item() / math.sqrt(one.numel() or 1)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
@@ -10,9 +11,17 @@ def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
-def gradient_hooks(parameter: torch.Tensor) -> Any:
-    """The table that `register_hook` adds to, or None."""
-    return parameter._backward_hooks
+def gradient_hooks(parameter: torch.Tensor) -> list[dict[int, Any]]:
+    """Its tables of hooks that aren't empty."""
+    return list(filter(None, [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]))
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def has_hooks_before_step(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
 
 
 def unscales_itself(optimizer: torch.optim.Optimizer) -> bool:

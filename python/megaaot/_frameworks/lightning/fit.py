@@ -76,7 +76,7 @@ class Fit:
             arguments = steps.training_arguments(self.batch_index, bool(index))
             result = steps.train(padding, batch, **arguments)
         with self._plugin.train_step_context():
-            output = steps.later.catch_up(*result)
+            output = steps.later.catch_up(*result, self.batch_index)
         self._mute()
         return output
 
@@ -91,7 +91,7 @@ class Fit:
         with steps.validating():
             result = steps.validate(padding, batch, *steps.validation_arguments(numbers))
         with self._plugin.val_step_context():
-            return steps.later.catch_up(*result)
+            return steps.later.catch_up(*result, numbers[0] if numbers else 0)
 
     def _clip(self, name: str, optimizer: Any, clip_val: float) -> None:
         is_own = optimizer.param_groups is self._recordings.optimizer.param_groups
@@ -105,6 +105,12 @@ class Fit:
             raise UsageError(
                 "megaaot records optimizer.step(closure=...) of the optimizer that the run began "
                 "with, and no other call; pass nothing else, or leave its callback out"
+            )
+        if self._recordings.scaler is None and unpublished.has_hooks_before_step(optimizer):
+            raise UsageError(
+                "Lightning runs an optimizer's step pre-hooks before the forward pass, and a "
+                "recording would run them after it; use on_train_batch_start or "
+                "on_before_optimizer_step"
             )
         loss = closure()
         self.unmute()

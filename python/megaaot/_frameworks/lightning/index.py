@@ -31,8 +31,10 @@ def _method(apply: Operator, is_exact: bool = True, is_reflected: bool = False) 
 
 
 class Index:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+    """`is_batchs` is false for another number, such as one that was worked out from that."""
+
+    def __init__(self, tensor: torch.Tensor, is_batchs: bool = False) -> None:
+        self.tensor, self.is_batchs = tensor, is_batchs
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -59,7 +61,8 @@ class Index:
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Index, f"__{_name}__", _method(getattr(operator, _name)))
-for _name in ("add", "sub", "mul", "floordiv", "mod", "truediv", "pow"):
-    _apply, _is_exact = getattr(operator, _name), _name not in ("truediv", "pow")
-    setattr(Index, f"__{_name}__", _method(_apply, _is_exact))
-    setattr(Index, f"__r{_name}__", _method(_apply, _is_exact, is_reflected=True))
+_EXACT = ("add", "sub", "mul", "floordiv", "mod", "and", "or", "xor", "rshift")
+for _name in (*_EXACT, "truediv", "pow", "lshift", "divmod"):
+    _apply = getattr(operator, f"__{_name}__", divmod)
+    setattr(Index, f"__{_name}__", _method(_apply, _name in _EXACT))
+    setattr(Index, f"__r{_name}__", _method(_apply, _name in _EXACT, is_reflected=True))

@@ -2,20 +2,30 @@
 once. Under `megaaot record`, and in a job that may not record, it does so for every kind of batch.
 """
 
+import contextlib
 import functools
 import itertools
 from typing import Any
 
 import torch
 
+from megaaot import UsageError
+from megaaot._frameworks import foresight
 from megaaot._frameworks.batches import Counters
 from megaaot._frameworks.lightning.steps import CLIPPERS, Steps
-from megaaot._frameworks.patching import evaluating, replacing, rewinding
+from megaaot._frameworks.patching import evaluating, replacing
+from megaaot._frameworks.untouched import leaving_untouched
+
+
+def _leaving_hooks(steps: Steps) -> contextlib.AbstractContextManager[None]:
+    """Around a call of the user's hooks that Lightning wouldn't have made."""
+    module = steps.trainer.lightning_module
+    return leaving_untouched(steps.recordings.device, module, steps.trainer.datamodule)
 
 
 def _moved(steps: Steps, batch: Any, loader_index: int) -> Any:
     trainer, index = steps.trainer, {"dataloader_idx": loader_index}
-    with rewinding(steps.recordings.device):
+    with _leaving_hooks(steps):
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, **index)
         return trainer.strategy.batch_to_device(batch, **index)
@@ -29,6 +39,24 @@ def _counters(steps: Steps) -> Counters:
     if steps.recordings.needs_preparing:
         counters["self.current_epoch"] = loop.epoch_progress.current, "processed"
     return counters
+
+
+def _counts_to_accumulate(trainer: Any) -> set[int]:
+    """A GradientAccumulationScheduler has more in store."""
+    schedules = (getattr(one, "scheduling", None) for one in trainer.callbacks)
+    later = (count for one in schedules if isinstance(one, dict) for count in one.values())
+    return {trainer.accumulate_grad_batches, *later}
+
+
+def _refuse_short_batches(steps: Steps) -> None:
+    loaders = steps.trainer.fit_loop._combined_loader.flattened
+    with leaving_untouched(steps.recordings.device):
+        sampled = filter(foresight.can_be_sampled, loaders if len(loaders) > 1 else ())
+        if any(len(foresight.rows_of(one)) > 1 for one in sampled):
+            raise UsageError(
+                "the short last batches of several training loaders can't be foreseen, so they "
+                "can't all be recorded; give each loader drop_last=True"
+            )
 
 
 def _rehearse_training(steps: Steps, first: Any, first_index: int, takes_index: bool) -> None:
@@ -47,10 +75,16 @@ def _rehearse_training(steps: Steps, first: Any, first_index: int, takes_index: 
             *(_moved(steps, one, 0) for one in source.every_kind()),
             *source.like(first),
         ]
-        # A step may treat the first batch, and the first of each accumulation, in its own way.
-        count = trainer.accumulate_grad_batches
-        for batch, index in itertools.product(batches, sorted({0, 1, count, count + 1})):
-            prepare(batch, index)
+        _refuse_short_batches(steps)
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        for count, is_last in itertools.product(_counts_to_accumulate(trainer), (False, True)):
+            with (
+                replacing(trainer, accumulate_grad_batches=count),
+                replacing(progress, is_last_batch=is_last),
+            ):
+                # A step may treat the first batch, and each accumulation's, in its own way.
+                for batch, index in itertools.product(batches, sorted({0, 1, count, count + 1})):
+                    prepare(batch, index)
     if limit := trainer.gradient_clip_val:
         steps.clippers[
             CLIPPERS["value" if trainer.gradient_clip_algorithm == "value" else "norm"]
@@ -79,9 +113,11 @@ def _rehearse_loader(steps: Steps, loop: Any, number: int) -> None:
 def _rehearse_validation(steps: Steps) -> None:
     trainer, loop = steps.trainer, steps.trainer.fit_loop.epoch_loop.val_loop
     stage = type(trainer.state.stage).VALIDATING
-    with replacing(trainer.state, stage=stage), evaluating(trainer.lightning_module):
+    # Loaders that are made here are dropped again, so that Lightning makes them when it would have.
+    as_it_is = replacing(loop, **vars(loop))
+    with replacing(trainer.state, stage=stage), evaluating(trainer.lightning_module), as_it_is:
         if trainer.val_dataloaders is None:
-            with rewinding(steps.recordings.device):
+            with _leaving_hooks(steps):
                 loop.setup_data()
         for number, loader in enumerate(steps.validation_loaders()):
             if steps.is_recorded(loader):
@@ -92,4 +128,14 @@ def rehearse(steps: Steps, batch: Any, index: int, takes_index: bool) -> None:
     """It is given the fit's first batch."""
     _rehearse_training(steps, batch, index, takes_index)
     if steps.trainer.enable_validation:
-        _rehearse_validation(steps)
+        try:
+            _rehearse_validation(steps)
+        except AttributeError as error:
+            # A hook at the start of validation may make it, and a job that may record can wait.
+            if isinstance(error, UsageError):
+                raise
+            if steps.recordings.needs_preparing:
+                raise UsageError(
+                    f"validation_step can't be recorded before its hooks have run ({error}); make "
+                    "that attribute in __init__, keep the sanity check, or pass evaluation=False"
+                ) from error

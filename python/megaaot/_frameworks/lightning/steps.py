@@ -41,6 +41,16 @@ def _on_host(numbers: Iterable[int]) -> list[torch.Tensor]:
     return [torch.tensor(number, device="cpu") for number in numbers]
 
 
+class _Wrapped:
+    """Stands for Lightning's wrapper of the optimizer, which isn't in the state."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer = optimizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+
 class Steps:
     """Call `train` within `training`, and `validate` within `validating`. Each returns the step's
     result and its notes, for `later`."""
@@ -60,7 +70,13 @@ class Steps:
         self.validate = BatchStep(self.recordings, EVALUATE, module, self._forward)
         self.clippers = {n: self.recordings.make(self._clipper(n), n) for n in CLIPPERS.values()}
         self._sources: dict[int, tuple[Any, foresight.Source]] = {}  # by their loaders' ids
-        self._get_optimizer = lambda use_pl_optimizer=True: self.recordings.optimizer
+        wrapped = _Wrapped(self.recordings.optimizer)
+        self._get_optimizer = lambda use_pl_optimizer=True: (
+            wrapped if use_pl_optimizer else wrapped.optimizer
+        )
+        self._get_rates = lambda: [group["lr"] for group in wrapped.optimizer.param_groups]
+        takes_batch = "dataloader_iter" not in inspect.signature(module.validation_step).parameters
+        self._records_validation = options.evaluation and takes_batch
 
     def _run_hook(self, hook: str, argument: Any) -> None:
         self.later.hook = hook
@@ -78,7 +94,7 @@ class Steps:
     ) -> Any:
         """Does what Lightning's closure does, for one micro-batch."""
         module, recordings = self._module, self.recordings
-        epoch, index = map(Index, indices)
+        epoch, index = Index(indices[0]), Index(indices[1], is_batchs=True)
         with self.later.noting("training_step") as notes:
             with self._plugin.train_step_context():
                 output = module.training_step(*((batch, index) if takes_index else (batch,)))
@@ -92,11 +108,13 @@ class Steps:
                 self._run_hook("on_before_backward", loss)
                 self.later.hook = "backward"
                 module.backward(loss)
-        return output, notes
+        return self.later.returned(output), notes
 
     def _forward(self, batch: Any, indices: list[torch.Tensor], *loader_index: int) -> Any:
         with self.later.noting("validation_step") as notes, self._plugin.val_step_context():
-            return self._module.validation_step(batch, *map(Index, indices), *loader_index), notes
+            index = (Index(one, is_batchs=True) for one in indices)
+            output = self._module.validation_step(batch, *index, *loader_index)
+        return self.later.returned(output), notes
 
     def _clipper(self, name: str) -> Callable[[float], None]:
         clip, optimizer = getattr(self._plugin, name), self.recordings.optimizer
@@ -104,8 +122,13 @@ class Steps:
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """The module gives the optimizer itself meanwhile, since its wrapper isn't in the state."""
-        with self.later.standing_in(), replacing(self._module, optimizers=self._get_optimizer):
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self.later.standing_in())
+            undo.enter_context(replacing(self._module, optimizers=self._get_optimizer))
+            # A scheduler's copy of the rates would be in the key. The optimizer's own are not.
+            for scheduler in (one.scheduler for one in self.trainer.lr_scheduler_configs):
+                if vars(scheduler).get("_last_lr") == self._get_rates():
+                    undo.enter_context(replacing(scheduler, get_last_lr=self._get_rates))
             yield
 
     @contextlib.contextmanager
@@ -137,9 +160,7 @@ class Steps:
 
     def is_recorded(self, loader: Any) -> bool:
         """Validation runs plainly on a stream, whose batches can't be foreseen."""
-        parameters = inspect.signature(self._module.validation_step).parameters
-        takes_batch = "dataloader_iter" not in parameters
-        return self._options.evaluation and takes_batch and foresight.can_be_sampled(loader)
+        return self._records_validation and bool(self.source(loader).usual)
 
     def source(self, loader: Any) -> foresight.Source:
         if id(loader) not in self._sources:

@@ -1,7 +1,6 @@
 """One run of a Trainer, from `on_train_begin` to the end of `train`."""
 
 import contextlib
-import copy
 import functools
 import itertools
 import math
@@ -50,9 +49,8 @@ class Run:
         self._train = BatchStep(self._recordings, "train", model, self._forward_and_backward)
         self._clip = self._recordings.make(self._clip_gradients, "clip")
         self._is_prepared = False
-        with self._leaving_collator():
-            self._source = foresight.Source(loader, model, options.lengths)
-            self._evaluation = Evaluation(trainer, self._recordings, options)
+        self._source = foresight.Source(loader, model, options.lengths)
+        self._evaluation = Evaluation(trainer, self._recordings, options)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -76,13 +74,6 @@ class Run:
             replacing(wrapper, step=step),
         ):
             yield
-
-    def _leaving_collator(self) -> contextlib.AbstractContextManager[None]:
-        """Gives a collator that has a generator a copy meanwhile. That for masked tokens may."""
-        collator = self._trainer.data_collator
-        if not hasattr(collator, "generator"):
-            return contextlib.nullcontext()
-        return replacing(collator, generator=copy.deepcopy(collator.generator))
 
     @contextlib.contextmanager
     def _as_recorded(self) -> Iterator[None]:
@@ -127,12 +118,11 @@ class Run:
     def _prepare(self, *args: Any, **kwargs: Any) -> None:
         """Loads or records before any weight changes, so that a refusal or a miss comes at once."""
         limit = self._trainer.args.max_grad_norm
-        with self._leaving_collator():
-            with self._as_recorded():
-                self._prepare_passes(*args, **kwargs)
-            self._clip.prepare(float(limit if limit > 0 else math.inf), 2.0)
-            self._recordings.prepare_update()
-            self._evaluation.prepare()
+        with self._as_recorded():
+            self._prepare_passes(*args, **kwargs)
+        self._clip.prepare(float(limit if limit > 0 else math.inf), 2.0)
+        self._recordings.prepare_update()
+        self._evaluation.prepare()
         self._is_prepared = True
 
     def _training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:

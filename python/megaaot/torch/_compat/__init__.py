@@ -137,6 +137,7 @@ is_copy_on_write: Callable[[Tensor], bool] = _c("_is_cow_tensor")
 tree_leaves: Callable[[Any], list[Any]] = bind("torch.utils._pytree:tree_leaves")
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 storage_use_count: Callable[[int], int] = _c("_storage_Use_Count")  # given a `storage_id`
+tensor_use_count: Callable[[torch.Tensor], int] = bind("torch:Tensor._use_count")
 _TensorGuards = _c("_dynamo.guards.TensorGuards")
 
 

@@ -11,6 +11,7 @@ from megaaot._errors import UsageError
 from megaaot.torch import _compat, _compiled, _tensors
 from megaaot.torch._calls import trees, wrappers
 from megaaot.torch._key import authors, classes, generators
+from megaaot.torch._key.guard import ABSENT
 from megaaot.torch._key.optimizers import OptimizerWalk
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import Problem, Walker
@@ -38,6 +39,14 @@ def _kinds(value: Any, tensors: dict[str, torch.Tensor], name: str) -> object:
         tensors.clear()
         return (f"{_WITH_HISTORY} {kinds}",) if has_history else None
     return shape, [(type(t), t.dtype, t.shape, t.stride()) for t in tensors.values()]
+
+
+def _is_compiled(value: Any) -> bool:
+    """Whether it is a function that either `compile` has made."""
+    if type(value) is not types.FunctionType:
+        return False
+    backend = _compat.compiled_backend(value)
+    return _compiled.options_of(value) is not None or not (backend is None or backend is False)
 
 
 class TrainingWalker(Walker):
@@ -184,6 +193,9 @@ class TrainingWalker(Walker):
             self.objects[f"{path}:compiled"] = self.objects.pop(path)
             self.paths[id(module)] = f"{path}:compiled"
             self._compiler(path, module)
+            forward = self.guard.entry(own, "forward")
+            if forward is not ABSENT and not _is_compiled(forward):
+                self.add(f"{path}:compiled.forward", forward)
             return f"compiled {self.text(path, inner)}"
         more = ["forward", _compat.COMPILED_CALL]
         author = authors.of_class(type(module))
@@ -277,6 +289,9 @@ class TrainingWalker(Walker):
 
     def machinery_function(self, path: str, function: types.FunctionType) -> str:
         self._compiler(path, function)
+        if _is_compiled(function):
+            names = (one for one in self.names_of(types.FunctionType) if not one.startswith("__"))
+            self.entries(path, vars(function), sorted(names), path)
         return super().machinery_function(path, function)
 
     def _triton_object(self, path: str, value: Any) -> str:

@@ -56,9 +56,10 @@ class Shown:
         self._storage = self.tensor.untyped_storage()
         self._unshared = self._users()
 
-    def _users(self) -> tuple[int, int]:
-        storage = _compat.storage_id(self._storage)
-        return sys.getrefcount(self.tensor), _compat.storage_use_count(storage)
+    def _users(self) -> tuple[int, ...]:
+        """Those of the tensor, in Python and in C++, and those of its memory."""
+        owners = sys.getrefcount(self.tensor), _compat.tensor_use_count(self.tensor)
+        return *owners, _compat.storage_use_count(_compat.storage_id(self._storage))
 
     def is_in(self, gradient: torch.Tensor | None) -> bool:
         return gradient is not None and gradient.data_ptr() == self.address

@@ -31,7 +31,8 @@ class Lent:
 
     def _users_now(self) -> list[int]:
         references = map(sys.getrefcount, self._tensors)
-        return [*references, *map(_compat.storage_use_count, self._storages)]
+        owners = map(_compat.tensor_use_count, self._tensors)
+        return [*references, *owners, *map(_compat.storage_use_count, self._storages)]
 
     def is_as_left(self, parameters: list[torch.Tensor]) -> bool:
         """Whether each is still in its parameter's `.grad`, and nowhere else."""

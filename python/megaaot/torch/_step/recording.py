@@ -344,7 +344,9 @@ class _StepRecorder(Recorder[StepNote]):
             self.draws.adopt(self.host.reading.objects)
             with undo.pointing(self.extras, self.inputs):
                 self.choose_variations()
-            early = functools.partial(EarlyWrites, self.inventory, self.kept)
+            # The other gradients reach the arena only as the step ends.
+            taken = {name: self.kept[name] for name in self.note.use.takes}
+            early = functools.partial(EarlyWrites, self.inventory, taken)
             with undo.pointing(self.extras, self.inputs), self.assumer.finding_early_writes(early):
                 self.rehearse(self.run_as_captured)
             self.check_inputs_unchanged()

@@ -1,0 +1,94 @@
+"""Lets megaaot read ahead in a user's data without changing what the job will get.
+
+A dataset, a transform or a collator may have a generator or a cursor of its own. This searches the
+objects that they hold, a few levels deep, and puts back each generator among them. It also puts
+back the attributes of the nearest, and of any dataset.
+"""
+
+import contextlib
+import functools
+import io
+import random
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_NEAR, _DEPTH = 2, 6
+_ITEMS_MAX = 64  # a longer container is taken to be data
+_OPAQUE = (type, types.ModuleType, torch.Tensor, str, bytes)
+
+
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return list(items) if len(items) <= _ITEMS_MAX else []
+    if isinstance(value, types.MethodType):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.FunctionType):
+        with contextlib.suppress(ValueError):
+            return [cell.cell_contents for cell in value.__closure__ or ()]
+    return list(_attributes(value).values())
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    own: dict[str, Any] = vars(value) if type(value).__dictoffset__ else {}
+    return own
+
+
+def _reached(roots: tuple[Any, ...], depth: int) -> list[Any]:
+    found: dict[int, Any] = {}
+    level = list(roots)
+    for _ in range(depth):
+        new = {
+            id(one): one for one in level if id(one) not in found and not isinstance(one, _OPAQUE)
+        }
+        found |= new
+        level = [held for one in new.values() for held in _held_by(one)]
+    return list(found.values())
+
+
+def holds_iterator(*roots: Any) -> bool:
+    """Whether reading from them may use up something that can't be put back."""
+    return any(
+        isinstance(one, Iterator) and not isinstance(one, io.IOBase)
+        for one in _reached(roots, _DEPTH)
+    )
+
+
+def _restore(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    for name in attributes.keys() - before.keys():
+        del attributes[name]
+    attributes.update(before)
+
+
+def _keep_position(value: Any, undo: contextlib.ExitStack) -> None:
+    numpy = sys.modules.get("numpy.random")
+    if isinstance(value, torch.Generator) or (numpy and isinstance(value, numpy.RandomState)):
+        undo.callback(value.set_state, value.get_state())
+    elif numpy and isinstance(value, numpy.Generator):
+        undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        undo.callback(value.setstate, value.getstate())
+    elif isinstance(value, io.BufferedReader) and not value.closed and value.seekable():
+        undo.callback(value.seek, value.tell())
+
+
+@contextlib.contextmanager
+def leaving_untouched(device: torch.device, *roots: Any) -> Iterator[None]:
+    """Puts back the process's random generators, and what the `roots` hold."""
+    modules = filter(None, [random, sys.modules.get("numpy.random")])
+    shared = [torch.default_generator, *(module.random.__self__ for module in modules)]
+    reached = _reached(roots, _DEPTH)
+    datasets = (one for one in reached if isinstance(one, torch.utils.data.Dataset))
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
+        for one in [*shared, *reached]:
+            _keep_position(one, undo)
+        for own in map(_attributes, [*_reached(roots, _NEAR), *datasets]):
+            undo.callback(_restore, own, dict(own))
+        yield
