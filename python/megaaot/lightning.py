@@ -89,7 +89,8 @@ class Callback(_Base):  # type: ignore[misc]
         bases = tuple(sys.modules[name].Callback for name in PACKAGES if name in sys.modules)
         if not bases:
             raise UsageError("import lightning or pytorch_lightning before making this callback")
-        return object.__new__(_with_bases(cls, bases))
+        kind: Any = cls
+        return object.__new__(_with_bases(kind, bases))
 
     def __init__(
         self, *, lengths: Iterable[int] | None = None, evaluation: bool = True, **options: Any

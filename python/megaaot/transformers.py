@@ -46,7 +46,7 @@ _UNSERVED: list[tuple[str, Callable[[Any], object], str]] = [
     ),
 ]
 # The Trainer's own methods that the integration calls or replaces.
-_USED = ("training_step", "prediction_step", "get_eval_dataloader", "_prepare_inputs")
+_USED = ("training_step", "prediction_step", "get_eval_dataloader")
 
 
 def _check(trainer: Any) -> None:

@@ -8,6 +8,7 @@ import functools
 import gc
 import importlib
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -166,14 +167,97 @@ def test_a_loss_that_counts_the_padding_is_refused_until_batches_are_left_alone(
     agree(job, options={"lengths": []}, **settings)
 
 
-def test_a_small_term_that_counts_the_padding_is_refused(job, adapter):
-    class Regularizer(transformers.Trainer):
-        def compute_loss(self, *args, **kwargs):
-            loss, outputs = super().compute_loss(*args, return_outputs=True, **kwargs)
-            return loss + 1e-3 * outputs.logits.square().mean()
+def keep_sums(trainer, logits, _):
+    trainer.sums = logits.detach().sum(-1)
+    return 0
 
-    with pytest.raises(adapter.UsageError, match="changes this step's gradients"):
-        trained(job, True, kind_of_trainer=Regularizer, kind="lora", bf16=True, **QUICK)
+
+@pytest.mark.parametrize(
+    ("term", "changed"),
+    [
+        (lambda _, logits, mask: 1e-3 * logits.square().sum() / mask.sum() / 97, "gradients"),
+        (lambda self, logits, _: self.weight * logits.square().sum(), "result"),
+        (lambda _, logits, mask: 1e-3 * (logits.square().sum(-1) * mask).mean(), "means"),
+        (keep_sums, r"self\.sums"),
+    ],
+    ids=["small", "weighted by 0 at first", "masked mean", "kept"],
+)
+def test_a_term_that_counts_the_padding_is_refused(job, adapter, term, changed):
+    class Regularizer(transformers.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **kwargs)
+            return loss + term(self, outputs.logits, inputs["attention_mask"])
+
+    def add_weight(trainer):
+        trainer.weight = torch.zeros((), device=trainer.args.device)
+
+    with pytest.raises(adapter.UsageError, match=f"changes this step's {changed}"):
+        trained(job, True, add_weight, kind_of_trainer=Regularizer, kind="lora", bf16=True, **QUICK)
+
+
+@pytest.mark.parametrize("on_miss", ["record", "eager"])
+@pytest.mark.filterwarnings("ignore:.*no bundle")
+def test_a_subclass_sees_each_batch_once(job, on_miss):
+    class Keeper(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.model.config.pad_token_id = -1
+            self.seen, self.mean = {"rows": []}, torch.zeros((), device=self.args.device)
+
+        def _prepare_inputs(self, inputs):
+            inputs = super()._prepare_inputs(inputs)
+            return {**inputs, "input_ids": inputs["input_ids"] // 2}
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(inputs.pop("input_ids"), **inputs)
+            if not return_outputs:
+                self.mean.lerp_(outputs.loss.detach(), 0.5)
+            return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            self.seen["rows"].append(len(inputs["labels"]))
+            found = super().prediction_step(model, inputs, *args, **kwargs)
+            model.generate(inputs["input_ids"][:1, :3], max_new_tokens=2, pad_token_id=0)
+            return found
+
+    outcomes = []
+    for is_recorded in (False, True):
+        gc.collect()
+        trainer = job.make_trainer(
+            "out", kind_of_trainer=Keeper, **QUICK | {"eval_strategy": "steps"}
+        )
+        if is_recorded:
+            job.megaaot.transformers.enable(trainer, state={"mean": trainer.mean}, on_miss=on_miss)
+        trainer.train()
+        outcomes.append((job.outcome(trainer), trainer.seen, trainer.mean))
+    torch.testing.assert_close(outcomes[1], outcomes[0], **CLOSE)
+
+
+def test_a_refusal_names_the_trainers_attribute_as_vouch_takes_it(job, adapter):
+    class Counter(transformers.Trainer):
+        calls = 0
+
+        def compute_loss(self, *args, **kwargs):
+            self.calls += 1
+            return super().compute_loss(*args, **kwargs)
+
+    with pytest.raises(adapter.UsageError, match=r"changes self\.calls.*vouch=\['self\.calls'\]"):
+        trained(job, True, kind_of_trainer=Counter, **QUICK)
+    agree(job, options={"vouch": ["self.calls"]}, kind_of_trainer=Counter, **QUICK)
+
+
+def test_a_collators_own_generator_isnt_advanced_by_reading_ahead(job):
+    def add_noise(trainer):
+        generator = numpy.random.default_rng(1)
+
+        def collate(examples):
+            batch = job.collate(examples)
+            batch["labels"][:, generator.integers(1, 5)] = -100
+            return batch
+
+        trainer.data_collator = collate
+
+    agree(job, add_noise, **QUICK)
 
 
 def test_data_of_one_length_is_not_padded(job):

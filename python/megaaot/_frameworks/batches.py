@@ -1,21 +1,16 @@
 """A step that takes a batch, which it pads if that is text."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from megaaot import MissError, UsageError
-from megaaot._frameworks import sameness
+from megaaot._frameworks import options, sameness
 from megaaot._frameworks.patching import replacing
 from megaaot._frameworks.recordings import Recordings
 from megaaot._frameworks.text import Padding
 
 EVALUATE = "evaluate"
-# How the key names the user's module or trainer. A name in quotes is for `vouch`, and must stay.
-_WAY_TO_SELF = re.compile(r"(?<!')function\.of\._function\.of\.(_module|_own_step\.of)\.")
 
 Counters = dict[str, tuple[object, str]]  # by how a step reads each: its holder and its attribute
 
@@ -27,10 +22,9 @@ class BatchStep:
         self,
         recordings: Recordings,
         part: str,
-        model: torch.nn.Module,
         function: Callable[..., Any],
     ) -> None:
-        self._part, self._model, self._function = part, model, function
+        self._recordings, self._part, self._function = recordings, part, function
         self._step = recordings.make(self._run, part, self._check_padding)
         self._padding: Padding  # of the call in progress
 
@@ -49,13 +43,13 @@ class BatchStep:
             whole = padding.padded_as(given, given)  # a copy, since the function may change it
             return padding.trimmed(self._function(whole, *args, **kwargs), short, given)
 
-        what = sameness.difference(self._model, lambda: call(short), lambda: call(long), cuts)
-        if what:
+        calls, recordings = (lambda: call(short), lambda: call(long)), self._recordings
+        if what := sameness.difference(recordings.trained(), recordings.owner, calls, cuts):
             raise UsageError(
                 f"padding a batch from {cuts[lengths[0]]} to {lengths[0]} tokens "
-                f"changes this step's {what}, so megaaot won't pad it. Have the model and its loss "
-                "leave out what attention_mask does, or pad every batch to one length in the "
-                "collator, or pass lengths=[] to leave the batches as they are"
+                f"changes this step's {what}, so megaaot won't pad it. Pad every batch to one "
+                "length in the collator, or pass lengths=[] to leave the batches as they are, or "
+                "have the model and its loss leave out what attention_mask does"
             )
 
     @contextlib.contextmanager
@@ -63,10 +57,10 @@ class BatchStep:
         try:
             yield
         except (UsageError, MissError) as error:
-            cure = ". To evaluate with no recording, pass evaluation=False" * (
-                self._part == EVALUATE
-            )
-            error.args = (_WAY_TO_SELF.sub("self.", str(error)) + cure,)
+            message = options.in_users_words(str(error))
+            if self._part == EVALUATE:
+                message += ". To evaluate with no recording, pass evaluation=False"
+            error.args = (message,)
             raise
 
     def __call__(self, padding: Padding, batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,26 +9,22 @@ import collections
 import copy
 import itertools
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from megaaot import UsageError
-from megaaot._frameworks.text import IGNORED, Padding
+from megaaot._frameworks.text import IGNORED, Padding, leaves
 from megaaot._frameworks.untouched import holds_iterator, leaving_untouched
 
 _SAMPLED = 16  # examples, to tell whether they all have one shape
 _LONG_SCAN = 100_000
 
 
-def _tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, one in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors_in(one, f"{name}.{key}")
+def _tensors_in(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, one) for name, one in leaves("", batch) if isinstance(one, torch.Tensor))
 
 
 def _shapes(batch: Any) -> Hashable:
@@ -82,7 +78,7 @@ class Source:
         batch, *singles = self._collate([usual, *([index] for index in sample)])
         self.usual, self._is_text = [batch], bool(self.padding.sequences(batch))
         self._varies = len(set(map(_shapes, singles))) > 1
-        if self._is_text and not self._varies:
+        if self._is_text and not self._varies and lengths is None:
             self.padding.fixed = self.padding.lengths_of(batch)
 
     def _collate(self, batches: Iterable[list[int]], is_long: bool = False) -> Iterator[Any]:

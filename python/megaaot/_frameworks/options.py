@@ -6,6 +6,19 @@ from typing import Any
 from megaaot import UsageError
 
 _OF_STEPS = ("name", "state", "config", "on_miss", "slot", "vouch")
+# How a key names the user's LightningModule and Trainer, which the user knows as `self`.
+_WAYS_TO_SELF = [f"function.of._function.of.{last}." for last in ("_module", "_own_step.of")]
+
+
+def in_users_words(message: str) -> str:
+    for way in _WAYS_TO_SELF:
+        message = message.replace(way, "self.")
+    return message
+
+
+def _in_keys_words(name: Any) -> list[Any]:
+    is_own = isinstance(name, str) and name.startswith("self.")
+    return [way + name.removeprefix("self.") for way in _WAYS_TO_SELF] if is_own else [name]
 
 
 class Options:
@@ -19,4 +32,6 @@ class Options:
         if lengths is not None and not all(type(one) is int and one > 0 for one in listed):
             raise UsageError(f"`lengths` takes a list such as [128, 512], or [], not {lengths!r}")
         self.lengths = None if lengths is None else sorted(set(listed))
+        if isinstance(vouched := of_steps.get("vouch"), list | tuple | set):
+            of_steps["vouch"] = [one for name in vouched for one in _in_keys_words(name)]
         self.evaluation, self.of_steps = evaluation, of_steps

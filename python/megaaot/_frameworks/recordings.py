@@ -17,12 +17,15 @@ class Recordings:
 
     def __init__(
         self,
+        owner: object,
         model: torch.nn.Module,
         state: Mapping[str, Any],
         optimizer: torch.optim.Optimizer,
         scaler: Any,
         options: Options,
     ) -> None:
+        """`owner` is the user's object whose methods are recorded."""
+        self.owner, self._model = owner, model
         self.optimizer, self.device = optimizer, next(model.parameters()).device
         self._steps: list[megaaot.torch.Step[..., Any]] = []
         self._own_scaler, is_scaled = scaler, scaler is not None and scaler.is_enabled()
@@ -55,6 +58,12 @@ class Recordings:
     def close(self) -> None:
         for step in self._steps:
             step.close()
+
+    def trained(self) -> torch.nn.Module:
+        """The model, with any other parameters that the optimizer has."""
+        listed = (one for group in self.optimizer.param_groups for one in group["params"])
+        others = [one for one in listed if isinstance(one, torch.nn.Parameter)]
+        return torch.nn.ModuleList([self._model, torch.nn.ParameterList(others)])
 
     def has_gradients(self) -> bool:
         groups = self.optimizer.param_groups

@@ -2,74 +2,45 @@
 
 It usually doesn't. But a mean with no mask, a batch norm, and a softmax over the positions all
 count the padding. So before a recording is stored, its function is run plainly on a short batch,
-and on the same one padded. Dropout is turned off for both, since its draws depend on the shape.
+and on the same one padded.
 
-The two must agree up to rounding. In 16 bits that could hide a small term of the loss, so it is
-also checked that no gradient at all reaches the embeddings of the padding.
+The two must agree up to rounding. That could hide a small term of the loss, so two more things must
+hold exactly: no gradient reaches the padding's embeddings, and both divide by the same numbers.
 """
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from megaaot._frameworks.unpublished import TorchDispatchMode, argument_names
+from megaaot._frameworks.text import leaves
+from megaaot._frameworks.trial import Trial
 from megaaot._frameworks.untouched import leaving_untouched
 
 # How far the two may differ, as a share of their size: for one number, and for many. Kernels for
 # other shapes round otherwise, TF32 included. Half of the longer batch is padding, so one that
 # counts it is much further off.
-_TOLERANCES = {"32 bits": (1e-3, 1e-2), "16 bits": (2e-2, 1e-1)}
+_WIDE_TOLERANCES, _NARROW_TOLERANCES = (1e-3, 1e-2), (2e-2, 1e-1)
 
 _LEAK_MAX = 1e-6  # of the gradient of an embedding's output, the share that the padding may get
 
 Values = dict[str, torch.Tensor]
 
 
-class _WithoutDropout(TorchDispatchMode):
-    """Also notes the narrowest floats that are computed."""
-
-    precision = "32 bits"
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        aten, args, kwargs = torch.ops.aten, list(args), dict(kwargs or {})
-        if func is aten.bernoulli_.float:
-            return args[0].fill_(1)
-        if func is aten.native_dropout.default:
-            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
-        for place, name in enumerate(argument_names(func)[: len(args)]):
-            if name == "dropout_p":
-                args[place] = 0.0
-        kwargs |= dict.fromkeys(kwargs.keys() & {"dropout_p"}, 0.0)
-        result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and result.itemsize < 4:
-            self.precision = "16 bits"
-        return result
+class _Outcome(NamedTuple):
+    results: Values  # and what the call assigned to its owner's attributes
+    gradients: Values
+    trial: Trial
 
 
-def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value.detach().to("cpu", copy=True)
-    elif isinstance(value, int | float):
-        yield name, torch.tensor(float(value), device="cpu")
-    elif isinstance(value, Mapping | list | tuple):
-        for key, one in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors_in(f"{name}[{key!r}]", one)
-
-
-@contextlib.contextmanager
-def _leaving_no_trace(model: torch.nn.Module) -> Iterator[None]:
-    """Meanwhile no parameter has a gradient."""
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(leaving_untouched(next(model.parameters()).device))
-        for buffer in model.buffers():
-            undo.callback(buffer.data.copy_, buffer.detach().clone())
-        for parameter in model.parameters():
-            undo.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
-        yield
+def _values_in(name: str, whole: Any) -> Values:
+    """Copies of its tensors and its numbers, on the host."""
+    found = (
+        pair for pair in leaves(name, whole) if isinstance(pair[1], torch.Tensor | int | float)
+    )
+    return {path: torch.as_tensor(one).detach().to("cpu", copy=True) for path, one in found}
 
 
 @contextlib.contextmanager
@@ -107,14 +78,25 @@ def _leaks(taps: list[torch.Tensor], cuts: Mapping[int, int]) -> bool:
     return any(one[:, cuts[one.shape[1]] :].norm() > _LEAK_MAX * one.norm() for one in found)
 
 
-def _observe(model: torch.nn.Module, call: Callable[[], Any]) -> tuple[Values, Values, str]:
-    """The call's results, its gradients, and the precision in which it worked."""
-    with _leaving_no_trace(model), torch.compiler.set_stance("force_eager"):
-        with _WithoutDropout() as mode:
-            result = call()
+def _observe(model: torch.nn.Module, owner: object, call: Callable[[], Any]) -> _Outcome:
+    """Makes the call, with no gradients at its start, and leaves no trace of it."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(leaving_untouched(next(model.parameters()).device, owner))
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        # A batch norm writes to its buffers without saying so.
+        for buffer in model.buffers():
+            undo.callback(buffer.data.copy_, buffer.detach().clone())
+        for parameter in model.parameters():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        before = dict(vars(owner))
+        with Trial(undo) as trial:
+            returned = call()
+        results = _values_in("result", returned)
+        for name, value in vars(owner).items():
+            results.update(() if value is before.get(name) else _values_in(f"self.{name}", value))
         gradients = {name: one.grad for name, one in model.named_parameters()}
-        found = dict(_tensors_in("result", result)), dict(_tensors_in("gradient", gradients))
-    return *found, mode.precision
+        return _Outcome(results, _values_in("gradient", gradients), trial)
 
 
 def _distance(first: Values, second: Values) -> float:
@@ -129,27 +111,40 @@ def _distance(first: Values, second: Values) -> float:
     return gap / size if size and math.isfinite(gap) else math.inf
 
 
+def _different_result(
+    results: Values, others: Values, tolerances: tuple[float, float]
+) -> str | None:
+    for name in dict.fromkeys([*results, *others]):
+        if name not in results or name not in others:
+            return name
+        first, second = results[name], others[name]
+        has_many = first.numel() > 1
+        # Classes that are nearly tied may change places, so only the shapes of integers count.
+        if has_many and not first.is_floating_point() and first.shape == second.shape:
+            continue
+        if _distance({name: first}, {name: second}) > tolerances[has_many]:
+            return name
+    return None
+
+
 def difference(
     model: torch.nn.Module,
-    plain: Callable[[], Any],
-    padded: Callable[[], Any],
+    owner: object,
+    calls: tuple[Callable[[], Any], Callable[[], Any]],
     cuts: Mapping[int, int],
 ) -> str | None:
-    """Makes both calls, and says what differs between them, if anything does. `cuts` gives the
-    length of each sequence without its padding, by its length with it."""
+    """Makes a call without padding and one with, and says what differs, if anything does.
+
+    owner: the user's object, whose method is the step.
+    cuts: the length of each sequence without its padding, by its length with it.
+    """
     with _shaken(model):
-        results, gradients, precision = _observe(model, plain)
+        plain = _observe(model, owner, calls[0])
         with _tapping(model) as taps:
-            other_results, other_gradients, _ = _observe(model, padded)
-    for_one, for_many = _TOLERANCES[precision]
-    for name in dict.fromkeys([*results, *other_results]):
-        if name not in results or name not in other_results:
-            return name
-        # Classes that are nearly tied may change places, so only the shapes of integers count.
-        first, second = results[name], other_results[name]
-        if first.numel() > 1 and not first.is_floating_point() and first.shape == second.shape:
-            continue
-        if _distance({name: first}, {name: second}) > (for_one if first.numel() == 1 else for_many):
-            return name
-    differs = _distance(gradients, other_gradients) > for_many or _leaks(taps, cuts)
-    return "gradients" if differs else None
+            padded = _observe(model, owner, calls[1])
+    tolerances = _NARROW_TOLERANCES if plain.trial.is_narrow else _WIDE_TOLERANCES
+    if name := _different_result(plain.results, padded.results, tolerances):
+        return name
+    if _distance(plain.gradients, padded.gradients) > tolerances[1] or _leaks(taps, cuts):
+        return "gradients"
+    return "means, which count it" if plain.trial.divisors != padded.trial.divisors else None

@@ -23,6 +23,15 @@ def _usual_lengths() -> Iterator[int]:
         yield from (3 << power - 2, 1 << power)
 
 
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """All that lies in a batch's or a result's containers, by name."""
+    if isinstance(value, Mapping | list | tuple):
+        for key, one in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(f"{name}.{key}", one)
+    else:
+        yield name, value
+
+
 def _length(batch: Any, fills: Fills) -> int:
     return int(batch[next(iter(fills))].shape[1])
 
@@ -40,7 +49,7 @@ class Padding:
     def __init__(self, model: torch.nn.Module, lengths: list[int] | None) -> None:
         configs = (vars(module).get("config") for module in model.modules())
         config = next((one for one in configs if hasattr(one, "is_encoder_decoder")), None)
-        self._pad_id = getattr(config, "pad_token_id", None) or 0
+        self._pad_id = max(getattr(config, "pad_token_id", None) or 0, 0)
         self._has_decoder = getattr(config, "is_encoder_decoder", False)
         self._limit = getattr(config, "max_position_embeddings", None)
         self.lengths = lengths
@@ -55,12 +64,16 @@ class Padding:
         inputs = {_IDS: self._pad_id, _MASK: 0, "token_type_ids": 0}
         outputs = {"decoder_input_ids": self._pad_id, "decoder_attention_mask": 0}
         (outputs if self._has_decoder else inputs).update(labels=IGNORED, shift_labels=IGNORED)
-        # Floats are the weights of several classes for each row.
-        if "labels" in wide and wide["labels"].is_floating_point():
-            del wide["labels"]
+        # Floats are the weights of several classes for each row, and are left alone. Or they are a
+        # number for each token, and then no fill is left out of the loss.
+        floats = (
+            wide.pop("labels") if "labels" in wide and wide["labels"].is_floating_point() else None
+        )
+        if _IDS not in wide or (floats is not None and floats.shape[:2] == wide[_IDS].shape):
+            return []
         found = [{k: v for k, v in one.items() if k in wide} for one in (inputs, outputs)]
         shapes = [{wide[name].shape for name in fills} for fills in found]
-        is_understood = _IDS in wide and wide.keys() <= {*inputs, *outputs}
+        is_understood = wide.keys() <= {*inputs, *outputs}
         is_regular = all(len(one) <= 1 and all(len(s) == 2 for s in one) for one in shapes)
         return [fills for fills in found if fills] if is_understood and is_regular else []
 

@@ -7,8 +7,10 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
-def argument_names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
+def arguments_of(operator: Any) -> dict[str, bool]:
+    """Whether it writes to each, by name and in order."""
+    listed = operator._schema.arguments
+    return {one.name: bool(one.alias_info and one.alias_info.is_write) for one in listed}
 
 
 def gradient_hooks(parameter: torch.Tensor) -> list[dict[int, Any]]:

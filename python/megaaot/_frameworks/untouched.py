@@ -2,7 +2,7 @@
 
 A dataset, a transform or a collator may have a generator or a cursor of its own. This searches the
 objects that they hold, a few levels deep, and puts back each generator among them. It also puts
-back the attributes of the nearest, and of any dataset.
+back the attributes of the nearest, and of any dataset, and the lists and dicts in the roots' own.
 """
 
 import contextlib
@@ -22,7 +22,8 @@ _OPAQUE = (type, types.ModuleType, torch.Tensor, str, bytes)
 
 
 def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, dict | list | tuple):
+    # By the real class, since a stand-in may claim to be a list.
+    if issubclass(type(value), dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return list(items) if len(items) <= _ITEMS_MAX else []
     if isinstance(value, types.MethodType):
@@ -66,6 +67,18 @@ def _restore(attributes: dict[str, Any], before: dict[str, Any]) -> None:
     attributes.update(before)
 
 
+def _keep_contents(container: Any, undo: contextlib.ExitStack, depth: int = _DEPTH) -> None:
+    """Takes back what is added to a list or a small dict, and to those within them."""
+    if not issubclass(type(container), list | dict):
+        return
+    if isinstance(container, list):
+        undo.callback(container.__delitem__, slice(len(container), None))
+    elif len(container) <= _ITEMS_MAX:
+        undo.callback(_restore, container, dict(container))
+    for one in _held_by(container) if depth else ():
+        _keep_contents(one, undo, depth - 1)
+
+
 def _keep_position(value: Any, undo: contextlib.ExitStack) -> None:
     numpy = sys.modules.get("numpy.random")
     if isinstance(value, torch.Generator) or (numpy and isinstance(value, numpy.RandomState)):
@@ -91,4 +104,6 @@ def leaving_untouched(device: torch.device, *roots: Any) -> Iterator[None]:
             _keep_position(one, undo)
         for own in map(_attributes, [*_reached(roots, _NEAR), *datasets]):
             undo.callback(_restore, own, dict(own))
+        for one in (one for root in roots for one in _attributes(root).values()):
+            _keep_contents(one, undo)
         yield

@@ -74,9 +74,9 @@ class Fit:
         padding = steps.source(self._trainer.train_dataloader).padding
         with steps.training():
             arguments = steps.training_arguments(self.batch_index, bool(index))
-            result = steps.train(padding, batch, **arguments)
+            result, notes = steps.train(padding, batch, **arguments)
         with self._plugin.train_step_context():
-            output = steps.later.catch_up(*result, self.batch_index)
+            output = steps.later.catch_up(result, notes, self.batch_index)
         self._mute()
         return output
 
@@ -89,9 +89,9 @@ class Fit:
         self._ranks.share_buffers()
         padding = steps.source(loader).padding
         with steps.validating():
-            result = steps.validate(padding, batch, *steps.validation_arguments(numbers))
+            result, notes = steps.validate(padding, batch, *steps.validation_arguments(numbers))
         with self._plugin.val_step_context():
-            return steps.later.catch_up(*result, numbers[0] if numbers else 0)
+            return steps.later.catch_up(result, notes, numbers[0] if numbers else 0)
 
     def _clip(self, name: str, optimizer: Any, clip_val: float) -> None:
         is_own = optimizer.param_groups is self._recordings.optimizer.param_groups

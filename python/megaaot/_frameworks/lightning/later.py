@@ -221,7 +221,9 @@ class Later:
         values: dict[int | str, Any] = {
             name: one.real for name, one in self._lists.items() if one is not None
         }
-        values |= self._metrics | {_MODULE: self._module, _BATCH_INDEX: batch_index}
+        values.update(
+            [*self._metrics.items(), (_MODULE, self._module), (_BATCH_INDEX, batch_index)]
+        )
 
         def real(value: Any) -> Any:
             return values[value.place] if type(value) is Awaited else value

@@ -59,22 +59,24 @@ class Steps:
         module, plugin = trainer.lightning_module, trainer.precision_plugin
         self.trainer, self._module, self._plugin, self._options = trainer, module, plugin, options
         state, scaler = {"model": _parts_of(module)}, getattr(plugin, "scaler", None)
-        self.recordings = Recordings(module, state, trainer.optimizers[0], scaler, options)
+        self.recordings = Recordings(module, module, state, trainer.optimizers[0], scaler, options)
         self._hooked = {
             hook: [one for one in trainer.callbacks if not is_lightnings(one, hook)]
             for hook in INNER_HOOKS
         }
         self.listeners = list(dict.fromkeys(itertools.chain(*self._hooked.values())))
         self.later = Later(module, [module, *self.listeners])
-        self.train = BatchStep(self.recordings, "train", module, self._forward_and_backward)
-        self.validate = BatchStep(self.recordings, EVALUATE, module, self._forward)
+        self.train = BatchStep(self.recordings, "train", self._forward_and_backward)
+        self.validate = BatchStep(self.recordings, EVALUATE, self._forward)
         self.clippers = {n: self.recordings.make(self._clipper(n), n) for n in CLIPPERS.values()}
         self._sources: dict[int, tuple[Any, foresight.Source]] = {}  # by their loaders' ids
         wrapped = _Wrapped(self.recordings.optimizer)
         self._get_optimizer = lambda use_pl_optimizer=True: (
             wrapped if use_pl_optimizer else wrapped.optimizer
         )
-        self._get_rates = lambda: [group["lr"] for group in wrapped.optimizer.param_groups]
+        self._get_rates: Callable[[], list[Any]] = lambda: [
+            group["lr"] for group in wrapped.optimizer.param_groups
+        ]
         takes_batch = "dataloader_iter" not in inspect.signature(module.validation_step).parameters
         self._records_validation = options.evaluation and takes_batch
 

@@ -6,7 +6,8 @@ batch's own length.
 
 import contextlib
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from megaaot._frameworks import foresight
@@ -14,6 +15,7 @@ from megaaot._frameworks.batches import EVALUATE, BatchStep
 from megaaot._frameworks.options import Options
 from megaaot._frameworks.patching import evaluating, replacing
 from megaaot._frameworks.recordings import Recordings
+from megaaot._frameworks.untouched import leaving_untouched
 
 
 class _PreparedError(Exception):
@@ -26,9 +28,11 @@ class Evaluation:
     def __init__(self, trainer: Any, recordings: Recordings, options: Options) -> None:
         self._trainer, self._model, self._recordings = trainer, trainer.model, recordings
         self._own_step, self._own_loader = trainer.prediction_step, trainer.get_eval_dataloader
-        self._step = BatchStep(recordings, EVALUATE, self._model, self._forward)
+        self._step = BatchStep(recordings, EVALUATE, self._forward)
         self._sources: dict[str | None, foresight.Source] = {}  # by the dataset's name
         self._last: tuple[Any, foresight.Source | None] = None, None  # a loader, and its source
+        _, *parameters = inspect.signature(type(self._model).forward).parameters.values()
+        self._names = [one.name for one in parameters if one.kind == one.POSITIONAL_OR_KEYWORD]
         args, datasets = trainer.args, trainer.eval_dataset
         evaluates = args.eval_strategy != "no" or args.eval_on_start
         if evaluates and options.evaluation and not getattr(args, "predict_with_generate", False):
@@ -39,38 +43,44 @@ class Evaluation:
     def _forward(self, batch: dict[str, Any], *args: Any) -> Any:
         return self._model.forward(*args, **batch)
 
-    def _redirecting(self, call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-        """Has the model's `forward` go to `call`, during which it is the model's own again."""
-        attributes = vars(self._model)
-        own = {name: one for name, one in attributes.items() if name == "forward"}
+    @contextlib.contextmanager
+    def _redirecting(self, call: Callable[..., Any]) -> Iterator[None]:
+        """Has the model's first call go to `call`, with its arguments by name as the batch. Only
+        that one is rehearsed, so later ones, as in `generate`, run plainly."""
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            del attributes["forward"]
-            attributes.update(own)
-            try:
-                return call(kwargs, *args)
-            finally:
-                attributes["forward"] = forward
+            undo.close()
+            named = dict(zip(self._names, args, strict=False))
+            return call(named | kwargs) if len(named) == len(args) else call(kwargs, *args)
 
-        return replacing(self._model, forward=forward)
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(replacing(self._model, forward=forward))
+            yield
 
-    def prepare(self) -> None:
-        def prepare(source: foresight.Source, *args: Any) -> NoReturn:
+    def _rehearse(self, source: foresight.Source, batch: Any) -> None:
+        """Runs `prediction_step` as far as the model's call, and undoes what it did on the way."""
+
+        def prepare(*args: Any) -> NoReturn:
             self._step.prepare(source.padding, *args)
             raise _PreparedError
 
-        # Each rank rehearses by itself.
-        alone = replacing(self._trainer.accelerator, gather=lambda tensor: tensor)
-        with evaluating(self._model), alone:
+        trainer = self._trainer
+        is_loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
+        with (
+            leaving_untouched(self._recordings.device, trainer),
+            # Each rank rehearses by itself.
+            replacing(trainer.accelerator, gather=lambda tensor: tensor),
+            self._redirecting(prepare),
+            contextlib.suppress(_PreparedError),
+        ):
+            self._own_step(self._model, batch, is_loss_only)
+
+    def prepare(self) -> None:
+        is_whole = self._recordings.needs_preparing
+        with evaluating(self._model):
             for source in self._sources.values():
-                for batch in (
-                    source.every_kind() if self._recordings.needs_preparing else source.usual
-                ):
-                    with (
-                        self._redirecting(functools.partial(prepare, source)),
-                        contextlib.suppress(_PreparedError),
-                    ):
-                        self._own_step(self._model, batch, True)
+                for batch in source.every_kind() if is_whole else source.usual:
+                    self._rehearse(source, batch)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         name = None if eval_dataset is self._trainer.eval_dataset else eval_dataset

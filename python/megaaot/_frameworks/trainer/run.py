@@ -44,9 +44,9 @@ class Run:
             optimizer = optimizer.optimizer
         self._model = model if compiler is None else megaaot.torch.compile(model, **compiler)
         state, scaler = _state_of(trainer, model), trainer.accelerator.scaler
-        self._recordings = Recordings(model, state, optimizer, scaler, options)
+        self._recordings = Recordings(trainer, model, state, optimizer, scaler, options)
         self._own_step, self._own_clip = trainer.training_step, trainer.accelerator.clip_grad_norm_
-        self._train = BatchStep(self._recordings, "train", model, self._forward_and_backward)
+        self._train = BatchStep(self._recordings, "train", self._forward_and_backward)
         self._clip = self._recordings.make(self._clip_gradients, "clip")
         self._is_prepared = False
         self._source = foresight.Source(loader, model, options.lengths)
@@ -87,6 +87,12 @@ class Run:
         ):
             yield
 
+    def _on_device(self, batch: Any) -> Any:
+        """Not by the trainer's `_prepare_inputs`, which its step calls, and may do more."""
+        from accelerate.utils import send_to_device  # type: ignore[import-untyped]
+
+        return send_to_device(batch, self._recordings.device)
+
     def _forward_and_backward(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         return self._own_step(self._model, batch, *args, **kwargs)
 
@@ -105,7 +111,7 @@ class Run:
         trainer, source = self._trainer, self._source
 
         def prepare(batch: Any = first) -> None:
-            self._train.prepare(source.padding, trainer._prepare_inputs(batch), *args, **kwargs)
+            self._train.prepare(source.padding, self._on_device(batch), *args, **kwargs)
 
         counters = ("global_step", "epoch")
         self._train.refuse_counting(prepare, {f"state.{n}": (trainer.state, n) for n in counters})
@@ -131,7 +137,7 @@ class Run:
         if not model.training or not self._model.training:
             model.train()
         self._wrapper.train()
-        inputs = self._trainer._prepare_inputs(inputs)
+        inputs = self._on_device(inputs)
         self._recordings.send_scale()
         if not self._is_prepared:
             self._prepare(inputs, *args, **kwargs)
