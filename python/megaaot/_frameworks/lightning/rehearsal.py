@@ -86,9 +86,8 @@ def _rehearse_training(steps: Steps, first: Any, first_index: int, takes_index: 
                 for batch, index in itertools.product(batches, sorted({0, 1, count, count + 1})):
                     prepare(batch, index)
     if limit := trainer.gradient_clip_val:
-        steps.clippers[
-            CLIPPERS["value" if trainer.gradient_clip_algorithm == "value" else "norm"]
-        ].prepare(limit)
+        algorithm = "value" if trainer.gradient_clip_algorithm == "value" else "norm"
+        steps.clippers[CLIPPERS[algorithm]].prepare(limit)
     steps.recordings.prepare_update(torch.zeros((), device=steps.recordings.device))
 
 

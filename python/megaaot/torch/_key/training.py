@@ -276,20 +276,19 @@ class TrainingWalker(Walker):
         return f"{text} {self.instance(self.claim(path, generator), generator)}"
 
     def _compiler(self, path: str, compiled: Any) -> None:
-        """Takes the arguments that the module or the function was compiled with, if it was."""
+        """Takes the arguments that the module or the function was compiled with."""
         options, backend = _compiled.options_of(compiled), _compat.compiled_backend(compiled)
         if options is None:
             is_wrapper = type(backend).__module__ == "torch"
             options = dict(vars(backend)) if is_wrapper else {"backend": backend}
-            options = {} if backend is None or backend is False else options
         else:
             self.set(f"{path}:compile", "at its first call")
         for name, value in sorted(options.items()):
             self.add_whole(f"{path}:compile.{name}", value)
 
     def machinery_function(self, path: str, function: types.FunctionType) -> str:
-        self._compiler(path, function)
         if _is_compiled(function):
+            self._compiler(path, function)
             names = (one for one in self.names_of(types.FunctionType) if not one.startswith("__"))
             self.entries(path, vars(function), sorted(names), path)
         return super().machinery_function(path, function)

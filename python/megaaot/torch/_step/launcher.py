@@ -75,10 +75,8 @@ class StepLauncher(Launcher[StepNote]):
         note, parameters, state = self.note, inventory.trainable(), self._state
         self._written = [one.tensor for one in inventory.members() if one.name in note.written]
         self._updates.attach(inventory)
-        if (
-            not note.use.takes | note.use.leaves | note.use.clears | note.use.lends
-            <= parameters.keys()
-        ):
+        used = note.use.takes | note.use.leaves | note.use.clears | note.use.lends
+        if not used <= parameters.keys():
             return  # it is another key's, and is attached again if that comes back
         if note.ranks:
             self._averaged, self._unaveraged = (

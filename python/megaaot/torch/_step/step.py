@@ -428,10 +428,8 @@ def step(
     def wrap(function: Callable[P, R]) -> Step[P, R]:
         if not callable(function):
             raise UsageError(f"a step is made from a function, not from {type(function).__name__}")
-        named, values = (
-            _name_of(function) if name is None else name,
-            {} if config is None else config,
-        )
+        named = _name_of(function) if name is None else name
+        values = {} if config is None else config
         return Step(function, named, state, values, on_miss, slot, data_parallel, vouch, check)
 
     return wrap if function is ... else wrap(function)
