@@ -192,15 +192,19 @@ def test_text_is_padded_and_its_results_are_cut_back(script):
         def __init__(self):
             super().__init__()
             self.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**text.SIZES))
+            self.kept = []
 
         def training_step(self, batch):
             return self.model(**batch, use_cache=False).loss
 
         def validation_step(self, batch):
-            return self.model(**batch, use_cache=False).logits
+            logits = self.model(**batch, use_cache=False).logits
+            self.kept.append(logits)
+            return logits
 
         def on_validation_batch_end(self, logits, *_):
             self.log("size", logits.abs().sum(), batch_size=1)
+            self.log("kept", self.kept.pop().abs().sum(), batch_size=1)
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)

@@ -141,6 +141,7 @@ def _trimmed(value: Any, pairs: list[tuple[int, int]]) -> Any:
     if isinstance(value, dict):
         for key, one in list(value.items()):
             value[key] = _trimmed(one, pairs[:1] if str(key).startswith("encoder") else pairs)
-    elif type(value) in (list, tuple):
-        return type(value)(_trimmed(one, pairs) for one in value)
+    elif type(value) in (list, tuple) or hasattr(type(value), "_make"):
+        make = getattr(type(value), "_make", type(value))  # a named tuple's, if it is one
+        return make(_trimmed(one, pairs) for one in value)
     return value

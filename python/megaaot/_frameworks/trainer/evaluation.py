@@ -37,8 +37,9 @@ class Evaluation:
         evaluates = args.eval_strategy != "no" or args.eval_on_start
         if evaluates and options.evaluation and not getattr(args, "predict_with_generate", False):
             for name in datasets if isinstance(datasets, dict) else [None]:
-                if foresight.can_be_sampled(loader := self._own_loader(name)):
-                    self._sources[name] = foresight.Source(loader, self._model, options.lengths)
+                source = foresight.Source(self._own_loader(name), self._model, options.lengths)
+                if source.usual:
+                    self._sources[name] = source
 
     def _forward(self, batch: dict[str, Any], *args: Any) -> Any:
         return self._model.forward(*args, **batch)
