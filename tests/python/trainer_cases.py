@@ -260,6 +260,25 @@ def test_a_collators_own_generator_isnt_advanced_by_reading_ahead(job):
     agree(job, add_noise, **QUICK)
 
 
+def test_a_generator_and_a_count_in_globals_arent_advanced_either(job):
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, _):
+            global fetched
+            fetched += 1
+            row = shared_noise.integers(1, 90, 5 + fetched % 30).tolist()
+            return {"input_ids": row, "labels": row}
+
+    def begin(trainer):
+        global fetched, shared_noise
+        fetched, shared_noise = 0, numpy.random.default_rng(1)
+        trainer.train_dataset = Noisy()
+
+    agree(job, begin, **QUICK)
+
+
 def test_data_of_one_length_is_not_padded(job):
     def cut(trainer):
         rows = ((one["input_ids"] * 4)[:20] for one in trainer.train_dataset)

@@ -3,6 +3,7 @@
 A dataset, a transform or a collator may have a generator or a cursor of its own. This searches the
 objects that they hold, a few levels deep, and puts back each generator among them. It also puts
 back the attributes of the nearest, and of any dataset, and the lists and dicts in the roots' own.
+The globals that the user's own functions and methods name are searched and put back too.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import functools
 import io
 import random
 import sys
+import sysconfig
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +21,26 @@ import torch
 _NEAR, _DEPTH = 2, 6
 _ITEMS_MAX = 64  # a longer container is taken to be data
 _OPAQUE = (type, types.ModuleType, torch.Tensor, str, bytes)
+_INSTALLED = ("<frozen ", *map(sysconfig.get_path, ("stdlib", "platstdlib")))
+
+
+def _is_users(value: Any) -> bool:
+    """Whether it is a function that is neither Python's, an installed package's nor megaaot's."""
+    if type(value) is not types.FunctionType or str(value.__module__).startswith("megaaot."):
+        return False
+    file = value.__code__.co_filename
+    return not file.startswith(_INSTALLED) and "-packages/" not in file
+
+
+def _names_in(body: types.CodeType) -> set[str]:
+    inner = (one for one in body.co_consts if isinstance(one, types.CodeType))
+    return set(body.co_names).union(*map(_names_in, inner))
+
+
+def _globals_of(value: Any) -> dict[str, Any]:
+    """Those that a function of the user's names."""
+    names = _names_in(value.__code__) & value.__globals__.keys() if _is_users(value) else ()
+    return {name: value.__globals__[name] for name in names}
 
 
 def _held_by(value: Any) -> list[Any]:
@@ -32,8 +54,10 @@ def _held_by(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.FunctionType):
         with contextlib.suppress(ValueError):
-            return [cell.cell_contents for cell in value.__closure__ or ()]
-    return list(_attributes(value).values())
+            captured = [cell.cell_contents for cell in value.__closure__ or ()]
+            return [*captured, *_globals_of(value).values()]
+    members = (one for kind in type(value).__mro__ for one in vars(kind).values())
+    return [*_attributes(value).values(), *filter(_is_users, members)]
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -102,6 +126,8 @@ def leaving_untouched(device: torch.device, *roots: Any) -> Iterator[None]:
         undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
         for one in [*shared, *reached]:
             _keep_position(one, undo)
+            if named := _globals_of(one):
+                undo.callback(one.__globals__.update, named)
         for own in map(_attributes, [*_reached(roots, _NEAR), *datasets]):
             undo.callback(_restore, own, dict(own))
         for one in (one for root in roots for one in _attributes(root).values()):
