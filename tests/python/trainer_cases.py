@@ -279,6 +279,24 @@ def test_a_generator_and_a_count_in_globals_arent_advanced_either(job):
     agree(job, begin, **QUICK)
 
 
+def test_a_generator_that_cant_be_put_back_is_refused(adapter, job):
+    class Noisy(torch.utils.data.Dataset):
+        noise = numpy.random.default_rng(1)  # in a class, which is not searched
+
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, _):
+            row = self.noise.integers(1, 90, 20).tolist()
+            return {"input_ids": row, "labels": row}
+
+    def begin(trainer):
+        trainer.train_dataset = Noisy()
+
+    with pytest.raises(adapter.UsageError, match="can't be put back; give the loader a worker"):
+        agree(job, begin, **QUICK)
+
+
 def test_data_of_one_length_is_not_padded(job):
     def cut(trainer):
         rows = ((one["input_ids"] * 4)[:20] for one in trainer.train_dataset)

@@ -36,6 +36,20 @@ def _labelled(batch: Any) -> int:
     return sum(int((one != IGNORED).sum()) for one in labels)
 
 
+def _refuse_if_changed(first: Any, again: Any) -> None:
+    """Compares two readings of one batch. If they differ, the first advanced something that wasn't
+    put back, such as a generator in an extension, and the job would get other data."""
+    before, after = dict(_tensors_in(first)), dict(_tensors_in(again))
+    try:
+        torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
+    except AssertionError:
+        raise UsageError(
+            "reading a batch ahead changed what the dataset or its collator gives next, in a way "
+            "that can't be put back; give the loader a worker, with num_workers=1 or Trainer's "
+            "dataloader_num_workers=1"
+        ) from None
+
+
 def can_be_sampled(loader: Any) -> bool:
     """Whether it batches a dataset whose examples can be had by number."""
     dataset, sampler = getattr(loader, "dataset", None), getattr(loader, "batch_sampler", None)
@@ -76,6 +90,8 @@ class Source:
             self._rows = rows_of(loader)
         usual = [*itertools.islice(itertools.cycle(sample), self._rows[0])]
         batch, *singles = self._collate([usual, *([index] for index in sample)])
+        if not loader.num_workers:
+            _refuse_if_changed(batch, *self._collate([usual]))
         self.usual, self._is_text = [batch], bool(self.padding.sequences(batch))
         self._varies = len(set(map(_shapes, singles))) > 1
         if self._is_text and not self._varies and lengths is None:
