@@ -4,12 +4,14 @@ The cases run on a GPU and on the simulated one. Each needs the fixture `jobs`.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,7 +21,9 @@ FOLDER = Path(__file__).absolute().parent
 EXAMPLES = FOLDER.parents[1] / "examples/pytorch"
 HAS_GPU = torch.cuda.is_available()
 CLOSE = {"rtol": 2e-3, "atol": 1e-4}
-COMPILED = {"torch_compile": True} | ({} if HAS_GPU else {"torch_compile_backend": "aot_eager"})
+# With torch_compile, Trainer would turn TF32 on, which rounds to 1 part in 1,000.
+COMPILED = {"torch_compile": True}
+COMPILED |= {"tf32": False} if HAS_GPU else {"torch_compile_backend": "aot_eager"}
 # Runs a script, and fails if that calls torch.compile.
 NOT_COMPILING = """
 import runpy, sys, torch
@@ -35,53 +39,57 @@ class Jobs:
     def __init__(self, directory, command, variables, rank_variables):
         self.directory, self.command, self.rank_variables = directory, command, rank_variables
         self.variables = os.environ | variables | {"MEGAAOT_CACHE": str(directory / "cache")}
-        self.variables |= {"OMP_NUM_THREADS": "1", "PYTHONPYCACHEPREFIX": str(directory.parent)}
+        self.variables["OMP_NUM_THREADS"] = "1"
+        self.variables.setdefault("PYTHONPYCACHEPREFIX", str(directory.parent))
         self.variables.pop("PYTHONDONTWRITEBYTECODE", None)
-        self.count = 0
+        self.seeds = itertools.count(1)
 
-    def run(self, *words, ranks=1, is_recording=False, **variables):
-        """Returns what the first rank printed."""
-        self.count += 1
-        self.last = self.directory / f"run{self.count}"
-        self.last.mkdir()
+    def run(self, name, *words, ranks=1, is_recording=False, **variables):
+        """Runs in the directory `name`, and returns what the first rank printed."""
+        folder, seed = self.directory / name, str(next(self.seeds))
+        folder.mkdir()
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-        logs = [self.last / f"rank{rank}.log" for rank in range(ranks)]
+        logs = [folder / f"rank{rank}.log" for rank in range(ranks)]
         with contextlib.ExitStack() as undo:
             processes = []
             for rank, log in enumerate(logs):
-                env = self.variables | {"PYTHONHASHSEED": str(self.count)} | variables
+                env = self.variables | {"PYTHONHASHSEED": seed} | variables
                 if ranks > 1:
                     env |= meeting | self.rank_variables(rank, ranks) | {"NODE_RANK": str(rank)}
                 record = [self.command, "record", f"--lock=rank{rank}.lock", "--"] * is_recording
                 output = undo.enter_context(log.open("w"))
                 command = [*record, sys.executable, *map(str, words)]
                 streams = {"stdout": output, "stderr": output}
-                processes.append(subprocess.Popen(command, env=env, cwd=self.last, **streams))
+                processes.append(subprocess.Popen(command, env=env, cwd=folder, **streams))
                 undo.callback(processes[-1].kill)
             for process, log in zip(processes, logs, strict=True):
                 assert process.wait(900) == 0, log.read_text()[-6000:]
         return logs[0].read_text()
 
-    def train(self, script, settings, *flags, before=(), ranks=1, **options):
+    def train(self, name, script, settings, *flags, before=(), ranks=1, **options):
         """Returns each rank's outcome."""
         words = [FOLDER / script, "--out=.", f"--settings={json.dumps(settings)}", *flags]
-        self.run(*before, *words, ranks=ranks, **options)
-        files = (self.last / f"outcome{rank}.pt" for rank in range(ranks))
+        self.run(name, *before, *words, ranks=ranks, **options)
+        files = (self.directory / name / f"outcome{rank}.pt" for rank in range(ranks))
         return [torch.load(file, map_location="cpu") for file in files]
 
 
 def check_from_ci_to_a_resumed_job(jobs, script, settings, checkpoint, ranks, before=()):
-    """CI takes one step. The job has another seed, may not record, and is resumed too."""
+    """CI takes one step. The job has another seed and may not record. It and the plain job then
+    each resume from the other's checkpoint."""
     in_ci, job = settings | {"max_steps": 1}, settings | {"seed": 7}
     strict = {"ranks": ranks, "before": before, "MEGAAOT_ON_MISS": "error"}
-    jobs.train(script, in_ci, "--megaaot", ranks=ranks, is_recording=True)
-    ours = jobs.train(script, job, "--megaaot", **strict)
-    resume = f"--resume={jobs.last / checkpoint}"
-    torch.testing.assert_close(ours, jobs.train(script, job, ranks=ranks), **CLOSE)
-    resumed = jobs.train(script, job, "--megaaot", resume, **strict)
-    torch.testing.assert_close(resumed, jobs.train(script, job, resume, ranks=ranks), **CLOSE)
+    resume = {name: f"--resume={jobs.directory / name / checkpoint}" for name in ("ours", "plain")}
+    with ThreadPoolExecutor(1) as aside:
+        plain = aside.submit(jobs.train, "plain", script, job, ranks=ranks)
+        jobs.train("ci", script, in_ci, "--megaaot", ranks=ranks, is_recording=True)
+        ours = jobs.train("ours", script, job, "--megaaot", **strict)
+        torch.testing.assert_close(ours, plain.result(), **CLOSE)
+        plain = aside.submit(jobs.train, "plain-resumed", script, job, resume["ours"], ranks=ranks)
+        ours = jobs.train("ours-resumed", script, job, "--megaaot", resume["plain"], **strict)
+        torch.testing.assert_close(ours, plain.result(), **CLOSE)
 
 
 TRAINER_JOBS = [
@@ -91,7 +99,10 @@ TRAINER_JOBS = [
 ]
 # On a GPU, every model on one rank and on two.
 TRAINER_JOBS += HAS_GPU * [
-    pytest.param({"kind": "llama", "longest": 100, **COMPILED}, 2, id="llama-on-two-ranks"),
+    pytest.param({"kind": "llama", "longest": 100}, 2, id="llama-on-two-ranks"),
+    pytest.param(
+        {"kind": "llama", "examples": 16, **COMPILED}, 2, id="llama-compiled-on-two-ranks"
+    ),
     pytest.param({"kind": "bert", "longest": 100}, 1, id="bert"),
     pytest.param({"kind": "lora", "gradient_checkpointing": True}, 2, id="lora-on-two-ranks"),
 ]
@@ -128,11 +139,11 @@ SMALL = ["--layers=1", "--width=32"]
     ids=lambda words: words[0],
 )
 def test_an_example_trains_as_it_does_with_megaaot_disabled(jobs, words):
-    def numbers(**variables):
-        printed = jobs.run(EXAMPLES / words[0], *words[1:], **variables)
+    def numbers(name, **variables):
+        printed = jobs.run(name, EXAMPLES / words[0], *words[1:], **variables)
         return [float(n) for n in re.findall(r"(?:loss |loss': '|accuracy )([\d.]+)", printed)]
 
-    plain = numbers(MEGAAOT_DISABLE="1")
+    plain = numbers("plain", MEGAAOT_DISABLE="1")
     assert not (jobs.directory / "cache").exists()
-    assert plain and numbers() == pytest.approx(plain, rel=2e-3)
+    assert plain and numbers("ours") == pytest.approx(plain, rel=2e-3)
     assert (jobs.directory / "cache").exists()

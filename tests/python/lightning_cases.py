@@ -5,7 +5,9 @@ The cases run on a GPU and on the simulated one. Each needs the fixture `adapter
 
 import gc
 import importlib
+import os
 import pickle
+from unittest import mock
 
 import lightning
 import pytest
@@ -14,6 +16,7 @@ import torch.nn.functional as F
 import torchmetrics
 import transformers
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # One shape of batch, and no validation, for the cases that are about something else.
@@ -255,6 +258,16 @@ def test_a_run_that_cant_be_served_is_refused_with_its_cure(script, adapter):
         fitted(script, {}, Manual, **QUICK | {"gradient_clip_val": None})
     with pytest.raises(adapter.UsageError, match="detect_anomaly; turn it off"):
         fitted(script, {}, **QUICK, detect_anomaly=True)
+
+
+def test_a_forward_hook_that_only_ddp_would_run_is_refused(script, adapter):
+    module = script.Classifier()
+    module.register_forward_hook(lambda _, __, loss: 2 * loss)
+    strategy = DDPStrategy(process_group_backend="gloo")
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        with pytest.raises(adapter.UsageError, match="forward hooks on the LightningModule itself"):
+            fitted(script, {}, lambda: module, **QUICK, strategy=strategy)
+        torch.distributed.destroy_process_group()
 
 
 def test_a_validation_that_cant_be_recorded_may_run_plainly(script, adapter):

@@ -18,6 +18,8 @@ from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from torch import nn
 
 CLASSES = 5
+# Otherwise two plain runs differ, and Adam and the batch norms make much of that.
+torch.backends.cudnn.deterministic = True
 
 
 def make_network(kind):

@@ -37,8 +37,8 @@ def _labelled(batch: Any) -> int:
 
 
 def _refuse_if_changed(first: Any, again: Any) -> None:
-    """Compares two readings of one batch. If they differ, the first advanced something that wasn't
-    put back, such as a generator in an extension, and the job would get other data."""
+    """Compares two readings of some batches. If they differ, the first advanced something that
+    wasn't put back, such as a generator in an extension, and the job would get other data."""
     before, after = dict(_tensors_in(first)), dict(_tensors_in(again))
     try:
         torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
@@ -89,9 +89,7 @@ class Source:
         with leaving_untouched(self._device):
             self._rows = rows_of(loader)
         usual = [*itertools.islice(itertools.cycle(sample), self._rows[0])]
-        batch, *singles = self._collate([usual, *([index] for index in sample)])
-        if not loader.num_workers:
-            _refuse_if_changed(batch, *self._collate([usual]))
+        batch, *singles = self._read([usual, *([index] for index in sample)])
         self.usual, self._is_text = [batch], bool(self.padding.sequences(batch))
         self._varies = len(set(map(_shapes, singles))) > 1
         if self._is_text and not self._varies and lengths is None:
@@ -111,6 +109,13 @@ class Source:
                 worker_init_fn=loader.worker_init_fn,
                 multiprocessing_context=loader.multiprocessing_context,
             )
+
+    def _read(self, batches: list[list[int]]) -> list[Any]:
+        """Reads them twice if that is done in this process, to see that it changes nothing."""
+        found = list(self._collate(batches))
+        if not self._loader.num_workers:
+            _refuse_if_changed(found, list(self._collate(batches)))
+        return found
 
     def _kind(self, batch: Any) -> Hashable:
         padded, needs_proof = self.padding.apply(batch)
@@ -157,8 +162,8 @@ class Source:
             return self._at_each_length(self.usual[0], self._rows)
         if not self._is_text and not self._varies:
             count = len(self._loader.dataset)
-            shorter = ([n % count for n in range(rows)] for rows in self._rows[1:])
-            return [*self.usual, *self._collate(shorter)]
+            shorter = [[n % count for n in range(rows)] for rows in self._rows[1:]]
+            return [*self.usual, *self._read(shorter)]
         # A batch is as long as its longest row, so two kinds of rows make every kind of batch.
         mixes = itertools.product(self._rows, itertools.product(self._examples(), repeat=2))
         batches = self._collate([first] + [rest] * (n - 1) for n, (first, rest) in mixes)
