@@ -4,6 +4,7 @@ The cases run on a GPU and on the simulated one. Each needs the fixture `adapter
 """
 
 import copy
+import functools
 import gc
 import pickle
 
@@ -87,6 +88,15 @@ def test_a_hit_doesnt_call_torch_compile_and_other_arguments_miss(adapter, monke
     torch.testing.assert_close(run("error"), recorded)
     with pytest.raises(adapter.MissError, match=r"compile\.dynamic"):
         run("error", dynamic=False)
+
+
+def test_a_wrapper_around_torch_compile_is_passed_over(adapter, monkeypatch):
+    """Lightning puts one there as it is imported."""
+    wrapper = functools.wraps(torch.compile)(lambda *_, **__: pytest.fail("it is called"))
+    monkeypatch.setattr(torch, "compile", wrapper)
+    wrap = adapter.torch.step(name="wrapped")
+    recorded = losses_of(adapter.torch.compile, wrap, backend=BACKEND)
+    torch.testing.assert_close(recorded, losses_of(lambda m: m, lambda f: f))
 
 
 def test_a_function_is_compiled_at_its_first_call_and_keyed_by_its_code(adapter):
