@@ -11,6 +11,8 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
+
 import megaaot.torch
 from megaaot import UsageError
 from megaaot._frameworks.options import Options
@@ -47,12 +49,19 @@ _UNSERVED: list[tuple[str, Callable[[Any], object], str]] = [
 ]
 # The Trainer's own methods that the integration calls or replaces.
 _USED = ("training_step", "prediction_step", "get_eval_dataloader")
+_CONTEXT_SHARE = 0.05  # the most of a GPU's memory that is put down to its context
 
 
 def _check(trainer: Any) -> None:
     for what, is_used, cure in _UNSERVED:
         if is_used(trainer):
             raise UsageError(f"megaaot can't record a Trainer with {what}; {cure}")
+
+
+def _may_hold_garbage(model: torch.nn.Module) -> bool:
+    """Whether more of the GPU is in use than this model and a context explain."""
+    free, total = torch.cuda.mem_get_info()
+    return total - free - sum(one.nbytes for one in model.parameters()) > _CONTEXT_SHARE * total
 
 
 class _Train:
@@ -72,6 +81,22 @@ class _Train:
         patches.enter_context(replacing(plugin, backend=type(plugin.backend).NO))
         return arguments
 
+    def _spare_collection(self, patches: contextlib.ExitStack) -> None:
+        """Trainer begins by collecting Python's garbage, to free what an earlier run left on the
+        GPU. That takes as long as loading all the steps, so it is left out if nothing is there."""
+        import accelerate.accelerator  # type: ignore[import-untyped]
+
+        accelerator = self._trainer.accelerator
+        own = accelerator.free_memory
+
+        def free_memory(*objects: Any) -> Any:
+            if objects or _may_hold_garbage(self._trainer.model):
+                return own(*objects)
+            with replacing(accelerate.accelerator, release_memory=list):
+                return own()
+
+        patches.enter_context(replacing(accelerator, free_memory=free_memory))
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         import transformers
 
@@ -79,6 +104,7 @@ class _Train:
         _check(trainer)
         with contextlib.ExitStack() as patches:
             compiler = self._take_compiler(patches)
+            self._spare_collection(patches)
 
             class Begin(transformers.TrainerCallback):
                 def on_train_begin(self, *_: Any, **given: Any) -> None:

@@ -339,7 +339,7 @@ def test_operators_on_lists_do_their_arithmetic(compat):
     assert result(compat.foreach_sub, two) == result(compat.foreach_sqrt) == 2
     assert result(compat.foreach_addcmul_, two, nine, 0.5) == 13
     assert result(compat.foreach_lerp_, two, 0.25) == 3.5
-    assert (result(compat.foreach_neg), result(compat.foreach_zero_)) == (-4, 0)
+    assert result(compat.foreach_neg) == -4
 
 
 # Modules

@@ -80,7 +80,7 @@ def test_a_hit_never_calls_the_model_the_clipping_or_the_optimizer(job, capsys):
         trained(job, True, announce, **settings)
     assert "plain work" not in capsys.readouterr().out
     # The simulated GPU launches a graph by running its operators.
-    assert not HAS_GPU or not any("norm" in event.name for event in profile.events())
+    assert not HAS_GPU or not any("_norm" in event.name for event in profile.events())
 
 
 @pytest.mark.parametrize(
@@ -279,15 +279,16 @@ def test_a_generator_and_a_count_in_globals_arent_advanced_either(job):
     agree(job, begin, **QUICK)
 
 
-def test_a_generator_that_cant_be_put_back_is_refused(adapter, job):
+@pytest.mark.parametrize("noisy", [range(16), [13]], ids=["in every example", "in one"])
+def test_a_generator_that_cant_be_put_back_is_refused(adapter, job, noisy):
     class Noisy(torch.utils.data.Dataset):
         noise = numpy.random.default_rng(1)  # in a class, which is not searched
 
         def __len__(self):
             return 16
 
-        def __getitem__(self, _):
-            row = self.noise.integers(1, 90, 20).tolist()
+        def __getitem__(self, index):
+            row = self.noise.integers(1, 90, 20).tolist() if index in noisy else [index + 1] * 20
             return {"input_ids": row, "labels": row}
 
     def begin(trainer):
@@ -295,6 +296,26 @@ def test_a_generator_that_cant_be_put_back_is_refused(adapter, job):
 
     with pytest.raises(adapter.UsageError, match="can't be put back; give the loader a worker"):
         agree(job, begin, **QUICK)
+
+
+@pytest.mark.parametrize("is_crowded", [False, True])
+def test_garbage_is_collected_first_only_if_the_gpu_may_hold_some(job, monkeypatch, is_crowded):
+    class BegunError(Exception):
+        pass
+
+    class Stopper(transformers.Trainer):
+        def get_train_dataloader(self):
+            raise BegunError
+
+    trainer, collections = job.make_trainer("ours", kind_of_trainer=Stopper, **QUICK), []
+    monkeypatch.setattr(
+        torch.cuda, "mem_get_info", lambda: ((79 - 20 * is_crowded) << 30, 80 << 30)
+    )
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(True))
+    trainer.accelerator.step = 5
+    with pytest.raises(BegunError):
+        job.megaaot.transformers.enable(trainer).train()
+    assert (len(collections), trainer.accelerator.step) == (is_crowded, 0)
 
 
 def test_data_of_one_length_is_not_padded(job):

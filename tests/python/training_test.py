@@ -245,7 +245,12 @@ def test_gradients_are_brought_into_the_arena_and_shown_from_there(monkeypatch):
     parameters = {name: torch.ones(2, requires_grad=True) for name in "abc"}
     arena = {name: torch.full((2,), 9.0) for name in "abc"}
     use = _gradients.Use(None, frozenset("ab"), frozenset("ab"), frozenset("c"))
-    keeper = _gradients.Keeper(use, parameters, {}, arena.get, False)
+
+    def zero(addresses):
+        for place in (one for one in arena.values() if one.data_ptr() in addresses):
+            place.zero_()
+
+    keeper = _gradients.Keeper(use, parameters, {}, arena.get, zero, False)
     parameters["b"].grad, parameters["c"].grad = torch.ones(2), torch.ones(2)
     for expected in ([0, 1], [0, 2], [0, 4]):
         keeper.before()

@@ -55,6 +55,17 @@ def test_gradients_can_be_read_after_a_whole_step(adapter, body, make):
     agree(adapter, script, is_exact=False, make=make, has_unused=True)
 
 
+def test_clearing_some_gradients_leaves_their_neighbours(adapter):
+    def script(loop):
+        backward, parameters = loop.wrap(loop.backward), list(loop.model.parameters())
+        for x, cleared in zip(loop.batches, [[], [0, 1], [1, 3], [2], []], strict=False):
+            for number in cleared:
+                parameters[number].grad = None
+            loop.note(backward(x))
+
+    agree(adapter, script)
+
+
 def test_gradients_that_are_kept_changed_or_added_to_are_as_they_would_be(adapter):
     def script(loop):
         step, backward = whole_step(loop, fresh), loop.wrap(loop.backward)

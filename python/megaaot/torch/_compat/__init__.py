@@ -163,7 +163,6 @@ foreach_mul_ = bind("torch:_foreach_mul_")
 foreach_neg = bind("torch:_foreach_neg")
 foreach_sqrt = bind("torch:_foreach_sqrt")
 foreach_sub = bind("torch:_foreach_sub")
-foreach_zero_ = bind("torch:_foreach_zero_")
 
 # Modules
 

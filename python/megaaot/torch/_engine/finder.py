@@ -119,6 +119,10 @@ class Finder(Generic[L]):
             with contextlib.suppress(UsageError):
                 select(*arguments)
 
+    def is_current(self) -> bool:
+        """Whether all that the last reading was made from is unchanged, the state included."""
+        return bool(self._recent) and self._recent[0].guard.holds()
+
     def known(
         self, call: Hashable, given: Given, holding: Reading | None = None
     ) -> Found[L] | None:

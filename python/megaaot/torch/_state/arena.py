@@ -1,8 +1,9 @@
 """Moves a state into an arena, where its tensors become views."""
 
 import gc
+import itertools
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ class StateArena:
         self.lent: Lent | None = None  # the gradients that the last launch left in scratch
         # Whether the last gradients were left by a step that isn't data-parallel.
         self.has_local_gradients = False
+        # The addresses that were last zeroed, and their memory.
+        self._zeroed: tuple[frozenset[int], list[torch.Tensor]] = frozenset(), []
 
     def fits(self, layouts: list[Layout]) -> bool:
         """Whether these are the tensors that it was made for, wherever some of them now are."""
@@ -60,6 +63,25 @@ class StateArena:
         """A gradient's place. It has memory only once a bundle or a recording uses gradients."""
         form = self.gradient_forms[parameter]
         return wrappers.with_leaves(f"{parameter}.grad", form, lambda name, _: self.view(name))
+
+    def _spans(self, addresses: Container[int]) -> Iterator[torch.Tensor]:
+        """The bytes of the tensors at these addresses, with each run of neighbours as one."""
+        ordered = sorted((one.address, one.bytes) for one in self.arena.layouts if one.bytes)
+        for is_wanted, group in itertools.groupby(ordered, lambda one: one[0] in addresses):
+            run = list(group)
+            start, size = run[0][0], sum(run[-1]) - run[0][0]
+            if is_wanted:
+                layout = Layout("", "gradient", "u8", (size,), (1,), start, size)
+                yield _tensors.view_of(layout, self.device, self.arena)
+
+    def zero_gradients(self, addresses: frozenset[int]) -> None:
+        """This is usually one fill. PyTorch's kernel for many tensors would need its module loaded,
+        which takes longer than loading a bundle."""
+        if addresses != self._zeroed[0]:
+            with torch.inference_mode(False):
+                self._zeroed = addresses, list(self._spans(addresses))
+        for span in self._zeroed[1]:
+            span.zero_()
 
     def recall_gradients(self, replaced: Container[str] = ()) -> None:
         """Takes the lent gradients out of scratch, which is about to be used."""

@@ -121,7 +121,8 @@ def copy(name: str, place: torch.Tensor, gradient: torch.Tensor) -> None:
 
 
 class Keeper:
-    """Sets `.grad` before and after each launch, as a Use says. A state's steps share `shown`."""
+    """Sets `.grad` before and after each launch, as a Use says. A state's steps share `shown`.
+    `view` gives a gradient's place, and `zero` clears the places at some addresses."""
 
     def __init__(
         self,
@@ -129,9 +130,10 @@ class Keeper:
         parameters: Parameters,
         shown: dict[str, Shown],
         view: Callable[[str], torch.Tensor],
+        zero: Callable[[frozenset[int]], None],
         may_be_undone: bool,
     ) -> None:
-        self._may_be_undone = may_be_undone
+        self._zero, self._may_be_undone = zero, may_be_undone
         self._found: list[tuple[torch.Tensor, Shown | ShownWrapper | torch.Tensor | None]] = []
 
         def show(name: str) -> Shown | ShownWrapper:
@@ -156,12 +158,12 @@ class Keeper:
             if parameter.grad is not None:
                 copy(one.name, one.view, parameter.grad)
             elif type(one) is Shown:
-                absent.append(one.view)
+                absent.append(one.address)
             else:
                 copy(one.name, one.view, torch.zeros_like(one.view))
             parameter.grad = one.tensor
         if absent:
-            _compat.foreach_zero_(absent)
+            self._zero(frozenset(absent))
         for parameter, one in self._remakes:
             # Holding the one in the arena would make it look as if the trainer had kept it.
             if self._may_be_undone:

@@ -190,7 +190,8 @@ class Step(Generic[P, R]):
         is_packed = len(args) == 1 and isinstance(args[0], tuple | list)
         if is_packed and _accepts(self._function, args[0], kwargs):
             args = tuple(args[0])
-        call, state = Call(self._names, args, kwargs), self._refresh()
+        call = Call(self._names, args, kwargs)
+        state = (self._finder.is_current() and self._state) or self._refresh()
         held = gradients.held(self._trainable) or state.expected_gradients
         first = self._try_each(call, held or None, self._check_assumptions)
         self._key = first[0].bundle.key if first else None
