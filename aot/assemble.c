@@ -6,6 +6,7 @@
 #include "aot/manifest/model/schedule.h"
 #include "aot/manifest/unroll/unroll.h"
 #include "aot/passes/layout.h"
+#include "bundle/cubin.h"
 
 // Says which bundle a mistake was found in, since it may depend on the values.
 static Status for_bundle(Pool *pool, const Assembly *assembly, Status status) {
@@ -82,10 +83,19 @@ Status assembly_blame(const Batch *batch, const Assembly *assembly) {
     return first ? for_bundle(batch->pool, assembly, blame_unit(batch, first, task)) : STATUS_OK;
 }
 
+// A cubin loads on any driver of its toolkit's major version. One that NVRTC didn't make may come
+// from a later toolkit, and then the plan needs a later driver.
+static Status set_module(Plan *plan, uint32_t index, Bytes image) {
+    Cubin cubin;
+    TRY(cubin_open(image, &cubin));
+    plan->modules[index] = (Module){digest_of(image), image.size, image};
+    if (plan->needs.driver < 1000 * cubin.cuda_major) plan->needs.driver = 1000 * cubin.cuda_major;
+    return STATUS_OK;
+}
+
 Status assembly_lower(Pool *pool, const Batch *batch, Assembly *assembly) {
     const Manifest *manifest = assembly->recipe->manifest;
     Plan *plan = &assembly->plan;
-    // A cubin loads on any driver of its toolkit's major version.
     *plan = (Plan){.key_text = assembly->key.text,
                    .needs.driver = 1000 * (uint32_t)assembly->recipe->toolkit->major,
                    .module_count = assembly->module_count,
@@ -102,8 +112,7 @@ Status assembly_lower(Pool *pool, const Batch *batch, Assembly *assembly) {
                                     .symbol = kernels[i].symbol,
                                     .module = placement.module};
         if (!plan->modules[placement.module].size)
-            plan->modules[placement.module] =
-                (Module){digest_of(result->cubin), result->cubin.size, result->cubin};
+            TRY(for_bundle(pool, assembly, set_module(plan, placement.module, result->cubin)));
     }
     return for_bundle(pool, assembly,
                       manifest_lower(pool, manifest, &assembly->program, assembly->identity,

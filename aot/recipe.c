@@ -5,7 +5,7 @@
 
 // Raise this when a manifest's bundle can change though nothing else in its revision does.
 // The golden bundle's test fails until it is.
-enum { RECIPE_VERSION = 4 };
+enum { RECIPE_VERSION = 5 };
 
 Status recipe_make(Pool *pool, const Manifest *manifest, const Toolkit *toolkit, double time_limit,
                    Recipe *recipe) {

@@ -20,6 +20,8 @@ enum {
     INFO_CLUSTER = 0x3d,
     INFO_LARGE_PARAMETER = 0x45,
 };
+// Flags of the header, an attribute of `.nv.compat`, and an offset in `.note.nv.cuinfo`.
+enum { ABI_7_SPECIFIC = 0x800, ABI_8_SPECIFIC = 0x8, COMPAT_SPECIFIC = 0x09, NOTE_RELEASE_AT = 28 };
 enum {
     SYMBOL_IS_ENTRY = 0x10,
     SYMBOL_CUDA_OBJECT = 13,
@@ -66,6 +68,42 @@ static const char *after(const char *text, const char *prefix) {
     return text;
 }
 
+static Status next_info(Bytes *rest, Info *info) {
+    if (rest->size < 4) return malformed("list of attributes");
+    *info = (Info){.id = rest->data[1], .field = (uint16_t)(rest->data[2] | rest->data[3] << 8)};
+    const size_t length = rest->data[0] == FORM_SIZED ? info->field : 0;
+    if (length > rest->size - 4) return malformed("list of attributes");
+    memcpy(info->words, rest->data + 4, length < sizeof info->words ? length : sizeof info->words);
+    rest->data += 4 + length;
+    rest->size -= 4 + length;
+    return STATUS_OK;
+}
+
+// The header has the architecture. Before CUDA 13 it also says whether the code is specific to it.
+static void read_header_marks(const Elf64_Ehdr *header, Cubin *cubin) {
+    const bool is_abi_7 = header->e_ident[EI_ABIVERSION] < 8;
+    const bool is_specific = header->e_flags & (is_abi_7 ? ABI_7_SPECIFIC : ABI_8_SPECIFIC);
+    cubin->target = (Target){(is_abi_7 ? header->e_flags : header->e_flags >> 8) & 0xff,
+                             is_specific ? TARGET_SPECIFIC : TARGET_PLAIN};
+    // ABI 7 has the release here, as 129 for 12.9. ABI 8 came with CUDA 12.
+    cubin->cuda_major = is_abi_7 ? header->e_version / 10 : 12;
+}
+
+// From CUDA 13, two sections say whether the code is specific and which release made it.
+static Status read_section_marks(const char *name, Bytes body, Cubin *cubin) {
+    if (strcmp(name, ".note.nv.cuinfo") == 0 && body.size >= NOTE_RELEASE_AT + sizeof(uint16_t)) {
+        uint16_t release;
+        memcpy(&release, body.data + NOTE_RELEASE_AT, sizeof release);
+        cubin->cuda_major = release / 10U;
+    }
+    if (strcmp(name, ".nv.compat") != 0) return STATUS_OK;
+    for (Info info; body.size;) {
+        TRY(next_info(&body, &info));
+        if (info.id == COMPAT_SPECIFIC && info.field) cubin->target.kind = TARGET_SPECIFIC;
+    }
+    return STATUS_OK;
+}
+
 static Status read_sections(Cubin *cubin) {
     const Bytes names = section_body(cubin, cubin->names_section);
     for (size_t i = 1; i < cubin->section_count; i++) {
@@ -78,6 +116,7 @@ static Status read_sections(Cubin *cubin) {
             return malformed("section table");
         if (section.sh_type == SHT_SYMTAB) cubin->symbols_section = i;
         if (strcmp(name, ".nv.info") == 0) cubin->info_section = i;
+        TRY(read_section_marks(name, section_body(cubin, i), cubin));
     }
     return cubin->symbols_section && names.size ? STATUS_OK : malformed("section table");
 }
@@ -158,11 +197,8 @@ Status cubin_open(Bytes image, Cubin *cubin) {
         !within(header.e_shoff, sizeof(Elf64_Shdr), image.size) ||
         !within(header.e_phoff, (uint64_t)header.e_phnum * header.e_phentsize, image.size))
         return malformed("header");
-    *cubin = (Cubin){
-        .image = image,
-        .sm = (header.e_ident[EI_ABIVERSION] >= 8 ? header.e_flags >> 8 : header.e_flags) & 0xff,
-        .section_table = header.e_shoff,
-    };
+    *cubin = (Cubin){.image = image, .section_table = header.e_shoff};
+    read_header_marks(&header, cubin);
     const Elf64_Shdr first = section_at(cubin, 0);
     cubin->section_count = header.e_shnum ? header.e_shnum : first.sh_size;
     cubin->names_section = header.e_shstrndx == SHN_XINDEX ? first.sh_link : header.e_shstrndx;
@@ -172,17 +208,6 @@ Status cubin_open(Bytes image, Cubin *cubin) {
     CubinVariable variable;
     for (size_t next = 0; !cubin->has_variables && cubin_next_variable(cubin, &next, &variable);)
         cubin->has_variables = !variable.is_constant;
-    return STATUS_OK;
-}
-
-static Status next_info(Bytes *rest, Info *info) {
-    if (rest->size < 4) return malformed("list of attributes");
-    *info = (Info){.id = rest->data[1], .field = (uint16_t)(rest->data[2] | rest->data[3] << 8)};
-    const size_t length = rest->data[0] == FORM_SIZED ? info->field : 0;
-    if (length > rest->size - 4) return malformed("list of attributes");
-    memcpy(info->words, rest->data + 4, length < sizeof info->words ? length : sizeof info->words);
-    rest->data += 4 + length;
-    rest->size -= 4 + length;
     return STATUS_OK;
 }
 
@@ -266,7 +291,7 @@ Status cubin_kernel(Pool *pool, const Cubin *cubin, const char *symbol, CubinKer
     }
     if (!info_section) return malformed("section table");
     // From sm_90 on, the section starts with the part that the system keeps.
-    if (cubin->sm >= 90 && kernel->static_shared >= SYSTEM_SHARED)
+    if (cubin->target.sm >= 90 && kernel->static_shared >= SYSTEM_SHARED)
         kernel->static_shared -= SYSTEM_SHARED;
     Info info;
     for (Bytes rest = section_body(cubin, cubin->info_section); rest.size;) {

@@ -7,8 +7,9 @@
 
 typedef struct {
     Bytes image;
-    uint32_t sm;
-    bool has_variables; // kernels can pass values to each other through the module itself
+    Target target;       // never of the kind `f`, since such code is marked as plain code is
+    uint32_t cuda_major; // of the toolkit that made it
+    bool has_variables;  // kernels can pass values to each other through the module itself
     uint64_t section_table;
     size_t section_count, names_section, symbols_section, info_section;
 } Cubin;

@@ -64,7 +64,8 @@ Status nearest_explain(const Nearest *nearest, Explanation *out) {
     if (!digest_equal(wanted->revision, best->revision))
         TRY(differs(out, "revision", digest_hex(wanted->revision).text,
                     digest_hex(best->revision).text));
-    const Target target = nearest->device_sm ? (Target){nearest->device_sm, false} : wanted->target;
+    const Target target =
+        nearest->device_sm ? (Target){nearest->device_sm, TARGET_PLAIN} : wanted->target;
     if (target_differs(nearest, best))
         TRY(differs(out, "target", target_name(target).text, target_name(best->target).text));
     for (size_t i = 0; i < wanted->field_count; i++) {

@@ -14,7 +14,14 @@ static const struct {
     {110, 227, true}, {120, 99, false}, {121, 99, false},
 };
 
-enum { FIRST_SPECIFIC = 90 };
+static const struct {
+    const char *suffix;
+    uint32_t first_sm;
+} kinds[TARGET_KIND_COUNT] = {
+    [TARGET_PLAIN] = {"", 0}, [TARGET_FAMILY] = {"f", 100}, [TARGET_SPECIFIC] = {"a", 90}};
+
+// Its generation has no other member, and will get none.
+enum { HOPPER = 90 };
 
 static int find(uint32_t sm) {
     for (int i = 0; i < (int)LENGTH(known); i++)
@@ -31,40 +38,55 @@ Status target_parse(const char *text, Target *target) {
         sm = 10 * sm + (uint32_t)(at[1] - '0');
         at += 2;
     }
-    const Target parsed = {sm, *at == 'a' || *at == 'A'};
-    if (!at[parsed.specific] && find(sm) >= 0 && (!parsed.specific || sm >= FIRST_SPECIFIC)) {
-        *target = parsed;
+    for (TargetKind kind = 0; kind < TARGET_KIND_COUNT; kind++) {
+        if (strcasecmp(at, kinds[kind].suffix) != 0 || find(sm) < 0 || sm < kinds[kind].first_sm)
+            continue;
+        *target = (Target){sm, kind};
         return STATUS_OK;
     }
     failure_set(0, "'%s' is not a target; the choices are", text);
     for (size_t i = 0; i < LENGTH(known); i++)
         failure_append("%s sm_%u%s", i ? "," : "", known[i].sm,
-                       known[i].sm >= FIRST_SPECIFIC ? "[a]" : "");
+                       known[i].sm >= kinds[TARGET_FAMILY].first_sm     ? "[a|f]"
+                       : known[i].sm >= kinds[TARGET_SPECIFIC].first_sm ? "[a]"
+                                                                        : "");
     return STATUS_INVALID;
 }
 
 TargetName target_name(Target target) {
     TargetName name;
-    snprintf(name.text, sizeof name.text, "sm_%u%s", target.sm, target.specific ? "a" : "");
+    snprintf(name.text, sizeof name.text, "sm_%u%s", target.sm, kinds[target.kind].suffix);
     return name;
 }
 
-bool target_equal(Target a, Target b) { return a.sm == b.sm && a.specific == b.specific; }
+bool target_equal(Target a, Target b) { return a.sm == b.sm && a.kind == b.kind; }
 
 bool target_runs_on(Target target, uint32_t device_sm) {
     if (target.sm == device_sm) return true;
     const int built = find(target.sm), device = find(device_sm);
-    if (target.specific || built < 0 || known[built].embedded) return false;
+    if (target.kind == TARGET_SPECIFIC || built < 0 || known[built].embedded) return false;
     if (device >= 0 && known[device].embedded) return false;
     return target.sm / 10 == device_sm / 10 && target.sm < device_sm;
+}
+
+static bool runs_on_one_architecture(Target target) {
+    const int index = find(target.sm);
+    return target.kind == TARGET_SPECIFIC || target.sm == HOPPER ||
+           (index >= 0 && known[index].embedded);
+}
+
+bool target_serves(Target code, Target target) {
+    return target_runs_on(code, target.sm) &&
+           (code.kind != TARGET_SPECIFIC || runs_on_one_architecture(target));
 }
 
 size_t target_choices(uint32_t device_sm, Target choices[TARGET_CHOICES_MAX]) {
     size_t count = 0;
     for (size_t i = LENGTH(known); i-- > 0;) {
-        for (int specific = known[i].sm >= FIRST_SPECIFIC; specific >= 0; specific--) {
-            const Target target = {known[i].sm, specific};
-            if (target_runs_on(target, device_sm) && count < TARGET_CHOICES_MAX)
+        for (TargetKind kind = TARGET_KIND_COUNT; kind-- > 0;) {
+            const Target target = {known[i].sm, kind};
+            if (target.sm >= kinds[kind].first_sm && target_runs_on(target, device_sm) &&
+                count < TARGET_CHOICES_MAX)
                 choices[count++] = target;
         }
     }

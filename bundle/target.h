@@ -7,9 +7,17 @@
 
 #include "base/status.h"
 
+// Each kind may use more instructions than the one before it.
+typedef enum {
+    TARGET_PLAIN,    // runs on that architecture, and on later ones of its generation
+    TARGET_FAMILY,   // `f`: runs on the same, but its PTX doesn't compile for another generation
+    TARGET_SPECIFIC, // `a`: runs on exactly that architecture
+    TARGET_KIND_COUNT,
+} TargetKind;
+
 typedef struct {
-    uint32_t sm;   // 90 for compute capability 9.0
-    bool specific; // the `a` variant, which runs on exactly that architecture
+    uint32_t sm; // 90 for compute capability 9.0
+    TargetKind kind;
 } Target;
 
 typedef struct {
@@ -24,6 +32,8 @@ TargetName target_name(Target target);
 bool target_equal(Target a, Target b);
 
 bool target_runs_on(Target target, uint32_t device_sm);
+// Whether machine code for `code` runs on every GPU that `target` does, also on those yet to come.
+bool target_serves(Target code, Target target);
 // The targets that run on a device, best first. Returns how many.
 size_t target_choices(uint32_t device_sm, Target choices[TARGET_CHOICES_MAX]);
 // The most shared memory that one block can have, static and dynamic together.

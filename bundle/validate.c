@@ -44,8 +44,9 @@ static Status check_modules(Pool *pool, const Plan *plan, Target target, CubinKe
                     digest_equal(digest_of(module->image), module->digest),
                 "module %zu is not the one that the plan names", i);
         TRY(cubin_open(module->image, &cubins[i]));
-        REQUIRE(target_runs_on((Target){cubins[i].sm, false}, target.sm),
-                "module %zu is for sm_%u, not %s", i, cubins[i].sm, target_name(target).text);
+        // Not target_serves: a recording for sm_100 may hold sm_100a code, and loads only there.
+        REQUIRE(target_runs_on(cubins[i].target, target.sm), "module %zu is for %s, not %s", i,
+                target_name(cubins[i].target).text, target_name(target).text);
     }
     for (size_t i = 0; i < plan->kernel_count; i++) {
         const Kernel *kernel = &plan->kernels[i];

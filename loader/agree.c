@@ -26,7 +26,7 @@ static Status write_program(Text *terms, const Communicators *communicators, Gra
     if (!identity->name) return STATUS_OK;
     Key key;
     TRY(key_make(terms->pool,
-                 &(Identity){identity->name, identity->revision, (Target){90, false},
+                 &(Identity){identity->name, identity->revision, (Target){90, TARGET_PLAIN},
                              identity->fields, identity->field_count},
                  &key));
     for (const char *line = key.text; *line; line += strcspn(line, "\n") + 1)

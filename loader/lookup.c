@@ -41,7 +41,8 @@ static Status explain_miss(Cache *cache, Pool *pool, const Wanted *wanted, Diges
     TRY(text_to_string(&why.sentence, &sentence));
     const bool is_stored = values_read.stored || nearest.distance == nearest_stored;
     const char *values = fields_show(pool, identity->fields, identity->field_count);
-    const Target target = wanted->device_sm ? (Target){wanted->device_sm, false} : identity->target;
+    const Target target =
+        wanted->device_sm ? (Target){wanted->device_sm, TARGET_PLAIN} : identity->target;
     failure_set(0, "there is no bundle of '%s' for %s%s%s", identity->name,
                 target_name(target).text, strlen(values) < 200 && values[0] ? " with " : "",
                 strlen(values) < 200 ? values : "");

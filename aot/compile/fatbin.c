@@ -10,7 +10,7 @@
 #define MAGIC 0xba55ed50U
 
 enum { KIND_CUBIN = 2, CUBIN_BYTES_MAX = 1 << 30 };
-enum { FLAG_LZ4 = 0x2000, FLAG_ZSTD = 0x8000, FLAG_SPECIFIC = 0x100000 };
+enum { FLAG_LZ4 = 0x2000, FLAG_ZSTD = 0x8000, FLAG_SPECIFIC = 0x100000, FLAG_FAMILY = 0x200000 };
 
 typedef struct {
     uint32_t magic;
@@ -57,11 +57,18 @@ static Status unpack(Pool *pool, const Member *member, Bytes *body) {
     return unpacked == size ? STATUS_OK : malformed();
 }
 
-// How well a cubin suits the target: higher is better. It is 0 for one that can't be used, because
-// it doesn't run on every GPU that the target does.
-static uint32_t suitability(Target held, Target target) {
-    if (!target_runs_on(held, target.sm) || (held.specific && !target.specific)) return 0;
-    return 2 * held.sm + held.specific;
+static Target target_of(const Member *member) {
+    return (Target){member->sm, member->flags & FLAG_SPECIFIC ? TARGET_SPECIFIC
+                                : member->flags & FLAG_FAMILY ? TARGET_FAMILY
+                                                              : TARGET_PLAIN};
+}
+
+// How well a cubin suits the target: higher is better, and 0 is for one that can't be used. The
+// latest architecture wins, and then the kind that uses the most of what the target asks for.
+static uint64_t suitability(Target held, Target target) {
+    if (!target_serves(held, target)) return 0;
+    return (uint64_t)held.sm * (TARGET_KIND_COUNT + 1) +
+           (held.kind <= target.kind ? held.kind + 1 : 0);
 }
 
 Status fatbin_extract(Pool *pool, Bytes fatbin, Target target, Bytes *cubin) {
@@ -71,7 +78,7 @@ Status fatbin_extract(Pool *pool, Bytes fatbin, Target target, Bytes *cubin) {
         return malformed();
     Text held = {.pool = pool};
     Member member, best = {0};
-    uint32_t best_score = 0;
+    uint64_t best_score = 0;
     for (Bytes rest = {fatbin.data, header.size}; rest.size;) {
         if (rest.size < sizeof member) return malformed();
         memcpy(&member, rest.data, sizeof member);
@@ -80,7 +87,7 @@ Status fatbin_extract(Pool *pool, Bytes fatbin, Target target, Bytes *cubin) {
         const Bytes body = {rest.data, member.size};
         if (!skip(&rest, member.size)) return malformed();
         if (member.kind != KIND_CUBIN) continue;
-        const Target its = {member.sm, member.flags & FLAG_SPECIFIC};
+        const Target its = target_of(&member);
         text_format(&held, "%s%s", held.size ? ", " : "only ", target_name(its).text);
         if (suitability(its, target) <= best_score) continue;
         best_score = suitability(its, target);

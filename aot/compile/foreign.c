@@ -86,11 +86,16 @@ static Status check_cubin(Bytes image, Target target) {
     if (cubin_open(image, &cubin))
         return FAILURE(STATUS_INVALID, "%s; make it with nvcc -cubin or -fatbin, without -rdc",
                        failure_message());
-    if (!target_runs_on((Target){cubin.sm, false}, target.sm))
+    if (target_serves(cubin.target, target)) return STATUS_OK;
+    const TargetName made = target_name(cubin.target), wanted = target_name(target);
+    if (target_runs_on(cubin.target, target.sm))
         return FAILURE(STATUS_INVALID,
-                       "it is for sm_%u, not %s; change `arch`, or use a fatbin that has both",
-                       cubin.sm, target_name(target).text);
-    return STATUS_OK;
+                       "its machine code is for %s alone, and a bundle for %s is also loaded on "
+                       "later GPUs of that generation; put %s in `arch` instead",
+                       made.text, wanted.text, made.text);
+    return FAILURE(STATUS_INVALID,
+                   "it is for %s, not %s; change `arch`, or use a fatbin that has both", made.text,
+                   wanted.text);
 }
 
 // Machine code tells only what its mangled names do. PTX also shows what it loads and stores.
@@ -105,17 +110,22 @@ static Status declare(Pool *pool, const Sources *sources, CompiledEntry *entry) 
     return prototype_add_ptx(pool, ptx, entry->symbol, &entry->prototype);
 }
 
-Status foreign_compile(Pool *pool, const Unit *unit, UnitResult *result) {
+static Status take_or_assemble(Pool *pool, const Unit *unit, UnitResult *result) {
     const Sources *sources = unit->sources;
-    if (sources->kind == SOURCE_TRITON) return triton_compile(pool, unit, result);
     *result = (UnitResult){.log = "", .cubin = sources->bytes, .entry_count = unit->entry_count};
     NEW(pool, result->entries, unit->entry_count);
     for (size_t i = 0; i < unit->entry_count; i++) {
         result->entries[i] = (CompiledEntry){.symbol = unit->entries[i]};
         TRY(declare(pool, sources, &result->entries[i]));
     }
+    return sources->kind == SOURCE_PTX ? assemble(pool, unit, result) : STATUS_OK;
+}
+
+Status foreign_compile(Pool *pool, const Unit *unit, UnitResult *result) {
+    const Sources *sources = unit->sources;
+    TRY(sources->kind == SOURCE_TRITON ? triton_compile(pool, unit, result)
+                                       : take_or_assemble(pool, unit, result));
     Status status = STATUS_OK;
-    if (sources->kind == SOURCE_PTX) TRY(assemble(pool, unit, result));
     if (sources->kind == SOURCE_FATBIN)
         status = fatbin_extract(pool, sources->bytes, unit->target, &result->cubin);
     if (!status && result->outcome == UNIT_COMPILED)

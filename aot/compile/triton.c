@@ -33,7 +33,7 @@ static Status run_driver(Pool *pool, const char *python, const char *const *comm
 static Status list_targets(Pool *pool, const char **list) {
     Text text = {.pool = pool};
     for (uint32_t sm = 0; sm <= SM_MAX; sm++)
-        if (target_shared_limit((Target){sm, false}))
+        if (target_shared_limit((Target){sm, TARGET_PLAIN}))
             text_format(&text, "%s%u", text.size ? "," : "", sm);
     return text_to_string(&text, list);
 }

@@ -272,7 +272,7 @@ megaaot_status megaaot_request_from_arena(const char *name, const void *source, 
     const megaaot_status status = megaaot_request_from_revision(
         name, digest_hex(digest_of((Bytes){source, source_bytes})).text, request);
     if (status) return status;
-    (*request)->identity.target = (Target){live->device.sm, false};
+    (*request)->identity.target = (Target){live->device.sm, TARGET_PLAIN};
     megaaot_request_int(*request, "gpu.multiprocessors", live->device.sm_count);
     megaaot_request_int(*request, "arena.slot", live->slot);
     return megaaot_request_string(*request, LAYOUT_FIELD, digest_hex(live->layout).text);

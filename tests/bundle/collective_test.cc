@@ -36,7 +36,7 @@ protected:
         plan.graphs = &graph;
         plan.region_count = plan.graph_count = 1;
         CubinKernel *details;
-        return plan_validate(&pool, &plan, {90, false}, &details);
+        return plan_validate(&pool, &plan, {90, TARGET_PLAIN}, &details);
     }
 };
 

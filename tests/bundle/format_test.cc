@@ -324,7 +324,7 @@ TEST_F(Format, ACubinGivesItsParametersLimitsAndVariables) {
     CubinKernel small, large;
     ASSERT_OK(cubin_kernel(&pool, &cubin, "small", &small));
     ASSERT_OK(cubin_kernel(&pool, &cubin, "large", &large));
-    EXPECT_EQ(cubin.sm, 90U);
+    EXPECT_EQ(cubin.target.sm, 90U);
     std::vector<uint32_t> layout;
     for (const CubinKernel &kernel : {small, large})
         for (size_t i = 0; i < kernel.parameter_count; i++)

@@ -9,7 +9,7 @@ extern "C" {
 
 class Keys : public PoolTest {
 protected:
-    Key make(std::vector<Field> fields, Target target = {90, true}) {
+    Key make(std::vector<Field> fields, Target target = {90, TARGET_SPECIFIC}) {
         Identity identity = {"gpt-2.small", {}, target, fields.data(), fields.size()};
         Key key = {};
         EXPECT_TRUE(digest_parse("000102030405060708090a0b0c0d0e0f", &identity.revision));
@@ -74,20 +74,37 @@ TEST(Targets, AreReadAsPeopleWriteThem) {
         ASSERT_OK(target_parse(text, &target));
         EXPECT_STREQ(target_name(target).text, "sm_90a");
     }
-    for (const char *text :
-         {"", "sm_75", "sm_80a", "sm_91", "compute_90", "sm_90ab", "9", "99999999999990"})
+    for (const char *text : {"", "sm_75", "sm_80a", "sm_90f", "sm_100af", "sm_91", "compute_90",
+                             "sm_90ab", "9", "99999999999990"})
         EXPECT_FAILURE(target_parse(text, &target), STATUS_INVALID, "the choices are sm_80, ")
             << text;
 }
 
+TEST(Targets, CodeServesATargetOnlyIfItRunsWhereverThatIsChosen) {
+    const std::tuple<const char *, const char *, bool> cases[] = {
+        {"80", "89", true},      {"89", "80", false},     {"90a", "90", true},
+        {"100a", "100a", true},  {"100a", "100", false},  {"100a", "100f", false},
+        {"100a", "103a", false}, {"103a", "103", false},  {"100f", "103a", true},
+        {"100f", "100", true},   {"100f", "120f", false}, {"110a", "110", true}};
+    for (const auto &[made, wanted, serves] : cases) {
+        Target code, target;
+        ASSERT_OK(target_parse(made, &code));
+        ASSERT_OK(target_parse(wanted, &target));
+        EXPECT_EQ(target_serves(code, target), serves) << made << " for " << wanted;
+    }
+}
+
 TEST(Targets, ADeviceRunsItsOwnAndEarlierOnesOfItsGeneration) {
-    const std::pair<uint32_t, const char *> cases[] = {{80, "sm_80 "},
-                                                       {89, "sm_89 sm_86 sm_80 "},
-                                                       {87, "sm_87 "},
-                                                       {90, "sm_90a sm_90 "},
-                                                       {103, "sm_103a sm_103 sm_100 "},
-                                                       {121, "sm_121a sm_121 sm_120 "},
-                                                       {75, ""}};
+    const std::pair<uint32_t, const char *> cases[] = {
+        {80, "sm_80 "},
+        {89, "sm_89 sm_86 sm_80 "},
+        {87, "sm_87 "},
+        {90, "sm_90a sm_90 "},
+        {103, "sm_103a sm_103f sm_103 sm_100f sm_100 "},
+        {107, "sm_103f sm_103 sm_100f sm_100 "},
+        {110, "sm_110a sm_110f sm_110 "},
+        {121, "sm_121a sm_121f sm_121 sm_120f sm_120 "},
+        {75, ""}};
     for (const auto &[sm, expected] : cases) {
         Target choices[TARGET_CHOICES_MAX];
         std::string names;

@@ -53,7 +53,7 @@ Parts parts_of(int id) {
 
 Key key_of(Pool *pool, int id) {
     Field field = {FIELD_DIM, "id", value_int(id)};
-    const Identity identity = {"program", {}, {90, false}, &field, 1};
+    const Identity identity = {"program", {}, {90, TARGET_PLAIN}, &field, 1};
     Key key;
     require(key_make(pool, &identity, &key));
     return key;

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -110,6 +111,43 @@ def test_a_fatbin_gives_the_cubin_that_suits_the_target(megaaot, foreign, mode):
         assert taken == plain
     error = megaaot("build", use(foreign, "scale.fatbin"), "--arch=sm_100", code=2).stderr
     assert "no machine code for sm_100 (it has only sm_80, sm_90a, sm_86, sm_90)" in error
+
+
+def test_code_for_one_architecture_serves_no_target_that_is_loaded_on_another(megaaot, foreign):
+    pack(foreign, "none", "sm_90a", "sm_100a", "sm_100f")
+    served = {"sm_90": "sm_90a", "sm_100a": "sm_100a", "sm_100": "sm_100f", "sm_103a": "sm_100f"}
+    for target, best in served.items():
+        taken, plain = (
+            inspect(megaaot, use(foreign, source), f"--arch={target}")["modules"]
+            for source in ("scale.fatbin", f"{best}.cubin")
+        )
+        assert taken == plain
+    for target, message in {
+        "sm_100": "put sm_100a in `arch`",
+        "sm_100f": "put sm_100a in `arch`",
+        "sm_103": "it is for sm_100a, not sm_103",
+    }.items():
+        done = megaaot("build", use(foreign, "sm_100a.cubin"), f"--arch={target}", code=2)
+        assert message in done.stderr
+
+
+def test_a_family_target_has_its_familys_instructions(megaaot, foreign):
+    source = 'extern "C" __global__ void k() { asm("tcgen05.fence::before_thread_sync;"); }'
+    write(foreign / "k.cu", source)
+    step = "graphs: {step: [{launch: k(), grid: 1, block: 32}]}"
+    write(foreign / "k.yaml", f"name: k\nkernels: {{k: {{source: k.cu}}}}\n{step}")
+    assert inspect(megaaot, "k.yaml", "--arch=sm_100f")["arch"] == "sm_100f"
+    assert "tcgen05" in megaaot("build", "k.yaml", "--arch=sm_100", code=1).stderr
+
+
+def test_a_cubin_of_a_later_toolkit_needs_a_later_driver(megaaot, foreign):
+    cubin = foreign / assemble(foreign, "sm_90")
+    manifest = use(foreign, cubin.name)
+    assert inspect(megaaot, manifest)["oldest_driver"] == 13000
+    # Its note has a version, the PTX's target and the toolkit's release.
+    notes = [b"NVIDIA Corp\0" + struct.pack("<3H", 2, 80, release) for release in (130, 141)]
+    cubin.write_bytes(cubin.read_bytes().replace(*notes))
+    assert inspect(megaaot, manifest)["oldest_driver"] == 14000
 
 
 def test_a_damaged_fatbin_never_crashes_a_worker(megaaot, foreign):

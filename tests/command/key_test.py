@@ -11,12 +11,12 @@ from helpers import KERNEL, digests, edit, keys, small, use_scripted_nvrtc, writ
 GOLDEN_COMPILER = "nvrtc 13.0 4b2ee653c9eaa4d1ca9a2c1630448577"
 GOLDEN = {
     "regression": {
-        "revision": "45c6449a7180f9cf0a57a89a10708cea",
-        "digests": ["60bec5efa6ea23c434f04940a41bbc68", "4bd898339ce4bb4c98060d77660e0df0"],
+        "revision": "6bc6ebb3259944d6354fd99b4751ee30",
+        "digests": ["9f35553e34bbf6841f3dc7bf72f73877", "89939319760e124975f40a72f3cac70a"],
     },
     "collectives": {
-        "revision": "89ff8796d80d02a3567a6be367393000",
-        "digests": ["073127a1c3977552a9c011face113efd", "e07d7e134d9dcf2d7c4f53077593d231"],
+        "revision": "ded7c672f0b124814f58f364e07550b1",
+        "digests": ["157ec441bc3efb9e86bce95ea2b252d1", "128259aaab8411b86b7de3c1ae270d58"],
     },
 }
 

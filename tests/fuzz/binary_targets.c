@@ -65,7 +65,7 @@ static Status read_kernel(Pool *pool, const Cubin *cubin, const char *symbol) {
              kernel.argument_bytes);
     refused_as(STATUS_INVALID, kernel_check_grid(&kernel, sizes));
     refused_as(STATUS_INVALID, kernel_check_block(&kernel, sizes));
-    refused_as(STATUS_INVALID, kernel_check_shared(&kernel, (Target){90, false}, 1024));
+    refused_as(STATUS_INVALID, kernel_check_shared(&kernel, (Target){90, TARGET_PLAIN}, 1024));
     return STATUS_OK;
 }
 
@@ -125,8 +125,8 @@ const FuzzTarget fuzz_cubin = {"cubin", false, seed_cubin, run_cubin};
 
 static Status run_fatbin(const Input *input) {
     Bytes cubin;
-    TRY(refused_as(STATUS_INVALID,
-                   fatbin_extract(input->pool, input->bytes, (Target){90, true}, &cubin)));
+    TRY(refused_as(STATUS_INVALID, fatbin_extract(input->pool, input->bytes,
+                                                  (Target){90, TARGET_SPECIFIC}, &cubin)));
     touch(cubin);
     return STATUS_OK;
 }

@@ -50,7 +50,7 @@ TEST_F(Gpu, AConstantSetsAModulesVariable) {
 
 TEST_F(Gpu, TheDriverAgreesWithWhatIsReadFromTheCubin) {
     if (device.sm != 90) GTEST_SKIP() << "the bundles that this reads are for sm_90";
-    EXPECT_EQ(device.shared_limit, target_shared_limit({90, false}));
+    EXPECT_EQ(device.shared_limit, target_shared_limit({90, TARGET_PLAIN}));
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
     const auto attribute =
         reinterpret_cast<decltype(&cuFuncGetAttribute)>(dlsym(driver, "cuFuncGetAttribute"));

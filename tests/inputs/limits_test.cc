@@ -227,7 +227,8 @@ TEST_F(Limits, KeepALockFileSmallEnoughToRead) {
                    "its 10000 bundles take more than the 16 MiB that a lock file can have");
     const std::string text(1 << 20, 'c'), path = write("m.lock", "old");
     Field fields[] = {{FIELD_CONFIG, "c", value_string(text.c_str())}};
-    std::vector<LockedBundle> bundles(15, {{"m", {}, {90, false}, fields, 1}, {}, false, {}});
+    std::vector<LockedBundle> bundles(15,
+                                      {{"m", {}, {90, TARGET_PLAIN}, fields, 1}, {}, false, {}});
     Lock lock = {path.c_str(), "m", {}, nullptr, 0, bundles.data(), bundles.size(), {}};
     EXPECT_FAILURE(lock_check_size(&lock), STATUS_INVALID, "larger than the 16 MiB");
     EXPECT_FAILURE(lock_write(&lock), STATUS_INVALID, "larger than the 16 MiB");
@@ -248,7 +249,7 @@ TEST_F(Limits, OnWhatIsUnpacked) {
     fatbin[4 + 14] = (1 << 30) + 1;
     Bytes cubin;
     EXPECT_FAILURE(fatbin_extract(&pool, {reinterpret_cast<uint8_t *>(fatbin), sizeof fatbin},
-                                  {90, false}, &cubin),
+                                  {90, TARGET_PLAIN}, &cubin),
                    STATUS_INVALID, "unpack to 1073741825 bytes, and the limit is 1 GiB");
 
     const Key key = {digest_of(bytes_of_string("key")), "key"};

@@ -60,7 +60,7 @@ Bundle LoadingTest::read_bundle(const std::string &program) {
     require(lock_read(&pool, (BUNDLES "/" + program + ".lock").c_str(), &lock));
     Wanted wanted = {};
     wanted.identity = lock.bundles[0].identity;
-    wanted.identity.target = {90, false};
+    wanted.identity.target = {90, TARGET_PLAIN};
     Found found;
     require(lookup(&cache, &pool, &wanted, &found));
     return found.bundle;
@@ -69,7 +69,7 @@ Bundle LoadingTest::read_bundle(const std::string &program) {
 void LoadingTest::ask_edited(const std::string &program, const std::function<void(Plan &)> &edit) {
     Plan plan = read_bundle(program).plan;
     const Identity identity = {
-        "edited", digest_of(bytes_of(std::to_string(edits++))), {90, false}, nullptr, 0};
+        "edited", digest_of(bytes_of(std::to_string(edits++))), {90, TARGET_PLAIN}, nullptr, 0};
     Key key;
     require(key_make(&pool, &identity, &key));
     plan.key_text = key.text;

@@ -166,15 +166,27 @@ def test_the_tools_that_are_used_are_in_the_revision(project):
     project.kernel("from triton.language.extra import libdevice", "libdevice.asin(tl.load(y))")
     prefix = Path(project.megaaot.env["MEGAAOT_PYTHON"]).parents[1]
     nvidia = next(prefix.glob("lib/*/*/triton/backends/nvidia"))
-    usual = project.code("--arch=sm_100")
+    usual = project.code("--arch=sm_100a")
     script = f'#!/bin/sh\nexec {nvidia}/bin/ptxas-blackwell "$@" -O0'
     project.write("ptxas", script).chmod(0o755)
-    assert project.code("--arch=sm_100", env={"TRITON_PTXAS_BLACKWELL_PATH": "./ptxas"}) != usual
+    assert project.code("--arch=sm_100a", env={"TRITON_PTXAS_BLACKWELL_PATH": "./ptxas"}) != usual
     library = Path(shutil.copy(nvidia / "lib/libdevice.10.bc", project.directory))
     env = {"TRITON_LIBDEVICE_PATH": library}
-    assert project.build("--arch=sm_100", env=env)["compiled"] == 0
+    assert project.build("--arch=sm_100a", env=env)["compiled"] == 0
     library.write_bytes(b"another")
-    assert project.megaaot("build", "m.yaml", "--arch=sm_100", env=env, code=None).returncode
+    assert project.megaaot("build", "m.yaml", "--arch=sm_100a", env=env, code=None).returncode
+
+
+@pytest.mark.parametrize("assembler", ["ptxas", "ptxas-blackwell"])  # of CUDA 12, and of 13
+def test_its_code_for_blackwell_serves_only_the_specific_target(project, assembler):
+    project.kernel()
+    prefix = Path(project.megaaot.env["MEGAAOT_PYTHON"]).parents[1]
+    path = next(prefix.glob(f"lib/*/*/triton/backends/nvidia/bin/{assembler}"))
+    env = {"TRITON_PTXAS_BLACKWELL_PATH": path}
+    assert project.build("--arch=sm_90,sm_100a", env=env)["compiled"] == 2
+    for target in ("sm_100", "sm_100f"):
+        done = project.megaaot("build", "m.yaml", f"--arch={target}", env=env, code=2)
+        assert "put sm_100a in `arch`" in done.stderr
 
 
 def test_a_setting_that_the_file_makes_is_in_the_revision(project):
@@ -190,8 +202,8 @@ def test_a_value_that_only_one_target_reads_is_in_the_revision_of_all(project):
         VALUE = tl.constexpr(float(os.getenv("TUNED", 1)) if arch == 100 else 1.0)
     """
     project.kernel(top, "VALUE")
-    assert project.build("--arch=sm_90")["revision"] == project.build("--arch=sm_100")["revision"]
-    assert project.code("--arch=sm_100") != project.code("--arch=sm_100", env={"TUNED": 2})
+    assert project.build("--arch=sm_90")["revision"] == project.build("--arch=sm_100a")["revision"]
+    assert project.code("--arch=sm_100a") != project.code("--arch=sm_100a", env={"TUNED": 2})
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,7 @@ def compile_in(folder: str, sm: int, words: tuple[str, ...]) -> bytes:
 def compile_unit(target: str, *words: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="megaaot-") as folder:
         try:
-            return compile_in(folder, int(target[3:].rstrip("a")), words)
+            return compile_in(folder, int(target[3:].rstrip("af")), words)
         except Exception as error:
             # Triton wraps an error once for each function that it was inside.
             causes: list[BaseException] = [error]

@@ -26,8 +26,9 @@ Status request_operand(const Invocation *call, const char *operand, megaaot_requ
 // Whether this is the one of the lock's bundles with its values that a device would load.
 static Status is_loaded_on(const Lock *lock, const LockedBundle *bundle, Target arch,
                            bool *is_loaded) {
-    Wanted wanted = {
-        .identity = bundle->identity, .lock = lock, .device_sm = arch.specific ? 0 : arch.sm};
+    Wanted wanted = {.identity = bundle->identity,
+                     .lock = lock,
+                     .device_sm = arch.kind == TARGET_PLAIN ? arch.sm : 0};
     wanted.identity.target = arch;
     Digest keys[TARGET_CHOICES_MAX];
     LOCAL_POOL(pool);
@@ -72,7 +73,7 @@ static Status with_choices(const Selection *selection, Identity listed, Wanted *
                                     .revision = listed.revision,
                                     .target = arch ? *arch : listed.target},
                        .lock = selection->lock,
-                       .device_sm = arch && !arch->specific ? arch->sm : 0};
+                       .device_sm = arch && arch->kind == TARGET_PLAIN ? arch->sm : 0};
     Identity *identity = &wanted->identity;
     for (size_t i = 0; i < listed.field_count; i++) {
         const Field *set = field_find(chosen->fields, chosen->field_count, listed.fields[i].name);
