@@ -12,6 +12,18 @@ const CUlaunchAttributeID launch_attribute_ids[LAUNCH_ATTRIBUTE_COUNT] = {
     [LAUNCH_PREFERRED_CLUSTER] = CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION,
 };
 
+// Up to CUDA 13.1, a driver may set a bit in a map that lets Blackwell read ahead, which can fault
+// in a tensor of under 128 KiB. NVIDIA's workaround, which CUTLASS and Triton apply, clears it.
+static void mend_for_blackwell(const Device *device, const TensorMap *map, CUtensorMap *encoded) {
+    enum { FIRST_SM = 100, LAST_DRIVER = 13010, SAFE_BYTES = 128 << 10, BIT = 21 };
+    uint64_t last_byte = 0;
+    for (size_t a = 0; a < map->rank; a++)
+        last_byte += (map->axes[a].size - 1) * map->axes[a].stride;
+    if (device->sm >= FIRST_SM && device->driver_version <= LAST_DRIVER &&
+        last_byte + 1 < SAFE_BYTES)
+        encoded->opaque[1] &= ~(UINT64_C(1) << BIT);
+}
+
 static Status encode_tensor_map(const Linkage *linkage, const TensorMap *map, uint8_t *to) {
     cuuint64_t sizes[TENSOR_MAP_RANK_MAX], strides[TENSOR_MAP_RANK_MAX] = {0};
     cuuint32_t boxes[TENSOR_MAP_RANK_MAX], steps[TENSOR_MAP_RANK_MAX];
@@ -26,6 +38,7 @@ static Status encode_tensor_map(const Linkage *linkage, const TensorMap *map, ui
     TRY(CUDA(&linkage->device->driver, cuTensorMapEncodeTiled, &encoded, map->type,
              (cuuint32_t)map->rank, (void *)memory_address(linkage->memory, map->address), sizes,
              strides + 1, boxes, steps, map->interleave, map->swizzle, map->promotion, map->fill));
+    mend_for_blackwell(linkage->device, map, &encoded);
     memcpy(to, &encoded, TENSOR_MAP_BYTES);
     return STATUS_OK;
 }
