@@ -32,7 +32,7 @@
     X(cuGraphGetNodes) X(cuGraphKernelNodeGetAttribute) X(cuGraphKernelNodeGetParams) \
     X(cuGraphMemcpyNodeGetParams) X(cuGraphMemsetNodeGetParams) X(cuGraphNodeGetType) \
     X(cuKernelGetFunction) X(cuLibraryGetModule) X(cuModuleEnumerateFunctions) \
-    X(cuModuleGetFunctionCount) X(cuStreamIsCapturing)
+    X(cuModuleGetFunctionCount) X(cuStreamIsCapturing) X(cuCtxGetDevResource)
 // clang-format on
 
 typedef struct {

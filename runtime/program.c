@@ -51,10 +51,22 @@ static Status build_block(const Program *program, const LiveGraph *graph, LiveBl
     return graph_build(&linkage, graph->planned, &block->nodes, made);
 }
 
+static bool has_priorities(const Graph *graph, const Block *block) {
+    for (size_t n = block->first; n < block->first + block->count; n++) {
+        const Node *node = &graph->nodes[n];
+        for (size_t i = 0; node->kind == NODE_KERNEL && i < node->launch.attribute_count; i++)
+            if (node->launch.attributes[i].kind == LAUNCH_PRIORITY) return true;
+    }
+    return false;
+}
+
+// Without the flag, every node runs at the priority of the stream that the graph is launched into.
 static Status instantiate(const Program *program, const LiveGraph *graph, LiveBlock *block) {
-    (void)graph;
+    const unsigned flags = has_priorities(graph->planned, &block->nodes)
+                               ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+                               : 0;
     CUgraphExec made;
-    TRY(CUDA(&program->device.driver, cuGraphInstantiateWithFlags, &made, block->built, 0));
+    TRY(CUDA(&program->device.driver, cuGraphInstantiateWithFlags, &made, block->built, flags));
     block->executable = made;
     return STATUS_OK;
 }

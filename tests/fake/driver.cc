@@ -7,10 +7,6 @@
 #include <cstdlib>
 #include <cstring>
 
-struct CUctx_st {
-    int unused;
-};
-
 namespace {
 
 CUctx_st primary_context;
@@ -181,7 +177,7 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
 
 CUresult cuCtxGetDevice(CUdevice *device) {
     FAKE_CALL();
-    *device = 0;
+    *device = context_stack.empty() || !context_stack.back() ? 0 : context_stack.back()->device;
     return CUDA_SUCCESS;
 }
 

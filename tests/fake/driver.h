@@ -16,6 +16,11 @@
 
 #include "aot/record/capture/cupti.h"
 
+struct CUctx_st {
+    CUdevice device;
+    unsigned sm_count; // of a green context, or 0 for all
+};
+
 struct CUfunc_st {
     CUmodule module;
     std::string symbol;
@@ -54,6 +59,7 @@ struct CUgraph_st {
 
 struct CUgraphExec_st {
     CUgraph_st graph;
+    unsigned long long flags;
 };
 
 struct CUstream_st {
@@ -73,6 +79,8 @@ struct FakeDriver {
     size_t total_memory = size_t{80} << 30, taken_by_others = 0;
     // The variables that every module has, by size. FAKE_CUDA_VARIABLE names one of 8 bytes.
     std::map<std::string, size_t> variables;
+    // Launch attributes that no release has yet, with their defaults.
+    std::map<int, CUlaunchAttributeValue> later_attributes;
     // What a kernel does when its graph is launched. Memsets and copies really happen.
     std::function<void(const CUgraphNode_st &)> run_kernel;
     // Is told of all that runs, in a graph or not, and again at each poll of work that waits.

@@ -133,6 +133,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
     for (cuuint64_t byte :
          std::vector<cuuint64_t>{type, interleave, swizzle, promotion, fill, rank})
         map->opaque[1] = map->opaque[1] << 8 | byte;
+    // On Blackwell, the bit that a small tensor's map must not have.
+    if (fake_driver().sm >= 100) map->opaque[1] |= 1 << 21;
     for (cuuint32_t a = 0; a < rank; a++) {
         map->opaque[2 + 2 * a] = sizes[a];
         map->opaque[3 + 2 * a] = (a ? strides[a - 1] : 0) << 32 | boxes[a] << 16 | steps[a];
@@ -173,9 +175,10 @@ CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CU
     return CUDA_SUCCESS;
 }
 
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long) {
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph,
+                                     unsigned long long flags) {
     FAKE_CALL();
-    *executable = &fake_driver().executables.emplace_back(CUgraphExec_st{*graph});
+    *executable = &fake_driver().executables.emplace_back(CUgraphExec_st{*graph, flags});
     return CUDA_SUCCESS;
 }
 

@@ -233,7 +233,22 @@ CUresult cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS *p
 CUresult cuGraphKernelNodeGetAttribute(CUgraphNode node, CUlaunchAttributeID id,
                                        CUlaunchAttributeValue *value) {
     FAKE_CALL();
-    *value = node->attributes.count(id) ? node->attributes[id] : CUlaunchAttributeValue{};
+    const FakeDriver &fake = fake_driver();
+    // It may be no member of the enumeration, which C++ doesn't allow a variable of it to hold.
+    int number;
+    std::memcpy(&number, &id, sizeof number);
+    const auto later = fake.later_attributes.find(number);
+    const bool is_later = later != fake.later_attributes.end();
+    if (!is_later && number > (fake.version >= 13020 ? 18 : 16)) return CUDA_ERROR_INVALID_VALUE;
+    *value = is_later ? later->second : CUlaunchAttributeValue{};
+    if (node->attributes.count(number)) *value = node->attributes[number];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevResource(CUcontext context, CUdevResource *resource, CUdevResourceType) {
+    FAKE_CALL();
+    resource->sm.smCount =
+        context->sm_count ? context->sm_count : static_cast<unsigned>(fake_driver().sm_count);
     return CUDA_SUCCESS;
 }
 

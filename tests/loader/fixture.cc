@@ -66,10 +66,11 @@ Bundle LoadingTest::read_bundle(const std::string &program) {
     return found.bundle;
 }
 
-void LoadingTest::ask_edited(const std::string &program, const std::function<void(Plan &)> &edit) {
+void LoadingTest::ask_edited(const std::string &program, const std::function<void(Plan &)> &edit,
+                             uint32_t sm) {
     Plan plan = read_bundle(program).plan;
     const Identity identity = {
-        "edited", digest_of(bytes_of(std::to_string(edits++))), {90, TARGET_PLAIN}, nullptr, 0};
+        "edited", digest_of(bytes_of(std::to_string(edits++))), {sm, TARGET_PLAIN}, nullptr, 0};
     Key key;
     require(key_make(&pool, &identity, &key));
     plan.key_text = key.text;

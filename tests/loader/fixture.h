@@ -24,7 +24,8 @@ protected:
     void ask_regression();
     void ask_revision(const char *name, const char *revision);
     // Stores an edited copy of a program's sm_90 plan under a revision of its own, and asks for it.
-    void ask_edited(const std::string &program, const std::function<void(Plan &)> &edit);
+    void ask_edited(const std::string &program, const std::function<void(Plan &)> &edit,
+                    uint32_t sm = 90);
     megaaot_status load();
 
     const megaaot_tensor &tensor(const char *name) const;

@@ -59,6 +59,7 @@ python_test(
 c_test(
     name = "recorder_test",
     srcs = [
+        "attributes_test.cc",
         "cuts_test.cc",
         "prune_test.cc",
         "reads_test.cc",

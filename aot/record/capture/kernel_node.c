@@ -2,8 +2,8 @@
 
 #include <string.h>
 
+#include "aot/record/capture/launch_attributes.h"
 #include "aot/record/capture/module_log.h"
-#include "runtime/graph.h"
 
 Digest digest_of_handle(const void *handle) {
     return digest_of((Bytes){(const uint8_t *)&handle, sizeof handle});
@@ -89,35 +89,6 @@ static Status read_arguments(Pool *pool, const CUDA_KERNEL_NODE_PARAMS *paramete
                          "the driver doesn't give its arguments; upgrade the driver");
 }
 
-static bool is_default(const LaunchAttribute *attribute) {
-    // The default map sends the default domain to 0 and the remote one to 1.
-    if (attribute->kind == LAUNCH_SYNC_DOMAIN_MAP && attribute->values[0] == 0x100) return true;
-    return attribute->values[0] == 0;
-}
-
-static Status read_attributes(Capture *capture, CUgraphNode node, Launch *launch) {
-    for (uint32_t kind = 0; kind < LAUNCH_ATTRIBUTE_COUNT; kind++) {
-        CUlaunchAttributeValue value = {{0}};
-        const CUresult result = capture->device->driver.cuGraphKernelNodeGetAttribute(
-            node, launch_attribute_ids[kind], &value);
-        // This one is a hint that older drivers don't have.
-        if (result == CUDA_ERROR_INVALID_VALUE && kind == LAUNCH_PREFERRED_CLUSTER) continue;
-        TRY(driver_status(&capture->device->driver, result, "cuGraphKernelNodeGetAttribute"));
-        LaunchAttribute attribute = {.kind = kind};
-        const bool is_triple = kind == LAUNCH_CLUSTER || kind == LAUNCH_PREFERRED_CLUSTER;
-        memcpy(attribute.values, &value,
-               is_triple                        ? sizeof attribute.values
-               : kind == LAUNCH_SYNC_DOMAIN_MAP ? sizeof value.memSyncDomainMap
-                                                : sizeof(int));
-        // The driver reports a policy for kernels that have no clusters too.
-        const bool has_cluster =
-            launch->attribute_count || capture->details[launch->kernel].cluster[0];
-        if (!is_default(&attribute) && (kind != LAUNCH_CLUSTER_POLICY || has_cluster))
-            APPEND(capture->pool, launch->attributes, launch->attribute_count, attribute);
-    }
-    return STATUS_OK;
-}
-
 static Status read_parameters(const Driver *driver, CUgraphNode node,
                               CUDA_KERNEL_NODE_PARAMS *live) {
     *live = (CUDA_KERNEL_NODE_PARAMS){0};
@@ -152,5 +123,5 @@ Status capture_launch(Capture *capture, CUgraphNode node, Launch *launch) {
     if (launch->shared > kernel->shared_limit) kernel->shared_limit = launch->shared;
     TRY(read_arguments(capture->pool, &live, &capture->details[launch->kernel],
                        &launch->arguments));
-    return read_attributes(capture, node, launch);
+    return capture_attributes(capture, node, &live, launch);
 }

@@ -1,0 +1,9 @@
+// Reads what a kernel node has besides its kernel, sizes and arguments: its attributes and its
+// context. Each is kept in the plan, is known to be only a hint, or is refused.
+#pragma once
+
+#include "aot/record/capture/kernel_node.h"
+
+// `launch` already names its kernel, whose flags may be added to.
+Status capture_attributes(Capture *capture, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *live,
+                          Launch *launch);
