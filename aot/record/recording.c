@@ -4,6 +4,7 @@
 
 #include "aot/record/allocator.h"
 #include "aot/record/capture/module_log.h"
+#include "aot/record/capture/redirect.h"
 #include "aot/record/capture/regions.h"
 #include "aot/record/state.h"
 #include "aot/record/stops/stop_marks.h"
@@ -396,6 +397,22 @@ static Status add_counter(megaaot_recording *recording, const void *seed, const 
 megaaot_status megaaot_record_random(megaaot_recording *recording, void *seed, void *offset,
                                      uint64_t increment) {
     return remember(recording, add_counter(recording, seed, offset, increment));
+}
+
+static Status redirect(megaaot_recording *recording, uint64_t from, const void *to) {
+    TRY(usable(recording, from && to));
+    if (recording->plan.graph_count == 0)
+        return FAILURE(STATUS_INVALID, "give the graph before redirecting what it reads");
+    if ((from >= ARENA_FIRST && from < ARENA_END) || !is_in_scratch(recording, to, sizeof from))
+        return FAILURE(STATUS_INVALID,
+                       "a word can be redirected only from outside the arena, and only to this "
+                       "recording's scratch");
+    graph_redirect(&recording->plan.graphs[recording->plan.graph_count - 1], from, (uintptr_t)to);
+    return STATUS_OK;
+}
+
+megaaot_status megaaot_record_redirect(megaaot_recording *recording, const void *from, void *to) {
+    return remember(recording, redirect(recording, (uintptr_t)from, to));
 }
 
 static Status add_undo(megaaot_recording *recording, const void *state, const void *copy,

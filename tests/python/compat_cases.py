@@ -9,6 +9,8 @@ import concurrent.futures
 import contextlib
 import gc
 import importlib
+import inspect
+import os
 import sys
 import types
 import warnings
@@ -20,6 +22,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 from torch.backends import cuda, cudnn
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 aten = torch.ops.aten
@@ -639,6 +642,76 @@ def test_a_registered_kernel_is_followed(compat, patches, monkeypatch):
     assert kernels == {"compat_cases::wave": {"low/CPU": torch.sin, "low/Meta": torch.cos}}
     assert "compat_cases/wave.low/CPU" in compat.python_kernels
     assert torch.ops.compat_cases.wave(torch.zeros(1)) == 0
+
+
+def test_a_storage_is_checked_before_it_is_sent_to_another_process(patches, monkeypatch):
+    monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", torch.UntypedStorage._share_cuda_)
+    tensor = torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu")
+    check = mock.Mock(side_effect=LookupError)
+    patches.check_sharing(check)
+    # Only a GPU's tensor takes this path, so the CPU's goes in at its last step.
+    with pytest.raises(LookupError):
+        reduce_tensor(tensor) if tensor.is_cuda else tensor._typed_storage()._share_cuda_()
+    check.assert_called_once_with(tensor.data_ptr())
+
+
+# What differs between releases
+
+
+@pytest.fixture
+def graphs(adapter, monkeypatch):
+    module = importlib.import_module("megaaot.torch._compat.graphs")
+    for name in module.allocator_settings():
+        monkeypatch.delenv(name)
+    return module
+
+
+@pytest.mark.parametrize(("version", "is_registered"), [("2.13.1", True), ("2.14.0", False)])
+def test_generators_are_registered_while_that_does_something(
+    graphs, monkeypatch, version, is_registered
+):
+    class Graph:
+        def __new__(cls, *_, **options):
+            return mock.Mock(options=options)
+
+    real = inspect.signature(torch.cuda.CUDAGraph.__new__)
+    Graph.__new__.__signature__ = real
+    monkeypatch.setattr("torch.cuda.CUDAGraph", Graph)
+    monkeypatch.setattr("torch.__version__", version)
+    graph = graphs.new_graph(["generator"] * 9)
+    assert graph.register_generator_state.called == is_registered
+    given = real.bind(Graph, **graph.options)
+    given.apply_defaults()
+    assert given.arguments["keep_graph"] and given.arguments.get("num_rng_states", 10) > 9
+
+
+def test_cublas_keeps_its_workspaces_where_that_is_a_choice(graphs, monkeypatch):
+    name = "TORCH_CUBLAS_WORKSPACE_CACHE"
+    monkeypatch.setenv(name, "0")
+    graphs.keep_blas_workspaces()
+    assert os.environ.pop(name) == "0"
+    graphs.keep_blas_workspaces()
+    is_a_choice = name in Path(cuda.__file__).read_text()
+    assert os.environ.get(name) == ("1" if is_a_choice else None)
+
+
+@pytest.mark.parametrize(
+    ("version", "backend", "setting", "fault"),
+    [
+        ("2.10.0", "native", "PYTORCH_ALLOC_CONF=expandable_segments:True", None),
+        ("2.9.1", "native", "PYTORCH_ALLOC_CONF=expandable_segments:False", None),
+        ("2.9.1", "native", "PYTORCH_ALLOC_CONF=expandable_segments:True", "of PYTORCH_ALLOC_CONF"),
+        ("2.16.0", "native", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "unset it"),
+        ("2.16.0", "pluggable", "PYTORCH_ALLOC_CONF=max_split_size_mb:64", "change_current"),
+    ],
+)
+def test_an_allocator_with_no_pools_is_named(graphs, monkeypatch, version, backend, setting, fault):
+    monkeypatch.setattr("torch.__version__", version)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.cuda.get_allocator_backend", lambda: backend)
+    monkeypatch.setenv(*setting.split("="))
+    assert graphs.allocator_settings() == dict([setting.split("=")])
+    assert fault in graphs.allocator_fault() if fault else graphs.allocator_fault() is None
 
 
 # CUDA

@@ -166,7 +166,7 @@ def use_step_and_block(change, **variables):
 def test_an_unsupported_release_is_refused_with_those_that_work(change, reason):
     lines = use_step_and_block(change)
     assert len(lines) == 2
-    assert all(reason in line and "2.9 or later" in line for line in lines)
+    assert all(reason in line and "from 2.9 to 2.16" in line for line in lines)
 
 
 def test_an_unsupported_release_runs_plainly_when_disabled():
@@ -182,5 +182,7 @@ def test_a_later_release_is_accepted(adapter, monkeypatch, version):
 
 def test_a_name_of_dynamos_that_is_missing_is_named(adapter, dynamo, monkeypatch):
     monkeypatch.delattr("torch._dynamo.utils.ExactWeakKeyDictionary")
-    with pytest.raises(adapter.MachineError, match=r"no torch._dynamo.utils.Exact.* 2.9 or later"):
+    with pytest.raises(
+        adapter.MachineError, match=r"no torch._dynamo.utils.Exact.* from 2.9 to 2.16"
+    ):
         dynamo.code_table()

@@ -9,6 +9,7 @@ import gc
 import importlib
 import itertools
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -282,6 +283,56 @@ def makes_a_generator(job, x):
 @pytest.mark.parametrize("forward", [reseeds, reseeds_last, reseeds_the_default, makes_a_generator])
 def test_seeding_or_making_a_generator_in_the_step_is_refused_by_line(adapter, forward):
     check_refuses(adapter, forward, r"draw_cases.py:\d+: .* makes or seeds a generator")
+
+
+@pytest.fixture
+def seeds_outside(adapter, monkeypatch):
+    """Has PyTorch keep a graph's seeds outside the arena, as it does from 2.12. The simulated GPU
+    also registers each generator at its first draw. The case must redirect some seed."""
+    capture = importlib.import_module("megaaot.torch._engine.recording.capture")
+    library = importlib.import_module("megaaot._native.library").library()
+    usual, redirect = capture.capture, mock.Mock(wraps=library.megaaot_record_redirect)
+
+    def with_graph_made_beforehand(run, pool, scratch, counters):
+        graph = counters.new_graph()
+        counters.new_graph = lambda: graph
+        return usual(run, pool, scratch, counters)
+
+    monkeypatch.setattr(capture, "capture", with_graph_made_beforehand)
+    monkeypatch.setattr(library, "megaaot_record_redirect", redirect)
+    if DEVICE != "cuda":
+        monkeypatch.setattr("simulated_gpu.draws.Counters.is_lazy", True)
+    yield
+    assert redirect.called
+
+
+def with_dropped_attention(job, x):
+    heads = job.model(x)[None].bfloat16()
+    return functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.25)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        through_model,
+        with_two_noises,
+        with_unused_generator,
+        pytest.param(with_dropped_attention, marks=needs_cuda),
+    ],
+)
+def test_seeds_that_lie_outside_the_arena_are_moved_in(adapter, seeds_outside, forward):
+    check_trains_plainly(adapter, forward)
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_draw_from_a_generator_that_the_key_lacks_is_refused(adapter, monkeypatch, is_lazy):
+    if DEVICE != "cuda":
+        monkeypatch.setattr("simulated_gpu.draws.Counters.is_lazy", is_lazy)
+    monkeypatch.setattr("megaaot.torch._key.generators.others_among", lambda *_: {})
+    job = Job(with_noise, layers, 1)
+    job.wrap(adapter, next(_names))
+    with pytest.raises(adapter.UsageError, match="a generator that a later process couldn't find"):
+        job.step(job.x)
 
 
 def test_two_generators_with_one_state_are_refused(adapter):

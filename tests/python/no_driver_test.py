@@ -13,7 +13,7 @@ from megaaot.torch._engine import watching
 
 assert "libcupti" in open("/proc/self/maps").read()
 try:
-    watching.check_watching()
+    watching.check_can_record()
 except megaaot.MachineError as error:
     print(error)
 """

@@ -241,3 +241,19 @@ def test_one_tensor_under_two_names_is_refused_if_the_step_could_tell(adapter):
     for _ in range(2):
         with pytest.raises(adapter.UsageError, match="a and b are one tensor"):
             telling(x, x)
+
+
+def test_a_miss_names_an_allocator_that_cannot_record(adapter, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", torch.version.cuda or "13.0")
+    monkeypatch.setattr("torch.cuda.get_allocator_backend", lambda: "cudaMallocAsync")
+    model = nn.Linear(3, 1).to(DEVICE).requires_grad_(False)
+    step = adapter.torch.step(model, name="no_pools", state={"model": model})
+    with pytest.raises(adapter.MachineError, match=r"cannot record: .* take `backend` out of"):
+        step(torch.ones(3, device=DEVICE))
+
+
+def test_the_state_cannot_be_sent_to_another_process(adapter):
+    trainer = Trainer(adapter)
+    trainer.step(trainer.x)
+    with pytest.raises(adapter.UsageError, match="send a clone"):
+        trainer.model[0].weight.untyped_storage()._share_cuda_()

@@ -226,6 +226,33 @@ TEST_F(Recorder, TheLoaderWritesTheSeedAndAdvancesTheOffset) {
     EXPECT_EQ(megaaot_random_offset(bundle), 0x100000014U);
 }
 
+TEST_F(Recorder, AWordOutsideTheArenaIsRedirectedToScratch) {
+    char *outside = allocate(16), *next = outside + 8, index = 1;
+    CUmodule module = load_module(cubin);
+    ASSERT_OK(begin());
+    char *words = static_cast<char *>(megaaot_scratch_alloc(BYTES, 0, nullptr));
+    void *arguments[] = {static_cast<void *>(&outside), &index, static_cast<void *>(&next)};
+    add_kernel(module, arguments);
+    add_copy(at(words + 8), at(outside));
+    graph.nodes.back().copy.WidthInBytes = 8;
+    after_graph = [&] { megaaot_record_redirect(recording, outside, words); };
+    ASSERT_OK(finish());
+    ASSERT_OK(load());
+    const std::list<CUgraphNode_st> &nodes = fake.executables.front().graph.nodes;
+    const auto kernel = std::find_if(nodes.begin(), nodes.end(),
+                                     [](const auto &node) { return node.symbol == "small"; });
+    const uint64_t expected[] = {at(words), 1, at(next)};
+    EXPECT_EQ(std::memcmp(kernel->arguments.data(), expected, sizeof expected), 0);
+    EXPECT_EQ(std::count_if(nodes.begin(), nodes.end(),
+                            [&](const auto &node) { return node.copy.srcDevice == at(words); }),
+              1);
+
+    source += " again";
+    ASSERT_OK(begin());
+    after_graph = [&] { megaaot_record_redirect(recording, w.data, x.data); };
+    EXPECT_FAILURE(finish(), MEGAAOT_INVALID, "redirected only from outside the arena");
+}
+
 TEST_F(Recorder, ALayoutDependsOnNamesAndOverlapsAndNotOnOrderOrAddresses) {
     const auto offsets = [&](std::vector<megaaot_tensor> tensors) {
         megaaot_arena *made;

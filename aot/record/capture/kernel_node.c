@@ -110,6 +110,8 @@ Status capture_refuse_nccl(const Capture *capture, CUgraphNode node) {
 Status capture_launch(Capture *capture, CUgraphNode node, Launch *launch) {
     CUDA_KERNEL_NODE_PARAMS live;
     TRY(read_parameters(&capture->device->driver, node, &live));
+    // First, since another context's module wouldn't be found, and that has another cure.
+    TRY(capture_check_context(capture->device, live.ctx));
     if (!digest_map_find(&capture->kernel_of_function, digest_of_handle(live.func)))
         TRY(add_kernel(capture, live.func));
     *launch = (Launch){

@@ -144,7 +144,7 @@ static Status refuse_unknown(const Driver *driver, CUgraphNode node,
 
 // A plan's nodes all run in the context that loads it. Another context is as good only if it has
 // the same GPU and as many multiprocessors. A green context has fewer.
-static Status refuse_other_context(const Device *device, CUcontext context) {
+Status capture_check_context(const Device *device, CUcontext context) {
     const Driver *driver = &device->driver;
     if (!context || context == device->context) return STATUS_OK;
     CUdevice ordinal;
@@ -169,7 +169,6 @@ static Status refuse_other_context(const Device *device, CUcontext context) {
 Status capture_attributes(Capture *capture, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *live,
                           Launch *launch) {
     const Device *device = capture->device;
-    TRY(refuse_other_context(device, live->ctx));
     TRY(refuse_updatable(&device->driver, node));
     if (device->driver_version > NEWEST_KNOWN) TRY(refuse_unknown(&device->driver, node, live));
     if (device->driver_version >= MODES_SINCE)

@@ -4,6 +4,8 @@
 
 #include "aot/record/capture/kernel_node.h"
 
+// `context` is the node's, or NULL if the driver doesn't say.
+Status capture_check_context(const Device *device, CUcontext context);
 // `launch` already names its kernel, whose flags may be added to.
 Status capture_attributes(Capture *capture, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *live,
                           Launch *launch);

@@ -172,6 +172,11 @@ megaaot_status megaaot_record_graph(megaaot_recording *recording, const char *na
 megaaot_status megaaot_record_random(megaaot_recording *recording, void *seed, void *offset,
                                      uint64_t increment);
 
+/* Has the graph last given read the 8 bytes at `to`, in scratch, wherever a kernel's argument or a
+ * copy's source is exactly `from`. It is for a word that a library keeps outside the arena and that
+ * is written before each launch, such as a seed. Make `to` an input, or a seed or an offset. */
+megaaot_status megaaot_record_redirect(megaaot_recording *recording, const void *from, void *to);
+
 /* Keeps some text with the bundle. megaaot_bundle_note returns it, or NULL. */
 megaaot_status megaaot_record_note(megaaot_recording *recording, const char *name,
                                    const char *text);

@@ -106,6 +106,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "megaaot_record_reads": (megaaot_status, c_void_p, c_char_p,),
     "megaaot_record_graph": (megaaot_status, c_void_p, c_char_p, c_void_p,),
     "megaaot_record_random": (megaaot_status, c_void_p, c_void_p, c_void_p, c_uint64,),
+    "megaaot_record_redirect": (megaaot_status, c_void_p, c_void_p, c_void_p,),
     "megaaot_record_note": (megaaot_status, c_void_p, c_char_p, c_char_p,),
     "megaaot_bundle_note": (c_char_p, c_void_p, c_char_p,),
     "megaaot_mark_cut": (megaaot_status, c_void_p, POINTER(megaaot_tensor), c_size_t, c_size_t, c_void_p,),

@@ -14,15 +14,18 @@ docs/guide/pytorch.md and docs/guide/blocks.md are the manual.
 
 from megaaot.torch._bench.bench import bench
 from megaaot.torch._block.forward import block
-from megaaot.torch._compat.patches import follow_registrations
+from megaaot.torch._compat.patches import check_sharing, follow_registrations
 from megaaot.torch._compiled import compile
 from megaaot.torch._engine.watching import start_watching, stop_watching
 from megaaot.torch._key.ambient import kernels
 from megaaot.torch._padding import pad
 from megaaot.torch._settings import is_disabled
 from megaaot.torch._step.step import Step, step
+from megaaot.torch._tensors import refuse_sharing
 
 __all__ = ["Step", "bench", "block", "compile", "is_disabled", "pad", "step", "stop_watching"]
 
 start_watching()
 follow_registrations(kernels)
+if not is_disabled():
+    check_sharing(refuse_sharing)

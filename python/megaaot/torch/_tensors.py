@@ -7,6 +7,7 @@ import torch
 from torch.utils import dlpack
 
 from megaaot._errors import UsageError
+from megaaot._native.handles import address_map
 from megaaot._native.library import Layout
 from megaaot.torch import _compat
 
@@ -166,3 +167,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Compares as `torch.equal` does, except that a NaN equals a NaN."""
     return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def refuse_sharing(address: int) -> None:
+    """PyTorch can share only its own allocator's memory, and says no more than "invalid pointer"."""
+    if address in address_map().arenas:
+        raise UsageError(
+            "a tensor of a step's state lies in megaaot's arena, which can't be shared with "
+            "another process; send a clone of it"
+        )

@@ -23,6 +23,7 @@ _KERNELS = (
     *("random_", "random_.from", "random_.to"),
 )
 _INCREMENT = 4
+SEEK = "simulated.seek.default"
 
 
 class _State:
@@ -31,6 +32,10 @@ class _State:
     def __init__(self, seed, offset):
         self.seed, self.offset = seed, offset
         self.words = None  # where a graph reads the seed and the offset, once it is registered
+
+    def fill(self):
+        self.words[0].fill_(self.seed)
+        self.words[1].fill_(self.offset)
 
 
 def _refuse_in_capture(what):
@@ -106,23 +111,32 @@ class Counters:
 
     capturing = None  # those of the graph that is being captured
 
+    # As from PyTorch 2.14: a generator is registered by its first draw, in no pool of ours.
+    is_lazy = False
+
     def __init__(self):
-        self._states = []
+        self._states, self._starts = [], []
 
     def register(self, generator):
-        generator._state.words = [torch.empty((), dtype=torch.int64) for _ in ("seed", "offset")]
-        self._states.append(generator._state)
+        if not self.is_lazy:
+            self._add(generator._state)
 
-    def _fill(self):
-        for state in self._states:
-            state.words[0].fill_(state.seed)
-            state.words[1].fill_(state.offset)
+    def _add(self, state):
+        state.words = [torch.empty((), dtype=torch.int64) for _ in ("seed", "offset")]
+        self._states.append(state)
+
+    def _start(self, state):
+        if state not in self._states:
+            with memory.allocating_from(None):
+                self._add(state)
+        self._starts.append(state.offset)
+        state.offset = 0
 
     def begin(self):
-        self._starts = [state.offset for state in self._states]
-        for state in self._states:
-            state.offset = 0
-        self._fill()
+        for state in self._states or [GENERATOR._state]:
+            self._start(state)
+            if not self.is_lazy:
+                state.fill()
         Counters.capturing = self
 
     def note(self, graph, func, kwargs):
@@ -131,12 +145,14 @@ class Counters:
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return kwargs
         state = _state_for(kwargs.get("generator"))
+        if self.is_lazy and state and state not in self._states:
+            self._start(state)
         if state not in self._states:
             raise RuntimeError(
                 "Attempt to increase offset for a CUDA generator not in capture mode"
             )
         addresses = [word.data_ptr() for word in state.words]
-        graph.nodes.append(("simulated.seek.default", False, (*addresses, state.offset), {}, {}))
+        graph.nodes.append((SEEK, False, (*addresses, state.offset), {}, {}))
         return {name: None if name == "generator" else one for name, one in kwargs.items()}
 
     def end(self, graph):
@@ -150,8 +166,9 @@ class Counters:
             graph.counter = [word.data_ptr() for word in self._states[0].words]
 
     def replay(self):
-        self._fill()
         for state, increment in zip(self._states, self._increments, strict=True):
+            if increment:
+                state.fill()
             state.offset += increment
 
     def release(self):

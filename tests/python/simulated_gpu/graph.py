@@ -96,6 +96,19 @@ class Graph:
         self.reads_host |= not memory.is_on_gpu(tensor) and bool(tensor.dim() and tensor.numel())
         return Value(tensor.tolist(), tensor.dtype, tuple(tensor.shape))
 
+    def redirect(self, old, new):
+        """Changes the address of a seed or an offset."""
+
+        def moved(words):
+            return tuple(new if word == old else word for word in words)
+
+        self.counter = self.counter and moved(self.counter)
+        self.nodes = [
+            (name, grad, moved(args) if name == draws.SEEK else args, *rest)
+            for name, grad, args, *rest in self.nodes
+        ]
+        self._bound = None
+
     def to_text(self):
         parts = self.nodes, self.used, self.counter, self.stops, self.undo
         return base64.b64encode(pickle.dumps(parts)).decode()

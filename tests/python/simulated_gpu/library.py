@@ -86,6 +86,10 @@ class _Calls:
     def mark_pause(self, _recording, _what, _stream):
         _mark(None)
 
+    def record_redirect(self, recording, old, new):
+        self._real["record_redirect"](recording, old, new)
+        [*self._recording.graphs.values()][-1].redirect(old, new)
+
     def record_undo(self, _recording, state, copy, size):
         [*self._recording.graphs.values()][-1].undo.append((state, copy, size))
 

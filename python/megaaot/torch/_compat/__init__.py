@@ -2,7 +2,8 @@
 
 Any release may rename or change a private name, so each is spelt here alone, under a plain one.
 This file has the names, `patches` has what megaaot replaces in PyTorch, `dynamo` has the insides
-of the compiler, which only a recording needs, and `release` has the version check.
+of the compiler, which only a recording needs, `graphs` has what differs between releases in a
+capture, and `release` has the version check.
 
 Invariants:
 - No other module of the adapter spells a private name of PyTorch, or patches it.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from megaaot.torch import _compat
-from megaaot.torch._compat.release import find
+from megaaot.torch._compat.release import bind, find
 
 Function = Callable[..., Any]
 
@@ -31,6 +31,17 @@ def follow_registrations(kernels: dict[str, dict[str, Any]]) -> None:
         kernels[f"{self.ns}::{name}"][f"{overload}/{dispatch_key or self.dispatch_key}"] = fn
 
     torch.library.Library.impl = impl  # type: ignore[method-assign]
+
+
+def check_sharing(check: Callable[[int], None]) -> None:
+    """From now on, calls `check` with a GPU storage's address before another process is given it."""
+    share = bind("torch:UntypedStorage._share_cuda_")
+
+    def checked(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        check(storage.data_ptr())
+        return share(storage, *args, **kwargs)
+
+    type.__setattr__(torch.UntypedStorage, "_share_cuda_", checked)
 
 
 def skip_first_step_checks(optimizer: torch.optim.Optimizer) -> None:

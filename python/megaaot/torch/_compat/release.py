@@ -7,15 +7,23 @@ import torch
 
 from megaaot._errors import MachineError
 
-OLDEST = (2, 9)
+# The range that is tested. A later release is tried, and verification judges its recordings.
+OLDEST, NEWEST = (2, 9), (2, 16)
 
 _missing: list[str] = []
 
 
+def number() -> tuple[int, ...]:
+    """The release, as (2, 11)."""
+    return tuple(map(int, torch.__version__.split(".")[:2]))
+
+
 def _unsupported(reason: str) -> MachineError:
+    oldest, newest = (".".join(map(str, one)) for one in (OLDEST, NEWEST))
+    upgrade = "upgrade megaaot, " if number() > NEWEST else ""
     return MachineError(
-        f"megaaot can't use PyTorch {torch.__version__}, which {reason}. It needs 2.9 or later, "
-        "and is tested with 2.10 and 2.11; install one of those, or set MEGAAOT_DISABLE=1"
+        f"megaaot can't use PyTorch {torch.__version__}, which {reason}; {upgrade}install a release "
+        f"from {oldest} to {newest}, or set MEGAAOT_DISABLE=1"
     )
 
 
@@ -39,7 +47,7 @@ def bind(path: str, is_needed: bool = True) -> Any:
 
 def check() -> None:
     """Raises MachineError unless steps and blocks can work with this PyTorch."""
-    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST:
+    if number() < OLDEST:
         raise _unsupported("is too old")
     for path in _missing:
         find(path)

@@ -20,7 +20,7 @@ from megaaot.torch._engine import assumptions
 from megaaot.torch._engine.assumptions import Answers
 from megaaot.torch._engine.budget import Budget
 from megaaot.torch._engine.launcher import Launcher
-from megaaot.torch._engine.watching import check_watching
+from megaaot.torch._engine.watching import check_can_record
 from megaaot.torch._key import ambient, reading
 from megaaot.torch._key.reading import Reading, Roots
 
@@ -280,7 +280,7 @@ def _obtain(
         return None
 
     def watch_and_record() -> None:
-        check_watching()
+        check_can_record()
         record()
 
     if communicator and communicator.size > 1:

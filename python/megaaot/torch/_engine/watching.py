@@ -1,19 +1,27 @@
-"""Has the library watch CUDA's modules as they load. Only then can their kernels be recorded."""
+"""Readies the process for recording, before any GPU work, and says whether it can record.
+
+The library must watch CUDA's modules as they load. Only then can their kernels be recorded.
+"""
 
 # PyTorch loads its own CUPTI, which must be the one that is used.
 import torch  # noqa: F401
 
 from megaaot._errors import Error, MachineError
 from megaaot._native.library import library
+from megaaot.torch._compat import graphs
 from megaaot.torch._settings import is_disabled, miss_policy
 
 _why_not_watching: str | None = None
 
 
 def start_watching() -> None:
-    """Keeps a failure for `check_watching`, since it matters only if a step misses."""
+    """Keeps a failure for `check_can_record`, since it matters only if a step misses."""
     global _why_not_watching
-    if is_disabled() or miss_policy() != "record":
+    if is_disabled():
+        return
+    # Also where nothing is recorded, so that all of a job's processes have one environment.
+    graphs.keep_blas_workspaces()
+    if miss_policy() != "record":
         return
     try:
         library().megaaot_watch_modules()
@@ -27,6 +35,6 @@ def stop_watching() -> None:
         library().megaaot_stop_watching()
 
 
-def check_watching() -> None:
-    if _why_not_watching:
-        raise MachineError(f"cannot record: {_why_not_watching}")
+def check_can_record() -> None:
+    if cause := graphs.allocator_fault() or _why_not_watching:
+        raise MachineError(f"cannot record: {cause}")

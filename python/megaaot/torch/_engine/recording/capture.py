@@ -12,7 +12,7 @@ from megaaot._errors import UsageError
 from megaaot._native.library import library_path
 from megaaot.torch import _compat
 from megaaot.torch._compat import generator_errors
-from megaaot.torch._engine.recording.counters import Counters
+from megaaot.torch._engine.recording.counters import UNREACHABLE_GENERATOR, Counters
 from megaaot.torch._engine.recording.waits import not_capturable
 
 
@@ -102,19 +102,16 @@ def _cause_of(error: RuntimeError) -> str:
             "can't follow; do that between steps"
         )
     if generator_errors.is_unregistered_draw(error):
-        return (
-            "it draws from a generator that a later process couldn't find; keep the generator in a "
-            "variable or an attribute, and don't vouch for it"
-        )
+        return UNREACHABLE_GENERATOR
     return str(error).partition("\n")[0]
 
 
 def capture(run: Callable[[], Any], pool: Any, scratch: Any, counters: Counters) -> Any:
     """Captures on the current stream."""
-    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    # Up to PyTorch 2.11, this allocates each generator's seed and offset.
     with allocating_from(scratch, counters.device):
-        counters.register(graph)
-    with counters.watching():
+        graph = counters.new_graph()
+    with counters.at_begin:
         graph.capture_begin(pool=pool.id, capture_error_mode="thread_local")
     try:
         with counters.noting_restores():

@@ -7,8 +7,8 @@ from typing import Any, Generic
 
 import torch
 
-from megaaot._errors import UsageError
-from megaaot._native.handles import Request
+from megaaot._errors import MachineError, UsageError
+from megaaot._native.handles import Request, address_map
 from megaaot._native.library import Call, CallFunction, CTensor, Layout, c_tensors, library
 from megaaot.torch import _compat, _tensors
 from megaaot.torch._engine import assumptions
@@ -17,6 +17,8 @@ from megaaot.torch._engine.note import NAME, N
 from megaaot.torch._engine.recording import capture, undo, waits
 from megaaot.torch._engine.recording.counters import Counter, Counters
 from megaaot.torch._engine.recording.host import Host
+
+_WORD_BYTES = 8
 
 
 @contextlib.contextmanager
@@ -119,8 +121,8 @@ class Recorder(Generic[N]):
         others: Sequence[torch.Generator] = (),
     ) -> list[Counter]:
         """Captures `run`. The graph's memory comes from `pool`, which serves for one capture, and
-        its seed's from `scratch`, which may be the same. Returns the counters of the default
-        generator and of the `others` that it may draw from."""
+        its seeds' from `scratch`, which may be the same. Returns the counters, all in scratch, of
+        the default generator and of the `others` that it may draw from."""
         self.note.graphs.append(name)
         generators = [self.generator, *others]
         with capture.own_generators(generators):
@@ -131,13 +133,30 @@ class Recorder(Generic[N]):
                 library().megaaot_record_graph(
                     self.recording, name.encode(), graph.raw_cuda_graph()
                 )
-                found = counters.find(graph)
+                found = [self._in_scratch(counter) for counter in counters.find(graph)]
                 if found[0].increment:
                     library().megaaot_record_random(self.recording, *found[0])
                 return found
             finally:
                 torch.cuda.synchronize()
                 graph.reset()
+
+    def _in_scratch(self, counter: Counter) -> Counter:
+        """From 2.12 PyTorch keeps a seed and an offset outside the arena, where a later process has
+        nothing. The graph is then redirected to new ones. A counter with no addresses gets new
+        ones too."""
+
+        def place(address: int) -> int:
+            if address in address_map().arenas:
+                return address
+            new: int | None = library().megaaot_scratch_alloc(_WORD_BYTES, 0, None)
+            if not new:
+                raise MachineError(library().megaaot_last_error().decode(errors="replace"))
+            if address:
+                library().megaaot_record_redirect(self.recording, address, new)
+            return new
+
+        return Counter(place(counter.seed), place(counter.offset), counter.increment)
 
     def _callback(self, method: Callable[[Any], None]) -> Any:
         # A signal's handler runs as a function is entered, before any `try` in it, and ctypes would
