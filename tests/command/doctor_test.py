@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from helpers import small
+from helpers import small, write
 
 TOOLKIT = Path(os.environ["MEGAAOT_TOOLKIT"])
 
@@ -37,7 +38,7 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(fake, tmp_path):
     fake("build", small(tmp_path), "--shared=shared")
     before = snapshot(tmp_path)
     checks = examine(fake, "--shared=shared")
-    del checks["graphviz"]
+    del checks["graphviz"], checks["pytorch"]
     assert [finding for finding in checks.values() if not finding.startswith("ok: ")] == []
     assert "for CUDA 13.0, with 1 GPU: sm_90" in checks["driver"]
     assert "tests/fake/libnccl.so.2" in checks["nccl"]
@@ -48,6 +49,7 @@ def test_no_gpu_and_no_graphviz_are_no_failure(megaaot, tmp_path):
     checks = examine(megaaot, env={"CUDA_VISIBLE_DEVICES": "", "PATH": tmp_path})
     assert checks["driver"].startswith("absent: ")
     assert checks["graphviz"].startswith("absent: ")
+    assert checks["pytorch"].startswith("absent: there is no python3")
     assert checks["compiler"].startswith("ok: NVRTC 13.0")
 
 
@@ -112,6 +114,16 @@ def test_a_library_that_is_broken_is_not_taken_for_absent(fake, library, name):
         (fake.directory / broken).unlink(missing_ok=True)
         (fake.directory / broken).write_text("not a library")
     assert examine(fake)[name].startswith("failed: ")
+
+
+def test_a_python_that_cannot_serve_is_no_failure(megaaot, tmp_path):
+    env = {"MEGAAOT_PYTHON": sys.executable, "PYTHONPATH": tmp_path / "site"}
+    write(tmp_path / "megaaot.py", "raise SystemExit('the current directory was used')")
+    assert "has no package megaaot / set MEGAAOT_PYTHON" in examine(megaaot, env=env)["pytorch"]
+    for source, cause in [("1 / 0", "ZeroDivisionError"), ("import os; os.abort()", "")]:
+        write(tmp_path / "site/megaaot.py", source)
+        finding = examine(megaaot, env=env)["pytorch"]
+        assert finding.startswith("warning: ") and f"can't import megaaot.torch: {cause}" in finding
 
 
 def test_the_toolkits_stub_is_not_a_driver(fake):

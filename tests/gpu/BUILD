@@ -134,7 +134,7 @@ python_test(
 
 python_test(
     name = "doctor_test",
-    data = ["conftest.py"],
+    data = RECORDING + ["conftest.py"],
 )
 
 GOLDEN = ["//tests/promises:golden_files"]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 
 def driver_check(megaaot, **env):
@@ -19,3 +20,11 @@ def test_the_gpu_is_found(megaaot):
 def test_a_hidden_gpu_is_absent(megaaot):
     check = driver_check(megaaot, CUDA_VISIBLE_DEVICES="")
     assert (check["status"], check["detail"]) == ("absent", "the driver sees no GPU")
+
+
+def test_pytorch_can_record(recorder):
+    env = {"MEGAAOT_TOOLKIT": None, "MEGAAOT_PYTHON": sys.executable, "MEGAAOT_TIMEOUT": "3m"}
+    checks = recorder.json("doctor", env=env, code=None)["checks"]
+    (check,) = [one for one in checks if one["name"] == "pytorch"]
+    assert check["status"] == "ok", check
+    assert re.search(r"CUPTI: /.*libcupti.*\. It can record$", check["detail"])

@@ -1,6 +1,7 @@
 """On a machine with no driver, such as a login node, megaaot and PyTorch for CUDA still import."""
 
 import ctypes.util
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -29,3 +30,24 @@ def test_the_import_works_and_a_recording_would_say_what_is_missing(recorder_env
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("cannot record: there is no NVIDIA driver here")
+
+
+def doctors_finding(recorder, **env):
+    checks = recorder.json("doctor", env=env | {"MEGAAOT_PYTHON": sys.executable})["checks"]
+    (check,) = [one for one in checks if one["name"] == "pytorch"]
+    return f"{check['status']}: {check['detail']} / {check['mend']}"
+
+
+@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has a driver")
+def test_the_doctor_describes_pytorch_and_says_that_the_driver_is_missing(recorder):
+    setting = "expandable_segments:True"
+    finding = doctors_finding(recorder, PYTORCH_ALLOC_CONF=setting, MEGAAOT_ON_MISS="error")
+    assert finding.startswith(f"absent: {importlib.metadata.version('torch')}")
+    assert f"allocator: PYTORCH_ALLOC_CONF={setting}, CUPTI: {sys.prefix}/" in finding
+    assert "It can't record: there is no NVIDIA driver" in finding
+
+
+def test_the_doctor_warns_of_an_allocator_that_cannot_record(recorder):
+    finding = doctors_finding(recorder, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    assert finding.startswith("warning: ")
+    assert finding.endswith("no pools / take `backend` out of PYTORCH_CUDA_ALLOC_CONF")

@@ -14,6 +14,7 @@
 #include "runtime/nccl.h"
 #include "tools/command/cli/output.h"
 #include "tools/command/doctor/paths.h"
+#include "tools/command/doctor/pytorch.h"
 
 static const char *library_of(const void *function_pointer) {
     const void *address;
@@ -241,6 +242,8 @@ Status checks_list(Pool *pool, const Settings *settings, Check **checks, size_t 
          .mend = "install cuBLAS and add its directory to LD_LIBRARY_PATH"},
         {"nccl", check_nccl, .mend = "install NCCL" ADD_TO_PATH},
         {"cupti", check_cupti, .mend = "install CUPTI" ADD_TO_PATH},
+        {"pytorch", check_pytorch,
+         .mend = "set MEGAAOT_PYTHON to a Python that has PyTorch and this release of megaaot"},
         {"graphviz", check_graphviz, .mend = "install the package graphviz"},
         {"local_cache", check_local,
          .mend = "set MEGAAOT_CACHE to a directory of your own on local disk"},

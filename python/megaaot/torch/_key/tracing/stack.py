@@ -104,6 +104,20 @@ def _word_at(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
 
 
+def _unknown_python() -> MachineError:
+    oldest, newest = KNOWN_PYTHONS
+    return MachineError(
+        f"cannot record: megaaot can't watch a step under this Python ({sys.version.split()[0]}"
+        f"); use CPython {oldest[0]}.{oldest[1]} to {newest[0]}.{newest[1]}"
+    )
+
+
+def check_python() -> None:
+    oldest, newest = KNOWN_PYTHONS
+    if sys.implementation.name != "cpython" or not oldest <= sys.version_info[:2] <= newest:
+        raise _unknown_python()
+
+
 def _data_of(frame: FrameType) -> int:
     """From Python 3.11 a frame points at its data, in the word after its link to its caller."""
     if sys.version_info < (3, 11):
@@ -122,14 +136,10 @@ def _first_variable() -> int:
                 return offset if _word_at(start + offset + _WORD) & ~1 == id(second) else -1
         return -1
 
-    oldest, newest = KNOWN_PYTHONS
-    is_known = sys.implementation.name == "cpython" and oldest <= sys.version_info[:2] <= newest
-    offset = probe(object(), object()) if is_known else -1
+    check_python()
+    offset = probe(object(), object())
     if offset < 0:
-        raise MachineError(
-            f"cannot record: megaaot can't watch a step under this Python ({sys.version.split()[0]}"
-            f"); use CPython {oldest[0]}.{oldest[1]} to {newest[0]}.{newest[1]}"
-        )
+        raise _unknown_python()
     return offset
 
 
