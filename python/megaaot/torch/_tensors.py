@@ -170,7 +170,7 @@ def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def refuse_sharing(address: int) -> None:
-    """PyTorch can share only its own allocator's memory, and says no more than "invalid pointer"."""
+    """PyTorch can share only its own allocator's memory, and its error gives no cure."""
     if address in address_map().arenas:
         raise UsageError(
             "a tensor of a step's state lies in megaaot's arena, which can't be shared with "

@@ -32,8 +32,8 @@ def new_graph(generators: Sequence[torch.Generator]) -> Any:
 
 def keep_blas_workspaces() -> None:
     """From 2.15, cuBLAS's workspace is allocated for each call unless this variable is set. Every
-    block would then have one in its saved area, and an extension that calls cuBLAS itself would have
-    none. PyTorch reads the variable once, at its first matmul."""
+    block would then have one in its saved area, and an extension that calls cuBLAS itself would
+    have none. PyTorch reads the variable once, at its first matmul."""
     if number() >= (2, 15):
         os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
 

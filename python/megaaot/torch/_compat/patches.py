@@ -34,7 +34,7 @@ def follow_registrations(kernels: dict[str, dict[str, Any]]) -> None:
 
 
 def check_sharing(check: Callable[[int], None]) -> None:
-    """From now on, calls `check` with a GPU storage's address before another process is given it."""
+    """From now on, calls `check` with a GPU storage's address before another process gets it."""
     share = bind("torch:UntypedStorage._share_cuda_")
 
     def checked(storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:

@@ -22,8 +22,8 @@ def _unsupported(reason: str) -> MachineError:
     oldest, newest = (".".join(map(str, one)) for one in (OLDEST, NEWEST))
     upgrade = "upgrade megaaot, " if number() > NEWEST else ""
     return MachineError(
-        f"megaaot can't use PyTorch {torch.__version__}, which {reason}; {upgrade}install a release "
-        f"from {oldest} to {newest}, or set MEGAAOT_DISABLE=1"
+        f"megaaot can't use PyTorch {torch.__version__}, which {reason}; {upgrade}install a "
+        f"release from {oldest} to {newest}, or set MEGAAOT_DISABLE=1"
     )
 
 

@@ -92,5 +92,5 @@ class Counters:
                 f"the step can't be captured: {UNREACHABLE_GENERATOR}. If a compiled checkpoint "
                 f"repeats the draw, set {generator_errors.NO_COMPILERS_GENERATORS}"
             )
-        places = self.at_begin.places() | places
-        return [Counter(*places.get(seed, (0, 0)), one) for seed, one in increments.items()]
+        places = dict.fromkeys(increments, (0, 0)) | self.at_begin.places() | places
+        return [Counter(*places[seed], one) for seed, one in increments.items()]
