@@ -99,6 +99,8 @@ static void write_node(Json *json, const Plan *plan, const Node *node) {
         if (cluster) write_triple(json, "cluster", cluster);
         if (launch_attribute(&node->launch, LAUNCH_COOPERATIVE))
             json_value(json, "cooperative", value_bool(true));
+        const uint32_t *priority = launch_attribute(&node->launch, LAUNCH_PRIORITY);
+        if (priority) json_value(json, "priority", value_int((int32_t)*priority));
     }
     Collective collective;
     if (as_collective(json->text.pool, node, &collective)) write_collective(json, &collective);

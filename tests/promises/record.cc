@@ -82,6 +82,7 @@ void add_kernels(CUgraph graph, CUmodule module, void **arguments) {
         require(cuGraphAddKernelNode(&node, graph, nullptr, 0, &kernel));
         if (node->index == 2)
             node->attributes[CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION].clusterDim = {2, 1, 1};
+        if (node->index == 3) node->attributes[CU_LAUNCH_ATTRIBUTE_PRIORITY].priority = -1;
     }
     for (size_t to = 1; to < graph->nodes.size(); to++) graph->edges.push_back({to - 1, to, {}});
     graph->edges.at(2).data.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;

@@ -66,6 +66,8 @@ static const char *launch_detail(Pool *pool, const Launch *launch) {
     if (launch->shared) text_format(&text, "  shared %u", launch->shared);
     if (cluster) text_format(&text, "  cluster %u,%u,%u", cluster[0], cluster[1], cluster[2]);
     if (launch_attribute(launch, LAUNCH_COOPERATIVE)) text_add(&text, "  cooperative");
+    const uint32_t *priority = launch_attribute(launch, LAUNCH_PRIORITY);
+    if (priority) text_format(&text, "  priority %d", (int32_t)*priority);
     return text_string(&text);
 }
 
