@@ -27,6 +27,10 @@ NEWEST_ENV = {"TEST_PYTHON": PREFIX + ".newest/bin/python"}
 # And tests/python/newest_torch.txt.
 NEWEST_TORCH_ENV = {"TEST_PYTHON": PREFIX + ".torch/bin/python"}
 
+# And tests/python/oldest.yml and newest_python.yml.
+OLDEST_ENV = {"TEST_PYTHON": PREFIX + ".oldest/bin/python"}
+NEWEST_PYTHON_ENV = {"TEST_PYTHON": PREFIX + ".python/bin/python"}
+
 def python_test(name, data = [], env = {}, file = None, **kwargs):
     """A pytest run of `file`, by default NAME.py. It can use the fixtures of tests/conftest.py."""
     file = file or name + ".py"

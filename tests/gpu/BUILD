@@ -1,3 +1,4 @@
+load("@deps//:prefix.bzl", "PREFIX")
 load("//tests:rules.bzl", "c_test", "python_test")
 
 exports_files([
@@ -220,6 +221,48 @@ python_test(
     ],
 )
 
+# One source through three compilers: whole, and pruned to each kernel. The files of pins are
+# inputs, so that it runs again when one is raised.
+genrule(
+    name = "newest_modules",
+    testonly = True,
+    srcs = [
+        "compile_module.py",
+        "newest_module.cu",
+        "newest_toolkit.txt",
+        "//tests/python:newest_torch.txt",
+    ],
+    outs = [
+        "newest/%s.%s.cubin" % (compiler, kept)
+        for compiler in ("toolkit", "pytorch", "triton")
+        for kept in ("whole", "weighed", "reversed", "sines")
+    ],
+    cmd = """
+        out=$(RULEDIR)/newest
+        compile() {{
+            {prefix}/bin/python -B $(location compile_module.py) $$2/nvidia/cu13/lib/libnvrtc.so.13 \\
+                $(location newest_module.cu) $$out/$$1.whole.cubin "$${{@:3}}"
+            for kept in weighed reversed sines; do
+                $(location //tests/record:prune_file) $$out/$$1.whole.cubin $$kept $$out/$$1.$$kept.cubin
+            done
+        }}
+        torch=$$(echo {prefix}.torch/lib/python*/site-packages)
+        compile toolkit {prefix}.toolkit/lib/python*/site-packages
+        compile pytorch $$torch
+        compile triton $$torch $$torch/triton/backends/nvidia/bin/ptxas-blackwell
+    """.format(prefix = PREFIX),
+    tools = ["//tests/record:prune_file"],
+)
+
+python_test(
+    name = "newest_compilers_test",
+    data = [
+        "conftest.py",
+        "cuda_driver.py",
+        ":newest_modules",
+    ],
+)
+
 python_test(
     name = "pruning_test",
     size = "large",
@@ -313,6 +356,7 @@ sh_test(
     srcs = ["run.sh"],
     data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GOLDEN + GPT2 + RANKS + RECORDING + STEPS + [
         ":kernels_test",
+        ":newest_modules",
         ":stops_cases",
         "//examples/regression:manifest",
         "//tests:conftest.py",

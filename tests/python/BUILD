@@ -1,4 +1,6 @@
-load("//tests:rules.bzl", "NEWEST_ENV", "NEWEST_TORCH_ENV", "python_test")
+load("//tests:rules.bzl", "NEWEST_ENV", "NEWEST_PYTHON_ENV", "NEWEST_TORCH_ENV", "OLDEST_ENV", "python_test")
+
+exports_files(["newest_torch.txt"])
 
 WITHOUT_SANITIZER = select({
     ":asan": [":can_open_sanitized"],
@@ -44,20 +46,40 @@ python_test(
 # These need no simulated GPU, whose allocator is built for the PyTorch in .env.
 [
     python_test(
-        name = "newest_" + name,
+        name = prefix + name,
         data = [
             ":compat_cases",
             "//python",
         ],
-        env = NEWEST_TORCH_ENV,
+        env = env,
         file = name + ".py",
         target_compatible_with = WITHOUT_SANITIZER,
     )
+    for prefix, env in [
+        ("oldest_", OLDEST_ENV),
+        ("newest_", NEWEST_TORCH_ENV),
+        ("newest_python_", NEWEST_PYTHON_ENV),
+    ]
     for name in [
         "adapter_test",
         "compat_test",
         "training_test",
         "update_check_test",
+    ]
+]
+
+# The tracer reads bytecode and frames, which differ in every release of Python.
+[
+    python_test(
+        name = prefix + "readings_test",
+        size = "large",
+        data = [":simulated_gpu"],
+        env = env | {"MEGAAOT_LIBRARY": "aot/record/libmegaaot_aot.so"},
+        file = "readings_test.py",
+    )
+    for prefix, env in [
+        ("oldest_", OLDEST_ENV),
+        ("newest_python_", NEWEST_PYTHON_ENV),
     ]
 ]
 

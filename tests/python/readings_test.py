@@ -166,6 +166,8 @@ def test_a_change_to_what_the_step_reaches_is_noticed_and_named(trainer, change,
     assert before.guard.holds()
     exec(change, vars(trainer))
     assert not before.guard.holds()
+    if sys.version_info < (3, 11):  # code doesn't know what it is nested in
+        field = field.replace("make.step", "step").replace("Net.activate.", "activate.")
     assert field in before.differences(survey(trainer))
 
 

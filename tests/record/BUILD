@@ -46,6 +46,7 @@ c_test(
 cc_binary(
     name = "prune_file",
     srcs = ["prune_file.c"],
+    visibility = ["//tests/gpu:__pkg__"],
     deps = ["//aot/record"],
 )
 
