@@ -3,7 +3,7 @@
 #include "base/codec.h"
 
 // Raise this when a unit's result can change though nothing else in its key does.
-enum { UNIT_VERSION = 5 };
+enum { UNIT_VERSION = 6 };
 
 Status unit_key(Pool *pool, const Toolkit *toolkit, const Unit *unit, Key *key) {
     Text text = {.pool = pool};

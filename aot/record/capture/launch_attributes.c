@@ -18,12 +18,17 @@ enum { MODES_SINCE = 13020, ID_CLUSTER_MODE = 17, ID_SHARED_MODE = 18, MODE_NON_
 // The last driver whose attributes are all listed above, and the numbers to try on a later one.
 enum { NEWEST_KNOWN = 13050, FIRST_UNKNOWN_ID = 19, ID_LIMIT = 64 };
 
+static CUresult query(const Driver *driver, CUgraphNode node, int id,
+                      CUlaunchAttributeValue *value) {
+    // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): a later driver has more
+    return driver->cuGraphKernelNodeGetAttribute(node, (CUlaunchAttributeID)id, value);
+}
+
 // A driver that doesn't have the attribute gives an invalid value, and then `value` is zeros.
 static Status read_if_known(const Driver *driver, CUgraphNode node, int id,
                             CUlaunchAttributeValue *value) {
     memset(value, 0, sizeof *value);
-    const CUresult result =
-        driver->cuGraphKernelNodeGetAttribute(node, (CUlaunchAttributeID)id, value);
+    const CUresult result = query(driver, node, id, value);
     if (result != CUDA_ERROR_INVALID_VALUE && result != CUDA_ERROR_NOT_SUPPORTED)
         return driver_status(driver, result, "cuGraphKernelNodeGetAttribute");
     memset(value, 0, sizeof *value);
@@ -118,9 +123,7 @@ static Status refuse_unknown_in(const Driver *driver, CUgraphNode node,
     CUgraphNode fresh = NULL;
     for (int id = FIRST_UNKNOWN_ID; id < ID_LIMIT; id++) {
         CUlaunchAttributeValue value, usual;
-        const CUresult result =
-            driver->cuGraphKernelNodeGetAttribute(node, (CUlaunchAttributeID)id, &value);
-        if (result == CUDA_ERROR_INVALID_VALUE) continue;
+        if (query(driver, node, id, &value) == CUDA_ERROR_INVALID_VALUE) continue;
         if (!fresh) TRY(CUDA(driver, cuGraphAddKernelNode, &fresh, spare, NULL, 0, live));
         TRY(read_if_known(driver, node, id, &value));
         TRY(read_if_known(driver, fresh, id, &usual));

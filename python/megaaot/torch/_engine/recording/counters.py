@@ -92,5 +92,9 @@ class Counters:
                 f"the step can't be captured: {UNREACHABLE_GENERATOR}. If a compiled checkpoint "
                 f"repeats the draw, set {generator_errors.NO_COMPILERS_GENERATORS}"
             )
-        places = dict.fromkeys(increments, (0, 0)) | self.at_begin.places() | places
-        return [Counter(*places[seed], one) for seed, one in increments.items()]
+        places = self.at_begin.places() | places
+        found = []
+        for seed, increment in increments.items():
+            seed_at, offset_at = places.get(seed, (0, 0))
+            found.append(Counter(seed_at, offset_at, increment))
+        return found
