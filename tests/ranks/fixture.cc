@@ -133,7 +133,7 @@ Identity RanksTest::identity_of(const Recipe &recipe) {
     std::vector<Field> fields = recipe.more_fields;
     fields.push_back({FIELD_DIM, "batch", value_int(recipe.batch)});
     fields.push_back({FIELD_CONFIG, "rate", value_float(recipe.rate)});
-    Identity identity = {"sum", {}, {device.sm, false}, in_pool(fields), fields.size()};
+    Identity identity = {"sum", {}, {device.sm, TARGET_PLAIN}, in_pool(fields), fields.size()};
     digest_parse(REVISION, &identity.revision);
     return identity;
 }
