@@ -1,20 +1,17 @@
 #include "bundle/collective.h"
 
 #include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
-#define FUNCTION_PREFIX "collective."
+#include "base/round.h"
 
-const char *const collective_names[COLLECTIVE_KIND_COUNT + 1] = {"all_reduce", "reduce_scatter",
-                                                                 "all_gather", "broadcast", NULL};
+const char *const collective_names[COLLECTIVE_KIND_COUNT + 1] = {
+    "all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all", "send_receive", NULL};
 
-const char *const reduction_names[REDUCTION_COUNT + 1] = {"sum", "average", "min",
-                                                          "max", "product", NULL};
-
-// Every collective has all of these, in this order.
-enum { FROM, TO, COMMUNICATOR, COUNT, TYPE, REDUCTION, ROOT, RANKS, ARGUMENT_COUNT };
-static const char *const argument_names[ARGUMENT_COUNT] = {
-    "from", "to", "communicator", "count", "type", "reduction", "root", "ranks"};
+const char *const reduction_names[REDUCTION_COUNT + 1] = {
+    "sum", "average", "min", "max", "product", "premultiplied_sum", NULL};
 
 bool collective_reduces(uint32_t kind) {
     return kind == COLLECTIVE_ALL_REDUCE || kind == COLLECTIVE_REDUCE_SCATTER;
@@ -24,43 +21,148 @@ bool collective_has_pieces(uint32_t kind) {
     return kind == COLLECTIVE_REDUCE_SCATTER || kind == COLLECTIVE_ALL_GATHER;
 }
 
-static uint64_t side_bytes(const Collective *collective, CollectiveKind whole_for) {
-    const uint64_t pieces = collective->kind == whole_for ? collective->ranks : 1;
+bool collective_needs_ranks(uint32_t kind) {
+    return kind != COLLECTIVE_ALL_REDUCE && kind != COLLECTIVE_BROADCAST;
+}
+
+bool collective_has_factor(const Collective *collective) {
+    return collective_reduces(collective->kind) &&
+           collective->reduction == REDUCE_PREMULTIPLIED_SUM;
+}
+
+static uint64_t side_bytes(const Collective *collective, bool is_read) {
+    const uint32_t kind = collective->kind;
+    const bool is_whole = kind == COLLECTIVE_ALL_TO_ALL ||
+                          kind == (is_read ? COLLECTIVE_REDUCE_SCATTER : COLLECTIVE_ALL_GATHER);
+    const uint64_t pieces = is_whole ? collective->ranks : 1;
     uint64_t bytes;
-    return __builtin_mul_overflow(collective->count, pieces * type_size(collective->type), &bytes)
-               ? UINT64_MAX
-               : bytes;
+    bool overflows =
+        __builtin_mul_overflow(collective->count, pieces * type_size(collective->type), &bytes);
+    for (size_t i = 0; i < collective->message_count; i++)
+        if (collective->messages[i].is_send == is_read)
+            overflows |= __builtin_add_overflow(bytes, collective->messages[i].bytes, &bytes);
+    return overflows ? UINT64_MAX : bytes;
 }
 
 uint64_t collective_from_bytes(const Collective *collective) {
-    return side_bytes(collective, COLLECTIVE_REDUCE_SCATTER);
+    return side_bytes(collective, true);
 }
 
-uint64_t collective_to_bytes(const Collective *collective) {
-    return side_bytes(collective, COLLECTIVE_ALL_GATHER);
+uint64_t collective_to_bytes(const Collective *collective) { return side_bytes(collective, false); }
+
+// Whether `address` is among the bytes that begin at `start`.
+static bool lies_in(Address address, Address start, uint64_t bytes) {
+    return address.kind == start.kind && address.index == start.index &&
+           address.offset >= start.offset && address.offset - start.offset < bytes;
+}
+
+bool collective_is_in_place(const Collective *collective) {
+    return collective->kind != COLLECTIVE_SEND_RECEIVE &&
+           (lies_in(collective->from, collective->to, collective_to_bytes(collective)) ||
+            lies_in(collective->to, collective->from, collective_from_bytes(collective)));
+}
+
+uint32_t message_peer(const Collective *collective, const Message *message, uint32_t place) {
+    return message->is_shift ? (place + message->peer) % collective->ranks : message->peer;
+}
+
+Status collective_buffers(Pool *pool, Collective *collective, CollectiveBuffer **buffers,
+                          size_t *count) {
+    NEW(pool, *buffers, collective->message_count + 3);
+    CollectiveBuffer *next = *buffers;
+    if (collective->kind != COLLECTIVE_SEND_RECEIVE) {
+        *next++ = (CollectiveBuffer){&collective->from, collective_from_bytes(collective), false};
+        *next++ = (CollectiveBuffer){&collective->to, collective_to_bytes(collective), true};
+    }
+    for (size_t i = 0; i < collective->message_count; i++) {
+        Message *message = &collective->messages[i];
+        *next++ = (CollectiveBuffer){&message->address, message->bytes, !message->is_send};
+    }
+    if (collective->factor.is_on_device)
+        *next++ =
+            (CollectiveBuffer){&collective->factor.address, type_size(collective->type), false};
+    *count = (size_t)(next - *buffers);
+    return STATUS_OK;
+}
+
+static Status split_side(Pool *pool, Collective *collective, bool is_send, const uint64_t *counts,
+                         uint64_t total) {
+    const uint32_t size = type_size(collective->type);
+    Address at = is_send ? collective->from : collective->to;
+    uint64_t used = 0;
+    uint32_t peer = 0;
+    for (; peer < collective->ranks && within(used, counts[peer], total); peer++) {
+        if (counts[peer])
+            APPEND(pool, collective->messages, collective->message_count,
+                   (Message){is_send, false, peer, at, counts[peer] * size});
+        at.offset += counts[peer] * size;
+        used += counts[peer];
+    }
+    if (peer == collective->ranks && used == total) return STATUS_OK;
+    return FAILURE(STATUS_INVALID,
+                   "the %s_counts of all_to_all must add up to the %" PRIu64 " elements that it %s",
+                   is_send ? "send" : "receive", total, is_send ? "reads" : "writes");
+}
+
+Status collective_split(Pool *pool, Collective *collective, const uint64_t *send_counts,
+                        uint64_t from_count, const uint64_t *receive_counts, uint64_t to_count) {
+    TRY(split_side(pool, collective, true, send_counts, from_count));
+    TRY(split_side(pool, collective, false, receive_counts, to_count));
+    collective->kind = COLLECTIVE_SEND_RECEIVE;
+    collective->from = collective->to = (Address){0};
+    collective->count = 0;
+    return STATUS_OK;
+}
+
+static bool is_name(const char *name) {
+    const size_t length =
+        strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
+    return length && !name[length] && length <= NAME_LENGTH_MAX - strlen(SIZE_DIM_SUFFIX) &&
+           (name[0] < '0' || name[0] > '9');
 }
 
 Status communicator_name_check(const char *name) {
-    const size_t length =
-        strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
-    if (length && !name[length] && length <= NAME_LENGTH_MAX - strlen(SIZE_DIM_SUFFIX) &&
-        (name[0] < '0' || name[0] > '9'))
-        return STATUS_OK;
+    if (is_name(name)) return STATUS_OK;
     return FAILURE(STATUS_INVALID,
                    "'%s' can't name a communicator; use letters, digits and '_', as in '" WORLD "'",
                    name);
 }
 
+static Status check_group(const Collective *collective) {
+    const RankGroup *group = &collective->group;
+    if (!is_name(group->name))
+        return FAILURE(STATUS_INVALID,
+                       "'%s' can't name a group; use letters, digits and '_', as in 'tensor'",
+                       group->name);
+    TRY(group_check_axes(group));
+    if (collective->ranks == group_size(group)) return STATUS_OK;
+    return FAILURE(STATUS_INVALID, "%s is for %u ranks, and its group '%s' has %u",
+                   collective_names[collective->kind], collective->ranks, group->name,
+                   group_size(group));
+}
+
 static Status check_reduction(const Collective *collective) {
     const uint32_t type = collective->type;
-    const bool is_float = type >= TYPE_F16 && type <= TYPE_F64;
-    if (!is_float && type != TYPE_I8 && type != TYPE_U8 && type != TYPE_I32 && type != TYPE_U32 &&
-        type != TYPE_I64 && type != TYPE_U64)
+    const char *name = collective_names[collective->kind];
+    if (type == TYPE_I16 || type == TYPE_U16 || type == TYPE_C64 || type == TYPE_C128)
         return FAILURE(STATUS_INVALID,
-                       "%s can't reduce %s; use f16, bf16, f32, f64, or an integer of 8, 32 or 64 "
-                       "bits",
-                       collective_names[collective->kind], type_names[type]);
+                       "%s can't reduce %s; use a float, bool, or an integer of 8, 32 or 64 bits",
+                       name, type_names[type]);
+    if (type == TYPE_BOOL && collective->reduction == REDUCE_AVERAGE)
+        return FAILURE(STATUS_INVALID, "%s can't average bool; use min or max", name);
+    if (!collective_has_factor(collective)) return STATUS_OK;
+    if (type < TYPE_F16 || type > TYPE_F64)
+        return FAILURE(STATUS_INVALID,
+                       "a premultiplied_sum can't be of %s; use f16, bf16, f32 or f64",
+                       type_names[type]);
+    if (!isfinite(collective->factor.value))
+        return FAILURE(STATUS_INVALID, "the factor of a premultiplied_sum must be finite");
     return STATUS_OK;
+}
+
+static Status overlaps(const Collective *collective) {
+    return FAILURE(STATUS_INVALID, "%s writes over part of what it reads; give each its own memory",
+                   collective_names[collective->kind]);
 }
 
 static Status check_sides(const Collective *collective) {
@@ -68,18 +170,77 @@ static Status check_sides(const Collective *collective) {
     const uint64_t from_bytes = collective_from_bytes(collective),
                    to_bytes = collective_to_bytes(collective);
     const char *name = collective_names[collective->kind];
+    if (collective->message_count)
+        return FAILURE(STATUS_INVALID, "%s takes no messages; use send_receive", name);
     if (collective->count == 0 || from_bytes > PLAN_BYTES_MAX || to_bytes > PLAN_BYTES_MAX)
         return FAILURE(STATUS_INVALID, "%s can't take %" PRIu64 " elements", name,
                        collective->count);
     if (from.offset % type_size(collective->type) || to.offset % type_size(collective->type))
         return FAILURE(STATUS_INVALID, "%s starts inside an element", name);
-    if (from.kind != to.kind || from.index != to.index) return STATUS_OK;
-    if (from.offset == to.offset && from_bytes == to_bytes) return STATUS_OK;
-    if (from.offset < to.offset ? from_bytes <= to.offset - from.offset
-                                : to_bytes <= from.offset - to.offset)
-        return STATUS_OK;
-    return FAILURE(STATUS_INVALID, "%s writes over part of what it reads; give each its own memory",
-                   name);
+    if (!collective_is_in_place(collective)) return STATUS_OK;
+    const bool is_gather = collective->kind == COLLECTIVE_ALL_GATHER;
+    const Address piece = is_gather ? from : to, whole = is_gather ? to : from;
+    if (collective->kind == COLLECTIVE_ALL_TO_ALL || piece.offset < whole.offset ||
+        (piece.offset - whole.offset) % (is_gather ? from_bytes : to_bytes))
+        return overlaps(collective);
+    return STATUS_OK;
+}
+
+static int by_address(const void *left, const void *right) {
+    const Address a = ((const Message *)left)->address, b = ((const Message *)right)->address;
+    if (a.kind != b.kind) return a.kind < b.kind ? -1 : 1;
+    if (a.index != b.index) return a.index < b.index ? -1 : 1;
+    return (a.offset > b.offset) - (a.offset < b.offset);
+}
+
+// All the messages travel at once, so only sends can share memory.
+static Status check_messages_apart(const Collective *collective) {
+    LOCAL_POOL(pool);
+    const size_t count = collective->message_count;
+    if (count == 0) return STATUS_OK;
+    Message *sorted = pool_copy(&pool, collective->messages, count * sizeof *sorted);
+    NEED(sorted);
+    qsort(sorted, count, sizeof *sorted, by_address);
+    const Message *furthest = sorted; // of those so far, the one that ends last
+    for (const Message *one = sorted + 1; one < sorted + count; one++) {
+        const bool is_inside = lies_in(one->address, furthest->address, furthest->bytes);
+        if (is_inside && !(one->is_send && furthest->is_send)) return overlaps(collective);
+        if (!is_inside ||
+            one->address.offset - furthest->address.offset + one->bytes > furthest->bytes)
+            furthest = one;
+    }
+    return STATUS_OK;
+}
+
+// A rank by itself has nobody to compare its messages with, so they must pair up here.
+static bool pairs_with_itself(const Collective *collective) {
+    const Message *messages = collective->messages;
+    const size_t count = collective->message_count;
+    for (size_t send = 0, receive = 0;; send++, receive++) {
+        while (send < count && !messages[send].is_send) send++;
+        while (receive < count && messages[receive].is_send) receive++;
+        if (send == count || receive == count) return send == receive;
+        if (messages[send].bytes != messages[receive].bytes) return false;
+    }
+}
+
+static Status check_messages(const Collective *collective) {
+    if (collective->count)
+        return FAILURE(STATUS_INVALID, "send_receive has only messages, and no count");
+    for (size_t i = 0; i < collective->message_count; i++) {
+        const Message *message = &collective->messages[i];
+        if (message->peer >= collective->ranks)
+            return FAILURE(STATUS_INVALID,
+                           "message %zu of send_receive names rank %u, and there are only %u", i,
+                           message->peer, collective->ranks);
+        if (message->bytes == 0 || message->bytes > PLAN_BYTES_MAX)
+            return FAILURE(STATUS_INVALID, "message %zu of send_receive can't be %" PRIu64 " bytes",
+                           i, message->bytes);
+    }
+    if (collective->ranks == 1 && !pairs_with_itself(collective))
+        return FAILURE(STATUS_INVALID,
+                       "on one rank, each send of send_receive needs a receive of its size");
+    return check_messages_apart(collective);
 }
 
 Status collective_check(const Collective *collective) {
@@ -88,9 +249,10 @@ Status collective_check(const Collective *collective) {
         return FAILURE(STATUS_INVALID, "a collective has an unknown kind, type or reduction");
     const char *name = collective_names[collective->kind];
     TRY(communicator_name_check(collective->communicator));
+    if (collective->group.name) TRY(check_group(collective));
     if (collective->ranks > RANKS_MAX)
         return FAILURE(STATUS_INVALID, "%s can't span %u ranks", name, collective->ranks);
-    if (collective_has_pieces(collective->kind) && !collective->ranks)
+    if (collective_needs_ranks(collective->kind) && !collective->ranks)
         return FAILURE(STATUS_INVALID,
                        "the shapes of %s depend on the number of ranks; add the dim "
                        "%s" SIZE_DIM_SUFFIX,
@@ -99,108 +261,31 @@ Status collective_check(const Collective *collective) {
         return FAILURE(STATUS_INVALID, "the root of %s is %u, and there is no such rank", name,
                        collective->root);
     if (collective_reduces(collective->kind)) TRY(check_reduction(collective));
-    return check_sides(collective);
+    return collective->kind == COLLECTIVE_SEND_RECEIVE ? check_messages(collective)
+                                                       : check_sides(collective);
 }
 
-Status collective_to_node(Pool *pool, const Collective *collective, Node *node) {
-    TRY(collective_check(collective));
-    const uint32_t kind = collective->kind;
-    const Value values[ARGUMENT_COUNT] = {
-        [COMMUNICATOR] = value_string(collective->communicator),
-        [COUNT] = value_int((int64_t)collective->count),
-        [TYPE] = value_string(type_names[collective->type]),
-        [REDUCTION] = value_string(
-            reduction_names[collective_reduces(kind) ? collective->reduction : REDUCE_SUM]),
-        [ROOT] = value_int(kind == COLLECTIVE_BROADCAST ? collective->root : 0),
-        [RANKS] = value_int(collective->ranks),
-    };
-    Call call = {.argument_count = ARGUMENT_COUNT};
-    NEED(call.function = pool_format(pool, FUNCTION_PREFIX "%s", collective_names[kind]));
-    NEW(pool, call.arguments, ARGUMENT_COUNT);
-    call.arguments[FROM] = (CallArgument){argument_names[FROM], "", collective->from};
-    call.arguments[TO] = (CallArgument){argument_names[TO], "", collective->to};
-    for (size_t i = COMMUNICATOR; i < ARGUMENT_COUNT; i++) {
-        Text text = {.pool = pool};
-        value_write(&text, values[i]);
-        call.arguments[i].name = argument_names[i];
-        TRY(text_to_string(&text, &call.arguments[i].value));
-    }
-    *node = (Node){.kind = NODE_CALL, .call = call};
-    return STATUS_OK;
-}
-
-static int kind_of(const Node *node) {
-    const size_t prefix = strlen(FUNCTION_PREFIX);
-    if (node->kind != NODE_CALL || strncmp(node->call.function, FUNCTION_PREFIX, prefix) != 0)
-        return -1;
-    return name_index(collective_names, node->call.function + prefix);
-}
-
-bool node_is_collective(const Node *node) { return kind_of(node) >= 0; }
-
-static Status read_values(Pool *pool, const Call *call, Value values[ARGUMENT_COUNT]) {
-    if (call->argument_count != ARGUMENT_COUNT)
-        return FAILURE(STATUS_CORRUPT, "%s has %zu arguments", call->function,
-                       call->argument_count);
-    for (size_t i = 0; i < ARGUMENT_COUNT; i++) {
-        bool is_sound = strcmp(call->arguments[i].name, argument_names[i]) == 0;
-        if (is_sound && i >= COMMUNICATOR) {
-            TRY(value_read(pool, call->arguments[i].value, &values[i]));
-            is_sound = i == COMMUNICATOR || i == TYPE || i == REDUCTION
-                           ? values[i].type == VALUE_STRING
-                           : values[i].type == VALUE_INT && values[i].integer >= 0 &&
-                                 (i == COUNT || values[i].integer <= RANKS_MAX);
-        }
-        if (!is_sound)
-            return FAILURE(STATUS_CORRUPT, "argument %zu of %s is malformed", i, call->function);
-    }
-    return STATUS_OK;
-}
-
-Status collective_from_node(Pool *pool, const Node *node, Collective *collective) {
-    Value values[ARGUMENT_COUNT] = {0};
-    TRY(read_values(pool, &node->call, values));
-    *collective = (Collective){
-        .kind = (uint32_t)kind_of(node),
-        .communicator = values[COMMUNICATOR].string,
-        .from = node->call.arguments[FROM].address,
-        .to = node->call.arguments[TO].address,
-        .count = (uint64_t)values[COUNT].integer,
-        .type = (uint32_t)name_index(type_names, values[TYPE].string),
-        .reduction = (uint32_t)name_index(reduction_names, values[REDUCTION].string),
-        .root = (uint32_t)values[ROOT].integer,
-        .ranks = (uint32_t)values[RANKS].integer,
-    };
-    return collective_check(collective);
-}
-
-Status collectives_check_order(Pool *pool, const Graph *graph) {
-    // For each node, one more than the last collective that it is, or that it depends on.
-    size_t *follows = NULL, previous = 0, next_edge = 0;
-    for (size_t i = 0; i < graph->node_count; i++) {
-        const bool is_collective = node_is_collective(&graph->nodes[i]);
-        if (is_collective && !follows) NEW(pool, follows, graph->node_count);
-        for (; next_edge < graph->edge_count && graph->edges[next_edge].to == i; next_edge++) {
-            const uint32_t from = graph->edges[next_edge].from;
-            if (follows && follows[from] > follows[i]) follows[i] = follows[from];
-        }
-        if (!is_collective) continue;
-        if (follows[i] != previous)
-            return FAILURE(STATUS_CORRUPT, "no edge orders the collectives at nodes %zu and %zu",
-                           previous - 1, i);
-        follows[i] = previous = i + 1;
-    }
-    return STATUS_OK;
-}
-
+// Ranks may differ in their messages, so those are left out.
 void collective_write(Text *text, const Collective *collective) {
     text_add(text, collective_names[collective->kind]);
-    if (collective_reduces(collective->kind))
-        text_format(text, " (%s)", reduction_names[collective->reduction]);
+    if (collective_reduces(collective->kind)) {
+        text_format(text, " (%s", reduction_names[collective->reduction]);
+        if (collective_has_factor(collective) && !collective->factor.is_on_device) {
+            text_add(text, " by ");
+            value_write(text, value_float(collective->factor.value));
+        }
+        text_add(text, ")");
+    }
     if (collective->kind == COLLECTIVE_BROADCAST)
         text_format(text, " (from rank %u)", collective->root);
-    text_format(text, " of %s[%" PRIu64 "] on '%s'", type_names[collective->type],
-                collective->count, collective->communicator);
+    text_format(text, " of %s", type_names[collective->type]);
+    if (collective->count) text_format(text, "[%" PRIu64 "]", collective->count);
+    text_add(text, " on ");
+    if (collective->group.name) {
+        group_write(text, &collective->group);
+        text_add(text, " in ");
+    }
+    text_format(text, "'%s'", collective->communicator);
 }
 
 const char *collective_show(Pool *pool, const Collective *collective) {

@@ -24,7 +24,7 @@ const char *node_label(Pool *pool, const Plan *plan, const Node *node) {
         kind = collective_names[collective.kind];
         to = collective.to;
         // A manifest's buckets are its first regions.
-        if (to.kind != ADDRESS_TENSOR && to.index < plan->region_count &&
+        if (to.kind == ADDRESS_REGION && to.index < plan->region_count &&
             plan->regions[to.index].kind == REGION_MOVABLE)
             label = pool_format(pool, "%s bucket %u", kind, to.index);
     }
@@ -74,6 +74,34 @@ static void write_kernel(Json *json, const Kernel *kernel, const CubinKernel *de
     json_end_object(json);
 }
 
+static void write_group(Json *json, const RankGroup *group) {
+    json_begin_object(json, "group");
+    json_string(json, "name", group->name);
+    json_count(json, "mesh_ranks", group->mesh_ranks);
+    json_begin_array(json, "axes");
+    for (uint32_t i = 0; i < group->axis_count; i++) {
+        json_begin_object(json, NULL);
+        json_count(json, "size", group->axes[i].size);
+        json_count(json, "stride", group->axes[i].stride);
+        json_end_object(json);
+    }
+    json_end_array(json);
+    json_end_object(json);
+}
+
+static void write_messages(Json *json, const Collective *collective) {
+    json_begin_array(json, "messages");
+    for (size_t i = 0; i < collective->message_count; i++) {
+        const Message *message = &collective->messages[i];
+        json_begin_object(json, NULL);
+        json_string(json, "kind", message->is_send ? "send" : "receive");
+        json_count(json, message->is_shift ? "shift" : "peer", message->peer);
+        json_count(json, "bytes", message->bytes);
+        json_end_object(json);
+    }
+    json_end_array(json);
+}
+
 static void write_collective(Json *json, const Collective *collective) {
     json_begin_object(json, "collective");
     json_string(json, "kind", collective_names[collective->kind]);
@@ -84,6 +112,10 @@ static void write_collective(Json *json, const Collective *collective) {
         json_string(json, "reduction", reduction_names[collective->reduction]);
     if (collective->kind == COLLECTIVE_BROADCAST) json_count(json, "root", collective->root);
     json_count(json, "ranks", collective->ranks);
+    if (collective->group.name) write_group(json, &collective->group);
+    if (collective_has_factor(collective) && !collective->factor.is_on_device)
+        json_value(json, "factor", value_float(collective->factor.value));
+    if (collective->kind == COLLECTIVE_SEND_RECEIVE) write_messages(json, collective);
     json_end_object(json);
 }
 

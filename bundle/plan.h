@@ -126,6 +126,9 @@ typedef struct {
     uint64_t offset;
 } Address;
 
+// Outside a stored plan, an Address with no kind can hold the pointer itself.
+#define LIVE_ADDRESS(pointer) ((Address){ADDRESS_NULL, 0, (uint64_t)(pointer)})
+
 // Written once, at load: constants, and the values of module globals.
 typedef struct {
     Address address;

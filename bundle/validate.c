@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/round.h"
-#include "bundle/collective.h"
+#include "bundle/lanes.h"
 #include "bundle/matmul.h"
 #include "bundle/stops.h"
 
@@ -242,9 +242,13 @@ static Status check_node(const Plan *plan, const CubinKernel *details, const Nod
 
 static Status check_collective(Pool *pool, const Plan *plan, const Node *node) {
     Collective collective;
+    CollectiveBuffer *buffers;
+    size_t count;
     TRY(collective_from_node(pool, node, &collective));
-    TRY(check_address(plan, collective.from, collective_from_bytes(&collective)));
-    return check_address(plan, collective.to, collective_to_bytes(&collective));
+    TRY(collective_buffers(pool, &collective, &buffers, &count));
+    for (size_t i = 0; i < count; i++)
+        TRY(check_address(plan, *buffers[i].address, buffers[i].bytes));
+    return STATUS_OK;
 }
 
 static Status check_edges(const Graph *graph) {
@@ -293,7 +297,7 @@ static Status check_stops(const Plan *plan, const Graph *graph) {
 }
 
 static Status check_graph(Pool *pool, const Plan *plan, const CubinKernel *details,
-                          const Graph *graph) {
+                          PlanLanes *lanes, const Graph *graph) {
     REQUIRE(graph->node_count >= 1 && graph->node_count <= PLAN_NODES_MAX, "it has %zu nodes",
             graph->node_count);
     for (size_t i = 0; i < graph->node_count; i++)
@@ -315,7 +319,7 @@ static Status check_graph(Pool *pool, const Plan *plan, const CubinKernel *detai
         if (node_is_collective(&graph->nodes[i]))
             TRY_PREFIXED(check_collective(pool, plan, &graph->nodes[i]), "node %zu: ", i);
     TRY(check_stops(plan, graph));
-    return collectives_check_order(pool, graph);
+    return lanes_check_order(pool, lanes, graph);
 }
 
 static Status check_plan(Pool *pool, const Plan *plan, Target target, CubinKernel *details) {
@@ -324,11 +328,12 @@ static Status check_plan(Pool *pool, const Plan *plan, Target target, CubinKerne
     TRY(check_tensors(plan));
     TRY(check_constants(plan));
     REQUIRE(plan->graph_count, "it has no graph");
+    PlanLanes lanes = {0};
     for (size_t i = 0; i < plan->graph_count; i++) {
         const Graph *graph = &plan->graphs[i];
         REQUIRE(strcmp(i ? graph[-1].name : "", graph->name) < 0,
                 "graph %zu has no name, or is out of order", i);
-        TRY_PREFIXED(check_graph(pool, plan, details, graph), "graph '%s': ", graph->name);
+        TRY_PREFIXED(check_graph(pool, plan, details, &lanes, graph), "graph '%s': ", graph->name);
     }
     return STATUS_OK;
 }

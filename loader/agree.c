@@ -4,22 +4,47 @@
 #include <string.h>
 
 #include "bundle/collective.h"
+#include "loader/agree_messages.h"
 #include "loader/agree_reads.h"
 #include "loader/entry_wire.h"
 #include "runtime/exchange.h"
 
-static bool may_differ(const char *line) {
+static bool starts_with(const char *line, const char *start) {
+    return strncmp(line, start, strlen(start)) == 0;
+}
+
+static bool may_differ(const char *line, bool may_be_sharded) {
     static const char *const starts[] = {"dim ", "target ", "config " READS_LIST_FIELD " ",
                                          "config " READS_VALUES_FIELD " "};
     for (size_t i = 0; i < LENGTH(starts); i++)
-        if (strncmp(line, starts[i], strlen(starts[i])) == 0) return true;
-    return false;
+        if (starts_with(line, starts[i])) return true;
+    return may_be_sharded && starts_with(line, "config " LAYOUT_FIELD " ");
+}
+
+// Whether ranks may hold different parts of the model: the bundle has a group of ranks, or is one
+// rank's own. Their states and parameters are then not compared.
+static Status find_sharding(const Bundle *bundle, const Communicators *communicators,
+                            bool *is_sharded) {
+    const Plan *plan = &bundle->plan;
+    *is_sharded = false;
+    for (size_t i = 0; i < communicators->count; i++)
+        *is_sharded |= identity_rank_dim(&bundle->identity, &communicators->items[i]) != NULL;
+    for (const Graph *graph = plan->graphs; graph < plan->graphs + plan->graph_count; graph++) {
+        for (size_t i = 0; i < graph->node_count && !*is_sharded; i++) {
+            if (!node_is_collective(&graph->nodes[i])) continue;
+            LOCAL_POOL(pool);
+            Collective collective;
+            TRY(collective_from_node(&pool, &graph->nodes[i], &collective));
+            *is_sharded = collective.group.name != NULL;
+        }
+    }
+    return STATUS_OK;
 }
 
 // Writes what all ranks must have in common: the communicators, the graph mode (NCCL needs a
 // collective to be captured on all or on none), and the key without its dims and target.
 static Status write_program(Text *terms, const Communicators *communicators, GraphMode mode,
-                            const Identity *identity) {
+                            const Identity *identity, bool may_be_sharded) {
     for (size_t i = 0; i < communicators->count; i++)
         text_format(terms, "communicator %s\n", communicators->items[i].name);
     text_format(terms, MODE_TERM "%s\n", graph_mode_names[mode]);
@@ -30,14 +55,16 @@ static Status write_program(Text *terms, const Communicators *communicators, Gra
                              identity->fields, identity->field_count},
                  &key));
     for (const char *line = key.text; *line; line += strcspn(line, "\n") + 1)
-        if (!may_differ(line)) text_write(terms, line, strcspn(line, "\n") + 1);
+        if (!may_differ(line, may_be_sharded)) text_write(terms, line, strcspn(line, "\n") + 1);
     return STATUS_OK;
 }
 
 // Names the tensors that a manifest's collective is on. A recording has them in a note instead.
-static void write_contents(Text *terms, const Plan *plan, Address address) {
+static void write_contents(Text *terms, const Plan *plan, Address address, bool is_sharded) {
     if (address.kind == ADDRESS_TENSOR)
-        text_format(terms, " %s+%" PRIu64, plan->tensors[address.index].name, address.offset);
+        text_format(terms, " %s", plan->tensors[address.index].name);
+    if (address.kind == ADDRESS_TENSOR && !is_sharded)
+        text_format(terms, "+%" PRIu64, address.offset);
     if (address.kind != ADDRESS_REGION || plan->regions[address.index].kind != REGION_MOVABLE)
         return;
     for (const Tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count;
@@ -47,7 +74,7 @@ static void write_contents(Text *terms, const Plan *plan, Address address) {
 }
 
 // Collectives of the same sizes could still hold different things, in an order that dims decide.
-static Status write_schedule(Text *terms, const Plan *plan) {
+static Status write_schedule(Text *terms, const Plan *plan, bool is_sharded) {
     for (const Graph *graph = plan->graphs; graph < plan->graphs + plan->graph_count; graph++) {
         size_t count = 0;
         for (size_t i = 0; i < graph->node_count; i++) {
@@ -57,12 +84,12 @@ static Status write_schedule(Text *terms, const Plan *plan) {
             text_format(terms, "collective %zu of %s: ", count, graph->name);
             collective_write(terms, &collective);
             text_format(terms, "\ncollective %zu of %s is on", count++, graph->name);
-            write_contents(terms, plan, collective.from);
-            write_contents(terms, plan, collective.to);
+            write_contents(terms, plan, collective.from, is_sharded);
+            write_contents(terms, plan, collective.to, is_sharded);
             text_add(terms, "\n");
         }
     }
-    for (size_t i = 0; i < plan->tensor_count; i++) {
+    for (size_t i = 0; i < plan->tensor_count && !is_sharded; i++) {
         const Tensor *tensor = &plan->tensors[i];
         if (tensor->role != ROLE_PARAMETER) continue;
         text_format(terms, "parameter %s: %s", tensor->name, type_names[tensor->type]);
@@ -108,11 +135,13 @@ typedef struct {
     bool holds, is_first_to_want;
     SavedFailure miss;
     Text terms;
+    Balances balances;
 } Search;
 
 static Status search_caches(Search *search, const Wanted *wanted, const char **terms) {
-    TRY(write_program(&search->terms, search->vote->communicators, search->mode,
-                      &wanted->identity));
+    // Only the bundle can say whether it is sharded.
+    TRY(write_program(&search->terms, search->vote->communicators, search->mode, &wanted->identity,
+                      true));
     TRY(text_to_string(&search->terms, terms));
     TRY(wanted_keys(search->pool, wanted, search->keys, &search->key_count));
     const Status status = lookup(search->cache, search->pool, wanted, search->found);
@@ -197,10 +226,14 @@ static void pass_bundles(Search *search, const Membership *member) {
 static Status describe_bundle(Search *search, const char **terms) {
     if (!search->holds) TRY(failure_restore(&search->miss));
     Text text = {.pool = search->terms.pool};
-    TRY(write_program(&text, search->vote->communicators, search->mode,
-                      &search->found->bundle.identity));
-    const Plan *plan = &search->found->bundle.plan;
-    TRY(write_schedule(&text, plan));
+    const Communicators *communicators = search->vote->communicators;
+    const Bundle *bundle = &search->found->bundle;
+    const Plan *plan = &bundle->plan;
+    bool is_sharded;
+    TRY(find_sharding(bundle, communicators, &is_sharded));
+    TRY(write_program(&text, communicators, search->mode, &bundle->identity, is_sharded));
+    TRY(write_schedule(&text, plan, is_sharded));
+    TRY(balances_list(text.pool, plan, communicators, &search->balances));
     for (size_t i = 0; i < plan->graph_count; i++)
         if (search->mode == GRAPHS_BLOCK || plan->graphs[i].stop_count)
             TRY(write_blocks(&text, plan, &plan->graphs[i]));
@@ -224,9 +257,14 @@ void agree_on_bundle(Vote *vote, Cache *cache, Pool *pool, const Wanted *wanted,
     if (!vote->failure.status) vote_note(vote, describe_bundle(&search, &terms));
     const Reads reads =
         vote->failure.status ? (Reads){0} : reads_of(&found->bundle.identity, &found->bundle.plan);
-    for (size_t i = 0; i < communicators->count; i++)
-        if (vote_cast(vote, i, ROUND_COMPARE, reads_ballot(reads), terms))
-            reads_compare(vote, &communicators->items[i], reads);
+    for (size_t i = 0; i < communicators->count; i++) {
+        const Membership *member = &communicators->items[i];
+        Ballot ballot = reads_ballot(reads);
+        ballot.content = balances_total(&search.balances, member);
+        if (!vote_cast(vote, i, ROUND_COMPARE, ballot, terms)) continue;
+        reads_compare(vote, member, reads);
+        balances_compare(vote, member, &search.balances);
+    }
     for (size_t i = 0; i < communicators->count; i++)
         communicators->items[i].communicator->should_record =
             !search.holds && search.is_first_to_want;

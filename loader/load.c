@@ -126,7 +126,7 @@ static void find(Load *load) {
 static Status prepare(Load *load) {
     const megaaot_request *request = load->request;
     megaaot_bundle *bundle = load->bundle;
-    TRY(request_check_sizes(request, &bundle->found.bundle.identity));
+    TRY(request_check_ranks(request, &bundle->found.bundle.identity));
     return program_prepare(&bundle->pool, &load->device, &bundle->found.bundle, request->bindings,
                            request->binding_count, &request->communicators, &bundle->program);
 }

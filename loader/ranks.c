@@ -133,6 +133,12 @@ megaaot_status megaaot_communicator_from_nccl(struct ncclComm *comm, double time
     return (megaaot_status)(status ? status : communicator_from_nccl(comm, timeout, communicator));
 }
 
+megaaot_status megaaot_communicator_stand_in(int rank, int size,
+                                             megaaot_communicator **communicator) {
+    return communicator ? (megaaot_status)communicator_stand_in(rank, size, communicator)
+                        : NULL_ARGUMENT();
+}
+
 void megaaot_communicator_free(megaaot_communicator *communicator) {
     communicator_release(communicator);
 }

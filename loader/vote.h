@@ -16,7 +16,7 @@ typedef struct {
     uint16_t holds; // whether it has the bundle that it wants
     Digest terms;   // of a text that must be the same on all ranks
     Digest wish;    // the key that it would like best
-    Digest content; // of the bundle that it holds
+    Digest content; // of the bundle that it holds; in ROUND_COMPARE, its messages' balance
 } Ballot;
 
 // Fill in the first two members, and zero the rest.

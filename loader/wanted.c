@@ -52,39 +52,61 @@ static size_t count_matches(const Lock *lock, const Identity *chosen, size_t *la
 
 typedef struct {
     char text[NAME_LENGTH_MAX + sizeof SIZE_DIM_SUFFIX];
-} SizeDim;
+} DimName;
 
-static SizeDim size_dim(const Membership *member) {
-    SizeDim name;
-    snprintf(name.text, sizeof name.text, "%s" SIZE_DIM_SUFFIX, member->name);
+static DimName dim_name(const Membership *member, const char *suffix) {
+    DimName name;
+    snprintf(name.text, sizeof name.text, "%s%s", member->name, suffix);
     return name;
 }
 
-Status request_check_sizes(const megaaot_request *request, const Identity *identity) {
+static const Field *find_dim(const Identity *identity, const Membership *member,
+                             const char *suffix) {
+    const Field *field = identity_field(identity, dim_name(member, suffix).text);
+    return field && field->kind == FIELD_DIM ? field : NULL;
+}
+
+const Field *identity_rank_dim(const Identity *identity, const Membership *member) {
+    return find_dim(identity, member, RANK_DIM_SUFFIX);
+}
+
+Status request_check_ranks(const megaaot_request *request, const Identity *identity) {
     for (size_t i = 0; i < request->communicators.count; i++) {
         const Membership *member = &request->communicators.items[i];
-        const Field *field = identity_field(identity, size_dim(member).text);
-        if (field && field->kind == FIELD_DIM && field->value.integer != member->communicator->size)
+        const int size = member->communicator->seen.size, rank = member->communicator->seen.rank;
+        const Field *field = find_dim(identity, member, SIZE_DIM_SUFFIX);
+        if (field && field->value.integer != size)
             return FAILURE(STATUS_INVALID,
                            "%s is %lld, and the communicator '%s' has %d rank%s; start that many, "
                            "or let a lock file's request fill the dim in",
-                           field->name, (long long)field->value.integer, member->name,
-                           member->communicator->size, member->communicator->size > 1 ? "s" : "");
+                           field->name, (long long)field->value.integer, member->name, size,
+                           size > 1 ? "s" : "");
+        field = identity_rank_dim(identity, member);
+        if (field && field->value.integer != rank)
+            return FAILURE(STATUS_INVALID,
+                           "%s is %lld, and this is rank %d of '%s'; a rank can't run another's "
+                           "bundle, so set the dim to its own number",
+                           field->name, (long long)field->value.integer, rank, member->name);
     }
     return STATUS_OK;
 }
 
-static Status add_sizes(const megaaot_request *request, Pool *pool, Identity *identity) {
+// Fills in a communicator's dim, if the lock file has it.
+static Status add_dim(const Lock *lock, Pool *pool, DimName name, int value, Identity *identity) {
+    const Field *known;
+    if (lock_field(lock, name.text, &known) || known->kind != FIELD_DIM) return STATUS_OK;
+    return add_missing(pool, &(Field){FIELD_DIM, known->name, value_int(value)}, 1, identity);
+}
+
+static Status add_ranks(const megaaot_request *request, Pool *pool, Identity *identity) {
     for (size_t i = 0; request->lock && i < request->communicators.count; i++) {
         const Membership *member = &request->communicators.items[i];
-        const Field *known;
-        if (lock_field(request->lock, size_dim(member).text, &known) || known->kind != FIELD_DIM)
-            continue;
-        TRY(add_missing(pool,
-                        &(Field){FIELD_DIM, known->name, value_int(member->communicator->size)}, 1,
-                        identity));
+        TRY(add_dim(request->lock, pool, dim_name(member, SIZE_DIM_SUFFIX),
+                    member->communicator->seen.size, identity));
+        TRY(add_dim(request->lock, pool, dim_name(member, RANK_DIM_SUFFIX),
+                    member->communicator->seen.rank, identity));
     }
-    return request_check_sizes(request, identity);
+    return request_check_ranks(request, identity);
 }
 
 static Status add_reader(const megaaot_request *request, Pool *pool, Wanted *wanted) {
@@ -108,7 +130,7 @@ Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted
     Identity *identity = &wanted->identity;
     for (size_t i = 0; i < request->identity.field_count; i++)
         APPEND(pool, identity->fields, identity->field_count, request->identity.fields[i]);
-    TRY(add_sizes(request, pool, identity));
+    TRY(add_ranks(request, pool, identity));
     if (request->read) return add_reader(request, pool, wanted);
     if (!lock) return STATUS_OK;
     // A recording has hundreds of values, so the few that tell it from the others select the rest.

@@ -5,6 +5,7 @@
 #include "cache/cache.h"
 #include "loader/list_reader.h"
 #include "loader/lock.h"
+#include "runtime/membership.h"
 
 typedef struct {
     // With no name, the bundle is wanted by `key` alone.
@@ -29,8 +30,11 @@ typedef struct {
 
 // Adds the lock's defaults, and fails if a value is still missing, or if the request has failed.
 Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted);
-// Refuses an identity whose dim NAME_size is not the size of the request's communicator NAME.
-Status request_check_sizes(const megaaot_request *request, const Identity *identity);
+// Refuses an identity whose dims NAME_size and NAME_rank are not the size of the request's
+// communicator NAME, and this process's rank in it.
+Status request_check_ranks(const megaaot_request *request, const Identity *identity);
+// The second of those dims, or NULL.
+const Field *identity_rank_dim(const Identity *identity, const Membership *member);
 // Whether every value that `chosen` has is also the identity's.
 bool identity_has_values(const Identity *identity, const Identity *chosen);
 // The keys that would do, the best first. With a reader they are coarse keys.

@@ -112,6 +112,12 @@ Status arena_release(Arena *arena, Span *area) {
     return STATUS_OK;
 }
 
+bool arena_straddles(const Arena *arena, uint64_t address, uint64_t bytes) {
+    HOLD_MUTEX(&mutex);
+    return span_straddles(&arena->state, address, bytes) ||
+           span_straddles(&arena->scratch, address, bytes);
+}
+
 uint64_t arena_lacks(const Region *region) {
     HOLD_MUTEX(&mutex);
     const Arena *arena = slots[arena_slot_of(region->address)];

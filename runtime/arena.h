@@ -39,6 +39,8 @@ Status arena_need(Arena *arena, Span *area, uint64_t bytes);
 // Waits for the context's work, and gives an area's memory back. The addresses stay reserved, so
 // graphs can run again once it is back. An arena that is pinned keeps its memory.
 Status arena_release(Arena *arena, Span *area);
+// Whether these bytes lie in more than one piece of its state or its scratch.
+bool arena_straddles(const Arena *arena, uint64_t address, uint64_t bytes);
 // How much of a state or scratch region has no memory behind it yet.
 uint64_t arena_lacks(const Region *region);
 

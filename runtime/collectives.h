@@ -1,8 +1,22 @@
-// Binds a plan's collectives to live communicators, and runs or captures them.
+// Binds a plan's collectives to live communicators and memory, and queues them.
 #pragma once
 
-#include "bundle/collective.h"
-#include "runtime/nodes.h"
+#include "runtime/membership.h"
+#include "runtime/routes.h"
+
+typedef struct {
+    Collective collective; // with the addresses that NCCL is given
+    uint32_t lane;
+    Communicator *peers; // NULL if no other rank takes part
+    Channel *channel;    // once the groups are joined
+    Route route;         // with no peers, its copies are all that there is to do
+} LiveCollective;
+
+// A zeroed one can be freed.
+typedef struct {
+    LiveCollective ***at; // by graph and then by node. Either may be NULL where there is none
+    CUdeviceptr staging;
+} Collectives;
 
 // Refuses a block that needs a communicator which isn't there, or one of another size. Bit i of
 // `used` is set if the block uses the list's item i. One with a single rank counts too, so that a
@@ -10,16 +24,17 @@
 Status collectives_check(const Device *device, const Communicators *communicators,
                          const Graph *graph, const Block *block, bool *has_any, uint32_t *used);
 
-// NULL for a rank that is by itself.
-Communicator *collective_peers(const Linkage *linkage, const Collective *collective);
-// Hands it to NCCL. `what` names that in a message.
-Status collective_run(Communicator *communicator, const Memory *memory,
-                      const Collective *collective, const char *what, CUstream stream);
+// For a plan that has passed that check, and whose memory is in place. It involves no other rank.
+Status collectives_prepare(Pool *pool, const Device *device, const Plan *plan, const Memory *memory,
+                           const Communicators *communicators, Collectives *collectives);
+// Gives each its channel. All ranks do this together.
+Status collectives_join_groups(const Plan *plan, const Collectives *collectives);
+void collectives_free(const Device *device, Collectives *collectives);
 
-// Adds the block's collectives that span several ranks to `built`, which must still be empty. NCCL
-// makes several nodes of one, so edges lead to the `entries[i]` of the block's node i, and from its
-// `exits[i]`. All ranks do this together.
-Status collectives_add(Pool *pool, const Linkage *linkage, const Graph *graph, const Block *block,
-                       CUgraph built, CUgraphNode *entries, CUgraphNode *exits);
-// What a collective comes to for a rank that is by itself: a copy, or nothing.
-Status collective_alone(Pool *pool, const Linkage *linkage, const Node *node, Node *alone);
+// NULL for a node that is no collective.
+LiveCollective *collective_at(const Collectives *collectives, const Plan *plan, const Graph *graph,
+                              size_t node);
+// Whether NCCL has anything to do. A rank may have no message in a send_receive of its peers.
+bool collective_calls_nccl(const LiveCollective *live);
+// Queues all of it: its route's copies, and the call between them.
+Status collective_queue(const Driver *driver, const LiveCollective *live, CUstream stream);

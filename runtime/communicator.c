@@ -1,21 +1,18 @@
 #include "runtime/communicator.h"
 
-#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "bundle/collective.h"
 #include "runtime/confirm.h"
 #include "runtime/exchange.h"
 #include "runtime/watchdog.h"
-
-enum { NCCL_DEFAULT = INT_MIN };
 
 static void let_go(Communicator *self) {
     if (--self->holders > 0) return;
     Helper *helpers[] = {&self->joiner, &self->watchdog, &self->data.ending, &self->control.ending};
     for (size_t i = 0; i < LENGTH(helpers); i++) flag_destroy(&helpers[i]->done);
+    for (size_t i = 0; i < RANK_GROUPS_MAX; i++) flag_destroy(&self->groups[i].channel.ending.done);
     flag_destroy(&self->is_closing);
     pthread_mutex_destroy(&self->mutex);
     free(self);
@@ -58,15 +55,8 @@ static Status check_not_blocking(void) {
 }
 
 static Status join(Communicator *self, const NcclId *id, int thread_blocks, NcclComm *made) {
-    NcclConfig config = {.size = sizeof config,
-                         .magic = 0xcafebeef,
-                         .version = 21700,
-                         .blocking = 0,
-                         .cluster_size = NCCL_DEFAULT,
-                         .least_blocks = thread_blocks,
-                         .most_blocks = thread_blocks};
     const int result =
-        self->nccl.ncclCommInitRankConfig(made, self->size, *id, self->rank, &config);
+        nccl_start_joining(&self->nccl, id, self->rank, self->size, thread_blocks, made);
     return communicator_await_call(self, *made, result, "ncclCommInitRankConfig", INFINITY);
 }
 
@@ -116,11 +106,14 @@ static void end_channel(void *argument) {
     (self->is_broken ? self->nccl.ncclCommAbort : self->nccl.ncclCommDestroy)(channel->comm);
 }
 
-// Starts to abort both of NCCL's communicators, and returns whether that has begun. Each has a
-// thread, because aborting one waits for the GPU, which the other may be holding up.
+// Starts to abort all of NCCL's communicators, and returns whether that has begun. Each has a
+// thread, because aborting one waits for the GPU, which another may be holding up.
 static bool start_abort(Communicator *self) {
-    const Status status = helper_start(&self->data.ending);
-    return !helper_start(&self->control.ending) && !status;
+    bool has_begun = true;
+    Channel *channel;
+    for (size_t i = 0; (channel = communicator_channel(self, i)); i++)
+        has_begun &= helper_start(&channel->ending) == STATUS_OK;
+    return has_begun;
 }
 
 static void run_watchdog(void *self) {
@@ -130,7 +123,7 @@ static void run_watchdog(void *self) {
 static Status create(double timeout, Communicator **made) {
     Communicator *self = *made = calloc(1, sizeof *self);
     NEED(self);
-    self->size = self->users = self->holders = 1;
+    self->size = self->seen.size = self->users = self->holders = 1;
     self->timeout = timeout;
     pthread_mutex_init(&self->mutex, NULL);
     flag_init(&self->is_closing);
@@ -138,12 +131,14 @@ static Status create(double timeout, Communicator **made) {
     helper_init(&self->watchdog, self, run_watchdog, self);
     helper_init(&self->data.ending, self, end_channel, &self->data);
     helper_init(&self->control.ending, self, end_channel, &self->control);
+    for (GroupChannel *one = self->groups; one < self->groups + RANK_GROUPS_MAX; one++)
+        helper_init(&one->channel.ending, self, end_channel, &one->channel);
     return STATUS_OK;
 }
 
 static Status connect_ranks(Communicator *self, int rank, int size) {
-    self->rank = rank;
-    self->size = size;
+    self->rank = self->seen.rank = rank;
+    self->size = self->seen.size = size;
     TRY(exchange_allocate(self));
     TRY(confirm_allocate(self));
     TRY(helper_start(&self->joiner));
@@ -168,9 +163,13 @@ static Status conclude(Status status, Communicator **made) {
     return FAILURE(status, "cannot make the communicator: %s", failure_message());
 }
 
+static Status check_rank(int rank, int size) {
+    if (size >= 1 && size <= RANKS_MAX && rank >= 0 && rank < size) return STATUS_OK;
+    return FAILURE(STATUS_INVALID, "there is no rank %d of %d; ranks count from 0", rank, size);
+}
+
 static Status open_id(Communicator *self, const NcclId *id, int rank, int size) {
-    if (size < 1 || size > RANKS_MAX || rank < 0 || rank >= size)
-        return FAILURE(STATUS_INVALID, "there is no rank %d of %d; ranks count from 0", rank, size);
+    TRY(check_rank(rank, size));
     if (size == 1) return STATUS_OK;
     if (!id) return FAILURE(STATUS_INVALID, "several ranks need an id; see megaaot_make_id");
     self->id = *id;
@@ -205,6 +204,16 @@ Status communicator_from_nccl(NcclComm parent, double timeout, Communicator **ma
     return conclude(status ? status : open_parent(*made, parent), made);
 }
 
+Status communicator_stand_in(int rank, int size, Communicator **made) {
+    *made = NULL;
+    TRY(check_rank(rank, size));
+    TRY(create(0, made));
+    (*made)->stands_in = true;
+    (*made)->seen.rank = rank;
+    (*made)->seen.size = size;
+    return STATUS_OK;
+}
+
 void communicator_retain(Communicator *communicator) { communicator->users++; }
 
 // Destroying may wait for peers, so it is left to threads, as aborting is. Returns whether NCCL
@@ -215,10 +224,13 @@ static bool end_nccl(Communicator *self) {
     if (self->joiner.is_started && !flag_wait(&self->joiner.done, clock_now() + patience))
         return false;
     if (self->is_broken) start_abort(self);
-    helper_start(&self->data.ending);
-    const bool data_has_ended = helper_finish(&self->data.ending, patience);
-    helper_start(&self->control.ending);
-    return helper_finish(&self->control.ending, data_has_ended ? patience : 0) && data_has_ended;
+    bool have_ended = true;
+    Channel *channel;
+    for (size_t i = 0; (channel = communicator_channel(self, i)); i++) {
+        helper_start(&channel->ending);
+        have_ended &= helper_finish(&channel->ending, have_ended ? patience : 0);
+    }
+    return have_ended;
 }
 
 static void dismantle(Communicator *self) {

@@ -1,10 +1,11 @@
-// What a communicator, a group of ranks, holds. It owns two of NCCL's communicators: one for the
-// graphs' collectives, and one for what the ranks say to each other while loading, so that the two
-// can never be paired up. Owning them is also what allows aborting them, which is the only way to
-// end a wait for a dead peer.
+// What a communicator holds. It owns several of NCCL's communicators, its *channels*: one for the
+// graphs' collectives on all its ranks, one for each group of them, and one for what the ranks say
+// to each other while loading, so that those can never be paired up. Owning them is also what
+// allows aborting them, which is the only way to end a wait for a dead peer.
 #pragma once
 
 #include "base/thread.h"
+#include "bundle/rank_group.h"
 #include "runtime/device.h"
 #include "runtime/nccl.h"
 
@@ -25,10 +26,16 @@ typedef struct {
     bool is_started;
 } Helper;
 
-typedef struct {
+typedef struct Channel {
     NcclComm comm;
     Helper ending;
 } Channel;
+
+typedef struct {
+    char name[NAME_LENGTH_MAX];
+    RankGroup group; // with that name
+    Channel channel;
+} GroupChannel;
 
 // For confirm.h, in pinned memory. The host writes the first, and a kernel the second.
 typedef struct {
@@ -45,6 +52,11 @@ typedef struct {
 // One thread at a time uses a communicator. One of size 1 has only the first few members.
 struct megaaot_communicator {
     int rank, size;
+    // What bundles take it for. One that stands in is really rank 0 of 1.
+    struct {
+        int rank, size;
+    } seen;
+    bool stands_in;
     double timeout;     // in seconds
     bool should_record; // the last load missed, and this is the first rank that wanted that bundle
     _Atomic int users, holders;
@@ -54,6 +66,8 @@ struct megaaot_communicator {
     NcclId id;
     NcclComm parent; // the trainer's, while the ranks join through it
     Channel data, control;
+    GroupChannel groups[RANK_GROUPS_MAX];
+    size_t group_count; // it grows only during a call, when the watchdog doesn't look
     Helper joiner, watchdog;
     Flag is_closing;
 
@@ -72,3 +86,10 @@ struct megaaot_communicator {
     _Atomic bool is_broken;
     SavedFailure failure;
 };
+
+// Its channels in the order in which all ranks end them, and NULL past the last.
+static inline Channel *communicator_channel(Communicator *self, size_t index) {
+    if (index < self->group_count) return &self->groups[index].channel;
+    index -= self->group_count;
+    return index == 0 ? &self->data : index == 1 ? &self->control : NULL;
+}

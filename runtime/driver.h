@@ -26,11 +26,12 @@
     X(cuModuleLoadData) X(cuModuleUnload) X(cuPointerGetAttributes) X(cuStreamBeginCaptureToGraph) \
     X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo) \
     X(cuStreamQuery) X(cuStreamSynchronize) X(cuStreamUpdateCaptureDependencies) \
-    X(cuStreamWriteValue32) X(cuTensorMapEncodeTiled)
+    X(cuStreamWriteValue32) X(cuTensorMapEncodeTiled) \
+    X(cuGraphNodeGetDependentNodes) X(cuGraphNodeGetType)
 #define DRIVER_RECORDING_FUNCTIONS(X) \
     X(cuFuncGetAttribute) X(cuFuncGetModule) X(cuFuncGetName) X(cuGraphGetEdges) \
     X(cuGraphGetNodes) X(cuGraphKernelNodeGetAttribute) X(cuGraphKernelNodeGetParams) \
-    X(cuGraphMemcpyNodeGetParams) X(cuGraphMemsetNodeGetParams) X(cuGraphNodeGetType) \
+    X(cuGraphMemcpyNodeGetParams) X(cuGraphMemsetNodeGetParams) \
     X(cuKernelGetFunction) X(cuLibraryGetModule) X(cuModuleEnumerateFunctions) \
     X(cuModuleGetFunctionCount) X(cuStreamIsCapturing) X(cuCtxGetDevResource)
 // clang-format on

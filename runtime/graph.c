@@ -3,15 +3,7 @@
 #include "bundle/describe.h"
 #include "runtime/blocks.h"
 #include "runtime/capture.h"
-#include "runtime/collectives.h"
-
-const CUgraphEdgeData edge_data[EDGE_KIND_COUNT] = {
-    [EDGE_PROGRAMMATIC] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
-                           .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC},
-    [EDGE_PROGRAMMATIC_START] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER,
-                                 .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC},
-    [EDGE_LAUNCH_ORDER] = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER},
-};
+#include "runtime/collective_graph.h"
 
 static Status set_attribute(const Driver *driver, CUgraphNode node,
                             const LaunchAttribute *attribute) {
@@ -53,17 +45,34 @@ static Status add_copy(const Linkage *linkage, const Copy *copy, CUgraph built, 
                 linkage->device->context);
 }
 
+// A collective that has no peers is a chain of copies.
+static Status add_local_copies(const Linkage *linkage, const LocalCopies *copies, CUgraph built,
+                               CUgraphNode *first, CUgraphNode *last) {
+    for (size_t i = 0; i < copies->count; i++) {
+        const Address to = LIVE_ADDRESS(copies->items[i].to),
+                      from = LIVE_ADDRESS(copies->items[i].from);
+        const uint64_t bytes = copies->items[i].bytes;
+        CUgraphNode made;
+        TRY(from.offset ? add_copy(linkage, &(Copy){{to, bytes, 1}, {from, bytes, 1}, bytes, 1, 1},
+                                   built, &made)
+                        : add_memset(linkage, &(Memset){to, 0, 1, bytes, 1, 0}, built, &made));
+        if (i == 0)
+            *first = made;
+        else
+            TRY(CUDA(&linkage->device->driver, cuGraphAddDependencies, built, last, &made,
+                     &edge_data[EDGE_PLAIN], 1));
+        *last = made;
+    }
+    return STATUS_OK;
+}
+
 static Status add_node(Pool *pool, const Linkage *linkage, const Node *node, uint8_t *arguments,
                        CUgraph built, CUgraphNode *made) {
-    Node alone;
-    if (node->kind == NODE_CALL) {
-        TRY(collective_alone(pool, linkage, node, &alone));
-        node = &alone;
-    }
     if (node->kind == NODE_KERNEL)
         return add_kernel(pool, linkage, &node->launch, arguments, built, made);
     if (node->kind == NODE_MEMSET) return add_memset(linkage, &node->memset, built, made);
     if (node->kind == NODE_COPY) return add_copy(linkage, &node->copy, built, made);
+    // An empty node, or a collective that has nothing to do.
     return CUDA(&linkage->device->driver, cuGraphAddEmptyNode, made, built, NULL, 0);
 }
 
@@ -102,12 +111,17 @@ static Status add_nodes(Pool *pool, const Linkage *linkage, const Graph *graph, 
     for (size_t i = 0; i < block->count; i++) {
         const size_t index = block->first + i;
         const Node *node = &graph->nodes[index];
+        const LiveCollective *live =
+            collective_at(linkage->collectives, linkage->plan, graph, index);
         Status status;
         if (entries[i]) continue;
         if (node_is_matmul(node)) {
             TRY(capture_stream_begin(capture));
             status = matmuls_capture(pool, capture->driver, linkage->matmuls, linkage->plan, graph,
                                      block->first, index, capture->stream, exits);
+        } else if (live && live->route.before.count) {
+            status = add_local_copies(linkage, &live->route.before, capture->built, &entries[i],
+                                      &exits[i]);
         } else {
             status = add_node(pool, linkage, node, arguments, capture->built, &entries[i]);
             exits[i] = entries[i];

@@ -3,8 +3,5 @@
 
 #include "runtime/nodes.h"
 
-// The driver's form of each of the plan's kinds.
-extern const CUgraphEdgeData edge_data[EDGE_KIND_COUNT];
-
 // Adds the block's nodes, and the edges among them, to `built`, which starts empty.
 Status graph_build(const Linkage *linkage, const Graph *graph, const Block *block, CUgraph built);

@@ -5,19 +5,27 @@
 
 enum { COMMUNICATORS_MAX = 16 };
 
-// communicator_state.h defines it. The public handle is the same thing.
+// communicator_state.h defines these. The public handle is the same thing as the first.
 typedef struct megaaot_communicator Communicator;
+typedef struct Channel Channel;
 
 typedef struct {
     char name[NAME_LENGTH_MAX];
     Communicator *communicator;
 } Membership;
 
+// What becomes of collectives on a communicator that the list lacks.
+typedef enum {
+    MISSING_IS_REFUSED,
+    MISSING_IS_ONE_RANK, // this rank by itself
+    MISSING_STANDS_IN,   // each runs as its stand-in, for however many ranks it is
+} MissingCommunicator;
+
 // A zeroed one has none. It takes no memory, so a rank that has run out can still tell the others.
 typedef struct {
     Membership items[COMMUNICATORS_MAX]; // in order of name
     size_t count;
-    bool is_alone; // any other name means this rank by itself
+    MissingCommunicator missing;
 } Communicators;
 
 // Adds one, or replaces the one of that name, and becomes a user of it.

@@ -276,6 +276,12 @@ void memory_free(const Device *device, const Plan *plan, Memory *memory) {
 }
 
 CUdeviceptr memory_address(const Memory *memory, Address address) {
+    if (address.kind == ADDRESS_NULL) return address.offset;
     return (address.kind == ADDRESS_TENSOR ? memory->tensors : memory->regions)[address.index] +
            address.offset;
+}
+
+bool memory_straddles(const Memory *memory, CUdeviceptr address, uint64_t bytes) {
+    return (memory->arena && arena_straddles(memory->arena, address, bytes)) ||
+           (memory->saved && saved_straddles(memory->saved, address, bytes));
 }

@@ -32,3 +32,5 @@ void memory_free(const Device *device, const Plan *plan, Memory *memory);
 bool tensor_is_given_state(const Plan *plan, const Tensor *tensor);
 
 CUdeviceptr memory_address(const Memory *memory, Address address);
+// Whether these bytes lie in more than one piece of the arena.
+bool memory_straddles(const Memory *memory, CUdeviceptr address, uint64_t bytes);

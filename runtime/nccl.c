@@ -32,6 +32,18 @@ Status nccl_open(Nccl *nccl, bool must_be_loaded) {
     return status;
 }
 
+int nccl_start_joining(const Nccl *nccl, const NcclId *id, int rank, int size, int thread_blocks,
+                       NcclComm *made) {
+    NcclConfig config = {.size = sizeof config,
+                         .magic = 0xcafebeef,
+                         .version = 21700,
+                         .blocking = 0,
+                         .cluster_size = NCCL_DEFAULT,
+                         .least_blocks = thread_blocks,
+                         .most_blocks = thread_blocks};
+    return nccl->ncclCommInitRankConfig(made, size, *id, rank, &config);
+}
+
 Status nccl_status(const Nccl *nccl, int result, const char *function) {
     if (result == NCCL_SUCCESS) return STATUS_OK;
     const char *detail = nccl->ncclGetLastError(NULL);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <limits.h>
 #include <stdbool.h>
 
 #include "base/library.h"
@@ -22,7 +23,9 @@ typedef struct {
     const char *network;
 } NcclConfig;
 
+enum { NCCL_DEFAULT = INT_MIN };
 enum { NCCL_SUCCESS = 0, NCCL_IN_PROGRESS = 7 };
+enum { NCCL_SCALAR_ON_DEVICE, NCCL_SCALAR_ON_HOST };
 enum { NCCL_SUM, NCCL_PRODUCT, NCCL_MAX, NCCL_MIN, NCCL_AVERAGE };
 enum {
     NCCL_I8,
@@ -34,10 +37,13 @@ enum {
     NCCL_F16,
     NCCL_F32,
     NCCL_F64,
-    NCCL_BF16
+    NCCL_BF16,
+    NCCL_F8E4M3, // these two are from release 2.24
+    NCCL_F8E5M2
 };
 
 // These declarations give the table its types. Nothing links against them.
+int ncclGetVersion(int *version);
 int ncclGetUniqueId(NcclId *id);
 int ncclCommInitRankConfig(NcclComm *comm, int size, NcclId id, int rank, NcclConfig *config);
 int ncclCommDestroy(NcclComm comm);
@@ -56,13 +62,20 @@ int ncclAllGather(const void *from, void *to, size_t count, int type, NcclComm c
                   CUstream stream);
 int ncclBroadcast(const void *from, void *to, size_t count, int type, int root, NcclComm comm,
                   CUstream stream);
+int ncclSend(const void *from, size_t count, int type, int peer, NcclComm comm, CUstream stream);
+int ncclRecv(void *to, size_t count, int type, int peer, NcclComm comm, CUstream stream);
+int ncclGroupStart(void);
+int ncclGroupEnd(void);
+int ncclRedOpCreatePreMulSum(int *reduction, void *scalar, int type, int residence, NcclComm comm);
+int ncclRedOpDestroy(int reduction, NcclComm comm);
 
 // clang-format off
 #define NCCL_FUNCTIONS(X) \
     X(ncclAllGather) X(ncclAllReduce) X(ncclBroadcast) X(ncclCommAbort) X(ncclCommCount) \
     X(ncclCommCuDevice) X(ncclCommDestroy) X(ncclCommGetAsyncError) X(ncclCommInitRankConfig) \
     X(ncclCommUserRank) X(ncclGetErrorString) X(ncclGetLastError) X(ncclGetUniqueId) \
-    X(ncclReduceScatter)
+    X(ncclGetVersion) X(ncclGroupEnd) X(ncclGroupStart) X(ncclRecv) X(ncclRedOpCreatePreMulSum) \
+    X(ncclRedOpDestroy) X(ncclReduceScatter) X(ncclSend)
 // clang-format on
 
 typedef struct {
@@ -72,6 +85,10 @@ typedef struct {
 // Takes the copy that the process already has. Without `must_be_loaded`, it opens one if there is
 // none; a communicator means nothing to any copy but the one that made it.
 Status nccl_open(Nccl *nccl, bool must_be_loaded);
+// Starts to make a non-blocking communicator, and returns NCCL's result. `thread_blocks` is how
+// many its kernels have, or NCCL_DEFAULT.
+int nccl_start_joining(const Nccl *nccl, const NcclId *id, int rank, int size, int thread_blocks,
+                       NcclComm *made);
 // A result as a Status. `function` is for the message.
 Status nccl_status(const Nccl *nccl, int result, const char *function);
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "bundle/cubin.h"
+#include "runtime/collectives.h"
 #include "runtime/matmuls.h"
-#include "runtime/membership.h"
-#include "runtime/memory.h"
 
 // The driver's names for the plan's kinds.
 extern const CUlaunchAttributeID launch_attribute_ids[LAUNCH_ATTRIBUTE_COUNT];
+extern const CUgraphEdgeData edge_data[EDGE_KIND_COUNT];
 
 // The live things that nodes refer to.
 typedef struct {
@@ -16,7 +16,7 @@ typedef struct {
     const CUfunction *functions; // for each of the plan's kernels
     const CubinKernel *details;  // likewise
     const Memory *memory;
-    const Communicators *communicators;
+    const Collectives *collectives;
     const Matmuls *matmuls;
 } Linkage;
 

@@ -1,25 +1,17 @@
 #include "runtime/plain.h"
 
 #include "bundle/describe.h"
-#include "runtime/collectives.h"
 #include "runtime/confirm.h"
 #include "runtime/watchdog.h"
 
 struct PlainNode {
-    Node node; // the plan's, or what its collective comes to for a rank that is by itself
+    Node node;
     KernelCall call;
     CUlaunchAttribute *attributes;
-    Collective collective;
-    Communicator *peers;
 };
 
 static Status prepare_node(Pool *pool, const Linkage *linkage, const Node *node, PlainNode *plain) {
     plain->node = *node;
-    if (node_is_collective(node)) {
-        TRY(collective_from_node(pool, node, &plain->collective));
-        plain->peers = collective_peers(linkage, &plain->collective);
-        return plain->peers ? STATUS_OK : collective_alone(pool, linkage, node, &plain->node);
-    }
     if (node->kind != NODE_KERNEL) return STATUS_OK;
     const Launch *launch = &node->launch;
     uint8_t *arguments;
@@ -98,25 +90,27 @@ static Status queue_copy(const Linkage *linkage, const Copy *copy, CUstream stre
 }
 
 // The wait is the watchdog's, so that a peer that never comes can't make it endless.
-static Status run_collective(const Linkage *linkage, const PlainNode *plain, CUstream stream) {
-    TRY(communicator_make_room(plain->peers));
-    TRY(collective_run(plain->peers, linkage->memory, &plain->collective, "NCCL's launch", stream));
-    TRY(confirm_launch(plain->peers, stream));
-    TRY(communicator_track_launch(plain->peers, stream));
-    return communicator_drain(plain->peers);
+static Status run_collective(const Driver *driver, const LiveCollective *live, CUstream stream) {
+    if (!live->peers) return collective_queue(driver, live, stream);
+    TRY(communicator_make_room(live->peers));
+    TRY(collective_queue(driver, live, stream));
+    TRY(confirm_launch(live->peers, stream));
+    TRY(communicator_track_launch(live->peers, stream));
+    return communicator_drain(live->peers);
 }
 
 static Status run_node(const Linkage *linkage, const Graph *graph, size_t index,
                        const PlainNode *plain, CUstream stream) {
     const Driver *driver = &linkage->device->driver;
     const Node *node = &plain->node;
+    const LiveCollective *live = collective_at(linkage->collectives, linkage->plan, graph, index);
     if (node->kind == NODE_EMPTY) return STATUS_OK;
     if (node->kind == NODE_KERNEL) TRY(queue_kernel(driver, plain, stream));
     if (node->kind == NODE_MEMSET) TRY(queue_memset(linkage, &node->memset, stream));
     if (node->kind == NODE_COPY) TRY(queue_copy(linkage, &node->copy, stream));
     if (node_is_matmul(node))
         TRY(matmuls_run(linkage->matmuls, linkage->plan, graph, index, stream));
-    if (plain->peers) TRY(run_collective(linkage, plain, stream));
+    if (live) TRY(run_collective(driver, live, stream));
     return driver_status(driver, driver->cuStreamSynchronize(stream), "its work on the GPU");
 }
 

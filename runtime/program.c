@@ -2,7 +2,6 @@
 
 #include "base/clock.h"
 #include "base/phase.h"
-#include "runtime/collectives.h"
 #include "runtime/graph.h"
 #include "runtime/watchdog.h"
 
@@ -39,7 +38,7 @@ static void lap(double *mark, double *total) {
 
 Linkage program_linkage(const Program *program) {
     return (Linkage){&program->device, program->plan,    program->modules.functions,
-                     program->details, &program->memory, &program->communicators,
+                     program->details, &program->memory, &program->collectives,
                      &program->matmuls};
 }
 
@@ -195,6 +194,8 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
     lap(&mark, &program->times.modules);
     TRY(PHASE("memory", memory_allocate(device, plan, program->modules.handles, &program->memory)));
     TRY(assumptions_prepare(device, plan, &program->assumptions));
+    TRY(collectives_prepare(pool, device, plan, &program->memory, &program->communicators,
+                            &program->collectives));
     lap(&mark, &program->times.memory);
     TRY(PHASE("matmuls", matmuls_prepare(pool, device, plan, &program->memory, &program->matmuls)));
     lap(&mark, &program->times.modules);
@@ -216,6 +217,7 @@ static bool has_peers(const Program *program) {
 Status program_build(Program *program) {
     program->pins_arena = program->memory.arena && has_peers(program);
     if (program->pins_arena) program->memory.arena->pins++;
+    TRY(collectives_join_groups(program->plan, &program->collectives));
     if (program->options.mode != GRAPHS_OFF) TRY(load_graphs(program));
     program->ready = true;
     return STATUS_OK;
@@ -227,6 +229,7 @@ static void give_back(Program *program) {
     if (program->ready) driver->cuCtxSynchronize();
     each_block(program, destroy_executable);
     matmuls_free(&program->device, program->plan, &program->matmuls);
+    collectives_free(&program->device, &program->collectives);
     assumptions_free(&program->device, &program->assumptions);
     memory_free(&program->device, program->plan, &program->memory);
     modules_free(&program->device, program->plan, &program->modules);

@@ -51,6 +51,7 @@ typedef struct {
     Modules modules;
     Memory memory;
     Communicators communicators;
+    Collectives collectives;
     Matmuls matmuls;
     Assumptions assumptions;
     LiveGraph *graphs;
@@ -79,7 +80,7 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
 // it is launched by block. Nothing else may use the arena's scratch between those launches.
 Status program_split(Pool *pool, Program *program, size_t graph, const uint32_t *positions,
                      size_t count);
-// Capturing a collective can wait for its peers, so all must have prepared the same collectives.
+// Joining a group and capturing a collective wait for peers, so all must have prepared the same.
 Status program_build(Program *program);
 Linkage program_linkage(const Program *program);
 

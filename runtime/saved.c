@@ -49,6 +49,11 @@ void saved_leave(SavedArea *area) {
     *area = (SavedArea){0};
 }
 
+bool saved_straddles(const SavedArea *area, uint64_t address, uint64_t bytes) {
+    HOLD_MUTEX(&mutex);
+    return span_straddles(&area->span, address, bytes);
+}
+
 uint64_t saved_lacks(const Region *region) {
     HOLD_MUTEX(&mutex);
     const uint64_t held = area_at(region->address)->span.bytes;

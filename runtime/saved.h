@@ -18,6 +18,8 @@ typedef struct {
 Status saved_join(const Device *device, uint64_t address, SavedArea **joined);
 Status saved_need(SavedArea *area, uint64_t bytes);
 void saved_leave(SavedArea *area);
+// Whether these bytes lie in more than one of its pieces.
+bool saved_straddles(const SavedArea *area, uint64_t address, uint64_t bytes);
 // How much of a saved region has no memory behind it yet.
 uint64_t saved_lacks(const Region *region);
 

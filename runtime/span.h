@@ -20,5 +20,7 @@ Status addresses_map(const Device *device, uint64_t address, uint64_t bytes, boo
 
 // Puts memory behind the first `bytes`. What it gains is one piece.
 Status span_grow(const Device *device, Span *span, uint64_t bytes, bool zeroed);
+// Whether one of its pieces ends inside these bytes.
+bool span_straddles(const Span *span, uint64_t address, uint64_t bytes);
 // It doesn't wait for the kernels that use the memory. The span can grow again.
 void span_empty(const Driver *driver, Span *span);

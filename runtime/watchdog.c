@@ -115,8 +115,9 @@ typedef struct {
 static Status ask_nccl_if_free(Communicator *self) {
     HOLD_MUTEX(&self->mutex);
     if (self->is_in_call) return STATUS_OK;
-    TRY(ask_nccl(self, &self->data));
-    return ask_nccl(self, &self->control);
+    const Channel *channel;
+    for (size_t i = 0; (channel = communicator_channel(self, i)); i++) TRY(ask_nccl(self, channel));
+    return STATUS_OK;
 }
 
 static Status look(Communicator *self, Progress *progress) {

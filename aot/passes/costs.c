@@ -32,7 +32,7 @@ static Status estimate_collective(Pool *pool, const CostOptions *options, const 
     TRY(collective_from_node(pool, node, &collective));
     const uint64_t from = collective_from_bytes(&collective), to = collective_to_bytes(&collective);
     const CollectiveTiming wanted = {
-        .communicator = collective.communicator,
+        .communicator = collective.group.name ? collective.group.name : collective.communicator,
         .kind = collective.kind,
         .ranks = collective.ranks ? collective.ranks : (uint32_t)options->ranks,
         .bytes = from > to ? from : to,

@@ -6,6 +6,8 @@
 #include "aot/record/capture/module_log.h"
 #include "aot/record/capture/redirect.h"
 #include "aot/record/capture/regions.h"
+#include "aot/record/collectives/described.h"
+#include "aot/record/collectives/stand_in.h"
 #include "aot/record/state.h"
 #include "aot/record/stops/stop_marks.h"
 #include "aot/record/verify/cuts.h"
@@ -262,39 +264,66 @@ megaaot_status megaaot_record_constant(megaaot_recording *recording, const void 
     return remember(recording, add_constant(recording, (uintptr_t)data, bytes));
 }
 
-// Outside a capture this does nothing: the plain step makes the same calls during verification.
-static Status add_mark(megaaot_recording *recording, const megaaot_collective *given, size_t size,
-                       CUstream stream) {
+// A factor may also be a constant. Resolving the plan's addresses refuses one that is neither.
+static Status check_in_arena(const megaaot_recording *recording, Pool *pool,
+                             Collective *collective) {
+    const Region saved = allocator_saved_region();
+    CollectiveBuffer *buffers;
+    size_t count;
+    TRY(collective_buffers(pool, collective, &buffers, &count));
+    for (const CollectiveBuffer *one = buffers; one < buffers + count; one++) {
+        const void *data = (const void *)one->address->offset;
+        if (one->address != &collective->factor.address &&
+            !is_in_scratch(recording, data, one->bytes) &&
+            !is_in_state(recording, data, one->bytes) &&
+            !within(one->address->offset - saved.address, one->bytes, saved.size))
+            return FAILURE(STATUS_INVALID,
+                           "the %zu bytes of a collective must all lie in the arena's state, or in "
+                           "this recording's scratch or saved area",
+                           (size_t)one->bytes);
+    }
+    return STATUS_OK;
+}
+
+// The plain step makes the same calls outside a capture, in the warm-up and during verification.
+static Status add_mark(megaaot_recording *recording, MarkKind kind, const megaaot_collective *given,
+                       size_t size, CUstream stream) {
+    LOCAL_POOL(pool);
+    Mark mark = {.kind = kind};
     bool is_capturing;
     TRY(marks_capturing(&recording->marks, stream, &is_capturing));
+    if (is_capturing) TRY(usable(recording, true));
+    if (kind == MARK_JOIN)
+        return is_capturing ? marks_add(&recording->marks, &pool, mark, stream) : STATUS_OK;
     pthread_mutex_lock(&recording->marks.mutex);
-    recording->marks.is_wanted |= given != NULL;
+    recording->marks.is_wanted = true;
     pthread_mutex_unlock(&recording->marks.mutex);
-    if (!is_capturing) return STATUS_OK;
-    TRY(usable(recording, true));
-    Mark mark = {.is_join = true};
-    if (!given) return marks_add(&recording->marks, mark, stream);
-    TRY(mark_from_public(given, size, &mark));
-    if (!is_in_scratch(recording, given->data, given->bytes) &&
-        !is_in_state(recording, given->data, given->bytes))
-        return FAILURE(STATUS_INVALID,
-                       "the %zu bytes of a collective must all lie in the arena's state or in this "
-                       "recording's scratch",
-                       given->bytes);
-    return marks_add(&recording->marks, mark, stream);
+    TRY(collective_from_public(&pool, given, size, &mark.collective));
+    if (!is_capturing) return stand_in_queue(&recording->device, &mark.collective, stream);
+    TRY(check_in_arena(recording, &pool, &mark.collective));
+    NEED(mark.contents = pool_string(&pool, given->contents ? given->contents : ""));
+    return marks_add(&recording->marks, &pool, mark, stream);
+}
+
+megaaot_status megaaot_mark_collective(megaaot_recording *recording,
+                                       const megaaot_collective *collective, size_t collective_size,
+                                       struct CUstream_st *stream) {
+    if (!recording || !collective) return remember(recording, (Status)NULL_ARGUMENT());
+    return remember(recording,
+                    add_mark(recording, MARK_IN_STREAM, collective, collective_size, stream));
 }
 
 megaaot_status megaaot_mark_ready(megaaot_recording *recording,
                                   const megaaot_collective *collective, size_t collective_size,
                                   struct CUstream_st *stream) {
-    const Status status = recording && collective
-                              ? add_mark(recording, collective, collective_size, stream)
-                              : (Status)NULL_ARGUMENT();
-    return remember(recording, status);
+    if (!recording || !collective) return remember(recording, (Status)NULL_ARGUMENT());
+    return remember(recording,
+                    add_mark(recording, MARK_BESIDE, collective, collective_size, stream));
 }
 
 megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_st *stream) {
-    return recording ? remember(recording, add_mark(recording, NULL, 0, stream)) : NULL_ARGUMENT();
+    if (!recording) return NULL_ARGUMENT();
+    return remember(recording, add_mark(recording, MARK_JOIN, NULL, 0, stream));
 }
 
 megaaot_status megaaot_mark_cut(megaaot_recording *recording, const megaaot_tensor *tensors,
@@ -473,11 +502,11 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
     if (plan->graph_count == 0)
         return FAILURE(STATUS_INVALID,
                        "the recording has no graph; give it one with megaaot_record_graph");
-    // Verification runs on one rank, so it wouldn't notice that the collectives are missing.
+    // A stand-in may change nothing, so verification needn't notice that collectives are missing.
     if (recording->marks.is_wanted && recording->marks.count == 0)
         return FAILURE(STATUS_INVALID,
                        "collectives were marked, but never on a stream that was being captured; "
-                       "pass megaaot_mark_ready the step's own stream");
+                       "mark them on the step's own stream");
     *job = (ReplayJob){.key = recording->key.digest,
                        .graph_count = plan->graph_count,
                        .ordinal = (uint32_t)recording->device.ordinal};

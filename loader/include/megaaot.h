@@ -185,13 +185,17 @@ megaaot_status megaaot_request_reader(megaaot_request *request, megaaot_read_fun
 /* RANKS -----------------------------------------------------------------------------------------
  *
  * A bundle's collectives name *communicators*, usually just "world", and are bound to live ones at
- * load. A trainer makes a communicator once, and gives it to each request. Then:
+ * load. A collective may be on a *group* of a communicator's ranks, such as one axis of a mesh. The
+ * first load that needs a group joins its ranks, and the communicator keeps it for later ones. A
+ * trainer makes a communicator once, and gives it to each request. Then:
  *
  * - megaaot_load is collective. All ranks must make their loads together, and in one order. A rank
  *   that lacks its bundle is sent it by one that holds it. The ranks may differ in their dims, but
  *   not in their program, config, parameters, collectives or graph mode. The load succeeds on all
  *   or on none, and the message names the rank at fault. MEGAAOT_MISS, on all, means that no rank
  *   holds a sound copy of a bundle that one wants.
+ * - Ranks may hold different shards, and so differ in their parameters and states, if their bundles
+ *   have a group or the dim NAME_rank. They may differ in their sends and receives, if those pair.
  * - All ranks must launch graphs with the same collectives, in one order.
  * - No wait for other ranks lasts longer than the timeout. After that, or when NCCL reports a lost
  *   peer, the communicator is *broken* for good, and every later load, launch and meeting fails.
@@ -235,12 +239,19 @@ struct ncclComm;
 megaaot_status megaaot_communicator_from_nccl(struct ncclComm *comm, double timeout,
                                               megaaot_communicator **communicator);
 
+/* Plays rank `rank` of `size` with no other rank and no NCCL. Bundles load as they would there, and
+ * each collective runs as its stand-in (see COLLECTIVES in megaaot_aot.h). So the results are NOT
+ * the job's. It is for going through a trainer to record it, or to measure one rank. */
+megaaot_status megaaot_communicator_stand_in(int rank, int size,
+                                             megaaot_communicator **communicator);
+
 /* It lasts until its requests and bundles have gone too, so any order will do. Takes NULL. */
 void megaaot_communicator_free(megaaot_communicator *communicator);
 
 /* Gives a request a communicator, or replaces one. A NULL name means "world". If the lock file has
- * the dim NAME_size, that is set to its size. Give it even to a request that has failed, so that
- * the load can tell the other ranks. */
+ * the dim NAME_size, that is set to its size, and likewise NAME_rank to this rank. A load refuses
+ * other values of either. Give it even to a request that has failed, so that the load can tell the
+ * other ranks. */
 megaaot_status megaaot_request_communicator(megaaot_request *request, const char *name,
                                             megaaot_communicator *communicator);
 

@@ -5,6 +5,10 @@
 
 #include "tests/aot/schedule_fixture.h"
 
+extern "C" {
+#include "bundle/lanes.h"
+}
+
 namespace {
 
 using Steps = std::vector<SketchStep>;
@@ -166,7 +170,8 @@ protected:
         const View old_view(sketch, before, g), view(sketch, after, g);
         const Overlap &overlap = after.schedule.graphs[g].overlap;
         check_order(view, options.overlap.reorder_collectives);
-        EXPECT_OK(collectives_check_order(&pool, &view.graph));
+        PlanLanes lanes = {};
+        EXPECT_OK(lanes_check_order(&pool, &lanes, &view.graph));
         shared += check_sharing(after.plan, view);
         // The edges make the graph behave just as the estimates say.
         EXPECT_EQ(old_view.exposed(), overlap.before.exposed);

@@ -15,6 +15,16 @@ cc_binary(
     deps = ["@deps//:cuda_headers"],
 )
 
+python_test(
+    name = "mesh_test",
+    data = [
+        "helpers.py",
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libnccl.so.2",
+        "//tests/promises:mesh",
+    ],
+)
+
 [
     python_test(
         name = name,

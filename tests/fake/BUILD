@@ -15,6 +15,7 @@ cc_binary(
         "measuring.cc",
         "plain.cc",
         "recording.cc",
+        "side_by_side.cc",
         "streams.cc",
     ],
     linkopts = ["-Wl,-soname,libcuda.so.1"],
@@ -43,6 +44,8 @@ cc_binary(
     srcs = [
         "nccl.cc",
         "nccl.h",
+        "nccl_numbers.cc",
+        "nccl_numbers.h",
     ],
     linkopts = ["-Wl,-soname,libnccl.so.2"],
     linkshared = True,

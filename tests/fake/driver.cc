@@ -122,6 +122,11 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = fake.sm % 10; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = fake.sm_count; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = fake.shared_limit; break;
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+        *value = fake.shares_memory;
+        break;
     case CU_DEVICE_ATTRIBUTE_INTEGRATED: *value = 0; break;
     default: return CUDA_ERROR_INVALID_VALUE;
     }
@@ -261,13 +266,14 @@ CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
     return bytes ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream) {
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
     FAKE_CALL();
-    uint8_t *bytes = fake_driver().bytes_at(to, size);
-    if (bytes) std::memset(bytes, value, size);
     CUgraphNode_st node = {};
     node.type = CU_GRAPH_NODE_TYPE_MEMSET;
     node.fill = {to, 0, value, sizeof value, size, 1};
+    if (fake_capture(stream, node)) return CUDA_SUCCESS;
+    uint8_t *bytes = fake_driver().bytes_at(to, size);
+    if (bytes) std::memset(bytes, value, size);
     if (fake_driver().watch) fake_driver().watch(node);
     return bytes ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

@@ -87,6 +87,12 @@ struct FakeDriver {
     std::function<void(const CUgraphNode_st &)> watch;
     // Of the nodes that a graph's edges allow, the one added last runs next, and not the first.
     bool runs_backwards = false;
+    // If this isn't 0, a graph's nodes run side by side, in a random order that its edges allow.
+    // The GPU then has this many places, and a kernel holds one for as long as it waits.
+    size_t places = 0;
+    unsigned order_seed = 0;
+    bool ignores_launch_order = false; // those edges then hold nothing back
+    size_t most_places_taken = 0;
     // For a kernel whose arguments come one by one: the size of each. Others' aren't kept.
     std::map<std::string, std::vector<size_t>> parameter_sizes;
     // A kernel has faulted, and so every wait for a stream fails.
@@ -98,6 +104,11 @@ struct FakeDriver {
     // What is mapped at a fixed address is the host's memory at that address, so that the program
     // can use it directly. FAKE_CUDA_HOST_MEMORY sets this.
     bool maps_host_memory = false;
+    // The kinds of handle, and GPUDirect: whether the device has them, and which of the kinds
+    // cuMemCreate refuses all the same.
+    bool shares_memory = true;
+    unsigned refused_handle_types = 0;
+    CUmemAllocationProp last_created = {};
     CUdeviceptr next_address = 0x7e0000000000;
 
     // The call with this number, counting from 1, fails.
@@ -137,6 +148,8 @@ void fake_take_kernel(const CUDA_KERNEL_NODE_PARAMS &parameters, CUgraphNode nod
 void fake_run_confirmation(const CUgraphNode_st &node);
 // Returns false if the node's work has to wait.
 bool fake_run(const CUgraphNode_st &node);
+// One launch of a graph on a GPU that has `places`.
+FakeWork fake_side_by_side(const CUgraph_st &graph);
 
 // Does the work now if the stream is idle and it needn't wait, and otherwise on a thread.
 void fake_enqueue(CUstream stream, const FakeWork &work);

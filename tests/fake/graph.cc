@@ -175,6 +175,25 @@ CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CU
     return CUDA_SUCCESS;
 }
 
+CUresult cuGraphNodeGetDependentNodes(CUgraphNode node, CUgraphNode *followers,
+                                      CUgraphEdgeData *data, size_t *count) {
+    FAKE_CALL();
+    *count = 0;
+    for (CUgraph_st &graph : fake_driver().graphs) {
+        const auto at = [&graph](size_t index) {
+            return &*std::next(graph.nodes.begin(), static_cast<long>(index));
+        };
+        if (node->index >= graph.nodes.size() || at(node->index) != node) continue;
+        for (const FakeEdge &edge : graph.edges) {
+            if (edge.from != node->index) continue;
+            if (followers) followers[*count] = at(edge.to);
+            if (data) data[*count] = edge.data;
+            ++*count;
+        }
+    }
+    return CUDA_SUCCESS;
+}
+
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph,
                                      unsigned long long flags) {
     FAKE_CALL();
@@ -192,6 +211,10 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     CUcontext context = nullptr;
     if (cuCtxGetCurrent(&context) != CUDA_SUCCESS || !context) return CUDA_ERROR_INVALID_CONTEXT;
     fake.launches.push_back({executable, stream, context});
+    if (fake.places) {
+        fake_enqueue(stream, fake_side_by_side(executable->graph));
+        return CUDA_SUCCESS;
+    }
     for (const CUgraphNode_st *node : running_order(executable->graph))
         fake_enqueue(stream, [node] { return fake_run(*node); });
     return CUDA_SUCCESS;

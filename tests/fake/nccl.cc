@@ -8,10 +8,13 @@
 #include <array>
 #include <cstring>
 #include <fstream>
+#include <optional>
 #include <random>
 #include <set>
+#include <utility>
 
 #include "tests/fake/driver.h"
+#include "tests/fake/nccl_numbers.h"
 
 extern "C" {
 #include "runtime/nccl.h"
@@ -19,18 +22,27 @@ extern "C" {
 
 namespace {
 
-constexpr int MOST_RANKS = 8, MOST_BYTES = 1 << 20, SYSTEM_ERROR = 2, REMOTE_ERROR = 6;
+constexpr int MOST_RANKS = 8, MOST_BYTES = 1 << 20, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4,
+              REMOTE_ERROR = 6, FIRST_CREATED = NCCL_AVERAGE + 1;
 enum Kind { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST };
 
 using Counters = std::atomic<long>[MOST_RANKS];
 // The kind, the count, the type, and the reduction or the root.
 using Shape = std::array<size_t, 4>;
 
+// Holds one message at a time, from one rank to another.
+struct Mailbox {
+    std::atomic<long> sent, taken;
+    size_t bytes;
+    uint8_t data[MOST_BYTES / 16];
+};
+
 // What the ranks of one communicator share.
 struct Board {
     Counters pids, connected, posted, taken;
     Shape shapes[MOST_RANKS];
     uint8_t data[MOST_RANKS][MOST_BYTES];
+    Mailbox mail[MOST_RANKS][MOST_RANKS];
 };
 
 std::string board_path(const std::string &name) {
@@ -50,20 +62,28 @@ bool fails(const char *function) {
     return true;
 }
 
-template <class T>
-void reduce(const Board &board, int size, int how, size_t at, size_t count, T *to) {
-    for (size_t i = 0; i < count; i++) {
-        T total = reinterpret_cast<const T *>(board.data[0])[at + i];
-        for (int rank = 1; rank < size; rank++) {
-            const T value = reinterpret_cast<const T *>(board.data[rank])[at + i];
-            total = how == NCCL_PRODUCT ? total * value
-                    : how == NCCL_MAX   ? std::max(total, value)
-                    : how == NCCL_MIN   ? std::min(total, value)
-                                        : total + value;
-        }
-        to[i] = how == NCCL_AVERAGE ? total / static_cast<T>(size) : total;
-    }
+// NCCL registers a buffer by the piece of memory in which it starts.
+void check_in_one_piece(const void *buffer, size_t bytes) {
+    const FakeLock lock;
+    const auto start = reinterpret_cast<CUdeviceptr>(buffer);
+    const auto next = fake_driver().mapped.upper_bound(start);
+    fake_driver().misuses += next != fake_driver().mapped.end() && next->first < start + bytes;
 }
+
+// A send or a receive.
+struct Post {
+    bool is_send;
+    int peer;
+    CUdeviceptr data;
+    size_t bytes;
+    enum { WAITING, OFFERED, DONE } state;
+};
+
+// A premultiplied sum's factor: at an address, or else these bytes.
+struct Factor {
+    CUdeviceptr address;
+    std::array<uint8_t, 8> bytes;
+};
 
 } // namespace
 
@@ -73,6 +93,7 @@ struct ncclComm {
     Board *board = nullptr;
     bool is_blocking = true;
     std::set<std::pair<size_t, size_t>> connections = {};
+    std::map<int, Factor> factors = {};
     // What is left of the last call. It returns NCCL_IN_PROGRESS until it is done.
     std::function<int()> job = nullptr;
     std::atomic<int> threads_inside{0};
@@ -98,29 +119,34 @@ struct ncclComm {
         else if (kind == ALL_GATHER)
             for (int peer = 0; peer < size; peer++)
                 std::memcpy(to + peer * count, board->data[peer], count);
-        else if (type == NCCL_F32)
-            reduce(*board, size, static_cast<int>(how), at, count, reinterpret_cast<float *>(to));
-        else if (type == NCCL_U64)
-            reduce(*board, size, static_cast<int>(how), at, count,
-                   reinterpret_cast<uint64_t *>(to));
         else
-            reduce(*board, size, static_cast<int>(how), at, count, reinterpret_cast<int *>(to));
+            for (int peer = 0; peer < size; peer++)
+                fake_reduce(static_cast<int>(type), static_cast<int>(how), peer, size,
+                            board->data[peer] + at * fake_type_size(static_cast<int>(type)), count,
+                            to);
     }
 
-    // One poll of a kernel. It reduces only f32, i32 and u64, and moves only bytes.
-    bool advance(const Shape &shape, CUdeviceptr from, CUdeviceptr to) {
+    // One poll of a collective's kernel. It moves only bytes.
+    bool advance(const Shape &shape, CUdeviceptr from, CUdeviceptr to,
+                 const std::optional<Factor> &factor) {
         if (*is_aborted && fake_nccl().ignores_abort) return false;
         if (*is_aborted) {
             board->shapes[rank] = shape;
             board->posted[rank] = ++board->taken[rank];
             return true;
         }
-        const size_t element = shape[2] == NCCL_U8 ? 1 : shape[2] == NCCL_U64 ? 8 : 4;
+        const int type = static_cast<int>(shape[2]);
+        const size_t element = fake_type_size(type);
         const size_t piece = shape[1] * element, done = board->taken[rank];
         if (board->posted[rank] == board->taken[rank]) {
             if (!all_reach(board->taken, static_cast<long>(done))) return false;
             const size_t bytes = piece * (shape[0] == REDUCE_SCATTER ? size : 1);
             std::memcpy(board->data[rank], fake_driver().bytes_at(from, bytes), bytes);
+            if (factor)
+                fake_multiply(type,
+                              factor->address ? fake_driver().bytes_at(factor->address, element)
+                                              : factor->bytes.data(),
+                              bytes / element, board->data[rank]);
             board->shapes[rank] = shape;
             board->posted[rank]++;
         }
@@ -129,6 +155,40 @@ struct ncclComm {
         if (!fake_nccl().loses_results)
             deliver(shape, fake_driver().bytes_at(to, piece * (shape[0] == ALL_GATHER ? size : 1)));
         board->taken[rank]++;
+        return true;
+    }
+
+    // Returns whether it has got any further. A send ends only when it has been received.
+    bool advance(Post &post) {
+        Mailbox &box = post.is_send ? board->mail[rank][post.peer] : board->mail[post.peer][rank];
+        if ((box.sent == box.taken) != post.is_send) return false;
+        if (post.is_send && post.state == Post::WAITING) {
+            box.bytes = post.bytes;
+            std::memcpy(box.data, fake_driver().bytes_at(post.data, post.bytes), post.bytes);
+            box.sent++;
+            post.state = Post::OFFERED;
+            return true;
+        }
+        if (!post.is_send) {
+            fake_nccl().mismatches += box.bytes != post.bytes;
+            std::memcpy(fake_driver().bytes_at(post.data, post.bytes), box.data, post.bytes);
+            box.taken++;
+        }
+        post.state = Post::DONE;
+        return true;
+    }
+
+    // One poll of the kernel of a group of calls. Those with one peer and direction go in order.
+    bool advance(std::vector<Post> &posts) {
+        if (*is_aborted) return !fake_nccl().ignores_abort;
+        std::set<std::pair<bool, int>> held_up;
+        for (Post &post : posts) {
+            if (held_up.count({post.is_send, post.peer})) continue;
+            while (post.state != Post::DONE && advance(post)) continue;
+            if (post.state != Post::DONE) held_up.insert({post.is_send, post.peer});
+        }
+        if (!held_up.empty()) return false;
+        for (Post &post : posts) post.state = Post::WAITING;
         return true;
     }
 };
@@ -171,16 +231,44 @@ int join(const std::string &name, int rank, int size, bool is_blocking, NcclComm
     });
 }
 
+CUgraphNode_st node_of(const char *function, FakeWork work) {
+    CUgraphNode_st node = {};
+    node.type = fake_nccl().node_type;
+    node.symbol = function;
+    node.work = std::move(work);
+    return node;
+}
+
+// Buffers are apart, or else in place at the rank's own piece.
+void check_buffers(NcclComm comm, const Shape &shape, const void *from, const void *to) {
+    const size_t piece = shape[1] * fake_type_size(static_cast<int>(shape[2]));
+    const size_t from_bytes = piece * (shape[0] == REDUCE_SCATTER ? comm->size : 1),
+                 to_bytes = piece * (shape[0] == ALL_GATHER ? comm->size : 1);
+    const auto read = reinterpret_cast<CUdeviceptr>(from),
+               written = reinterpret_cast<CUdeviceptr>(to);
+    const bool is_apart = read + from_bytes <= written || written + to_bytes <= read,
+               is_in_place = read + (shape[0] == REDUCE_SCATTER ? comm->rank * piece : 0) ==
+                             written + (shape[0] == ALL_GATHER ? comm->rank * piece : 0);
+    const FakeLock lock;
+    fake_driver().misuses += !is_apart && !is_in_place;
+    check_in_one_piece(from, from_bytes);
+    check_in_one_piece(to, to_bytes);
+}
+
 int collective(const char *function, NcclComm comm, Shape shape, const void *from, void *to,
                CUstream stream) {
     if (fails(function)) return SYSTEM_ERROR;
-    CUgraphNode_st node = {};
-    node.type = CU_GRAPH_NODE_TYPE_HOST;
-    node.symbol = function;
-    node.work = [comm, user = comm->users, shape, from, to] {
-        return comm->advance(shape, reinterpret_cast<CUdeviceptr>(from),
-                             reinterpret_cast<CUdeviceptr>(to));
-    };
+    std::optional<Factor> factor;
+    if (shape[0] <= REDUCE_SCATTER && shape[3] >= FIRST_CREATED) {
+        factor = comm->factors.at(static_cast<int>(shape[3]));
+        shape[3] = NCCL_SUM;
+    }
+    check_buffers(comm, shape, from, to);
+    const CUgraphNode_st node =
+        node_of(function, [comm, user = comm->users, shape, from, to, factor] {
+            return comm->advance(shape, reinterpret_cast<CUdeviceptr>(from),
+                                 reinterpret_cast<CUdeviceptr>(to), factor);
+        });
     // The first call for each kind and type connects the ranks, and isn't done until it has.
     const bool connects = comm->connections.insert({shape[0], shape[2]}).second;
     if (connects) comm->board->connected[comm->rank]++;
@@ -193,6 +281,27 @@ int collective(const char *function, NcclComm comm, Shape shape, const void *fro
     });
 }
 
+// The calls since this thread's ncclGroupStart. They must all be on one communicator and stream.
+struct CallGroup {
+    bool is_open;
+    NcclComm comm;
+    CUstream stream;
+    std::vector<Post> posts;
+};
+thread_local CallGroup call_group;
+
+int add_post(const char *function, Post post, int type, NcclComm comm, CUstream stream) {
+    if (fails(function)) return SYSTEM_ERROR;
+    if (!call_group.is_open || type != NCCL_U8 || post.bytes > sizeof Mailbox::data ||
+        post.peer < 0 || post.peer >= comm->size)
+        return INVALID_ARGUMENT;
+    check_in_one_piece(reinterpret_cast<void *>(post.data), post.bytes);
+    call_group.comm = comm;
+    call_group.stream = stream;
+    call_group.posts.push_back(post);
+    return NCCL_SUCCESS;
+}
+
 Shape shape_of(Kind kind, size_t count, int type, int how) {
     return {kind, count, static_cast<size_t>(type), static_cast<size_t>(how)};
 }
@@ -202,6 +311,11 @@ Shape shape_of(Kind kind, size_t count, int type, int how) {
 FakeNccl &fake_nccl() {
     static FakeNccl nccl;
     return nccl;
+}
+
+int ncclGetVersion(int *version) {
+    *version = fake_nccl().version;
+    return NCCL_SUCCESS;
 }
 
 int ncclGetUniqueId(NcclId *id) {
@@ -291,4 +405,55 @@ int ncclAllGather(const void *from, void *to, size_t count, int type, NcclComm c
 int ncclBroadcast(const void *from, void *to, size_t count, int type, int root, NcclComm comm,
                   CUstream stream) {
     return collective(__func__, comm, shape_of(BROADCAST, count, type, root), from, to, stream);
+}
+
+int ncclGroupStart() {
+    if (fails(__func__)) return SYSTEM_ERROR;
+    fake_nccl().mismatches += call_group.is_open;
+    call_group = {true};
+    return NCCL_SUCCESS;
+}
+
+int ncclSend(const void *from, size_t count, int type, int peer, NcclComm comm, CUstream stream) {
+    return add_post(__func__, {true, peer, reinterpret_cast<CUdeviceptr>(from), count}, type, comm,
+                    stream);
+}
+
+int ncclRecv(void *to, size_t count, int type, int peer, NcclComm comm, CUstream stream) {
+    return add_post(__func__, {false, peer, reinterpret_cast<CUdeviceptr>(to), count}, type, comm,
+                    stream);
+}
+
+int ncclGroupEnd() {
+    const CallGroup ended = std::exchange(call_group, {});
+    if (fails(__func__)) return SYSTEM_ERROR;
+    if (ended.posts.empty()) return NCCL_SUCCESS;
+    const CUgraphNode_st node =
+        node_of(__func__, [comm = ended.comm, user = ended.comm->users,
+                           posts = std::make_shared<std::vector<Post>>(ended.posts)] {
+            return comm->advance(*posts);
+        });
+    return carry_out(ended.comm, [node, stream = ended.stream]() -> int {
+        if (!fake_capture(stream, node)) fake_enqueue(stream, node.work);
+        return NCCL_SUCCESS;
+    });
+}
+
+int ncclRedOpCreatePreMulSum(int *reduction, void *scalar, int type, int residence, NcclComm comm) {
+    if (fails(__func__)) return SYSTEM_ERROR;
+    const Visit visit(comm);
+    Factor factor = {};
+    if (residence == NCCL_SCALAR_ON_DEVICE)
+        factor.address = reinterpret_cast<CUdeviceptr>(scalar);
+    else
+        std::memcpy(factor.bytes.data(), scalar, fake_type_size(type));
+    // The loader has one at a time, so a second means that the first has leaked.
+    *reduction = FIRST_CREATED;
+    return comm->factors.emplace(*reduction, factor).second ? NCCL_SUCCESS : INVALID_ARGUMENT;
+}
+
+int ncclRedOpDestroy(int reduction, NcclComm comm) {
+    if (fails(__func__)) return SYSTEM_ERROR;
+    const Visit visit(comm);
+    return comm->factors.erase(reduction) ? NCCL_SUCCESS : INVALID_ARGUMENT;
 }

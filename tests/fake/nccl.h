@@ -4,10 +4,15 @@
 // pass on whatever is at hand.
 #pragma once
 
+#include <cuda.h>
+
 #include <atomic>
 #include <string>
 
 struct FakeNccl {
+    int version = 22800;
+    // What a captured call becomes.
+    CUgraphNodeType node_type = CU_GRAPH_NODE_TYPE_KERNEL;
     // As over a network. Over NVLink a dead peer is just one that never comes.
     bool reports_dead_peers = true;
     // An abort leaves kernels waiting.

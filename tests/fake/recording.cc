@@ -79,9 +79,12 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t) {
     return call.fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
 }
 
-CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *,
-                     unsigned long long) {
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
+                     const CUmemAllocationProp *wanted, unsigned long long) {
     FAKE_CALL();
+    if (wanted->requestedHandleTypes & fake_driver().refused_handle_types)
+        return CUDA_ERROR_NOT_PERMITTED;
+    fake_driver().last_created = *wanted;
     *handle = size;
     fake_driver().unreleased_handles++;
     return CUDA_SUCCESS;
@@ -151,10 +154,14 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
     node.copy.WidthInBytes = size;
     node.copy.Height = node.copy.Depth = 1;
     if (fake_capture(stream, node)) return CUDA_SUCCESS;
-    if (fake_driver().watch) fake_driver().watch(node);
     const auto after = fake_driver().memory.upper_bound(from);
     const bool on_device = after != fake_driver().memory.begin() &&
                            from < std::prev(after)->first + std::prev(after)->second.size();
+    if (on_device && fake_driver().queues.count(stream)) {
+        fake_enqueue(stream, [node] { return fake_run(node); });
+        return CUDA_SUCCESS;
+    }
+    if (fake_driver().watch) fake_driver().watch(node);
     return cuMemcpyHtoD(
         to, on_device ? fake_driver().bytes_at(from, size) : reinterpret_cast<uint8_t *>(from),
         size);

@@ -142,7 +142,10 @@ GOLDEN = ["//tests/promises:golden_files"]
 
 python_test(
     name = "golden_test",
-    data = GOLDEN + ["conftest.py"],
+    data = GOLDEN + [
+        "conftest.py",
+        "//tests/promises:mesh",
+    ],
 )
 
 python_test(
@@ -311,7 +314,10 @@ c_test(
 # ranks_test.py runs its cases, where there is a GPU.
 c_test(
     name = "ranks_cases",
-    srcs = ["//tests/ranks:any_nccl_test.cc"],
+    srcs = [
+        "//tests/ranks:any_groups_test.cc",
+        "//tests/ranks:any_nccl_test.cc",
+    ],
     tags = ["manual"],
     deps = ["//tests/ranks:fixture"],
 )
@@ -327,6 +333,7 @@ c_test(
 RANKS = [
     ":ranks_cases",
     "//examples/regression:train_parallel",
+    "//tests/ranks:any_groups_test.cc",
     "//tests/ranks:any_nccl_test.cc",
     "//tests/ranks:unwary_trainer",
 ]

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.promises.mesh import check_mesh
+
 
 def run(megaaot, program, inputs, outputs):
     golden = megaaot.top / "tests/promises/golden"
@@ -24,3 +26,8 @@ def test_the_manifests_bundle_computes(megaaot):
     x, w = np.random.default_rng(0).integers(-4, 5, (2, 16, 16)).astype(np.float32)
     results = run(megaaot, "layers", {"x": x, "blocks.1.w": w}, ["echo", "blocks.1.dw"])
     np.testing.assert_array_equal(results, [x, 0.5 * x @ w.T])
+
+
+def test_the_bundles_of_a_mesh_run_on_four_ranks(megaaot):
+    golden = megaaot.top / "tests/promises/golden/mesh"
+    check_mesh(megaaot, golden / "mesh.lock", "--shared", golden / "shared")

@@ -1,4 +1,4 @@
-"""Real NCCL ranks on one GPU. The cases are in tests/ranks/any_nccl_test.cc."""
+"""Real NCCL ranks on one GPU. The cases are in tests/ranks/any_*_test.cc."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from ranks import run_ranks
 
 TOP = Path.cwd()
 BUNDLES = TOP / "tests/programs/bundles"
-SOURCE = (TOP / "tests/ranks/any_nccl_test.cc").read_text()
+SOURCE = "".join(path.read_text() for path in sorted(TOP.glob("tests/ranks/any_*_test.cc")))
 CASES = [".".join(names) for names in re.findall(r"^TEST_F\((\w+), (\w+)\)", SOURCE, re.MULTILINE)]
 
 

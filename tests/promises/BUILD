@@ -30,6 +30,16 @@ filegroup(
 )
 
 filegroup(
+    name = "mesh",
+    srcs = [
+        "golden/mesh/mesh.yaml",
+        "mesh.py",
+        "//tests/gpu:ranks.py",
+    ],
+    visibility = ["//tests:__subpackages__"],
+)
+
+filegroup(
     name = "bundle_with_stops",
     srcs = glob(["golden/stops/shared/**"]),
     visibility = ["//tests/fuzz:__pkg__"],
@@ -50,7 +60,12 @@ python_test(
 
 python_test(
     name = "golden_test",
-    data = [":golden_files"],
+    data = [
+        ":golden_files",
+        ":mesh",
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libnccl.so.2",
+    ],
 )
 
 c_test(
@@ -77,6 +92,7 @@ filegroup(
         "every_timing.yaml",
         "golden/layers.cu",
         "golden/layers.yaml",
+        "golden/mesh/mesh.yaml",
         "promises.txt",
         "samples.py",
         "surface.py",

@@ -9,6 +9,8 @@ import shutil
 
 import pytest
 
+from tests.promises.mesh import check_mesh
+
 LOCKS = ["layers.lock", "recorded.lock"]
 
 
@@ -63,6 +65,15 @@ def test_a_later_addition_is_still_in_its_bundle_in_both_tiers(golden, folder):
     then = json.loads((golden.directory / folder / "inspect.json").read_text())
     for tier in tiers:
         assert cut_down(golden.json("inspect", f"{folder}/recorded.lock", tier), then) == then
+
+
+@pytest.mark.parametrize("tier", ["--cache=mesh/local", "--shared=mesh/shared"])
+def test_the_bundles_of_a_mesh_still_run_on_four_ranks(golden, tier):
+    golden.env["MEGAAOT_TRUSTED_KEYS"] = "mesh/golden.key.pub"
+    then = json.loads((golden.directory / "mesh/inspect.json").read_text())
+    assert cut_down(golden.json("inspect", "mesh/mesh.lock", tier), then) == then
+    golden.env["LD_LIBRARY_PATH"] = str(golden.top / "tests/fake")
+    check_mesh(golden, "mesh/mesh.lock", tier)
 
 
 def test_the_database_takes_new_entries_and_keeps_its_own(golden, regression):

@@ -25,6 +25,7 @@ JSON_SAMPLES = {
         "built.lock",
         "{programs}/bundles/collectives.lock",
         "{programs}/launch_bundles/launches.lock",
+        "mesh.lock",
         "reads.lock",
         "stops.lock",
     ],
@@ -62,6 +63,7 @@ def prepare(megaaot):
     }
     for name, lock in (("bundles", "collectives"), ("launch_bundles", "launches")):
         megaaot("fetch", programs / name / f"{lock}.lock", "--shared", programs / name / "shared")
+    megaaot("build", megaaot.top / "tests/promises/golden/mesh/mesh.yaml", "--lock=mesh.lock")
     record(megaaot, ["a", "c"], reads="RATE", env={"RATE": 1})
     (here / "recorded.lock").rename(here / "reads.lock")
     record(megaaot, ["a", "d"], env={"STOPS": "all"})

@@ -2,12 +2,21 @@ load("//tests:rules.bzl", "c_test", "python_test")
 
 package(default_testonly = True)
 
-exports_files(["any_nccl_test.cc"])
+exports_files([
+    "any_groups_test.cc",
+    "any_nccl_test.cc",
+])
 
 cc_library(
     name = "fixture",
-    srcs = ["fixture.cc"],
-    hdrs = ["fixture.h"],
+    srcs = [
+        "fixture.cc",
+        "mesh_fixture.cc",
+    ],
+    hdrs = [
+        "fixture.h",
+        "mesh_fixture.h",
+    ],
     data = ["//tools/command:megaaot"],
     visibility = [
         "//tests/gpu:__pkg__",
@@ -23,10 +32,12 @@ c_test(
     name = "ranks_test",
     srcs = [
         "agree_test.cc",
+        "any_groups_test.cc",
         "any_nccl_test.cc",
         "confirm_test.cc",
         "fake_fixture.h",
         "fault_test.cc",
+        "groups_test.cc",
         "modes_test.cc",
         "reads_test.cc",
     ],

@@ -6,10 +6,10 @@
 #include "tests/ranks/fixture.h"
 
 // Each rank ends by checking that nothing was leaked, misused or paired with the wrong thing.
-class FakeRanksTest : public RanksTest {
+template <class Base> class WithFakes : public Base {
 protected:
-    FakeRanksTest() {
-        at_the_end = [this] { expect_nothing_left(0); };
+    WithFakes() {
+        this->at_the_end = [this] { expect_nothing_left(0); };
     }
 
     void expect_nothing_left(size_t driver_objects) const {
@@ -23,3 +23,5 @@ protected:
     FakeDriver &fake = fake_driver();
     FakeNccl &nccl = fake_nccl();
 };
+
+using FakeRanksTest = WithFakes<RanksTest>;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "tests/ranks/fake_fixture.h"
+#include "tests/ranks/mesh_fixture.h"
 
 class RankFaults : public FakeRanksTest {
 protected:
@@ -34,7 +35,7 @@ protected:
     std::set<std::string> sweep(const std::function<void(long)> &arm,
                                 const std::function<std::string()> &failed_function) {
         std::set<std::string> reported;
-        run(1, [this] { store({}); });
+        run(1, [this] { store(recipe); });
         for (long number = 1; !HasFailure(); number++) {
             const std::string id = path("id" + std::to_string(number));
             // Rank 0 may be waiting for a peer that has given up, which other tests cover.
@@ -62,6 +63,15 @@ protected:
         return reported;
     }
 
+    // A group, a premultiplied sum and messages, in place of the plain sum.
+    void use_a_group() {
+        plan.add(MeshPlan::HALVES, MeshPlan::ROW);
+        plan.add(MeshPlan::RING, MeshPlan::ALL);
+        recipe = plan.recipe(*this);
+    }
+
+    MeshPlan plan{&pool, 1, 2, 0};
+    Recipe recipe;
     std::string message;
 };
 
@@ -70,6 +80,15 @@ TEST_F(RankFaults, EachNcclCallFailsInTurn) {
                                 [this] { return nccl.failed_function; });
     EXPECT_EQ(reported, (std::set<std::string>{"ncclAllGather", "ncclAllReduce", "ncclBroadcast",
                                                "ncclCommInitRankConfig"}));
+}
+
+TEST_F(RankFaults, EachNcclCallOfAGroupFailsInTurn) {
+    use_a_group();
+    const auto reported = sweep([this](long number) { nccl.calls = 0, nccl.failing_call = number; },
+                                [this] { return nccl.failed_function; });
+    for (const char *function : {"ncclGroupStart", "ncclGroupEnd", "ncclSend", "ncclRecv",
+                                 "ncclRedOpCreatePreMulSum", "ncclRedOpDestroy"})
+        EXPECT_TRUE(reported.count(function)) << function;
 }
 
 TEST_F(RankFaults, EachDriverCallFailsInTurn) {

@@ -27,6 +27,8 @@ struct Recipe {
 };
 
 class RanksTest : public PoolTest {
+    friend class MeshPlan;
+
 protected:
     // Runs `body` in each of that many processes, which then give everything back. Returns how many
     // were killed. The test's own process never starts CUDA, so that it can fork.

@@ -10,7 +10,8 @@
 // runtime/watchdog.h has C's atomics, which C++ can't read.
 extern "C" {
 #include "base/clock.h"
-#include "runtime/collectives.h"
+#include "runtime/groups.h"
+#include "runtime/nccl_calls.h"
 
 Status communicator_check(Communicator *communicator);
 Status communicator_make_room(Communicator *communicator);
@@ -21,12 +22,20 @@ Status confirm_launch(Communicator *communicator, CUstream stream);
 
 class Watchdog : public FakeLoadingTest {
 protected:
-    // The peer meets this rank that many times, and then does nothing.
-    void join(double timeout, int meetings) {
+    Status join_group(int number) {
+        const std::string name = "group" + std::to_string(number);
+        const RankGroup group = {name.c_str(), 2, 1, {{2, 1}}};
+        Channel *channel;
+        return group_channel(world, &group, &channel);
+    }
+
+    // The peer meets this rank that many times, joins that many groups, and then does nothing.
+    void join(double timeout, int meetings, int groups = 0) {
         const std::string id = path("id");
         peer = spawn([&]() -> int {
             megaaot_communicator_from_file(id.c_str(), 1, 2, 60, &world);
             for (int i = 0; i < meetings; i++) megaaot_meet(world, nullptr, 0);
+            for (int i = 0; i < groups; i++) join_group(i);
             for (;;) pause();
         });
         ASSERT_OK(megaaot_communicator_from_file(id.c_str(), 0, 2, timeout, &world));
@@ -62,6 +71,15 @@ TEST_F(Watchdog, LooksOnWhileLaunchesAndCallsComeAndGo) {
     EXPECT_OK(communicator_drain(world));
 }
 
+TEST_F(Watchdog, LooksOnWhileGroupsAreJoined) {
+    ASSERT_NO_FATAL_FAILURE(join(60, 0, 8));
+    for (int i = 0; i < 8; i++) {
+        ASSERT_OK(join_group(i));
+        clock_sleep(0.03);
+    }
+    EXPECT_EQ(fake_nccl().live, 2 + 8);
+}
+
 TEST_F(Watchdog, BreaksTheCommunicatorUnderATrainerThatWaitsForTheGpu) {
     ASSERT_NO_FATAL_FAILURE(join(2, 0));
     ASSERT_OK(confirm_launch(world, stream));
@@ -74,9 +92,8 @@ TEST_F(Watchdog, BreaksTheCommunicatorUnderATrainerThatWaitsForTheGpu) {
 TEST_F(Watchdog, NeitherPollsNorAbortsWhileTheTrainerIsInsideNccl) {
     ASSERT_NO_FATAL_FAILURE(join(2, 0));
     const Collective sum = {COLLECTIVE_ALL_REDUCE, WORLD, {}, {}, 0, TYPE_F32, REDUCE_SUM, 0, 0};
-    CUdeviceptr addresses[1] = {};
-    Memory memory = {};
-    memory.tensors = memory.regions = addresses;
-    EXPECT_FAILURE(collective_run(world, &memory, &sum, "the call", stream), STATUS_ENVIRONMENT,
+    Channel *channel;
+    ASSERT_OK(group_channel(world, &sum.group, &channel));
+    EXPECT_FAILURE(nccl_call(world, channel, &sum, "the call", stream), STATUS_ENVIRONMENT,
                    "has waited 2 s (MEGAAOT_RANK_TIMEOUT) to connect");
 }

@@ -182,13 +182,18 @@ static Status follow_early(const Walk *walk, const Step *step, const Argument *r
     return STATUS_OK;
 }
 
+static bool have_same_ranks(const CollectiveSpec *a, const CollectiveSpec *b) {
+    return strcmp(a->communicator, b->communicator) == 0 &&
+           strcmp(a->group ? a->group : "", b->group ? b->group : "") == 0;
+}
+
 static Status check_use(Walk *walk, const Step *step, const Argument *argument, size_t group) {
     const Unrolled *program = walk->program;
     const GradientSpec *spec = &program->gradients[group - 1];
     const Step *sync = walk->syncs[group - 1];
     if (step->kind == STEP_COLLECTIVE && step->collective.kind == COLLECTIVE_ALL_REDUCE &&
         argument->use == USE_INOUT && sync && spec->hook != HOOK_NONE &&
-        strcmp(step->collective.communicator, spec->reduce.collective.communicator) == 0)
+        have_same_ranks(&step->collective, &spec->reduce.collective))
         return MISTAKE(argument->place,
                        "`sync: %s` already reduces '%s' over these ranks; remove this step",
                        spec->name, program->tensors[argument->tensor].name);

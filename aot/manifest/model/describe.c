@@ -104,20 +104,29 @@ static void write_control(Text *text, const Manifest *manifest, const Control *c
     text_add(text, "  end");
 }
 
+static void write_collective(Text *text, const CollectiveSpec *collective) {
+    text_format(text, " %s on %s %s", collective_names[collective->kind], collective->communicator,
+                reduction_names[collective->reduction]);
+    write_expression(text, " root ", collective->root, "0");
+    for (size_t i = 0; i < collective->along_count; i++)
+        text_format(text, " along %u", collective->along[i]);
+    write_optional(text, " factor ", collective->factor);
+    write_optional(text, " send_counts ", collective->send_counts);
+    write_optional(text, " receive_counts ", collective->receive_counts);
+    if (collective->peers)
+        write_list(text, collective->has_shifts ? " shifts" : " peers", collective->peers,
+                   collective->peer_count);
+}
+
 static void write_step(Text *text, const Manifest *manifest, const Step *step) {
     static const char *const kinds[] = {"zero",   "launch", "collective", "sync", "copy",
                                         "matmul", "group",  "run",        "each"};
-    const CollectiveSpec *collective = &step->collective;
     text_format(text, "  %s", kinds[step->kind]);
     if (step->launch) text_format(text, " %s", manifest->kernels[step->kernel].name);
     write_arguments(text, step);
     if (step->kind == STEP_SYNC) text_format(text, " %s", manifest->gradients[step->group].name);
     if (step->no_sync) text_format(text, " no_sync %s", step->no_sync->text);
-    if (step->kind == STEP_COLLECTIVE) {
-        text_format(text, " %s on %s %s", collective_names[collective->kind],
-                    collective->communicator, reduction_names[collective->reduction]);
-        write_expression(text, " root ", collective->root, "0");
-    }
+    if (step->kind == STEP_COLLECTIVE) write_collective(text, &step->collective);
     if (step->launch) write_launch(text, step->launch);
     if (step->matmul) write_matmul(text, step->matmul);
     if (step->control) write_control(text, manifest, step->control);
@@ -193,6 +202,11 @@ static void write_gradients(Text *text, const Manifest *manifest, const Gradient
 }
 
 void manifest_describe(Text *text, const Manifest *manifest) {
+    for (size_t i = 0; i < manifest->mesh_axis_count; i++) {
+        text_format(text, "mesh axis %s", manifest->mesh[i].name);
+        write_expression(text, " ", manifest->mesh[i].size, "");
+        text_add(text, "\n");
+    }
     for (size_t i = 0; i < manifest->kernel_count; i++) write_kernel(text, &manifest->kernels[i]);
     for (size_t i = 0; i < manifest->tensor_map_count; i++)
         write_tensor_map(text, &manifest->tensor_maps[i]);

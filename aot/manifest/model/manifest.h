@@ -129,6 +129,11 @@ typedef struct {
     GraphSpec before, after;
 } GradientSpec;
 
+typedef struct {
+    const char *name;
+    const Expression *size;
+} MeshAxisSpec;
+
 enum { SCHEDULE_OPTION_COUNT = 16 };
 
 // Lists other than the fields and the targets are in order of name. What the compiler adds to them
@@ -155,6 +160,8 @@ typedef struct {
     GraphSpec *graphs;
     size_t graph_count;
     bool has_collectives;
+    MeshAxisSpec *mesh; // the slowest first
+    size_t mesh_axis_count;
     const Expression *schedule[SCHEDULE_OPTION_COUNT]; // NULL stands for the default
     Profile profile;
 } Manifest;

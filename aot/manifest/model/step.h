@@ -104,15 +104,28 @@ typedef struct {
     const Expression *scale; // NULL stands for 1
 } MatmulSpec;
 
+#define PEER_NAME "peer"
+
 typedef struct {
     uint32_t kind, reduction;
     const char *communicator;
-    const Expression *root; // NULL stands for 0
+    const char *group; // the names of its axes joined by '_', or NULL for all ranks
+    uint32_t *along;   // those axes' places in the mesh
+    size_t along_count;
+    const Expression *root;   // NULL stands for 0
+    const Expression *factor; // of a premultiplied sum
+    // Of an all-to-all, or NULL. They can name PEER_NAME, which follows this many other values.
+    const Expression *send_counts, *receive_counts;
+    size_t peer_field;
+    // Of a send_receive: one for each tensor.
+    const Expression **peers;
+    size_t peer_count;
+    bool has_shifts;
 } CollectiveSpec;
 
 // How a collective's tensors are written, for messages.
 static inline const char *collective_form(uint32_t kind) {
-    return collective_has_pieces(kind) ? "`in a, out b`" : "`inout a` or `in a, out b`";
+    return collective_needs_ranks(kind) ? "`in a, out b`" : "`inout a` or `in a, out b`";
 }
 
 typedef struct {
@@ -148,7 +161,7 @@ struct Step {
     StepKind kind;
     Place place;
     // A zero step has one, which is `out`. A copy has an `in` and an `out`, and so has a
-    // collective, or else an `inout`.
+    // collective, or else an `inout`. A send_receive has any number of `in` and `out`.
     Argument *arguments;
     size_t argument_count;
     size_t kernel;

@@ -112,7 +112,7 @@ static Status read_member(const Scope *scope, Cursor *cursor, void *context) {
 
 static Status read_members(const Scope *scope, Member member, size_t index) {
     static const char *const keys[] = {"tensors", "communicator", "bucket_bytes", "close", "hook",
-                                       "before",  "after",        "wire",         NULL};
+                                       "before",  "after",        "wire",         "along", NULL};
     GradientSpec *group = &scope->manifest->gradients[index];
     const Item *tensors;
     *group = (GradientSpec){.name = member.name->text, .place = member.name->place};
@@ -149,7 +149,7 @@ static Status read_group(const Scope *scope, const Item *item, size_t index) {
     // For a bucket that has no wire, TENSOR_WIRE stands for the bucket itself.
     APPEND(scope->pool, reduce->arguments, reduce->argument_count,
            (Argument){group->place, USE_INOUT, .tensor = TENSOR_WIRE});
-    return communicator_read(manifest, item, &reduce->collective.communicator);
+    return ranks_read(scope, item, &reduce->collective);
 }
 
 // Adds the bf16 hook's kernels and steps, by reading the YAML that a user would have written.

@@ -26,7 +26,7 @@ Status manifest_read(Pool *pool, const char *path, Manifest *manifest) {
     static const char *const keys[] = {
         "name",    "dims",      "config",  "arch",        "include", "kernels",
         "buffers", "gradients", "graphs",  "schedule",    "derived", "layers",
-        "parts",   "routines",  "globals", "tensor_maps", NULL};
+        "parts",   "routines",  "globals", "tensor_maps", "mesh",    NULL};
     *manifest = (Manifest){.path = path};
     const Item *root, *name;
     TRY(document_read(pool, path, &root));
@@ -38,6 +38,7 @@ Status manifest_read(Pool *pool, const char *path, Manifest *manifest) {
     TRY(values_read(pool, root, manifest));
     const Scope scope = scope_of(pool, manifest);
     TRY(read_derived(&scope, root));
+    TRY(mesh_read(&scope, root));
     TRY(kernels_read(&scope, root));
     TRY(tensor_maps_read(&scope, root));
     TRY(layers_read(&scope, root));

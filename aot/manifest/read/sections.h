@@ -4,6 +4,7 @@
 
 #include "aot/manifest/read/scope.h"
 
+Status mesh_read(const Scope *scope, const Item *root);
 Status kernels_read(const Scope *scope, const Item *root);
 Status tensor_maps_read(const Scope *scope, const Item *root);
 // Leaves the routines' steps to graphs_read, since they can name what is read in between.

@@ -13,7 +13,7 @@ Status collective_read(const Scope *scope, const Item *item, GraphSpec *graph);
 Status run_read(const Scope *scope, const Item *item, GraphSpec *graph);
 Status each_read(const Scope *scope, const Item *item, GraphSpec *graph);
 
-// Reads a mapping's `communicator`, which is the world if it has none.
-Status communicator_read(const Manifest *manifest, const Item *mapping, const char **name);
+// Reads a mapping's `communicator`, which is the world if it has none, and its `along`.
+Status ranks_read(const Scope *scope, const Item *mapping, CollectiveSpec *spec);
 // Reads a step's `as`, if it has one, and adds that counter to the scope.
 Status counter_read(Scope *scope, const Item *item, Control *control);

@@ -89,14 +89,19 @@ static Status check_collective_sides(const Tensor *tensors, const Step *step) {
         if (!view_is_dense(sides[i].view))
             return MISTAKE(sides[i].place, "this slice has gaps, and %s takes none; copy it first",
                            name);
-    if (step->argument_count == 1) return STATUS_OK;
-    const Tensor *from = &tensors[sides[0].tensor], *to = &tensors[sides[1].tensor];
-    if (from == to && views_overlap(sides[0].view, sides[1].view))
-        return MISTAKE(sides[1].place, "'%s' is on both sides; %s takes %s", to->name, name,
-                       collective_form(step->collective.kind));
-    if (from->type != to->type)
-        return MISTAKE(sides[1].place, "'%s' is %s and '%s' is %s; a collective converts nothing",
-                       from->name, type_names[from->type], to->name, type_names[to->type]);
+    const Tensor *from = &tensors[sides[0].tensor];
+    for (size_t i = 1; i < step->argument_count; i++) {
+        const Tensor *to = &tensors[sides[i].tensor];
+        // Sends may overlap. Lowering checks a send_receive's messages against each other.
+        if (step->collective.kind != COLLECTIVE_SEND_RECEIVE && from == to &&
+            views_overlap(sides[0].view, sides[i].view))
+            return MISTAKE(sides[i].place, "'%s' is on both sides; %s takes %s", to->name, name,
+                           collective_form(step->collective.kind));
+        if (from->type != to->type)
+            return MISTAKE(sides[i].place,
+                           "'%s' is %s and '%s' is %s; a collective converts nothing", from->name,
+                           type_names[from->type], to->name, type_names[to->type]);
+    }
     return STATUS_OK;
 }
 

@@ -3,8 +3,5 @@
 
 #include "aot/record/capture/kernel_node.h"
 
-// Until regions_resolve has run, an Address has no kind, and holds the pointer itself.
-#define LIVE_ADDRESS(pointer) ((Address){ADDRESS_NULL, 0, (uint64_t)(pointer)})
-
-// Appends a graph to the plan.
+// Appends a graph to the plan. Its addresses are live ones until regions_resolve has run.
 Status capture_graph(Capture *capture, const char *name, CUgraph live);

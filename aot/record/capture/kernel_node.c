@@ -33,8 +33,8 @@ static Status check_not_nccl(const char *symbol) {
     return FAILURE(
         STATUS_INVALID,
         "it runs a kernel of NCCL's, which belongs to one live communicator. In PyTorch, "
-        "take DDP away and pass data_parallel=True; in C, use megaaot_mark_ready and "
-        "megaaot_mark_join. Keep any other collective outside the step");
+        "take DDP away and pass data_parallel=True; in C, use megaaot_mark_collective in "
+        "place of NCCL's call");
 }
 
 static Status add_kernel(Capture *capture, CUfunction function) {

@@ -7,8 +7,14 @@
 #include "megaaot_aot.h"
 #include "runtime/device.h"
 
+typedef enum {
+    MARK_IN_STREAM, // a collective, which the stream's later work follows
+    MARK_BESIDE,    // one that only a join waits for
+    MARK_JOIN,
+} MarkKind;
+
 typedef struct {
-    bool is_join;
+    MarkKind kind;
     Collective collective; // with live addresses
     const char *contents;
 } Mark;
@@ -28,11 +34,9 @@ typedef struct {
 Status marks_open(const Device *device, Marks *marks);
 void marks_free(Marks *marks);
 
-// Checks a caller's description. The mark points into it.
-Status mark_from_public(const megaaot_collective *given, size_t given_size, Mark *mark);
 Status marks_capturing(const Marks *marks, CUstream stream, bool *is_capturing);
-// The stream must be capturing.
-Status marks_add(Marks *marks, Mark mark, CUstream stream);
+// The stream must be capturing. The marks take over `pool`, which holds what the mark points at.
+Status marks_add(Marks *marks, Pool *pool, Mark mark, CUstream stream);
 
 // Turns the marks of the plan's last graph into collectives and joins, and notes what each holds.
 Status marks_splice(const Marks *marks, Pool *pool, Plan *plan);

@@ -3,6 +3,7 @@
 
 #include "aot/record/capture/order.h"
 #include "aot/record/collectives/marks.h"
+#include "bundle/lanes.h"
 
 typedef struct {
     Pool *pool;
@@ -39,8 +40,8 @@ static Status add_edge(Splice *splice, uint32_t from, uint32_t to, uint32_t kind
     return STATUS_OK;
 }
 
-// Makes each node that followed a collective's mark depend on the mark's predecessors instead, so
-// that it runs beside the collective. A mark made its neighbours wait in full, so every edge that
+// Makes each node that followed a MARK_BESIDE depend on the mark's predecessors instead, so that it
+// runs beside the collective. A mark made its neighbours wait in full, so every edge that
 // touched one becomes a plain one.
 static Status bypass_collectives(Splice *splice) {
     const Graph *graph = splice->graph;
@@ -51,7 +52,7 @@ static Status bypass_collectives(Splice *splice) {
         for (; next < graph->edge_count && graph->edges[next].to == to; next++) {
             const Edge edge = graph->edges[next];
             const Mark *mark = splice->mark_at[edge.from];
-            if (!mark || mark->is_join) {
+            if (!mark || mark->kind != MARK_BESIDE) {
                 TRY(add_edge(splice, edge.from, to,
                              mark || splice->mark_at[to] ? EDGE_PLAIN : edge.kind));
                 continue;
@@ -64,20 +65,27 @@ static Status bypass_collectives(Splice *splice) {
     return STATUS_OK;
 }
 
-// Marks were made in an order that the graph's edges agree with, so this can't close a cycle.
+// A collective follows the last one in its lane, and a join the last in every lane. Marks were made
+// in an order that the graph's edges agree with, so this can't close a cycle.
 static Status replace_marks(Splice *splice, Text *note) {
-    uint32_t previous = ABSENT;
+    PlanLanes lanes = {0};
+    uint32_t last[LANES_MAX];
+    memset(last, 0xff, sizeof last);
     for (size_t i = 0, count = 0; i < splice->marks->count; i++) {
         const Mark *mark = &splice->marks->items[i];
         const uint32_t node = splice->node_of[i];
+        uint32_t own = 0;
         if (node == ABSENT) continue;
-        if (previous != ABSENT) TRY(add_edge(splice, previous, node, EDGE_PLAIN));
+        if (mark->kind != MARK_JOIN) TRY(lane_of(&lanes, &mark->collective, &own));
+        for (uint32_t lane = 0; lane <= lanes.count; lane++)
+            if (last[lane] != ABSENT && (lane == own || mark->kind == MARK_JOIN))
+                TRY(add_edge(splice, last[lane], node, EDGE_PLAIN));
         splice->graph->nodes[node] = (Node){.kind = NODE_EMPTY};
-        if (mark->is_join) continue;
+        if (mark->kind == MARK_JOIN) continue;
         TRY(collective_to_node(splice->pool, &mark->collective, &splice->graph->nodes[node]));
         text_format(note, "collective %zu of %s holds: %s\n", count++, splice->graph->name,
                     mark->contents);
-        previous = node;
+        last[own] = node;
     }
     return STATUS_OK;
 }

@@ -278,13 +278,112 @@ megaaot_status megaaot_request_saved_area(megaaot_request *request, int area);
  * own address before "backward", to say that it is still there; new values need a new "forward". */
 void *megaaot_saved_alloc(size_t bytes, int device, struct CUstream_st *stream);
 
-/* DATA PARALLELISM ------------------------------------------------------------------------------
+/* COLLECTIVES -----------------------------------------------------------------------------------
  *
  * A step for many ranks is recorded on one GPU, and never calls NCCL. While it is captured it only
- * marks where its collectives belong, and megaaot_record_graph puts them there. Verification runs
- * them on one rank, where they change nothing, so it can't tell whether they are in the right
- * place. The bundle is then loaded with a communicator of any size (see RANKS in megaaot.h).
+ * marks where its collectives belong, and megaaot_record_graph puts them there. The bundle is then
+ * loaded with a communicator (see RANKS in megaaot.h).
+ *
+ * In the warm-up and in verification, each collective runs as its *stand-in*: a few copies that
+ * write all that it writes, and are the same on every rank.
+ *
+ *     all_reduce, broadcast, all_to_all  the source, unchanged and with no factor
+ *     reduce_scatter                     the source's first piece
+ *     all_gather                         the source, in every piece
+ *     send_receive, and an all_to_all    the nth receive gets the nth send, going round the sends,
+ *     with counts                        cut short or repeated to fit. With no send it gets zeros
+ *
+ * So verification sees only what a stand-in passes on. It can't check one that is in place, or the
+ * other pieces of a reduce_scatter's source, unless the step makes a cut there.
+ *
+ * All ranks must mark the same collectives in the same order, and start them in that order. Those
+ * of one group run one after another, and so do all that have no group. Different groups overlap
+ * wherever the streams let them.
  */
+
+/* Some of a communicator's ranks, named by their place in a mesh, so that one bundle can serve all.
+ * Rank r has the coordinate r / strides[i] % sizes[i] on axis i. Its group is the ranks that differ
+ * from it only in those coordinates, in order, with the last axis changing fastest. In a mesh of
+ * 4 x 2, the rows are {"tensor", 8, 1, {2}, {1}} and the columns {"data", 8, 1, {4}, {2}}.
+ *
+ * Each name gets an NCCL communicator of its own, even if another name has the same ranks. */
+typedef struct megaaot_group {
+    const char *name; /* letters, digits and '_'. A bundle has at most 32 */
+    int mesh_ranks;   /* the communicator's size */
+    int axis_count;   /* from 1 to 8 */
+    const int *sizes, *strides;
+} megaaot_group;
+
+/* The nth send from one rank to another meets that one's nth receive from it, and the load checks
+ * that they have one size. One of no bytes is left out. */
+typedef struct megaaot_message {
+    int is_send;
+    int peer;     /* a rank of the group */
+    int is_shift; /* `peer` is then added to this rank's number, round the group, as -1 or 1 */
+    void *data;
+    size_t bytes;
+} megaaot_message;
+
+/* Zero what doesn't apply. All its memory lies in the state, in scratch or in the saved area. Later
+ * versions may add members at the end. */
+typedef struct megaaot_collective {
+    /* "all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all" or "send_receive".
+     * "sum" and "average" are short for an all_reduce with that reduction. */
+    const char *operation;
+    const char *type;
+    void *data; /* what it writes */
+    size_t bytes;
+    const char *communicator; /* NULL means "world" */
+    /* What it holds, such as its gradients' names in order, or NULL. Ranks that run different
+     * recordings together must agree on this text, which keeps unlike things from being added. */
+    const char *contents;
+
+    /* What it reads, or NULL and 0 for `data` itself. The two are apart, except that an
+     * all_gather's source may be any one piece of its data, and a reduce_scatter's data any one
+     * piece of its source, whose other pieces are then lost. On another rank than that piece's, it
+     * costs a copy.
+     */
+    const void *source;
+    size_t source_bytes;
+    const megaaot_group *group; /* NULL means all the communicator's ranks */
+    int ranks; /* with no group, how many. An all_reduce or a broadcast can have 0, for any */
+    int root;  /* of a broadcast: a rank of the group */
+    /* "sum" (or NULL), "average", "min", "max", "product" or "premultiplied_sum". The last first
+     * multiplies by `factor`, or if that isn't NULL by the one element at `factor_data`. */
+    const char *reduction;
+    double factor;
+    const void *factor_data;
+    /* For an all_to_all whose pieces may be unequal: the elements for each rank, and from each. If
+     * one rank gives them, all must. It is then stored as a send_receive. */
+    const uint64_t *send_counts, *receive_counts;
+    /* Of a send_receive, which has no `data`. They start together. Every rank of the communicator
+     * must mark it, if only with no message. */
+    const megaaot_message *messages;
+    size_t message_count;
+} megaaot_collective;
+
+/* Puts a collective on `stream`, as a call of NCCL's would: it follows the stream's work so far,
+ * and the stream's later work follows it. If the stream is being captured this marks its place, and
+ * otherwise it queues the stand-in. So the capture and `run_plain` can be the same code.
+ *
+ * Marks can be made from any thread. `collective_size` is sizeof(megaaot_collective). */
+megaaot_status megaaot_mark_collective(megaaot_recording *recording,
+                                       const megaaot_collective *collective, size_t collective_size,
+                                       struct CUstream_st *stream);
+
+/* The same, but it runs beside the stream's later work, with no need for a second stream. So
+ * nothing may write or reuse its memory, or read what it writes, until a join. */
+megaaot_status megaaot_mark_ready(megaaot_recording *recording,
+                                  const megaaot_collective *collective, size_t collective_size,
+                                  struct CUstream_st *stream);
+
+/* Makes later work on `stream` wait for every collective marked so far. So does the graph's end. It
+ * does nothing unless the stream is being captured. */
+megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_st *stream);
+
+/* Queues a collective's stand-in with no recording, in the current context and on any memory. */
+megaaot_status megaaot_stand_in(const megaaot_collective *collective, size_t collective_size,
+                                struct CUstream_st *stream);
 
 typedef struct megaaot_gradient {
     const char *type;
@@ -300,30 +399,6 @@ typedef struct megaaot_gradient {
  * of `alignment`, unless that is 0. `gradient_size` is sizeof(megaaot_gradient). */
 megaaot_status megaaot_pack_buckets(megaaot_gradient *gradients, size_t count, size_t gradient_size,
                                     size_t cap, size_t alignment, int close_after);
-
-/* A collective that works in place. Later versions may add members at the end. */
-typedef struct megaaot_collective {
-    const char *operation; /* "average" or "sum" over the ranks, or "broadcast" from rank 0 */
-    const char *type;
-    void *data; /* in the state or in scratch */
-    size_t bytes;
-    const char *communicator; /* NULL means "world" */
-    /* What it holds, such as its gradients' names in order, or NULL. Ranks that run different
-     * recordings together must agree on this text, which keeps unlike things from being added. */
-    const char *contents;
-} megaaot_collective;
-
-/* Marks that the work queued on `stream` so far has made these bytes ready. The collective follows
- * that work and the collective marked before it, and runs beside all that comes later. So nothing
- * may read, write or reuse the bytes until a join. `collective_size` is sizeof(megaaot_collective).
- *
- * Both marks do nothing unless `stream` is being captured, and can be made from any thread. */
-megaaot_status megaaot_mark_ready(megaaot_recording *recording,
-                                  const megaaot_collective *collective, size_t collective_size,
-                                  struct CUstream_st *stream);
-
-/* Makes later work on `stream` wait for every collective marked so far. So does the graph's end. */
-megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_st *stream);
 
 /* RECEIPTS --------------------------------------------------------------------------------------
  *

@@ -194,9 +194,9 @@ static Status replay(Pool *pool, const MemoryFile *files, Bundle *bundle, Progra
         NEED(job.parts[i].data = pool_copy(pool, job.parts[i].data, job.parts[i].size));
     TRY(bundle_open(pool, job.key, job.parts, job.part_count, bundle));
     TRY(device_start(&device, (int)job.ordinal));
-    // The plain step made no collective call either.
-    TRY(program_prepare(pool, &device, bundle, NULL, 0, &(Communicators){.is_alone = true},
-                        program));
+    // The plain step ran the stand-ins too.
+    TRY(program_prepare(pool, &device, bundle, NULL, 0,
+                        &(Communicators){.missing = MISSING_STANDS_IN}, program));
     TRY(split_at_cuts(pool, &job, program));
     TRY(program_build(program));
     Trial trial = {.device = &device,

@@ -30,10 +30,14 @@ class megaaot_address_map(Structure):
 class megaaot_call(Structure):
     _fields_ = [("graph", c_char_p), ("round", c_int), ("is_first", c_int), ("seed", c_uint64)]
 megaaot_call_function = CFUNCTYPE(c_int, POINTER(megaaot_call), c_void_p)
+class megaaot_group(Structure):
+    _fields_ = [("name", c_char_p), ("mesh_ranks", c_int), ("axis_count", c_int), ("sizes", POINTER(c_int)), ("strides", POINTER(c_int))]
+class megaaot_message(Structure):
+    _fields_ = [("is_send", c_int), ("peer", c_int), ("is_shift", c_int), ("data", c_void_p), ("bytes", c_size_t)]
+class megaaot_collective(Structure):
+    _fields_ = [("operation", c_char_p), ("type", c_char_p), ("data", c_void_p), ("bytes", c_size_t), ("communicator", c_char_p), ("contents", c_char_p), ("source", c_void_p), ("source_bytes", c_size_t), ("group", POINTER(megaaot_group)), ("ranks", c_int), ("root", c_int), ("reduction", c_char_p), ("factor", c_double), ("factor_data", c_void_p), ("send_counts", POINTER(c_uint64)), ("receive_counts", POINTER(c_uint64)), ("messages", POINTER(megaaot_message)), ("message_count", c_size_t)]
 class megaaot_gradient(Structure):
     _fields_ = [("type", c_char_p), ("bytes", c_size_t), ("bucket", c_size_t), ("offset", c_size_t)]
-class megaaot_collective(Structure):
-    _fields_ = [("operation", c_char_p), ("type", c_char_p), ("data", c_void_p), ("bytes", c_size_t), ("communicator", c_char_p), ("contents", c_char_p)]
 class megaaot_count(Structure):
     _fields_ = [("name", c_char_p), ("count", c_int64)]
 class megaaot_phase(Structure):
@@ -63,6 +67,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "megaaot_communicator_from_id": (megaaot_status, POINTER(megaaot_id), c_int, c_int, c_double, POINTER(c_void_p),),
     "megaaot_communicator_from_file": (megaaot_status, c_char_p, c_int, c_int, c_double, POINTER(c_void_p),),
     "megaaot_communicator_from_nccl": (megaaot_status, c_void_p, c_double, POINTER(c_void_p),),
+    "megaaot_communicator_stand_in": (megaaot_status, c_int, c_int, POINTER(c_void_p),),
     "megaaot_communicator_free": (None, c_void_p,),
     "megaaot_request_communicator": (megaaot_status, c_void_p, c_char_p, c_void_p,),
     "megaaot_meet": (megaaot_status, c_void_p, c_char_p, c_double,),
@@ -117,8 +122,10 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "megaaot_record_undo": (megaaot_status, c_void_p, c_void_p, c_void_p, c_size_t,),
     "megaaot_request_saved_area": (megaaot_status, c_void_p, c_int,),
     "megaaot_saved_alloc": (c_void_p, c_size_t, c_int, c_void_p,),
-    "megaaot_pack_buckets": (megaaot_status, POINTER(megaaot_gradient), c_size_t, c_size_t, c_size_t, c_size_t, c_int,),
+    "megaaot_mark_collective": (megaaot_status, c_void_p, POINTER(megaaot_collective), c_size_t, c_void_p,),
     "megaaot_mark_ready": (megaaot_status, c_void_p, POINTER(megaaot_collective), c_size_t, c_void_p,),
     "megaaot_mark_join": (megaaot_status, c_void_p, c_void_p,),
+    "megaaot_stand_in": (megaaot_status, POINTER(megaaot_collective), c_size_t, c_void_p,),
+    "megaaot_pack_buckets": (megaaot_status, POINTER(megaaot_gradient), c_size_t, c_size_t, c_size_t, c_size_t, c_int,),
     "megaaot_format_receipt": (megaaot_status, POINTER(megaaot_receipt), c_size_t, POINTER(c_char_p), POINTER(c_char_p),),
 }

@@ -25,7 +25,7 @@ static Status start_alone(Run *run) {
     TRY(request_operand(call, call->operands[0], &run->request));
     TRY(about_option("set", request_wanted(run->request, call->pool, &wanted)));
     TRY(read_options(run));
-    run->request->communicators.is_alone = is_only_rank;
+    if (is_only_rank) run->request->communicators.missing = MISSING_IS_ONE_RANK;
     return device_start(&run->device, 0);
 }
 
