@@ -209,5 +209,5 @@ Status collective_from_node(Pool *pool, const Node *node, Collective *collective
     TRY(collective_check(collective));
     if (starts_with(node->call.function, prefix_of(collective))) return STATUS_OK;
     return FAILURE(STATUS_CORRUPT, "%s has the arguments of %s%s", node->call.function,
-                   prefix_of(collective), collective_names[collective->kind]);
+                   prefix_of(collective), strchr(node->call.function, '.') + 1);
 }

@@ -36,6 +36,7 @@ static Status create_memory(const Device *device, CUmemLocation location, uint64
     for (;;) {
         const CUmemAllocationProp wanted = {
             .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+            // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): these are flags
             .requestedHandleTypes = (has_files ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0) |
                                     (has_fabric ? CU_MEM_HANDLE_TYPE_FABRIC : 0),
             .location = location,

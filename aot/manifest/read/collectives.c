@@ -71,9 +71,7 @@ static Status read_peer(const Scope *scope, Cursor *cursor, void *context) {
     CollectiveSpec *spec = context;
     const Expression *peer;
     TRY(expression_parse(cursor, &peer));
-    NEED(spec->peers = (const Expression **)pool_grow(scope->pool, (void *)spec->peers,
-                                                      spec->peer_count, sizeof peer));
-    spec->peers[spec->peer_count++] = peer;
+    APPEND(scope->pool, spec->peers, spec->peer_count, peer);
     return STATUS_OK;
 }
 
