@@ -62,12 +62,12 @@ bool fails(const char *function) {
     return true;
 }
 
-// NCCL registers a buffer by the piece of memory in which it starts.
-void check_in_one_piece(const void *buffer, size_t bytes) {
+// NCCL registers a buffer by the piece of memory in which it starts, so this refuses one in two.
+bool is_in_one_piece(const void *buffer, size_t bytes) {
     const FakeLock lock;
     const auto start = reinterpret_cast<CUdeviceptr>(buffer);
     const auto next = fake_driver().mapped.upper_bound(start);
-    fake_driver().misuses += next != fake_driver().mapped.end() && next->first < start + bytes;
+    return next == fake_driver().mapped.end() || next->first >= start + bytes;
 }
 
 // A send or a receive.
@@ -240,7 +240,7 @@ CUgraphNode_st node_of(const char *function, FakeWork work) {
 }
 
 // Buffers are apart, or else in place at the rank's own piece.
-void check_buffers(NcclComm comm, const Shape &shape, const void *from, const void *to) {
+bool are_usable(NcclComm comm, const Shape &shape, const void *from, const void *to) {
     const size_t piece = shape[1] * fake_type_size(static_cast<int>(shape[2]));
     const size_t from_bytes = piece * (shape[0] == REDUCE_SCATTER ? comm->size : 1),
                  to_bytes = piece * (shape[0] == ALL_GATHER ? comm->size : 1);
@@ -249,10 +249,8 @@ void check_buffers(NcclComm comm, const Shape &shape, const void *from, const vo
     const bool is_apart = read + from_bytes <= written || written + to_bytes <= read,
                is_in_place = read + (shape[0] == REDUCE_SCATTER ? comm->rank * piece : 0) ==
                              written + (shape[0] == ALL_GATHER ? comm->rank * piece : 0);
-    const FakeLock lock;
-    fake_driver().misuses += !is_apart && !is_in_place;
-    check_in_one_piece(from, from_bytes);
-    check_in_one_piece(to, to_bytes);
+    return (is_apart || is_in_place) && is_in_one_piece(from, from_bytes) &&
+           is_in_one_piece(to, to_bytes);
 }
 
 int collective(const char *function, NcclComm comm, Shape shape, const void *from, void *to,
@@ -263,7 +261,7 @@ int collective(const char *function, NcclComm comm, Shape shape, const void *fro
         factor = comm->factors.at(static_cast<int>(shape[3]));
         shape[3] = NCCL_SUM;
     }
-    check_buffers(comm, shape, from, to);
+    if (!are_usable(comm, shape, from, to)) return INVALID_ARGUMENT;
     const CUgraphNode_st node =
         node_of(function, [comm, user = comm->users, shape, from, to, factor] {
             return comm->advance(shape, reinterpret_cast<CUdeviceptr>(from),
@@ -295,7 +293,7 @@ int add_post(const char *function, Post post, int type, NcclComm comm, CUstream 
     if (!call_group.is_open || type != NCCL_U8 || post.bytes > sizeof Mailbox::data ||
         post.peer < 0 || post.peer >= comm->size)
         return INVALID_ARGUMENT;
-    check_in_one_piece(reinterpret_cast<void *>(post.data), post.bytes);
+    if (!is_in_one_piece(reinterpret_cast<void *>(post.data), post.bytes)) return INVALID_ARGUMENT;
     call_group.comm = comm;
     call_group.stream = stream;
     call_group.posts.push_back(post);
