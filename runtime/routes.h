@@ -3,10 +3,9 @@
 //
 // - NCCL gathers or scatters in place only at the rank's own piece, and a bundle may serve other
 //   ranks than the one that recorded it.
-// - NCCL registers a buffer by the piece of the arena in which it starts. Before release 2.28 or so
-//   it then reaches past that piece's end. So a buffer that lies in two goes through staging
-//   memory. The pieces can't be merged instead, since another bundle's graphs may have registered
-//   them.
+// - NCCL registers a buffer by the piece of the arena in which it starts, and older releases then
+//   reach past that piece's end. So a buffer that lies in two goes through staging memory. The
+//   pieces can't be merged instead, since another bundle's graphs may have registered them.
 #pragma once
 
 #include "runtime/memory.h"
