@@ -5,7 +5,8 @@ import json
 import pytest
 from helpers import write
 
-from tests.promises.mesh import check_mesh
+from tests.gpu.mesh import check_mesh
+from tests.gpu.ranks import run_ranks
 
 MESH = [{"data": 2}, {"tensor": 2}]
 
@@ -25,7 +26,7 @@ def manifest(directory, step, **rest):
 def test_every_step_gives_each_rank_its_part(megaaot):
     megaaot("build", megaaot.top / "tests/promises/golden/mesh/mesh.yaml", "--lock=mesh.lock")
     megaaot.env["LD_LIBRARY_PATH"] = str(megaaot.top / "tests/fake")
-    check_mesh(megaaot, "mesh.lock")
+    check_mesh(run_ranks, megaaot, "mesh.lock")
 
 
 def test_gradients_are_reduced_along_an_axis(megaaot, tmp_path):

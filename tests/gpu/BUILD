@@ -3,6 +3,7 @@ load("//tests:rules.bzl", "c_test", "python_test")
 
 exports_files([
     "dead_peer.py",
+    "mesh.py",
     "ranks.py",
     "unwary_trainer.py",
 ])
@@ -144,7 +145,8 @@ python_test(
     name = "golden_test",
     data = GOLDEN + [
         "conftest.py",
-        "//tests/promises:mesh",
+        "mesh.py",
+        "ranks.py",
     ],
 )
 

@@ -1,8 +1,8 @@
 """The golden bundles of format 1, on an H100 or H200 with 132 multiprocessors."""
 
 import numpy as np
-
-from tests.promises.mesh import check_mesh
+from mesh import check_mesh
+from ranks import run_ranks
 
 
 def run(megaaot, program, inputs, outputs):
@@ -30,4 +30,4 @@ def test_the_manifests_bundle_computes(megaaot):
 
 def test_the_bundles_of_a_mesh_run_on_four_ranks(megaaot):
     golden = megaaot.top / "tests/promises/golden/mesh"
-    check_mesh(megaaot, golden / "mesh.lock", "--shared", golden / "shared")
+    check_mesh(run_ranks, megaaot, golden / "mesh.lock", "--shared", golden / "shared")

@@ -33,7 +33,7 @@ filegroup(
     name = "mesh",
     srcs = [
         "golden/mesh/mesh.yaml",
-        "mesh.py",
+        "//tests/gpu:mesh.py",
         "//tests/gpu:ranks.py",
     ],
     visibility = ["//tests:__subpackages__"],

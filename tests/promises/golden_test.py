@@ -9,7 +9,8 @@ import shutil
 
 import pytest
 
-from tests.promises.mesh import check_mesh
+from tests.gpu.mesh import check_mesh
+from tests.gpu.ranks import run_ranks
 
 LOCKS = ["layers.lock", "recorded.lock"]
 
@@ -73,7 +74,7 @@ def test_the_bundles_of_a_mesh_still_run_on_four_ranks(golden, tier):
     then = json.loads((golden.directory / "mesh/inspect.json").read_text())
     assert cut_down(golden.json("inspect", "mesh/mesh.lock", tier), then) == then
     golden.env["LD_LIBRARY_PATH"] = str(golden.top / "tests/fake")
-    check_mesh(golden, "mesh/mesh.lock", tier)
+    check_mesh(run_ranks, golden, "mesh/mesh.lock", tier)
 
 
 def test_the_database_takes_new_entries_and_keeps_its_own(golden, regression):

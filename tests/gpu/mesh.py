@@ -1,8 +1,6 @@
-"""Runs golden/mesh/mesh.yaml on four ranks, with the fake NCCL or the real one."""
+"""Runs tests/promises/golden/mesh on four ranks, with the fake NCCL or the real one."""
 
 import numpy as np
-
-from tests.gpu.ranks import run_ranks
 
 
 def expected(x, rank):
@@ -20,7 +18,8 @@ def expected(x, rank):
     }
 
 
-def check_mesh(megaaot, lock, *options):
+def check_mesh(run_ranks, megaaot, lock, *options):
+    """`run_ranks` is that of ranks.py, which has another name in a pack than outside one."""
     x = np.random.default_rng(0).integers(0, 1000, (4, 10)).astype(np.float32)
     for rank in range(4):
         np.save(megaaot.directory / f"x{rank}.npy", x[rank])
