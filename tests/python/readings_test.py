@@ -6,6 +6,7 @@ value, and that a change of each is noticed at the next call.
 
 import collections
 import importlib
+import inspect
 import os
 import sys
 import types
@@ -108,6 +109,12 @@ def survey(trainer, **more):
         trainer.model.zero_grad()
         trainer._list = conclude.read_list(observer, writes).to_json()
     return reading.take(trainer._list, roots)
+
+
+def test_an_enumeration_may_be_called(trainer):
+    """As `inspect.signature` does, which activation checkpointing calls."""
+    trainer.step = lambda: inspect.signature(trainer.make).parameters["scale"].kind
+    assert survey(trainer).guard.holds()
 
 
 def assert_noticed(trainer, start, change):

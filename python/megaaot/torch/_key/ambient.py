@@ -5,6 +5,8 @@ import collections
 import functools
 import os
 import sys
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -109,12 +111,20 @@ def take_operators(walker: TrainingWalker) -> None:
             walker.binary(loaded[name])
 
 
+def _values_of(settings: Any, names: Iterable[str]) -> list[Any]:
+    """PyTorch warns of a deprecated setting even when it is only read."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        return [getattr(settings, name, None) for name in names]
+
+
 def take_compilers(walker: TrainingWalker) -> None:
     """Adds the compilers' settings. Those at their defaults share a digest, to keep keys small."""
     for module, settings, entries in _compat.compiler_settings():
         defaults = []
-        for name, entry in entries.items():
-            value = getattr(settings, name, None)
+        for (name, entry), value in zip(
+            entries.items(), _values_of(settings, entries), strict=True
+        ):
             if type(value) in (bool, int, float, str, type(None)) and value is entry.default:
                 defaults.append(value)
             else:

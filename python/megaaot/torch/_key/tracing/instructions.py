@@ -13,6 +13,7 @@ import operator
 import os
 import re
 import types
+from enum import Enum
 from typing import Any, Protocol
 
 import torch
@@ -225,7 +226,8 @@ class Interpreter:
         elif issubclass(kind, type):
             log.attribute(function, "__init__", site)
             log.attribute(function, "__new__", site)
-            if type(function.__init__) is not types.FunctionType:
+            # Before Python 3.11 an enumeration has no `__init__`, though no C code makes it.
+            if type(function.__init__) is not types.FunctionType and not issubclass(function, Enum):
                 self._native_call(function, args, kwargs, site)
             elif authors.of_class(function) is Author.MACHINERY:
                 log.use([args, kwargs], site)
