@@ -110,6 +110,10 @@ class Callback(_Base):  # type: ignore[misc]
             self._fit = Fit(trainer, self._options)
             self._patches.enter_context(self._fit.installed())
 
+    def on_train_epoch_start(self, *_: Any) -> None:
+        if self._fit:
+            self._fit.begin_epoch()
+
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
             self._fit.batch_index = batch_idx

@@ -108,8 +108,11 @@ class _Train:
 
             class Begin(transformers.TrainerCallback):
                 def on_train_begin(self, *_: Any, **given: Any) -> None:
-                    run = Run(trainer, given["train_dataloader"], options, compiler)
-                    patches.enter_context(run.installed())
+                    self.run = Run(trainer, given["train_dataloader"], options, compiler)
+                    patches.enter_context(self.run.installed())
+
+                def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+                    self.run.begin_epoch()
 
             trainer.add_callback(Begin)
             patches.callback(trainer.remove_callback, Begin)

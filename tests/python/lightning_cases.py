@@ -260,6 +260,34 @@ def test_a_run_that_cant_be_served_is_refused_with_its_cure(script, adapter):
         fitted(script, {}, **QUICK, detect_anomaly=True)
 
 
+def test_a_step_may_read_what_changes_with_each_epoch_if_it_may_record(script, adapter):
+    class Reader(script.Classifier):
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self.network(batch[0]), batch[1]) / (1 + self.current_epoch)
+
+    agree_with_lightning(script, Reader, **QUICK | {"count": 8, "max_epochs": 5})
+    with pytest.raises(adapter.UsageError, match=r"reads self\.current_epoch"):
+        fitted(script, {"on_miss": "error"}, Reader, **QUICK | {"count": 8})
+
+
+def test_a_name_in_each_example_is_refused_at_the_start_unless_a_hook_drops_it(script, adapter):
+    def data():
+        examples = script.make_loader(16).dataset
+        named = [(*one, f"{number}.png") for number, one in enumerate(examples)]
+        return [torch.utils.data.DataLoader(named, 4)]
+
+    class Dropper(script.Classifier):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch[:2]
+
+    module = script.Classifier()
+    before = {name: one.clone() for name, one in module.state_dict().items()}
+    with pytest.raises(adapter.UsageError, match=r"batch\.2\.0 is a str that differs"):
+        fitted(script, {}, lambda: module, data=data, **QUICK)
+    torch.testing.assert_close(module.cpu().state_dict(), before, rtol=0, atol=0)
+    agree_with_lightning(script, Dropper, data=data, **QUICK)
+
+
 def test_a_forward_hook_that_only_ddp_would_run_is_refused(script, adapter):
     module = script.Classifier()
     module.register_forward_hook(lambda _, __, loss: 2 * loss)

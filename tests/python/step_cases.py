@@ -102,6 +102,16 @@ def test_an_input_whose_values_are_not_at_its_address_is_copied_or_refused(adapt
         trainer.step(trainer.x)
 
 
+def test_a_value_may_change_wherever_that_is_allowed(adapter):
+    trainer, keys = Trainer(adapter), set()
+    for index in range(5):
+        trainer.optimizer.param_groups[0]["tag"] = f"epoch {index}"
+        trainer.step.allow_changes()
+        trainer.step(trainer.x)
+        keys.add(trainer.step.key)
+    assert len(keys - {None}) == 5
+
+
 def test_a_value_that_keeps_changing_is_named(adapter):
     trainer = Trainer(adapter)
     with pytest.raises(adapter.UsageError, match=r"optimizer\.0\.tag keeps changing"):

@@ -7,6 +7,7 @@ import copy
 import functools
 import gc
 import importlib
+from pathlib import Path
 
 import numpy
 import pytest
@@ -296,6 +297,26 @@ def test_a_generator_that_cant_be_put_back_is_refused(adapter, job, noisy):
 
     with pytest.raises(adapter.UsageError, match="can't be put back; give the loader a worker"):
         agree(job, begin, **QUICK)
+
+
+def test_an_evaluation_on_a_random_subset_gets_the_subsets_that_it_would(job):
+    class Sampler(transformers.Trainer):
+        def get_eval_dataloader(self, eval_dataset=None):
+            chosen = torch.randperm(8)[:4].tolist()
+            return super().get_eval_dataloader([self.eval_dataset[n] for n in chosen])
+
+    agree(job, kind_of_trainer=Sampler, **QUICK | {"eval_strategy": "steps"})
+
+
+def test_batches_that_are_joined_end_to_end_cant_be_foreseen(job, adapter):
+    def join(trainer):
+        trainer.data_collator = transformers.DataCollatorWithFlattening()
+
+    with pytest.MonkeyPatch.context() as patch:
+        Path("keys").touch()
+        patch.setenv("MEGAAOT_KEY_LOG", str(Path("keys").absolute()))
+        with pytest.raises(adapter.UsageError, match="pack or pad each batch to one shape"):
+            trained(job, True, join, **QUICK)
 
 
 @pytest.mark.parametrize("is_crowded", [False, True])

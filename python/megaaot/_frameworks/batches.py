@@ -6,6 +6,7 @@ from typing import Any
 
 from megaaot import MissError, UsageError
 from megaaot._frameworks import options, sameness
+from megaaot._frameworks.foresight import Source
 from megaaot._frameworks.patching import replacing
 from megaaot._frameworks.recordings import Recordings
 from megaaot._frameworks.text import Padding
@@ -69,10 +70,11 @@ class BatchStep:
             result = self._step(*padded, *args, **kwargs)
         return padding.trimmed(result, batch, padded.batch) if padded.needs_proof else result
 
-    def prepare(self, padding: Padding, batch: Any, *args: Any, **kwargs: Any) -> None:
+    def prepare(self, source: Source, batch: Any, *args: Any, **kwargs: Any) -> None:
         with self._explaining():
-            self._padding = padding
-            self._step.prepare(*padding.apply(batch), *args, **kwargs)
+            source.refuse_changing_constants(batch)
+            self._padding = source.padding
+            self._step.prepare(*source.padding.apply(batch), *args, **kwargs)
 
     def refuse_counting(self, prepare: Callable[[], None], counters: Counters) -> None:
         """Refuses a step that reads one of the framework's counters, by advancing each in turn.

@@ -21,14 +21,34 @@ from megaaot._frameworks.untouched import holds_iterator, leaving_untouched
 
 _SAMPLED = 16  # examples, to tell whether they all have one shape
 _LONG_SCAN = 100_000
+_VALUES_MAX = 3  # of a constant in a step's arguments, before the step refuses it
+_CONSTANTS = (str, bytes, int, float)
 
 
 def _tensors_in(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
     return ((name, one) for name, one in leaves("", batch) if isinstance(one, torch.Tensor))
 
 
-def _shapes(batch: Any) -> Hashable:
+def _shapes(batch: Any) -> tuple[tuple[str, torch.Size], ...]:
     return tuple((name, one.shape) for name, one in _tensors_in(batch))
+
+
+def _changing_constants(batches: list[Any]) -> set[str]:
+    """The names of the strings and numbers that have too many values among these."""
+    found = {pair for one in batches for pair in leaves("", one) if type(pair[1]) in _CONSTANTS}
+    counts = collections.Counter(name for name, _ in found)
+    return {name for name, count in counts.items() if count > _VALUES_MAX}
+
+
+def _is_as_long_as_its_rows(batch: Any, rows: list[Any], singles: list[Any]) -> bool:
+    """Whether its tensors have a row for each example, with the sizes of the largest. `rows` are
+    its own examples and `singles` are all that were sampled, each as a batch of one."""
+    whole, shapes = dict(_shapes(batch)), [dict(_shapes(one)) for one in rows]
+    firsts = {tuple((name, shape[:1]) for name, shape in _shapes(one)) for one in singles}
+    if len(firsts) > 1 or shapes[0].keys() != whole.keys():
+        return False
+    sizes = {name: zip(*(one[name][1:] for one in shapes), strict=False) for name in whole}
+    return all(shape[1:] == tuple(map(max, sizes[name])) for name, shape in whole.items())
 
 
 def _labelled(batch: Any) -> int:
@@ -82,6 +102,7 @@ class Source:
         self._loader, self._device = loader, next(model.parameters()).device
         self.padding = Padding(model, lengths)
         self.usual: list[Any] = []  # one batch like most of its own, if it can be sampled
+        self._changing: set[str] = set()
         if not can_be_sampled(loader):
             return
         count = len(loader.dataset)
@@ -92,8 +113,20 @@ class Source:
         batch, *singles = self._read([usual, *([index] for index in sample)])
         self.usual, self._is_text = [batch], bool(self.padding.sequences(batch))
         self._varies = len(set(map(_shapes, singles))) > 1
+        self._changing = _changing_constants(singles)
+        self._is_stacked = _is_as_long_as_its_rows(batch, singles[: len(usual)], singles)
         if self._is_text and not self._varies and lengths is None:
             self.padding.fixed = self.padding.lengths_of(batch)
+
+    def refuse_changing_constants(self, batch: Any) -> None:
+        """`batch` is as the step gets it, so a hook may have dropped them."""
+        for name, value in leaves("", batch) if self._changing else ():
+            if name in self._changing and type(value) in _CONSTANTS:
+                raise UsageError(
+                    f"batch{name} is a {type(value).__name__} that differs from one example to the "
+                    "next, and each value would need a recording of its own; have the dataset or "
+                    "the collator drop it, or make it a tensor, such as the example's index"
+                )
 
     def _collate(self, batches: Iterable[list[int]], is_long: bool = False) -> Iterator[Any]:
         """Reads in workers if the loader does. A dataset may open a file at its first use, and the
@@ -164,6 +197,12 @@ class Source:
             count = len(self._loader.dataset)
             shorter = [[n % count for n in range(rows)] for rows in self._rows[1:]]
             return [*self.usual, *self._read(shorter)]
+        if not (self._is_text or self._is_stacked):
+            raise UsageError(
+                "a batch's shapes depend on all its examples, as when they are joined end to end, "
+                "so they can't all be recorded; have the collator pack or pad each batch to one "
+                "shape"
+            )
         # A batch is as long as its longest row, so two kinds of rows make every kind of batch.
         mixes = itertools.product(self._rows, itertools.product(self._examples(), repeat=2))
         batches = self._collate([first] + [rest] * (n - 1) for n, (first, rest) in mixes)

@@ -52,6 +52,10 @@ class Recordings:
         self._steps.append(megaaot.torch.step(function, name=name, check=check, **self._options))
         return self._steps[-1]
 
+    def allow_changes(self) -> None:
+        for step in self._steps:
+            step.allow_changes()
+
     def release_scratch(self) -> None:
         self._update.release_scratch()
 

@@ -43,6 +43,9 @@ class Fit:
         ):
             yield
 
+    def begin_epoch(self) -> None:
+        self._recordings.allow_changes()
+
     def _mute(self) -> None:
         """Has the rest of Lightning's closure leave out what the launch has done. It still counts
         its progress, and calls `on_after_backward`."""

@@ -37,7 +37,7 @@ def _counters(steps: Steps) -> Counters:
     updates = loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
     counters: Counters = {"self.global_step": (updates, "completed")}
     if steps.recordings.needs_preparing:
-        counters["self.current_epoch"] = loop.epoch_progress.current, "processed"
+        counters["self.current_epoch"] = loop.epoch_progress.current, "completed"
     return counters
 
 
@@ -64,9 +64,7 @@ def _rehearse_training(steps: Steps, first: Any, first_index: int, takes_index: 
 
     def prepare(batch: Any = first, index: int = first_index) -> None:
         with steps.training():
-            steps.train.prepare(
-                source.padding, batch, **steps.training_arguments(index, takes_index)
-            )
+            steps.train.prepare(source, batch, **steps.training_arguments(index, takes_index))
 
     steps.train.refuse_counting(prepare, _counters(steps))
     if steps.recordings.needs_preparing:
@@ -99,7 +97,7 @@ def _rehearse_loader(steps: Steps, loop: Any, number: int) -> None:
         named = loop._build_kwargs(batch, index, number if len(loaders) > 1 else None)
         _, *numbers = loop._build_step_args_from_hook_kwargs(named, "validation_step")
         with steps.validating():
-            steps.validate.prepare(source.padding, batch, *steps.validation_arguments(numbers))
+            steps.validate.prepare(source, batch, *steps.validation_arguments(numbers))
 
     batches = [
         _moved(steps, one, number) for one in (source.every_kind() if is_whole else source.usual)

@@ -37,7 +37,9 @@ class Evaluation:
         evaluates = args.eval_strategy != "no" or args.eval_on_start
         if evaluates and options.evaluation and not getattr(args, "predict_with_generate", False):
             for name in datasets if isinstance(datasets, dict) else [None]:
-                source = foresight.Source(self._own_loader(name), self._model, options.lengths)
+                with leaving_untouched(recordings.device, trainer):
+                    loader = self._own_loader(name)
+                source = foresight.Source(loader, self._model, options.lengths)
                 if source.usual:
                     self._sources[name] = source
 
@@ -62,7 +64,7 @@ class Evaluation:
         """Runs `prediction_step` as far as the model's call, and undoes what it did on the way."""
 
         def prepare(*args: Any) -> NoReturn:
-            self._step.prepare(source.padding, *args)
+            self._step.prepare(source, *args)
             raise _PreparedError
 
         trainer = self._trainer

@@ -75,6 +75,9 @@ class Run:
         ):
             yield
 
+    def begin_epoch(self) -> None:
+        self._recordings.allow_changes()
+
     @contextlib.contextmanager
     def _as_recorded(self) -> Iterator[None]:
         """Shows the trainer's code the objects of the steps' state, in place of their wrappers."""
@@ -111,7 +114,7 @@ class Run:
         trainer, source = self._trainer, self._source
 
         def prepare(batch: Any = first) -> None:
-            self._train.prepare(source.padding, self._on_device(batch), *args, **kwargs)
+            self._train.prepare(source, self._on_device(batch), *args, **kwargs)
 
         counters = ("global_step", "epoch")
         self._train.refuse_counting(prepare, {f"state.{n}": (trainer.state, n) for n in counters})

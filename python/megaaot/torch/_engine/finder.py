@@ -54,6 +54,10 @@ class Changes:
                 )
             firsts[value] = self.calls
 
+    def forgive(self) -> None:
+        """Takes the changes so far to be long ago."""
+        self.calls += CHANGES_WINDOW
+
     def excuse(self, fields: dict[str, Scalar]) -> None:
         """Doesn't count these values, which the step itself assigned and are known to settle."""
         for name, value in fields.items():

@@ -213,6 +213,11 @@ class Step(Generic[P, R]):
             places.undo(writes)
         state.expected_gradients = held
 
+    def allow_changes(self) -> None:
+        """Says that values in the key may change here, as at an epoch's start. Each new value still
+        costs a recording, but earlier ones no longer count towards refusing it."""
+        self._finder.changes.forgive()
+
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Within it, a data-parallel step accumulates gradients and doesn't average them."""
         return self._parallel.syncing(False) if self._parallel else contextlib.nullcontext()
