@@ -1,25 +1,7 @@
 // Reads the kernel nodes of a live graph, and collects the kernels and modules that they use.
 #pragma once
 
-#include "base/digest_map.h"
-#include "bundle/cubin.h"
-#include "runtime/device.h"
-
-typedef struct {
-    CUmodule handle;
-    Cubin cubin;
-} LiveModule;
-
-// Fill in the first three members, and zero the rest.
-typedef struct {
-    Pool *pool;
-    const Device *device;
-    Plan *plan;
-
-    LiveModule *modules;  // for each of the plan's
-    CubinKernel *details; // for each of the plan's kernels
-    DigestMap kernel_of_function;
-} Capture;
+#include "aot/record/capture/kernels.h"
 
 // Reads one kernel node, adding its kernel and module to the plan if they are new.
 Status capture_launch(Capture *capture, CUgraphNode node, Launch *launch);

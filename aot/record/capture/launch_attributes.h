@@ -2,7 +2,7 @@
 // context. Each is kept in the plan, is known to be only a hint, or is refused.
 #pragma once
 
-#include "aot/record/capture/kernel_node.h"
+#include "aot/record/capture/kernels.h"
 
 // `context` is the node's, or NULL if the driver doesn't say.
 Status capture_check_context(const Device *device, CUcontext context);
