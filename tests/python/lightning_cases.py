@@ -288,14 +288,32 @@ def test_a_name_in_each_example_is_refused_at_the_start_unless_a_hook_drops_it(s
     agree_with_lightning(script, Dropper, data=data, **QUICK)
 
 
+def fitted_under_ddp(*args):
+    """On one rank, in this process."""
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        try:
+            return fitted(*args, **QUICK, strategy=DDPStrategy(process_group_backend="gloo"))
+        finally:
+            torch.distributed.destroy_process_group()
+
+
 def test_a_forward_hook_that_only_ddp_would_run_is_refused(script, adapter):
     module = script.Classifier()
     module.register_forward_hook(lambda _, __, loss: 2 * loss)
-    strategy = DDPStrategy(process_group_backend="gloo")
-    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
-        with pytest.raises(adapter.UsageError, match="forward hooks on the LightningModule itself"):
-            fitted(script, {}, lambda: module, **QUICK, strategy=strategy)
-        torch.distributed.destroy_process_group()
+    with pytest.raises(adapter.UsageError, match="forward hooks on the LightningModule itself"):
+        fitted_under_ddp(script, {}, lambda: module)
+
+
+def test_ddp_waits_for_a_slow_launch(script):
+    """Lightning gives DDP a stream of its own. Nothing here has the host wait for the launch."""
+
+    class Slow(script.Classifier):
+        def training_step(self, batch, batch_idx):
+            square = batch[0].new_ones((8192 if DEVICE == "cuda" else 8,) * 2)
+            return F.cross_entropy(self.network(batch[0] + 0 * (square @ square).mean()), batch[1])
+
+    plain, ours = (script.outcome(fitted_under_ddp(script, one, Slow)) for one in (None, {}))
+    torch.testing.assert_close(ours, plain, **CLOSE)
 
 
 def test_a_validation_that_cant_be_recorded_may_run_plainly(script, adapter):

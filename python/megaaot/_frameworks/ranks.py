@@ -30,6 +30,20 @@ class _Idle(torch.autograd.Function):
         return (None,) * context.count
 
 
+def _behind_launch(result: torch.Tensor, undo: contextlib.ExitStack) -> torch.Tensor:
+    """Has each parameter's part of the idle pass wait for the work that is queued now.
+
+    DDP reads gradients on the stream that was current as it was made: in Lightning, a side one.
+    Autograd orders two streams only when a gradient passes between them, and here none does.
+    """
+    if result.is_cuda and result.grad_fn is not None:
+        launched = torch.cuda.current_stream(result.device).record_event()
+        for accumulator, _ in result.grad_fn.next_functions:
+            if accumulator is not None:
+                undo.enter_context(accumulator.register_prehook(lambda _: launched.wait()))
+    return result
+
+
 class _StandIn:
     """Is the module in all but its call."""
 
@@ -77,4 +91,4 @@ class Ranks:
             for hooks in (table for one in used for table in gradient_hooks(one)):
                 undo.callback(hooks.update, dict(hooks))
                 hooks.clear()
-            self._call(self._wrapper, lambda: idle(*used)).backward()
+            self._call(self._wrapper, lambda: _behind_launch(idle(*used), undo)).backward()
