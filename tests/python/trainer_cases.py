@@ -3,6 +3,7 @@
 The cases run on a GPU and on the simulated one. Each needs the fixture `adapter`.
 """
 
+import contextlib
 import copy
 import functools
 import gc
@@ -337,6 +338,18 @@ def test_garbage_is_collected_first_only_if_the_gpu_may_hold_some(job, monkeypat
     with pytest.raises(BegunError):
         job.megaaot.transformers.enable(trainer).train()
     assert (len(collections), trainer.accelerator.step) == (is_crowded, 0)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_collector_is_left_as_it_was(job, is_frozen):
+    loading, thresholds = job.megaaot._frameworks.collector.loading, gc.get_threshold()
+    with contextlib.ExitStack() as undo:
+        if is_frozen:
+            gc.freeze()
+            undo.callback(gc.unfreeze)
+        with loading():
+            assert gc.get_threshold() != thresholds
+        assert (gc.get_threshold(), gc.get_freeze_count() > 10_000) == (thresholds, is_frozen)
 
 
 def test_data_of_one_length_is_not_padded(job):

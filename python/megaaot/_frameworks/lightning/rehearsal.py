@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from megaaot import UsageError
-from megaaot._frameworks import foresight
+from megaaot._frameworks import collector, foresight
 from megaaot._frameworks.batches import Counters
 from megaaot._frameworks.lightning.steps import CLIPPERS, Steps
 from megaaot._frameworks.patching import evaluating, replacing
@@ -121,6 +121,7 @@ def _rehearse_validation(steps: Steps) -> None:
                 _rehearse_loader(steps, loop, number)
 
 
+@collector.loading()
 def rehearse(steps: Steps, batch: Any, index: int, takes_index: bool) -> None:
     """It is given the fit's first batch."""
     _rehearse_training(steps, batch, index, takes_index)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import megaaot.torch
-from megaaot._frameworks import foresight, unpublished
+from megaaot._frameworks import collector, foresight, unpublished
 from megaaot._frameworks.batches import BatchStep
 from megaaot._frameworks.options import Options
 from megaaot._frameworks.patching import replacing
@@ -124,6 +124,7 @@ class Run:
                 with replacing(trainer, current_gradient_accumulation_steps=count):
                     prepare(batch)
 
+    @collector.loading()
     def _prepare(self, *args: Any, **kwargs: Any) -> None:
         """Loads or records before any weight changes, so that a refusal or a miss comes at once."""
         limit = self._trainer.args.max_grad_norm
