@@ -10,14 +10,15 @@ _FROZEN_BY_PYTHON = 10_000
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Around the loading of steps, which makes many objects that last. Those would set off a
-    collection of all objects, which takes about as long as the loading, and finds nothing."""
+    """Turns off automatic collections of the oldest generation meanwhile. Loading steps makes many
+    lasting objects, which would set one off. It takes as long as the loading, and finds nothing."""
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], _NEVER)
     try:
         yield
     finally:
-        # This clears the collector's counts. It would also undo a program's own freeze.
+        # Freezing and unfreezing resets the counts that would start that collection afterwards.
+        # Skip it if the program has frozen objects itself, since it would unfreeze those too.
         if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
             gc.freeze()
             gc.unfreeze()

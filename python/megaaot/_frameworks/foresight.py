@@ -21,7 +21,7 @@ from megaaot._frameworks.untouched import holds_iterator, leaving_untouched
 
 _SAMPLED = 16  # examples, to tell whether they all have one shape
 _LONG_SCAN = 100_000
-_VALUES_MAX = 3  # of a constant in a step's arguments, before the step refuses it
+_VALUES_MAX = 3  # a step refuses an argument that takes more values than this in quick succession
 _CONSTANTS = (str, bytes, int, float)
 
 
@@ -119,7 +119,8 @@ class Source:
             self.padding.fixed = self.padding.lengths_of(batch)
 
     def refuse_changing_constants(self, batch: Any) -> None:
-        """`batch` is as the step gets it, so a hook may have dropped them."""
+        """Refuses a batch that holds a string or a number which differs between examples. It is
+        checked as the step gets it, since a hook may have dropped such values by then."""
         for name, value in leaves("", batch) if self._changing else ():
             if name in self._changing and type(value) in _CONSTANTS:
                 raise UsageError(

@@ -33,8 +33,9 @@ class _Idle(torch.autograd.Function):
 def _behind_launch(result: torch.Tensor, undo: contextlib.ExitStack) -> torch.Tensor:
     """Has each parameter's part of the idle pass wait for the work that is queued now.
 
-    DDP reads gradients on the stream that was current as it was made: in Lightning, a side one.
-    Autograd orders two streams only when a gradient passes between them, and here none does.
+    DDP reads the gradients on the stream that was current when DDP was constructed, and Lightning
+    constructs it on a side stream. Autograd makes one stream wait for another only when a gradient
+    passes between them, and the idle pass has no gradients.
     """
     if result.is_cuda and result.grad_fn is not None:
         launched = torch.cuda.current_stream(result.device).record_event()

@@ -41,7 +41,8 @@ class _Call:
         if torch.compiler.is_compiling():
             return original(*args, **kwargs)
         if self._made is None or self._made[0] is not original:
-            # Lightning wraps torch.compile, and a hit would never run such a wrapper.
+            # Calls PyTorch's own function. A wrapper such as Lightning's would run inside the
+            # traced step, where the key can't find it, and the step would be refused.
             compiled = inspect.unwrap(torch.compile)(original, **self.options)
             # The hooks that count are those of `Compiled`, so PyTorch's wrapper isn't called.
             self._made = original, compiled.forward if isinstance(compiled, Module) else compiled

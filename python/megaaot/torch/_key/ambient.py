@@ -112,7 +112,7 @@ def take_operators(walker: TrainingWalker) -> None:
 
 
 def _values_of(settings: Any, names: Iterable[str]) -> list[Any]:
-    """PyTorch warns of a deprecated setting even when it is only read."""
+    """Reads the settings quietly. PyTorch warns of a deprecated one even when it is only read."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         return [getattr(settings, name, None) for name in names]

@@ -75,8 +75,8 @@ class StateArena:
                 yield _tensors.view_of(layout, self.device, self.arena)
 
     def zero_gradients(self, addresses: frozenset[int]) -> None:
-        """This is usually one fill. PyTorch's kernel for many tensors would need its module loaded,
-        which takes longer than loading a bundle."""
+        """Zeroes the gradients at these addresses, usually with one fill. PyTorch's kernel for many
+        tensors isn't used, since loading its module takes longer than loading a bundle."""
         if addresses != self._zeroed[0]:
             with torch.inference_mode(False):
                 self._zeroed = addresses, list(self._spans(addresses))
