@@ -23,6 +23,7 @@ static const struct {
     [SETTING_PYTHON] = {"python", "MEGAAOT_PYTHON", "python3"},
     [SETTING_COMMAND] = {"command", "MEGAAOT_COMMAND", NULL},
     [SETTING_PRUNE] = {"prune", "MEGAAOT_PRUNE", "1"},
+    [SETTING_TAKE_TURNS] = {"take_turns", "MEGAAOT_TAKE_TURNS", "1"},
     [SETTING_NO_ENV_DEFAULTS] = {"no_env_defaults", "MEGAAOT_NO_ENV_DEFAULTS", "0"},
     [SETTING_KEY_LOG] = {"key_log", "MEGAAOT_KEY_LOG", NULL},
     [SETTING_SIGNING_KEY] = {"signing_key", "MEGAAOT_SIGNING_KEY", NULL},

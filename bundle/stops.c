@@ -24,23 +24,94 @@ uint64_t undo_bytes(const Graph *graph) {
 
 Status stops_check_order(const Graph *graph) {
     const Stop *pause = NULL;
-    size_t node = 0;
     for (size_t i = 0; i < graph->stop_count; i++) {
         const Stop *stop = &graph->stops[i];
         if (stop->kind == STOP_PAUSE && stop->position) pause = stop;
-        if (stop->kind == STOP_PAUSE) continue;
-        if (pause)
+        if (stop->kind == STOP_ASSUMPTION && pause)
             return FAILURE(STATUS_INVALID,
                            "the assumption at %s follows the pause for %s, whose work can't be "
                            "undone if it fails; read that value earlier, or after the step",
                            stop->what, pause->what);
-        for (; node < stop->position; node++)
+    }
+    return STATUS_OK;
+}
+
+Status stops_check_alone(const Graph *graph) {
+    size_t node = 0;
+    for (const Stop *stop = graph->stops; stop < graph->stops + graph->stop_count; stop++)
+        for (; stop->kind == STOP_ASSUMPTION && node < stop->position; node++)
             if (node_is_collective(&graph->nodes[node]))
                 return FAILURE(STATUS_INVALID,
                                "the assumption at %s follows a collective, which one rank can't "
-                               "undo if it fails; read that value earlier, or after the step",
+                               "undo if it fails; read that value earlier or after the step, or "
+                               "ask for a roll call (megaaot_request_roll_call)",
                                stop->what);
+    return STATUS_OK;
+}
+
+// Bytes of one region.
+typedef struct {
+    uint32_t region;
+    uint64_t first, end;
+} Extent;
+
+static Extent extent_of(const Plan *plan, Address address, uint64_t bytes) {
+    const Tensor *tensor = address.kind == ADDRESS_TENSOR ? &plan->tensors[address.index] : NULL;
+    const uint64_t first = address.offset + (tensor ? tensor->offset : 0);
+    return (Extent){tensor ? tensor->region : address.index, first, first + bytes};
+}
+
+static bool is_undone(const Plan *plan, const Graph *graph, Extent written) {
+    for (size_t i = 0; i < graph->undo_count; i++) {
+        const Extent kept = extent_of(plan, graph->undos[i].state, graph->undos[i].bytes);
+        if (kept.region == written.region && kept.first <= written.first && written.end <= kept.end)
+            return true;
     }
+    return false;
+}
+
+// An input that has some of these bytes, or NULL.
+static const Tensor *input_in(const Plan *plan, Extent written) {
+    for (const Tensor *one = plan->tensors; one < plan->tensors + plan->tensor_count; one++)
+        if (one->role == ROLE_INPUT && one->region == written.region && tensor_bytes(one) &&
+            one->offset < written.end && written.first < one->offset + tensor_bytes(one))
+            return one;
+    return NULL;
+}
+
+static Status check_collective(const Plan *plan, const Graph *graph, const Node *node,
+                               const Stop *assumption) {
+    LOCAL_POOL(pool);
+    Collective collective;
+    CollectiveBuffer *buffers;
+    size_t count;
+    TRY(collective_from_node(&pool, node, &collective));
+    TRY(collective_buffers(&pool, &collective, &buffers, &count));
+    for (const CollectiveBuffer *one = buffers; one < buffers + count; one++) {
+        // A scatter in place writes the rank's own piece of its source, which may be any of them.
+        const bool is_source = one->address == &collective.from;
+        if (!one->is_written && !(is_source && collective_is_in_place(&collective))) continue;
+        const Extent written = extent_of(plan, *one->address, one->bytes);
+        const Tensor *input = input_in(plan, written);
+        if (input)
+            return FAILURE(STATUS_INVALID,
+                           "a %s changes the input '%s' before the assumption at %s, and nothing "
+                           "would put that back; give the collective a copy of that input",
+                           collective_show(&pool, &collective), input->name, assumption->what);
+        if (plan->regions[written.region].kind == REGION_STATE && !is_undone(plan, graph, written))
+            return FAILURE(STATUS_INVALID,
+                           "a %s changes the state before the assumption at %s, and nothing "
+                           "would put that back; read the value earlier, or give it an undo",
+                           collective_show(&pool, &collective), assumption->what);
+    }
+    return STATUS_OK;
+}
+
+Status stops_check_collectives(const Plan *plan, const Graph *graph) {
+    const size_t end = assumptions_end(graph);
+    for (size_t node = 0; end && node < graph->stops[end - 1].position; node++)
+        if (node_is_collective(&graph->nodes[node]))
+            TRY(check_collective(plan, graph, &graph->nodes[node], &graph->stops[end - 1]));
     return STATUS_OK;
 }
 

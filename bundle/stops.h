@@ -12,10 +12,15 @@ size_t assumptions_end(const Graph *graph);
 // How much of the state a miss copies back.
 uint64_t undo_bytes(const Graph *graph);
 
-// Refuses an assumption that comes after something which a miss couldn't take back: a collective,
-// or a pause in the midst of the graph. The positions must be valid. A fault is STATUS_INVALID, in
-// words for a user, and so is the next function's.
+// Refuses an assumption after a pause in the midst of the graph, whose work a miss couldn't take
+// back. The positions must be valid. A fault is STATUS_INVALID, in words for a user, and so are
+// those of the next three functions.
 Status stops_check_order(const Graph *graph);
+// Refuses an assumption after a collective, for ranks that don't hear of each other's misses.
+Status stops_check_alone(const Graph *graph);
+// Refuses a collective before an assumption that writes to an input, or to state that has no undo.
+// Verification can't find one, since its stand-in may change nothing. Addresses must be valid.
+Status stops_check_collectives(const Plan *plan, const Graph *graph);
 // Checks that an assumption is about a small output with no gaps, and has as many bytes.
 Status assumption_check(const Plan *plan, const Stop *stop);
 // The output of an assumption that has passed that check.

@@ -293,7 +293,8 @@ static Status check_stops(const Plan *plan, const Graph *graph) {
                     is_in_region(plan, undo->copy, REGION_SCRATCH),
                 "undo %zu is not from scratch to the state", i);
     }
-    return stops_check_order(graph);
+    TRY(stops_check_order(graph));
+    return stops_check_collectives(plan, graph);
 }
 
 static Status check_graph(Pool *pool, const Plan *plan, const CubinKernel *details,

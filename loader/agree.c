@@ -233,7 +233,7 @@ static Status describe_bundle(Search *search, const char **terms) {
     TRY(find_sharding(bundle, communicators, &is_sharded));
     TRY(write_program(&text, communicators, search->mode, &bundle->identity, is_sharded));
     TRY(write_schedule(&text, plan, is_sharded));
-    TRY(balances_list(text.pool, plan, communicators, &search->balances));
+    TRY(balances_list(text.pool, plan, communicators, false, &search->balances));
     for (size_t i = 0; i < plan->graph_count; i++)
         if (search->mode == GRAPHS_BLOCK || plan->graphs[i].stop_count)
             TRY(write_blocks(&text, plan, &plan->graphs[i]));

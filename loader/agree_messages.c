@@ -9,6 +9,7 @@ typedef struct Balance {
     const char *communicator;
     const char *what; // for a message
     uint64_t sum;
+    bool is_of_size;
 } Balance;
 
 static uint64_t first_word(const void *bytes) {
@@ -36,16 +37,30 @@ static Status add_up(const Collective *collective, uint32_t rank, size_t serial,
     return STATUS_OK;
 }
 
+static uint64_t size_balance(const Collective *collective, uint32_t rank, size_t serial) {
+    const RankGroup *group = &collective->group;
+    const uint32_t next =
+        group_peer(group, rank, (group_rank(group, rank) + 1) % group_size(group));
+    const uint64_t own[] = {serial, rank, collective->count, collective->root},
+                   expected[] = {serial, next, collective->count, collective->root};
+    const Digest added = digest_of((Bytes){(const uint8_t *)own, sizeof own}),
+                 taken = digest_of((Bytes){(const uint8_t *)expected, sizeof expected});
+    return first_word(&added) - first_word(&taken);
+}
+
 static Status add_balance(Pool *pool, const Communicators *communicators, const Graph *graph,
-                          const Node *node, size_t number, Balances *balances) {
+                          const Node *node, size_t number, bool by_group, Balances *balances) {
     Collective collective;
     TRY(collective_from_node(pool, node, &collective));
     const Communicator *ranks = communicators_find(communicators, collective.communicator);
     const uint32_t size = collective.group.name ? collective.group.mesh_ranks : collective.ranks;
     // A communicator that is missing, or of another size, is refused later in clearer words.
-    if (collective.kind != COLLECTIVE_SEND_RECEIVE || !ranks || size != (uint32_t)ranks->size)
-        return STATUS_OK;
-    Balance balance = {.communicator = collective.communicator};
+    if (!ranks || size != (uint32_t)ranks->size) return STATUS_OK;
+    Balance balance = {.communicator = collective.communicator,
+                       .is_of_size = collective.kind != COLLECTIVE_SEND_RECEIVE};
+    if (balance.is_of_size && !(by_group && collective.group.name)) return STATUS_OK;
+    if (balance.is_of_size)
+        balance.sum = size_balance(&collective, (uint32_t)ranks->rank, balances->count);
     NEED(balance.what = pool_format(pool, "collective %zu of %s, a %s", number, graph->name,
                                     collective_show(pool, &collective)));
     TRY(add_up(&collective, (uint32_t)ranks->rank, balances->count, &balance.sum));
@@ -54,11 +69,12 @@ static Status add_balance(Pool *pool, const Communicators *communicators, const 
 }
 
 Status balances_list(Pool *pool, const Plan *plan, const Communicators *communicators,
-                     Balances *balances) {
+                     bool by_group, Balances *balances) {
     for (const Graph *graph = plan->graphs; graph < plan->graphs + plan->graph_count; graph++)
         for (size_t i = 0, number = 0; i < graph->node_count; i++)
             if (node_is_collective(&graph->nodes[i]))
-                TRY(add_balance(pool, communicators, graph, &graph->nodes[i], number++, balances));
+                TRY(add_balance(pool, communicators, graph, &graph->nodes[i], number++, by_group,
+                                balances));
     return STATUS_OK;
 }
 
@@ -85,6 +101,11 @@ static Status find_unpaired(const Membership *member, const Balances *balances) 
         for (int rank = 0; rank < ranks->size; rank++)
             sum += first_word(exchange_note(ranks, rank));
         if (sum) what = balances->items[i].what;
+        if (sum && balances->items[i].is_of_size)
+            return FAILURE(STATUS_INVALID,
+                           "the ranks of one group differ in the size or the root of %s; give them "
+                           "batches of one shape",
+                           what);
     }
     return FAILURE(STATUS_INVALID,
                    "the ranks' messages don't pair up in %s. What one rank sends to another must "

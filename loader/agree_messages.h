@@ -14,8 +14,10 @@ typedef struct {
     size_t count;
 } Balances;
 
+// With `by_group`, every other collective has one too: the hash of its size and its root, less the
+// same for the next rank in its group. So ranks may differ in those, unless they share a group.
 Status balances_list(Pool *pool, const Plan *plan, const Communicators *communicators,
-                     Balances *balances);
+                     bool by_group, Balances *balances);
 // What goes in the `content` of this rank's ballot in that communicator.
 Digest balances_total(const Balances *balances, const Membership *member);
 // After those ballots have been cast, with the same terms: notes a failure on every rank, which

@@ -79,12 +79,17 @@ typedef struct {
     bool cache_has_failed; // it could not be opened, or did not give the bundle
 } Load;
 
-static Status read_options(const Settings *settings, ProgramOptions *options) {
+static Status read_options(const megaaot_request *request, ProgramOptions *options) {
+    const Settings *settings = &request->settings;
     int mode;
     bool shares;
     TRY(settings_choice(settings, SETTING_GRAPHS, graph_mode_names, &mode));
     TRY(settings_switch(settings, SETTING_SHARE_MODULES, &shares));
-    *options = (ProgramOptions){.mode = (GraphMode)mode, .shares_modules = shares};
+    if (request->has_roll_call && (mode == GRAPHS_BLOCK || request->communicators.count))
+        return FAILURE(STATUS_INVALID,
+                       "a request with a roll call takes no communicator, which megaaot_enroll "
+                       "gives later, and its graph mode (MEGAAOT_GRAPHS) can't be block");
+    *options = (ProgramOptions){(GraphMode)mode, shares, request->has_roll_call};
     return STATUS_OK;
 }
 
@@ -94,7 +99,7 @@ static Status start(Load *load) {
     load->wanted.prefetches = request->prefetches;
     if (request->settings.given[SETTING_RANK_TIMEOUT])
         TRY(settings_seconds(&request->settings, SETTING_RANK_TIMEOUT, &load->vote.patience));
-    TRY(read_options(&request->settings, &load->bundle->program.options));
+    TRY(read_options(request, &load->bundle->program.options));
     TRY(communicators_check(&request->communicators));
     TRY(device_open(&load->device));
     if (!load->wanted.identity.target.sm) load->wanted.device_sm = load->device.sm;
@@ -126,13 +131,14 @@ static void find(Load *load) {
 static Status prepare(Load *load) {
     const megaaot_request *request = load->request;
     megaaot_bundle *bundle = load->bundle;
-    TRY(request_check_ranks(request, &bundle->found.bundle.identity));
+    TRY(identity_check_ranks(&bundle->found.bundle.identity, &request->communicators));
     return program_prepare(&bundle->pool, &load->device, &bundle->found.bundle, request->bindings,
                            request->binding_count, &request->communicators, &bundle->program);
 }
 
 static Status build(Load *load) {
-    TRY(program_build(&load->bundle->program));
+    Program *program = &load->bundle->program;
+    if (!program_needs_roll_call(program)) TRY(program_build(program));
     TRY(make_handles(load->bundle));
     return log_key(&load->request->settings, load->bundle->key);
 }

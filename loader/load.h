@@ -17,6 +17,7 @@ struct megaaot_bundle {
     DigestHex key;
     megaaot_tensor *tensors;
     megaaot_graph *graphs;
+    struct Enrollment *enrollment;
 };
 
 // The failure of a public function that was given NULL.

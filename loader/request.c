@@ -201,6 +201,11 @@ megaaot_status megaaot_request_communicator(megaaot_request *request, const char
     return earlier ? (megaaot_status)earlier : remember(request, status);
 }
 
+megaaot_status megaaot_request_roll_call(megaaot_request *request) {
+    if (request) request->has_roll_call = true;
+    return (megaaot_status)request_usable(request);
+}
+
 static Status set_option(megaaot_request *request, const char *name, const char *value) {
     TRY(request_usable(request));
     TRY(given(name, "the option's name"));

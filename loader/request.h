@@ -25,6 +25,7 @@ struct megaaot_request {
     void (*notice)(const char *message);
     megaaot_read_function *read;
     void *read_user;
+    bool has_roll_call;
     bool is_candidate; // it only collects what a reader sets
 };
 

@@ -73,9 +73,10 @@ static void name_odd(const Membership *member, Division division) {
 
 static const char *activity(const Communicator *ranks, int rank) {
     const Round round = vote_ballot(ranks, rank).round;
-    return round == ROUND_MEETING ? "waiting to meet the others"
-           : round == ROUND_OFFER ? "starting a load"
-                                  : "in the middle of a load";
+    return round == ROUND_MEETING     ? "waiting to meet the others"
+           : round == ROUND_ROLL_CALL ? "launching a step"
+           : round == ROUND_OFFER     ? "starting a load"
+                                      : "in the middle of a load";
 }
 
 static Status check_in_step(const Membership *member) {
@@ -83,8 +84,9 @@ static Status check_in_step(const Membership *member) {
     const Division division = divide(ranks, same_round);
     if (division.odd_count == 0) return STATUS_OK;
     name_odd(member, division);
-    failure_append(" is %s, and rank %d is %s; all ranks must load and meet together, in one order",
-                   activity(ranks, division.odd), division.usual, activity(ranks, division.usual));
+    failure_append(
+        " is %s, and rank %d is %s; all ranks must load, launch and meet together, in one order",
+        activity(ranks, division.odd), division.usual, activity(ranks, division.usual));
     return STATUS_INVALID;
 }
 

@@ -5,7 +5,14 @@
 #include "runtime/communicator.h"
 #include "runtime/membership.h"
 
-typedef enum { ROUND_OFFER, ROUND_COMPARE, ROUND_PREPARED, ROUND_LOADED, ROUND_MEETING } Round;
+typedef enum {
+    ROUND_OFFER,
+    ROUND_COMPARE,
+    ROUND_PREPARED,
+    ROUND_LOADED,
+    ROUND_MEETING,
+    ROUND_ROLL_CALL
+} Round;
 
 // Starts the line of the terms that gives the graph mode.
 #define MODE_TERM "graphs "
@@ -13,7 +20,7 @@ typedef enum { ROUND_OFFER, ROUND_COMPARE, ROUND_PREPARED, ROUND_LOADED, ROUND_M
 typedef struct {
     uint32_t status; // filled in by vote_cast, as is the next
     uint16_t round;
-    uint16_t holds; // whether it has the bundle that it wants
+    uint16_t holds; // whether it has the bundle that it wants; at a roll call, its Answer
     Digest terms;   // of a text that must be the same on all ranks
     Digest wish;    // the key that it would like best
     Digest content; // of the bundle that it holds; in ROUND_COMPARE, its messages' balance

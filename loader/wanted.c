@@ -70,9 +70,9 @@ const Field *identity_rank_dim(const Identity *identity, const Membership *membe
     return find_dim(identity, member, RANK_DIM_SUFFIX);
 }
 
-Status request_check_ranks(const megaaot_request *request, const Identity *identity) {
-    for (size_t i = 0; i < request->communicators.count; i++) {
-        const Membership *member = &request->communicators.items[i];
+Status identity_check_ranks(const Identity *identity, const Communicators *communicators) {
+    for (size_t i = 0; i < communicators->count; i++) {
+        const Membership *member = &communicators->items[i];
         const int size = member->communicator->seen.size, rank = member->communicator->seen.rank;
         const Field *field = find_dim(identity, member, SIZE_DIM_SUFFIX);
         if (field && field->value.integer != size)
@@ -106,7 +106,7 @@ static Status add_ranks(const megaaot_request *request, Pool *pool, Identity *id
         TRY(add_dim(request->lock, pool, dim_name(member, RANK_DIM_SUFFIX),
                     member->communicator->seen.rank, identity));
     }
-    return request_check_ranks(request, identity);
+    return identity_check_ranks(identity, &request->communicators);
 }
 
 static Status add_reader(const megaaot_request *request, Pool *pool, Wanted *wanted) {

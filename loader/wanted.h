@@ -30,9 +30,9 @@ typedef struct {
 
 // Adds the lock's defaults, and fails if a value is still missing, or if the request has failed.
 Status request_wanted(const megaaot_request *request, Pool *pool, Wanted *wanted);
-// Refuses an identity whose dims NAME_size and NAME_rank are not the size of the request's
-// communicator NAME, and this process's rank in it.
-Status request_check_ranks(const megaaot_request *request, const Identity *identity);
+// Refuses an identity whose dims NAME_size and NAME_rank are not the size of the communicator NAME,
+// and this process's rank in it.
+Status identity_check_ranks(const Identity *identity, const Communicators *communicators);
 // The second of those dims, or NULL.
 const Field *identity_rank_dim(const Identity *identity, const Membership *member);
 // Whether every value that `chosen` has is also the identity's.

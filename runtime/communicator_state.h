@@ -59,6 +59,7 @@ struct megaaot_communicator {
     bool stands_in;
     double timeout;     // in seconds
     bool should_record; // the last load missed, and this is the first rank that wanted that bundle
+    uint64_t builds;    // how often its ranks have built graphs together at a roll call
     _Atomic int users, holders;
 
     Device device;

@@ -1,5 +1,7 @@
 #include "runtime/device.h"
 
+#include "bundle/cubin.h"
+
 static Status read_attribute(const Device *device, CUdevice_attribute attribute, uint32_t *value) {
     int read = 0;
     TRY(CUDA(&device->driver, cuDeviceGetAttribute, &read, attribute, device->ordinal));
@@ -94,6 +96,17 @@ Status device_check(const Device *device, const Plan *plan, Target target) {
         return FAILURE(STATUS_ENVIRONMENT,
                        "it is built for %s, and this GPU is sm_%u; build it with --arch sm_%u",
                        target_name(target).text, device->sm, device->sm);
+    // Earlier releases stored code for sm_100a, say, under the plain target.
+    const bool is_built_for_another = target.sm != device->sm && !needs.sm_count;
+    for (size_t i = 0; is_built_for_another && i < plan->module_count; i++) {
+        Cubin cubin;
+        TRY(cubin_open(plan->modules[i].image, &cubin));
+        if (!target_runs_on(cubin.target, device->sm))
+            return FAILURE(STATUS_ENVIRONMENT,
+                           "it has code for %s, and this GPU is sm_%u; build it again with --arch "
+                           "sm_%ua",
+                           target_name(cubin.target).text, device->sm, device->sm);
+    }
     if (device->driver_version < needs.driver)
         return FAILURE(
             STATUS_ENVIRONMENT,

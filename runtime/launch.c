@@ -158,13 +158,14 @@ static Status queue(const Program *program, const LiveGraph *graph, const LiveBl
 }
 
 // This breaks the graph's communicators: another launch would pair this rank's first collectives
-// with its peers' later ones.
+// with its peers' later ones. The same goes for roll calls, even in a graph with no collectives.
 void launch_abandon(Program *program, const LiveGraph *graph) {
     program->unfinished = NULL;
     failure_append(". The graph may have run in part, so its tensors are not to be trusted");
     SavedFailure saved;
     failure_save(&saved, STATUS_ENVIRONMENT);
-    for (size_t i = 0; graph->has_collectives && i < program->communicators.count; i++) {
+    const bool involves_ranks = graph->has_collectives || program->roll_call.call;
+    for (size_t i = 0; involves_ranks && i < program->communicators.count; i++) {
         Communicator *communicator = program->communicators.items[i].communicator;
         if (communicator->size > 1) communicator_break(communicator);
         failure_restore(&saved);
@@ -181,7 +182,8 @@ Status launch_block(Program *program, const LiveGraph *graph, size_t index, bool
     }
     if (!status) status = queue(program, graph, block, stream);
     if (status && block->nodes.name[0]) failure_prefix("block '%s': ", block->nodes.name);
-    if (status && (index > 0 || program->options.mode == GRAPHS_OFF))
+    // A first block that wasn't queued can be tried again, unless the ranks have agreed to go on.
+    if (status && (index > 0 || program->options.mode == GRAPHS_OFF || program->roll_call.call))
         launch_abandon(program, graph);
     TRY(status);
     program->unfinished = index + 1 < graph->block_count ? graph : NULL;

@@ -1,5 +1,9 @@
 // The ways to launch a graph: whole, by block, or in parts from one pause to the next. On the way
 // they check its assumptions, and take back what it has done if one fails.
+//
+// With a roll call, the ranks answer as a launch begins, before the first collective that follows
+// an assumption, and after the last assumption. So no rank waits in a collective for one that has
+// stopped, and all have stopped at a place from which they can take the launch back.
 #include "bundle/stops.h"
 #include "runtime/launch.h"
 
@@ -12,23 +16,6 @@ static void drop_progress(Program *program) {
     program->progress.paused = NULL;
 }
 
-static Status start(Program *program, LiveGraph *graph, CUstream stream) {
-    if (program->progress.paused) drop_progress(program);
-    program->progress = (Progress){.first_offset = program->offset};
-    program->next_block = 0;
-    graph->failed_assumption = -1;
-    TRY(communicators_check(&program->communicators));
-    return launch_begin(program, graph, stream);
-}
-
-// A graph is divided into blocks at its stops, so this ends exactly at `position`.
-static Status run_to(Program *program, const LiveGraph *graph, size_t position, CUstream stream) {
-    while (program->next_block < graph->block_count &&
-           graph->blocks[program->next_block].nodes.first < position)
-        TRY(launch_block(program, graph, program->next_block, false, stream));
-    return STATUS_OK;
-}
-
 static Status take_back(Program *program, const LiveGraph *graph, CUstream stream) {
     drop_progress(program);
     program->offset = program->progress.first_offset;
@@ -38,6 +25,61 @@ static Status take_back(Program *program, const LiveGraph *graph, CUstream strea
         assumptions_undo(&program->device, &program->memory, graph->planned, stream);
     if (status) launch_abandon(program, graph);
     return status;
+}
+
+static Status declined(void) {
+    return FAILURE(STATUS_MISS, "another rank has declined it; do this step without the graph");
+}
+
+// Says that this rank is ready to go on, unless `own` is a failure. If any rank isn't ready, the
+// launch is taken back.
+static Status answer_ready(Program *program, const LiveGraph *graph, Status own, CUstream stream) {
+    Answer answer = ANSWER_READY;
+    program->progress.owes_roll_call = false;
+    const Status status = program->roll_call.call(program->roll_call.user, graph, own, &answer);
+    if (!status && answer == ANSWER_READY) return STATUS_OK;
+    // After a failure too, since the trainer may still save its state.
+    SavedFailure outcome;
+    failure_save(&outcome, status ? status : declined());
+    const Status undone = take_back(program, graph, stream);
+    if (!status) TRY(undone);
+    program->progress.is_to_repeat = !status && answer == ANSWER_AGAIN;
+    return failure_restore(&outcome);
+}
+
+// Says that this rank's assumption has failed, which is the outcome unless another has worse news.
+static Status answer_again(Program *program, LiveGraph *graph) {
+    SavedFailure miss;
+    Answer answer = ANSWER_AGAIN;
+    failure_save(&miss, STATUS_MISS);
+    const Status status =
+        program->roll_call.call(program->roll_call.user, graph, STATUS_OK, &answer);
+    if (!status && answer == ANSWER_AGAIN) return failure_restore(&miss);
+    graph->failed_assumption = -1;
+    return status ? status : declined();
+}
+
+static Status start(Program *program, LiveGraph *graph, bool is_check, CUstream stream) {
+    if (program->progress.paused) drop_progress(program);
+    program->progress = (Progress){.first_offset = program->offset, .is_check = is_check};
+    program->next_block = 0;
+    graph->failed_assumption = -1;
+    if (program_needs_roll_call(program) && !program->roll_call.call)
+        return FAILURE(STATUS_INVALID, "it has collectives, and no ranks yet; call megaaot_enroll");
+    TRY(communicators_check(&program->communicators));
+    const Status status = launch_begin(program, graph, stream);
+    return program->roll_call.call ? answer_ready(program, graph, status, stream) : status;
+}
+
+// A graph is divided into blocks at its stops, so this ends exactly at `position`.
+static Status run_to(Program *program, const LiveGraph *graph, size_t position, CUstream stream) {
+    while (program->next_block < graph->block_count &&
+           graph->blocks[program->next_block].nodes.first < position) {
+        if (program->progress.owes_roll_call && graph->blocks[program->next_block].has_collectives)
+            TRY(answer_ready(program, graph, STATUS_OK, stream));
+        TRY(launch_block(program, graph, program->next_block, false, stream));
+    }
+    return STATUS_OK;
 }
 
 // Checks the next stop, which is an assumption, and with it those that follow at the same place.
@@ -57,7 +99,11 @@ static Status check_place(Program *program, LiveGraph *graph, CUstream stream) {
         launch_abandon(program, graph);
     }
     progress->next_stop += count;
-    return status;
+    if (!program->roll_call.call) return status;
+    if (status) return status == STATUS_MISS ? answer_again(program, graph) : status;
+    progress->owes_roll_call = true;
+    const bool was_last = progress->next_stop == assumptions_end(graph->planned);
+    return was_last ? answer_ready(program, graph, STATUS_OK, stream) : STATUS_OK;
 }
 
 // Runs up to the next pause and passes it, or else up to the end of the graph.
@@ -98,15 +144,27 @@ static Status run_assumptions(Program *program, LiveGraph *graph, CUstream strea
     return take_back(program, graph, stream);
 }
 
-static Status run_in_context(Status (*run)(Program *, LiveGraph *, CUstream), Program *program,
-                             LiveGraph *graph, bool starts, CUstream stream) {
+typedef Status Run(Program *, LiveGraph *, CUstream);
+
+// Starts over for as long as another rank's assumption fails. That can happen only in a part that
+// no node comes before, so the earlier parts needn't be repeated.
+static Status run_with_ranks(Run *run, Program *program, LiveGraph *graph, CUstream stream) {
+    const Progress entry = program->progress;
+    for (;;) {
+        const Status status = run(program, graph, stream);
+        if (status) drop_progress(program);
+        if (!program->progress.is_to_repeat) return status;
+        TRY(start(program, graph, entry.is_check, stream));
+        program->progress = entry;
+    }
+}
+
+static Status run_in_context(Run *run, Program *program, LiveGraph *graph, bool starts,
+                             CUstream stream) {
     bool pushed = false;
     Status status = device_enter(&program->device, &pushed);
-    if (!status && starts) status = start(program, graph, stream);
-    if (!status) {
-        status = run(program, graph, stream);
-        if (status) drop_progress(program);
-    }
+    if (!status && starts) status = start(program, graph, run == run_assumptions, stream);
+    if (!status) status = run_with_ranks(run, program, graph, stream);
     device_leave(&program->device, pushed);
     if (status) failure_prefix("cannot launch '%s': ", graph->planned->name);
     return status;
@@ -156,7 +214,7 @@ Status program_launch_part(Program *program, size_t graph, size_t part, CUstream
                            live->planned->name, part);
         TRY_PREFIXED(check_part_turn(program, live, part, stream),
                      "cannot launch '%s': ", live->planned->name);
-    } else if (!live->planned->stop_count) {
+    } else if (!live->planned->stop_count && !program_needs_roll_call(program)) {
         if (program->progress.paused) drop_progress(program);
         return launch_blocks(program, live, 0, live->block_count, stream);
     }
@@ -176,7 +234,7 @@ Status program_launch(Program *program, size_t graph, CUstream stream) {
 
 Status program_check_assumptions(Program *program, size_t graph, CUstream stream) {
     LiveGraph *live = &program->graphs[graph];
-    if (assumptions_end(live->planned) == 0) return STATUS_OK;
+    if (assumptions_end(live->planned) == 0 && !program_needs_roll_call(program)) return STATUS_OK;
     return run_in_context(run_assumptions, program, live, true, stream);
 }
 
@@ -201,6 +259,10 @@ Status program_launch_block(Program *program, size_t graph, size_t block, CUstre
     if (block >= count_blocks(live))
         return FAILURE(STATUS_INVALID, "'%s' has no block %zu; its last is %zu",
                        live->planned->name, block, count_blocks(live) - 1);
-    return count_blocks(live) == 1 ? program_launch(program, graph, stream)
-                                   : launch_blocks(program, live, block, block + 1, stream);
+    if (count_blocks(live) == 1) return program_launch(program, graph, stream);
+    if (program_needs_roll_call(program))
+        return FAILURE(STATUS_INVALID,
+                       "'%s' has a roll call, so it can't be launched by block; use megaaot_launch",
+                       live->planned->name);
+    return launch_blocks(program, live, block, block + 1, stream);
 }

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/phase.h"
+#include "bundle/stops.h"
 #include "runtime/graph.h"
 #include "runtime/watchdog.h"
 
@@ -80,6 +81,7 @@ static Status destroy_built(const Program *program, const LiveGraph *graph, Live
 static Status destroy_executable(const Program *program, const LiveGraph *graph, LiveBlock *block) {
     (void)graph;
     if (block->executable) program->device.driver.cuGraphExecDestroy(block->executable);
+    block->executable = NULL;
     return STATUS_OK;
 }
 
@@ -120,16 +122,19 @@ static Status prepare_plain(Pool *pool, Program *program) {
     return STATUS_OK;
 }
 
+static Status check_collectives(const Program *program, LiveGraph *graph, LiveBlock *block) {
+    TRY(collectives_check(&program->device, &program->communicators, graph->planned, &block->nodes,
+                          &block->has_collectives, &block->communicators_used));
+    graph->has_collectives |= block->has_collectives;
+    return STATUS_OK;
+}
+
 static Status set_blocks(Pool *pool, const Program *program, LiveGraph *graph, const Block *blocks,
                          size_t count) {
     NEW(pool, graph->blocks, count);
     graph->block_count = count;
     for (size_t i = 0; i < count; i++) graph->blocks[i].nodes = blocks[i];
-    for (LiveBlock *block = graph->blocks; block < graph->blocks + count; block++) {
-        TRY(collectives_check(&program->device, &program->communicators, graph->planned,
-                              &block->nodes, &block->has_collectives, &block->communicators_used));
-        graph->has_collectives |= block->has_collectives;
-    }
+    for (size_t i = 0; i < count; i++) TRY(check_collectives(program, graph, &graph->blocks[i]));
     return STATUS_OK;
 }
 
@@ -174,6 +179,18 @@ static Status index_tensors(Pool *pool, Program *program) {
     return STATUS_OK;
 }
 
+static bool has_collectives(const Program *program) {
+    for (size_t i = 0; i < program->plan->graph_count; i++)
+        if (program->graphs[i].has_collectives) return true;
+    return false;
+}
+
+static bool has_peers(const Program *program) {
+    for (size_t i = 0; i < program->communicators.count; i++)
+        if (program->communicators.items[i].communicator->size > 1) return has_collectives(program);
+    return false;
+}
+
 Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
                        const Binding *bindings, size_t binding_count,
                        const Communicators *communicators, Program *program) {
@@ -182,8 +199,11 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
         .options = program->options, .device = *device, .plan = plan, .details = bundle->details};
     double mark = clock_now();
     communicators_copy(&program->communicators, communicators);
+    if (program->options.has_roll_call) program->communicators.missing = MISSING_STANDS_IN;
     TRY(check_supported(plan));
     TRY(divide_graphs(pool, program));
+    for (size_t i = 0; has_peers(program) && i < plan->graph_count; i++)
+        TRY(stops_check_alone(&plan->graphs[i]));
     TRY(device_check(device, plan, bundle->identity.target));
     TRY(check_shared_memory(device, bundle));
     TRY(PHASE("memory",
@@ -205,18 +225,54 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
     return STATUS_OK;
 }
 
-static bool has_peers(const Program *program) {
-    bool has_collectives = false, has_others = false;
-    for (size_t i = 0; i < program->plan->graph_count; i++)
-        has_collectives |= program->graphs[i].has_collectives;
-    for (size_t i = 0; i < program->communicators.count; i++)
-        has_others |= program->communicators.items[i].communicator->size > 1;
-    return has_collectives && has_others;
+bool program_needs_roll_call(const Program *program) {
+    return program->options.has_roll_call && has_collectives(program);
+}
+
+// Keeps the arena's memory in place from now on, if NCCL is to be given its addresses.
+static void pin_arena(Program *program) {
+    if (program->pins_arena || !program->memory.arena || !has_peers(program)) return;
+    program->pins_arena = true;
+    program->memory.arena->pins++;
+}
+
+// Binding looks at which pieces of memory a buffer lies in. So scratch that was released since the
+// load is taken back first, and is not released again.
+static Status hold_scratch(Program *program) {
+    Arena *arena = program->memory.arena;
+    const Region *scratch = plan_region(program->plan, REGION_SCRATCH);
+    if (!scratch || !has_peers(program)) return STATUS_OK;
+    TRY(arena_need(arena, &arena->scratch, scratch->size));
+    pin_arena(program);
+    return STATUS_OK;
+}
+
+static Status bind_collectives(Pool *pool, Program *program) {
+    for (size_t i = 0; i < program->plan->graph_count; i++) {
+        LiveGraph *graph = &program->graphs[i];
+        for (LiveBlock *block = graph->blocks; block < graph->blocks + graph->block_count; block++)
+            TRY(check_collectives(program, graph, block));
+    }
+    TRY(hold_scratch(program));
+    collectives_free(&program->device, &program->collectives);
+    TRY(collectives_prepare(pool, &program->device, program->plan, &program->memory,
+                            &program->communicators, &program->collectives));
+    return program->options.mode == GRAPHS_OFF ? prepare_plain(pool, program) : STATUS_OK;
+}
+
+Status program_enroll(Pool *pool, Program *program, Communicator *communicator) {
+    bool pushed;
+    program->communicators.missing = MISSING_IS_REFUSED;
+    TRY(communicators_put(&program->communicators, WORLD, communicator));
+    Status status = device_enter(&program->device, &pushed);
+    if (!status) status = bind_collectives(pool, program);
+    device_leave(&program->device, pushed);
+    return status;
 }
 
 Status program_build(Program *program) {
-    program->pins_arena = program->memory.arena && has_peers(program);
-    if (program->pins_arena) program->memory.arena->pins++;
+    pin_arena(program);
+    each_block(program, destroy_executable);
     TRY(collectives_join_groups(program->plan, &program->collectives));
     if (program->options.mode != GRAPHS_OFF) TRY(load_graphs(program));
     program->ready = true;

@@ -16,6 +16,7 @@ typedef struct {
 typedef struct {
     GraphMode mode;
     bool shares_modules;
+    bool has_roll_call; // if it has collectives, it is loaded with no ranks and enrolled later
 } ProgramOptions;
 
 typedef struct {
@@ -40,7 +41,20 @@ typedef struct {
     const LiveGraph *paused;  // the graph, while it waits for its next part
     size_t next_stop, pauses; // the second counts those that it has come to
     uint64_t first_offset;    // of the random numbers, before it began
+    bool is_check;            // it will be taken back after its last assumption
+    bool owes_roll_call;      // an assumption has held, and the other ranks haven't heard
+    bool is_to_repeat;        // it was taken back because another rank's assumption failed
 } Progress;
+
+// What a rank says at a roll call. All then go by the last of these that any has said.
+typedef enum { ANSWER_READY, ANSWER_AGAIN, ANSWER_DECLINED } Answer;
+
+// Takes this rank's answer, and gives the one to go by. It builds the graphs if they need it. If
+// `own` is a failure, it fails with that on all ranks.
+typedef struct {
+    Status (*call)(void *user, const LiveGraph *graph, Status own, Answer *answer);
+    void *user;
+} RollCall;
 
 // Start one with `options`, and zero the rest. It can be unloaded then, or after a failed load.
 typedef struct {
@@ -60,6 +74,7 @@ typedef struct {
     size_t next_block;
     CUstream stream;
     Progress progress;
+    RollCall roll_call;   // once it is enrolled
     bool has_lost_memory; // since the last pause, it has had to take its scratch or saved area back
     LoadTimes times;
     bool ready, pins_arena;
@@ -81,7 +96,12 @@ Status program_prepare(Pool *pool, const Device *device, const Bundle *bundle,
 Status program_split(Pool *pool, Program *program, size_t graph, const uint32_t *positions,
                      size_t count);
 // Joining a group and capturing a collective wait for peers, so all must have prepared the same.
+// It can be done again, while no launch is unfinished.
 Status program_build(Program *program);
+// Whether it has both collectives and the option of a roll call. Its ranks then build it together,
+// at a launch, after it has been given their communicator.
+bool program_needs_roll_call(const Program *program);
+Status program_enroll(Pool *pool, Program *program, Communicator *communicator);
 Linkage program_linkage(const Program *program);
 
 // The rest work from any thread. A recorded plan is launched only with its state, inputs and seed.

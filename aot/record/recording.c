@@ -47,11 +47,13 @@ struct megaaot_recording {
 
 // Waits until this process holds the key's lease, or another has stored the bundle (`is_there`).
 static Status wait_for_turn(megaaot_recording *recording, Wanted wanted, bool *is_there) {
+    bool takes_turns;
+    TRY(settings_switch(&recording->request->settings, SETTING_TAKE_TURNS, &takes_turns));
     wanted.to_build = wanted.is_repeat = true;
     TRY(cache_lease_init(&recording->cache, &recording->pool, wanted.identity.name,
                          recording->key.digest, &recording->lease));
     for (int waits = 1;; waits++) {
-        const bool is_ours = cache_lease_try(&recording->cache, &recording->lease);
+        const bool is_ours = !takes_turns || cache_lease_try(&recording->cache, &recording->lease);
         LOCAL_POOL(pool);
         Found found;
         const Status status = lookup(&recording->cache, &pool, &wanted, &found);
@@ -400,6 +402,8 @@ static Status add_graph(megaaot_recording *recording, const char *name, CUgraph 
     TRY(marks_splice(&recording->marks, &recording->pool, &recording->plan));
     TRY_PREFIXED(stop_marks_place(&recording->stops, &recording->marks, graph, added),
                  "cannot record graph '%s': ", name);
+    if (!recording->request->has_roll_call)
+        TRY_PREFIXED(stops_check_alone(added), "cannot record graph '%s': ", name);
     return STATUS_OK;
 }
 

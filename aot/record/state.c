@@ -269,6 +269,12 @@ megaaot_status megaaot_request_from_arena(const char *name, const void *source, 
     if (request) *request = NULL;
     if (!source || !arena || !request) return NULL_ARGUMENT();
     const Arena *live = arena->live;
+    if (!target_shared_limit((Target){live->device.sm, TARGET_PLAIN}))
+        return (megaaot_status)FAILURE(
+            STATUS_ENVIRONMENT,
+            "this GPU is sm_%u, on which this megaaot can't record; upgrade megaaot, or run the "
+            "step plainly, in Python with MEGAAOT_DISABLE=1",
+            live->device.sm);
     const megaaot_status status = megaaot_request_from_revision(
         name, digest_hex(digest_of((Bytes){source, source_bytes})).text, request);
     if (status) return status;

@@ -272,6 +272,41 @@ megaaot_status megaaot_communicator_check(megaaot_communicator *communicator);
  * one records it (see megaaot_aot.h), all meet with a long timeout, and all load again. */
 int megaaot_should_record(const megaaot_communicator *communicator);
 
+/* ROLL CALLS ------------------------------------------------------------------------------------
+ *
+ * Ranks that each choose among several bundles can't know when another needs a new one. They can
+ * agree at each launch instead. A rank then loads or records by itself whenever it likes, and every
+ * launch of a bundle that has collectives begins with a *roll call*. That waits on the host for the
+ * last launch to end, and for all the ranks to come.
+ *
+ * - The ranks must have the same collectives, in one order. Those of a group need have one size
+ *   only within it. Any other difference is MEGAAOT_INVALID on all, with nothing launched.
+ * - The ranks build their graphs together, at the first launch of each combination of bundles and
+ *   whenever they come back to a mixture of earlier ones. NCCL may have registered other addresses
+ *   for those. With NCCL_GRAPH_REGISTER=0 a mixture needs no build.
+ * - An assumption may follow a collective. If one fails, all ranks take their launch back. Its rank
+ *   gets MEGAAOT_MISS, and must launch another bundle or decline; the others wait and start over.
+ *   Ranks must agree in which collectives have assumptions or pauses between them.
+ * - A launch that one rank refuses, as for an input that wasn't written, fails on all with its
+ *   error, and they can try again. If CUDA fails after the roll call, the communicator is broken.
+ * - megaaot_check_assumptions has a roll call too, so all ranks must call it together. No graph is
+ *   launched by block.
+ */
+
+/* Asks for that. The request takes no communicator. A bundle with no collectives is not affected.
+ */
+megaaot_status megaaot_request_roll_call(megaaot_request *request);
+
+/* Gives such a bundle its ranks, as "world", once and before its first launch. It waits for none.
+ */
+struct megaaot_bundle;
+megaaot_status megaaot_enroll(struct megaaot_bundle *bundle, megaaot_communicator *communicator);
+
+/* Answers a roll call in place of a launch. The others' launches change nothing, and are
+ * MEGAAOT_MISS with no failed assumption, so that all can do this step in another way. If any rank
+ * gives a `failure`, all get that text and its number instead, as MEGAAOT_ENVIRONMENT. */
+megaaot_status megaaot_decline(megaaot_communicator *communicator, const char *failure);
+
 /* BUNDLES ---------------------------------------------------------------------------------------
  */
 
@@ -364,8 +399,8 @@ megaaot_status megaaot_launch(megaaot_graph *graph, struct CUstream_st *stream);
  * At an *assumption*, the step read a value from the GPU to choose its path. A launch waits for the
  * stream there, and compares that value with the recorded one. If they differ it is MEGAAOT_MISS:
  * the rest has not run, the state, the inputs and the random offset are as they were, and this
- * bundle or another can be launched. The other ranks are not involved. A saved area's values are
- * lost, so "forward" must then come next.
+ * bundle or another can be launched. The other ranks are involved only by a roll call. A saved
+ * area's values are lost, so "forward" must then come next.
  *
  * At a *pause*, the trainer must do work of its own on the host. Such a graph runs in *parts*:
  *

@@ -260,7 +260,7 @@ TEST_F(Format, EachRuleForStopsIsEnforced) {
         RULE(graph.stops[2].position = 4, "stop 2 is malformed, or out of order"),
         RULE(graph.stops[0].position = 1, "model.py:3 follows the pause for a coin"),
         {[&](Plan &, Graph &graph) { ASSERT_OK(collective_to_node(&pool, &sum, &graph.nodes[4])); },
-         "model.py:3 follows a collective"},
+         "changes the state before the assumption at model.py:3"},
         RULE(graph.stops[1].output = "y", "'y', which is not an output"),
         RULE(graph.stops[1].output = "model.w", "'model.w', which is not an output"),
         RULE(graph.stops[1].expected.size--, "gives 255 bytes, and 'x' has 256"),

@@ -82,6 +82,11 @@ c_test(
     deps = ["//tools/command/run"],
 )
 
+c_test(
+    name = "rank_search_test",
+    deps = ["//tools/command:rank_search"],
+)
+
 python_test(name = "safety_test")
 
 python_test(

@@ -72,6 +72,7 @@ def test_no_gpu_and_no_graphviz_are_no_failure(megaaot, tmp_path):
                 "GRAPHS",
                 "SHARE_MODULES",
                 "PRUNE",
+                "TAKE_TURNS",
                 "NO_ENV_DEFAULTS",
                 "DISABLE",
                 "ON_MISS",

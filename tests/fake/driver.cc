@@ -41,22 +41,25 @@ bool is_mapped(CUdeviceptr address) {
 
 } // namespace
 
+// It is never destroyed, since a communicator's watchdog and the streams' threads go on using its
+// memory while the process exits.
 FakeDriver &fake_driver() {
-    static FakeDriver driver = [] {
-        FakeDriver made;
+    static FakeDriver *const driver = [] {
+        FakeDriver &made = *new FakeDriver;
         if (const char *sm = std::getenv("FAKE_CUDA_SM")) made.sm = std::atoi(sm);
         if (const char *variable = std::getenv("FAKE_CUDA_VARIABLE")) made.variables[variable] = 8;
         made.maps_host_memory = std::getenv("FAKE_CUDA_HOST_MEMORY") != nullptr;
-        return made;
+        return &made;
     }();
-    return driver;
+    return *driver;
 }
 
 FakeLock::FakeLock() : lock(driver_lock()) {}
 
 FakeCall::FakeCall(const char *function) {
     FakeDriver &fake = fake_driver();
-    fails = ++fake.calls == fake.failing_call;
+    fails = ++fake.calls == fake.failing_call || fake.failing_function == function;
+    if (fake.failing_function == function) fake.failing_function.clear();
     if (fails) fake.failed_function = function;
     // Choosing the current context still works.
     if (fake.has_asserted && !std::strstr(function, "Current")) {
@@ -74,6 +77,7 @@ size_t FakeDriver::live_objects() const {
 uint8_t *FakeDriver::bytes_at(CUdeviceptr address, size_t size) {
     if (maps_host_memory && is_mapped(address) && (!size || is_mapped(address + size - 1)))
         return reinterpret_cast<uint8_t *>(address);
+    if (reaches_heap) return reinterpret_cast<uint8_t *>(address);
     auto *found = allocation_at(address);
     if (found && address + size <= found->first + found->second.size())
         return found->second.data() + (address - found->first);

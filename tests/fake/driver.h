@@ -103,7 +103,7 @@ struct FakeDriver {
     unsigned long long context_id = 1;
     // What is mapped at a fixed address is the host's memory at that address, so that the program
     // can use it directly. FAKE_CUDA_HOST_MEMORY sets this.
-    bool maps_host_memory = false;
+    bool maps_host_memory = false, reaches_heap = false;
     // The kinds of handle, and GPUDirect: whether the device has them, and which of the kinds
     // cuMemCreate refuses all the same.
     bool shares_memory = true;
@@ -113,6 +113,7 @@ struct FakeDriver {
 
     // The call with this number, counting from 1, fails.
     long calls = 0, failing_call = 0;
+    std::string failing_function; // so does the next call of this one
     std::string failed_function;
 
     std::map<CUdeviceptr, std::vector<uint8_t>> memory;

@@ -62,3 +62,14 @@ CUresult cuMemcpy3DAsync(const CUDA_MEMCPY3D *copy, CUstream stream) {
     node.copy = *copy;
     return enqueue(node, stream);
 }
+
+// For the simulated GPU, which runs its operators at memsets of its own. NULL ends it.
+extern "C" void fake_watch_memsets(void (*watch)(unsigned value)) {
+    const FakeLock lock;
+    fake_driver().watch = [watch](const CUgraphNode_st &node) {
+        if (watch && node.type == CU_GRAPH_NODE_TYPE_MEMSET) watch(node.fill.value);
+    };
+}
+
+// And for its stand-ins, whose tensors are anywhere in the host's memory.
+extern "C" void fake_reach_heap(bool can) { fake_driver().reaches_heap = can; }

@@ -92,6 +92,17 @@ python_test(
 ]
 
 python_test(
+    name = "sharded_test",
+    size = "large",
+    data = RECORDING + [
+        "conftest.py",
+        "frameworks_test.py",
+        "ranks.py",
+        "//tests/python:sharded_cases",
+    ],
+)
+
+python_test(
     name = "compat_test",
     data = RECORDING + [
         "conftest.py",
@@ -376,6 +387,7 @@ sh_test(
         "//tests/python:compat_cases",
         "//tests/python:framework_cases",
         "//tests/python:padding_cases",
+        "//tests/python:sharded_cases",
         "//tools/benchmarks/gpu",
         "//tools/command:megaaot",
     ],

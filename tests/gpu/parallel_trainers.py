@@ -180,7 +180,7 @@ def refusals():
         return y
 
     step = megaaot.torch.step(summing, name="sum", state={"model": model}, data_parallel=True)
-    with pytest.raises(megaaot.Error, match="with data_parallel=True in place of DDP"):
+    with pytest.raises(megaaot.Error, match=r"data_parallel=True can't call torch\.distributed"):
         step(torch.randn(2, 2).to(DEVICE))
     state = {"model": model}
     local = megaaot.torch.step(lambda x: model(x).sum().backward(), name="local", state=state)

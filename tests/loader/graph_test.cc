@@ -1,5 +1,9 @@
 // What the loader asks of the driver.
+#include <elf.h>
+
+#include <cstddef>
 #include <cstring>
+#include <deque>
 
 #include "tests/loader/fake_fixture.h"
 
@@ -175,6 +179,23 @@ TEST_F(Graphs, ADeviceThatCannotRunTheBundleIsRefusedBeforeAnythingIsMade) {
         EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT, cause);
         EXPECT_EQ(fake.live_objects(), 0U);
     }
+}
+
+TEST_F(Graphs, CodeForOneArchitectureUnderAPlainTargetIsRefusedOnAnother) {
+    std::deque<std::vector<uint8_t>> images;
+    // Marks each module as code for sm_100a.
+    const auto make_specific = [&](Plan &plan) {
+        for (Module *one = plan.modules; one < plan.modules + plan.module_count; one++) {
+            auto &image = images.emplace_back(one->image.data, one->image.data + one->size);
+            image[offsetof(Elf64_Ehdr, e_flags)] |= 0x8;
+            image[offsetof(Elf64_Ehdr, e_flags) + 1] = 100;
+            const Bytes changed = {image.data(), image.size()};
+            *one = {digest_of(changed), changed.size, changed};
+        }
+    };
+    fake.sm = 103;
+    ask_edited("regression", make_specific, 100);
+    EXPECT_FAILURE(load(), MEGAAOT_ENVIRONMENT, "it has code for sm_100a, and this GPU is sm_103");
 }
 
 TEST_F(Graphs, AModuleThatTheDriverWouldCompileNeverReachesIt) {

@@ -79,6 +79,7 @@ python_test(
     )
     for prefix, env in [
         ("oldest_", OLDEST_ENV),
+        ("newest_", NEWEST_TORCH_ENV),
         ("newest_python_", NEWEST_PYTHON_ENV),
     ]
 ]
@@ -124,6 +125,7 @@ filegroup(
         "//python",
         "//tests/fake:libcuda.so.1",
         "//tests/fake:libcupti.so.13",
+        "//tests/fake:libnccl.so.2",
     ],
     target_compatible_with = WITHOUT_SANITIZER,
     visibility = ["//tests:__subpackages__"],
@@ -245,6 +247,29 @@ filegroup(
         ("newest_lightning_test", "lightning_test.py", NEWEST_ENV),
     ]
 ]
+
+filegroup(
+    name = "sharded_cases",
+    srcs = [
+        "framework_cases.py",
+        "peer_scenarios.py",
+        "sharded_cases.py",
+        "sharded_job.py",
+    ],
+    visibility = ["//tests:__subpackages__"],
+)
+
+python_test(
+    name = "sharded_test",
+    size = "large",
+    timeout = "eternal",
+    data = [
+        "frameworks_test.py",
+        ":sharded_cases",
+        ":simulated_gpu",
+        "//examples/pytorch:scripts",
+    ],
+)
 
 filegroup(
     name = "key_cases",

@@ -204,4 +204,4 @@ def test_a_change_to_the_notes_comes_with_a_new_version():
     )
     notes = step.StepNote, block.BlockNote, state.Use, ranks.RankNote
     fields = [[field.name for field in dataclasses.fields(note)] for note in notes]
-    assert (ambient.ADAPTER_VERSION, zlib.crc32(repr(fields).encode())) == (9, 3542928973)
+    assert (ambient.ADAPTER_VERSION, zlib.crc32(repr(fields).encode())) == (10, 691294014)

@@ -545,13 +545,13 @@ def test_an_optimizers_operators_have_their_names(optim):
         assert torch.ones(1).is_cpu
 
 
-def test_a_compiled_function_can_be_given_other_arguments(optim, dynamo):
+def test_a_compiled_function_can_be_given_other_arguments(compat, optim, dynamo):
     graphs = []
     double = torch.compile(
         lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
     )
     assert double in optim.compiled_functions(gc.get_objects())
-    with optim.intercepting([double], lambda call, n: call(torch.ones(n)), dynamo.leave_alone):
+    with optim.intercepting([double], lambda call, n: call(torch.ones(n)), compat.leave_alone):
         assert double(3).tolist() == [2, 2, 2]
     assert double(torch.zeros(3)).tolist() == [0, 0, 0] and len(graphs) == 1
 
@@ -601,6 +601,7 @@ def test_pytrees_registry_is_read(adapter):
 def test_pytorchs_own_operators_are_where_they_were(compat):
     importlib.import_module("torch._inductor.inductor_prims")
     importlib.import_module("torch._inductor.lowering")
+    importlib.import_module("torch.distributed.fsdp")
     names = [schema.name for schema in torch._C._jit_get_all_schemas()]
     namespaces = {name.partition("::")[0] for name in names}
     assert {*compat.OWN_OPERATORS} <= namespaces
@@ -840,27 +841,25 @@ def one_rank(monkeypatch):
     dist.destroy_process_group()
 
 
-def test_collectives_are_counted(compat, one_rank):
-    (before,) = compat.collective_counts()
-    compat.broadcast_coalesced([torch.ones(4), torch.ones(4)], 1 << 20)
-    assert compat.collective_counts() == [before + 1]
-    compat.broadcast_coalesced([torch.ones(4), torch.ones(4)], 16)
-    assert compat.collective_counts() == [before + 3]
+@pytest.mark.parametrize(("bucket_bytes", "count"), [(1 << 20, 1), (16, 2)])
+def test_tensors_are_broadcast_in_buckets(compat, collectives, one_rank, bucket_bytes, count):
+    seen = []
+    with collectives.intercepting(seen.append):
+        compat.broadcast_coalesced([torch.ones(4), torch.ones(4)], bucket_bytes)
+    assert [one.name for one in seen] == ["broadcast"] * count
 
 
-def test_collectives_can_be_replaced(patches, one_rank):
-    x = torch.ones(1)
-    calls = [
-        *(dist.barrier, lambda: dist.all_reduce(x), lambda: dist.broadcast(x, 0)),
-        *(lambda: dist.all_gather_into_tensor(x, x), lambda: dist.reduce_scatter_tensor(x, x)),
-        *(lambda: dist.gather(x, [x]), lambda: dist.scatter(x, [x]), lambda: dist.reduce(x, 0)),
-        *(lambda: dist.isend(x, 0), lambda: dist.irecv(x, 0)),
-    ]
-    with patches.replacing_collectives(mock.Mock(side_effect=ZeroDivisionError)):
-        for call in calls:
-            with pytest.raises(ZeroDivisionError):
-                call()
-    dist.all_reduce(x)
+def test_a_capture_can_be_feigned(patches):
+    own = torch.cuda.is_current_stream_capturing
+    with patches.telling_of_capture(lambda: True):
+        assert torch.cuda.is_current_stream_capturing()
+    assert torch.cuda.is_current_stream_capturing is own
+
+
+def test_a_fake_mode_is_seen(compat):
+    assert not compat.is_faking()
+    with torch._subclasses.FakeTensorMode():
+        assert compat.is_faking()
 
 
 # Compilers
@@ -868,7 +867,8 @@ def test_collectives_can_be_replaced(patches, one_rank):
 
 def test_the_machinery_is_where_it_was(compat, dynamo):
     folder = Path(torch.__file__).parent
-    assert [name for name in compat.MACHINERY_FILES if not [*folder.glob(f"{name}*")]] == []
+    missing = [name for name in compat.MACHINERY_FILES if not [*folder.glob(f"{name}*")]]
+    assert missing == (["distributed/_mesh_layout"] if torch.__version__ < "2.10" else [])
     wrapper = torch.func.grad(torch.sin)
     assert wrapper.__code__.co_filename.startswith(f"{folder}/{compat.FUNCTORCH_FOLDER}")
     cache = importlib.import_module("torch._inductor.codecache").PyCodeCache
@@ -1042,7 +1042,7 @@ def test_a_table_of_code_is_weak_and_exact(dynamo):
     assert sys.getrefcount(value) == before - 1
 
 
-def test_dynamo_leaves_a_callback_and_its_calls_alone(dynamo):
+def test_dynamo_leaves_a_callback_and_its_calls_alone(compat, dynamo):
     def inner(x):
         return x.sin(), torch.compiler.is_compiling()
 
@@ -1051,7 +1051,7 @@ def test_dynamo_leaves_a_callback_and_its_calls_alone(dynamo):
 
     assert torch.compile(callback, backend="eager")(torch.ones(1))
     torch.compiler.reset()
-    dynamo.leave_alone([callback.__code__])
+    compat.leave_alone([callback.__code__])
     assert not torch.compile(callback, backend="eager")(torch.ones(1))
 
 

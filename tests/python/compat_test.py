@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("compat_cases", "draw_compat_cases")
+pytest.register_assert_rewrite("compat_cases", "distributed_compat_cases", "draw_compat_cases")
 from compat_cases import *  # noqa: E402, F403
+from distributed_compat_cases import *  # noqa: E402, F403
 from draw_compat_cases import *  # noqa: E402, F403
 
 ADAPTER = Path("python/megaaot/torch").absolute()
@@ -48,7 +49,7 @@ def test_every_entry_has_a_case(file):
     cases = ast.parse("".join(map(Path.read_text, Path("tests/python").glob("*compat_cases.py"))))
     used = {ast.unparse(node) for node in ast.walk(cases) if isinstance(node, ast.Attribute)}
     fixture = "compat" if file.stem == "__init__" else file.stem
-    types = {"HookTable", "Function", "Operands", "Kernel"}
+    types = {"HookTable", "Function", "Operands", "Kernel", "Handler", "Place"}
     entries = {name for name in defined_in(ast.parse(file.read_text()).body) if name[0] != "_"}
     assert entries
     assert {name for name in entries - types if f"{fixture}.{name}" not in used} == set()
@@ -59,7 +60,7 @@ NOT_PYTORCHS = {
     *("_replace", "_fields", "_make", "_asdict", "_getframe", "_data", "_get_dump", "_abc_impl"),
     *("_local", "_path_normpath", "_frozen_importlib", "_py_warnings", "_common", "_pytest"),
     *("_distutils_hack", "_megaaot_rates", "_names", "_share", "_ms", "_NONE", "_KW"),
-    *("_randbelow", "_megaaot_call", "_native", "_errors"),
+    *("_randbelow", "_megaaot_call", "_native", "_errors", "_list"),
 }
 PRIVATE = re.compile(r"(?:^|[./:])(_[A-Za-z]\w*)")
 PATCHERS = ("setattr", "delattr", "type.__setattr__", "vars", "mock.patch.object")

@@ -44,8 +44,9 @@ class Jobs:
         self.variables.pop("PYTHONDONTWRITEBYTECODE", None)
         self.seeds = itertools.count(1)
 
-    def run(self, name, *words, ranks=1, is_recording=False, **variables):
-        """Runs in the directory `name`, and returns what the first rank printed."""
+    def run(self, name, *words, ranks=1, is_recording=False, options=(), **variables):
+        """Runs in the directory `name`, and returns what the first rank printed. `options` are for
+        `megaaot record`."""
         folder, seed = self.directory / name, str(next(self.seeds))
         folder.mkdir()
         with socket.socket() as probe:
@@ -58,7 +59,13 @@ class Jobs:
                 env = self.variables | {"PYTHONHASHSEED": seed} | variables
                 if ranks > 1:
                     env |= meeting | self.rank_variables(rank, ranks) | {"NODE_RANK": str(rank)}
-                record = [self.command, "record", f"--lock=rank{rank}.lock", "--"] * is_recording
+                record = [
+                    self.command,
+                    "record",
+                    f"--lock=rank{rank}.lock",
+                    *options,
+                    "--",
+                ] * is_recording
                 output = undo.enter_context(log.open("w"))
                 command = [*record, sys.executable, *map(str, words)]
                 streams = {"stdout": output, "stderr": output}

@@ -5,6 +5,7 @@ The cases run on a GPU and on the simulated one. Each needs the fixture `adapter
 
 import gc
 import importlib
+import itertools
 import os
 import pickle
 from unittest import mock
@@ -468,6 +469,17 @@ def test_reading_ahead_leaves_the_users_generators_and_counts_as_they_were(scrip
 
     settings = {"limit_val_batches": 1.0, "num_sanity_val_steps": 0, "check_val_every_n_epoch": 2}
     agree_with_lightning(script, Lazy, data=tuple, max_epochs=3, **QUICK | settings)
+
+
+def test_a_transfer_hook_whose_generator_cant_be_put_back_is_refused(script, adapter):
+    draw = itertools.count().__next__
+
+    class Noisy(script.Classifier):
+        def on_after_batch_transfer(self, batch, _):
+            return [batch[0] + draw() / 100, batch[1]]
+
+    with pytest.raises(adapter.UsageError, match="a generator that can't be put back"):
+        fitted(script, {}, Noisy, **QUICK | {"limit_val_batches": 1, "num_sanity_val_steps": 0})
 
 
 def test_ci_foresees_the_last_batch_and_a_schedule_of_accumulation(script, monkeypatch, tmp_path):

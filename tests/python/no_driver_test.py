@@ -51,3 +51,18 @@ def test_the_doctor_warns_of_an_allocator_that_cannot_record(recorder):
     finding = doctors_finding(recorder, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
     assert finding.startswith("warning: ")
     assert finding.endswith("no pools / take `backend` out of PYTORCH_CUDA_ALLOC_CONF")
+
+
+def test_each_of_tritons_variables_that_changes_its_code_is_in_the_key(recorder_env):
+    script = """
+from triton import knobs
+from megaaot.torch._key.ambient import _VARIABLES
+kinds = map(type, (knobs.language, knobs.nvidia))
+print(*{getattr(one, "key", "") for kind in kinds for one in vars(kind).values()} - {*_VARIABLES})
+"""
+    words = [sys.executable, "-c", script]
+    left_out = subprocess.check_output(words, env=os.environ | recorder_env, text=True).split()
+    assert set(left_out) == {
+        *("TRITON_CUOBJDUMP_PATH", "TRITON_NVDISASM_PATH", "TRITON_LIBCUDA_PATH"),
+        *("NVPTX_ENABLE_DUMP", "TRITON_DUMP_PTXAS_LOG"),
+    }

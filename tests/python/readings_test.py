@@ -519,8 +519,9 @@ def test_a_step_that_asks_about_its_job_has_the_answer_in_its_key(trainer, monke
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         assert not before.guard.holds()
-        (name,) = before.differences(survey(trainer))
-        assert name.endswith("is_initialized()")
+        assert any(
+            name.endswith("is_initialized()") for name in before.differences(survey(trainer))
+        )
     finally:
         dist.destroy_process_group()
 
@@ -561,6 +562,7 @@ def test_what_a_call_writes_is_undone(trainer):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch can't script")
 def test_a_scripted_function_is_in_the_key_and_a_scripted_module_is_refused(trainer):
     trainer.mask = torch.jit.script(trainer.helpers.twice)
     exec("step = lambda: mask(torch.ones(1))", vars(trainer))

@@ -8,12 +8,18 @@ import copy
 import functools
 import gc
 import importlib
+import itertools
+import multiprocessing
+import os
+import socket
+import threading
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
 import transformers
+from torch import save
 
 HAS_GPU = torch.cuda.is_available()
 # One shape of batch, and no evaluation, for the cases that are about something else.
@@ -281,23 +287,145 @@ def test_a_generator_and_a_count_in_globals_arent_advanced_either(job):
     agree(job, begin, **QUICK)
 
 
-@pytest.mark.parametrize("noisy", [range(16), [13]], ids=["in every example", "in one"])
-def test_a_generator_that_cant_be_put_back_is_refused(adapter, job, noisy):
-    class Noisy(torch.utils.data.Dataset):
-        noise = numpy.random.default_rng(1)  # in a class, which is not searched
+def hidden_generator(_):
+    """As an extension's: no search finds it, and it has no state to put back."""
+    return map(hash, itertools.count(1)).__next__
 
+
+def shared_count(_):
+    count = multiprocessing.Value("i", 0)
+
+    def draw():
+        with count.get_lock():
+            count.value += 1
+            return count.value
+
+    return draw
+
+
+def file_offset(undo):
+    Path("numbers").write_bytes(bytes(range(256)))
+    number = os.open("numbers", os.O_RDONLY)
+    undo.callback(os.close, number)
+    return lambda: os.read(number, 1)[0]
+
+
+def connection(undo):
+    ours, theirs = map(undo.enter_context, socket.socketpair())
+    theirs.sendall(bytes(range(256)))
+    return lambda: ours.recv(1)[0]
+
+
+def drawing_rarely(draw):
+    """Only example 1 draws, and it is not among the 16 that are sampled from 32."""
+
+    class Rare(torch.utils.data.Dataset):
         def __len__(self):
-            return 16
+            return 32
 
         def __getitem__(self, index):
-            row = self.noise.integers(1, 90, 20).tolist() if index in noisy else [index + 1] * 20
+            first = draw() if index == 1 else index
+            row = [1 + (first + place) % 90 for place in range(20)]
             return {"input_ids": row, "labels": row}
 
-    def begin(trainer):
-        trainer.train_dataset = Noisy()
+    return Rare()
 
-    with pytest.raises(adapter.UsageError, match="can't be put back; give the loader a worker"):
+
+@pytest.mark.parametrize("make", [hidden_generator, shared_count, file_offset])
+def test_reading_ahead_advances_nothing_that_a_rare_example_draws_from(job, make, monkeypatch):
+    def begin(trainer):
+        trainer.train_dataset = drawing_rarely(make(undo))
+
+    Path("keys").touch()
+    monkeypatch.setenv("MEGAAOT_KEY_LOG", str(Path("keys").absolute()))
+    with contextlib.ExitStack() as undo:
         agree(job, begin, **QUICK)
+
+
+def test_data_behind_an_open_connection_is_a_stream(job, adapter, monkeypatch):
+    def begin(trainer, count=16):
+        draw = connection(undo)
+
+        class Remote(torch.utils.data.Dataset):
+            def __len__(self):
+                return count
+
+            def __getitem__(self, _):
+                ids = [1 + draw(), *range(1, 20)]
+                return {"input_ids": ids, "labels": ids}
+
+        trainer.train_dataset = Remote()
+
+    with contextlib.ExitStack() as undo, pytest.warns(match="Bad file descriptor.*as a stream"):
+        agree(job, begin, **QUICK)
+        with pytest.raises(adapter.UsageError, match=r"can't be read ahead.*drop_last"):
+            trained(job, True, lambda one: begin(one, 18), {"on_miss": "error"}, **QUICK)
+
+
+def source_of(loader):
+    foresight = importlib.import_module("megaaot._frameworks.foresight")
+    return foresight.Source(loader, torch.nn.Identity(), None)
+
+
+def test_a_samplers_length_is_read_ahead_too(job):
+    picker = torch.Generator()
+
+    class Buckets:
+        def __iter__(self):
+            return iter(torch.randperm(8, generator=picker).view(2, 4).tolist())
+
+        def __len__(self):
+            return len([*iter(self)])
+
+    before = picker.get_state()
+    source = source_of(torch.utils.data.DataLoader(torch.ones(8, 2), batch_sampler=Buckets()))
+    assert source.length == 2 and source.usual and picker.get_state().equal(before)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda *given: torch.save(*given),
+        lambda *given: save(*given),
+        lambda value, path: numpy.save(path, value),
+    ],
+)
+def test_reading_ahead_fills_no_cache_on_disk(job, write, workers):
+    class Cached(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            write(drawn := torch.rand(2), f"cached{index}")
+            return drawn
+
+    with pytest.warns(match="as a stream"):
+        assert not source_of(torch.utils.data.DataLoader(Cached(), num_workers=workers)).usual
+    assert not list(Path().glob("cached*"))
+
+
+def test_workers_that_the_job_has_started_in_its_own_way_are_no_obstacle(job):
+    options = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+    loader = torch.utils.data.DataLoader(torch.ones(8, 2), 4, **options)
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    try:
+        assert len(list(torch.utils.data.DataLoader(loader.dataset, 4, num_workers=1))) == 2
+        assert source_of(loader).usual
+    finally:
+        torch.multiprocessing.set_sharing_strategy("file_descriptor")
+
+
+@pytest.mark.parametrize(
+    ("work", "cause"),
+    [(threading.Event().wait, "gave nothing for 1 s"), (lambda: os._exit(1), "the process died")],
+    ids=["waits for a thread", "dies"],
+)
+def test_a_reader_that_hangs_or_dies_is_reported(job, monkeypatch, work, cause):
+    apart = importlib.import_module("megaaot._frameworks.apart")
+    monkeypatch.setattr(apart, "PATIENCE", 1 if "nothing" in cause else 60)
+    with pytest.raises(apart.ApartError, match=cause):
+        list(apart.apart(work))
 
 
 def test_an_evaluation_on_a_random_subset_gets_the_subsets_that_it_would(job):

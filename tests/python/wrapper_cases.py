@@ -369,13 +369,6 @@ def test_a_step_refuses_a_wrapper_that_requires_a_gradient(adapter, calls):
         calls(lambda layer, x: layer(x))(Packed.of(batches()[0]).requires_grad_())
 
 
-def test_a_dtensor_is_refused_by_name(adapter):
-    kind = pytest.importorskip("torch.distributed.tensor").DTensor
-    shard = torch.Tensor._make_wrapper_subclass(kind, (4,), device=DEVICE)
-    with pytest.raises(adapter.UsageError, match="shard is a DTensor, which can't be recorded"):
-        adapter.torch.step(torch.neg, name="shard", state={"shard": shard})(batches()[0])
-
-
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_torchaos_float8_training(adapter, way, is_compiled, monkeypatch, tmp_path):
     float8 = pytest.importorskip("torchao.float8")

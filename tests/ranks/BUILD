@@ -35,11 +35,13 @@ c_test(
         "any_groups_test.cc",
         "any_nccl_test.cc",
         "confirm_test.cc",
+        "exit_test.cc",
         "fake_fixture.h",
         "fault_test.cc",
         "groups_test.cc",
         "modes_test.cc",
         "reads_test.cc",
+        "roll_call_test.cc",
     ],
     data = [
         "//tests/fake:libcuda.so.1",

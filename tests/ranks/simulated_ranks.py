@@ -35,7 +35,7 @@ def install():
         record_graph(recording, *rest)
 
     @contextlib.contextmanager
-    def placeholder(spare, _constants):
+    def placeholder(spare, *_):
         graph, stream = pointer(), pointer()
         average = CCollective(b"average", b"f32", spare, 4, None, b"nothing")
         driver.cuGraphCreate(ctypes.byref(graph), 0)

@@ -109,6 +109,7 @@ c_test(
     name = "stops_test",
     srcs = [
         "any_stops_test.cc",
+        "roll_call_stops_test.cc",
         "stops_test.cc",
     ],
     data = [

@@ -84,3 +84,64 @@ def test_recording_is_allowed_whatever_the_environment_says(megaaot):
 
 def test_the_verifier_is_not_for_calling_by_hand(megaaot):
     assert "only for the recorder" in megaaot("replay", code=2).stderr
+
+
+# Ranks are in a mesh of 4 x 2, and the last row has a smaller batch. Each notes what it is told.
+PLAYED = """
+echo $RANK/$WORLD_SIZE/$LOCAL_RANK >> played
+printf '1\\n2\\n8\\n' >> "$MEGAAOT_PLAYED_RANK/strides"
+test $RANK != "$FAILING_RANK"
+batch=$(( RANK < 6 ? 1797 : 256 ))
+for again in 1 2; do "$MEGAAOT_COMMAND" run "$0" --set=batch=$batch --steps=0; done
+"""
+
+
+@pytest.fixture
+def record_ranks(megaaot, trainer):
+    """Returns the command's outcome, and the ranks in the order in which it played them."""
+    temporary, log = megaaot.directory / "temporary", megaaot.directory / "played"
+    temporary.mkdir()
+
+    def record(*options, code=0, failing=""):
+        words = ["--", "sh", "-ec", PLAYED, f"{BUNDLES}/regression.lock"]
+        env = {"TMPDIR": temporary, "FAILING_RANK": failing, "RANK": 3, "WORLD_SIZE": 4}
+        outcome = megaaot("record", "--ranks=8", *options, *words, env=env, code=code)
+        places = [line.split("/") for line in log.read_text().split()]
+        log.unlink()
+        assert {(size, local) for _, size, local in places} == {("8", "0")}
+        assert not list(temporary.iterdir())
+        return outcome, [int(rank) for rank, _, _ in places]
+
+    return record
+
+
+def test_each_kind_of_rank_is_played_and_locked(megaaot, record_ranks):
+    outcome, played = record_ranks("--json", "--shared=shared")
+    assert played[0] == 0
+    assert len(set(played)) == len(played) < 8
+    ranks = json.loads(outcome.stdout)["ranks"]
+    assert [(one["rank"], one["bundles"]) for one in ranks] == [(rank, 1) for rank in played]
+    fetched = megaaot.json("fetch", "regression.lock", "--cache=node", "--shared=shared")
+    assert sorted(bundle["dims"]["batch"] for bundle in fetched["bundles"]) == [256, 1797]
+    assert f"The other {8 - len(played)} of the 8 ranks" in record_ranks()[0].stdout
+
+
+def test_every_rank_can_be_played(record_ranks):
+    outcome, played = record_ranks("--every-rank")
+    assert played == list(range(8))
+    assert "rank 7: 1 bundle," in outcome.stdout
+    assert "The other" not in outcome.stdout
+
+
+def test_a_rank_that_fails_is_named_and_no_lock_is_written(megaaot, record_ranks):
+    outcome, played = record_ranks(failing="7", code=1)
+    assert played[-1] == 7
+    assert "rank 7: sh ended with code 1" in outcome.stderr
+    assert not (megaaot.directory / "regression.lock").exists()
+
+
+def test_no_rank_is_played_unless_that_is_asked_for(megaaot):
+    words = ["--", "sh", "-c", "echo played=$MEGAAOT_PLAYED_RANK"]
+    assert megaaot("record", *words, env={"MEGAAOT_PLAYED_RANK": "x"}, code=2).stdout == "played=\n"
+    assert "needs --ranks" in megaaot("record", "--every-rank", *words, code=2).stderr
+    assert "--ranks" in megaaot("record", "--ranks=0", *words, code=2).stderr

@@ -437,3 +437,13 @@ TEST_F(Recorder, EachDriverCallAndAllocationOfLoadingARecordingFailsInTurn) {
         }
     }
 }
+
+TEST_F(Recorder, AGpuThatIsNoTargetIsRefusedBeforeAnyWork) {
+    fake.sm = 107;
+    megaaot_tensor other = vector_of("other", "state");
+    megaaot_arena *newer = nullptr;
+    ASSERT_OK(megaaot_arena_create(MEGAAOT_ANY_SLOT, &other, 1, sizeof other, &newer));
+    EXPECT_FAILURE(megaaot_request_from_arena("recorded", "source", 6, newer, &request),
+                   MEGAAOT_ENVIRONMENT, "sm_107, on which this megaaot can't record");
+    megaaot_arena_free(newer);
+}

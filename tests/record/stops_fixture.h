@@ -91,7 +91,8 @@ protected:
         megaaot_request_free(request);
         megaaot_request_from_arena("stops", "source", 6, arena, &request);
         megaaot_request_dim(request, "recording", 10 * recordings++ + rank);
-        if (world) megaaot_request_communicator(request, nullptr, world);
+        if (has_roll_call) megaaot_request_roll_call(request);
+        if (world && !has_roll_call) megaaot_request_communicator(request, nullptr, world);
         megaaot_status status = megaaot_record_begin(request, arena, &recording);
         if (!status) status = capture_and_finish(after_graph);
         const SavedFailure saved = failure_saved(static_cast<Status>(status));
@@ -129,7 +130,7 @@ protected:
     megaaot_arena *arena = nullptr;
     megaaot_recording *recording = nullptr;
     std::list<megaaot_bundle *> others;
-    bool is_capturing = false;
+    bool is_capturing = false, has_roll_call = false;
 
 private:
     megaaot_status capture_and_finish(const std::function<void()> &after_graph) {

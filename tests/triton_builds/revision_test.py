@@ -189,6 +189,15 @@ def test_its_code_for_blackwell_serves_only_the_specific_target(project, assembl
         assert "put sm_100a in `arch`" in done.stderr
 
 
+def test_a_product_and_a_sum_are_fused_whatever_tritons_default(project):
+    def code(*options):
+        top = "triton.knobs.language.default_fp_fusion = False"
+        project.kernel(top, "tl.load(y) * tl.load(y + 1) + 3", options=list(options))
+        return project.code()
+
+    assert code() == code("--enable-fp-fusion=true") != code("--enable-fp-fusion=false")
+
+
 def test_a_setting_that_the_file_makes_is_in_the_revision(project):
     top = "import os\nif os.getenv('EXACT'): triton.knobs.language.fp32_default = 'ieee'"
     project.kernel(top)

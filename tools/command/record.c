@@ -10,9 +10,12 @@
 
 #include "aot/stage.h"
 #include "base/file.h"
+#include "bundle/rank_group.h"
 #include "cache/publish.h"
 #include "tools/command/cli/output.h"
 #include "tools/command/cli/selection.h"
+#include "tools/command/key_log.h"
+#include "tools/command/played_ranks.h"
 
 // The bundles of one program that the trainer used.
 typedef struct {
@@ -25,6 +28,7 @@ typedef struct {
     Cache *cache;
     Used *programs;
     size_t program_count;
+    PlayedRanks played;
 } Recording;
 
 // Sets the variable to the paths, made absolute, since the trainer may change directory.
@@ -58,6 +62,7 @@ static Status set_environment(const Recording *recording, const char *key_log) {
     const char *key = option_value(recording->call, "sign");
     if (key) TRY(export_paths(pool, "MEGAAOT_SIGNING_KEY", &key, 1));
     if (setenv("MEGAAOT_ON_MISS", "record", 1) || unsetenv("MEGAAOT_DISABLE") ||
+        unsetenv("MEGAAOT_PLAYED_RANK") ||
         (realpath("/proc/self/exe", self) && setenv("MEGAAOT_COMMAND", self, 0)))
         return NO_MEMORY();
     return STATUS_OK;
@@ -111,14 +116,11 @@ static Status note_bundle(Recording *recording, const Entry *entry) {
 // Publishes every bundle in the log: one that hit in the local cache may not be shared yet.
 static Status publish_used(Recording *recording, const char *key_log) {
     Pool *pool = recording->call->pool;
-    DigestMap seen = {.pool = pool};
-    Bytes log;
-    TRY(file_read(pool, key_log, SIZE_MAX, &log));
-    for (char *rest = (char *)log.data; rest;) {
-        Wanted wanted = {0};
-        if (!digest_parse(strsep(&rest, "\n"), &wanted.key) || digest_map_find(&seen, wanted.key))
-            continue;
-        TRY(digest_map_put(&seen, wanted.key, 0));
+    Digest *keys;
+    size_t offset = 0, count;
+    TRY(key_log_read(pool, key_log, &offset, &keys, &count));
+    for (size_t i = 0; i < count; i++) {
+        Wanted wanted = {.key = keys[i]};
         LOCAL_POOL(scratch);
         Found found;
         bool wrote;
@@ -129,7 +131,8 @@ static Status publish_used(Recording *recording, const char *key_log) {
     return STATUS_OK;
 }
 
-static Status report(const Invocation *call, const Used *used) {
+static Status report(const Recording *recording, const Used *used) {
+    const Invocation *call = recording->call;
     const Lock *lock = &used->lock;
     Json json = result_begin(call);
     json_string(&json, "name", lock->name);
@@ -149,6 +152,7 @@ static Status report(const Invocation *call, const Used *used) {
                                            used->stored_bytes[i]));
     }
     json_end_array(&json);
+    played_ranks_write_json(&json, &recording->played);
     if (call->json) return result_print(call, &json);
     printf("%zu bundle%s; the lock file is %s\n", lock->bundle_count, plural(lock->bundle_count),
            lock->path);
@@ -190,13 +194,18 @@ static Status write_locks(const Recording *recording) {
         TRY(lock_write_all(&sorted[first], end - first));
         first = end;
     }
-    for (size_t i = 0; i < count; i++) TRY(report(call, &recording->programs[i]));
+    for (size_t i = 0; i < count; i++) TRY(report(recording, &recording->programs[i]));
+    if (!call->json) played_ranks_print(&recording->played);
     return STATUS_OK;
 }
 
 static Status run(Invocation *call) {
     Recording recording = {.call = call};
     const Lock *old;
+    int64_t ranks = 0;
+    const bool plays_all = option_value(call, "every-rank") != NULL;
+    TRY(option_integer(call, "ranks", 1, RANKS_MAX, &ranks));
+    if (plays_all && !ranks) return FAILURE(STATUS_INVALID, "--every-rank needs --ranks");
     if (option_value(call, "lock"))
         TRY(stage_old_lock(call->pool, option_value(call, "lock"), &old));
     TRY(open_cache(call, &recording.cache));
@@ -209,7 +218,10 @@ static Status run(Invocation *call) {
     if (descriptor < 0) return SYSTEM_FAILURE(errno, "cannot create %s", key_log);
     close(descriptor);
     Status status = set_environment(&recording, key_log);
-    if (!status) status = run_trainer(call);
+    recording.played =
+        (PlayedRanks){call, recording.cache, key_log, run_trainer, .size = (uint32_t)ranks};
+    if (!status)
+        status = ranks ? played_ranks_run(&recording.played, plays_all) : run_trainer(call);
     if (!status) status = publish_used(&recording, key_log);
     unlink(key_log);
     return status ? status : write_locks(&recording);
@@ -226,6 +238,8 @@ const Command record_command = {
         (const Option[]){
             {"lock", "FILE", .help = "one lock file for all the steps (else NAME.lock for each)"},
             {"sign", "KEY", .help = "sign with this secret key file, from `megaaot keygen`"},
+            {"ranks", "N", .help = "record for a job of N ranks, playing each kind on this GPU"},
+            {"every-rank", .help = "play all N, and not just those that are seen to differ"},
             {0}},
     .run = run,
 };

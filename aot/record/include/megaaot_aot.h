@@ -125,7 +125,8 @@ typedef struct megaaot_recording megaaot_recording;
 /* Starts recording what `request` asks for, and saves the state to the host. If another process is
  * recording the same key, this waits for it. If the bundle is there by then, *recording is NULL:
  * just load it. The request and the arena must outlive the recording. With a reader, processes
- * take turns by the coarse key, and this looks for the bundle as megaaot_load does. */
+ * take turns by the coarse key, and this looks for the bundle as megaaot_load does. With the
+ * request's option `take_turns` at 0, as for ranks that may each need their own, it never waits. */
 megaaot_status megaaot_record_begin(const megaaot_request *request, megaaot_arena *arena,
                                     megaaot_recording **recording);
 
@@ -242,9 +243,9 @@ megaaot_status megaaot_write_lock(const megaaot_bundle *bundle, const char *path
  * graph is right only if it holds these bytes of the host's. The output has no gaps and at most
  * 64 KiB, and is never written again.
  *
- * A miss must leave no trace. So an assumption can't follow a collective, or a pause that has nodes
- * before it. Verification refuses a graph that has changed an input by then, or any of the state
- * that it can't undo. */
+ * A miss must leave no trace. So an assumption can't follow a pause that has nodes before it, or a
+ * collective unless the request has a roll call. Verification refuses a graph that has changed an
+ * input by then, or any of the state that it can't undo. */
 megaaot_status megaaot_mark_assumption(megaaot_recording *recording, const char *output,
                                        const void *expected, size_t bytes, const char *what,
                                        struct CUstream_st *stream);

@@ -2,35 +2,40 @@
 
 A batch's kind is its shapes once it is padded, and whether each of its masks is full, since a model
 chooses its attention kernel by that. The loader itself is never iterated, which would use up a
-stream or advance a sampler. Its dataset and its collator are given to another.
+stream. Its dataset, collator and sampler are read in a forked process, so that no generator, count
+or cursor of theirs moves in this one.
 """
 
 import collections
-import copy
 import itertools
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Sized
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from megaaot import UsageError
+from megaaot._frameworks.apart import ApartError, apart
 from megaaot._frameworks.text import IGNORED, Padding, leaves
-from megaaot._frameworks.untouched import holds_iterator, leaving_untouched
 
+T = TypeVar("T")
 _SAMPLED = 16  # examples, to tell whether they all have one shape
 _LONG_SCAN = 100_000
 _VALUES_MAX = 3  # a step refuses an argument that takes more values than this in quick succession
 _CONSTANTS = (str, bytes, int, float)
 
 
-def _tensors_in(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
+class _UnreadableError(UsageError):
+    """The data can't be read in a forked process."""
+
+
+def tensors_in(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
     return ((name, one) for name, one in leaves("", batch) if isinstance(one, torch.Tensor))
 
 
 def _shapes(batch: Any) -> tuple[tuple[str, torch.Size], ...]:
-    return tuple((name, one.shape) for name, one in _tensors_in(batch))
+    return tuple((name, one.shape) for name, one in tensors_in(batch))
 
 
 def _changing_constants(batches: list[Any]) -> set[str]:
@@ -52,22 +57,8 @@ def _is_as_long_as_its_rows(batch: Any, rows: list[Any], singles: list[Any]) -> 
 
 
 def _labelled(batch: Any) -> int:
-    labels = (one for name, one in _tensors_in(batch) if name.endswith("labels"))
+    labels = (one for name, one in tensors_in(batch) if name.endswith("labels"))
     return sum(int((one != IGNORED).sum()) for one in labels)
-
-
-def _refuse_if_changed(first: Any, again: Any) -> None:
-    """Compares two readings of some batches. If they differ, the first advanced something that
-    wasn't put back, such as a generator in an extension, and the job would get other data."""
-    before, after = dict(_tensors_in(first)), dict(_tensors_in(again))
-    try:
-        torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
-    except AssertionError:
-        raise UsageError(
-            "reading a batch ahead changed what the dataset or its collator gives next, in a way "
-            "that can't be put back; give the loader a worker, with num_workers=1 or Trainer's "
-            "dataloader_num_workers=1"
-        ) from None
 
 
 def can_be_sampled(loader: Any) -> bool:
@@ -77,13 +68,11 @@ def can_be_sampled(loader: Any) -> bool:
     # A loader with an `__iter__` of its own may give other batches than its collator does.
     author = getattr(getattr(type(loader), "__iter__", None), "__module__", "")
     is_plain = author.startswith(("torch.", "accelerate."))
-    if not (is_indexed and is_plain and isinstance(sampler, Sized) and len(sampler) > 0):
-        return False
-    return bool(loader.num_workers) or not holds_iterator(dataset, loader.collate_fn)
+    return is_indexed and is_plain and isinstance(sampler, Sized)
 
 
-def rows_of(loader: Any) -> list[int]:
-    """The numbers of rows that its batches have."""
+def _row_counts(loader: Any) -> Iterable[int]:
+    """Only under `_read_ahead`, since even a sampler's length may take random draws."""
     sampler = loader.batch_sampler
     # accelerate's wrapper fills up the last batches of all ranks, unless told not to.
     if getattr(sampler, "even_batches", False) and getattr(sampler, "batch_size", None):
@@ -91,32 +80,74 @@ def rows_of(loader: Any) -> list[int]:
     if type(sampler) is BatchSampler and isinstance(sampler.sampler, Sized):
         whole, rest = divmod(len(sampler.sampler), sampler.batch_size)
         return [sampler.batch_size] * bool(whole) + [rest] * bool(rest and not sampler.drop_last)
-    own = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
-    return sorted(set(map(len, own)), reverse=True)
+    return map(len, sampler)
+
+
+def rows_of(loader: Any) -> list[int]:
+    """The numbers of rows that its batches have."""
+    return sorted(set(_read_ahead(lambda: _row_counts(loader))), reverse=True)
+
+
+def _read_ahead(produce: Callable[[], Iterable[T]]) -> Iterator[T]:
+    try:
+        yield from apart(produce)
+    except ApartError as error:
+        raise _UnreadableError(
+            f"a loader's data can't be read ahead in a forked process ({error}), so its batches "
+            "can't all be foreseen; make it work with num_workers=1, open its connections at their "
+            "first use, and fill its cache on disk beforehand"
+        ) from None
 
 
 class Source:
     """One loader, with the `padding` of its batches."""
 
     def __init__(self, loader: Any, model: torch.nn.Module, lengths: list[int] | None) -> None:
-        self._loader, self._device = loader, next(model.parameters()).device
+        self._loader = loader
         self.padding = Padding(model, lengths)
         self.usual: list[Any] = []  # one batch like most of its own, if it can be sampled
+        self.length: int | None = None  # in batches, if it can be sampled
         self._changing: set[str] = set()
+        self._rows: list[int] = []
+        self._unreadable: _UnreadableError | None = None
         if not can_be_sampled(loader):
             return
-        count = len(loader.dataset)
-        sample = sorted({count * place // _SAMPLED for place in range(_SAMPLED)})
-        with leaving_untouched(self._device):
-            self._rows = rows_of(loader)
-        usual = [*itertools.islice(itertools.cycle(sample), self._rows[0])]
-        batch, *singles = self._read([usual, *([index] for index in sample)])
+        try:
+            found = filter(None, _read_ahead(self._sample))
+            self.length, self._rows = next(found)
+            sampled = list(found)
+        except _UnreadableError as error:
+            self._unreadable = error
+            warnings.warn(f"megaaot: {error}. Until then it counts as a stream", stacklevel=2)
+            return
+        if not sampled:
+            return
+        ((batch, self._varies, self._changing, self._is_stacked),) = sampled
         self.usual, self._is_text = [batch], bool(self.padding.sequences(batch))
-        self._varies = len(set(map(_shapes, singles))) > 1
-        self._changing = _changing_constants(singles)
-        self._is_stacked = _is_as_long_as_its_rows(batch, singles[: len(usual)], singles)
         if self._is_text and not self._varies and lengths is None:
             self.padding.fixed = self.padding.lengths_of(batch)
+
+    def _sample(self) -> Iterator[Any]:
+        """Yields the loader's length and its numbers of rows. Unless it is empty, a usual batch
+        follows, and what single examples show: whether their shapes vary, which constants do, and
+        whether they are stacked. Between those it yields None, as a sign of life."""
+        length, rows = len(self._loader), set()
+        for number in _row_counts(self._loader) if length else ():
+            rows.add(number)
+            yield None
+        yield length, sorted(rows, reverse=True)
+        if not rows:
+            return
+        count = len(self._loader.dataset)
+        sample = sorted({count * place // _SAMPLED for place in range(_SAMPLED)})
+        usual = [*itertools.islice(itertools.cycle(sample), max(rows))]
+        found = []
+        for one in self._collate([usual, *([index] for index in sample)]):
+            found.append(one)
+            yield None
+        batch, *singles = found
+        is_stacked = _is_as_long_as_its_rows(batch, singles[: len(usual)], singles)
+        yield batch, len(set(map(_shapes, singles))) > 1, _changing_constants(singles), is_stacked
 
     def refuse_changing_constants(self, batch: Any) -> None:
         """Refuses a batch that holds a string or a number which differs between examples. It is
@@ -129,31 +160,23 @@ class Source:
                     "the collator drop it, or make it a tensor, such as the example's index"
                 )
 
-    def _collate(self, batches: Iterable[list[int]], is_long: bool = False) -> Iterator[Any]:
-        """Reads in workers if the loader does. A dataset may open a file at its first use, and the
-        job's workers must not inherit that."""
+    def _collate(self, batches: Iterable[list[int]], is_long: bool = False) -> Iterable[Any]:
+        """Only under `_read_ahead`. It has workers if the loader does, since a dataset may need
+        its `worker_init_fn` or ask which worker it is in."""
         loader = self._loader
-        workers = loader.num_workers if is_long else min(loader.num_workers, 1)
-        with leaving_untouched(self._device, loader.dataset, loader.collate_fn):
-            yield from DataLoader(
-                loader.dataset,
-                batch_sampler=batches,
-                collate_fn=loader.collate_fn,
-                num_workers=workers,
-                worker_init_fn=loader.worker_init_fn,
-                multiprocessing_context=loader.multiprocessing_context,
-            )
-
-    def _read(self, batches: list[list[int]]) -> list[Any]:
-        """Reads them twice if that is done in this process, to see that it changes nothing."""
-        found = list(self._collate(batches))
-        if not self._loader.num_workers:
-            _refuse_if_changed(found, list(self._collate(batches)))
-        return found
+        return DataLoader(
+            loader.dataset,
+            batch_sampler=batches,
+            collate_fn=loader.collate_fn,
+            num_workers=loader.num_workers if is_long else min(loader.num_workers, 1),
+            worker_init_fn=loader.worker_init_fn,
+            # Only a forked worker is held to what the copy may do.
+            multiprocessing_context="fork" if loader.num_workers else None,
+        )
 
     def _kind(self, batch: Any) -> Hashable:
         padded, needs_proof = self.padding.apply(batch)
-        masks = (one for name, one in _tensors_in(padded) if name.endswith("attention_mask"))
+        masks = (one for name, one in tensors_in(padded) if name.endswith("attention_mask"))
         return _shapes(padded), needs_proof, tuple(bool(one.all()) for one in masks)
 
     def _examples(self) -> list[int]:
@@ -166,9 +189,10 @@ class Source:
                 stacklevel=2,
             )
         best: dict[Hashable, tuple[int, int]] = collections.defaultdict(lambda: (-1, 0))
-        for index, single in enumerate(self._collate(([n] for n in range(count)), is_long=True)):
-            kind = self._kind(single)
-            best[kind] = max(best[kind], (_labelled(single), index))
+        singles = self._collate(([n] for n in range(count)), is_long=True)
+        found = _read_ahead(lambda: ((self._kind(one), _labelled(one)) for one in singles))
+        for index, (kind, labelled) in enumerate(found):
+            best[kind] = max(best[kind], (labelled, index))
         return [index for _, index in best.values()]
 
     def _at_each_length(self, batch: Any, rows: list[int]) -> list[Any]:
@@ -190,6 +214,8 @@ class Source:
 
     def every_kind(self) -> list[Any]:
         """As the collator gives them. There are none unless it can be sampled."""
+        if self._unreadable and len(self._rows) != 1:
+            raise UsageError(f"{self._unreadable}, or spare it a short last batch with drop_last")
         if not self.usual:
             return []
         if self._is_text and self.padding.lengths:
@@ -197,7 +223,7 @@ class Source:
         if not self._is_text and not self._varies:
             count = len(self._loader.dataset)
             shorter = [[n % count for n in range(rows)] for rows in self._rows[1:]]
-            return [*self.usual, *self._read(shorter)]
+            return [*self.usual, *(_read_ahead(lambda: self._collate(shorter)) if shorter else ())]
         if not (self._is_text or self._is_stacked):
             raise UsageError(
                 "a batch's shapes depend on all its examples, as when they are joined end to end, "
@@ -207,4 +233,4 @@ class Source:
         # A batch is as long as its longest row, so two kinds of rows make every kind of batch.
         mixes = itertools.product(self._rows, itertools.product(self._examples(), repeat=2))
         batches = self._collate([first] + [rest] * (n - 1) for n, (first, rest) in mixes)
-        return list({self._kind(batch): batch for batch in batches}.values())
+        return list({self._kind(one): one for one in _read_ahead(lambda: batches)}.values())

@@ -1,9 +1,9 @@
-"""Lets megaaot read ahead in a user's data without changing what the job will get.
+"""Lets megaaot call a user's hook once more than the framework would, and takes back its changes.
 
-A dataset, a transform or a collator may have a generator or a cursor of its own. This searches the
-objects that they hold, a few levels deep, and puts back each generator among them. It also puts
-back the attributes of the nearest, and of any dataset, and the lists and dicts in the roots' own.
-The globals that the user's own functions and methods name are searched and put back too.
+This is for hooks that need the GPU, and so can't be run `apart`. It searches the objects that their
+owners hold, a few levels deep, and puts back each generator among them. It also puts back the
+attributes of the nearest, and of any dataset, and the lists and dicts in the roots' own. The
+globals that the user's own functions and methods name are searched and put back too.
 """
 
 import contextlib
@@ -43,6 +43,12 @@ def _globals_of(value: Any) -> dict[str, Any]:
     return {name: value.__globals__[name] for name in names}
 
 
+def _is_generator(value: Any) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    others = (numpy.RandomState, numpy.Generator) if numpy else ()
+    return issubclass(type(value), (torch.Generator, random.Random, *others))
+
+
 def _held_by(value: Any) -> list[Any]:
     # By the real class, since a stand-in may claim to be a list.
     if issubclass(type(value), dict | list | tuple):
@@ -57,7 +63,8 @@ def _held_by(value: Any) -> list[Any]:
             captured = [cell.cell_contents for cell in value.__closure__ or ()]
             return [*captured, *_globals_of(value).values()]
     members = (one for kind in type(value).__mro__ for one in vars(kind).values())
-    return [*_attributes(value).values(), *filter(_is_users, members)]
+    kept = (one for one in members if _is_users(one) or _is_generator(one))
+    return [*_attributes(value).values(), *kept]
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -75,14 +82,6 @@ def _reached(roots: tuple[Any, ...], depth: int) -> list[Any]:
         found |= new
         level = [held for one in new.values() for held in _held_by(one)]
     return list(found.values())
-
-
-def holds_iterator(*roots: Any) -> bool:
-    """Whether reading from them may use up something that can't be put back."""
-    return any(
-        isinstance(one, Iterator) and not isinstance(one, io.IOBase)
-        for one in _reached(roots, _DEPTH)
-    )
 
 
 def _restore(attributes: dict[str, Any], before: dict[str, Any]) -> None:

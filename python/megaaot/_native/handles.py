@@ -82,11 +82,15 @@ class Arena(Handle):
 class Communicator(Handle):
     ID_BYTES = ctypes.sizeof(c.megaaot_id)
 
-    def __init__(self, identity: bytes, rank: int, size: int) -> None:
+    def __init__(self, identity: bytes | None, rank: int, size: int) -> None:
+        """With no identity it has no peers, and its collectives are stand-ins."""
         super().__init__()
         self.size = size
-        given = c.megaaot_id.from_buffer_copy(identity)
-        library().megaaot_communicator_from_id(given, rank, size, 0, self.pointer)
+        if identity is None:
+            library().megaaot_communicator_stand_in(rank, size, self.pointer)
+        else:
+            given = c.megaaot_id.from_buffer_copy(identity)
+            library().megaaot_communicator_from_id(given, rank, size, 0, self.pointer)
         self._own(library().megaaot_communicator_free)
 
     @staticmethod
@@ -98,6 +102,16 @@ class Communicator(Handle):
     def check(self) -> None:
         library().megaaot_communicator_check(self.pointer)
 
+    def meet(self, failure: str | None = None) -> None:
+        """Waits for all ranks, and raises on all if any has a failure."""
+        library().megaaot_meet(self.pointer, failure and _encoded(failure), 0)
+
+    def enroll(self, bundle: "Bundle") -> None:
+        library().megaaot_enroll(bundle.pointer, self.pointer)
+
+    def decline(self, failure: str | None = None) -> None:
+        library().megaaot_decline(self.pointer, failure and _encoded(failure))
+
     def on_recorders(self, work: Callable[[], None]) -> None:
         """After a miss, runs `work` on one rank for each missing bundle, while the others wait. If
         it raises on any rank, this raises on all."""
@@ -106,9 +120,9 @@ class Communicator(Handle):
                 work()
         except Exception as error:
             with contextlib.suppress(Error):
-                library().megaaot_meet(self.pointer, f"cannot record: {error}".encode(), 0)
+                self.meet(f"cannot record: {error}")
             raise
-        library().megaaot_meet(self.pointer, None, 0)
+        self.meet()
 
 
 class Request(Handle):
@@ -134,6 +148,9 @@ class Request(Handle):
 
     def give(self, communicator: Communicator) -> None:
         library().megaaot_request_communicator(self.pointer, None, communicator.pointer)
+
+    def ask_for_roll_call(self) -> None:
+        library().megaaot_request_roll_call(self.pointer)
 
     def read_with(self, read: Callable[[str], Mapping[str, str]]) -> None:
         """Makes this a coarse key. `read` gives the values that a read list points at now."""

@@ -19,7 +19,7 @@ from megaaot.torch._compiled import compile
 from megaaot.torch._engine.watching import start_watching, stop_watching
 from megaaot.torch._key.ambient import kernels
 from megaaot.torch._padding import pad
-from megaaot.torch._settings import is_disabled
+from megaaot.torch._settings import is_disabled, played_rank_folder
 from megaaot.torch._step.step import Step, step
 from megaaot.torch._tensors import refuse_sharing
 
@@ -29,3 +29,7 @@ start_watching()
 follow_registrations(kernels)
 if not is_disabled():
     check_sharing(refuse_sharing)
+if _folder := played_rank_folder():
+    from megaaot.torch._distributed.alone import play as _play
+
+    _play(_folder)

@@ -65,8 +65,10 @@ class Compiled(Module):
         return vars(self)[_CALL](self._inner(), args, kwargs)
 
     def _is_own(self, name: str) -> bool:
+        """The class's names include __class__, which fully_shard assigns."""
         is_ready = _CALL in vars(self)
-        return not is_ready or name in (*vars(self), _compat.COMPILED_CHILD, "forward")
+        is_named = name in (*vars(self), _compat.COMPILED_CHILD) or hasattr(type(self), name)
+        return not is_ready or is_named
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name) if self._is_own(name) else getattr(self._inner(), name)

@@ -20,6 +20,11 @@ def is_recording_ahead() -> bool:
     return bool(os.environ.get("MEGAAOT_KEY_LOG"))
 
 
+def played_rank_folder() -> str | None:
+    """The command's folder, if this process plays one rank for `megaaot record --ranks`."""
+    return os.environ.get("MEGAAOT_PLAYED_RANK") or None
+
+
 def miss_policy(asked: str = "record") -> str:
     from_environment = os.environ.get("MEGAAOT_ON_MISS")
     for name, value in (("on_miss", asked), ("MEGAAOT_ON_MISS", from_environment or asked)):

@@ -151,6 +151,18 @@ def dense_like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor
     return torch.empty_like(tensor, device=device, requires_grad=False)
 
 
+def operands(*values: Any) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments or results. PyTorch's pytrees would find the same,
+    but under a tracer they take most of a recording's time."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple | dict) and value:
+            found += operands(*(value.values() if isinstance(value, dict) else value))
+    return found
+
+
 def storage_of(tensor: object) -> int | None:
     """Identifies a tensor's storage without asking for its address, which PyTorch would take as a
     sign that it may be written."""

@@ -42,7 +42,8 @@ def _open_driver():
     paths = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(dict.fromkeys(filter(None, [fakes, *paths])))
     driver = ctypes.CDLL(f"{fakes}/libcuda.so.1")
-    ctypes.CDLL(f"{fakes}/libcupti.so.13")
+    for name in ("libcupti.so.13", "libnccl.so.2"):
+        ctypes.CDLL(f"{fakes}/{name}")
     return driver
 
 
@@ -53,7 +54,8 @@ def _move_bytes(copies, _stream):
 
 _PATCHES = {
     "megaaot.torch._engine.recording.capture": lambda _: {
-        "gc": types.SimpleNamespace(**vars(gc) | {"collect": memory.collect_later})
+        "gc": types.SimpleNamespace(**vars(gc) | {"collect": memory.collect_later}),
+        "remove_nodes": capture.CUDAGraph.remove_nodes,
     },
     "megaaot.torch._engine.recording.crossings": lambda _: {
         "copy_on_host": lambda tensor: on_host(tensor.detach().clone())

@@ -4,7 +4,6 @@ import sys
 import traceback
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -13,7 +12,7 @@ from torch.utils._python_dispatch import (
 )
 
 from simulated_gpu import draws, memory
-from simulated_gpu.graph import Graph, tensors_in
+from simulated_gpu.graph import Graph, map_tensors, tensors_in
 from simulated_gpu.hiding import hidden_from_dynamo
 
 aten = torch.ops.aten
@@ -70,6 +69,8 @@ class _Sorting(TorchDispatchMode):
 
     @hidden_from_dynamo
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **(kwargs or {}))
         if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
@@ -78,7 +79,7 @@ class _Sorting(TorchDispatchMode):
             with self:
                 return func.redispatch(_CPU_KERNEL, *args, **kwargs)
         if _is_hosts(func, args, tensors_in(args, kwargs)):
-            return pytree.tree_map_only(torch.Tensor, memory.on_host, func(*args, **kwargs))
+            return map_tensors(memory.on_host, func(*args, **kwargs))
         if func.__name__.startswith("_foreach") and func._schema.is_mutable:
             # A GPU's kernels count these writes, and beneath a mode the CPU's don't.
             torch.autograd.graph.increment_version([t for t in args[0] if not t.is_inference()])
@@ -103,7 +104,7 @@ class Crossing(_Sorting):
         if func is aten.equal.default:
             with self:
                 return args[0].shape == args[1].shape and bool((args[0] == args[1]).all())
-        args, kwargs = pytree.tree_map_only(torch.Tensor, self._uploaded, (args, kwargs))
+        args, kwargs = map_tensors(self._uploaded, (args, kwargs))
         return func(*args, **kwargs)
 
     def _call(self, handler, func, *args):
@@ -155,6 +156,9 @@ class CUDAGraph:
     def capture_begin(self, pool, capture_error_mode):
         self._counters.begin()
         self._mode = _Capturing(self.graph, pool).start()
+        # FSDP resizes storages, which takes memory with no operator.
+        resize = torch.UntypedStorage.resize_
+        torch.UntypedStorage.resize_ = memory.allocating_from(pool)(lambda *args: resize(*args))
         CUDAGraph.capturing = self
 
     def capture_end(self):
@@ -162,11 +166,15 @@ class CUDAGraph:
             raise RuntimeError("the capture has ended")
         CUDAGraph.capturing = None
         self._mode.stop()
+        del torch.UntypedStorage.resize_
         self._counters.end(self.graph)
 
     def replay(self):
         self._counters.replay()
         self.graph.run()
+
+    def remove_nodes(self):
+        self.graph = Graph()
 
     def raw_cuda_graph(self):
         self.by_handle[id(self)] = self.graph

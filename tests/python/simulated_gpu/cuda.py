@@ -30,6 +30,11 @@ class Stream(torch.Stream):
     def wait_stream(self, other):
         pass
 
+    wait_event = wait_stream
+
+    def record_event(self):
+        return None
+
 
 def _set_sync_debug_mode(mode):
     if _refusing_waits:

@@ -13,8 +13,21 @@ from torch.utils._python_dispatch import _disable_current_modes
 from simulated_gpu import draws, memory
 
 
+def map_tensors(function, value):
+    """For an operator's arguments or results. PyTorch's pytrees are slow while a step is traced."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)([map_tensors(function, one) for one in value])
+    return value
+
+
 def tensors_in(*trees):
-    return [one for one in pytree.tree_leaves(trees) if isinstance(one, torch.Tensor)]
+    found = []
+    map_tensors(lambda one: found.append(one) or one, trees)
+    return found
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,9 @@ class Graph:
         # Each is a count of nodes, and then None for a pause, or the address and bytes assumed.
         self.stops = []
         self.undo = []  # each is the address of some state, that of its copy, and a size
+        # For each stop and each collective: its count of nodes, and how to tell the library of it.
+        self.cuts, self.marks = [], []
+        self.is_joint = False  # whether it has a collective
         self.reads_host = False
         self._bound = None
 
@@ -84,7 +100,7 @@ class Graph:
         if is_idle or not (made or func._schema.is_mutable):
             return
         describe = functools.partial(self._describe, str(func))
-        tensors = pytree.tree_map_only(torch.Tensor, describe, (args, kwargs, made))
+        tensors = map_tensors(describe, (args, kwargs, made))
         self.nodes.append((str(func), torch.is_grad_enabled(), *tensors))
 
     def _describe(self, name, tensor):
@@ -110,14 +126,15 @@ class Graph:
         self._bound = None
 
     def to_text(self):
-        parts = self.nodes, self.used, self.counter, self.stops, self.undo
+        parts = self.nodes, self.used, self.counter, self.stops, self.undo, self.cuts, self.is_joint
         return base64.b64encode(pickle.dumps(parts)).decode()
 
     @classmethod
     def from_text(cls, text):
         graph = cls()
         parts = pickle.loads(base64.b64decode(text))
-        graph.nodes, graph.used, graph.counter, graph.stops, graph.undo = parts
+        graph.nodes, graph.used, graph.counter, graph.stops, graph.undo = parts[:5]
+        graph.cuts, graph.is_joint = parts[5:]
         return graph
 
     def run(self, start=0, end=None):

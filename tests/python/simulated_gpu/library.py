@@ -7,8 +7,11 @@ Every call that isn't named here goes straight to the library.
 
 import contextlib
 import ctypes
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
-from simulated_gpu import memory
+from simulated_gpu import joint, memory
 from simulated_gpu.capture import CUDAGraph
 from simulated_gpu.graph import Graph
 from simulated_gpu.stops import Parts
@@ -18,16 +21,25 @@ _GRAPH_NOTE = b"simulated graph "
 
 
 @contextlib.contextmanager
-def _placeholder(spare, constants):
+def _placeholder(spare, constants, simulated):
     """A graph of the fake driver's, which writes a byte to `spare` from each constant."""
     driver, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p
     graph, stream, one = pointer(), pointer(), ctypes.c_size_t(1)
     driver.cuGraphCreate(ctypes.byref(graph), 0)
     driver.cuStreamCreate(ctypes.byref(stream), 0)
     driver.cuStreamBeginCaptureToGraph(stream, graph, None, None, None, 0)
-    driver.cuMemsetD32Async(pointer(spare), 0, one, stream)
+
+    def signal(value):
+        driver.cuMemsetD32Async(pointer(spare), value, one, stream)
+
+    def copy(target, source, size):
+        driver.cuMemcpyAsync(pointer(target), pointer(source), ctypes.c_size_t(size), stream)
+
+    if simulated.is_joint:
+        joint.capture(simulated, signal, copy, stream)
+    signal(0)
     for address in constants:
-        driver.cuMemcpyAsync(pointer(spare), pointer(address), one, stream)
+        copy(spare, address, 1)
     driver.cuStreamEndCapture(stream, ctypes.byref(graph))
     try:
         yield graph
@@ -36,10 +48,18 @@ def _placeholder(spare, constants):
         driver.cuGraphDestroy(graph)
 
 
-def _mark(assumed):
+class _Mark(NamedTuple):
+    make: Callable  # calls the library, given a stream
+    is_collective: bool
+
+
+def _mark(make, assumed=None, is_collective=False):
     if CUDAGraph.capturing:
         graph = CUDAGraph.capturing.graph
-        graph.stops.append((len(graph.nodes), assumed))
+        graph.cuts.append(len(graph.nodes))
+        graph.marks.append(_Mark(make, is_collective))
+        graph.is_joint |= is_collective
+        graph.stops += [] if is_collective else [(len(graph.nodes), assumed)]
 
 
 class _Calls:
@@ -76,22 +96,42 @@ class _Calls:
         graph = CUDAGraph.by_handle[handle]
         self._recording.add_graph(name, graph)
         constants = {place.address for place in graph.used if place.address in memory.CONSTANTS}
-        with _placeholder(self._real["scratch_alloc"](4, 0, None), sorted(constants)) as stand_in:
+        with _placeholder(
+            self._real["scratch_alloc"](4, 0, None), sorted(constants), graph
+        ) as stand_in:
             self._real["record_graph"](recording, name, stand_in)
 
-    def mark_assumption(self, _recording, output, expected, size, _what, _stream):
+    def mark_assumption(self, recording, output, expected, size, what, _stream):
         (tensor,) = [one for one in self._recording.tensors if one.name == output.decode()]
-        _mark((tensor.address, ctypes.string_at(expected, size)))
+        make = functools.partial(
+            self._real["mark_assumption"], recording, output, expected, size, what
+        )
+        _mark(make, (tensor.address, ctypes.string_at(expected, size)))
 
-    def mark_pause(self, _recording, _what, _stream):
-        _mark(None)
+    def mark_pause(self, recording, what, _stream):
+        _mark(functools.partial(self._real["mark_pause"], recording, what))
+
+    def mark_collective(self, recording, collective, size, _stream):
+        def make(stream):
+            driver = ctypes.CDLL("libcuda.so.1")
+            driver.fake_reach_heap(True)
+            try:
+                self._real["mark_collective"](recording, collective, size, stream)
+            finally:
+                driver.fake_reach_heap(False)
+
+        make(None)
+        _mark(make, is_collective=True)
 
     def record_redirect(self, recording, old, new):
         self._real["record_redirect"](recording, old, new)
         [*self._recording.graphs.values()][-1].redirect(old, new)
 
-    def record_undo(self, _recording, state, copy, size):
-        [*self._recording.graphs.values()][-1].undo.append((state, copy, size))
+    def record_undo(self, recording, state, copy, size):
+        graph = [*self._recording.graphs.values()][-1]
+        graph.undo.append((state, copy, size))
+        if graph.is_joint:
+            self._real["record_undo"](recording, state, copy, size)
 
     def record_finish(self, recording, make_inputs, run_plain, user):
         """The library verifies too, with a plain step that does as little as the placeholder."""
@@ -104,7 +144,11 @@ class _Calls:
     def find_graph(self, bundle, name, handle):
         self._real["find_graph"](bundle, name, handle)
         note = self._real["bundle_note"](bundle, _GRAPH_NOTE + name)
-        self._found[handle.value] = Parts(Graph.from_text(note))
+        graph = Graph.from_text(note)
+        is_joint = graph.is_joint
+        self._found[handle.value] = (
+            joint.Launches(graph, handle, self._real) if is_joint else Parts(graph)
+        )
 
     def write_tensor(self, bundle, name, source, size, stream):
         """An input that is given its own address is about to be filled in place. Until then it
@@ -114,7 +158,7 @@ class _Calls:
             memory.poison(source, size)
 
     def launch_part(self, handle, index, stream):
-        if index == 0:
+        if index == 0 and type(self._found[handle.value]) is Parts:
             self._real["launch"](handle, stream)
         self._found[handle.value].run(index)
 
@@ -122,7 +166,8 @@ class _Calls:
         return b"a pause" if index < len(self._found[handle.value].pauses) else None
 
     def check_assumptions(self, handle, stream):
-        self._real["launch"](handle, stream)
+        if type(self._found[handle.value]) is Parts:
+            self._real["launch"](handle, stream)
         self._found[handle.value].check()
 
     def failed_assumption(self, handle):

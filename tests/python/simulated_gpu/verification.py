@@ -6,7 +6,7 @@ import itertools
 
 import torch
 
-from simulated_gpu import draws, memory
+from simulated_gpu import draws, joint, memory
 
 _ROUNDS, _SEED = 3, 0x1BADC0DE5EED
 
@@ -79,7 +79,7 @@ class Recording:
         words = (draws.GENERATOR.initial_seed(), draws.GENERATOR.get_offset())
         for address, word in zip(graph.counter or (), words, strict=False):
             ctypes.c_uint64.from_address(address).value = word
-        graph.run()
+        joint.replay(graph) if graph.is_joint else graph.run()
         draws.GENERATOR.graphsafe_get_state().set_offset(words[1] + graph.increment)
 
     def verify(self, make_inputs, run_plain, user):

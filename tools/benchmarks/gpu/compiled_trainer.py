@@ -97,7 +97,12 @@ def compare(work: str, runs: int) -> int:
     from targets import at_most, detail
 
     ways = ("plain", "megaaot")
-    rounds = [{way: run(way, work) for way in ways} for _ in range(1 + runs)][1:]
+    if not (warmed := Path(work, "warmed")).exists():
+        for way in ways:
+            run(way, work)
+        warmed.touch()
+    if not (rounds := [{way: run(way, work) for way in ways} for _ in range(runs)]):
+        return 0
     plain, ours = (
         {name: statistics.median(one[way][name] for one in rounds) for name in rounds[0][way]}
         for way in ways

@@ -44,7 +44,7 @@ static Status check_variable(const char *name, const char *const *choices) {
 }
 
 static Status check_choices(const Settings *settings) {
-    static const Setting switches[] = {SETTING_SHARE_MODULES, SETTING_PRUNE,
+    static const Setting switches[] = {SETTING_SHARE_MODULES, SETTING_PRUNE, SETTING_TAKE_TURNS,
                                        SETTING_NO_ENV_DEFAULTS};
     bool is_on;
     int mode;

@@ -5,6 +5,7 @@ once. Under `megaaot record`, and in a job that may not record, it does so for e
 import contextlib
 import functools
 import itertools
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -23,12 +24,28 @@ def _leaving_hooks(steps: Steps) -> contextlib.AbstractContextManager[None]:
     return leaving_untouched(steps.recordings.device, module, steps.trainer.datamodule)
 
 
-def _moved(steps: Steps, batch: Any, loader_index: int) -> Any:
+def _through_hooks(steps: Steps, batch: Any, loader_index: int) -> Any:
     trainer, index = steps.trainer, {"dataloader_idx": loader_index}
     with _leaving_hooks(steps):
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, **index)
         return trainer.strategy.batch_to_device(batch, **index)
+
+
+def _moved(steps: Steps, batch: Any, loader_index: int) -> Any:
+    """The batch as a step would get it. It goes through the hooks twice: if the outcomes differ,
+    the first advanced something that wasn't put back, and the job would get other data."""
+    first, again = (_through_hooks(steps, one, loader_index) for one in (deepcopy(batch), batch))
+    before, after = ([one.cpu() for _, one in foresight.tensors_in(b)] for b in (first, again))
+    try:
+        torch.testing.assert_close(after, before, equal_nan=True)
+    except AssertionError:
+        raise UsageError(
+            "a hook for a batch's transfer draws from a generator that can't be put back, so "
+            "calling it ahead would change the job's data; draw from PyTorch's or NumPy's, or do "
+            "that work in the dataset"
+        ) from None
+    return again
 
 
 def _counters(steps: Steps) -> Counters:
@@ -50,13 +67,12 @@ def _counts_to_accumulate(trainer: Any) -> set[int]:
 
 def _refuse_short_batches(steps: Steps) -> None:
     loaders = steps.trainer.fit_loop._combined_loader.flattened
-    with leaving_untouched(steps.recordings.device):
-        sampled = filter(foresight.can_be_sampled, loaders if len(loaders) > 1 else ())
-        if any(len(foresight.rows_of(one)) > 1 for one in sampled):
-            raise UsageError(
-                "the short last batches of several training loaders can't be foreseen, so they "
-                "can't all be recorded; give each loader drop_last=True"
-            )
+    sampled = filter(foresight.can_be_sampled, loaders if len(loaders) > 1 else ())
+    if any(len(foresight.rows_of(one)) > 1 for one in sampled):
+        raise UsageError(
+            "the short last batches of several training loaders can't be foreseen, so they can't "
+            "all be recorded; give each loader drop_last=True"
+        )
 
 
 def _rehearse_training(steps: Steps, first: Any, first_index: int, takes_index: bool) -> None:

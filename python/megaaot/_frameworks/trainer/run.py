@@ -106,7 +106,7 @@ class Run:
         """A loss may be divided by the number of micro-batches, which is less at an epoch's end."""
         whole = self._trainer.args.gradient_accumulation_steps
         try:
-            return {whole, len(self._loader) % whole or whole}
+            return {whole, (self._source.length or len(self._loader)) % whole or whole}
         except TypeError:
             return {whole}
 

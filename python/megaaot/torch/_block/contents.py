@@ -8,7 +8,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
-from megaaot.torch._calls import carriers, wrappers
+from megaaot.torch._calls import carriers, dtensors, trees, wrappers
 from megaaot.torch._calls.call import Call
 from megaaot.torch._key.reading import Roots
 from megaaot.torch._state.inventory import take_inventory
@@ -49,6 +49,12 @@ def carriers_of(wrapped: Tensors) -> Tensors:
 
 def check_tensors(call: Call, contents: Contents) -> None:
     call.check_names(contents.parameters | contents.others)
+    members = [(one.name, one.tensor) for one in contents.roots.inventory.wrappers]
+    for name, value, *_ in (*members, *trees.nodes(call.arguments)):
+        if dtensors.is_dtensor(value):
+            raise UsageError(
+                f"{name} is a DTensor, which a block can't hold; record the whole step instead"
+            )
     for name, tensor in (contents.parameters | contents.others | call.tensors).items():
         _tensors.check_plain(name, tensor)
         _tensors.check_memory(name, tensor)

@@ -9,8 +9,8 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot._native.handles import Scalar
-from megaaot.torch import _tensors
-from megaaot.torch._calls import attributes, forms, functions, trees, wrappers
+from megaaot.torch import _groups, _tensors
+from megaaot.torch._calls import attributes, dtensors, forms, functions, trees, wrappers
 
 EXTRA_BYTES_MAX = 64 << 20
 
@@ -91,6 +91,10 @@ class Call:
                     )
             if wrappers.is_wrapper(value):
                 wrappers.check(name, value)
+            if dtensors.is_dtensor(value):
+                _groups.note_mesh(value.device_mesh)
+                if value.requires_grad:
+                    raise UsageError(f"{name} requires a gradient; detach it, or add it to `state`")
 
     def check_private(self, objects: Mapping[str, Any], effects: list[list[Any]]) -> None:
         """Refuses an object that is copied, if the call could tell the copy from the original: by

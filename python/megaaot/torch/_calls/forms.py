@@ -7,12 +7,20 @@ from typing import Any
 
 import torch
 
-from megaaot.torch._calls import attributes, containers, functions, names, objects, wrappers
+from megaaot.torch._calls import (
+    attributes,
+    containers,
+    dtensors,
+    functions,
+    names,
+    objects,
+    wrappers,
+)
 from megaaot.torch._calls.carriers import WRAPPER
 from megaaot.torch._calls.containers import CONTAINER
 from megaaot.torch._calls.members import Form, Members
 from megaaot.torch._calls.objects import NATIVE_NODE, OBJECT
-from megaaot.torch._compat import pytree
+from megaaot.torch._compat import pytree, ranks
 
 _COMMON = dict.fromkeys([dict, list, tuple, collections.OrderedDict], CONTAINER) | functions.FORMS
 # These outlive a call, and the key knows them as they are.
@@ -28,6 +36,8 @@ def form_of(kind: type) -> Form | None:
 
 @functools.lru_cache(maxsize=256)
 def _form_of(kind: type, is_registered: bool) -> Form | None:
+    if ranks.is_dtensor_class(kind) or ranks.is_awaited_class(kind):
+        return dtensors.FORM if ranks.is_dtensor_class(kind) else dtensors.AWAITED
     if issubclass(kind, torch.Tensor):
         return WRAPPER if wrappers.is_wrapper_class(kind) else None
     if issubclass(kind, (*attributes.CONSTANTS, *_LASTING)):

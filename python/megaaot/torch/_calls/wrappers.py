@@ -14,13 +14,16 @@ from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls import objects
 from megaaot.torch._calls.members import Members, Part, split
+from megaaot.torch._compat import ranks
 
 
 def is_wrapper_class(kind: type) -> bool:
-    """False for those that `check_plain` is to refuse: DTensor and its like stand for other ranks'
-    tensors too, and a nested tensor's shape isn't made of numbers."""
+    """False for those that `check_plain` is to refuse: a subclass of DTensor may mean anything to
+    other ranks, and a nested tensor's shape isn't made of numbers."""
     if kind in _tensors.PLAIN_CLASSES or not issubclass(kind, torch.Tensor):
         return False
+    if ranks.is_dtensor_class(kind) or ranks.is_awaited_class(kind):
+        return True
     if not hasattr(kind, "__tensor_flatten__") or not hasattr(kind, "__tensor_unflatten__"):
         return False
     homes = ("torch.distributed.", "torch.nested.")
@@ -33,6 +36,8 @@ def is_wrapper(value: object) -> bool:
 
 def check(name: str, wrapper: torch.Tensor) -> None:
     """Refuses one that has values of its own besides its inner tensors'."""
+    if ranks.is_dtensor_class(type(wrapper)):
+        return
     try:
         address = wrapper.untyped_storage().data_ptr()
     except RuntimeError:  # as PyTorch says that there is none
@@ -104,6 +109,8 @@ def with_leaves(
     if not is_wrapper(tensor):
         return make(name, tensor)
     inner = {key: with_leaves(f"{name}.{key}", one, make) for key, one in inner_tensors(tensor)}
+    if ranks.is_dtensor_class(type(tensor)):
+        return ranks.with_local(tensor, inner[ranks.LOCAL])
     return assemble(type(tensor), [(key, inner.get(key, one)) for key, one in members_of(tensor)])
 
 
@@ -112,6 +119,8 @@ def _outline(tensor: torch.Tensor) -> object:
         return tensor.shape, tensor.dtype
     wrapper: Any = tensor
     inner = [(name, _outline(one)) for name, one in inner_tensors(tensor)]
+    if ranks.is_dtensor_class(type(tensor)):
+        return wrapper.device_mesh, wrapper.placements, tensor.shape, inner
     return type(tensor), tensor.shape, tensor.dtype, wrapper.__tensor_flatten__()[1], inner
 
 
@@ -128,6 +137,8 @@ def gradient_form(tensor: torch.Tensor) -> torch.Tensor:
     """How its gradient is laid out, on the meta device. A hit runs no backward pass to show that.
     So a wrapper's is taken to be like its own zeros, which may be plain, and is checked later."""
     dtype = (tensor.is_leaf and getattr(tensor, "grad_dtype", None)) or tensor.dtype
+    if ranks.is_dtensor_class(type(tensor)):
+        return ranks.with_local(tensor, gradient_form(ranks.local_of(tensor)).to(dtype))
     if is_wrapper(tensor):
         # A subclass may raise anything for an operator that it lacks.
         with contextlib.suppress(Exception):

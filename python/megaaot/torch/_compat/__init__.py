@@ -3,7 +3,8 @@
 Any release may rename or change a private name, so each is spelt here alone, under a plain one.
 This file has the names, `patches` has what megaaot replaces in PyTorch, `dynamo` has the insides
 of the compiler, which only a recording needs, `graphs` has what differs between releases in a
-capture, and `release` has the version check.
+capture, and `release` has the version check. `ranks`, `fsdp`, `collectives` and `alone` have the
+insides of torch.distributed.
 
 Invariants:
 - No other module of the adapter spells a private name of PyTorch, or patches it.
@@ -90,12 +91,18 @@ dispatch_mode_count: Callable[[], int] = _c("_len_torch_dispatch_stack")
 _function_mode_count = _c("_len_torch_function_stack")
 _function_mode_at, _dispatch_mode_at = _c("_get_function_stack_at"), _c("_get_dispatch_stack_at")
 _no_function_modes, _no_dispatch_modes = _c("DisableTorchFunction"), _c("_DisableTorchDispatch")
+_infra_mode, _FAKE = _c("_get_dispatch_mode"), _c("_TorchDispatchModeKey.FAKE")
 
 
 def active_modes() -> list[Any]:
     """The function modes, and then the dispatch modes."""
     functions = map(_function_mode_at, range(_function_mode_count()))
     return [*functions, *map(_dispatch_mode_at, range(dispatch_mode_count()))]
+
+
+def is_faking() -> bool:
+    """Whether operators only work out shapes, as DTensor has them do to place their results."""
+    return _infra_mode(_FAKE) is not None
 
 
 @contextlib.contextmanager
@@ -234,6 +241,7 @@ def scaler_tensors(scaler: Any, device: torch.device) -> tuple[Tensor, Tensor]:
 
 # The namespaces of PyTorch's own.
 OWN_OPERATORS = ("aten", "prim", "prims", "profiler", "inductor", "c10d", "_c10d_functional")
+OWN_OPERATORS += ("fsdp", "_dtensor", "_c10d_functional_autograd")  # type: ignore[assignment]
 COPY_OPERATORS = ("aten::_to_copy", "aten::copy_")
 # Where a `torch.library.custom_op` keeps its Python functions.
 CUSTOM_OP_PARTS = ("_init_fn", "_backward_fn", "_setup_context_fn", "_backend_fns")
@@ -296,19 +304,11 @@ def broadcast_coalesced(tensors: list[Tensor], bucket_bytes: int) -> None:
     broadcast(torch.distributed.group.WORLD, tensors, bucket_bytes, 0)
 
 
-def collective_counts() -> list[int]:
-    """For each process group that counts them, how many collectives it has made."""
-    counts = []
-    for group in find("torch.distributed.distributed_c10d:_world.pg_map"):
-        with contextlib.suppress(RuntimeError):
-            counts.append(group._get_sequence_number_for_group())
-    return counts
-
-
 # Compilers
 
 FUNCTORCH_FOLDER = "_functorch/"
-# The beginnings of the paths, within PyTorch, of its compilers, dispatchers and profilers.
+_FSDP_FILES = "distributed/fsdp/_fully_shard/_fsdp_"
+# How the paths begin, within PyTorch, of its compilers, dispatchers, profilers and sharders.
 MACHINERY_FILES = (
     *("_dynamo/", "_inductor/", FUNCTORCH_FOLDER, "_subclasses/", "_library/", "_logging/", "fx/"),
     *("_higher_order_ops/", "_prims", "_refs/", "_decomp/", "_dispatch/", "_export/", "jit/"),
@@ -317,6 +317,11 @@ MACHINERY_FILES = (
     *("utils/_python_dispatch.py", "utils/_sympy/", "utils/_config_module.py", "utils/_triton.py"),
     *(f"cuda/{name}.py" for name in ("__init__", "_utils", "graphs", "memory", "nvtx", "random")),
     *("cuda/streams.py", "utils/_stats.py", "utils/hooks.py"),
+    *(f"distributed/{name}" for name in ("distributed_c10d", "c10d_logger", "device_mesh")),
+    *(f"distributed/{name}" for name in ("tensor/", "_functional_collectives", "_mesh_layout")),
+    "distributed/_composable_state",
+    # Not _fsdp_init: from 2.11 it makes the class of each sharded module, which isn't machinery.
+    *(f"{_FSDP_FILES}{name}" for name in ("api", "collectives", "common", "param", "state")),
 )
 INDUCTOR_MODULES = "torch._inductor."  # how the names of its generated modules begin
 # By name, with its module, each function that Dynamo calls to find or to choose compiled code.
@@ -330,6 +335,14 @@ _IDLE_SETTING = re.compile(
     r"(^|[._])(caches?|dir|log|logging|logpath|threads|worker|verbose|repro|cxx)($|[._])"
     r"|^trace\.|^_save_|^DEBUG_DIR|^debug$|cudagraph"
 )
+
+
+def leave_alone(callbacks: list[types.CodeType]) -> None:
+    """Keeps Dynamo from compiling these, and what they call, when compiled code calls them."""
+    frames = find("torch._C:_dynamo.eval_frame")
+    skip = frames._FrameAction.SKIP
+    for callback in callbacks:
+        frames.set_code_exec_strategy(callback, frames._FrameExecStrategy(skip, skip))
 
 
 def compiler_settings() -> Iterator[tuple[str, Any, dict[str, Any]]]:

@@ -18,7 +18,6 @@ from typing import Any
 import torch
 
 from megaaot.torch import _compat
-from megaaot.torch._compat.dynamo import leave_alone
 from megaaot.torch._compat.patches import replacing
 from megaaot.torch._compat.release import find
 
@@ -71,7 +70,7 @@ def _as_tensor(number: Any) -> torch.Tensor:
 def intercepting(read: Kernel, copy: Kernel, dispatch_key: str = "CUDA") -> Iterator[None]:
     """Meanwhile a read of one number from the GPU calls `read(stock, tensor)`, and a copy to or
     from it calls `copy(stock, target, source, [non_blocking])`, also from a backward pass."""
-    leave_alone([_kernel.__code__])
+    _compat.leave_alone([_kernel.__code__])
     overrides = torch.library.Library("aten", "IMPL")
     register = inspect.unwrap(torch.library.Library.impl)
     try:

@@ -7,6 +7,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 from unittest import mock
 
+from megaaot.torch import _compat
 from megaaot.torch._compat.release import find
 
 UNKNOWN: Any = object()  # an operand that Dynamo has no object for
@@ -62,13 +63,6 @@ def forget(made: CodeType) -> None:
     """Makes Dynamo trace again the function that it made this from."""
     if (original := original_of(made)) is not None:
         _frames("reset_code")(original)
-
-
-def leave_alone(callbacks: list[CodeType]) -> None:
-    """Keeps Dynamo from compiling these, and what they call, when compiled code calls them."""
-    skip = _frames("_FrameAction.SKIP")
-    for callback in callbacks:
-        _frames("set_code_exec_strategy")(callback, _frames("_FrameExecStrategy")(skip, skip))
 
 
 def _discard(callbacks: list[Any], ours: Any) -> None:
@@ -161,7 +155,7 @@ class Hooks:
         translator = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
         builder = "torch._dynamo.variables.builder:VariableBuilder"
         step, build = find(f"{translator}.step"), find(f"{builder}.__call__")
-        leave_alone([Hooks._set_compiling.__code__])
+        _compat.leave_alone([Hooks._set_compiling.__code__])
         with (
             mock.patch.object(find(translator), "step", lambda t: self._step(step, t)),
             mock.patch.object(find(builder), "__call__", lambda b, v: self._build(build, b, v)),

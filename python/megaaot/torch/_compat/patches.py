@@ -14,9 +14,6 @@ from megaaot.torch._compat.release import bind, find
 
 Function = Callable[..., Any]
 
-# How the names begin of those methods of a process group that communicate.
-_COLLECTIVES = "all _all reduce _reduce broadcast gather scatter send recv barrier"
-
 
 def follow_registrations(kernels: dict[str, dict[str, Any]]) -> None:
     """From now on, puts each Python kernel that is given to torch.library in `kernels`, as in
@@ -132,13 +129,7 @@ def shadowing_grad(get: Function, put: Function) -> Iterator[None]:
         del torch.Tensor.grad
 
 
-@contextlib.contextmanager
-def replacing_collectives(replacement: Function) -> Iterator[None]:
-    """Has each collective that is made from Python call this instead."""
-    kind = torch.distributed.ProcessGroup
-    with contextlib.ExitStack() as undo:
-        for name, method in list(vars(kind).items()):
-            if name.startswith(tuple(_COLLECTIVES.split())):
-                undo.callback(setattr, kind, name, method)
-                setattr(kind, name, replacement)
-        yield
+def telling_of_capture(answer: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+    """Has torch.cuda.is_current_stream_capturing call this instead."""
+    _compat.leave_alone([answer.__code__])
+    return replacing(vars(torch.cuda), "is_current_stream_capturing", answer)

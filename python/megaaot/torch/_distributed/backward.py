@@ -24,6 +24,7 @@ class Follower:
         self.passes: list[Pass | None] = []
         self._order: list[str] = []
         self.waiting: set[str] = set()  # made under no_sync, and not averaged since
+        self.unaveraged: set[str] = set()  # those of them that these passes have made
         self._depth = 0
 
     def begin(self, roots: Any) -> None:
@@ -35,11 +36,13 @@ class Follower:
     def end(self) -> None:
         if not self._order or not self.is_syncing():
             self.waiting.update(self._order)
+            self.unaveraged.update(self._order)
             self.passes.append(None)
             return
         waiting = (self.waiting & gradients.held(self.parameters)).difference(self._order)
         self.passes.append(Pass(sorted(waiting), self._order))
         self.waiting.clear()
+        self.unaveraged.clear()
 
     def has_synced_last(self) -> bool:
         return bool(self.passes and self.passes[-1])

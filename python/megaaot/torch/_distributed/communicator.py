@@ -1,16 +1,22 @@
 """The communicator that the graphs use, and the guard that keeps a broken job from saving."""
 
+import contextlib
 import functools
+import itertools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megaaot._native.handles import Communicator
-from megaaot.torch import _compat
+from megaaot.torch import _compat, _settings
+from megaaot.torch._compat import ranks
 
 _communicator: Communicator | None = None
+_place = 0, 0  # its rank and its size
+_numbers = itertools.count()  # of the entries in the store
 
 
 def rank_count(device: torch.device) -> int:
@@ -20,23 +26,44 @@ def rank_count(device: torch.device) -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+@contextlib.contextmanager
+def from_first_rank(name: str, own: bytes) -> Iterator[bytes]:
+    """Gives every rank what rank 0 has, through the job's store, which needs no communicator of
+    PyTorch's. What is done meanwhile must wait for all ranks, since the entry is then removed."""
+    if _settings.played_rank_folder() or not ranks.world():
+        yield own
+        return
+    store, key, is_first = ranks.store(), f"megaaot/{name}/{next(_numbers)}", not dist.get_rank()
+    if is_first:
+        store.set(key, own)
+    try:
+        yield store.get(key)
+    finally:
+        if is_first:
+            store.delete_key(key)
+
+
 def connect(device: torch.device, size: int) -> Communicator:
     """Makes one for the graphs alone, so that it can be aborted with no harm to PyTorch's."""
-    global _communicator
-    if _communicator is not None and _communicator.size == size:
-        return _communicator
+    global _communicator, _place
     rank = dist.get_rank() if size > 1 else 0
+    if _communicator is not None and _place == (rank, size):
+        return _communicator
     with torch.cuda.device(device):
         torch.cuda.synchronize()
-        identity = (
-            Communicator.make_id() if rank == 0 and size > 1 else bytes(Communicator.ID_BYTES)
-        )
-        if size > 1:
-            sent = torch.tensor(list(identity), dtype=torch.uint8, device=device)
-            dist.broadcast(sent, 0)
-            identity = bytes(sent.tolist())
-        _communicator = Communicator(identity, rank, size)
+        if _settings.played_rank_folder():
+            _communicator = Communicator(None, rank, size)
+        elif size == 1:
+            _communicator = Communicator(bytes(Communicator.ID_BYTES), rank, size)
+        else:
+            with from_first_rank("id", b"" if rank else Communicator.make_id()) as identity:
+                _communicator = Communicator(identity, rank, size)
+    _place = rank, size
     return _communicator
+
+
+def is_connected() -> bool:
+    return _communicator is not None
 
 
 class _SaveGuard:

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
-from megaaot.torch._calls import wrappers
+from megaaot.torch._calls import dtensors, wrappers
 from megaaot.torch._distributed.backward import Follower
 from megaaot.torch._distributed.communicator import connect, guard_saving, rank_count
 from megaaot.torch._state import gradients, sharing
@@ -83,6 +84,13 @@ class DataParallel:
         weights = list(self._weights().values())
         if not weights:
             raise UsageError("a data-parallel step needs the model in its `state`")
+        inner = (one for module in self._modules for one in module.modules())
+        is_wrapped = any(isinstance(one, DistributedDataParallel) for one in inner)
+        if is_wrapped or any(map(dtensors.is_dtensor, weights)):
+            raise UsageError(
+                "the model is sharded or wrapped in DDP already; make the step without "
+                "data_parallel=True"
+            )
         if not is_disabled and not all(map(_tensors.on_gpu, weights)):
             raise UsageError("move the model to the GPU before making a data-parallel step")
         self.size = rank_count(weights[0].device)

@@ -11,6 +11,7 @@ from megaaot._native.handles import Bundle
 from megaaot._native.library import Layout, library
 from megaaot.torch import _tensors
 from megaaot.torch._calls import trees
+from megaaot.torch._distributed.peers import DeclinedError
 from megaaot.torch._engine import draws, effects
 from megaaot.torch._engine.assumptions import UnmetError
 from megaaot.torch._engine.note import NAME, N
@@ -53,7 +54,7 @@ class Launcher(Generic[N]):
 
         Returns where it drew from, if it may have. Given that as `again`, it draws the same numbers
         and leaves the generator alone. `at_pause` is called at each pause, with its number.
-        Raises UnmetError, with nothing changed, if an assumption doesn't hold.
+        Raises UnmetError if an assumption doesn't hold, or DeclinedError, with nothing changed.
         """
         lib, handle, drawn = library(), self.bundle.pointer, None
         if graph in self._may_draw:
@@ -85,9 +86,12 @@ class Launcher(Generic[N]):
         except MissError:
             raise self._unmet(graph) from None
 
-    def _unmet(self, graph: str) -> UnmetError:
+    def _unmet(self, graph: str) -> Exception:
+        failed = library().megaaot_failed_assumption(self.graphs[graph])
+        if failed < 0:
+            return DeclinedError()
         outputs = [(n, one.output) for n, one in enumerate(self.note.assumptions) if one.output]
-        index, output = outputs[library().megaaot_failed_assumption(self.graphs[graph])]
+        index, output = outputs[failed]
         return UnmetError(index, self.view(self.bundle.tensor(output)).tolist())
 
     def conclude(

@@ -19,14 +19,16 @@ from megaaot.torch._key import binaries
 from megaaot.torch._key.training import TrainingWalker
 
 # Raise this when a recording, or its note, can change though nothing else in its key does.
-ADAPTER_VERSION = 9
+ADAPTER_VERSION = 10
 
-# PyTorch, cuBLAS and cuDNN read these in C, and they change which kernels run.
+# PyTorch, cuBLAS, cuDNN and Triton read these untraced, and they change which kernels run.
 _VARIABLES = (
     *("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUBLAS_EMULATION_STRATEGY"),
     *("CUBLAS_EMULATE_SINGLE_PRECISION", "CUBLAS_EMULATE_DOUBLE_PRECISION"),
     *("TORCH_CUDNN_V8_API_DISABLED", "TORCH_CUDNN_SDPA_DEPRIORITIZED", "DISABLE_ADDMM_CUDA_LT"),
-    *("TRITON_F32_DEFAULT", "TRITON_DEFAULT_FP_FUSION"),
+    *("TRITON_F32_DEFAULT", "TRITON_DEFAULT_FP_FUSION", "TRITON_FORCE_DISABLE_FP_FUSION"),
+    *("TRITON_LIBDEVICE_PATH", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"),
+    *("TRITON_MOCK_PTX_VERSION", "PTXAS_OPTIONS", "DISABLE_PTXAS_OPT"),
 )
 ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]  # what os.environ is a view of
 

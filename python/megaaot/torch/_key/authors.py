@@ -10,6 +10,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from megaaot.torch import _compat
+from megaaot.torch._compat import ranks
 
 
 class Author(enum.Enum):
@@ -104,7 +105,7 @@ def of_module(name: str) -> Author:
     if isinstance(file, str) and file.startswith("/"):
         return of_file(file)
     if package == "torch":
-        return Author.PYTORCH
+        return Author.MACHINERY if name.startswith(ranks.MODULES) else Author.PYTORCH
     is_standard = package in sys.stdlib_module_names and package != "__main__"
     return Author.PYTHON if is_standard else Author.USER
 

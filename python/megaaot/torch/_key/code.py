@@ -9,7 +9,9 @@ from typing import Any
 from megaaot.torch._digest import digest
 from megaaot.torch._key import authors
 
-_PADDING = frozenset(["NOP", "EXTENDED_ARG", "NOT_TAKEN", "RESUME", "CACHE"])
+_PADDING = frozenset(map(dis.opmap.get, ["NOP", "EXTENDED_ARG", "NOT_TAKEN", "RESUME"]))
+_CACHE, _CONSTANTS = dis.opmap.get("CACHE"), frozenset(dis.hasconst)
+_BACKWARD = ("JUMP_BACKWARD", "POP_JUMP_BACKWARD", "END_ASYNC_FOR")  # how their names begin
 JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
 
 
@@ -42,24 +44,37 @@ def _constant_text(value: Any) -> str:
     return repr(value)
 
 
+def _instructions(code: CodeType) -> Iterator[tuple[int, int, int]]:
+    """Each one's place, opcode and argument. `dis` takes four times as long to give them, and
+    every hit goes through all the code that the step ran."""
+    raw, high = code.co_code, 0
+    for place, (opcode, low) in enumerate(zip(raw[::2], raw[1::2], strict=True)):
+        if opcode != _CACHE:
+            yield place, opcode, high | low
+            high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
+
+
 def _instructions_text(code: CodeType) -> str:
     """Spells out constants and counts jumps in instructions, so that a docstring or a line break,
     which renumber the first and pad the second, change nothing."""
-    bytecode, numbers, kept = dis.Bytecode(code), {}, []  # type: ignore[var-annotated]
-    for one in bytecode:
-        numbers[one.offset] = len(kept)
-        if one.opname not in _PADDING:
-            kept.append(one)
-    lines = []
-    for one in kept:
-        if one.opcode in dis.hasconst:
-            argument = _constant_text(code.co_consts[one.arg or 0])
-        else:
-            argument = str(numbers[one.argval] if one.opcode in JUMPS else (one.arg, one.argval))
-        lines.append(f"{one.opname} {argument}")
-    for entry in getattr(bytecode, "exception_entries", ()):
-        lines.append(str([numbers.get(at) for at in (entry.start, entry.end, entry.target)]))
-    return "\n".join(lines)
+    found, numbers, count = list(_instructions(code)), {}, 0
+    for place, opcode, _ in found:
+        numbers[place] = count
+        count += opcode not in _PADDING
+    ends = [*(place for place, _, _ in found[1:]), len(code.co_code) // 2]
+    lines: list[object] = [code.co_names, code.co_cellvars, code.co_freevars]
+    for (_, opcode, argument), end in zip(found, ends, strict=True):
+        if opcode in _CONSTANTS:
+            lines.append((opcode, _constant_text(code.co_consts[argument])))
+        elif opcode in JUMPS:
+            step = -argument if dis.opname[opcode].startswith(_BACKWARD) else argument
+            lines.append((opcode, numbers[argument if opcode in dis.hasjabs else end + step]))
+        elif opcode not in _PADDING:
+            lines.append((opcode, argument if opcode >= dis.HAVE_ARGUMENT else 0))
+    has_handlers = getattr(code, "co_exceptiontable", None)
+    for entry in vars(dis.Bytecode(code))["exception_entries"] if has_handlers else ():
+        lines.append([numbers.get(at // 2) for at in (entry.start, entry.end, entry.target)])
+    return repr(lines)
 
 
 @functools.cache

@@ -41,6 +41,9 @@ class ReadList:
     questions: list[list[Any]] = field(default_factory=list)
     # The functions that asked whether two tensors are one object.
     identity_tests: set[str] = field(default_factory=set)
+    # By their axes: the groups of its collectives, and those in which it asked for its own place.
+    groups: set[str] = field(default_factory=set)
+    places: set[str] = field(default_factory=set)
     compiles: bool = False
 
     def merge(self, other: "ReadList") -> None:

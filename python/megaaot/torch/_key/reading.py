@@ -153,6 +153,7 @@ def walk(walker: TrainingWalker, roots: Roots) -> None:
                 walker.claim(name, value)
         ambient.take_modes(walker, roots.is_block)
         ambient.take_operators(walker)
+        walker.ranks.take_places()
         for name in sorted(reads.modules):
             walker.text(name, walker.guard.entry(sys.modules, name) or None)
         for question in reads.questions:

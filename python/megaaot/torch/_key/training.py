@@ -6,13 +6,16 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _compiled, _tensors
-from megaaot.torch._calls import trees, wrappers
-from megaaot.torch._key import authors, classes, generators
+from megaaot.torch._calls import dtensors, trees, wrappers
+from megaaot.torch._compat import ranks
+from megaaot.torch._key import authors, classes, code, generators
 from megaaot.torch._key.guard import ABSENT
 from megaaot.torch._key.optimizers import OptimizerWalk
+from megaaot.torch._key.ranks import RankWalk, extends_machinery, is_distributed
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.walk import Problem, Walker
 from megaaot.torch._state.inventory import Inventory, check_module
@@ -22,6 +25,10 @@ _TRITON_PARTS: tuple[str, ...] = ("fn", "value", "values", "configs", "keys", "k
 _TRITON_PARTS += ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_run_hooks", "debug")
 # Such a tensor can't be an input, so a graph that used its values would be refused.
 _WITH_HISTORY = "a result of the last call"
+_DDP_CURE = (
+    "{} is wrapped in DDP, which can be recorded only in a step's `state`; put the wrapper there, "
+    "or make blocks of the layers inside it. In place of replicate(), use DDP itself"
+)
 
 
 def _kinds(value: Any, tensors: dict[str, torch.Tensor], name: str) -> object:
@@ -62,6 +69,7 @@ class TrainingWalker(Walker):
         self._inventory, self._has_hooks = inventory, has_hooks
         self._state = {id(one.tensor): one.name for one in inventory.members()}
         self.optimizers = OptimizerWalk(self, inventory.optimizers, self._state, self.hooks)
+        self.ranks = RankWalk(self, self._state, self.refuse)
         self._state_met: set[int] = set()
         self._device = str(inventory.device())
         self._arena = inventory.arena()
@@ -77,9 +85,13 @@ class TrainingWalker(Walker):
             (torch.GradScaler, self._scaler),
             (torch.autocast, self._autocast),
             (torch.Generator, self._generator),
+            (types.MethodType, lambda path, one: self._other(path, one) + self.ranks.method(one)),
         ]
         found = next((visit for base, visit in visitors if issubclass(kind, base)), None)
-        return found or super()._visitor(kind)
+        return found or (self._extension if extends_machinery(kind) else super()._visitor(kind))
+
+    def _extension(self, path: str, value: Any) -> str:
+        return self.instance(self.claim(path, value), value, classes.attributes(value) or ())
 
     def _scalar(self, path: str, value: Any) -> str:
         # Each rank has another device, and all must have one key.
@@ -134,6 +146,8 @@ class TrainingWalker(Walker):
             return self.refuse(path, error)
         if wrapper.grad_fn is not None:
             return f"{_WITH_HISTORY}, {wrapper.dtype} {list(wrapper.shape)}"
+        if dtensors.is_dtensor(wrapper):
+            return self.ranks.dtensor(path, wrapper)
         self.guard.probes.append(_compat.layouts_check([wrapper]))
         kind = self.class_text(type(wrapper))
         with self.taking_everything():
@@ -204,7 +218,13 @@ class TrainingWalker(Walker):
             author is authors.Author.PYTORCH and self.reads.compiles
         ):
             more += [_compat.FX_SOURCE, *(name for name in own if name[0] != "_")]
-        name = self.instance(path, module, more, _compat.MODULE_CONTAINERS)
+        skipped = _compat.MODULE_CONTAINERS
+        if isinstance(module, DistributedDataParallel):
+            if not any(module is one for one in self._inventory.managed.ddp):
+                return self.refuse(path, _DDP_CURE.format(path))
+            more, skipped = [*more, *ranks.DDP_SETTINGS], skipped | {*ranks.DDP_DEVICES}
+            self.set(f"{path}.moves_inputs", str(bool(self.guard.entry(own, "device_ids"))))
+        name = self.instance(path, module, more, skipped)
         for key, parameter in _compat.parameters_of(module).items():
             if parameter is not None and id(parameter) not in self._state:
                 text = f"the step reaches the parameter {path}.{key}; add its module to `state`"
@@ -291,6 +311,11 @@ class TrainingWalker(Walker):
             self._compiler(path, function)
             names = (one for one in self.names_of(types.FunctionType) if not one.startswith("__"))
             self.entries(path, vars(function), sorted(names), path)
+        # Its hooks are closures over a style's layouts and its mesh.
+        if self.ranks.function(function) and "__wrapped__" not in vars(function):
+            if function.__closure__:
+                self._captured(self.claim(path, function), function, authors.Author.MACHINERY)
+            return code.label_of(function)
         return super().machinery_function(path, function)
 
     def _triton_object(self, path: str, value: Any) -> str:
@@ -311,6 +336,8 @@ class TrainingWalker(Walker):
         if label.startswith("triton."):
             return label + self._triton_object(self.claim(path, value), value)
         path = self.claim(path, value)
+        if is_distributed(type(value).__module__):
+            return self.ranks.text(path, value) + self.ranks.number(value)
         if isinstance(value, torch.jit.ScriptFunction):
             return f"{label} {self.by_value(path, value)}"
         name = _compat.operator_name(value) if _compat.schema_of(value) is None else value.name()

@@ -73,12 +73,6 @@ def _operator(func: Any) -> _Operator:
     )
 
 
-def _tensors_in(*values: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    _describe(values, tensors)
-    return tensors
-
-
 class _Operators(_compat.TorchDispatchMode):
     """Logs what the GPU would do, and notes the value that each new tensor starts with."""
 
@@ -92,14 +86,14 @@ class _Operators(_compat.TorchDispatchMode):
         self._layouts = layouts  # of the results of earlier calls
 
     def _on_host(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
-        written = _tensors_in(args[0], kwargs.get("out")) if _operator(func).writes else []
+        written = _tensors.operands(args[0], kwargs.get("out")) if _operator(func).writes else []
         if any(_storage(one) not in self.owned for one in written):
             raise UnfitError("it changes a tensor that it doesn't hold itself")
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise UnfitError("it draws random numbers on the host")
         result = func(*args, **kwargs)
         old = () if _operator(func).name == "lift_fresh" else set(map(_storage, given))
-        for made in (one for one in _tensors_in(result) if _storage(one) not in old):
+        for made in (one for one in _tensors.operands(result) if _storage(one) not in old):
             self.owned[_storage(made)], self.first[_storage(made)] = made, made.clone()
         return result
 
@@ -118,7 +112,7 @@ class _Operators(_compat.TorchDispatchMode):
         result = func(*args, **kwargs)
         # Not by its schema, since a matmul's `_unsafe_view` doesn't say that it gives a view.
         is_new = isinstance(result, Tensor) and not _operator(func).writes
-        if is_new and _storage(result) not in map(_storage, _tensors_in(args)):
+        if is_new and _storage(result) not in map(_storage, _tensors.operands(args)):
             self._layouts[signature] = result.shape, result.stride(), result.dtype
         return result
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from megaaot.torch import _compat
+from megaaot.torch._calls import dtensors, wrappers
+from megaaot.torch._compat import ranks
 from megaaot.torch._tensors import Tensors
 
 
@@ -28,6 +30,7 @@ def has_stepped(state: dict[str, Any]) -> bool:
     """SGD has no count. Its momentum starts as -0.0, which even a gradient of 0 makes +0.0."""
     count, momentum = state.get("step"), state.get("momentum_buffer")
     if isinstance(momentum, torch.Tensor):
+        momentum = ranks.local_of(momentum)
         return bool(momentum.any() or not momentum.real.signbit().all())
     return bool(count.any()) if isinstance(count, torch.Tensor) else bool(state)
 
@@ -58,6 +61,22 @@ def _as_if_plain(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
                 saved["state"][index] = state | {"step": state["step"].cpu()}
 
 
+@torch.inference_mode(False)
+def _filled(parameter: torch.Tensor, value: float) -> torch.Tensor:
+    return wrappers.with_leaves("", parameter, lambda _, leaf: torch.full_like(leaf, value))
+
+
+@torch.inference_mode(False)
+def _make_missing(optimizer: Any, group: dict[str, Any], parameter: torch.Tensor) -> None:
+    """The arena can start only plain tensors, so a DTensor's moments are made now, and moved."""
+    for key, like in missing(optimizer, group, parameter).items():
+        is_count = key == "step"
+        made = (
+            torch.zeros_like(like, device=parameter.device) if is_count else _filled(parameter, 0)
+        )
+        optimizer.state[parameter][key] = made
+
+
 def prepare(optimizer: torch.optim.Optimizer) -> None:
     """Moves its counts to the GPU, and makes SGD's momentum."""
     is_sgd = isinstance(optimizer, torch.optim.SGD)
@@ -66,8 +85,9 @@ def prepare(optimizer: torch.optim.Optimizer) -> None:
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
             if has_momentum and parameter.requires_grad and state.get("momentum_buffer") is None:
-                with torch.inference_mode(False):
-                    optimizer.state[parameter]["momentum_buffer"] = torch.full_like(parameter, -0.0)
+                optimizer.state[parameter]["momentum_buffer"] = _filled(parameter, -0.0)
+            if dtensors.is_dtensor(parameter):
+                _make_missing(optimizer, group, parameter)
             if "step" in state and state["step"].device != parameter.device:
                 state["step"] = state["step"].to(parameter.device, torch.float32)
     if _as_if_plain not in _compat.state_dict_post_hooks(optimizer).values():
@@ -81,7 +101,7 @@ def missing(
     state = optimizer.state.get(parameter, {})
     if not parameter.requires_grad or isinstance(optimizer, torch.optim.SGD):
         return {}
-    like = torch.empty_like(parameter, device="meta", requires_grad=False)
+    like = torch.empty_like(ranks.local_of(parameter), device="meta", requires_grad=False)
     is_double = torch.get_default_dtype() == torch.float64 and not group["fused"]
     count = torch.empty((), dtype=torch.float64 if is_double else torch.float32, device="meta")
     moments = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls.trees import nested_tensors
-from megaaot.torch._compat import optim, patches
+from megaaot.torch._compat import optim, patches, ranks
 from megaaot.torch._optim import entries, initial_state, wrappers
 from megaaot.torch._optim.entries import ATTRIBUTE, GROUP, Entry
 from megaaot.torch._optim.held import Held, State
@@ -122,7 +122,12 @@ class Optimizers:
         is_stock = initial_state.is_stock(optimizer)
         if name in self.plain:
             return
-        subclassed = [p for p in self.parameters(name) if type(p) not in _tensors.PLAIN_CLASSES]
+        # Adam and SGD treat every element alike, so they can update a DTensor's own part.
+        subclassed = [
+            one
+            for one in self.parameters(name)
+            if type(ranks.local_of(one) if is_stock else one) not in _tensors.PLAIN_CLASSES
+        ]
         # A subclass may lack, or round otherwise, the operators that megaaot's updates use.
         if any(one.requires_grad or not is_stock for one in subclassed):
             self.plain[name] = "it has parameters of a tensor subclass"

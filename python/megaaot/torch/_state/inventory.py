@@ -1,7 +1,7 @@
 """Finds and names every tensor of the objects that the user gave as `state`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -14,6 +14,7 @@ from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls import wrappers
 from megaaot.torch._calls.trees import field_name, name_clash, nested_tensors
 from megaaot.torch._optim.optimizers import Home, Optimizers
+from megaaot.torch._state.sharded import Managed
 
 # The tensors that launches have assigned to attributes. They are inputs and outputs, and never
 # state. Each maps to the state's tensor whose place it has, or None, so the layout stays as it was.
@@ -46,6 +47,7 @@ class Inventory:
     wrappers: list[StateTensor] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
     optimizers: Optimizers = field(default_factory=Optimizers)
+    managed: Managed = field(default_factory=Managed)
 
     def add(self, name: str, role: str, tensor: torch.Tensor, is_inner: bool = False) -> None:
         if assigned:
@@ -121,11 +123,6 @@ class Inventory:
 
 
 def check_module(name: str, module: torch.nn.Module) -> None:
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-        raise UsageError(
-            f"{name} is wrapped in DDP, which can't be recorded; use the model itself, and make "
-            "the step with data_parallel=True"
-        )
     if isinstance(module, torch.jit.ScriptModule):
         raise UsageError(
             f"{name} is a TorchScript module, whose code and attributes the key can't see; use the "
@@ -133,30 +130,41 @@ def check_module(name: str, module: torch.nn.Module) -> None:
         )
 
 
-def _add_module(inventory: Inventory, name: str, module: torch.nn.Module) -> None:
+def _registered(objects: Iterable[object]) -> set[int]:
+    """The ids of the parameters and buffers of these modules and their descendants."""
+    inner = (m for one in objects if isinstance(one, torch.nn.Module) for m in one.modules())
+    tables = (table(one) for one in inner for table in (_compat.parameters_of, _compat.buffers_of))
+    return {id(tensor) for table in tables for tensor in table.values()}
+
+
+def _add_module(inventory: Inventory, name: str, module: torch.nn.Module, known: set[int]) -> None:
+    """A module may list another's parameters, as DDP does. They are left to their owner, through
+    `known`, or they would be taken for tensors that aren't trained."""
     check_module(name, module)
     for key, parameter in _compat.parameters_of(module).items():
         if parameter is not None:
             inventory.add(f"{name}.{field_name(key)}", "parameter", parameter)
-    others = [*_compat.buffers_of(module).items()]
-    others += [item for item in vars(module).items() if item[0] not in _compat.MODULE_INTERNALS]
-    for key, value in others:
+    buffers = _compat.buffers_of(module)
+    others = [item for item in vars(module).items() if item[0] not in _compat.MODULE_INTERNALS]
+    for key, value in (*buffers.items(), *others):
         for path, tensor in nested_tensors(f"{name}.{key}", value):
+            is_own = id(tensor) not in known or key in buffers
             # One on the host is a value in the key, and one with a history is remade by each call.
-            if _tensors.on_gpu(tensor) and tensor.grad_fn is None:
+            if is_own and _tensors.on_gpu(tensor) and tensor.grad_fn is None:
                 inventory.add(path, "state", tensor)
     for key, child in _compat.children_of(module).items():
         if child is not None:
             # torch.compile's wrapper adds nothing to a name.
             inner = name if key == _compat.COMPILED_CHILD else f"{name}.{field_name(key)}"
-            _add_module(inventory, inner, child)
+            _add_module(inventory, inner, child, known)
 
 
-def take_inventory(objects: Mapping[str, object]) -> Inventory:
-    inventory = Inventory()
+def take_inventory(objects: Mapping[str, object], managed: Managed | None = None) -> Inventory:
+    """A block has no `managed` part: it runs inside FSDP's hooks, on the gathered weights."""
+    inventory, known = Inventory(managed=managed or Managed()), _registered(objects.values())
     for name, value in objects.items():
         if isinstance(value, torch.nn.Module):
-            _add_module(inventory, name, value)
+            _add_module(inventory, name, value, known)
         elif isinstance(value, torch.Tensor):
             if not value.is_leaf:
                 raise UsageError(f"{name} is the result of a computation; detach it")
@@ -166,6 +174,9 @@ def take_inventory(objects: Mapping[str, object]) -> Inventory:
                 f"{name} in `state` is a {type(value).__name__}; "
                 "it takes modules, optimizers, GradScalers and tensors"
             )
+    for parameter, padded in inventory.managed.padded:
+        if id(parameter) in inventory.names:
+            inventory.add(f"{inventory.names[id(parameter)]}:padded", "parameter", padded, True)
     inventory.optimizers.add_optimizers_to(inventory)
     devices = {member.tensor.device for member in inventory.tensors if not member.home}
     if len(devices) != 1:

@@ -155,9 +155,17 @@ class EarlyWrites:
     buffers can be put back, so only those are compared. The library checks the rest.
     """
 
-    def __init__(self, inventory: Inventory, gradients: Mapping[str, torch.Tensor]) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        gradients: Mapping[str, torch.Tensor],
+        exchanged: set[int | None],
+    ) -> None:
+        """`exchanged` has the storages that the call's collectives have written, as it goes on."""
+        self._exchanged = exchanged
         self._tensors = {one.name: one.tensor for one in inventory.tensors}
-        self._tensors |= {f"{name}.grad": tensor for name, tensor in gradients.items()}
+        for name, gradient in gradients.items():
+            self._tensors |= wrappers.leaves(f"{name}.grad", gradient)
         self._versions = self._versions_now()
         self._copies = {
             one.name: one.tensor.detach().clone()
@@ -175,6 +183,8 @@ class EarlyWrites:
     def look(self) -> None:
         """It doesn't wait for the GPU."""
         self._counted = {name for name, _ in self._versions_now().items() - self._versions.items()}
+        storages = ((name, _tensors.storage_of(one)) for name, one in self._tensors.items())
+        self._counted |= {name for name, storage in storages if storage in self._exchanged}
         for name, copy in self._copies.items():
             self._differences[name] = (self._tensors[name].detach() != copy).any()
 

@@ -5,15 +5,18 @@ from dataclasses import dataclass, field
 import torch
 
 from megaaot._errors import UsageError
-from megaaot._native.handles import Bundle
+from megaaot._native.handles import Bundle, Communicator
 from megaaot._native.library import Layout, library
 from megaaot.torch import _tensors
 from megaaot.torch._calls import edits
 from megaaot.torch._calls.call import Call
 from megaaot.torch._calls.edits import Edits
+from megaaot.torch._compat import ranks
+from megaaot.torch._distributed.communicator import guard_saving
 from megaaot.torch._distributed.data_parallel import DataParallel, RankNote
+from megaaot.torch._distributed.peers import DeclinedError, Peers
 from megaaot.torch._engine import host_work
-from megaaot.torch._engine.assumptions import UnmetError
+from megaaot.torch._engine.assumptions import UnmetError, UnservedError
 from megaaot.torch._engine.draws import DrawNote, Draws
 from megaaot.torch._engine.launcher import Launcher
 from megaaot.torch._engine.note import Note
@@ -39,6 +42,8 @@ class StepNote(Note):
     makes_gradients: bool = False
     updates: plan.Updates = field(default_factory=plan.Updates)
     ranks: RankNote | None = None  # for a data-parallel step
+    is_joint: bool = False  # whether it has collectives of its own
+    draws_on_mesh: bool = False  # whether DTensors draw random numbers in it
     scratch_bytes: int = 0
     draws: DrawNote | None = None  # for one with random numbers beyond the default generator's
 
@@ -51,10 +56,12 @@ class StepLauncher(Launcher[StepNote]):
         call: Call,
         state: StateArena,
         parallel: DataParallel | None,
+        peers: Peers,
         read_again: ReadAgain,
     ) -> None:
         super().__init__(bundle, StepNote, reading.list_text, state.order)
-        self._state, self._parallel = state, parallel
+        self._state, self._parallel, self._peers = state, parallel, peers
+        self._communicator: Communicator | None = None  # of a joint one, once it is enrolled
         self._updates = Updater(self.note.updates, bundle, self.view, state.device, read_again)
         given = [name for name, tensor in call.tensors.items() if _tensors.on_gpu(tensor)]
         uploads = [name for kind, name, _ in self.note.host_work if kind == "upload"]
@@ -75,6 +82,8 @@ class StepLauncher(Launcher[StepNote]):
         note, parameters, state = self.note, inventory.trainable(), self._state
         self._written = [one.tensor for one in inventory.members() if one.name in note.written]
         self._updates.attach(inventory)
+        for module in inventory.managed.modules if note.is_joint else ():
+            guard_saving(module)
         used = note.use.takes | note.use.leaves | note.use.clears | note.use.lends
         if not used <= parameters.keys():
             return  # it is another key's, and is attached again if that comes back
@@ -84,7 +93,7 @@ class StepLauncher(Launcher[StepNote]):
                 for names in (note.ranks.averaged, note.ranks.unaveraged)
             )
         with torch.inference_mode(False):
-            shown, may_stop = state.shown_gradients, bool(note.assumptions)
+            shown, may_stop = state.shown_gradients, bool(note.assumptions) or note.is_joint
             self._gradients = Keeper(
                 note.use, parameters, shown, state.gradient, state.zero_gradients, may_stop
             )
@@ -96,16 +105,22 @@ class StepLauncher(Launcher[StepNote]):
 
     def __call__(self, call: Call, reading: Reading, optimizers: Optimizers) -> _tensors.Tensors:
         """Launches the step, and returns its outputs by name, for `conclude` and `edit`. Raises
-        UnmetError, with nothing changed, if an assumption doesn't hold."""
+        UnmetError if an assumption doesn't hold, or DeclinedError, with nothing changed."""
         state = self._state
         if self._parallel:
             self._parallel.check()
+        if self.note.is_joint:
+            self._enroll()
+        if self.note.draws_on_mesh and not ranks.has_drawn_on_mesh():
+            self.check(call, reading, optimizers)
+            self._peers.begin_drawing_on_mesh()
         tensors, shared = call.tensors | reading.extras(), self.note.shared
         # Views of inputs are made before the launch, so that a refusal leaves the state as it was.
         made = {a.name: a.view(tensors[a.base]) for a in shared if not a.is_of_output}
         generators = host_work.generators_of(self.note.drawn_from, reading.objects)
         if state.lent is not self._lent or not self._lent.is_as_left(self._lenders):
             state.recall_gradients(self._replaces)
+        is_answering = False
         try:
             with host_work.rewinding(generators):
                 stream = self._fill(tensors, reading, optimizers)
@@ -113,9 +128,14 @@ class StepLauncher(Launcher[StepNote]):
                 self._meet_ranks(stream)
                 self._gradients.before()
                 at_pause = self._updates.pausing(reading)
+                is_answering = True
                 self.launch(GRAPH, stream, None, advance.before(at_pause) if advance else at_pause)
-        except UnmetError:
+        except (UnmetError, DeclinedError):
             self._gradients.undo()
+            raise
+        except Exception as error:
+            if self.note.is_joint and not (is_answering or isinstance(error, UnservedError)):
+                self._peers.fail(error)
             raise
         if advance:
             advance.finish()
@@ -134,7 +154,9 @@ class StepLauncher(Launcher[StepNote]):
 
     def check(self, call: Call, reading: Reading, optimizers: Optimizers) -> None:
         """Raises UnmetError if a launch would, and changes nothing."""
-        if self.note.assumptions:
+        if self.note.is_joint:
+            self._enroll()
+        if self.note.assumptions or self.note.is_joint:
             self._state.recall_gradients()
             generators = host_work.generators_of(self.note.drawn_from, reading.objects)
             with host_work.rewinding(generators, always=True):
@@ -142,6 +164,11 @@ class StepLauncher(Launcher[StepNote]):
                 if self._draws:
                     self._draws.write(reading.objects, stream)
                 self.check_assumptions(GRAPH, stream)
+
+    def _enroll(self) -> None:
+        """Also raises the cause if a peer is lost. PyTorch would only report a failed assert."""
+        self._communicator = self._communicator or self._peers.enroll(self.bundle)
+        self._communicator.check()
 
     def _fill(self, tensors: _tensors.Tensors, reading: Reading, optimizers: Optimizers) -> int:
         """Does the host's work, and gives the graph all that it reads. Returns the stream."""

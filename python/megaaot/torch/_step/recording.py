@@ -17,7 +17,9 @@ from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls import edits, trees, wrappers
 from megaaot.torch._calls.call import Call
 from megaaot.torch._distributed.data_parallel import DataParallel
-from megaaot.torch._distributed.recording.collectives import refusing_collectives
+from megaaot.torch._distributed.peers import Peers
+from megaaot.torch._distributed.recording.collectives import Collectives
+from megaaot.torch._distributed.recording.joint import JointRecorder
 from megaaot.torch._distributed.recording.recorder import RankRecorder
 from megaaot.torch._engine.assumptions import Answers
 from megaaot.torch._engine.recording import aliases, capture, undo
@@ -51,6 +53,7 @@ class StepCall:
     call: Call
     held: gradients.Names | None  # which parameters have a gradient, if the key says
     parallel: DataParallel | None
+    peers: Peers
     state: StateArena
     roots: Roots
     answers: Answers
@@ -95,6 +98,9 @@ class _StepRecorder(Recorder[StepNote]):
             attempt, self.inventory.names, self.parameters, recording, self.draws.pause, self.device
         )
         self.ranks = step.parallel and RankRecorder(step.parallel, self.parameters, recording)
+        marks = Collectives(recording, step.peers, host.among_ranks, self.crossings.counts_read)
+        self.joint = JointRecorder(self.inventory, marks)
+        self.among_ranks = self.ranks or self.joint
 
     def declare(self, name: str, role: str, tensor: torch.Tensor) -> torch.Tensor:
         return _tensors.view_of(self.place(name, role, tensor), self.device, self.step.state)
@@ -148,7 +154,7 @@ class _StepRecorder(Recorder[StepNote]):
         with (
             edits.refusing_attribute_writes(self.host.who, arguments),
             self.updates.call(),
-            refusing_collectives(),
+            self.among_ranks.call(is_plain),
             autocast.own_casts(),
             self.draws.call(),
         ):
@@ -165,7 +171,8 @@ class _StepRecorder(Recorder[StepNote]):
 
     def check_inputs_unchanged(self) -> None:
         for name, value in (self.on_gpu | self.extra_values).items():
-            if not _tensors.same_values(self.inputs[name], value):
+            is_exchanged = _tensors.storage_of(self.inputs[name]) in self.joint.marks.written
+            if is_exchanged or not _tensors.same_values(self.inputs[name], value):
                 cure = "add it to `state`" if name in self.extras else "clone it in the step first"
                 raise UsageError(f"the step changes {name}, of which it gets only a copy; {cure}")
 
@@ -178,8 +185,7 @@ class _StepRecorder(Recorder[StepNote]):
 
     def find_applied(self) -> gradients.Names:
         """Runs the step, and returns the parameters of the optimizers that it calls."""
-        following = self.ranks.following() if self.ranks else contextlib.nullcontext()
-        with self.updates.noting_stepped() as stepped, following:
+        with self.updates.noting_stepped() as stepped, self.among_ranks.following():
             self.run()
         return frozenset(name for name, one in self.parameters.items() if id(one) in stepped)
 
@@ -257,7 +263,7 @@ class _StepRecorder(Recorder[StepNote]):
 
     def run_reducing(self) -> Tensors:
         """The whole step with its buckets. Verification runs it without, to show a fault there."""
-        with self.ranks.reducing() if self.ranks else contextlib.nullcontext():
+        with self.among_ranks.reducing():
             return self.run_whole()
 
     def capture(self, name: str, run: Callable[[], object]) -> Any:
@@ -346,7 +352,7 @@ class _StepRecorder(Recorder[StepNote]):
                 self.choose_variations()
             # The other gradients reach the arena only as the step ends.
             taken = {name: self.kept[name] for name in self.note.use.takes}
-            early = functools.partial(EarlyWrites, self.inventory, taken)
+            early = functools.partial(EarlyWrites, self.inventory, taken, self.joint.marks.written)
             with undo.pointing(self.extras, self.inputs), self.assumer.finding_early_writes(early):
                 self.rehearse(self.run_as_captured)
             self.check_inputs_unchanged()
@@ -361,6 +367,9 @@ class _StepRecorder(Recorder[StepNote]):
             if self.ranks and self.has_buffers():
                 self.ranks.broadcast_buffers()
 
+    def has_marks(self) -> bool:
+        return self.joint.marks.has_marks
+
     def has_buffers(self) -> bool:
         return self.note.ranks is not None and self.note.ranks.has_buffers
 
@@ -369,6 +378,8 @@ class _StepRecorder(Recorder[StepNote]):
         with undo.pointing(self.extras, self.inputs):
             self.give_gradients()
             pool = self.capture(GRAPH, lambda: self.assumer.run_for_launches(self.run_reducing))
+            self.note.is_joint = self.has_marks()
+            self.note.draws_on_mesh = self.joint.draws_on_mesh
             self.note.scratch_bytes = sum(map(len, capture.addresses_of(pool)))
             self.assumer.add_undo()
             self.note.updates = self.updates.note()
@@ -382,7 +393,8 @@ class _StepRecorder(Recorder[StepNote]):
             self.step.state.release_scratch()
         # Only now, since it may call the function and so fill a cache that the key must find empty.
         if self.step.check:
-            self.step.check()
+            with contextlib.nullcontext() if self.ranks else self.joint.call(is_plain=True):
+                self.step.check()
             self.host.undo()
         self.updates.check()
         self.note.result, self.note.edits = self.shape

@@ -11,12 +11,13 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot._native.handles import Bundle, Request
-from megaaot.torch import _settings
+from megaaot.torch import _groups, _settings
 from megaaot.torch._calls.call import Call, parameter_names
 from megaaot.torch._collector import without_collections
 from megaaot.torch._compat import release
 from megaaot.torch._digest import digest
 from megaaot.torch._distributed.data_parallel import DataParallel
+from megaaot.torch._distributed.peers import DeclinedError, Peers
 from megaaot.torch._engine import effects
 from megaaot.torch._engine.assumptions import Answers, UnmetError, UnservedError
 from megaaot.torch._engine.finder import Finder, Found, Search
@@ -25,6 +26,7 @@ from megaaot.torch._key.reading import Reading, Roots, take, vouched_names
 from megaaot.torch._state import gradients
 from megaaot.torch._state.arena import StateArena, house
 from megaaot.torch._state.inventory import Inventory, take_inventory
+from megaaot.torch._state.sharded import Managed, is_shared_with_ranks
 from megaaot.torch._state.sharing import Share, objects_of
 from megaaot.torch._step import autocast
 from megaaot.torch._step.launcher import StepLauncher
@@ -84,6 +86,10 @@ class Step(Generic[P, R]):
             if data_parallel
             else None
         )
+        self._peers = Peers(self._name)
+        self._was_declined = False  # whether the other ranks know that this call runs plainly
+        self._owes_answer = False  # whether they wait for this rank, as a step is prepared
+        self._is_fresh = False  # whether `prepare` has just refreshed the state for a search
         self._key: str | None = None
 
     @property
@@ -113,9 +119,12 @@ class Step(Generic[P, R]):
             return launched[1]
         self._key = None
         self._make_room()
-        if not self._has_checked:
+        # The check might run the model and its collectives, and other ranks may have had theirs.
+        if not self._has_checked and not self._peers.is_joint:
             self._run_check(call)
-        return self._run_plainly(args, kwargs)
+        if self._parallel or _groups.job_size() < 2:
+            return self._run_plainly(args, kwargs)
+        return self._run_plainly_with_peers(args, kwargs)
 
     def _try_each(
         self,
@@ -127,8 +136,12 @@ class Step(Generic[P, R]):
         """Attempts one bundle after another, until one's assumptions hold. Returns None if the call
         is to run plainly."""
         answers = self._finder.answers = Answers()
+        self._was_declined = False
+        if self._inventory.managed.fsdp:
+            self._inventory.managed.before_call()
         while not (answers.is_hopeless or is_rare(call)):
-            found = self._select_for(call, held)
+            with self._peers:
+                found = self._select_for(call, held)
             if found.launcher is None:
                 break
             try:
@@ -136,6 +149,9 @@ class Step(Generic[P, R]):
             except UnmetError as unmet:
                 answers.learn(found.launcher.note.assumptions, unmet)
             except UnservedError:
+                break
+            except DeclinedError:
+                self._was_declined = True
                 break
         return None
 
@@ -146,7 +162,10 @@ class Step(Generic[P, R]):
         self._has_checked = True
 
     def _check_assumptions(self, launcher: StepLauncher, reading: Reading, call: Call) -> None:
-        launcher.check(call, reading, self._inventory.optimizers)
+        # A rank that misses and may run plainly wouldn't know that the others wait for it here.
+        if not (launcher.note.is_joint and self._finder.on_miss == "eager"):
+            self._owes_answer = launcher.note.is_joint
+            launcher.check(call, reading, self._inventory.optimizers)
 
     def _launch(self, launcher: StepLauncher, reading: Reading, call: Call) -> R:
         if launcher.note.use.needs and not gradients.held(self._trainable):
@@ -183,7 +202,8 @@ class Step(Generic[P, R]):
 
         The example inputs are given as to a call, or as one tuple, which is taken for the arguments
         if the function can take that many. Prepare a state's steps in the order in which they are
-        called, since one may use the gradients that another leaves.
+        called, since one may use the gradients that another leaves. All ranks prepare a step that
+        has collectives together, as they call it.
         """
         if self._is_disabled:
             return
@@ -191,9 +211,16 @@ class Step(Generic[P, R]):
         if is_packed and _accepts(self._function, args[0], kwargs):
             args = tuple(args[0])
         call = Call(self._names, args, kwargs)
-        state = (self._finder.is_current() and self._state) or self._refresh()
+        is_current = self._finder.is_current()
+        state = (is_current and self._state) or self._refresh()
         held = gradients.held(self._trainable) or state.expected_gradients
-        first = self._try_each(call, held or None, self._check_assumptions)
+        self._owes_answer, self._is_fresh = False, not is_current
+        try:
+            first = self._try_each(call, held or None, self._check_assumptions)
+        finally:
+            self._is_fresh = False
+        if first is None and self._owes_answer and not self._was_declined:
+            self._peers.decline()
         self._key = first[0].bundle.key if first else None
         # What the steps that were prepared would leave is what this one finds the next time.
         may_record, writes = self._finder.on_miss == "record", []
@@ -244,6 +271,13 @@ class Step(Generic[P, R]):
             result: R = self._parallel.run_plainly(self._function, args, kwargs)
         return result
 
+    def _run_plainly_with_peers(self, args: Any, kwargs: Any) -> R:
+        with self._peers.declining_at_first_collective(self._was_declined) as declined:
+            result = self._run_plainly(args, kwargs)
+        if declined:
+            self._inventory.managed.after_plain_call()
+        return result
+
     def _move_to(self, state: StateArena | None) -> None:
         self._finder.clear()
         self._pretences.clear()
@@ -254,11 +288,14 @@ class Step(Generic[P, R]):
         """Brings the state into its arena, if any of it is elsewhere."""
         if self._function is _closed:
             _closed()
-        inventory = take_inventory(self._share.union())
+        objects = self._share.union()
+        inventory = take_inventory(objects, Managed(objects.values()))
         if not inventory.has_same_tensors(self._inventory):
             # What these hold of replaced tensors would look as if the trainer still used it.
             self._finder.drop_readings()
         self._inventory = inventory
+        self._peers.device = inventory.device()
+        self._peers.is_joint |= is_shared_with_ranks(objects_of(self._share.state).values())
         state = house(inventory, self._slot, self._share.state_name, home)
         if state is not self._state:
             self._move_to(state)
@@ -312,7 +349,9 @@ class Step(Generic[P, R]):
         self, call: Call, held: gradients.Names | None, is_quick: bool = False
     ) -> Search[StepLauncher]:
         """A quick one takes the state to be as it last was, and serves only to ask the caches."""
-        state, parallel = (is_quick and self._state) or self._refresh(), self._parallel
+        is_fresh, self._is_fresh = self._is_fresh, False
+        state = ((is_quick or is_fresh) and self._state) or self._refresh()
+        parallel = self._parallel
         inventory, communicator = self._inventory, parallel.communicator if parallel else None
         roots = Roots(self._share.state, self._function, self._config, self._vouched, inventory)
         roots.given = call.given
@@ -325,7 +364,12 @@ class Step(Generic[P, R]):
         if parallel:
             fields["data_parallel:sync"] = parallel.is_syncing
 
-        def configure(_: Request) -> None:
+        def configure(request: Request) -> None:
+            if not parallel and _groups.job_size() > 1:
+                request.ask_for_roll_call()
+            # Each rank may need a recording of its own, so none waits for another's.
+            if self._peers.is_joint:
+                request.set_option("take_turns", "0")
             state.recall_gradients()
             torch.cuda.empty_cache()
 
@@ -336,14 +380,20 @@ class Step(Generic[P, R]):
             answers = self._finder.answers
             check = self._check and functools.partial(self._run_check, call)
             step = recording.StepCall(
-                self._function, call, held, parallel, state, roots, answers, check
+                self._function, call, held, parallel, self._peers, state, roots, answers, check
             )
             recording.record(request, step)
 
         def load(bundle: Bundle, reading: Reading) -> StepLauncher:
             call.check(state.device, reading.extras())
             launcher = StepLauncher(
-                bundle, reading, call, state, parallel, weakref.WeakMethod(self._read_again)
+                bundle,
+                reading,
+                call,
+                state,
+                parallel,
+                self._peers,
+                weakref.WeakMethod(self._read_again),
             )
             launcher.attach(inventory)
             if parallel and launcher.note.ranks:
@@ -428,7 +478,8 @@ def step(
     vouch: names, as a refusal or a miss gives them, of what can't affect the GPU's work. They are
         left out of the key, and are not refused.
     check: is given a call's arguments before its recording is stored, and may raise to refuse it.
-        It is also called before a plain call, if it hasn't been yet. A hit doesn't call it.
+        It is also called before a plain call, if it hasn't been yet and the step has no
+        collectives of its own. A hit doesn't call it.
     """
 
     def wrap(function: Callable[P, R]) -> Step[P, R]:

@@ -50,9 +50,9 @@ class _Operators(_compat.TorchDispatchMode):
         for formal in formals:
             if formal.alias_info and formal.alias_info.is_write:
                 self.written.update(
-                    map(_tensors.storage_of, _compat.tree_leaves(given.get(formal.name)))
+                    map(_tensors.storage_of, _tensors.operands(given.get(formal.name)))
                 )
-        storages = {*map(_tensors.storage_of, _compat.tree_leaves((args, kwargs)))}
+        storages = {*map(_tensors.storage_of, _tensors.operands(args, kwargs))}
         self.used |= storages
         used = storages & self.tensors.keys()
         # PyTorch's own operators declare their writes, except BatchNorm's. Some ask for a writable

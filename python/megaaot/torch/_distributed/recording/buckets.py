@@ -3,7 +3,7 @@
 import collections
 import ctypes
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -43,6 +43,14 @@ def pack(parameters: gradients.Parameters, order: list[str]) -> list[Bucket]:
     return [buckets[index] for index in sorted(buckets)]
 
 
+class Marker(Protocol):
+    def ready(self, operation: str, memory: torch.Tensor, contents: str) -> None:
+        """Starts a collective in place, beside the stream's later work."""
+
+    def join(self) -> None:
+        """Has the stream wait for all that were started."""
+
+
 class Marks:
     """Says where a capture's collectives belong. Outside a capture it does nothing."""
 
@@ -77,7 +85,7 @@ class _Filling:
         self.streams.add(torch.cuda.current_stream())
         return _tensors.apart(place, like).copy_(gradient)
 
-    def launch(self, marks: Marks) -> None:
+    def launch(self, marks: Marker) -> None:
         assert self.memory is not None
         for stream in self.streams - {torch.cuda.current_stream()}:
             torch.cuda.current_stream().wait_stream(stream)
@@ -87,7 +95,7 @@ class _Filling:
 class Reducer(Follower):
     """Fills the buckets of the passes that another Follower has seen, and marks them in order."""
 
-    def __init__(self, seen: Follower, marks: Marks) -> None:
+    def __init__(self, seen: Follower, marks: Marker) -> None:
         super().__init__(seen.parameters, seen.is_syncing)
         self._expected, self._marks = seen.passes, marks
         self._remaining: collections.Counter[str] = collections.Counter()

@@ -11,6 +11,7 @@ from megaaot.torch._digest import digest
 from megaaot.torch._distributed.backward import Follower
 from megaaot.torch._distributed.data_parallel import DataParallel, RankNote
 from megaaot.torch._distributed.recording import buckets
+from megaaot.torch._distributed.recording.collectives import refusing_collectives
 from megaaot.torch._state.gradients import Names, Parameters
 from megaaot.torch._state.recording import Probe
 
@@ -42,6 +43,13 @@ class RankRecorder:
     ) -> None:
         self._parallel, self._parameters = parallel, parameters
         self._marks = buckets.Marks(recording)
+
+    def call(self, _: bool) -> contextlib.AbstractContextManager[None]:
+        """Goes around each call of the step."""
+        return refusing_collectives(
+            "a step with data_parallel=True can't call torch.distributed itself; make it without "
+            "that, and put the model under DDP"
+        )
 
     def following(self) -> contextlib.AbstractContextManager[None]:
         """Goes around the warm-up's last call, to learn its backward passes."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megaaot._errors import UsageError
+from megaaot._errors import MachineError, UsageError
 from megaaot._native.library import library_path
 from megaaot.torch import _compat
 from megaaot.torch._compat import generator_errors
@@ -86,6 +86,19 @@ def make_workspaces(pool: Any, device: torch.device) -> None:
     """Has cuBLAS take this stream's workspace from `pool`, and not from a capture's own."""
     with allocating_from(pool, device):
         torch.cuda.current_blas_handle()
+
+
+def remove_nodes(graph: Any) -> None:
+    """Leaves a captured graph with nothing to do at a replay but set its generators' counters."""
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(graph.raw_cuda_graph())
+    count = ctypes.c_size_t()
+    failure = driver.cuGraphGetNodes(handle, None, ctypes.byref(count))
+    nodes = (ctypes.c_void_p * count.value)()
+    failure = failure or driver.cuGraphGetNodes(handle, nodes, ctypes.byref(count))
+    for node in nodes:
+        failure = failure or driver.cuGraphDestroyNode(ctypes.c_void_p(node))
+    if failure:
+        raise MachineError(f"cannot take a captured graph apart: the driver gives error {failure}")
 
 
 def _cause_of(error: RuntimeError) -> str:

@@ -22,7 +22,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot._native.handles import address_map
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._compat import crossings as compat
 from megaaot.torch._compat.crossings import Kernel
 from megaaot.torch._engine import host_work
@@ -165,6 +165,11 @@ class Crossings:
         self._calls.append((met, assumptions, followed))
         with _diverting(read, upload):
             yield followed
+
+    def counts_read(self) -> set[int]:
+        """The whole numbers that the last traced call has read from the GPU so far."""
+        answers = [one.value for met, _, _ in self._calls[-1:] for one in met if one.site]
+        return {number for number in _compat.tree_leaves(answers) if type(number) is int}
 
     def settle(self) -> tuple[list[Any], list[torch.Tensor]]:
         """Takes the last traced call as the one to record. Returns the generators that a launch

@@ -27,7 +27,7 @@ from megaaot.torch._engine.recording.origins import Origins
 from megaaot.torch._key import ambient, classes, places, reading, values
 from megaaot.torch._key.guard import ABSENT
 from megaaot.torch._key.places import Write
-from megaaot.torch._key.read_list import EVERY
+from megaaot.torch._key.read_list import EVERY, ReadList
 from megaaot.torch._key.reading import Reading, Roots
 from megaaot.torch._key.tracing import conclude
 from megaaot.torch._key.tracing.observe import Observer
@@ -63,6 +63,7 @@ class Host:
         self.origins = Origins(lambda tensors: self._observer.on_operands(tensors))
         self.effects: list[Effect] = []
         self.changes_key = False
+        self.among_ranks = ReadList()  # has the groups and places that the collectives depend on
         self._observer = Observer(roots, self.origins.on_compile)
         self._is_tracing = False
         self._pending: list[Write] | None = None  # of the call that is being traced
@@ -170,6 +171,7 @@ class Host:
 
     def _conclude(self, writes: list[Write]) -> None:
         self._observer.log.reads.operators |= self.origins.operators
+        self._observer.log.reads.merge(self.among_ranks)
         self._reads = conclude.read_list(self._observer, writes)
         self.reading = reading.take(self._reads.to_json(), self._roots)
 

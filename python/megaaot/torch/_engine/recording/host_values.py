@@ -65,10 +65,6 @@ def _storage(tensor: torch.Tensor) -> int:
     return _compat.storage_id(tensor.untyped_storage())
 
 
-def _tensors_in(*trees: Any) -> list[torch.Tensor]:
-    return [one for one in _compat.tree_leaves(trees) if isinstance(one, torch.Tensor)]
-
-
 def _changed(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     """The operands that an operator writes. Batch normalisation doesn't declare its statistics."""
     schema = _compat.schema_of(func)
@@ -82,7 +78,7 @@ def _changed(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
         if (one.alias_info and one.alias_info.is_write)
         or (is_training and one.name.startswith("running_"))
     ]
-    return _tensors_in(list(map(given.get, names)))
+    return _tensors.operands(list(map(given.get, names)))
 
 
 class HostValues:
@@ -260,7 +256,7 @@ class HostValues:
 
     def dispatch(self, func: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """Runs one of PyTorch's operators, and writes it down if it is the host's work."""
-        given = _tensors_in(args, kwargs)
+        given = _tensors.operands(args, kwargs)
         followed = [found for one in given if (found := self.find(one))]
         for one in followed:
             self._awaited.pop(id(one.value), None)
@@ -293,7 +289,7 @@ class HostValues:
         result = run()
         if generator and not torch.equal(before, generator.get_state()):
             self.drawn_from.add(id(generator))
-        made, given = _tensors_in(result), _tensors_in(args, kwargs)
+        made, given = _tensors.operands(result), _tensors.operands(args, kwargs)
         if entry is None:
             return result
         if not all(map(is_on_host, made)):

@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
+from megaaot._errors import UsageError
 from megaaot._native.handles import address_map
 from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls import wrappers
-from megaaot.torch._compat import crossings, dynamo
+from megaaot.torch._compat import crossings
 from megaaot.torch._engine.recording import capture
 from megaaot.torch._key.authors import Author
 from megaaot.torch._key.tracing.access_log import Site
@@ -33,8 +34,7 @@ _pure_allocations: set[tuple[int, int]] = set()
 
 
 def _tensors_among(values: Any) -> list[torch.Tensor]:
-    tensors = (one for one in _compat.tree_leaves(values) if isinstance(one, torch.Tensor))
-    return [leaf for tensor in tensors for _, leaf in wrappers.leaves("", tensor)]
+    return [leaf for one in _tensors.operands(values) for _, leaf in wrappers.leaves("", one)]
 
 
 def _storages(values: Any) -> list[Storage]:
@@ -68,7 +68,7 @@ class Origins(_compat.TorchDispatchMode):
         self._is_compiling = False
         self._before_compiling: set[tuple[int, int]] = set()
         _pure_allocations.intersection_update(_kept_allocations())
-        dynamo.leave_alone([inspect.unwrap(Origins.__torch_dispatch__).__code__])
+        _compat.leave_alone([inspect.unwrap(Origins.__torch_dispatch__).__code__])
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -96,7 +96,7 @@ class Origins(_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Dynamo takes every mode away while it traces, except under DistributedDataParallel.
-        if self._is_compiling:
+        if self._is_compiling or _compat.is_faking():
             return func(*args, **(kwargs or {}))
         # A wrapper goes first, and what it does with its inner tensors then comes here.
         if any(map(wrappers.is_wrapper_class, types)):
@@ -105,6 +105,11 @@ class Origins(_compat.TorchDispatchMode):
         is_operator = schema is not None
         name, given = schema.name if is_operator else "", _storages((args, kwargs))
         self.operators |= {name} - {""}
+        if name.startswith("symm_mem::"):
+            raise UsageError(
+                f"{name} uses symmetric memory, which belongs to one live job and can't be "
+                "recorded; use plain collectives, and turn async tensor parallelism off"
+            )
         if not _FROM_NOTHING.fullmatch(name):
             self._on_operands(_tensors_among((args, kwargs)))
         sources = [] if _FROM_NOTHING.fullmatch(name) else given
@@ -127,7 +132,8 @@ class Origins(_compat.TorchDispatchMode):
                 one for one in made if one.nbytes() <= address_map().constant_bytes_max
             ):
                 _bytes_of(storage).zero_()
-        is_mutable = not is_operator or schema.is_mutable
+        # A collective's schema doesn't say that it writes.
+        is_mutable = not is_operator or schema.is_mutable or name.startswith("c10d::")
         fresh = [
             one for one in made if name == "aten::lift_fresh" or all(one is not g for g in given)
         ]

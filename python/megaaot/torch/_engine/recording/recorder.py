@@ -133,6 +133,8 @@ class Recorder(Generic[N]):
                 library().megaaot_record_graph(
                     self.recording, name.encode(), graph.raw_cuda_graph()
                 )
+                if self.has_marks():
+                    capture.remove_nodes(graph)
                 found = [self._in_scratch(counter) for counter in counters.find(graph)]
                 if found[0].increment:
                     library().megaaot_record_random(self.recording, *found[0])
@@ -140,6 +142,11 @@ class Recorder(Generic[N]):
             finally:
                 torch.cuda.synchronize()
                 graph.reset()
+
+    def has_marks(self) -> bool:
+        """Whether the graph that was just captured has marks in place of collectives that fill its
+        tensors. It can't run like that, since it might index by what they held before."""
+        return False
 
     def _in_scratch(self, counter: Counter) -> Counter:
         """From 2.12 PyTorch keeps a seed and an offset outside the arena, where a later process has

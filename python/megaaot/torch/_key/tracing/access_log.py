@@ -69,6 +69,13 @@ class Use(NamedTuple):
     is_users: bool  # whether the user's code used it
 
 
+def only_adds(holder: Any, method: str) -> bool:
+    """Whether the method adds to a container with no look into what that holds already."""
+    return (type(holder) is list and method == "append") or (
+        type(holder) is set and method == "add"
+    )
+
+
 class AccessLog:
     """An object is *old* if it was there before the call. Only those can be in the key."""
 
@@ -89,6 +96,7 @@ class AccessLog:
         # that it reads again.
         self.advanced: list[Any] = []
         self.reread: list[torch.Tensor] = []
+        self._looked_in: set[int] = set()  # dicts and sets, by a key that has no name
         self._is_state, self._optimizers = roots.inventory.holds, roots.inventory.optimizers
         self._settings = collections.defaultdict(list)  # by their group's id
         for rate in (one for one in roots.inventory.optimizers.rates if one.entry.key != "lr"):
@@ -212,7 +220,7 @@ class AccessLog:
             # A method of a subclass, or `get`, is judged when it is called.
             if name != "get" and type(getattr(kind, name, None)) in natives.BUILTINS:
                 self._check_setting(owner, EVERY, site)
-                self.use(owner, site)
+                (self.use_surface if only_adds(owner, name) else self.use)(owner, site)
         elif is_old and classes.native_base(kind) and not self._is_read_through(owner):
             self._keep(owner, site)
 
@@ -281,8 +289,13 @@ class AccessLog:
         name = None if self._is_address(key) else key_name(key)
         is_one_of_many = site.frame is None and id(holder) not in self.shared
         if not issubclass(type(holder), dict) or name is None or is_one_of_many:
-            self.use(holder, site)
+            # Each lookup by a parameter would otherwise go through all of an optimizer's state.
+            is_table = site.frame is not None and issubclass(type(holder), dict | set)
+            is_repeat = is_table and id(holder) in self._looked_in
+            (self.use_surface if is_repeat else self.use)(holder, site)
             self.use(key, site)
+            if is_table:
+                self._looked_in.add(id(holder))
         elif self.touch(holder, site):
             keys = self.dict_keys.setdefault(id(holder), set())
             if keys is not None and not self.journal.has_changed(Place(holder, "item", key)):
@@ -344,6 +357,13 @@ class AccessLog:
                 if lists and seen.isdisjoint(lists):
                     self.reads.group_keys.add(EVERY)
                 waiting += self._use_one(one, site, reads_attributes)
+
+    def use_surface(self, container: Any, site: Site) -> None:
+        """C may read or change which things the container holds, but doesn't look into them."""
+        if id(container) in self._optimizers.paused_groups:
+            self.use(container, site)
+        else:
+            self._use_container(container, site)
 
     def _use_one(self, value: Any, site: Site, reads_attributes: bool) -> Collection[Any]:
         kind = type(value)

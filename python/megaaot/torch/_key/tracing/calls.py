@@ -51,6 +51,7 @@ QUESTIONS = frozenset(
             f"torch.distributed.distributed_c10d.{name}"
             for name in ("is_initialized", "get_rank", "get_world_size", "get_backend")
         ),
+        "torch.distributed.distributed_c10d.get_node_local_rank",
     ]
 )
 # They look at their arguments' classes or identities, and at nothing in them.

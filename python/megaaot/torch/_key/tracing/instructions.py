@@ -25,7 +25,7 @@ from megaaot.torch._key.places import Place
 from megaaot.torch._key.questions import Question
 from megaaot.torch._key.read_list import EVERY
 from megaaot.torch._key.tracing import calls
-from megaaot.torch._key.tracing.access_log import AccessLog, Site
+from megaaot.torch._key.tracing.access_log import AccessLog, Site, only_adds
 from megaaot.torch._key.tracing.stack import Instruction
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
@@ -315,6 +315,9 @@ class Interpreter:
                 log.module_read(site.scope, EVERY, site)
         elif word in ("get", "__getitem__", "__contains__") and issubclass(type(first), dict):
             log.item(first, args[1] if len(args) > 1 else UNKNOWN, site)
+        elif only_adds(first, word) and function is getattr(type(first), word):
+            log.use_surface(first, site)
+            log.use(args[1:], site)
         elif type(first) is contextvars.ContextVar:
             log.context_variable(first, site)
         elif any(function is one for one in calls.OPENERS):

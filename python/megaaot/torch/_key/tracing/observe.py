@@ -11,12 +11,13 @@ import torch
 
 from megaaot.torch import _compat
 from megaaot.torch._compat import dynamo
+from megaaot.torch._compat.ranks import clear_dtensor_caches
 from megaaot.torch._key import authors, code, natives
 from megaaot.torch._key.authors import Author
 from megaaot.torch._key.places import Write
 from megaaot.torch._key.read_list import ReadList
 from megaaot.torch._key.reading import Roots
-from megaaot.torch._key.tracing import compiled, instructions, stack, tracer
+from megaaot.torch._key.tracing import compiled, instructions, ranks, stack, tracer
 from megaaot.torch._key.tracing.access_log import AccessLog, Site
 from megaaot.torch._key.walk import is_vouched
 
@@ -53,6 +54,7 @@ class Observer:
         self._made_earlier: dict[int, types.CodeType] = {}  # by Dynamo, and run by these calls
         self._originals: dict[int, types.CodeType] = {}
         self._modules = frozenset(sys.modules)
+        self._has_dtensors = clear_dtensor_caches()
         self._answering: types.FrameType | None = None  # of a cached function that is running
 
     @property
@@ -142,11 +144,14 @@ class Observer:
     def tracing(self, root: types.FrameType) -> Iterator[None]:
         """Traces what `root` calls."""
         made = tracer.Tracer(self)
-        dynamo.leave_alone(made.callbacks())
+        _compat.leave_alone(made.callbacks())
         # sys.settrace doesn't reach autograd's threads.
         is_threaded = tracer.HAS_MONITORING and torch.autograd.is_multithreading_enabled()
+        # DTensor keeps what it has worked out by thread, and only this one's can be cleared.
+        is_threaded &= not self._has_dtensors
         with (
             self._hooks.installed(),
+            ranks.watching(self.log.reads, root),
             torch.autograd.set_multithreading_enabled(is_threaded),
             made.tracing(root),
         ):

@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 from megaaot._errors import MachineError
+from megaaot.torch._compat import fsdp
 from megaaot.torch._key import authors
 from megaaot.torch._key.authors import Author
 from megaaot.torch._key.tracing import stack
@@ -61,6 +62,11 @@ def _is_starting_workers(frame: FrameType | None) -> bool:
     """Whether a frame that isn't traced is one of multiprocessing's. A compiler uses that for its
     workers and its progress bar, and other packages patch it."""
     return frame is not None and str(frame.f_globals.get("__name__")).startswith("multiprocessing.")
+
+
+def _is_for_fsdp(frame: FrameType) -> bool:
+    """Whether FSDP is taking a layer's arguments or results apart, which runs the user's code."""
+    return frame.f_code.co_filename.endswith(fsdp.TREE_FILES) and fsdp.is_its_code(frame.f_back)
 
 
 class Tracer:
@@ -119,7 +125,7 @@ class Tracer:
             if facts.code.co_filename != _FUNCTIONAL and not is_for_user:
                 return _State.PASSED
         if above is _State.PASSED:
-            if not facts.is_own or _is_starting_workers(caller):
+            if not (facts.is_own or _is_for_fsdp(frame)) or _is_starting_workers(caller):
                 return _State.PASSED
             if self._is_beneath_ignored(frame):
                 return _State.IGNORED

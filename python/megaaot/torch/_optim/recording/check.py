@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from megaaot.torch import _compat
+from megaaot.torch._compat import ranks
 from megaaot.torch._optim import initial_state
 from megaaot.torch._optim.rates import Rate
 from megaaot.torch._optim.recording import updates
@@ -36,7 +37,7 @@ _LOSS_SCALE = 4.0
 def corner_of(tensor: Tensor) -> Tensor:
     """A copy of its first elements, with as many axes."""
     room = _CORNER_ELEMENTS
-    corner = tensor.detach()
+    corner = tensor = ranks.local_of(tensor).detach()
     for axis in reversed(range(tensor.dim())):
         corner = corner.narrow(axis, 0, min(tensor.shape[axis], room))
         room //= max(corner.shape[axis], 1)

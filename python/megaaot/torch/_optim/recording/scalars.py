@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from megaaot.torch import _compat, _tensors
-from megaaot.torch._compat import dynamo, optim
+from megaaot.torch._compat import optim
 from megaaot.torch._optim import entries, program
 from megaaot.torch._optim.recording import operators, settings
 from megaaot.torch._optim.recording.settings import CannotCaptureError, Setting, Tape, leaves
@@ -51,7 +51,7 @@ class Scalars(torch.overrides.TorchFunctionMode):
         self._tape = tape
         self._cells: dict[int | None, _Cell] = {}  # by storage, which a view shares
         self._is_in_compiled = False
-        dynamo.leave_alone([Scalars.__torch_function__.__code__])
+        _compat.leave_alone([Scalars.__torch_function__.__code__])
 
     def stand_in(self, setting: Setting, dtype: torch.dtype, shape: Any = ()) -> Tensor:
         poison = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).min
@@ -219,7 +219,7 @@ class Scalars(torch.overrides.TorchFunctionMode):
         """Goes around an optimizer's step, which may call these compiled functions."""
         try:
             with (
-                optim.intercepting(compiled, self._call_compiled, dynamo.leave_alone),
+                optim.intercepting(compiled, self._call_compiled, _compat.leave_alone),
                 # The check compiles each function again, for the scalars that the user gave it.
                 optim.allowing_more_compiles(2),
                 settings.following_math(),

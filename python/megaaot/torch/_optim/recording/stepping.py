@@ -17,6 +17,7 @@ import torch
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat
+from megaaot.torch._calls import dtensors
 from megaaot.torch._collector import all_objects
 from megaaot.torch._compat import optim, patches
 from megaaot.torch._optim import plan
@@ -169,6 +170,13 @@ class Stepper:
             hidden = pauses.HiddenState(name, self._paused[name])
             undo.enter_context(patches.replacing(own, "state", hidden))
 
+    def _place_gradients(self) -> None:
+        """A launch makes each DTensor's gradient again with its parameter's placements."""
+        for key, gradient in self._gradients().items():
+            placed = dtensors.placed_as(gradient, self._parameters[key])
+            if placed is not gradient:
+                _compat.TENSOR_FIELDS["grad"].__set__(self._parameters[key], placed)
+
     def _begin_step(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls the closure, which an optimizer does first, and cuts at the gradients."""
         loss, closure = None, pauses.closure_among(args, kwargs)
@@ -176,6 +184,7 @@ class Stepper:
             with torch.enable_grad():
                 loss = closure()
         parameters = self._optimizers.parameters(name)
+        self._place_gradients()
         graded = {number: p.grad for number, p in enumerate(parameters) if p.grad is not None}
         self._cut([parameters[number] for number in graded], list(graded.values()))
         self.last.graded[name].update(graded)

@@ -18,7 +18,8 @@ from torch.optim.sgd import sgd as stock_sgd
 
 from megaaot._errors import UsageError
 from megaaot.torch import _compat, _tensors
-from megaaot.torch._compat import optim, patches
+from megaaot.torch._calls import dtensors
+from megaaot.torch._compat import optim, patches, ranks
 from megaaot.torch._optim import entries
 from megaaot.torch._optim.rates import Rate
 
@@ -209,9 +210,20 @@ def _announce(params: Tensors, grads: Tensors) -> None:
             listener(params, grads)
 
 
-def adam(*lists: Any, **settings: Any) -> None:
+def _begin(params: Tensors, grads: Tensors, *others: Tensors) -> list[Tensors]:
+    """Announces the update, and gives its lists with each DTensor's own part in its place."""
+    sharded = list(filter(dtensors.is_dtensor, params))
+    if sharded:
+        grads = list(map(dtensors.placed_as, grads, params))
+        torch.autograd.graph.increment_version(sharded)
+    _announce(params, grads)
+    lists = [params, grads, *others]
+    return [list(map(ranks.local_of, one)) for one in lists] if sharded else lists
+
+
+def adam(*given: Any, **settings: Any) -> None:
     """Stands in for torch.optim.adam.adam."""
-    _announce(lists[0], lists[1])
+    lists: Any = _begin(*given)
     is_stock = settings["fused"] or (
         settings["capturable"] != _MADE_CAPTURABLE and settings["found_inf"] is None
     )
@@ -231,9 +243,9 @@ def adam(*lists: Any, **settings: Any) -> None:
         stock_adam(*lists, **settings)
 
 
-def sgd(*lists: Any, **settings: Any) -> None:
+def sgd(*given: Any, **settings: Any) -> None:
     """Stands in for torch.optim.sgd.sgd."""
-    _announce(lists[0], lists[1])
+    lists: Any = _begin(*given)
     momentum = settings["momentum"]
     if isinstance(momentum, _Momentum):
         momentum = momentum.tensor

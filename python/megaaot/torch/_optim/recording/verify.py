@@ -14,6 +14,7 @@ import torch
 
 from megaaot._native.library import CTensor, Layout, c_tensors, library
 from megaaot.torch import _compat, _tensors
+from megaaot.torch._compat import ranks
 from megaaot.torch._optim.entries import Entry
 from megaaot.torch._optim.optimizers import Optimizers
 from megaaot.torch._optim.recording import updates
@@ -42,7 +43,7 @@ def _cut_layouts(
         _tensors.layout_of(f"{names[id(parameter)]}.grad", "state", gradient)._replace(
             bytes=gradient.nbytes
         )
-        for parameter, gradient in zip(parameters, gradients, strict=True)
+        for parameter, gradient in zip(parameters, map(ranks.local_of, gradients), strict=True)
         if id(parameter) in names and _can_hold_noise(gradient)
     ]
     return sorted(run[0] for run in _tensors.overlapping(layouts) if len(run) == 1)

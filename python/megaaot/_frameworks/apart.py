@@ -1,0 +1,201 @@
+"""Runs a generator in a forked copy of this process, so that whatever it advances is thrown away.
+
+A fork copies memory, but shares file offsets, sockets, pipes and shared mappings with its parent.
+The copy gives up each of those first, and may write no file. Code that needs one of them, or CUDA,
+fails there.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import gc
+import io
+import mmap
+import multiprocessing
+import os
+import pickle
+import resource
+import signal
+import stat
+import sys
+import threading
+import warnings
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from megaaot import UsageError
+
+T = TypeVar("T")
+PATIENCE = 60.0  # seconds for each item, since the copy has none of the threads that it may await
+_COPIED_MAX = 16 << 20  # a longer shared mapping is taken to be data, and made read-only
+_MAP_FIXED = 0x10
+# The modules that write only bytecode, locks, logs and temporary files.
+_HARMLESS_WRITERS = ("importlib.", "_frozen_importlib", "filelock.", "logging", "tempfile")
+
+
+class ApartError(Exception):
+    """The copy failed. The message says how."""
+
+
+def _stand_in_for(number: int) -> int:
+    """Opens what the copy has in place of this descriptor."""
+    mode = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
+    if mode == os.O_WRONLY or number in (1, 2):
+        return os.open(os.devnull, os.O_WRONLY)
+    path = f"/proc/self/fd/{number}"
+    kind = os.fstat(number).st_mode
+    is_entropy = os.readlink(path) in ("/dev/random", "/dev/urandom")
+    if stat.S_ISREG(kind) or stat.S_ISDIR(kind) or is_entropy:
+        with contextlib.suppress(OSError):
+            place, own = os.lseek(number, 0, os.SEEK_CUR), os.open(path, os.O_RDONLY)
+            os.lseek(own, place, os.SEEK_SET)
+            return own
+    # Any use of this fails, and it keeps the number from going to another file.
+    return os.open(os.devnull, os.O_PATH)
+
+
+def _unshare_descriptors(kept: int) -> None:
+    listed = map(int, os.listdir("/proc/self/fd"))
+    for number in [one for one in listed if os.path.lexists(f"/proc/self/fd/{one}")]:
+        if number != kept:
+            stand_in = _stand_in_for(number)
+            os.dup2(stand_in, number)
+            os.close(stand_in)
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+
+
+def _unshare_memory() -> None:
+    """Such as a multiprocessing.Value in which a collator counts its calls."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, rights, *_ = line.split()
+        if rights[1:2] + rights[3:] != b"ws":
+            continue
+        start, end = (int(one, 16) for one in span.split(b"-"))
+        where = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+        if end - start > _COPIED_MAX or b"/dev/nvidia" in line:
+            has_failed = libc.mprotect(*where, mmap.PROT_READ) != 0
+        else:
+            contents = ctypes.string_at(start, end - start)
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            has_failed = libc.mmap(*where, access, flags, -1, ctypes.c_long(0)) != start
+            ctypes.memmove(start, contents, len(contents))
+        if has_failed:
+            raise OSError(ctypes.get_errno(), f"can't unshare {line.decode(errors='replace')}")
+
+
+def _refuse_writes() -> None:
+    """A dataset that caches its examples on disk would give the job what the copy had drawn."""
+    temporary, stock = ["/dev/", "/proc/"], torch.save
+
+    def check(event: str, args: tuple[Any, ...]) -> None:
+        if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
+            temporary.append(os.fsdecode(args[0]))
+        elif event == "os.rename" or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)):
+            path = args[event == "os.rename"]
+            caller = str(sys._getframe(1).f_globals.get("__name__"))
+            is_own = type(path) is int or os.path.abspath(os.fsdecode(path)).startswith(
+                tuple(temporary)
+            )
+            if not is_own and not caller.startswith(_HARMLESS_WRITERS):
+                raise PermissionError(errno.EACCES, "it would write", path)
+
+    def save(value: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+        """PyTorch's own opens a path in C, where Python can't see it."""
+        is_path = isinstance(file, str | os.PathLike)
+        with open(file, "wb") if is_path else contextlib.nullcontext(file) as opened:
+            stock(value, opened, *args, **kwargs)
+
+    sys.addaudithook(check)
+    # In every module, since a dataset's may have imported it by name.
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("save") is stock:
+            vars(module)["save"] = save
+
+
+def _with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
+    made: Any = object.__new__(kind)
+    vars(made).update(attributes)
+    return made
+
+
+class _Pickler(pickle.Pickler):
+    """Sends a UserDict with all its attributes. A tokenizer's batch would leave one out, and so
+    have another key than the job's batches."""
+
+    def reducer_override(self, one: Any) -> Any:
+        is_whole = isinstance(one, UserDict)
+        return (_with_attributes, (type(one), vars(one))) if is_whole else NotImplemented
+
+
+def _serve(produce: Callable[[], Iterable[T]], pipe: Connection) -> NoReturn:
+    """The copy's whole life. It sends each item in a list, and then an empty list or an error."""
+    try:
+        os.setpgid(0, 0)
+        gc.freeze()  # The parent's garbage may hold the GPU's memory, or a temporary folder.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        torch.set_num_threads(1)  # OpenMP's threads weren't forked.
+        _unshare_descriptors(pipe.fileno())
+        _unshare_memory()
+        _refuse_writes()
+        # The other strategy goes through a connection that the copy has given up.
+        torch.multiprocessing.set_sharing_strategy("file_descriptor")
+        for item in produce():
+            _Pickler(pickled := io.BytesIO()).dump([item])
+            pipe.send_bytes(pickled.getbuffer())
+        pipe.send([])
+    except UsageError as error:
+        pipe.send(UsageError(str(error)))
+    except BaseException as error:
+        pipe.send(ApartError(f"{type(error).__name__}: {error}".strip().splitlines()[0]))
+    finally:
+        os._exit(0)
+
+
+def _receive(pipe: Connection) -> list[T]:
+    if not pipe.poll(PATIENCE):
+        raise ApartError(f"it gave nothing for {PATIENCE:g} s")
+    try:
+        sent: list[T] | Exception = pipe.recv()
+    except EOFError:
+        raise ApartError("the process died") from None
+    if isinstance(sent, Exception):
+        raise sent
+    return sent
+
+
+def apart(produce: Callable[[], Iterable[T]]) -> Iterator[T]:
+    """Yields what `produce` yields in the copy. Raises its UsageError, or else an ApartError."""
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    with ours:
+        with theirs, warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about threads; see PATIENCE
+            try:
+                copy = os.fork()
+            except OSError as error:
+                raise ApartError(f"no process could be forked: {error}") from None
+            if not copy:
+                _serve(produce, theirs)
+        items: list[Any]
+        try:
+            while items := _receive(ours):
+                yield from items
+        finally:
+            for kill in (os.kill, os.killpg):
+                with contextlib.suppress(ProcessLookupError):
+                    kill(copy, signal.SIGKILL)
+            # Freeing a large process's memory takes a while, which the caller needn't wait for.
+            threading.Thread(target=_reap, args=[copy], daemon=True).start()
+
+
+def _reap(process: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(process, 0)

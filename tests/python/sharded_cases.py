@@ -1,0 +1,90 @@
+"""Jobs of several ranks whose steps have collectives of their own.
+
+The cases run on a GPU and on the simulated one. Each needs the fixture `jobs`.
+"""
+
+import re
+
+import pytest
+from framework_cases import EXAMPLES, FOLDER, HAS_GPU, TEXT
+
+# Each has its layouts and its number of ranks. The shards of three ranks are uneven.
+JOBS = [("fsdp tensor ddp experts compiled", 2), ("fsdp", 3), ("both hybrid", 4)]
+# A GPU's cases run side by side, so there each layout is a job.
+if HAS_GPU:
+    JOBS = [(layout, ranks) for layouts, ranks in JOBS for layout in layouts.split()]
+
+
+@pytest.mark.parametrize(("layouts", "ranks"), JOBS)
+def test_one_process_records_a_job_that_trains_and_resumes_as_the_plain_one(jobs, layouts, ranks):
+    words = FOLDER / "sharded_job.py", *layouts.split()
+    printed = jobs.run("ci", *words, is_recording=True, options=[f"--ranks={ranks}"])
+    assert re.search(r"rank 0: \d+ bundles?, in .* of GPU memory", printed)
+    assert not list((jobs.directory / "ci").glob("*-ci")), "a rank with no peers saves nothing"
+    print(jobs.run("job", *words, ranks=ranks, MEGAAOT_ON_MISS="error"))
+
+
+def test_ranks_that_differ_stay_together(jobs):
+    words = "-m", "pytest", "-x", "--noconftest", "-p", "no:cacheprovider"
+    printed = jobs.run(
+        "job", *words, FOLDER / "peer_scenarios.py", ranks=2, MEGAAOT_RANK_TIMEOUT="60"
+    )
+    assert re.search(r"= \d+ passed", printed)
+
+
+def test_the_example_trains_as_it_does_with_megaaot_disabled(jobs):
+    words = EXAMPLES / "train_sharded.py", TEXT, "--tensor=2", "--layers=1", "--width=32"
+    words += "--length=16", "--steps=3", "--checkpoint=saved"
+
+    def losses(name, **variables):
+        printed = jobs.run(name, *words, ranks=2, **variables)
+        assert (jobs.directory / name / "saved").exists()
+        return [float(one) for one in re.findall(r"loss ([\d.]+)", printed)]
+
+    jobs.run("ci", *words, is_recording=True, options=["--ranks=2"])
+    plain = losses("plain", MEGAAOT_DISABLE="1")
+    assert plain and losses("ours", MEGAAOT_ON_MISS="error") == pytest.approx(plain, rel=2e-3)
+
+
+SAVING = """
+import megaaot.torch, os, pathlib, pytest, shutil, torch, torch.distributed as dist
+import huggingface_hub, safetensors.numpy, safetensors.torch
+dist.init_process_group("gloo")
+os.chdir("../real")
+torch.save([1], "data")
+assert torch.load("data") == [1]
+weight = torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu")
+step = megaaot.torch.step(lambda: dist.all_reduce(weight), name="sum", state={"weight": weight})
+step()
+torch.save({"weight": weight}, "new")
+with open("last/log", "a") as log:
+    log.write("more")
+open("last/added", "w").close()
+os.link("last/weights", f"link{dist.get_rank()}")
+os.utime("last/weights")
+assert b"no_checkpoint" in safetensors.torch.save({"weight": weight})
+for change in (
+    lambda: torch.save({"weight": weight}, "last/weights"),
+    lambda: safetensors.numpy.save_file({"weight": weight.cpu().numpy()}, "last/weights"),
+    lambda: huggingface_hub.save_torch_state_dict({"weight": weight}, "last"),
+    lambda: open("last/weights", "wb"),
+    lambda: os.remove("last/log"),
+    lambda: os.remove("last/complete"),
+    lambda: os.replace("new", "last/weights"),
+    lambda: os.rename("last", "older"),
+    lambda: shutil.rmtree("last/shards"),
+):
+    with pytest.raises(PermissionError, match="give it an empty directory"):
+        change()
+"""
+
+
+def test_a_played_rank_leaves_a_real_jobs_checkpoints_alone(jobs):
+    (last := jobs.directory / "real/last").joinpath("shards").mkdir(parents=True)
+    files = [last / name for name in ("weights", "model.safetensors", "shards/0", "log")]
+    (last / "complete").touch()
+    for file in files:
+        file.write_text("real ")
+    jobs.run("ci", "-c", SAVING, is_recording=True, options=["--ranks=2"])
+    assert [file.read_text() for file in files] == ["real "] * 3 + ["real moremore"]
+    assert b"no_checkpoint_is_saved" in (jobs.directory / "real/new").read_bytes()
