@@ -61,13 +61,44 @@ static Extent extent_of(const Plan *plan, Address address, uint64_t bytes) {
     return (Extent){tensor ? tensor->region : address.index, first, first + bytes};
 }
 
-static bool is_undone(const Plan *plan, const Graph *graph, Extent written) {
-    for (size_t i = 0; i < graph->undo_count; i++) {
-        const Extent kept = extent_of(plan, graph->undos[i].state, graph->undos[i].bytes);
-        if (kept.region == written.region && kept.first <= written.first && written.end <= kept.end)
-            return true;
+static bool covers(Extent outer, Extent inner) {
+    return outer.region == inner.region && outer.first <= inner.first && inner.end <= outer.end;
+}
+
+// The undo that has all these bytes, or NULL.
+static const Undo *undo_of(const Plan *plan, const Graph *graph, Extent written) {
+    for (const Undo *undo = graph->undos; undo < graph->undos + graph->undo_count; undo++)
+        if (covers(extent_of(plan, undo->state, undo->bytes), written)) return undo;
+    return NULL;
+}
+
+static bool makes_copy(const Plan *plan, const Node *node, const Undo *undo) {
+    const Copy *copy = &node->copy;
+    return node->kind == NODE_COPY &&
+           covers(extent_of(plan, copy->from.address, copy->width),
+                  extent_of(plan, undo->state, undo->bytes)) &&
+           covers(extent_of(plan, copy->to.address, copy->width),
+                  extent_of(plan, undo->copy, undo->bytes));
+}
+
+// Whether the undo's copy is made before this node starts, because edges or a stop say so.
+// Verification can't tell for a collective in place, whose stand-in changes nothing.
+static Status is_copied_before(const Plan *plan, const Graph *graph, const Undo *undo, size_t node,
+                               bool *is_copied) {
+    LOCAL_POOL(pool);
+    bool *is_before;
+    size_t stopped_at = 0;
+    NEW(&pool, is_before, graph->node_count);
+    for (size_t i = graph->edge_count; i-- > 0;) {
+        const Edge *edge = &graph->edges[i];
+        if (edge->to == node || is_before[edge->to]) is_before[edge->from] = true;
     }
-    return false;
+    for (size_t i = 0; i < graph->stop_count && graph->stops[i].position <= node; i++)
+        stopped_at = graph->stops[i].position;
+    *is_copied = false;
+    for (size_t i = 0; i < node; i++)
+        *is_copied |= (i < stopped_at || is_before[i]) && makes_copy(plan, &graph->nodes[i], undo);
+    return STATUS_OK;
 }
 
 // An input that has some of these bytes, or NULL.
@@ -98,10 +129,20 @@ static Status check_collective(const Plan *plan, const Graph *graph, const Node 
                            "a %s changes the input '%s' before the assumption at %s, and nothing "
                            "would put that back; give the collective a copy of that input",
                            collective_show(&pool, &collective), input->name, assumption->what);
-        if (plan->regions[written.region].kind == REGION_STATE && !is_undone(plan, graph, written))
+        if (plan->regions[written.region].kind != REGION_STATE) continue;
+        const Undo *undo = undo_of(plan, graph, written);
+        if (!undo)
             return FAILURE(STATUS_INVALID,
                            "a %s changes the state before the assumption at %s, and nothing "
                            "would put that back; read the value earlier, or give it an undo",
+                           collective_show(&pool, &collective), assumption->what);
+        bool is_copied;
+        TRY(is_copied_before(plan, graph, undo, (size_t)(node - graph->nodes), &is_copied));
+        if (!is_copied)
+            return FAILURE(STATUS_INVALID,
+                           "a %s may change the state before its undo is copied, so a miss at %s "
+                           "wouldn't put that back; make the copy with one cudaMemcpyAsync, which "
+                           "the collective's stream waits for",
                            collective_show(&pool, &collective), assumption->what);
     }
     return STATUS_OK;

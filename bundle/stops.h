@@ -18,7 +18,8 @@ uint64_t undo_bytes(const Graph *graph);
 Status stops_check_order(const Graph *graph);
 // Refuses an assumption after a collective, for ranks that don't hear of each other's misses.
 Status stops_check_alone(const Graph *graph);
-// Refuses a collective before an assumption that writes to an input, or to state that has no undo.
+// Refuses a collective before an assumption that writes to an input, or to state whose undo isn't
+// copied before it.
 // Verification can't find one, since its stand-in may change nothing. Addresses must be valid.
 Status stops_check_collectives(const Plan *plan, const Graph *graph);
 // Checks that an assumption is about a small output with no gaps, and has as many bytes.

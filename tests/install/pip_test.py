@@ -57,6 +57,18 @@ def test_the_wheel_builds_with_nvidias_packages(outside, wheel, release):
     assert f"install megaaot's wheel with [cuda{major}]" in error
 
 
+def test_the_wheel_works_beside_the_newest_pytorch(outside, wheel):
+    venv = outside.install(wheel)
+    (newest,) = outside.top.glob(".env.torch/lib/*/site-packages")
+    for package in newest.iterdir():
+        (package_in(venv).parent / package.name).symlink_to(package)
+    script = "import megaaot.torch, torch; print(torch.__version__)"
+    release = outside(venv / "bin/python", "-c", script).stdout.strip()
+    checks = json.loads(outside(venv / "bin/megaaot", "doctor", "--json").stdout)["checks"]
+    (check,) = [one for one in checks if one["name"] == "pytorch"]
+    assert check["detail"].startswith(release) and "/libcupti.so" in check["detail"]
+
+
 def test_a_program_links_against_the_wheel(outside, wheel, version):
     outside.need("cc", "pkg-config")
     venv = outside.install(wheel)

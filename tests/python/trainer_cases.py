@@ -5,6 +5,7 @@ The cases run on a GPU and on the simulated one. Each needs the fixture `adapter
 
 import contextlib
 import copy
+import ctypes
 import functools
 import gc
 import importlib
@@ -12,6 +13,9 @@ import itertools
 import multiprocessing
 import os
 import socket
+import sqlite3
+import subprocess
+import tempfile
 import threading
 from pathlib import Path
 
@@ -382,6 +386,23 @@ def test_a_samplers_length_is_read_ahead_too(job):
     assert source.length == 2 and source.usual and picker.get_state().equal(before)
 
 
+def write_in_c(path):
+    if not ctypes.CDLL(None).fopen(path.encode(), b"w"):
+        raise OSError(path)
+
+
+def reading_with(work, workers):
+    class Working(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            work(index)
+            return torch.ones(2)
+
+    return source_of(torch.utils.data.DataLoader(Working(), num_workers=workers))
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     "write",
@@ -389,20 +410,36 @@ def test_a_samplers_length_is_read_ahead_too(job):
         lambda *given: torch.save(*given),
         lambda *given: save(*given),
         lambda value, path: numpy.save(path, value),
+        lambda _, path: write_in_c(path),
+        lambda _, path: subprocess.run(["touch", path], check=True),
+        lambda _, path: os.rename(tempfile.mkstemp(dir=".")[1], path),
     ],
 )
 def test_reading_ahead_fills_no_cache_on_disk(job, write, workers):
-    class Cached(torch.utils.data.Dataset):
-        def __len__(self):
-            return 8
-
-        def __getitem__(self, index):
-            write(drawn := torch.rand(2), f"cached{index}")
-            return drawn
-
     with pytest.warns(match="as a stream"):
-        assert not source_of(torch.utils.data.DataLoader(Cached(), num_workers=workers)).usual
+        assert not reading_with(lambda n: write(torch.rand(2), f"cached{n}"), workers).usual
     assert not list(Path().glob("cached*"))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_reading_ahead_reaches_no_server(job, workers):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with pytest.warns(match="as a stream"):
+            reading_with(lambda _: socket.create_connection(server.getsockname()), workers)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_database_and_a_temporary_file_can_be_used_while_reading_ahead(job, workers):
+    def work(_):
+        with contextlib.closing(sqlite3.connect("data")) as data, tempfile.TemporaryFile() as file:
+            file.write(data.execute("select * from rows").fetchone()[0].encode())
+
+    with contextlib.closing(sqlite3.connect("data")) as data:
+        data.executescript("create table rows (text); insert into rows values ('one');")
+    assert reading_with(work, workers).usual
 
 
 def test_workers_that_the_job_has_started_in_its_own_way_are_no_obstacle(job):

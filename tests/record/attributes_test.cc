@@ -99,4 +99,13 @@ TEST_F(Attributes, AnotherContextIsRefusedUnlessItHasTheSameMultiprocessors) {
     expect_refused("it runs on GPU 1, and the state is on GPU 0");
 }
 
+TEST_F(Attributes, AStateInAGreenContextIsRefused) {
+    CUcontext own = nullptr;
+    ASSERT_EQ(cuCtxGetCurrent(&own), CUDA_SUCCESS);
+    own->sm_count = 16;
+    launch_on(13000)->kernel.ctx = own;
+    expect_refused("the state is in a context with 16 of the GPU's 132 multiprocessors");
+    own->sm_count = 0;
+}
+
 } // namespace

@@ -233,6 +233,17 @@ TEST_F(RollCallStops, ACollectiveCannotChangeWhatAMissWouldNotPutBack) {
             MEGAAOT_INVALID, "changes the input 'x' before the assumption at model.py");
         EXPECT_OK(record([this] { assuming(), sum("x"), updating(); }, [this] { undo_stats(); }));
 
+        const auto late = [this] {
+            sum("stats");
+            copy("kept", "stats");
+            copy("seen_a", "a");
+            copy("seen_b", "b");
+            assume("seen_a", 1, "model.py:1");
+            updating();
+        };
+        EXPECT_FAILURE(record(late, [this] { undo_stats(); }), MEGAAOT_INVALID,
+                       "may change the state before its undo is copied");
+
         // On rank 1, NCCL writes the second half.
         const auto scatter = [this] {
             copy("kept", "w");

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "aot/record/capture/launch_attributes.h"
 #include "aot/record/capture/order.h"
 #include "runtime/graph.h"
 
@@ -153,6 +154,7 @@ Status capture_graph(Capture *capture, const char *name, CUgraph live) {
             return FAILURE(STATUS_INVALID, "two graphs are named '%s'", name);
     Graph graph = {.name = pool_string(capture->pool, name)};
     NEED(graph.name);
+    TRY_PREFIXED(capture_check_own_context(capture->device), "cannot record graph '%s': ", name);
     TRY_PREFIXED(read_graph(capture, live, &graph), "cannot record graph '%s': ", name);
     APPEND(capture->pool, plan->graphs, plan->graph_count, graph);
     return STATUS_OK;

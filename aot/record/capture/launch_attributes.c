@@ -145,6 +145,19 @@ static Status refuse_unknown(const Driver *driver, CUgraphNode node,
     return status;
 }
 
+// A bundle's key has the GPU's multiprocessors, and libraries size their grids by the context's.
+// A driver that can't tell a context's share can't have divided the GPU either.
+Status capture_check_own_context(const Device *device) {
+    CUdevResource own = {0};
+    const CUresult result =
+        device->driver.cuCtxGetDevResource(device->context, &own, CU_DEV_RESOURCE_TYPE_SM);
+    if (result != CUDA_SUCCESS || own.sm.smCount >= device->sm_count) return STATUS_OK;
+    return FAILURE(STATUS_INVALID,
+                   "the state is in a context with %u of the GPU's %u multiprocessors, such as a "
+                   "green one; a recording can't keep that, so make the step outside it",
+                   own.sm.smCount, device->sm_count);
+}
+
 // A plan's nodes all run in the context that loads it. Another context is as good only if it has
 // the same GPU and as many multiprocessors. A green context has fewer.
 Status capture_check_context(const Device *device, CUcontext context) {

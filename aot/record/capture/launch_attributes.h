@@ -4,6 +4,8 @@
 
 #include "aot/record/capture/kernels.h"
 
+// Refuses a state whose context has only a part of the GPU.
+Status capture_check_own_context(const Device *device);
 // `context` is the node's, or NULL if the driver doesn't say.
 Status capture_check_context(const Device *device, CUcontext context);
 // `launch` already names its kernel, whose flags may be added to.

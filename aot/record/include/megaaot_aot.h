@@ -256,7 +256,8 @@ megaaot_status megaaot_mark_pause(megaaot_recording *recording, const char *what
 
 /* Says that the graph last given copies these bytes of the state to `copy`, in scratch, before it
  * changes them and before its first assumption, and keeps the copy until its last. A launch whose
- * assumption fails copies them back. For a graph with no assumption, this does nothing. */
+ * assumption fails copies them back. If a collective changes them, the copy must be one memcpy that
+ * it waits for. For a graph with no assumption, this does nothing. */
 megaaot_status megaaot_record_undo(megaaot_recording *recording, void *state, const void *copy,
                                    size_t bytes);
 

@@ -1,13 +1,13 @@
 """Runs a generator in a forked copy of this process, so that whatever it advances is thrown away.
 
 A fork copies memory, but shares file offsets, sockets, pipes and shared mappings with its parent.
-The copy gives up each of those first, and may write no file. Code that needs one of them, or CUDA,
-fails there.
+The copy gives up each of those first. It may write no file and make no connection either, since a
+cache on disk or a server would give the job what the copy had drawn. Code that needs any of that,
+or CUDA, fails there.
 """
 
 import contextlib
 import ctypes
-import errno
 import fcntl
 import gc
 import io
@@ -29,14 +29,12 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from megaaot import UsageError
+from megaaot import UsageError, _confine
 
 T = TypeVar("T")
 PATIENCE = 60.0  # seconds for each item, since the copy has none of the threads that it may await
 _COPIED_MAX = 16 << 20  # a longer shared mapping is taken to be data, and made read-only
 _MAP_FIXED = 0x10
-# The modules that write only bytecode, locks, logs and temporary files.
-_HARMLESS_WRITERS = ("importlib.", "_frozen_importlib", "filelock.", "logging", "tempfile")
 
 
 class ApartError(Exception):
@@ -92,35 +90,6 @@ def _unshare_memory() -> None:
             raise OSError(ctypes.get_errno(), f"can't unshare {line.decode(errors='replace')}")
 
 
-def _refuse_writes() -> None:
-    """A dataset that caches its examples on disk would give the job what the copy had drawn."""
-    temporary, stock = ["/dev/", "/proc/"], torch.save
-
-    def check(event: str, args: tuple[Any, ...]) -> None:
-        if event in ("tempfile.mkstemp", "tempfile.mkdtemp"):
-            temporary.append(os.fsdecode(args[0]))
-        elif event == "os.rename" or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)):
-            path = args[event == "os.rename"]
-            caller = str(sys._getframe(1).f_globals.get("__name__"))
-            is_own = type(path) is int or os.path.abspath(os.fsdecode(path)).startswith(
-                tuple(temporary)
-            )
-            if not is_own and not caller.startswith(_HARMLESS_WRITERS):
-                raise PermissionError(errno.EACCES, "it would write", path)
-
-    def save(value: Any, file: Any, *args: Any, **kwargs: Any) -> None:
-        """PyTorch's own opens a path in C, where Python can't see it."""
-        is_path = isinstance(file, str | os.PathLike)
-        with open(file, "wb") if is_path else contextlib.nullcontext(file) as opened:
-            stock(value, opened, *args, **kwargs)
-
-    sys.addaudithook(check)
-    # In every module, since a dataset's may have imported it by name.
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get("save") is stock:
-            vars(module)["save"] = save
-
-
 def _with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
     made: Any = object.__new__(kind)
     vars(made).update(attributes)
@@ -136,6 +105,13 @@ class _Pickler(pickle.Pickler):
         return (_with_attributes, (type(one), vars(one))) if is_whole else NotImplemented
 
 
+def pickled(value: Any) -> bytes:
+    """With its tensors' contents. The copy's workers must send their batches so, since PyTorch
+    would pass those through a connection."""
+    _Pickler(made := io.BytesIO()).dump(value)
+    return made.getvalue()
+
+
 def _serve(produce: Callable[[], Iterable[T]], pipe: Connection) -> NoReturn:
     """The copy's whole life. It sends each item in a list, and then an empty list or an error."""
     try:
@@ -145,12 +121,11 @@ def _serve(produce: Callable[[], Iterable[T]], pipe: Connection) -> NoReturn:
         torch.set_num_threads(1)  # OpenMP's threads weren't forked.
         _unshare_descriptors(pipe.fileno())
         _unshare_memory()
-        _refuse_writes()
+        _confine.forbid_writes_and_connections()
         # The other strategy goes through a connection that the copy has given up.
         torch.multiprocessing.set_sharing_strategy("file_descriptor")
         for item in produce():
-            _Pickler(pickled := io.BytesIO()).dump([item])
-            pipe.send_bytes(pickled.getbuffer())
+            pipe.send_bytes(pickled([item]))
         pipe.send([])
     except UsageError as error:
         pipe.send(UsageError(str(error)))

@@ -8,6 +8,7 @@ or cursor of theirs moves in this one.
 
 import collections
 import itertools
+import pickle
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from megaaot import UsageError
-from megaaot._frameworks.apart import ApartError, apart
+from megaaot._frameworks.apart import ApartError, apart, pickled
 from megaaot._frameworks.text import IGNORED, Padding, leaves
 
 T = TypeVar("T")
@@ -94,8 +95,8 @@ def _read_ahead(produce: Callable[[], Iterable[T]]) -> Iterator[T]:
     except ApartError as error:
         raise _UnreadableError(
             f"a loader's data can't be read ahead in a forked process ({error}), so its batches "
-            "can't all be foreseen; make it work with num_workers=1, open its connections at their "
-            "first use, and fill its cache on disk beforehand"
+            "can't all be foreseen; have it read only local files, and fill its cache on disk "
+            "beforehand"
         ) from None
 
 
@@ -160,19 +161,20 @@ class Source:
                     "the collator drop it, or make it a tensor, such as the example's index"
                 )
 
-    def _collate(self, batches: Iterable[list[int]], is_long: bool = False) -> Iterable[Any]:
+    def _collate(self, batches: Iterable[list[int]], is_long: bool = False) -> Iterator[Any]:
         """Only under `_read_ahead`. It has workers if the loader does, since a dataset may need
         its `worker_init_fn` or ask which worker it is in."""
         loader = self._loader
-        return DataLoader(
+        ours = DataLoader(
             loader.dataset,
             batch_sampler=batches,
-            collate_fn=loader.collate_fn,
+            collate_fn=lambda rows: pickled(loader.collate_fn(rows)),
             num_workers=loader.num_workers if is_long else min(loader.num_workers, 1),
             worker_init_fn=loader.worker_init_fn,
             # Only a forked worker is held to what the copy may do.
             multiprocessing_context="fork" if loader.num_workers else None,
         )
+        yield from map(pickle.loads, ours)
 
     def _kind(self, batch: Any) -> Hashable:
         padded, needs_proof = self.padding.apply(batch)

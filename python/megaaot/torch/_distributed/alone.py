@@ -17,7 +17,7 @@ import torch
 from megaaot.torch import _groups, _tensors
 from megaaot.torch._compat import alone, collectives
 from megaaot.torch._compat.collectives import Collective, Work
-from megaaot.torch._distributed import communicator, played_files
+from megaaot.torch._distributed import communicator, played_files, played_network
 
 _lasting = contextlib.ExitStack()
 _done = Work(tuple)
@@ -73,6 +73,7 @@ def _may_save() -> bool:
             "peers doesn't train as the job does",
             stacklevel=4,
         )
+        played_network.leave()
     return not _is_spoiled()
 
 
