@@ -13,7 +13,10 @@ filegroup(
 # Python can't open a library that needs a sanitizer's.
 cc_binary(
     name = "megaaot/libexec/megaaot_dicts.so",
-    srcs = ["native/dicts.c"],
+    srcs = [
+        "native/attributes.c",
+        "native/dicts.c",
+    ],
     copts = ["-fno-sanitize=all"],
     linkopts = ["-nostdlib"],
     linkshared = True,

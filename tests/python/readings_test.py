@@ -22,9 +22,13 @@ _call, _state, _tensors = (
     importlib.import_module(f"megaaot.torch.{name}")
     for name in ("_calls.call", "_state.inventory", "_tensors")
 )
-_dicts, conclude, observe, places, reading = (
+conclude, observe, places, reading = (
     importlib.import_module(f"megaaot.torch._key.{name}")
-    for name in ("dicts", "tracing.conclude", "tracing.observe", "places", "reading")
+    for name in ("tracing.conclude", "tracing.observe", "places", "reading")
+)
+_attributes, _dicts, _loops = (
+    importlib.import_module(f"megaaot.torch._key.{name}")
+    for name in ("attributes", "dicts", "loops")
 )
 
 TRAINER = """
@@ -287,7 +291,16 @@ def test_a_new_value_at_the_address_of_the_old_one_is_noticed(trainer, start, re
     assert survey(trainer).identity != before.identity
 
 
-@pytest.mark.parametrize("is_built", [True, False])
+@pytest.fixture(params=["watched", "compared in C", "compared in Python"])
+def any_way(request, monkeypatch):
+    """Each way of finding a change. Before Python 3.12 the first two are one."""
+    assert _loops.native()
+    if request.param != "watched":
+        monkeypatch.setattr(_dicts, "watcher", lambda: None)
+    if request.param == "compared in Python":
+        monkeypatch.setattr(_loops, "native", lambda: None)
+
+
 @pytest.mark.parametrize(
     ("change", "holds"),
     [
@@ -303,16 +316,13 @@ def test_a_new_value_at_the_address_of_the_old_one_is_noticed(trainer, start, re
         ("ordered.move_to_end('a')", False),
     ],
 )
-def test_any_change_to_a_dict_is_noticed(trainer, monkeypatch, is_built, change, holds):
-    assert _dicts.native()
-    if not is_built:
-        monkeypatch.setattr(_dicts, "native", lambda: None)
+def test_any_change_to_a_dict_is_noticed(trainer, any_way, change, holds):
     held = {"a": 1, "b": 2.5}
     vars(trainer).update(held=held, empty={}, ordered=collections.OrderedDict(held))
     exec("step = lambda: repr((held, empty, ordered))", vars(trainer))
     before = survey(trainer)
     exec(change, vars(trainer))
-    assert before.guard.holds() == holds
+    assert [before.guard.holds(), before.guard.holds()] == [holds, holds]
 
 
 def test_only_the_dicts_that_changed_are_looked_at_in_python():
@@ -321,6 +331,122 @@ def test_only_the_dicts_that_changed_are_looked_at_in_python():
     assert list(sealed.maybe_changed()) == []
     dicts[0]["new"], dicts[3]["b"] = 0, 4
     assert list(sealed.maybe_changed()) == [0, 3]
+
+
+class Plain:
+    def __init__(self):
+        self.a, self.b = 1, 2
+
+
+def among_many(*dicts):
+    """With enough others that a few writes are looked up, where a few dicts would be compared."""
+    return _dicts.Dicts([*dicts, *({} for _ in range(200))])
+
+
+@pytest.mark.parametrize(
+    "holder",
+    ["Plain()", "nn.Identity()", "type('Kind', (), {})", "types.ModuleType('m')", "lambda: 0"],
+)
+@pytest.mark.parametrize(
+    "write",
+    [
+        "one.a = object()",
+        "del one.a; one.a = object()",
+        "one.c = object()",
+        "del one.b; one.b = []",
+    ],
+)
+def test_an_assignment_is_noticed_however_python_has_specialised_it(holder, write):
+    scope = dict(globals())
+    exec(f"def write(one): {write}", scope)
+    for turn in range(40):
+        one = eval(holder)
+        one.a, one.b = 1, 2
+        # Until its dict is asked for, an object has none, and Python writes to it in another way.
+        for _ in range(turn % 3 * 10):
+            scope["write"](one)
+        held = reading.classes.members(one) if type(one) is type else vars(one)
+        for _ in range(3):
+            sealed, alive = among_many(held), list(held.values())
+            scope["write"](one)
+            assert list(sealed.maybe_changed()) == [0], alive
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "full.clear()",
+        "full.popitem()",
+        "full.pop('a')",
+        "full.setdefault('b')",
+        "full |= {'a': 2}",
+        "empty.update(full)",
+        "empty.__init__(a=1)",
+        "exec('global a; a = 2', full)",
+    ],
+)
+def test_every_method_that_writes_to_a_dict_is_noticed(kind, write):
+    scope = {"empty": kind(), "full": kind(a=1, __builtins__={})}
+    sealed = among_many(*scope.values())
+    exec(write, scope)
+    assert list(sealed.maybe_changed()) == [int(not write.startswith("empty"))]
+
+
+@pytest.mark.parametrize("writes", [0, 20, _dicts.WRITES_KEPT, 3 * _dicts.WRITES_KEPT])
+def test_a_change_is_not_lost_among_other_writes(writes):
+    quiet, busy = {"a": 1}, {}
+    sealed, _ = _dicts.Dicts([quiet, *({} for _ in range(20_000))]), among_many(busy)
+    quiet["a"] = 2
+    for number in range(writes):
+        busy["count"] = number
+    assert list(sealed.maybe_changed()) == [0]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python reports no writes to dicts")
+def test_only_the_dicts_that_were_written_to_are_compared(monkeypatch):
+    held = {"a": 1}
+    sealed, compared = among_many({}, held), []
+    keep_changed = _loops.native().keep_changed
+
+    def counting(*args):
+        compared.append(args[-1])
+        return keep_changed(*args)
+
+    monkeypatch.setattr(_loops.native(), "keep_changed", counting)
+    assert list(sealed.maybe_changed()) == []
+    held["a"] = 2
+    assert list(sealed.maybe_changed()) == [1]
+    sealed.accept(sealed.mark())
+    assert list(sealed.maybe_changed()) == []
+    held["a"] = 3
+    assert list(sealed.maybe_changed()) == [1]
+    assert compared == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "f.__code__ = (lambda a, *, b: 1).__code__",
+        "f.__defaults__ = (1,)",
+        "f.__kwdefaults__ = None",
+        "one.__dict__ = dict(vars(one))",
+        "del one.a",
+        "x.register_hook(print)",
+    ],
+)
+def test_a_change_to_an_attribute_that_no_dict_holds_is_noticed(change):
+    f, one, x = lambda a, *, b=1: 0, Plain(), torch.ones(1, requires_grad=True)
+    names = ["__code__", "__defaults__", "__kwdefaults__", "__dict__", "a", "_backward_hooks"]
+    sealed = _attributes.Attributes([f, f, f, one, one, x], names)
+    before, are_same, after = (
+        sys.getrefcount(vars(one)),
+        sealed.are_same(),
+        sys.getrefcount(vars(one)),
+    )
+    assert are_same and after == before
+    exec(change, {"f": f, "one": one, "x": x})
+    assert not sealed.are_same()
 
 
 @pytest.mark.parametrize(("holder", "name"), [(nn.functional, "dropout"), (nn.Linear, "forward")])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from megaaot.torch import _compat
+from megaaot.torch._key.attributes import Attributes
 from megaaot.torch._key.dicts import Dicts, items_of
 
 ABSENT: Any = object()
@@ -87,7 +88,6 @@ class Guard:
         return [
             *chain.from_iterable(self.sequences),
             *map(dict.get, self._holders, self._keys, repeat(ABSENT)),
-            *map(getattr, self._owners, self._names, repeat(None)),
             *map(cell_value, self.cells),
         ]
 
@@ -111,17 +111,21 @@ class Guard:
             if keys is None and isinstance(holder, OrderedDict) and len(holder) > 1:
                 self.sequences.append(holder)
         self._filter = Dicts([holder for holder, _, _ in self._scanned])
+        self._attributes = Attributes(self._owners, self._names)
         self._has_layouts = _compat.layouts_check(self.tensors)
         self._values, self._facts = self._current_values(), self._current_facts()
 
     def holds(self) -> bool:
         """Whether all is as it was sealed. If not, the key may still be the same."""
+        mark, attributes = self._filter.mark(), self._attributes
         for number in self._filter.maybe_changed():
             holder, keys, former = self._scanned[number]
             if not _are_alike(_part_of(holder, keys), former):
                 return False
+        self._filter.accept(mark)
         return (
             self._has_layouts()
             and self._current_facts() == self._facts
             and _are_alike(self._current_values(), self._values)
+            and (attributes.are_same() or _are_alike(attributes.current(), attributes.former))
         )
