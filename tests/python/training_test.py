@@ -250,7 +250,7 @@ def test_gradients_are_brought_into_the_arena_and_shown_from_there(monkeypatch):
         for place in (one for one in arena.values() if one.data_ptr() in addresses):
             place.zero_()
 
-    keeper = _gradients.Keeper(use, parameters, {}, arena.get, zero, False)
+    keeper = _gradients.Keeper(use, parameters, {}, arena.get, zero, False, False)
     parameters["b"].grad, parameters["c"].grad = torch.ones(2), torch.ones(2)
     for expected in ([0, 1], [0, 2], [0, 4]):
         keeper.before()
@@ -270,6 +270,44 @@ def test_gradients_are_brought_into_the_arena_and_shown_from_there(monkeypatch):
         assert bool(forbidden) == is_forbidden
         assert not direct or kept.tolist() == [3, 3]
         assert arena["a"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("between", "is_steady", "is_forbidden"),
+    [
+        ("p.grad.mul_(2)", True, False),
+        ("p.grad = None", False, False),
+        ("p.grad = torch.ones(2)", False, False),
+        ("p.grad.data = torch.ones(2)", False, True),
+        ("kept = p.grad", False, True),
+        ("kept = p.grad[:1]", False, True),
+        ("kept = p.grad.detach(); p.grad.data = torch.ones(2)", False, True),
+        ("kept = torch.ones(2, requires_grad=True); kept.grad = p.grad", False, True),
+    ],
+)
+def test_a_remade_gradient_stays_in_place_only_if_the_trainer_has_left_it_alone(
+    monkeypatch, between, is_steady, is_forbidden
+):
+    forbidden = []
+    monkeypatch.setattr(_gradients.aliases, "forbid", lambda _, what: forbidden.append(what))
+    parameters = {name: torch.ones(2, requires_grad=True) for name in "ab"}
+    arena = {name: torch.zeros(2) for name in "ab"}
+    use = _gradients.Use(leaves=frozenset("ab"))
+    keeper = _gradients.Keeper(use, parameters, {}, arena.get, None, True, False)
+
+    def launch():
+        """Returns whether the gradients stayed in `.grad` meanwhile."""
+        keeper.before()
+        have_stayed = parameters["a"].grad is not None
+        keeper.after()
+        assert all(parameters[n].grad.data_ptr() == arena[n].data_ptr() for n in "ab")
+        return have_stayed
+
+    assert [launch(), launch()] == [False, True]
+    scope = {"p": parameters["b"], "torch": torch}
+    exec(between, scope)
+    assert [launch(), launch()] == [is_steady, True]
+    assert bool(forbidden) == is_forbidden
 
 
 def test_a_distributed_checkpoint_is_given_the_state_that_was_made_ahead():

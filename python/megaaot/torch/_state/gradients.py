@@ -20,7 +20,7 @@ from megaaot.torch._state import aliases
 Parameters = Mapping[str, torch.Tensor]
 Names = frozenset[str]
 
-_GRAD = operator.attrgetter("grad")
+_GRAD, _TENSOR, _STORAGE_ID = map(operator.attrgetter, ("grad", "tensor", "storage_id"))
 
 
 def held(parameters: Parameters) -> Names:
@@ -54,12 +54,13 @@ class Shown:
     def _renew(self) -> None:
         self.tensor = _tensors.apart(self.view, self.view)
         self._storage = self.tensor.untyped_storage()
+        self.storage_id = _compat.storage_id(self._storage)
         self._unshared = self._users()
 
     def _users(self) -> tuple[int, ...]:
         """Those of the tensor, in Python and in C++, and those of its memory."""
         owners = sys.getrefcount(self.tensor), _compat.tensor_use_count(self.tensor)
-        return *owners, _compat.storage_use_count(_compat.storage_id(self._storage))
+        return *owners, _compat.storage_use_count(self.storage_id)
 
     def is_in(self, gradient: torch.Tensor | None) -> bool:
         return gradient is not None and gradient.data_ptr() == self.address
@@ -120,9 +121,39 @@ def copy(name: str, place: torch.Tensor, gradient: torch.Tensor) -> None:
         to.copy_(leaf.detach())
 
 
+class _Steady:
+    """Tells, with no loop in Python, that gradients are as the last launch left them: each is in
+    the arena and in its `.grad`, and the trainer has kept none of those that are `remade`."""
+
+    def __init__(self, pairs: list[tuple[torch.Tensor, Shown]], remade: list[Shown]) -> None:
+        self._parameters = [parameter for parameter, _ in pairs]
+        self._shown, self._remade = [one for _, one in pairs], remade
+        self._addresses = [one.address for one in self._shown]
+        self._unshared: list[int] | None = None
+
+    def _users(self) -> list[int]:
+        tensors = list(map(_TENSOR, self._remade))
+        owners = *map(sys.getrefcount, tensors), *map(_compat.tensor_use_count, tensors)
+        return [*owners, *map(_compat.storage_use_count, map(_STORAGE_ID, self._remade))]
+
+    def _are_in_place(self) -> bool:
+        tensors = list(map(_TENSOR, self._shown))
+        are_given = all(map(operator.is_, map(_GRAD, self._parameters), tensors))
+        return are_given and list(map(torch.Tensor.data_ptr, tensors)) == self._addresses
+
+    def learn(self) -> None:
+        """Call it after each launch. After the first, nothing but `.grad` has a remade one."""
+        if self._unshared is None:
+            self._unshared = self._users()
+
+    def holds(self) -> bool:
+        return self._are_in_place() and self._users() == self._unshared
+
+
 class Keeper:
     """Sets `.grad` before and after each launch, as a Use says. A state's steps share `shown`.
-    `view` gives a gradient's place, and `zero` clears the places at some addresses."""
+    `view` gives a gradient's place, and `zero` clears the places at some addresses. A launch that
+    `pauses` runs the trainer's code between `before` and `after`."""
 
     def __init__(
         self,
@@ -132,6 +163,7 @@ class Keeper:
         view: Callable[[str], torch.Tensor],
         zero: Callable[[frozenset[int]], None],
         may_be_undone: bool,
+        pauses: bool,
     ) -> None:
         self._zero, self._may_be_undone = zero, may_be_undone
         self._found: list[tuple[torch.Tensor, Shown | ShownWrapper | torch.Tensor | None]] = []
@@ -146,9 +178,17 @@ class Keeper:
         self._leaves = [pairs[name] for name in use.leaves]
         self._remakes = [pairs[name] for name in use.leaves - use.takes]
         self._clears = [parameters[name] for name in use.clears]
+        plain = [(parameter, one) for parameter, one in pairs.values() if type(one) is Shown]
+        remade = [one for _, one in self._remakes if type(one) is Shown]
+        may_stay = bool(pairs) and len(plain) == len(pairs) and not pauses
+        self._steady = _Steady(plain, remade) if may_stay else None
+        self._is_steady = False  # whether this launch finds them as it will leave them
 
     def before(self) -> None:
         absent, self._found = [], []
+        self._is_steady = self._steady is not None and self._steady.holds()
+        if self._is_steady:
+            return
         for parameter, one in self._takes:
             if one.is_in(parameter.grad):
                 continue
@@ -181,9 +221,11 @@ class Keeper:
 
     def after(self) -> None:
         self._found = []
-        for parameter, one in self._leaves:
+        for parameter, one in () if self._is_steady else self._leaves:
             if not one.is_in(parameter.grad):
                 parameter.grad = one.tensor
+        if self._steady:
+            self._steady.learn()
         for parameter, gradient in zip(self._clears, map(_GRAD, self._clears), strict=True):
             if gradient is not None:
                 parameter.grad = None

@@ -94,8 +94,9 @@ class StepLauncher(Launcher[StepNote]):
             )
         with torch.inference_mode(False):
             shown, may_stop = state.shown_gradients, bool(note.assumptions) or note.is_joint
+            pauses = bool(note.updates.pauses)
             self._gradients = Keeper(
-                note.use, parameters, shown, state.gradient, state.zero_gradients, may_stop
+                note.use, parameters, shown, state.gradient, state.zero_gradients, may_stop, pauses
             )
             self._lenders = [parameters[one.name] for one in note.lent]
             self._lent = Lent(parameters, {one.name: self.view(one) for one in note.lent})
