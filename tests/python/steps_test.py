@@ -4,9 +4,12 @@ import functools
 import itertools
 import json
 import os
+import pty
 import re
 import subprocess
 import sys
+import termios
+import time
 from pathlib import Path
 
 import pytest
@@ -51,6 +54,7 @@ def test_a_miss_records_and_trains_as_the_plain_step_does(recorded):
     assert report_of(miss)["losses"] == pytest.approx(plain["losses"], rel=1e-5)
     assert report_of(miss)["key"] and plain["key"] is None
     assert "called" in miss.stderr
+    assert "recording" not in miss.stderr
 
 
 def test_a_new_process_hits_with_its_own_weights_and_never_calls_the_function(recorded):
@@ -69,6 +73,41 @@ def test_a_change_misses_by_name_and_is_recorded_under_another_key(recorded):
     assert "MissError" in error
     assert re.search(r"model\.1.*wanted .*0\.5.*found .*0\.25", error)
     assert report_of(run("1", "0.5"))["key"] not in (None, report_of(miss)["key"])
+
+
+def shown_while_recording(adapter, monkeypatch, function, name, columns):
+    """What a terminal is sent by two calls of a step, and the error if there is one."""
+    screen, device = pty.openpty()
+    termios.tcsetwinsize(device, (24, columns))
+    weight, failure = torch.ones(2, requires_grad=True), None
+    step = adapter.torch.step(lambda x: function(x * weight), name=name, state={"weight": weight})
+    with open(device, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", terminal)
+        try:
+            for _ in range(2):
+                step(torch.ones(2))
+        except adapter.UsageError as error:
+            failure = error
+        terminal.write("$")
+    step.close()
+    with open(screen, "rb", buffering=0) as reader:
+        return "".join(iter(lambda: reader.read(1).decode(), "$")), failure
+
+
+def test_a_terminal_shows_each_stage_of_a_recording_and_is_left_blank(adapter, monkeypatch):
+    sent, failure = shown_while_recording(adapter, monkeypatch, torch.Tensor.detach, "shown", 100)
+    *drawn, blank, rest = sent.split("\r")[1:]
+    pattern = r"megaaot: recording 'shown' \(bundle 1\): (\d)/4 [a-z ]+, \d+ s *"
+    stages = [re.fullmatch(pattern, line)[1] for line in drawn]
+    assert [stage for stage, _ in itertools.groupby(stages)] == list("1234") and not failure
+    assert all(len(new) >= len(old.rstrip()) for old, new in itertools.pairwise([*drawn, blank]))
+    assert blank.isspace() and rest == ""
+
+
+def test_the_line_fits_a_narrow_terminal_and_is_erased_before_a_refusal(adapter, monkeypatch):
+    sent, failure = shown_while_recording(adapter, monkeypatch, lambda x: x * time.time(), "no", 30)
+    assert "time.time" in str(failure)
+    assert max(map(len, sent.split("\r"))) == 29 and sent.endswith(f"\r{' ' * 29}\r")
 
 
 def test_an_upload_of_a_tensor_that_no_lookup_can_find_is_refused(adapter):

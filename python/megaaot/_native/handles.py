@@ -135,7 +135,7 @@ class Request(Handle):
         config: Mapping[str, Scalar],
     ) -> None:
         super().__init__()
-        self.arena = arena
+        self.name, self.arena = name, arena
         self._failures: list[BaseException] = []
         self._own(library().megaaot_request_free)
         create = library().megaaot_request_from_arena

@@ -19,7 +19,7 @@ from megaaot.torch._calls.trees import field_name, name_clash
 from megaaot.torch._compat.patches import without_scheduler_wrappers
 from megaaot.torch._engine import effects
 from megaaot.torch._engine.effects import Effect
-from megaaot.torch._engine.recording import undo
+from megaaot.torch._engine.recording import progress, undo
 from megaaot.torch._engine.recording.crossings import Crossings
 from megaaot.torch._engine.recording.host_uses import HostUses
 from megaaot.torch._engine.recording.host_values import HostValues, is_on_host
@@ -77,6 +77,7 @@ class Host:
 
     def run(self, function: Callable[[], R]) -> R:
         """Runs the user's code, and traces it if it is being studied."""
+        progress.tick()
         if not self._is_tracing and self.crossings:
             with self.crossings.standing_in(self._is_plain):
                 return function()

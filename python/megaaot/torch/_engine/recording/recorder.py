@@ -14,7 +14,7 @@ from megaaot.torch import _compat, _tensors
 from megaaot.torch._engine import assumptions
 from megaaot.torch._engine.draws import quietly
 from megaaot.torch._engine.note import NAME, N
-from megaaot.torch._engine.recording import capture, undo, waits
+from megaaot.torch._engine.recording import capture, progress, undo, waits
 from megaaot.torch._engine.recording.counters import Counter, Counters
 from megaaot.torch._engine.recording.host import Host
 
@@ -25,12 +25,13 @@ _WORD_BYTES = 8
 def recording_of(request: Request) -> Iterator[ctypes.c_void_p]:
     """Begins a recording, which is null if another process has stored the bundle meanwhile."""
     recording = ctypes.c_void_p()
-    with request.reading():
-        library().megaaot_record_begin(request.pointer, request.arena.pointer, recording)
-    try:
-        yield recording
-    finally:
-        library().megaaot_record_free(recording)
+    with progress.showing(request.name):
+        with request.reading():
+            library().megaaot_record_begin(request.pointer, request.arena.pointer, recording)
+        try:
+            yield recording
+        finally:
+            library().megaaot_record_free(recording)
 
 
 class Recorder(Generic[N]):
@@ -81,6 +82,7 @@ class Recorder(Generic[N]):
     def keeping_constants(self) -> Iterator[None]:
         """What a warm-up makes and keeps, such as a compiler's table, becomes a constant if it is
         shown to depend on neither weights nor data. Afterwards the key is fixed."""
+        progress.enter(progress.Stage.WARM_UP)
         pool = capture.new_pool("megaaot_constant_alloc")
         with capture.allocating_from(pool, self.device):
             yield
@@ -123,6 +125,7 @@ class Recorder(Generic[N]):
         """Captures `run`. The graph's memory comes from `pool`, which serves for one capture, and
         its seeds' from `scratch`, which may be the same. Returns the counters, all in scratch, of
         the default generator and of the `others` that it may draw from."""
+        progress.enter(progress.Stage.CAPTURE)
         self.note.graphs.append(name)
         generators = [self.generator, *others]
         with capture.own_generators(generators):
@@ -192,6 +195,7 @@ class Recorder(Generic[N]):
                 quietly(self.generator).manual_seed(call.seed)
             make_inputs(call)
 
+        progress.enter(progress.Stage.VERIFY)
         self.note.effects, self.note.changes_key = self.host.effects, self.host.changes_key
         library().megaaot_record_note(self.recording, NAME.encode(), self.note.to_json().encode())
         callbacks = self._callback(begin_trial), self._callback(run_plain)
