@@ -300,6 +300,30 @@ def test_identical_layers_share_one_recording_for_evaluation(bench, mode):
     assert bench.counts == {"record": 1, "forward": 12}
 
 
+class Numbered(Layer):
+    """Like a layer of transformers, it has an index that it reads only for some settings."""
+
+    def __init__(self, indices, is_scaled):
+        super().__init__()
+        self.index, self.is_scaled = next(indices), is_scaled
+
+    def forward(self, x):
+        return super().forward(x / (self.index + 1) if self.is_scaled else x)
+
+
+@pytest.mark.parametrize(("is_scaled", "recordings"), [(False, 1), (True, 3)])
+def test_a_layers_index_costs_a_recording_only_if_it_is_read(bench, is_scaled, recordings):
+    def run(model):
+        y = bench.batch()
+        for layer in model:
+            y = checkpoint(layer, y, use_reentrant=False)
+        y.square().mean().backward()
+        return y
+
+    bench.check(bench.twins(functools.partial(Numbered, itertools.count(), is_scaled), 3), run)
+    assert bench.counts["record"] == recordings
+
+
 def test_under_autocast_the_weights_are_not_copied_in_again(bench):
     def run(model):
         with torch.autocast(bench.gpu.device, torch.bfloat16):
