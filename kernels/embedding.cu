@@ -2,7 +2,8 @@
 #include "values.cuh"
 
 /* contract
-kernel: embedding<Vocabulary, Width, T>(in ids, in tokens, in positions?, out x, rows, sequence)
+kernel: embedding<Vocabulary, Width, T, Table>(in ids, in tokens, in positions?, out x, rows,
+  sequence)
 sizes:
   ids: rows
   tokens: Vocabulary, Width
@@ -14,9 +15,9 @@ block: 256
 free: grid_x
 require: sequence > 0 or positions == 0
 */
-template <int Vocabulary, int Width, class T>
+template <int Vocabulary, int Width, class T, class Table = f32>
 __global__ void __launch_bounds__(256)
-    embedding(const int *ids, const f32 *tokens, const f32 *positions, T *x, int rows,
+    embedding(const int *ids, const Table *tokens, const Table *positions, T *x, int rows,
               int sequence) {
     static_assert(Width > 0 && Width % 8 == 0, "Width must be a multiple of 8");
     require(blockDim.x == 256);

@@ -2,13 +2,7 @@ exports_files(["gpt2.yaml"])
 
 cc_binary(
     name = "train",
-    srcs = glob([
-        "*.c",
-        "*.h",
-    ]),
+    srcs = ["main.c"],
     visibility = ["//tests:__subpackages__"],
-    deps = [
-        "//loader:static",
-        "@deps//:cuda_driver",
-    ],
+    deps = ["//examples/trainer"],
 )

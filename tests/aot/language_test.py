@@ -224,7 +224,7 @@ def test_the_trainer_refuses_what_it_cannot_train_on(megaaot):
     for words, message in [
         ("absent", "cannot read absent"),
         ("empty", "empty is empty"),
-        ("short", "short has 257 bytes, and this sequence length needs 258"),
+        ("short", "short has 257 tokens, and this sequence length needs 258"),
         ("text --steps=1e3", "--steps takes an integer"),
         ("text --rate=0,1", "--rate takes a number"),
         ("text --micro-batches=3", "micro_batches"),

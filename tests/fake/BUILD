@@ -3,11 +3,15 @@ package(
     default_visibility = ["//tests:__subpackages__"],
 )
 
+exports_files(["cpu_kernels.h"])
+
 # A program gets it for its driver by having this folder on LD_LIBRARY_PATH.
 cc_binary(
     name = "libcuda.so.1",
     srcs = [
         "confirm.cc",
+        "cpu_kernels.cc",
+        "cpu_kernels.h",
         "driver.cc",
         "driver.h",
         "graph.cc",
@@ -18,7 +22,7 @@ cc_binary(
         "side_by_side.cc",
         "streams.cc",
     ],
-    linkopts = ["-Wl,-soname,libcuda.so.1"],
+    linkopts = ["-ldl", "-Wl,-soname,libcuda.so.1"],
     linkshared = True,
     deps = ["//aot/record/capture:cupti"],
 )

@@ -1,4 +1,4 @@
-// The loader's own two kernels, of runtime/confirm.ptx. They are the only ones that the fake runs.
+// The loader's own two kernels, of runtime/confirm.ptx. The fake runs them itself.
 #include <cstring>
 
 #include "tests/fake/driver.h"

@@ -65,8 +65,11 @@ struct Matrix {
         return value;
     }
     void put(size_t batch, size_t row, size_t column, float value) const {
+        uint32_t bits;
+        std::memcpy(&bits, &value, sizeof bits);
+        if (size() == 2 && !std::isnan(value)) bits += 0x7fff + (bits >> 16 & 1); // to the nearest
         if (uint8_t *at = find(batch, row, column))
-            std::memcpy(at, reinterpret_cast<char *>(&value) + 4 - size(), size());
+            std::memcpy(at, reinterpret_cast<char *>(&bits) + 4 - size(), size());
     }
 };
 
@@ -80,17 +83,24 @@ struct Work {
     size_t batch, m, n, k;
     float alpha, beta;
     std::map<size_t, double> sums = {};
+    std::vector<float> a_rows = {}, b_columns = {}; // each has k elements side by side
 
-    float b_at(size_t z, size_t l, size_t j) {
-        return operation[TRANSB] ? b.get(z, j, l) : b.get(z, l, j);
+    // Finding an element in the driver's memory is slow, so each factor is read only once.
+    std::vector<float> gather(const Matrix &factor, size_t count, bool is_by_columns) const {
+        std::vector<float> all(batch * count * k);
+        for (size_t e = 0; e < all.size(); e++) {
+            const size_t z = e / k / count, line = e / k % count, l = e % k;
+            all[e] = is_by_columns ? factor.get(z, l, line) : factor.get(z, line, l);
+        }
+        return all;
     }
 
     void element(size_t z, size_t i, size_t j, const Matrix &bias) {
         const Matrix aux(operation[AUX], d.type, operation[AUX_LD], operation[AUX_STRIDE]);
         const uint64_t epilogue = operation[EPILOGUE];
         double x = 0;
-        for (size_t l = 0; l < k; l++)
-            x += (operation[TRANSA] ? a.get(z, l, i) : a.get(z, i, l)) * b_at(z, l, j);
+        const float *row = &a_rows[(z * m + i) * k], *column = &b_columns[(z * n + j) * k];
+        for (size_t l = 0; l < k; l++) x += row[l] * column[l];
         x = alpha * x + (beta != 0 ? beta * c.get(z, i, j) : 0) +
             (epilogue & 4 ? bias.get(0, i, 0) : 0);
         if ((epilogue & 160) == 160) aux.put(z, i, j, static_cast<float>(x));
@@ -103,10 +113,12 @@ struct Work {
 
     bool operator()() {
         const Matrix bias(operation[BIAS], d.type, 0, 0);
+        a_rows = gather(a, m, operation[TRANSA]);
+        b_columns = gather(b, n, !operation[TRANSB]);
         for (size_t e = 0; e < batch * n * m; e++) element(e / m / n, e % m, e / m % n, bias);
         for (size_t j = 0; operation[EPILOGUE] == 512 && j < n; j++) {
             float sum = 0;
-            for (size_t l = 0; l < k; l++) sum += b_at(0, l, j);
+            for (size_t l = 0; l < k; l++) sum += b_columns[j * k + l];
             bias.put(0, j, 0, sum);
         }
         return true;

@@ -187,6 +187,7 @@ python_test(
 )
 
 GPT2 = [
+    "sanitizer.py",
     "//examples/gpt2:train",
     "//tests/programs:gpt2_small",
 ]
@@ -197,6 +198,15 @@ python_test(
         "conftest.py",
         "ranks.py",
         "//examples/pytorch:scripts",
+    ],
+)
+
+python_test(
+    name = "llama_manifest_test",
+    data = [
+        "conftest.py",
+        "sanitizer.py",
+        "//tests/llama:cases",
     ],
 )
 
@@ -374,13 +384,14 @@ python_test(
 sh_test(
     name = "pack",
     srcs = ["run.sh"],
-    data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GOLDEN + GPT2 + RANKS + RECORDING + STEPS + [
+    data = glob(["*.py"]) + PROGRAMS[1:] + BLOCKS + GOLDEN + GPT2[1:] + RANKS + RECORDING + STEPS + [
         ":kernels_test",
         ":newest_modules",
         ":stops_cases",
         "//examples/regression:manifest",
         "//tests:conftest.py",
         "//tests/kernels:cases",
+        "//tests/llama:cases",
         "//tests/programs:foreign",
         "//tests/programs:gpt2_124m",
         "//tests/programs:launch_bundles",

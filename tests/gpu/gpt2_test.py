@@ -3,13 +3,13 @@
 import math
 import os
 import re
-import shutil
 import sys
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 from ranks import run_ranks
+from sanitizer import sanitizer
 
 TOP = os.getcwd()
 BUNDLES = f"{TOP}/tests/programs/gpt2_small"
@@ -146,12 +146,6 @@ def test_two_ranks_train_as_one_does_with_two_micro_batches(trainer):
 
 
 def test_compute_sanitizer_finds_nothing(trainer):
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which(
-        "compute-sanitizer", path="/usr/local/cuda/bin"
-    )
-    if not sanitizer:
-        pytest.skip("there is no compute-sanitizer")
-    prefix = [sanitizer, "--error-exitcode=9", "--print-limit=5"]
-    result = trainer(f"{BUNDLES}/plain.lock", "text", "--steps=2", prefix=prefix)
+    result = trainer(f"{BUNDLES}/plain.lock", "text", "--steps=2", prefix=sanitizer())
     assert "ERROR SUMMARY: 0 errors" in result.stdout
     assert list(curve(result)) == [1, 2]

@@ -8,7 +8,14 @@ from cuda_driver import target
 
 sys.path.append("tests/kernels")
 
-from cases import CASES, attention_of_64, try_attention, try_embedding, try_norm
+from cases import (
+    CASES,
+    attention_of_64,
+    grouped_and_masked_attention_of_64,
+    try_attention,
+    try_embedding,
+    try_norm,
+)
 from trial import Trial
 
 
@@ -43,6 +50,8 @@ def test_attention_on_sm_90a(megaaot):
 
     def with_long_inputs(trial):
         attention_of_64(trial)
+        grouped_and_masked_attention_of_64(trial)
+        try_attention(trial, 1, 1024, 4, 64, 64, key_heads=1, masks=([300], 500))
         try_attention(trial, 1, 1024, 2, 64, 64)
 
     trial = Trial(with_long_inputs)

@@ -64,8 +64,8 @@ def test_the_wheel_works_beside_the_newest_pytorch(outside, wheel):
         (package_in(venv).parent / package.name).symlink_to(package)
     script = "import megaaot.torch, torch; print(torch.__version__)"
     release = outside(venv / "bin/python", "-c", script).stdout.strip()
-    checks = json.loads(outside(venv / "bin/megaaot", "doctor", "--json").stdout)["checks"]
-    (check,) = [one for one in checks if one["name"] == "pytorch"]
+    report = outside(venv / "bin/megaaot", "doctor", "--json", PATH=venv / "bin").stdout
+    (check,) = [one for one in json.loads(report)["checks"] if one["name"] == "pytorch"]
     assert check["detail"].startswith(release) and "/libcupti.so" in check["detail"]
 
 

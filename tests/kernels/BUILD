@@ -18,11 +18,22 @@ python_test(
     ],
 )
 
+filegroup(
+    name = "on_cpu",
+    testonly = True,
+    srcs = glob(["cpu/*"]) + [
+        "on_cpu.py",
+        "//kernels:sources",
+        "//tests/fake:cpu_kernels.h",
+    ],
+    visibility = ["//tests/llama:__pkg__"],
+)
+
 python_test(
     name = "cpu_test",
-    data = glob(["cpu/*"]) + [
+    data = [
         ":cases",
-        "//kernels:sources",
+        ":on_cpu",
     ],
 )
 

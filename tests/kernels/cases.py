@@ -61,6 +61,11 @@ def embedding(trial):
     x.expect((table.value[2] + table.value[1]) * [[np.nan], [1], [np.nan]])
     dtokens.expect(dtokens.value + dx.value[1] * [[0], [0], [1]])
 
+    ids, table = trial.given("i32", [2, 0, 2]), trial.random("bf16", 3, 136)
+    x, entry = trial.blank("f32", 3, 136), "embedding<3, 136, f32, bf16>"
+    trial.launch("embedding", entry, ids, table, None, x, *i32(3, 3), grid=1)
+    x.expect(table.value[ids.value], 0)
+
 
 def try_norm(trial, name, width, type, rows, parts, accumulate, fused=True, in_place=False):
     centered, shape, parameters = name == "layer_norm", (rows, width), f"<{width}, {type}>"
@@ -183,31 +188,53 @@ def swiglu(trial):
 
 
 def rotary(trial):
-    for batch, sequence, heads, size, grid in ((2, 37, 19, 80, 74), (1, 1031, 1, 16, 5)):
+    for batch, sequence, heads, size, grid, *more in (
+        (2, 37, 19, 80, 74),
+        (1, 1031, 1, 16, 5),
+        (2, 99, 6, 64, 7, 2, 8, 30, 200),
+    ):
+        key_heads, *stretching = more or [heads]
+        frequencies = reference.frequencies(size, 1e4, *stretching)
+        parameters = ", ".join(map(str, (heads, size, *more)))
         for name, direction in (("rotary", 1), ("rotary_backward", -1)):
-            qkv = trial.random("bf16", batch, sequence, 3, heads, size)
+            qkv = trial.random("bf16", batch, sequence, heads + 2 * key_heads, size)
             arguments = qkv, *i32(batch * sequence, sequence), *f32(1e4)
-            trial.launch("rotary", f"{name}<{heads}, {size}>", *arguments, grid=grid, block=128)
-            qkv.expect(reference.rotary(qkv.value, 1e4, direction), 2e-3)
+            trial.launch("rotary", f"{name}<{parameters}>", *arguments, grid=grid, block=128)
+            qkv.expect(reference.rotary(qkv.value, key_heads, direction * frequencies), 2e-3)
 
 
-def try_attention(trial, batch, sequence, heads, size, rows, deviation=1):
+def find_reaches(trial, batch, sequence, offsets, window):
+    given = trial.given("i32", offsets) if offsets else None
+    reaches = trial.given("i32", np.full((batch, sequence, 2), -1))
+    arguments = given, reaches, *i32(batch * sequence, sequence, len(offsets), window)
+    trial.launch("masked_attention", "attention_reaches", *arguments, grid=2, block=128)
+    reaches.expect(reference.reaches(reference.attention_mask(batch, sequence, offsets, window)), 0)
+    return reaches
+
+
+def try_attention(trial, batch, sequence, heads, size, rows, deviation=1, key_heads=None, masks=()):
+    """`masks` are the documents' offsets and the window."""
+    parameters = ", ".join(map(str, filter(None, (heads, size, rows, key_heads))))
+    key_heads, mask = key_heads or heads, reference.attention_mask(batch, sequence, *masks)
+    source = "masked_attention" if masks else "attention"
     shape, per_query = (batch, sequence, heads, size), (batch, heads, sequence)
-    qkv = trial.random("bf16", batch, sequence, 3, heads, size, deviation=deviation)
-    outputs = reference.attention(qkv.value)
+    qkv = trial.random("bf16", batch, sequence, heads + 2 * key_heads, size, deviation=deviation)
+    inputs = (qkv, find_reaches(trial, batch, sequence, *masks)) if masks else (qkv,)
+    outputs = reference.attention(qkv.value, key_heads, mask)
     y, log_sums = trial.blank("bf16", *shape), trial.blank("f32", *per_query)
     # The backward starts from the reference's results, so that its errors are its own.
     kept_y, kept_sums = trial.given("bf16", outputs[0]), trial.given("f32", outputs[1])
     dy, dqkv = trial.random("bf16", *shape), trial.blank("bf16", *qkv.value.shape)
     deltas = trial.scratch(*per_query)
-    for name, *tensors in (
-        ("attention", qkv, y, log_sums),
-        ("attention_backward_q", dy, qkv, kept_y, kept_sums, deltas, dqkv),
-        ("attention_backward_kv", dy, qkv, kept_sums, deltas, dqkv),
+    for name, block_heads, *tensors in (
+        ("", heads, *inputs, y, log_sums),
+        ("_backward_q", heads, dy, *inputs, kept_y, kept_sums, deltas, dqkv),
+        ("_backward_kv", key_heads, dy, *inputs, kept_sums, deltas, dqkv),
     ):
-        entry, grid = f"{name}<{heads}, {size}, {rows}>", (batch * heads, ceil_div(sequence, rows))
-        trial.launch("attention", entry, *tensors, *i32(sequence), grid=grid, block=128)
-    gradient = reference.attention_backward(dy.value, qkv.value, kept_y.value)
+        entry = f"{source}{name}<{parameters}>"
+        grid = batch * block_heads, ceil_div(sequence, rows)
+        trial.launch(source, entry, *tensors, *i32(sequence), grid=grid, block=128)
+    gradient = reference.attention_backward(dy.value, qkv.value, kept_y.value, key_heads, mask)
     # Chances and their gradients are rounded to bf16, so errors go with the size of a whole row.
     for tensor, values in ((y, outputs[0]), (dqkv, gradient)):
         tensor.expect(values, 1e-3, floor=0.01 * np.abs(values).max(-1, keepdims=True))
@@ -224,6 +251,21 @@ def attention_of_other_sizes(trial):
     try_attention(trial, 1, 273, 2, 64, 128)
     try_attention(trial, 2, 131, 3, 32, 128)
     try_attention(trial, 2, 97, 1, 128, 64)
+
+
+def grouped_and_masked_attention_of_64(trial):
+    try_attention(trial, 2, 131, 6, 64, 64, key_heads=2)
+    # Documents end inside a tile, with a span and after one position. The offsets have no order.
+    offsets = [337, 5, 6, 128, 199, 0, -1, 9999, 5, 470]
+    try_attention(trial, 2, 273, 2, 64, 64, key_heads=1, masks=(offsets, 0))
+    try_attention(trial, 1, 273, 2, 64, 64, key_heads=1, masks=([], 70))
+
+
+def masked_attention_of_other_sizes(trial):
+    try_attention(trial, 2, 161, 4, 128, 64, key_heads=2, masks=([100, 200], 37))
+    try_attention(trial, 1, 300, 2, 32, 128, key_heads=1, masks=([33, 290], 129))
+    try_attention(trial, 1, 70, 1, 32, 64, masks=([], 1))
+    find_reaches(trial, 3, 5, [], 2**31 - 1)
 
 
 def try_cross_entropy(trial, vocabulary, width, targets):
@@ -345,7 +387,9 @@ CASES = [
     cross_entropy,
     embedding,
     gelu,
+    grouped_and_masked_attention_of_64,
     layer_norm,
+    masked_attention_of_other_sizes,
     null_arguments,
     random,
     residual,

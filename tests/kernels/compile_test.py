@@ -45,6 +45,7 @@ def test_every_kernel_compiles_with_no_warning_and_no_variable(megaaot):
 def test_attention_compiles_for_sm_90a_with_no_warning(megaaot):
     def hopper(trial):
         try_attention(trial, 1, 1, 12, 64, 64)
+        try_attention(trial, 1, 1, 12, 64, 64, key_heads=3, masks=([], 1))
 
     result = megaaot("build", Trial(hopper).write_manifest(megaaot.directory), "--arch=sm_90a")
     # The assembler says so if it has to make the multiplies wait for each other.
@@ -57,6 +58,7 @@ def test_attention_compiles_for_sm_90a_with_no_warning(megaaot):
     [
         ("attention", "attention<4, 80, 64>", "HeadSize must be 32, 64 or 128"),
         ("attention", "attention<4, 128, 128>", "Rows must be 64, or 128 for"),
+        ("attention", "attention<4, 64, 64, 3>", "Heads must be a multiple of KeyHeads"),
         ("bias", "bias_backward<100>", "Width must be a multiple of 8"),
         ("cross_entropy", "cross_entropy<50257, 50257>", "pad the logits"),
         ("cross_entropy", "cross_entropy<17, 16>", "Vocabulary must be from 1 to Width"),

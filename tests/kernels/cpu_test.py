@@ -3,19 +3,13 @@
 This checks indexing, barriers and arithmetic. Only tests/gpu checks the PTX and the machine code.
 """
 
-import os
-import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import CASES, attention_of_64
+from cases import CASES, attention_of_64, grouped_and_masked_attention_of_64
+from on_cpu import compile_in
 from trial import STORED, Tensor, Trial
-
-COMPILER = Path(os.environ["MEGAAOT_TOOLKIT"]) / "bin/g++"
-OPTIONS = ["-std=c++17", "-Og", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
-CHECKS = ["-fsanitize=alignment,bounds,null", "-fsanitize-trap=all"]
 
 
 def program(trial):
@@ -28,7 +22,7 @@ def program(trial):
     lines.append("int main() {")
     lines += [f'cpu::Tensor {t.name}("{t.name}", {t.stored().nbytes});' for t in trial.tensors]
     for one in trial.launches:
-        call = f"{one.entry}({', '.join(map(written, one.arguments))})"
+        call = f"auto kernel = &{one.entry}; kernel({', '.join(map(written, one.arguments))})"
         lines.append(
             f"cpu::launch({{{one.grid[0]}, {one.grid[1]}}}, {one.block}, [&] {{ {call}; }});"
         )
@@ -36,13 +30,10 @@ def program(trial):
 
 
 def run(trial, directory, *options):
-    for file in (*Path("kernels").glob("*.cu*"), *Path("tests/kernels/cpu").iterdir()):
-        shutil.copyfile(file, directory / file.name)
-    (directory / "main.cc").write_text(program(trial))
+    executable = compile_in(directory, program(trial), *options)
     for tensor in trial.tensors:
         tensor.stored().tofile(directory / tensor.name)
-    subprocess.run([COMPILER, *OPTIONS, *CHECKS, *options, "main.cc"], cwd=directory, check=True)
-    return subprocess.run("./a.out", cwd=directory, stderr=subprocess.PIPE, text=True)
+    return subprocess.run(executable, cwd=directory, stderr=subprocess.PIPE, text=True)
 
 
 def check(trial, directory, *options):
@@ -56,8 +47,9 @@ def test_a_kernel_agrees_with_its_reference(case, tmp_path):
     check(Trial(case), tmp_path)
 
 
-def test_attention_as_it_is_for_sm_90a(tmp_path):
-    check(Trial(attention_of_64), tmp_path, "-D__CUDA_ARCH_FEAT_SM90_ALL")
+@pytest.mark.parametrize("case", [attention_of_64, grouped_and_masked_attention_of_64])
+def test_attention_as_it_is_for_sm_90a(case, tmp_path):
+    check(Trial(case), tmp_path, "-D__CUDA_ARCH_FEAT_SM90_ALL")
 
 
 def test_a_grid_that_misses_columns_traps(tmp_path):

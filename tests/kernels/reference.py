@@ -57,14 +57,20 @@ def swiglu_backward(dy, x):
     return np.stack([dy * value * (s + gate * s * (1 - s)), dy * gate * s], axis=1)
 
 
-def rotary(qkv, base, direction=1):
-    """`qkv` is [batch, sequence, 3, heads, size]. The backward is the direction -1."""
-    half = qkv.shape[-1] // 2
-    angles = np.arange(qkv.shape[1])[:, None, None, None] * base ** (-np.arange(half) / half)
-    turned = (qkv[:, :, :2, :, :half] + 1j * qkv[:, :, :2, :, half:]) * np.exp(
-        1j * direction * angles
+def frequencies(size, base, stretch=1, short=2048, long=8192):
+    plain = base ** (-np.arange(0, size, 2) / size)
+    kept = np.interp(plain / (2 * np.pi), [1 / long, 1 / short], [0, 1])
+    return plain * (kept + (1 - kept) / stretch)
+
+
+def rotary(qkv, key_heads, frequencies):
+    """`qkv` is [batch, sequence, heads + 2 * key_heads, size]. The backward negates the angles."""
+    first, second = np.split(qkv[:, :, :-key_heads], 2, -1)
+    angles = np.arange(qkv.shape[1])[:, None, None] * frequencies
+    turned = (first + 1j * second) * np.exp(1j * angles)
+    return np.concatenate(
+        [np.concatenate([turned.real, turned.imag], -1), qkv[:, :, -key_heads:]], 2
     )
-    return np.concatenate([np.concatenate([turned.real, turned.imag], -1), qkv[:, :, 2:]], 2)
 
 
 def softmax(x):
@@ -74,25 +80,42 @@ def softmax(x):
     return np.exp(x - log_sums), log_sums[..., 0]
 
 
-def causal_softmax(q, k):
+def attention_mask(batch, sequence, offsets=(), window=0):
+    """[batch, query, key]: whether the two meet."""
+    documents = np.searchsorted(sorted(offsets), np.arange(batch * sequence), "right")
+    documents = documents.reshape(batch, sequence)
+    distance = np.arange(sequence)[:, None] - np.arange(sequence)
+    is_near = (distance >= 0) & (distance < (window or sequence))
+    return is_near & (documents[:, :, None] == documents[:, None])
+
+
+def reaches(mask):
+    """Each position's first key, and the end of its queries."""
+    return np.stack([mask.argmax(2), mask.shape[1] - mask[:, ::-1].argmax(1)], -1)
+
+
+def attend(qkv, key_heads, mask):
+    """q, k and v as [batch, heads, sequence, size], the chances, and the log sums."""
+    q, k, v = np.split(qkv.swapaxes(1, 2), [-2 * key_heads, -key_heads], 1)
+    k, v = (one.repeat(q.shape[1] // key_heads, 1) for one in (k, v))
     scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
-    return softmax(np.where(np.tri(q.shape[-2], dtype=bool), scores, -np.inf))
+    return q, k, v, *softmax(np.where(mask[:, None], scores, -np.inf))
 
 
-def attention(qkv):
+def attention(qkv, key_heads, mask):
     """The output, and the log sums in base 2."""
-    q, k, v = qkv.transpose(2, 0, 3, 1, 4)
-    chances, log_sums = causal_softmax(q, k)
+    *_, v, chances, log_sums = attend(qkv, key_heads, mask)
     return (chances @ v).swapaxes(1, 2), log_sums / np.log(2)
 
 
-def attention_backward(dy, qkv, y):
-    q, k, v = qkv.transpose(2, 0, 3, 1, 4)
-    chances, dy = causal_softmax(q, k)[0], dy.swapaxes(1, 2)
+def attention_backward(dy, qkv, y, key_heads, mask):
+    q, k, v, chances, _ = attend(qkv, key_heads, mask)
+    dy = dy.swapaxes(1, 2)
     deltas = (dy * y.swapaxes(1, 2)).sum(-1, keepdims=True)
     dscores = chances * (dy @ v.swapaxes(-1, -2) - deltas) / np.sqrt(q.shape[-1])
-    parts = dscores @ k, dscores.swapaxes(-1, -2) @ q, chances.swapaxes(-1, -2) @ dy
-    return np.stack(parts).transpose(1, 3, 0, 2, 4)
+    shared = dscores.swapaxes(-1, -2) @ q, chances.swapaxes(-1, -2) @ dy
+    dk, dv = (one.reshape(len(q), key_heads, -1, *q.shape[2:]).sum(2) for one in shared)
+    return np.concatenate([dscores @ k, dk, dv], 1).swapaxes(1, 2)
 
 
 def cross_entropy(logits, targets):

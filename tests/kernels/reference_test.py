@@ -5,6 +5,8 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
+from transformers import LlamaConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 
 @pytest.fixture(autouse=True)
@@ -58,21 +60,39 @@ def test_activations(name):
 
 
 def test_rotary():
-    qkv = leaf(2, 5, 3, 2, 8)
+    qkv = leaf(2, 5, 8, 8)
     frequencies = 100.0 ** -(torch.arange(0, 8, 2, dtype=torch.float64) / 8)
-    angles = torch.outer(torch.arange(5), frequencies).repeat(1, 2)[:, None, None]
-    qk = qkv[:, :, :2]
+    angles = torch.outer(torch.arange(5), frequencies).repeat(1, 2)[:, None]
+    qk = qkv[:, :, :6]
     turned = qk * angles.cos() + torch.cat([-qk[..., 4:], qk[..., :4]], -1) * angles.sin()
-    y = torch.cat([turned, qkv[:, :, 2:]], 2)
-    same(reference.rotary(array(qkv), 100.0), y)
-    same(reference.rotary(backward(y), 100.0, -1), qkv.grad)
+    y, ours = torch.cat([turned, qkv[:, :, 6:]], 2), reference.frequencies(8, 100.0)
+    same(reference.rotary(array(qkv), 2, ours), y)
+    same(reference.rotary(backward(y), 2, -ours), qkv.grad)
 
 
-def test_attention():
-    qkv = leaf(2, 5, 3, 4, 8)
-    y = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True).transpose(1, 2)
-    same(reference.attention(array(qkv))[0], y)
-    same(reference.attention_backward(backward(y), array(qkv), array(y)), qkv.grad)
+def test_stretched_frequencies():
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 8192}
+    rope |= {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = LlamaConfig(head_dim=64, rope_parameters=rope, max_position_embeddings=131072)
+    theirs, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
+    np.testing.assert_allclose(reference.frequencies(64, 5e5, 32), array(theirs), rtol=1e-5)
+
+
+def test_masks():
+    mask = reference.attention_mask(2, 4, offsets=[6, 0, 99], window=3)
+    assert mask[0].tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [0, 1, 1, 1]]
+    assert mask[1].tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
+    assert reference.reaches(mask)[0].tolist() == [[0, 3], [0, 4], [0, 4], [1, 4]]
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_attention(is_masked):
+    qkv, mask = leaf(2, 5, 10, 8), reference.attention_mask(2, 5, *([2, 9], 3) * is_masked)
+    how = {"attn_mask": torch.tensor(mask)[:, None]} if is_masked else {"is_causal": True}
+    parts = qkv.transpose(1, 2).split([6, 2, 2], 1)
+    y = F.scaled_dot_product_attention(*parts, enable_gqa=True, **how).transpose(1, 2)
+    same(reference.attention(array(qkv), 2, mask)[0], y)
+    same(reference.attention_backward(backward(y), array(qkv), array(y), 2, mask), qkv.grad)
 
 
 def test_cross_entropy():

@@ -59,3 +59,16 @@ built_bundles(
     tags = ["manual"],
     toolkit = PREFIX,
 )
+
+TINY = "depth=2 heads=4 key_heads=2 head_size=32 hidden=96 vocabulary=264 sequence=40 chunk=48"
+
+built_bundles(
+    name = "llama_tiny",
+    srcs = ["//examples/llama:llama.yaml"],
+    locks = {
+        "one": TINY,
+        "several": TINY + " micro_batches=1,2 world_size=1,2",
+        "unclipped": TINY + " max_norm=0",
+    },
+    toolkit = PREFIX,
+)

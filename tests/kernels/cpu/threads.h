@@ -160,6 +160,7 @@ struct Tensor {
 
 } // namespace cpu
 
+using std::max;
 using std::min;
 
 inline void __trap() { cpu::fail("trap"); }

@@ -1,4 +1,4 @@
-#include "examples/gpt2/support.h"
+#include "examples/trainer/support.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -24,14 +24,19 @@ void *allocate(size_t bytes) {
     return memory;
 }
 
+const megaaot_tensor *tensor_named(const megaaot_bundle *bundle, const char *name) {
+    const megaaot_tensor *tensor;
+    MEGAAOT(megaaot_find_tensor(bundle, name, &tensor));
+    return tensor;
+}
+
 // CUDA has taken pageable memory's bytes by the time that an asynchronous copy returns.
 void upload(megaaot_bundle *bundle, const char *name, const void *from, size_t bytes) {
     MEGAAOT(megaaot_write_tensor(bundle, name, from, bytes, NULL));
 }
 
 void download(const megaaot_bundle *bundle, const char *name, void *to, size_t bytes) {
-    const megaaot_tensor *tensor;
-    MEGAAOT(megaaot_find_tensor(bundle, name, &tensor));
+    const megaaot_tensor *tensor = tensor_named(bundle, name);
     if (tensor->bytes != bytes) fail("'%s' has %zu bytes, not %zu", name, tensor->bytes, bytes);
     CUDA(cuMemcpyDtoH(to, (CUdeviceptr)tensor->data, bytes));
 }

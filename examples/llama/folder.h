@@ -1,0 +1,11 @@
+// A model's folder as transformers has it: config.json, and weights in model*.safetensors.
+#ifndef EXAMPLES_LLAMA_FOLDER_H
+#define EXAMPLES_LLAMA_FOLDER_H
+
+#include "examples/trainer/job.h"
+
+void folder_read(const Job *job, const char *folder);
+// The matrices are written in bf16. The config.json of `origin` is kept, with its special tokens.
+void folder_write(const Job *job, const char *folder, const char *origin);
+
+#endif

@@ -1,0 +1,24 @@
+load("//tests:rules.bzl", "python_test")
+
+filegroup(
+    name = "cases",
+    testonly = True,
+    srcs = [
+        "llama_cases.py",
+        "//examples/llama:train",
+        "//tests/gpu:ranks.py",
+        "//tests/programs:llama_tiny",
+    ],
+    visibility = ["//tests/gpu:__pkg__"],
+)
+
+python_test(
+    name = "cpu_test",
+    data = [
+        ":cases",
+        "//tests/fake:libcublasLt.so.13",
+        "//tests/fake:libcuda.so.1",
+        "//tests/fake:libnccl.so.2",
+        "//tests/kernels:on_cpu",
+    ],
+)
