@@ -74,6 +74,10 @@ Config config_read(const char *path) {
         !has_text(&json, root, "tie_word_embeddings", "true") ||
         strcmp(json_text(json_member(&json, root, "hidden_act"), "silu"), "silu") != 0)
         fail("%s is not of a Llama with tied embeddings and SwiGLU, as llama.yaml is", path);
+    if (has_text(&json, root, "is_causal", "false") ||
+        number_of(&json, root, "attention_dropout", 0) != 0)
+        fail("%s has attention with dropout or that isn't causal, and llama.yaml has neither",
+             path);
     const double heads = number_of(&json, root, names[HEADS].theirs, NAN),
                  width = number_of(&json, root, "hidden_size", NAN);
     const double defaults[VALUE_COUNT] = {

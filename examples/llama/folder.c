@@ -4,9 +4,12 @@
 #include <errno.h>
 #include <fnmatch.h>
 #include <math.h>
+#include <unistd.h>
 
 #include "examples/llama/layout.h"
 #include "examples/trainer/support.h"
+
+#define HEAD "lm_head.weight"
 
 typedef struct {
     const char *folder;
@@ -22,8 +25,8 @@ static Weights open_weights(const char *folder) {
     struct dirent **found;
     const int count = scandir(folder, &found, is_weights, alphasort);
     if (count < 0) fail("cannot read %s: %s", folder, strerror(errno));
-    if (count == 0) fail("%s has no model.safetensors; save the model as safetensors", folder);
-    const Weights weights = {folder, allocate((size_t)count * sizeof(Safetensors)), (size_t)count};
+    const Weights weights = {folder, allocate((size_t)(count + 1) * sizeof(Safetensors)),
+                             (size_t)count};
     for (int i = 0; i < count; i++) {
         safetensors_open(&weights.files[i], path_format("%s/%s", folder, found[i]->d_name).text);
         free(found[i]);
@@ -32,11 +35,16 @@ static Weights open_weights(const char *folder) {
     return weights;
 }
 
-// The head is the embedding again, and early releases saved the rotary frequencies.
+static void close_weights(const Weights *weights) {
+    for (size_t i = 0; i < weights->count; i++) safetensors_close(&weights->files[i]);
+    free(weights->files);
+}
+
+// The head is checked by itself, and early releases saved the rotary frequencies.
 static bool is_known(const Layout *layout, const char *name) {
     for (size_t i = 0; i < layout->entry_count; i++)
         if (strcmp(layout->entries[i].name, name) == 0) return true;
-    return strcmp(name, "__metadata__") == 0 || strcmp(name, "lm_head.weight") == 0 ||
+    return strcmp(name, "__metadata__") == 0 || strcmp(name, HEAD) == 0 ||
            strstr(name, ".inv_freq");
 }
 
@@ -58,6 +66,17 @@ static const void *find_elements(const Weights *weights, Entry *entry) {
     }
     if (!holder) fail("no file in %s has %s", weights->folder, entry->name);
     return safetensors_elements(holder, entry);
+}
+
+// transformers unties a head that differs from the embedding, whatever the config says.
+static void refuse_own_head(const Weights *weights, Safetensors *file, Entry embedding) {
+    if (!json_member(&file->json, file->header, HEAD)) return;
+    Entry head = {HEAD, embedding.rows, embedding.columns, embedding.type};
+    const void *ours = find_elements(weights, &embedding),
+               *theirs = safetensors_elements(file, &head);
+    for (size_t i = 0; i < entry_elements(&head); i++)
+        if (float_at(ours, embedding.type, i) != float_at(theirs, head.type, i))
+            fail("%s has a head of its own, and llama.yaml's is the embedding", file->path.text);
 }
 
 // Where the entry's element of this index lies, from the entry's start in its stack.
@@ -111,13 +130,30 @@ void folder_read(const Job *job, const char *folder) {
     check_config(&config, folder);
     Layout layout = layout_make(&config);
     const Weights weights = open_weights(folder);
-    for (size_t i = 0; i < weights.count; i++) refuse_unknown(&weights.files[i], &layout);
+    if (!weights.count) fail("%s has no model.safetensors; save the model as safetensors", folder);
+    for (size_t i = 0; i < weights.count; i++) {
+        refuse_unknown(&weights.files[i], &layout);
+        refuse_own_head(&weights, &weights.files[i], *layout.embedding);
+    }
     Entry *entries = layout.entries;
     for (size_t i = 0; i < layout.stack_count; entries += layout.stacks[i++].entry_count)
         read_stack(job, &weights, &layout.stacks[i], entries);
-    for (size_t i = 0; i < weights.count; i++) safetensors_close(&weights.files[i]);
-    free(weights.files);
+    close_weights(&weights);
     layout_free(&layout);
+}
+
+void folder_check(const Job *job, const char *folder, bool is_resumed) {
+    const Config config = config_of_job(job);
+    const Path path = path_format("%s/config.json", folder);
+    const Weights weights = open_weights(folder);
+    const bool has_config = access(path.text, F_OK) == 0;
+    if (weights.count ? weights.count > 1 || !safetensors_is_ours(weights.files) : has_config)
+        fail("%s holds a model that this trainer didn't write; give --to a new folder", folder);
+    if (weights.count && !is_resumed)
+        fail("%s holds a model; add --resume, or give --to a new folder", folder);
+    if (has_config) check_config(&config, folder);
+    draft_check_writable(path.text);
+    close_weights(&weights);
 }
 
 static void write_stack(const Job *job, FILE *file, const Stack *stack, const Entry *entries) {
@@ -140,6 +176,7 @@ static void write_stack(const Job *job, FILE *file, const Stack *stack, const En
 }
 
 static void write_config(const Config *config, const char *path, const char *origin) {
+    if (access(path, F_OK) == 0) return;
     FILE *draft = draft_open(path, "wb");
     if (origin) {
         check_config(config, origin);

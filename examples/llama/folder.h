@@ -5,7 +5,9 @@
 #include "examples/trainer/job.h"
 
 void folder_read(const Job *job, const char *folder);
-// The matrices are written in bf16. The config.json of `origin` is kept, with its special tokens.
+void folder_check(const Job *job, const char *folder, bool is_resumed);
+// The matrices are written in bf16. A config.json that the folder or `origin` has is kept, with its
+// special tokens.
 void folder_write(const Job *job, const char *folder, const char *origin);
 
 #endif

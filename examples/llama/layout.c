@@ -39,6 +39,7 @@ Layout layout_make(const Config *config) {
     }
     add_entry(&layout, "", "norm", 0, width);
     add_stack(&layout, "tokens");
+    layout.embedding = &layout.entries[layout.entry_count];
     add_entry(&layout, "", "embed_tokens", (size_t)values[VOCABULARY], width);
     for (size_t i = 0; i < depth; i++) {
         snprintf(part, sizeof part, "blocks.%zu.w", i);

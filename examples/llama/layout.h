@@ -12,7 +12,7 @@ typedef struct {
 } Stack;
 
 typedef struct {
-    Entry *entries;
+    Entry *entries, *embedding;
     Stack *stacks;
     size_t entry_count, stack_count;
 } Layout;

@@ -18,6 +18,6 @@ static bool is_sharded(const megaaot_tensor *tensor) {
 }
 
 int main(int argc, char **argv) {
-    train(&(Model){describe, is_sharded, folder_read, folder_write}, argc, argv);
+    train(&(Model){describe, is_sharded, folder_read, folder_check, folder_write}, argc, argv);
     return 0;
 }

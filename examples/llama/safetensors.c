@@ -2,6 +2,8 @@
 
 #include "examples/trainer/support.h"
 
+#define MARK "megaaot_trainer"
+
 static const char *const type_names[FLOAT_TYPES] = {"F32", "BF16", "F16"};
 
 size_t float_size(FloatType type) { return type == FLOAT_F32 ? 4 : 2; }
@@ -72,12 +74,17 @@ const void *safetensors_elements(Safetensors *opened, Entry *entry) {
     return opened->data.bytes + (size_t)first;
 }
 
+bool safetensors_is_ours(Safetensors *opened) {
+    Json *json = &opened->json;
+    return json_member(json, json_member(json, opened->header, "__metadata__"), MARK) != NULL;
+}
+
 void safetensors_write_header(FILE *file, const Entry *entries, size_t count) {
     char *text;
     size_t length, offset = 0;
     FILE *header = open_memstream(&text, &length);
     if (!header) fail("there is no memory for a header");
-    fputs("{\"__metadata__\":{\"format\":\"pt\"}", header);
+    fputs("{\"__metadata__\":{\"format\":\"pt\",\"" MARK "\":\"1\"}", header);
     for (const Entry *entry = entries; entry < entries + count; offset += bytes_of(entry++)) {
         fprintf(header, ",\"%s\":{\"dtype\":\"%s\",\"shape\":[", entry->name,
                 type_names[entry->type]);

@@ -34,6 +34,8 @@ void safetensors_close(Safetensors *opened);
 // tensor has another shape.
 const void *safetensors_elements(Safetensors *opened, Entry *entry);
 
+// Whether safetensors_write_header began the file.
+bool safetensors_is_ours(Safetensors *opened);
 // The entries' elements must follow, in their order.
 void safetensors_write_header(FILE *file, const Entry *entries, size_t count);
 

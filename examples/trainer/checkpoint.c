@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "examples/trainer/files.h"
 #include "examples/trainer/support.h"
@@ -28,11 +27,6 @@ static void describe(const megaaot_tensor *tensor, int pieces, char line[LINE_BY
 
 static void skip(FILE *file, const char *path, size_t bytes) {
     if (fseeko(file, (off_t)bytes, SEEK_CUR) != 0) fail("cannot use %s: %s", path, strerror(errno));
-}
-
-void checkpoint_check_writable(const char *path) {
-    fclose(draft_open(path, "wb"));
-    unlink(path_format("%s.partial", path).text);
 }
 
 // Writes the lines, which are the same on all ranks, and this rank's pieces between them. A tensor

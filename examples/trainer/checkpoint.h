@@ -6,8 +6,6 @@
 
 #include "examples/trainer/job.h"
 
-// So that a wrong path shows before the training, not after it.
-void checkpoint_check_writable(const char *path);
 // All ranks call these. Saving replaces the file at once, so a crash leaves the last one whole.
 void checkpoint_save(const Job *job, const Model *model, const char *path);
 void checkpoint_restore(const Job *job, const Model *model, const char *path);

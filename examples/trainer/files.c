@@ -49,3 +49,8 @@ void draft_publish(const char *path) {
     if (rename(path_format("%s.partial", path).text, path) != 0)
         fail("cannot write %s: %s", path, strerror(errno));
 }
+
+void draft_check_writable(const char *path) {
+    fclose(draft_open(path, "wb"));
+    unlink(path_format("%s.partial", path).text);
+}

@@ -23,5 +23,7 @@ Path path_format(const char *format, ...) __attribute__((format(printf, 1, 2)));
 FILE *draft_open(const char *path, const char *mode);
 void draft_close(FILE *draft, const char *path);
 void draft_publish(const char *path);
+// So that a wrong path shows before the training, not after it.
+void draft_check_writable(const char *path);
 
 #endif

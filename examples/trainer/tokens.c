@@ -1,13 +1,18 @@
 #include "examples/trainer/tokens.h"
 
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <string.h>
 
 #include "examples/trainer/files.h"
 #include "examples/trainer/support.h"
 
-enum { NPY_START = 12, LLM_C_HEADER = 1024, LLM_C_16_BITS = 20240520, LLM_C_32_BITS = 20240801 };
+enum {
+    SNIFFED_BYTES = 64 << 10,
+    NPY_START = 12,
+    LLM_C_HEADER = 1024,
+    LLM_C_16_BITS = 20240520,
+    LLM_C_32_BITS = 20240801
+};
 
 static uint64_t number_at(const unsigned char *bytes, size_t width) {
     uint64_t number = 0;
@@ -49,9 +54,15 @@ Tokens tokens_open(const char *path, size_t width) {
     const size_t header = read_header(file, &tokens);
     if (width && tokens.width != width)
         fail("%s says that its tokens have %zu bytes; leave --token-bytes out", path, tokens.width);
-    if (!tokens.width && fnmatch("*.bin", path, FNM_CASEFOLD) == 0)
-        fail("%s doesn't say how wide its tokens are; give --token-bytes", path);
-    if (!tokens.width) tokens.width = 1;
+    if (tokens.width != 1 && file.size > 4 && memcmp(file.bytes, "PK\3\4", 4) == 0)
+        fail("%s is an archive, as of torch.save or numpy.savez; save it with numpy.save", path);
+    tokens.is_text = !tokens.width;
+    // Text has no zero byte, and any wider token below 256 has one.
+    if (tokens.is_text &&
+        memchr(file.bytes, 0, file.size < SNIFFED_BYTES ? file.size : SNIFFED_BYTES))
+        fail("%s is not text in UTF-8, and doesn't say how wide its tokens are; give --token-bytes",
+             path);
+    if (tokens.is_text) tokens.width = 1;
     if ((file.size - header) % tokens.width)
         fail("%s ends inside a token of %zu bytes", path, tokens.width);
     tokens.bytes = file.bytes + header;

@@ -10,7 +10,7 @@ typedef struct {
     const char *path;
     const unsigned char *bytes;
     size_t count, width; // the width is in bytes
-    bool is_signed;
+    bool is_signed, is_text;
 } Tokens;
 
 // A file of NumPy's or llm.c's says how wide its tokens are. Any other has tokens of `width` bytes,

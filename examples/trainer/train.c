@@ -47,20 +47,20 @@ static bool is_same_file(const char *one, const char *other) {
            a.st_ino == b.st_ino;
 }
 
-// Refuses outputs that would replace another run's, or that can't be written.
-static void check_outputs(const Options *options) {
-    if (options->checkpoint && !options->resume && access(options->checkpoint, F_OK) == 0)
+// Refuses a checkpoint that would replace another run's, or that can't be written.
+static void check_checkpoint(const Options *options) {
+    if (!options->resume && access(options->checkpoint, F_OK) == 0)
         fail("%s exists; add --resume, or remove it", options->checkpoint);
-    if (options->checkpoint) checkpoint_check_writable(options->checkpoint);
-    if (!options->to) return;
+    draft_check_writable(options->checkpoint);
+}
+
+static void prepare_folder(const Trainer *trainer) {
+    const Options *options = &trainer->options;
     if (options->from && is_same_file(options->from, options->to))
         fail("--to would replace the model in --from; give it a new folder");
     if (mkdir(options->to, 0777) != 0 && errno != EEXIST)
         fail("cannot make %s: %s", options->to, strerror(errno));
-    const Path config = path_format("%s/config.json", options->to);
-    if (!options->resume && access(config.text, F_OK) == 0)
-        fail("%s holds a model; add --resume, or give --to a new folder", options->to);
-    checkpoint_check_writable(config.text);
+    trainer->model->check_folder(&trainer->job, options->to, options->resume);
 }
 
 static Job load(const Options *options) {
@@ -69,7 +69,7 @@ static Job load(const Options *options) {
     CUcontext context;
     MEGAAOT(megaaot_launcher(&job.rank, &job.size, &local_rank));
     if (job.size > 1 && !options->id_file) fail("several ranks need --id-file");
-    if (job.rank == 0) check_outputs(options);
+    if (job.rank == 0 && options->checkpoint) check_checkpoint(options);
     CUDA(cuInit(0));
     CUDA(cuDeviceGetCount(&gpus));
     CUDA(cuDevicePrimaryCtxRetain(&context, local_rank % gpus));
@@ -181,6 +181,11 @@ static float read_loss(const Trainer *trainer) {
     return loss;
 }
 
+static void write_folder(const Trainer *trainer) {
+    if (trainer->options.to && trainer->job.rank == 0)
+        trainer->model->write_folder(&trainer->job, trainer->options.to, trainer->options.from);
+}
+
 static void evaluate_and_save(const Trainer *trainer, long step) {
     double loss = 0;
     for (long i = 0; i < EVALUATION_BATCHES; i++) {
@@ -191,13 +196,14 @@ static void evaluate_and_save(const Trainer *trainer, long step) {
     const Job *job = &trainer->job;
     if (job->rank == 0) printf("step %ld held-out loss %.6f\n", step, loss);
     if (options->checkpoint) checkpoint_save(job, trainer->model, options->checkpoint);
-    if (options->to && job->rank == 0)
-        trainer->model->write_folder(job, options->to, options->from);
+    write_folder(trainer);
 }
 
 static void take_steps(const Trainer *trainer, long done) {
     const Options *options = &trainer->options;
     double since = seconds();
+    // A run that has ended may have failed to write it, or had no --to.
+    if (done >= options->stop) write_folder(trainer);
     for (long step = done + 1, reported = done; step <= options->stop; step++) {
         const float rate = rate_at(options, step);
         upload(trainer->job.bundle, "rate", &rate, sizeof rate);
@@ -223,8 +229,13 @@ void train(const Model *model, int argc, char **argv) {
     Trainer trainer = {.model = model,
                        .options = options,
                        .tokens = tokens_open(options.text, (size_t)options.token_bytes)};
+    if (options.from && trainer.tokens.is_text)
+        fail("the model in --from has its own tokens, and %s is text; tokenize it first, or if "
+             "its bytes are the tokens, give --token-bytes 1",
+             options.text);
     setvbuf(stdout, NULL, _IOLBF, 0);
     trainer.job = load(&options);
+    if (options.to && trainer.job.rank == 0) prepare_folder(&trainer);
     split_tokens(&trainer);
     take_steps(&trainer, start(&trainer));
     MEGAAOT(megaaot_meet(trainer.job.world, NULL, 0));

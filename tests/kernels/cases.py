@@ -191,6 +191,7 @@ def rotary(trial):
     for batch, sequence, heads, size, grid, *more in (
         (2, 37, 19, 80, 74),
         (1, 1031, 1, 16, 5),
+        (1, 1031, 1, 32, 5, 1, 32),
         (2, 99, 6, 64, 7, 2, 8, 30, 200),
     ):
         key_heads, *stretching = more or [heads]

@@ -120,6 +120,15 @@ def test_the_loss_and_every_gradient_agree_with_transformers(megaaot, machine, m
     assert np.load(megaaot.directory / "loss_so_far.npy") == pytest.approx(loss.item(), abs=5e-3)
 
 
+def test_the_rotary_embedding_has_the_configs_stretch(megaaot):
+    """It shows in no loss at this sequence length. The kernels' cases check its arithmetic."""
+    (bundle,) = megaaot.json("inspect", f"{BUNDLES}/one.lock", f"--shared={BUNDLES}/shared")[
+        "bundles"
+    ]
+    symbols = [one["symbol"] for one in bundle["kernels"] if "rotary" in one["symbol"]]
+    assert [re.findall(r"Li(\d+)E", one)[3:] for one in symbols] == 2 * [["32", "2048", "8192"]]
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_gradients_norm_is_that_of_all_the_weights(megaaot, machine, model, ranks):
     """Adam hides a gradient's scale, so the losses wouldn't show a wrong norm or a wrong mean."""
@@ -189,7 +198,10 @@ def test_training_a_saved_model_follows_pytorch(trainer, model, lock, max_norm):
 
 
 def test_a_model_from_scratch_loads_in_transformers(trainer, model):
-    result = trainer(f"{BUNDLES}/one.lock", "two.npy", "--steps=2", "--rate=0.02", "--to=new")
+    words = f"{BUNDLES}/one.lock", "two.npy", "--steps=2", "--rate=0.02"
+    result = trainer(*words, "--checkpoint=saved")
+    trainer(*words, "--checkpoint=saved", "--resume", "--to=new")
+    assert "new holds a model; add --resume" in trainer(*words, "--to=new", code=1).stderr
     assert curve(result)[1] == pytest.approx(math.log(VOCABULARY), abs=0.1)
     new, held_out = (
         loaded(trainer.directory / "new"),
@@ -233,7 +245,7 @@ def first_loss(trainer, *words):
 
 
 def test_every_form_of_the_same_tokens_trains_alike(trainer):
-    tokens, folder = some_tokens(200) % 128, trainer.directory
+    tokens, folder = some_tokens(200) % 127 + 1, trainer.directory
     tokens.astype("u1").tofile(folder / "text")
     forms = [["text"]]
     for type in ("u2", "i8"):
@@ -252,6 +264,9 @@ def test_every_form_of_the_same_model_trains_alike(trainer, model):
     model.half().bfloat16().half()
     for name in ("float16", "bfloat16", "float32"):
         model.to(getattr(torch, name)).save_pretrained(trainer.directory / name)
+    tensors = {name: one.clone() for name, one in model.state_dict().items()}
+    assert "lm_head.weight" in tensors
+    safetensors.torch.save_file(tensors, trainer.directory / "float32/model.safetensors")
     # As releases before 5 wrote it, and an editor on Windows saved it.
     config = json.loads((path := trainer.directory / "float32/config.json").read_text())
     rope = config.pop("rope_parameters")
@@ -274,6 +289,8 @@ def test_tokens_that_would_be_misread_are_refused(trainer):
     }.items():
         np.save(folder / f"{name}.npy", array)
     (folder / "raw.bin").write_bytes(tokens.astype("u2").tobytes())
+    torch.save(torch.tensor(tokens), folder / "saved.pt")
+    (folder / "text").write_text(100 * "a")
     (folder / "cut.npy").write_bytes((folder / "two.npy").read_bytes()[:-1])
     for words, message in [
         *(
@@ -284,6 +301,8 @@ def test_tokens_that_would_be_misread_are_refused(trainer):
         ("large.npy", "is 264, and the model's vocabulary has 264"),
         ("raw.bin", "give --token-bytes"),
         ("raw.bin --token-bytes=4", "has 50 tokens"),
+        ("saved.pt --token-bytes=8", "is an archive"),
+        ("text --from=model", "tokenize it first"),
         ("cut.npy", "ends inside a token"),
         ("two.npy --token-bytes=2", "leave --token-bytes out"),
         ("two.npy --end-token=264", "not in the model's vocabulary"),
@@ -300,7 +319,8 @@ def test_a_model_that_the_bundle_would_get_wrong_is_refused(trainer, model):
         return trainer(f"{BUNDLES}/one.lock", "two.npy", *words or ["--from=model"], code=1).stderr
 
     assert "give it a new folder" in refusal("--from=model", "--to=./model/")
-    assert "model holds a model" in refusal("--to=model")
+    for resuming in ((), ("--resume", "--checkpoint=saved")):
+        assert "that this trainer didn't write" in refusal("--to=model", *resuming)
     for change, message in [
         ({"num_attention_heads": 2, "head_dim": 64}, "--set heads=2 --set key_heads=2"),
         ({"rms_norm_eps": 1e-6}, "--set epsilon=1e-06"),
@@ -309,6 +329,8 @@ def test_a_model_that_the_bundle_would_get_wrong_is_refused(trainer, model):
         ({"rope_parameters": ROPE | {"low_freq_factor": 2}}, "only Llama 3.1's way"),
         ({"tie_word_embeddings": False}, "tied embeddings"),
         ({"hidden_act": "gelu"}, "SwiGLU"),
+        ({"attention_dropout": 0.1}, "with dropout"),
+        ({"is_causal": False}, "isn't causal"),
         ({"head_dim": 64}, "don't add up to hidden_size"),
     ]:
         config.write_text(json.dumps(kept | change))
@@ -321,6 +343,7 @@ def test_a_model_that_the_bundle_would_get_wrong_is_refused(trainer, model):
         ({name: tensors[name].T.contiguous()}, f"another shape of {name}"),
         ({name: tensors[name].to(torch.int8)}, "as 'I8'"),
         ({name: tensors[name] / 0}, "inf in"),
+        ({"lm_head.weight": torch.ones(VOCABULARY, 128)}, "a head of its own"),
         ({name: None}, f"no file in model has {name}"),
     ]:
         changed = {key: one for key, one in (tensors | change).items() if one is not None}
