@@ -3,11 +3,13 @@
 Each case needs the fixture `adapter`.
 """
 
+import abc
 import collections
 import dataclasses
 import enum
 import gc
 import os
+import types
 
 import pytest
 import torch
@@ -216,7 +218,21 @@ def test_what_a_copy_would_lose_is_refused(adapter, request, use, wrap, cause):
         run_steps(adapter, request, use, wrap)
 
 
-@pytest.mark.parametrize("make", [dataclasses.make_dataclass, collections.namedtuple])
+def made_by(make):
+    """Such a class has the name of one of Python's modules for its own."""
+    return lambda name, fields: make(name, (collections.namedtuple("Base", fields),))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        dataclasses.make_dataclass,
+        collections.namedtuple,
+        made_by(types.new_class),
+        made_by(lambda *given: abc.ABCMeta(*given, {})),
+        made_by(lambda *given: type(*given, {"__module__": "builtins"})),
+    ],
+)
 def test_two_classes_of_one_name_are_told_apart_by_what_is_read_of_them(adapter, request, make):
     kinds = [make("Batch", ["x"]) for _ in range(2)]
     kinds[0].scale, kinds[1].scale = 1.0, 2.0

@@ -14,6 +14,7 @@ from megaaot.torch._calls import functions
 
 Tree = Any  # JSON
 
+IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, among a class's flags
 _LOCALS = ".<locals>."
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 # Classes that aren't found under their own names.
@@ -25,6 +26,17 @@ def find_named(module: str, qualified: str) -> Any:
     for part in qualified.split("."):
         found = getattr(found, part, None)
     return found
+
+
+def has_borrowed_module(kind: type) -> bool:
+    """Whether the class names a module that doesn't have it, and so may be anyone's. One that is
+    made by a call, as of ABCMeta or types.new_class, names the module that ran that call."""
+    own = vars(type)
+    if own["__flags__"].__get__(kind) & IMMUTABLE:
+        return False
+    module, name = own["__module__"].__get__(kind), own["__qualname__"].__get__(kind)
+    members = getattr(sys.modules.get(module), "__dict__", {})
+    return "." not in name and members.get(name) is not kind
 
 
 def name_of(value: Any) -> list[str] | None:

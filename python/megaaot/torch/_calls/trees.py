@@ -15,6 +15,7 @@ from megaaot.torch._calls import attributes, forms, names, wrappers
 from megaaot.torch._calls.containers import CONTAINER
 from megaaot.torch._calls.members import Form, Members, Part
 from megaaot.torch._calls.names import find_named as find_named
+from megaaot.torch._calls.names import has_borrowed_module
 
 _ESCAPED = frozenset(" =%")
 
@@ -100,7 +101,7 @@ def _give(given: Given, name: str, value: Any) -> None:
 
 def _give_class(given: Given, name: str, kind: type) -> None:
     """The call may read a class's own attributes, which its name says nothing of."""
-    if kind.__module__ not in ("builtins", "torch"):
+    if kind.__module__ not in ("builtins", "torch") or has_borrowed_module(kind):
         _give(given, name, kind)
 
 

@@ -10,6 +10,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from megaaot.torch import _compat
+from megaaot.torch._calls import names
 from megaaot.torch._compat import ranks
 
 
@@ -119,7 +120,9 @@ def module_of(scope: dict[str, Any]) -> ModuleType | None:
 
 def of_class(kind: type) -> Author:
     module = vars(type)["__module__"].__get__(kind)
-    return of_module(module) if isinstance(module, str) else Author.USER
+    author = of_module(module) if isinstance(module, str) else Author.USER
+    is_users = author is Author.PYTHON and names.has_borrowed_module(kind)
+    return Author.USER if is_users else author
 
 
 def is_compilers_settings(module: ModuleType) -> bool:

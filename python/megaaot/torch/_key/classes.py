@@ -7,9 +7,8 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+from megaaot.torch._calls.names import IMMUTABLE
 from megaaot.torch._key import code
-
-_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 # The class and its bases, in the order of lookup.
 mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
@@ -35,7 +34,7 @@ def member(kind: type, name: str) -> Any:
 
 def can_change(kind: type) -> bool:
     """Whether its members, and an instance's `__class__`, can be assigned."""
-    return not _flags_of(kind) & _IMMUTABLE
+    return not _flags_of(kind) & IMMUTABLE
 
 
 def native_base(kind: type) -> type | None:

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from megaaot.torch._calls.names import has_borrowed_module
 from megaaot.torch._compat import optim
 
 _OWN = frozenset(["torch", "megaaot", *sys.stdlib_module_names]) - {"__main__"}
@@ -44,6 +45,10 @@ def _put_back(holder: Any, contents: list[Any]) -> None:
         holder.update(dict(zip(contents[::2], contents[1::2], strict=True)))
     else:
         (holder.extend if isinstance(holder, list) else holder.update)(contents)
+
+
+def _is_users(kind: type) -> bool:
+    return _package(kind.__module__) not in _OWN or has_borrowed_module(kind)
 
 
 def _changes_unseen(value: Any) -> bool:
@@ -76,14 +81,14 @@ class _Watch:
             self._saved[id(value)] = value, _contents(value)
             inner = self._saved[id(value)][1]
         elif issubclass(kind, type):
-            bases = [base for base in value.__mro__ if _package(base.__module__) not in _OWN]
+            bases = [base for base in value.__mro__ if _is_users(base)]
             inner = [one for base in bases for one in self._save_class(base)]
         elif issubclass(kind, types.ModuleType):
             is_users = _package(value.__name__) not in _OWN
             self.save(vars(value), int(is_users))
             return
         else:
-            is_users = kind is types.SimpleNamespace or _package(kind.__module__) not in _OWN
+            is_users = kind is types.SimpleNamespace or _is_users(kind)
             inner = [getattr(value, "__dict__", None)] if is_users else []
         for one in inner:
             self.save(one, depth - 1)
