@@ -44,7 +44,7 @@ def waits(call: Callable[[], object]) -> bool:
 
 
 def main(size: str) -> None:
-    function, state, batch = gpt_step.make(size, "default")
+    function, state, batch = gpt_step.make(size, torch.compile)
     optimizer = state["optimizer"]
     assert isinstance(optimizer, torch.optim.Optimizer)
     step = megaaot.torch.step(function, name="gpt", state=state)

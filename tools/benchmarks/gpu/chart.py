@@ -74,7 +74,7 @@ def draw(results: dict[str, Any]) -> str:
     colours = [OURS if one["is_megaaot"] else THEIRS for one in contenders]
     bottom = TOP + ROW * len(contenders)
     width, height = NAMES + PANEL * len(PANELS), bottom + 62
-    title = f"Starting to train GPT-2 {results['size'].replace('124m', '124M')}"
+    title = f"Starting to train {results['model']}"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
         f'height="{height}" font-family="Arial, sans-serif" font-size="12" fill="{INK}">',

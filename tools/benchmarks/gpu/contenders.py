@@ -1,15 +1,15 @@
-"""The ways to start training GPT-2 that side_by_side.py compares. Each run is a new process."""
+"""The ways to start training that side_by_side.py compares. Each run is a new process."""
 
 import json
 import shutil
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from workshop import COMMAND, TOP, Json, Workshop
+from workshop import COMMAND, GPT_SIZES, SIZES, TOP, Json, Workshop
 
 # The manifest's dims for each of gpt.py's sizes.
 DIMS = {
@@ -34,11 +34,17 @@ def outcome(receipt: Json, process_s: float, model_ms: float) -> Json:
 
 def in_python(shop: Workshop, way: str, env: Mapping[str, object], *words: object) -> Json:
     # Only a process that may record watches modules load, and the others mustn't pay for that.
-    policy = {"MEGAAOT_ON_MISS": "record" if way == "megaaot" else "error"}
+    policy = {"MEGAAOT_ON_MISS": "record" if way in ("megaaot", "deferred", "miss") else "error"}
     started, (*_, said) = shop.run(*shop.trainer(way, *words), env={**env, **policy})
     receipt = said["receipt"]
     model_ms = said["preparing_ms"] + receipt["startup_ms"]["first_step"]
-    return outcome(receipt, receipt["first_step_at"] - started, model_ms) | {"torch": said["torch"]}
+    result = outcome(receipt, receipt["first_step_at"] - started, model_ms)
+    result["figures"] |= {
+        "imports_ms": 1e3 * (said["imported_at"] - started),
+        "making_ms": said["making_ms"],
+        "host_gib": said["host_gib"],
+    }
+    return result | {"torch": said["torch"]}
 
 
 def expect_inductor(result: Json, is_expected: bool) -> Json:
@@ -85,6 +91,30 @@ def from_artifacts(shop: Workshop) -> Json:
     )
 
 
+def expect_no_tracing(result: Json) -> Json:
+    if "dynamo" in result["receipt"]["observed"]["compilers"]:
+        result["doubts"].append("Dynamo traced the model again")
+    return result
+
+
+def precompiled(shop: Workshop) -> Json:
+    """Saving the artifacts is what writes Dynamo's entries to its cache, which is then warm."""
+    env = shop.torch_caches(shop.torch / "precompile") | {"TORCH_CACHING_PRECOMPILE": 1}
+    if not (artifacts := shop.torch / "precompile-artifacts").exists():
+        print("compiling for caching precompile", file=sys.stderr, flush=True)
+        in_python(shop, "save-artifacts", env, artifacts)
+    return expect_no_tracing(in_python(shop, "precompiled", env))
+
+
+def compiled_ahead(shop: Workshop) -> Json:
+    """It keeps the caches that its compile left, as `warm` does."""
+    caches, file = shop.torch_caches(shop.torch / "aot"), shop.torch / "aot-function"
+    if not file.exists():
+        print("compiling with aot_compile", file=sys.stderr, flush=True)
+        in_python(shop, "aot", caches, file)
+    return expect_no_tracing(in_python(shop, "aot", caches, file))
+
+
 def tier(shop: Workshop, name: str) -> dict[str, object]:
     """Only that tier can hold the bundle."""
     if name == "local":
@@ -95,6 +125,21 @@ def tier(shop: Workshop, name: str) -> dict[str, object]:
 def recorded_in_python(name: str, shop: Workshop) -> Json:
     shop.recording("compiled")
     return in_python(shop, "megaaot", shop.torch_caches(shop.emptied("torch")) | tier(shop, name))
+
+
+def deferred(shop: Workshop) -> Json:
+    shop.recording("deferred")
+    return in_python(shop, "deferred", shop.torch_caches(shop.emptied("torch")))
+
+
+def missed(shop: Workshop) -> Json:
+    """It records into an empty cache. An earlier recording has warmed PyTorch's."""
+    shop.recording("compiled")
+    env = shop.torch_caches(shop.torch / "warm") | {"MEGAAOT_CACHE": shop.emptied("empty-cache")}
+    result = expect_inductor(in_python(shop, "miss", env), False)
+    if "recorder" not in result["receipt"]["observed"]["compilers"]:
+        result["doubts"].append("nothing was recorded")
+    return result
 
 
 def in_c(shop: Workshop, env: Mapping[str, object], *words: object, built_s: float = 0) -> Json:
@@ -144,6 +189,11 @@ class Contender(NamedTuple):
     run: Callable[[Workshop], Json]
     is_megaaot: bool = False
     uses_python: bool = True
+    sizes: Collection[str] = tuple(SIZES)
+
+
+def without_python(title: str, run: Callable[[Workshop], Json], is_megaaot: bool) -> Contender:
+    return Contender(title, run, is_megaaot, False, GPT_SIZES)
 
 
 # The cold compile comes before those that need what it leaves.
@@ -156,12 +206,17 @@ CONTENDERS = {
         "torch.compile, reduce-overhead", partial(warm, "reduce-overhead")
     ),
     "whole-graph": Contender("torch.compile, captured whole", partial(warm, "whole-graph")),
-    "nvrtc": Contender("Manifest, NVRTC at start-up", partial(manifest, False), False, False),
+    "precompile": Contender("torch.compile, caching precompile", precompiled),
+    # It takes one whole graph, and the 8B model is compiled by layer.
+    "aot": Contender("torch.compile, aot_compile", compiled_ahead, sizes=[*GPT_SIZES, "llama-1b"]),
+    "nvrtc": without_python("Manifest, NVRTC at start-up", partial(manifest, False), False),
+    "python-miss": Contender("megaaot, Python, a miss", missed, True),
     "python-local": Contender("megaaot, Python, local", partial(recorded_in_python, "local"), True),
     "python-shared": Contender(
         "megaaot, Python, shared", partial(recorded_in_python, "shared"), True
     ),
-    "c-local": Contender("megaaot, C, local", partial(recorded_in_c, "local"), True, False),
-    "c-shared": Contender("megaaot, C, shared", partial(recorded_in_c, "shared"), True, False),
-    "manifest": Contender("megaaot, C, manifest, local", partial(manifest, True), True, False),
+    "python-deferred": Contender("megaaot, Python, its own compile", deferred, True),
+    "c-local": without_python("megaaot, C, local", partial(recorded_in_c, "local"), True),
+    "c-shared": without_python("megaaot, C, shared", partial(recorded_in_c, "shared"), True),
+    "manifest": without_python("megaaot, C, manifest, local", partial(manifest, True), True),
 }

@@ -1,10 +1,13 @@
 """gpt.py's step, taking its batch as arguments."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gpt
 import torch
+
+# Given a module or a function, it returns what is to be called in its place.
+Compiler = Callable[[Any], Any]
 
 
 class Workload(NamedTuple):
@@ -13,15 +16,14 @@ class Workload(NamedTuple):
     batch: tuple[torch.Tensor, torch.Tensor]
 
 
-def make(size: str, mode: str | None) -> Workload:
-    """`mode` is torch.compile's, or None for an eager model."""
+def make(size: str, compiler: Compiler | None) -> Workload:
     layers, heads, width, rows, length = gpt.SIZES[size]
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = gpt.GPT(layers, heads, width, length)
         ids, targets = torch.randint(gpt.VOCAB, (2, rows, length)).unbind()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True, capturable=True)
-    forward = torch.compile(model, mode=mode) if mode else model
+    forward = compiler(model) if compiler else model
 
     def train_step(ids: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad(set_to_none=True)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import hashlib
+import importlib.util
 import json
 import os
 import shutil
@@ -20,6 +21,11 @@ COMMAND = TOP / "tools/command/megaaot"
 LIBRARY = TOP / "aot/record/libmegaaot_aot.so"
 
 PROCESS_SECONDS = 480
+# By size, each model's title.
+GPT_SIZES = {"124m": "GPT-2 124M", "small": "GPT-2 small"}
+SIZES = GPT_SIZES | {"llama-1b": "a 1.2B Llama", "llama-8b": "an 8B Llama"}
+# The large packages that a trainer imports, parts of them only when it compiles.
+PACKAGES = ("torch", "triton", "sympy", "networkx", "transformers")
 
 Json = dict[str, Any]
 
@@ -28,7 +34,9 @@ class Failure(Exception):
     """It ends one measurement, and the others go on."""
 
 
-def make_parser(description: str | None, names: Iterable[str]) -> argparse.ArgumentParser:
+def make_parser(
+    description: str | None, names: Iterable[str], sizes: Iterable[str] = GPT_SIZES
+) -> argparse.ArgumentParser:
     known = list(names)
 
     def name(text: str) -> str:
@@ -43,7 +51,7 @@ def make_parser(description: str | None, names: Iterable[str]) -> argparse.Argum
 
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("names", nargs="*", type=name, help=f"any of {', '.join(known)}")
-    parser.add_argument("--size", choices=["124m", "small"], default="124m", help="of gpt.py")
+    parser.add_argument("--size", choices=list(sizes), default="124m", help="of the model")
     parser.add_argument("--runs", type=count, help="new processes for each figure")
     parser.add_argument("--work", type=Path, help="keeps compiles and recordings for the next run")
     parser.add_argument(
@@ -57,7 +65,7 @@ class Workshop:
         # A key doesn't change with megaaot's version, but what it records may.
         version = hashlib.sha256(LIBRARY.read_bytes() + COMMAND.read_bytes()).hexdigest()[:12]
         self.size, self.target, self.torch = size, target, folder / size / "torch"
-        self.folder = folder / size / version
+        self.folder, self._bytecode = folder / size / version, folder / "bytecode"
         self.shared = (shared or self.folder) / f"shared-{version}"
         for made in (self.folder, self.shared, self.torch):
             made.mkdir(parents=True, exist_ok=True)
@@ -100,6 +108,17 @@ class Workshop:
         lines = done.stdout.splitlines()
         return started, [json.loads(line) for line in lines if line.startswith('{"')]
 
+    def cache_bytecode(self) -> None:
+        """Has later processes keep Python's bytecode, and compiles the large packages' now.
+        Otherwise imports would be timed as if each process were the first after an install."""
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)
+        self.env.setdefault("PYTHONPYCACHEPREFIX", str(self._bytecode))
+        specs = filter(None, map(importlib.util.find_spec, PACKAGES))
+        folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+        # It fails if any file is for another release of Python, and compiles the others.
+        with contextlib.suppress(Failure):
+            self.run(sys.executable, "-m", "compileall", "-qq", "-j0", *folders, TOP / "python")
+
     def emptied(self, name: str) -> Path:
         shutil.rmtree(self.folder / name, ignore_errors=True)
         return self.folder / name
@@ -118,8 +137,8 @@ class Workshop:
         return [sys.executable, HERE / "trainer.py", way, self.size, *words]
 
     def recording(self, model: str) -> tuple[Path, Json]:
-        """The lock file of the "compiled" or "eager" step, or of its "shapes", and what `megaaot
-        record` said. The state of the first is saved in the folder `state`."""
+        """The lock file of the "compiled", "deferred" or "eager" step, or of its "shapes", and what
+        `megaaot record` said. GPT-2's state for the first is saved in the folder `state`."""
         lock, report = self.folder / f"{model}.lock", self.folder / f"{model}.json"
         if model in self._unrecordable:
             raise Failure(f"the {model} step couldn't be recorded")
