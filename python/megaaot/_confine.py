@@ -10,6 +10,9 @@ import errno
 import os
 import socket
 import struct
+import sys
+import tempfile
+from typing import Any
 
 # A piece of classic BPF that ends in a verdict on every path.
 _Program = list[tuple[int, int, int, int]]
@@ -19,8 +22,8 @@ _NUMBER = 0  # the offset of the call's number in seccomp_data
 
 # The numbers of system calls on x86-64.
 _OPEN, _OPENAT, _SOCKET, _SECCOMP = 2, 257, 41, 317
-# truncate, creat, and each form of rename, mkdir and symlink.
-_CHANGES = (76, 85, 82, 264, 316, 83, 258, 88, 266)
+# truncate, creat, rmdir, and each form of rename, mkdir and symlink.
+_CHANGES = (76, 85, 84, 82, 264, 316, 83, 258, 88, 266)
 # openat2 and io_uring_setup hide their flags behind a pointer, and their callers can do without.
 _OPAQUE = (437, 425)
 _NO_NEW_PRIVILEGES, _SET_FILTER, _ALL_THREADS = 38, 1, 1
@@ -61,8 +64,24 @@ def _opening(flags: int) -> _Program:
     return _choose(_argument(flags), _HAS_BITS, writes, new, _ALLOW)
 
 
+def _forbid_links_in_python() -> None:
+    """The filter must let `link` and `unlink` through for sem_open and shm_open. Python's are held
+    to removing the temporary files that it makes from now on."""
+    tempfile.gettempdir()  # Finding it removes a file, and announces none.
+    temporary: set[str] = set()
+
+    def check(event: str, args: tuple[Any, ...]) -> None:
+        if event == "tempfile.mkstemp":
+            temporary.add(os.fsdecode(args[0]))
+        elif event == "os.link" or (event == "os.remove" and os.fsdecode(args[0]) not in temporary):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS), args[0])
+
+    sys.addaudithook(check)
+
+
 def forbid_writes_and_connections() -> None:
-    """Every disk then seems to be read-only, which libraries such as LMDB and SQLite allow for."""
+    """Every disk then seems to be read-only, which many libraries that only read allow for."""
+    _forbid_links_in_python()
     _install(
         {_OPEN: _opening(1), _OPENAT: _opening(2), _SOCKET: _fail(errno.ENETDOWN)}
         | dict.fromkeys(_CHANGES, _fail(errno.EROFS))
@@ -71,18 +90,18 @@ def forbid_writes_and_connections() -> None:
 
 
 def forbid_network() -> None:
-    """Refuses new sockets but for local ones, through which a data loader's workers answer."""
+    """Refuses new sockets but for local ones, through which a data loader's workers answer. It ends
+    the connections that are open, which a filter would leave usable."""
     is_local = _choose(_argument(0), _EQUALS, socket.AF_UNIX, _ALLOW, _fail(errno.ENETDOWN))
     _install({_SOCKET: is_local})
+    libc, size = ctypes.CDLL(None), ctypes.c_uint(ctypes.sizeof(ctypes.c_int))
 
+    def option(number: int, name: int) -> int:
+        value = ctypes.c_int(-1)
+        libc.getsockopt(number, socket.SOL_SOCKET, name, ctypes.byref(value), ctypes.byref(size))
+        return value.value
 
-def is_on_network() -> bool:
-    """Whether the process has an internet socket open, which a filter would leave usable."""
-    libc, family = ctypes.CDLL(None), ctypes.c_int()
-    wanted = socket.SOL_SOCKET, socket.SO_DOMAIN, ctypes.byref(family)
-    size = ctypes.byref(ctypes.c_uint(ctypes.sizeof(family)))
-    return any(
-        libc.getsockopt(int(number), *wanted, size) == 0
-        and family.value in (socket.AF_INET, socket.AF_INET6)
-        for number in os.listdir("/proc/self/fd")
-    )
+    for number in map(int, os.listdir("/proc/self/fd")):
+        is_tcp = option(number, socket.SO_PROTOCOL) == socket.IPPROTO_TCP
+        if is_tcp and not option(number, socket.SO_ACCEPTCONN):
+            libc.shutdown(number, socket.SHUT_RDWR)

@@ -91,32 +91,32 @@ def test_a_played_rank_leaves_a_real_jobs_checkpoints_alone(jobs):
     assert b"no_checkpoint_is_saved" in (jobs.directory / "real/new").read_bytes()
 
 
-# Rank 0 connects before it saves, and rank 1 after.
 UPLOADING = """
-import megaaot.torch, io, socket, subprocess, sys, torch, torch.distributed as dist
+import megaaot.torch, io, pytest, socket, subprocess, sys, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 weight = torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu")
 step = megaaot.torch.step(lambda: dist.all_reduce(weight), name="sum", state={"weight": weight})
 step()
 store = "127.0.0.1", int(sys.argv[1])
-connection = None if dist.get_rank() else socket.create_connection(store)
-try:
-    torch.save({"weight": weight}, saved := io.BytesIO())
-    child = f"import socket; socket.create_connection({store})"
-    assert subprocess.run([sys.executable, "-Sc", child]).returncode
-    print("went on")
-finally:
-    (connection or socket.create_connection(store)).sendall(b"checkpoint")
+connection = socket.create_connection(store)
+torch.save({"weight": weight}, io.BytesIO())
+with pytest.raises(BrokenPipeError):
+    connection.sendall(b"checkpoint")
+with pytest.raises(PermissionError, match="turn its checkpoints or its uploads off"):
+    socket.create_connection(store)
+child = f"import socket; socket.create_connection({store})"
+assert subprocess.run([sys.executable, "-Sc", child]).returncode
+assert len(list(torch.utils.data.DataLoader(torch.ones(2), num_workers=1))) == 2
 """
 
 
 def test_a_played_rank_sends_no_checkpoint_to_a_remote_store(jobs):
     with socket.create_server(("127.0.0.1", 0)) as store:
         words = "-c", UPLOADING, str(store.getsockname()[1])
-        printed = jobs.run("ci", *words, is_recording=True, options=["--ranks=2"])
-        assert printed.count("went on") == 1 and printed.count("ends here") == 2
+        jobs.run("ci", *words, is_recording=True, options=["--ranks=2"])
         store.setblocking(False)
-        with store.accept()[0] as first:
-            assert first.recv(100) == b""
+        for _ in range(2):
+            with store.accept()[0] as connection:
+                assert connection.recv(100) == b""
         with pytest.raises(BlockingIOError):
             store.accept()

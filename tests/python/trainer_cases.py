@@ -413,12 +413,20 @@ def reading_with(work, workers):
         lambda _, path: write_in_c(path),
         lambda _, path: subprocess.run(["touch", path], check=True),
         lambda _, path: os.rename(tempfile.mkstemp(dir=".")[1], path),
+        lambda _, path: os.link(tempfile.mkstemp(dir=".")[1], path),
     ],
 )
 def test_reading_ahead_fills_no_cache_on_disk(job, write, workers):
     with pytest.warns(match="as a stream"):
         assert not reading_with(lambda n: write(torch.rand(2), f"cached{n}"), workers).usual
     assert not list(Path().glob("cached*"))
+
+
+def test_reading_ahead_removes_no_file(job):
+    Path("queued").touch()
+    with pytest.warns(match="Read-only file system: 'queued'"):
+        reading_with(lambda _: os.remove("queued"), 1)
+    assert Path("queued").exists()
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -434,7 +442,10 @@ def test_reading_ahead_reaches_no_server(job, workers):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_database_and_a_temporary_file_can_be_used_while_reading_ahead(job, workers):
     def work(_):
-        with contextlib.closing(sqlite3.connect("data")) as data, tempfile.TemporaryFile() as file:
+        with (
+            contextlib.closing(sqlite3.connect("data")) as data,
+            tempfile.NamedTemporaryFile() as file,
+        ):
             file.write(data.execute("select * from rows").fetchone()[0].encode())
 
     with contextlib.closing(sqlite3.connect("data")) as data:

@@ -130,7 +130,9 @@ def _serve(produce: Callable[[], Iterable[T]], pipe: Connection) -> NoReturn:
     except UsageError as error:
         pipe.send(UsageError(str(error)))
     except BaseException as error:
-        pipe.send(ApartError(f"{type(error).__name__}: {error}".strip().splitlines()[0]))
+        # A worker's error holds its whole traceback, which ends with the cause.
+        lines = f"{type(error).__name__}: {error}".strip().splitlines()
+        pipe.send(ApartError(lines[-1 if "DataLoader worker" in lines[0] else 0]))
     finally:
         os._exit(0)
 

@@ -165,16 +165,20 @@ class Source:
         """Only under `_read_ahead`. It has workers if the loader does, since a dataset may need
         its `worker_init_fn` or ask which worker it is in."""
         loader = self._loader
+
+        def by_value(rows: Any) -> bytes:
+            return pickled(loader.collate_fn(rows))
+
         ours = DataLoader(
             loader.dataset,
             batch_sampler=batches,
-            collate_fn=lambda rows: pickled(loader.collate_fn(rows)),
+            collate_fn=by_value if loader.num_workers else loader.collate_fn,
             num_workers=loader.num_workers if is_long else min(loader.num_workers, 1),
             worker_init_fn=loader.worker_init_fn,
             # Only a forked worker is held to what the copy may do.
             multiprocessing_context="fork" if loader.num_workers else None,
         )
-        yield from map(pickle.loads, ours)
+        yield from map(pickle.loads, ours) if loader.num_workers else ours
 
     def _kind(self, batch: Any) -> Hashable:
         padded, needs_proof = self.padding.apply(batch)
