@@ -1,3 +1,4 @@
+load("@deps//:prefix.bzl", "PREFIX")
 load("//tests:rules.bzl", "NEWEST_ENV", "NEWEST_PYTHON_ENV", "NEWEST_TORCH_ENV", "OLDEST_ENV", "python_test")
 
 exports_files(["newest_torch.txt"])
@@ -43,7 +44,7 @@ python_test(
     data = ["//python"],
 )
 
-# These need no simulated GPU, whose allocator is built for the PyTorch in .env.
+# These need no simulated GPU.
 [
     python_test(
         name = prefix + name,
@@ -100,6 +101,58 @@ cc_binary(
     linkshared = True,
     deps = ["@deps//:c10"],
 )
+
+# The same for the other releases of PyTorch. Each is built again when its pin changes.
+[
+    genrule(
+        name = name + "_allocator",
+        srcs = [
+            "simulated_gpu/allocator.cc",
+            pin,
+        ],
+        outs = [name + "_allocator.so"],
+        cmd = "torch={0}; {1}/bin/g++ -std=c++20 -O1 -shared -fPIC -o $@ $(location simulated_gpu/allocator.cc) -I$$torch/include -L$$torch/lib -lc10".format(folder, PREFIX),
+        tags = ["manual"],
+    )
+    for name, pin, folder in [
+        ("oldest", "oldest.yml", PREFIX + ".oldest"),
+        ("newest", "newest_torch.txt", PREFIX + ".torch/lib/python3.12/site-packages/torch"),
+    ]
+]
+
+# Recording and training on those. CI has time for the first file; name the others to run them.
+[
+    python_test(
+        name = "%s_%s" % (release, name),
+        size = "large",
+        timeout = "eternal",
+        data = [
+            "small_trainer.py",
+            allocator,
+            ":block_cases",
+            ":simulated_gpu",
+            ":step_cases",
+            "//examples/pytorch:scripts",
+        ],
+        env = env | {"SIMULATED_GPU_ALLOCATOR": allocator},
+        file = name + ".py",
+        tags = [] if name == "steps_test" and release != "newest_python" else ["manual"],
+    )
+    for release, env, allocator in [
+        ("oldest", OLDEST_ENV, "oldest_allocator.so"),
+        ("newest", NEWEST_TORCH_ENV, "newest_allocator.so"),
+        ("newest_python", NEWEST_PYTHON_ENV, "simulated_allocator.so"),
+    ]
+    for name in [
+        "steps_test",
+        "blocks_test",
+        "draws_test",
+        "loops_test",
+        "paths_test",
+        "trees_test",
+        "updates_test",
+    ]
+]
 
 config_setting(
     name = "asan",

@@ -1,6 +1,11 @@
 import importlib
+import os
 
 import pytest
+
+# With another release of PyTorch, which may be one for CUDA, the simulation must come first.
+if "SIMULATED_GPU_ALLOCATOR" in os.environ:
+    importlib.import_module("simulated_gpu")
 
 
 @pytest.fixture(scope="session")

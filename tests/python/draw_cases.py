@@ -4,6 +4,7 @@ selective checkpoints, on a GPU and on the simulated one.
 Each case needs the fixture `adapter`. One process runs them all.
 """
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -150,7 +151,10 @@ def with_noise_in_the_backward_pass(job, x):
     ],
 )
 def test_other_generators_give_the_plain_runs_numbers(adapter, forward):
-    check_trains_plainly(adapter, forward)
+    # From 2.14, nothing shows where a graph reads the seed of a generator that doesn't advance.
+    is_refused = forward is with_noise_taken_back and torch.__version__ >= "2.14"
+    with pytest.raises(adapter.UsageError) if is_refused else contextlib.nullcontext():
+        check_trains_plainly(adapter, forward)
 
 
 def test_a_generator_is_followed_through_whatever_happens_between_steps(adapter):

@@ -395,9 +395,9 @@ def test_a_tensor_that_is_kept_out_of_sight_is_stored_only_if_it_is_pure(adapter
     def effect(model, y):
         return hiding(model, y)
 
-    job = make(
-        effect, adapter, vouch=[f"{__name__}.{hiding.__qualname__.replace('.<locals>', '')}"]
-    )
+    # Before Python 3.11, code knows only its own name.
+    name = getattr(hiding.__code__, "co_qualname", "hiding").replace(".<locals>", "")
+    job = make(effect, adapter, vouch=[f"{__name__}.{name}"])
     if not is_pure:
         with pytest.raises(adapter.UsageError, match="may depend on weights or data"):
             job.step(job.batches[0])

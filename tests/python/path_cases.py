@@ -466,6 +466,7 @@ def test_what_may_be_data_is_not_stored(adapter, take):
     is_refused(adapter, forward, r"path_cases.py:\d+: .* what may be data")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="there it is refused")
 def test_a_table_from_an_array_is_stored_if_the_step_keeps_it(adapter):
     table = numpy.arange(8, dtype=numpy.float32)
 

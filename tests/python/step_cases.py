@@ -194,7 +194,7 @@ def hidden_tensor():
     ("make", "cause"),
     [
         (lambda: waits, r"step_cases.py:\d+: `return loss \* loss.item\(\)` can't be captured"),
-        (counting, r"changes step_cases.counting.extra.calls at every call"),
+        (counting, r"changes step_cases\..*extra.calls at every call"),
         (lambda: draws, r"step_cases.py:\d+: .* a generator of random numbers"),
         (lambda: draws_in_pytorch, "draws from PyTorch's CPU generator"),
         (lambda: changes_its_input, "the step changes x"),

@@ -1,11 +1,13 @@
 """Steps on the simulated GPU. The shared cases also run on a real one, from tests/gpu."""
 
+import fcntl
 import functools
 import itertools
 import json
 import os
 import pty
 import re
+import struct
 import subprocess
 import sys
 import termios
@@ -78,7 +80,7 @@ def test_a_change_misses_by_name_and_is_recorded_under_another_key(recorded):
 def shown_while_recording(adapter, monkeypatch, function, name, columns):
     """What a terminal is sent by two calls of a step, and the error if there is one."""
     screen, device = pty.openpty()
-    termios.tcsetwinsize(device, (24, columns))
+    fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
     weight, failure = torch.ones(2, requires_grad=True), None
     step = adapter.torch.step(lambda x: function(x * weight), name=name, state={"weight": weight})
     with open(device, "w") as terminal, monkeypatch.context() as patch:

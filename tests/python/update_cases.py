@@ -247,6 +247,7 @@ def test_a_setting_is_not_rounded_to_16_bits(adapter):
     assert run.model[0].bias.abs().max() == 130
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="there it runs between two graphs")
 def test_a_compiled_update_is_in_the_graph_and_a_hit_compiles_nothing(adapter):
     graphs = []
 
@@ -263,6 +264,7 @@ def test_a_compiled_update_is_in_the_graph_and_a_hit_compiles_nothing(adapter):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs[-1] > graphs[0]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="there it runs between two graphs")
 def test_a_compiled_update_is_found_in_a_frozen_heap(adapter):
     torch.compiler.reset()
     update = torch.compile(stacked_update, backend=BACKEND, dynamic=False, fullgraph=True)

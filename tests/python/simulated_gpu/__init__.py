@@ -16,35 +16,21 @@ import sys
 import types
 from pathlib import Path
 
+from simulated_gpu.driver import BUILT, TOP, open_fakes
+
+# isort: split
 from simulated_gpu import capture, cuda, draws, library, memory, rnn
 from simulated_gpu.memory import on_host
 
 __all__ = ["COMMAND", "environment", "install", "on_host"]
 
 _FOLDER = Path(__file__).absolute().parent
-_TOP = _FOLDER.parents[2]
-# In a Bazel test, what is built lies among the sources.
-_BUILT = Path(os.environ.get("SIMULATED_GPU_BUILT", _TOP)).absolute()
-COMMAND = str(_BUILT / "tools/command/megaaot")
+COMMAND = str(BUILT / "tools/command/megaaot")
 
 
 def environment():
     """What to add to the environment of a script, so that it runs on the simulated GPU."""
     return {"PYTHONPATH": str(_FOLDER / "site")}
-
-
-def _open_driver():
-    fakes = str(_BUILT / "tests/fake")
-    os.environ.setdefault("MEGAAOT_LIBRARY", str(_BUILT / "aot/record/libmegaaot_aot.so"))
-    os.environ.setdefault("MEGAAOT_COMMAND", COMMAND)
-    os.environ["FAKE_CUDA_HOST_MEMORY"] = "1"
-    # The path is for the process that verifies. This one finds what it has opened already.
-    paths = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(dict.fromkeys(filter(None, [fakes, *paths])))
-    driver = ctypes.CDLL(f"{fakes}/libcuda.so.1")
-    for name in ("libcupti.so.13", "libnccl.so.2"):
-        ctypes.CDLL(f"{fakes}/{name}")
-    return driver
 
 
 def _move_bytes(copies, _stream):
@@ -98,9 +84,12 @@ def _patch_adapter():
 def install():
     """Lasts for the rest of the process. Returns the GPU's generator."""
     assert "megaaot.torch" not in sys.modules, "it looks for the driver as it is imported"
-    sys.path.append(str(_TOP / "python"))
-    driver = _open_driver()
-    memory.install(_BUILT / "tests/python/simulated_allocator.so")
+    sys.path.append(str(TOP / "python"))
+    os.environ.setdefault("MEGAAOT_LIBRARY", str(BUILT / "aot/record/libmegaaot_aot.so"))
+    os.environ.setdefault("MEGAAOT_COMMAND", COMMAND)
+    driver = open_fakes()
+    allocator = os.environ.get("SIMULATED_GPU_ALLOCATOR", "simulated_allocator.so")
+    memory.install(BUILT / "tests/python" / allocator)
     draws.install()
     cuda.install(driver)
     _patch_adapter()

@@ -112,7 +112,7 @@ class Counters:
     capturing = None  # those of the graph that is being captured
 
     # As from PyTorch 2.14: a generator is registered by its first draw, in no pool of ours.
-    is_lazy = False
+    is_lazy = torch.__version__ >= "2.14"
 
     def __init__(self):
         self._states, self._starts = [], []

@@ -143,7 +143,7 @@ def adapter(shop: Workshop, _: int) -> None:
         for figure, rate in (("step_us", "a fixed rate"), ("scheduled_us", "a new rate each time")):
             extra = one[figure] - seen["only loading"]["launch_us"]
             what = f"the adapter, {title}, us of host time a step, with {rate}"
-            verdict(what, extra, "under 300", extra < 300)
+            verdict(what, extra, "under 150", extra < 150)
         parts = (f"{name[:-3]} {us:.0f}" for name, us in one.items() if name.endswith("_us"))
         detail(f"us: {', '.join(parts)}")
         if not one["sees_waits"]:

@@ -76,8 +76,9 @@ class _Gradients:
         self.cleared: list[_Owner] = []  # the parameters that the last step left with none
 
     def _uses(self) -> list[int]:
-        references = map(sys.getrefcount, self._views)
-        return [*references, *map(_compat.storage_use_count, self._handles)]
+        """In PyTorch 2.9, an owner in C++, such as `.grad`, adds no reference in Python."""
+        owners = *map(sys.getrefcount, self._views), *map(_compat.tensor_use_count, self._views)
+        return [*owners, *map(_compat.storage_use_count, self._handles)]
 
     def _rescue_kept(self) -> None:
         """Gives copies to whoever still has one. That is slow, so later steps get copies."""

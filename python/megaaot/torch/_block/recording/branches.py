@@ -70,7 +70,7 @@ def _probe(node: Any, filling: set[Any]) -> None:
         return (None,) * len(gradients)
 
     def apply(*arrived: Any) -> Any:
-        del node.apply
+        del node.apply, node.apply_boxed
         pairs = list(zip(held, arrived, strict=True))
         if all(real is None or one is not None for real, one in pairs):
             filling.add(node)
@@ -78,6 +78,8 @@ def _probe(node: Any, filling: set[Any]) -> None:
 
     node.register_prehook(hold_back)
     node.apply = apply
+    # Later releases call this for compiled code, and their `apply` puts the gradients in a list.
+    node.apply_boxed = lambda arrived: apply(*arrived)
 
 
 @contextlib.contextmanager

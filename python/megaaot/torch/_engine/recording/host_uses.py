@@ -30,6 +30,8 @@ _CONTINUOUS = frozenset(
 # The methods of a generator that change nothing but itself, so that they can be called twice.
 _DRAWS = _CONTINUOUS | {"getrandbits", "integers", "randint", "binomial", "choice", "seed"}
 # Behind `choice` and `randint`. It draws until it likes the result, and counts as one draw.
+# These leave a generator as it is. In later releases, PyTorch's operators ask the second in Python.
+_TYPE_CHECKS = ("isinstance", "__instancecheck__")
 _BELOW = vars(random.Random)["_randbelow"].__code__
 _DRAWS |= {_BELOW.co_name}
 # A tensor's methods that look only at its layout, or dispatch an operator if they do anything.
@@ -155,7 +157,8 @@ class HostUses:
     ) -> None:
         followed, word = self._followed, getattr(function, "__name__", "")
         if args and natives.generator_access(args[0]):
-            self._draw(word, args, kwargs)
+            if word not in _TYPE_CHECKS:
+                self._draw(word, args, kwargs)
             return
         if word in ("int", "round", "bool") and not kwargs and self._calculate(word, args):
             return
