@@ -22,7 +22,10 @@ cc_binary(
         "side_by_side.cc",
         "streams.cc",
     ],
-    linkopts = ["-ldl", "-Wl,-soname,libcuda.so.1"],
+    linkopts = [
+        "-ldl",
+        "-Wl,-soname,libcuda.so.1",
+    ],
     linkshared = True,
     deps = ["//aot/record/capture:cupti"],
 )

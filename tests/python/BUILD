@@ -115,8 +115,16 @@ cc_binary(
         tags = ["manual"],
     )
     for name, pin, folder in [
-        ("oldest", "oldest.yml", PREFIX + ".oldest"),
-        ("newest", "newest_torch.txt", PREFIX + ".torch/lib/python3.12/site-packages/torch"),
+        (
+            "oldest",
+            "oldest.yml",
+            PREFIX + ".oldest",
+        ),
+        (
+            "newest",
+            "newest_torch.txt",
+            PREFIX + ".torch/lib/python3.12/site-packages/torch",
+        ),
     ]
 ]
 

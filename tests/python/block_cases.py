@@ -630,6 +630,7 @@ def test_a_copy_runs_on_its_own_weights(bench, duplicate):
     assert bench.counts["backward"] == 4
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="there a recording compiles again")
 def test_identical_compiled_layers_compile_once_and_without_inductors_graphs(bench):
     from torch._inductor import config
 

@@ -106,7 +106,7 @@ def main(directory, device, *cases):
         assert hooks == expected_hooks and hooks
         tolerance = 1e-6 if device == "cpu" else 2e-3
         torch.testing.assert_close(losses, expected, rtol=tolerance, atol=0)
-        assert compiles <= 1
+        assert compiles <= 1 or torch.__version__ < "2.10"  # There a recording compiles again.
         reports[case] = {
             "keys": [
                 one.bundle.key

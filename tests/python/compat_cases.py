@@ -14,6 +14,7 @@ import os
 import sys
 import types
 import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -285,6 +286,16 @@ def test_a_tensor_counts_its_owners_that_python_doesnt_see(compat):
     before = compat.tensor_use_count(x)
     owners[0].grad = owners[1].grad = x
     assert compat.tensor_use_count(x) == before + 2
+
+
+def test_a_revived_storage_outlives_its_tensor(compat):
+    x = torch.full([2], 7, dtype=torch.uint8)
+    reference = weakref.ref(x.untyped_storage())
+    storage = compat.revived(reference)
+    del x
+    assert storage.tolist() == [7, 7]
+    del storage
+    assert compat.revived(reference) is None
 
 
 def test_a_lazy_clone_marks_a_storage_until_it_may_be_written(compat):

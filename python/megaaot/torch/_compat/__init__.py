@@ -149,6 +149,15 @@ tensor_use_count: Callable[[torch.Tensor], int] = bind("torch:Tensor._use_count"
 _TensorGuards = _c("_dynamo.guards.TensorGuards")
 
 
+def revived(reference: Callable[[], Any]) -> Any:
+    """The tensor or the storage behind a weak reference, or None. PyTorch 2.9 must be told that
+    Python holds it again, or it is emptied when its last owner in C++ goes."""
+    found = reference()
+    if found is not None:
+        found._fix_weakref()
+    return found
+
+
 def layouts_check(tensors: list[Tensor]) -> Callable[[], bool]:
     """A test, in C, that they still have their classes, types, shapes, strides and
     `requires_grad`."""

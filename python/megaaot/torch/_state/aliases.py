@@ -43,7 +43,7 @@ class Aliases:
         return found
 
     def _on(self, storage: Storage) -> list[torch.Tensor]:
-        alive = (reference() for reference in self._by_storage.get(_compat.storage_id(storage), ()))
+        alive = map(_compat.revived, self._by_storage.get(_compat.storage_id(storage), ()))
         return [t for t in alive if t is not None and t.untyped_storage() is storage and t.numel()]
 
     def follow(self, old: Storage, start: int, new: Storage, first: Layout) -> None:

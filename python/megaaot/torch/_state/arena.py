@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from megaaot._errors import Error
 from megaaot._native.handles import Arena, address_map
 from megaaot._native.library import Layout
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls import wrappers
 from megaaot.torch._digest import digest
 from megaaot.torch._state import gradients
@@ -112,7 +112,7 @@ def _adopt(member: StateTensor, view: torch.Tensor, state: StateArena) -> None:
 
 
 def _take_back(member: StateTensor, state: StateArena, aliases: Aliases) -> None:
-    former = state.storages.pop(member.name, lambda: None)()
+    former = _compat.revived(state.storages.pop(member.name, lambda: None))
     if former is not None:
         aliases.evict(former, member.name)
     view = _tensors.view_of(state.layouts[member.name], state.device, state)
@@ -163,7 +163,7 @@ def _move_in(members: list[StateTensor], state: StateArena) -> None:
         offset = int(first.tensor.storage_offset()) * first.tensor.itemsize
         for layout in run:
             _adopt(by_name[layout.name], _tensors.view_in(new, at, layout), state)
-        if old and (storage := old()) is not None:
+        if old and (storage := _compat.revived(old)) is not None:
             aliases.follow(storage, offset, new, run[0])
 
     while waiting or end is not None:

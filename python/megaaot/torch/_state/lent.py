@@ -55,7 +55,7 @@ class Lent:
             return
         self._tensors, self._storages = [], []
         for reference, one in zip(self._owners, self._shown, strict=True):
-            parameter = reference()
+            parameter = _compat.revived(reference)
             if parameter is not None and one.is_in(parameter.grad):
                 parameter.grad = None if one.name in replaced else one.view.clone()
             one.vacate()

@@ -16,7 +16,7 @@ import torch
 from megaaot._errors import UsageError
 from megaaot._native import declarations as c
 from megaaot._native.library import CCollective, library
-from megaaot.torch import _groups, _tensors
+from megaaot.torch import _compat, _groups, _tensors
 from megaaot.torch._compat import collectives, ranks
 from megaaot.torch._compat.collectives import Collective, Work
 from megaaot.torch._distributed.peers import Peers
@@ -185,7 +185,7 @@ class Collectives:
         references = list(map(weakref.ref, outputs))
 
         def result() -> list[Any]:
-            return [reference() for reference in references]
+            return list(map(_compat.revived, references))
 
         if one.group.size() == 1:
             operations.run_alone(one)

@@ -157,7 +157,9 @@ class Origins(_compat.TorchDispatchMode):
     def settle(self) -> tuple[set[tuple[int, int]], int]:
         """The pure allocations among those still kept, and how many others there are."""
         alive = [
-            reference() for reference, _ in list(self._pure.values()) if not self.has_read_data
+            _compat.revived(reference)
+            for reference, _ in list(self._pure.values())
+            if not self.has_read_data
         ]
         pure = [one for one in alive if one is not None and self._is_pure(one)]
         _pure_allocations.update((storage.data_ptr(), storage.nbytes()) for storage in pure)
