@@ -12,6 +12,3 @@ struct CpuLaunch {
 };
 
 extern "C" void run_on_cpu(const CpuLaunch *launch);
-
-// Has the driver's kernels run from that library.
-void fake_use_cpu_kernels(struct FakeDriver &driver, const char *library);

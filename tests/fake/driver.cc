@@ -7,8 +7,6 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "tests/fake/cpu_kernels.h"
-
 namespace {
 
 CUctx_st primary_context;
@@ -51,7 +49,6 @@ FakeDriver &fake_driver() {
         if (const char *sm = std::getenv("FAKE_CUDA_SM")) made.sm = std::atoi(sm);
         if (const char *variable = std::getenv("FAKE_CUDA_VARIABLE")) made.variables[variable] = 8;
         made.maps_host_memory = std::getenv("FAKE_CUDA_HOST_MEMORY") != nullptr;
-        if (const char *path = std::getenv("FAKE_CUDA_KERNELS")) fake_use_cpu_kernels(made, path);
         return &made;
     }();
     return *driver;
