@@ -14,6 +14,7 @@ filegroup(
 
 python_test(
     name = "cpu_test",
+    size = "large",
     data = [
         ":cases",
         "//tests/fake:libcublasLt.so.13",
@@ -21,4 +22,9 @@ python_test(
         "//tests/fake:libnccl.so.2",
         "//tests/kernels:on_cpu",
     ],
+    # Training takes too long under the sanitizer. These cases read and write each kind of file.
+    env = select({
+        "//tests/python:asan": {"TESTBRIDGE_TEST_ONLY": "refused or from_scratch"},
+        "//conditions:default": {},
+    }),
 )

@@ -144,7 +144,7 @@ cc_binary(
         ],
         env = env | {"SIMULATED_GPU_ALLOCATOR": allocator},
         file = name + ".py",
-        tags = [] if name == "steps_test" and release != "newest_python" else ["manual"],
+        tags = [] if name == "releases_test" else ["manual"],
     )
     for release, env, allocator in [
         ("oldest", OLDEST_ENV, "oldest_allocator.so"),
@@ -152,11 +152,12 @@ cc_binary(
         ("newest_python", NEWEST_PYTHON_ENV, "simulated_allocator.so"),
     ]
     for name in [
-        "steps_test",
+        "releases_test",
         "blocks_test",
         "draws_test",
         "loops_test",
         "paths_test",
+        "steps_test",
         "trees_test",
         "updates_test",
     ]
@@ -165,6 +166,7 @@ cc_binary(
 config_setting(
     name = "asan",
     define_values = {"sanitizer": "address"},
+    visibility = ["//tests:__subpackages__"],
 )
 
 constraint_setting(name = "python_runtime")

@@ -3,7 +3,6 @@
 import ctypes
 import importlib
 import os
-import types
 
 import pytest
 import simulated_gpu
@@ -12,11 +11,6 @@ from block_ranks import start_ranks
 
 pytest.register_assert_rewrite("block_cases")
 from block_cases import *  # noqa: E402, F403
-
-
-@pytest.fixture(scope="session")
-def gpu(adapter):
-    return types.SimpleNamespace(megaaot=adapter, device="cpu", generator=simulated_gpu.install())
 
 
 def test_a_pool_owns_only_its_own_segments(gpu):

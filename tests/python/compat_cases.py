@@ -288,6 +288,18 @@ def test_a_tensor_counts_its_owners_that_python_doesnt_see(compat):
     assert compat.tensor_use_count(x) == before + 2
 
 
+def test_a_weak_storage_lasts_as_long_as_its_memory(compat):
+    x = torch.ones(2)
+    garbage = [x.untyped_storage()]
+    garbage.append(garbage)
+    reference = compat.weak_storage(garbage[0])
+    del garbage
+    gc.collect()
+    assert reference() is x.untyped_storage()
+    del x
+    assert reference() is None
+
+
 def test_a_revived_storage_outlives_its_tensor(compat):
     x = torch.full([2], 7, dtype=torch.uint8)
     reference = weakref.ref(x.untyped_storage())

@@ -1,5 +1,6 @@
 import importlib
 import os
+import types
 
 import pytest
 
@@ -15,3 +16,10 @@ def adapter(tmp_path_factory):
         patch.setenv("MEGAAOT_CACHE", str(tmp_path_factory.mktemp("cache")))
         importlib.import_module("simulated_gpu").install()
         yield importlib.import_module("megaaot")
+
+
+@pytest.fixture(scope="session")
+def gpu(adapter):
+    """What the cases of blocks need to know of it."""
+    generator = importlib.import_module("simulated_gpu").install()
+    return types.SimpleNamespace(megaaot=adapter, device="cpu", generator=generator)

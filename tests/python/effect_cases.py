@@ -383,6 +383,7 @@ def test_a_refusal_leaves_what_is_outside_the_state_as_it_was(adapter):
     assert outside.weight.grad is None and not count.any()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="there a pure one may be refused too")
 @pytest.mark.parametrize("is_pure", [True, False])
 def test_a_tensor_that_is_kept_out_of_sight_is_stored_only_if_it_is_pure(adapter, is_pure):
     hidden = {}

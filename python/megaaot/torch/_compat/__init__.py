@@ -27,6 +27,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -146,7 +147,15 @@ tree_leaves: Callable[[Any], list[Any]] = bind("torch.utils._pytree:tree_leaves"
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 storage_use_count: Callable[[int], int] = _c("_storage_Use_Count")  # given a `storage_id`
 tensor_use_count: Callable[[torch.Tensor], int] = bind("torch:Tensor._use_count")
+_strong_storage: Callable[[int], Any] = bind("torch:UntypedStorage._new_with_weak_ptr")
 _TensorGuards = _c("_dynamo.guards.TensorGuards")
+
+
+def weak_storage(storage: torch.UntypedStorage) -> Callable[[], torch.UntypedStorage | None]:
+    """A weak reference that lasts as long as the memory. In PyTorch 2.9, one of Python's ends as
+    soon as the storage has been in a cycle of garbage."""
+    weak = StorageWeakRef(storage)
+    return lambda: _strong_storage(weak.cdata)
 
 
 def revived(reference: Callable[[], Any]) -> Any:

@@ -33,7 +33,7 @@ class StateArena:
         self.arena, self.device = arena, device
         self.layouts = {layout.name: layout for layout in self.arena.layouts}
         self.addresses = {layout.address for layout in self.arena.layouts if layout.bytes}
-        self.storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}
+        self.storages: dict[str, Callable[[], Storage | None]] = {}
         self.order = Order(device)
         self.is_scratch_released = False
         # Which parameters would have a gradient, had the steps that were prepared been called.
@@ -102,7 +102,7 @@ _once_trainable = WeakIdKeyDictionary()
 
 
 def _adopt(member: StateTensor, view: torch.Tensor, state: StateArena) -> None:
-    state.storages[member.name] = weakref.ref(view.untyped_storage())
+    state.storages[member.name] = _compat.weak_storage(view.untyped_storage())
     if member.home:
         holder, key = member.home
         member.tensor = holder[key] = view
@@ -112,7 +112,7 @@ def _adopt(member: StateTensor, view: torch.Tensor, state: StateArena) -> None:
 
 
 def _take_back(member: StateTensor, state: StateArena, aliases: Aliases) -> None:
-    former = _compat.revived(state.storages.pop(member.name, lambda: None))
+    former = state.storages.pop(member.name, lambda: None)()
     if former is not None:
         aliases.evict(former, member.name)
     view = _tensors.view_of(state.layouts[member.name], state.device, state)
@@ -159,11 +159,11 @@ def _move_in(members: list[StateTensor], state: StateArena) -> None:
         at, size = run[0].address, max(one.address + one.bytes for one in run) - run[0].address
         new = whole[at - start : at - start + size] if size else Storage(device=whole.device)
         first = by_name[run[0].name]
-        old = None if first.home else weakref.ref(first.tensor.untyped_storage())
+        old = None if first.home else _compat.weak_storage(first.tensor.untyped_storage())
         offset = int(first.tensor.storage_offset()) * first.tensor.itemsize
         for layout in run:
             _adopt(by_name[layout.name], _tensors.view_in(new, at, layout), state)
-        if old and (storage := _compat.revived(old)) is not None:
+        if old and (storage := old()) is not None:
             aliases.follow(storage, offset, new, run[0])
 
     while waiting or end is not None:
