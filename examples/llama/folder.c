@@ -142,15 +142,18 @@ void folder_read(const Job *job, const char *folder) {
     layout_free(&layout);
 }
 
-void folder_check(const Job *job, const char *folder, bool is_resumed) {
+void folder_check(const Job *job, const char *folder, uint64_t run) {
     const Config config = config_of_job(job);
     const Path path = path_format("%s/config.json", folder);
     const Weights weights = open_weights(folder);
     const bool has_config = access(path.text, F_OK) == 0;
-    if (weights.count ? weights.count > 1 || !safetensors_is_ours(weights.files) : has_config)
+    const char *writer = weights.count == 1 ? safetensors_run(weights.files) : NULL;
+    if (!writer && (weights.count || has_config))
         fail("%s holds a model that this trainer didn't write; give --to a new folder", folder);
-    if (weights.count && !is_resumed)
-        fail("%s holds a model; add --resume, or give --to a new folder", folder);
+    if (writer && !run) fail("%s holds a model; add --resume, or give --to a new folder", folder);
+    if (writer && strtoull(writer, NULL, 10) != run)
+        fail("%s holds the model of a run with another --checkpoint; give --to a new folder",
+             folder);
     if (has_config) check_config(&config, folder);
     draft_check_writable(path.text);
     close_weights(&weights);
@@ -190,12 +193,12 @@ static void write_config(const Config *config, const char *path, const char *ori
     draft_publish(path);
 }
 
-void folder_write(const Job *job, const char *folder, const char *origin) {
+void folder_write(const Job *job, const char *folder, const char *origin, uint64_t run) {
     const Config config = config_of_job(job);
     const Path path = path_format("%s/model.safetensors", folder);
     Layout layout = layout_make(&config);
     FILE *draft = draft_open(path.text, "wb");
-    safetensors_write_header(draft, layout.entries, layout.entry_count);
+    safetensors_write_header(draft, layout.entries, layout.entry_count, run);
     const Entry *entries = layout.entries;
     for (size_t i = 0; i < layout.stack_count; entries += layout.stacks[i++].entry_count)
         write_stack(job, draft, &layout.stacks[i], entries);

@@ -1,5 +1,7 @@
 #include "examples/llama/safetensors.h"
 
+#include <inttypes.h>
+
 #include "examples/trainer/support.h"
 
 #define MARK "megaaot_trainer"
@@ -74,17 +76,18 @@ const void *safetensors_elements(Safetensors *opened, Entry *entry) {
     return opened->data.bytes + (size_t)first;
 }
 
-bool safetensors_is_ours(Safetensors *opened) {
+const char *safetensors_run(Safetensors *opened) {
     Json *json = &opened->json;
-    return json_member(json, json_member(json, opened->header, "__metadata__"), MARK) != NULL;
+    return json_text(json_member(json, json_member(json, opened->header, "__metadata__"), MARK),
+                     NULL);
 }
 
-void safetensors_write_header(FILE *file, const Entry *entries, size_t count) {
+void safetensors_write_header(FILE *file, const Entry *entries, size_t count, uint64_t run) {
     char *text;
     size_t length, offset = 0;
     FILE *header = open_memstream(&text, &length);
     if (!header) fail("there is no memory for a header");
-    fputs("{\"__metadata__\":{\"format\":\"pt\",\"" MARK "\":\"1\"}", header);
+    fprintf(header, "{\"__metadata__\":{\"format\":\"pt\",\"" MARK "\":\"%" PRIu64 "\"}", run);
     for (const Entry *entry = entries; entry < entries + count; offset += bytes_of(entry++)) {
         fprintf(header, ",\"%s\":{\"dtype\":\"%s\",\"shape\":[", entry->name,
                 type_names[entry->type]);

@@ -3,6 +3,7 @@
 #define EXAMPLES_LLAMA_SAFETENSORS_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "examples/llama/json.h"
 #include "examples/trainer/files.h"
@@ -34,9 +35,10 @@ void safetensors_close(Safetensors *opened);
 // tensor has another shape.
 const void *safetensors_elements(Safetensors *opened, Entry *entry);
 
-// Whether safetensors_write_header began the file.
-bool safetensors_is_ours(Safetensors *opened);
+// The `run` that safetensors_write_header was given, in decimal, or NULL if it didn't begin the
+// file.
+const char *safetensors_run(Safetensors *opened);
 // The entries' elements must follow, in their order.
-void safetensors_write_header(FILE *file, const Entry *entries, size_t count);
+void safetensors_write_header(FILE *file, const Entry *entries, size_t count, uint64_t run);
 
 #endif

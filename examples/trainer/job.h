@@ -26,10 +26,12 @@ typedef struct {
     bool (*is_sharded)(const megaaot_tensor *tensor);
     // Every rank reads the weights from a folder of transformers'.
     void (*read_folder)(const Job *job, const char *folder);
-    // Rank 0 exits if it can't write one there, or would replace what isn't this run's.
-    void (*check_folder)(const Job *job, const char *folder, bool is_resumed);
-    // Rank 0 writes one. `origin` is the folder that the run began from, or NULL.
-    void (*write_folder)(const Job *job, const char *folder, const char *origin);
+    // Rank 0 exits if it can't write one there, or would replace what isn't this run's. `run` is
+    // the number of the run that is resumed, or 0.
+    void (*check_folder)(const Job *job, const char *folder, uint64_t run);
+    // Rank 0 writes one. `origin` is the folder that the run began from, or NULL. The weights are
+    // marked with `run`.
+    void (*write_folder)(const Job *job, const char *folder, const char *origin, uint64_t run);
 } Model;
 
 #endif

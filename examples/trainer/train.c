@@ -41,6 +41,24 @@ static double seconds(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+// SplitMix64's.
+static uint64_t mix(uint64_t x) {
+    x += UINT64_C(0x9e3779b97f4a7c15);
+    x = (x ^ x >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    x = (x ^ x >> 27) * UINT64_C(0x94d049bb133111eb);
+    return x ^ x >> 31;
+}
+
+// Tells one run from another by a hash of its checkpoint's full path. It is 0 if there is no such
+// file.
+static uint64_t run_number(const Options *options) {
+    char path[PATH_MAX];
+    uint64_t number = 0;
+    if (!options->checkpoint || !realpath(options->checkpoint, path)) return 0;
+    for (const char *next = path; *next; next++) number = mix(number + (unsigned char)*next);
+    return number;
+}
+
 static bool is_same_file(const char *one, const char *other) {
     struct stat a, b;
     return stat(one, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
@@ -60,7 +78,8 @@ static void prepare_folder(const Trainer *trainer) {
         fail("--to would replace the model in --from; give it a new folder");
     if (mkdir(options->to, 0777) != 0 && errno != EEXIST)
         fail("cannot make %s: %s", options->to, strerror(errno));
-    trainer->model->check_folder(&trainer->job, options->to, options->resume);
+    trainer->model->check_folder(&trainer->job, options->to,
+                                 options->resume ? run_number(options) : 0);
 }
 
 static Job load(const Options *options) {
@@ -106,14 +125,6 @@ static void split_tokens(Trainer *trainer) {
              2 * window);
     trainer->training = (Part){0, count - held};
     trainer->held_out = (Part){count - held, held};
-}
-
-// SplitMix64's.
-static uint64_t mix(uint64_t x) {
-    x += UINT64_C(0x9e3779b97f4a7c15);
-    x = (x ^ x >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-    x = (x ^ x >> 27) * UINT64_C(0x94d049bb133111eb);
-    return x ^ x >> 31;
 }
 
 static void launch(const Trainer *trainer, const char *name) {
@@ -183,7 +194,8 @@ static float read_loss(const Trainer *trainer) {
 
 static void write_folder(const Trainer *trainer) {
     if (trainer->options.to && trainer->job.rank == 0)
-        trainer->model->write_folder(&trainer->job, trainer->options.to, trainer->options.from);
+        trainer->model->write_folder(&trainer->job, trainer->options.to, trainer->options.from,
+                                     run_number(&trainer->options));
 }
 
 static void evaluate_and_save(const Trainer *trainer, long step) {

@@ -202,6 +202,9 @@ def test_a_model_from_scratch_loads_in_transformers(trainer, model):
     result = trainer(*words, "--checkpoint=saved")
     trainer(*words, "--checkpoint=saved", "--resume", "--to=new")
     assert "new holds a model; add --resume" in trainer(*words, "--to=new", code=1).stderr
+    (trainer.directory / "other").write_bytes((trainer.directory / "saved").read_bytes())
+    refusal = trainer(*words, "--checkpoint=other", "--resume", "--to=new", code=1)
+    assert "a run with another --checkpoint" in refusal.stderr
     assert curve(result)[1] == pytest.approx(math.log(VOCABULARY), abs=0.1)
     new, held_out = (
         loaded(trainer.directory / "new"),
