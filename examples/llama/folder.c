@@ -40,7 +40,8 @@ static void close_weights(const Weights *weights) {
     free(weights->files);
 }
 
-// The head is checked by itself, and early releases saved the rotary frequencies.
+// Whether a file may have this name. Beside the layout's, that is the head, which refuse_own_head
+// checks, and the rotary frequencies that early releases of transformers saved.
 static bool is_known(const Layout *layout, const char *name) {
     for (size_t i = 0; i < layout->entry_count; i++)
         if (strcmp(layout->entries[i].name, name) == 0) return true;

@@ -57,7 +57,8 @@ Tokens tokens_open(const char *path, size_t width) {
     if (tokens.width != 1 && file.size > 4 && memcmp(file.bytes, "PK\3\4", 4) == 0)
         fail("%s is an archive, as of torch.save or numpy.savez; save it with numpy.save", path);
     tokens.is_text = !tokens.width;
-    // Text has no zero byte, and any wider token below 256 has one.
+    // A NUL byte shows that this is not text. Files of wider tokens have one in each token below
+    // 256.
     if (tokens.is_text &&
         memchr(file.bytes, 0, file.size < SNIFFED_BYTES ? file.size : SNIFFED_BYTES))
         fail("%s is not text in UTF-8, and doesn't say how wide its tokens are; give --token-bytes",

@@ -214,7 +214,8 @@ static void evaluate_and_save(const Trainer *trainer, long step) {
 static void take_steps(const Trainer *trainer, long done) {
     const Options *options = &trainer->options;
     double since = seconds();
-    // A run that has ended may have failed to write it, or had no --to.
+    // A run that is resumed after its last step only writes the folder. Its earlier try may have
+    // failed to, or had no --to.
     if (done >= options->stop) write_folder(trainer);
     for (long step = done + 1, reported = done; step <= options->stop; step++) {
         const float rate = rate_at(options, step);
