@@ -5,6 +5,7 @@ One process plays rank 1 of 4, with a backend that exchanges nothing.
 
 import concurrent.futures
 import contextlib
+import faulthandler
 import importlib
 import inspect
 import io
@@ -251,6 +252,26 @@ def test_a_collective_that_no_handler_takes_is_made(collectives, one_rank):
     assert len(passed) == 2 and numbered(target) == 2
     dist.all_gather_into_tensor(target, filled(3))
     assert len(passed) == 2 and numbered(target) == 3
+
+
+def test_a_collective_that_is_passed_on_lets_gloos_threads_free_tensors(collectives, one_rank):
+    """If the GIL were held, this would deadlock within a few hundred calls."""
+    names = []
+    faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
+    try:
+        with collectives.intercepting(lambda one: names.append(one.name)):
+            for number in range(5000):
+                dist.all_reduce(filled(1), async_op=number % 2 == 0)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    assert names == ["all_reduce"] * 5000
+
+
+def test_a_collective_on_no_device_is_not_intercepted(collectives, job):
+    """Older releases have no kernel for it."""
+    with noting_collectives(collectives) as seen, contextlib.suppress(NotImplementedError):
+        dist.all_reduce(torch.ones(2, device="meta"))
+    assert not seen
 
 
 @pytest.mark.parametrize("every_thread", [False, True])

@@ -8,9 +8,11 @@ import itertools
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,13 +35,27 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+def exit_codes(processes):
+    """Waits until all have ended, one has failed, or the time is up. Any that still run are then
+    aborted, so that Python prints their stacks."""
+    deadline = time.monotonic() + 900
+    while time.monotonic() < deadline:
+        codes = [one.poll() for one in processes]
+        if any(codes) or None not in codes:
+            break
+        time.sleep(0.05)
+    for one in processes:
+        one.send_signal(signal.SIGABRT)
+    return [one.wait() for one in processes]
+
+
 class Jobs:
     """Each run has a new directory, and another seed for Python's hashes."""
 
     def __init__(self, directory, command, variables, rank_variables):
         self.directory, self.command, self.rank_variables = directory, command, rank_variables
         self.variables = os.environ | variables | {"MEGAAOT_CACHE": str(directory / "cache")}
-        self.variables["OMP_NUM_THREADS"] = "1"
+        self.variables |= {"OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
         self.variables.setdefault("PYTHONPYCACHEPREFIX", str(directory.parent))
         self.variables.pop("PYTHONDONTWRITEBYTECODE", None)
         self.seeds = itertools.count(1)
@@ -71,8 +87,8 @@ class Jobs:
                 streams = {"stdout": output, "stderr": output}
                 processes.append(subprocess.Popen(command, env=env, cwd=folder, **streams))
                 undo.callback(processes[-1].kill)
-            for process, log in zip(processes, logs, strict=True):
-                assert process.wait(900) == 0, log.read_text()[-6000:]
+            codes = exit_codes(processes)
+        assert not any(codes), "".join(f"\n{log}:\n{log.read_text()[-6000:]}" for log in logs)
         return logs[0].read_text()
 
     def train(self, name, script, settings, *flags, before=(), ranks=1, **options):

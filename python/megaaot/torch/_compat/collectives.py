@@ -1,4 +1,4 @@
-"""Takes the place of c10d's kernels, and watches who asks for a rank's place in the job.
+"""Steps in before c10d's kernels, and watches who asks for a rank's place in the job.
 
 Every collective of FSDP2, DDP, DTensor and Inductor ends in one of those kernels, whether Python or
 C calls it. A dispatch mode would miss some, and a graph must never be captured under one.
@@ -10,7 +10,6 @@ import functools
 import inspect
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -26,6 +25,7 @@ from megaaot.torch._compat.release import find
 
 _C10D = "torch.distributed.distributed_c10d"
 _KEYS = ("CPU", "CUDA", "SparseCPU", "SparseCUDA")
+_BEFORE_KERNELS = "BackendSelect"  # the dispatcher's last step before a device's kernel
 _PREMULTIPLIED = 8  # as c10d numbers its reductions
 _REDUCTIONS = {0: "sum", 1: "average", 2: "product", 3: "min", 4: "max", 8: "premultiplied_sum"}
 _FUNCTIONAL_REDUCTIONS = {"sum": 0, "avg": 1, "product": 2, "min": 3, "max": 4}
@@ -125,44 +125,53 @@ def _decode(name: str, given: dict[str, Any]) -> Collective:
     )
 
 
-def _kernel(schema: Any, stock: Any, keys: Any, *args: Any) -> Any:
-    given = dict(zip((one.name for one in schema.arguments), args, strict=False))
-    collective = _decode(schema.name.removeprefix("c10d::"), given)
-    for handler, owner in reversed(_handlers):
-        if _is_for(owner) and (work := handler(collective)) is not None:
-            return (None, work.boxed(), (args[0], work.boxed()))[len(schema.returns)]
-    return stock.call_boxed(keys, *args)
+def _remaining(keys: Any) -> Any:
+    """The keys that lead on to c10d's own kernel. It must be reached by a redispatch, which lets go
+    of the GIL: gloo's threads free tensors, which needs the GIL, under a lock that the kernel takes."""
+    return keys.remove(getattr(torch._C.DispatchKey, _BEFORE_KERNELS))
 
 
-def _noting_kernel(position: int, stock: Any, keys: Any, *args: Any) -> Any:
+def _kernel(operator: Any, devices: list[str], keys: Any, *args: Any) -> Any:
+    """Offers a collective to the handlers, if it is for one of the dispatch keys in `devices`."""
+    schema, keys = operator._schema, _remaining(keys)
+    if keys.highestPriorityTypeId().name in devices:
+        given = dict(zip((one.name for one in schema.arguments), args, strict=False))
+        collective = _decode(schema.name.removeprefix("c10d::"), given)
+        for handler, owner in reversed(_handlers):
+            if _is_for(owner) and (work := handler(collective)) is not None:
+                return (None, work.boxed(), (args[0], work.boxed()))[len(schema.returns)]
+    return operator.redispatch(keys, *args)
+
+
+def _noting_kernel(operator: Any, position: int, keys: Any, *args: Any) -> Any:
     """Goes around a functional collective, whose argument at `position` names its reduction."""
     _thread.reduction = _FUNCTIONAL_REDUCTIONS.get(args[position]), None
     try:
-        return stock.call_boxed(keys, *args)
+        return operator.redispatch(_remaining(keys), *args)
     finally:
         vars(_thread).pop("reduction", None)
 
 
-def _noting_kernels() -> Iterator[tuple[str, str, Kernel]]:
+def _operators_with(space: str, argument: str) -> Iterator[tuple[str, Any, int]]:
+    """Each with its whole name, and with the position of that argument."""
     for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("_c10d_functional::"):
-            schema = torch._C._dispatch_find_schema_or_throw(name, "").schema()
-            for position, argument in enumerate(schema.arguments):
-                for key in ("CPU", "CUDA") if argument.name == "reduce_op" else ():
-                    stock = torch.library.get_kernel(name, key)
-                    yield name, key, functools.partial(_noting_kernel, position, stock)
+        if name.startswith(f"{space}::"):
+            word, _, overload = name.partition("::")[2].partition(".")
+            operator = getattr(getattr(getattr(torch.ops, space), word), overload or "default")
+            names = [one.name for one in operator._schema.arguments]
+            if argument in names:
+                yield name, operator, names.index(argument)
 
 
 @functools.cache
-def _kernels() -> list[tuple[str, str, Kernel]]:
-    found = list(_noting_kernels()) if release.number() < (2, 10) else []
-    for name in torch._C._dispatch_get_all_op_names():
-        for key in _KEYS if name.startswith("c10d::") else ():
-            if torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
-                schema = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default._schema
-                if any(one.name == "process_group" for one in schema.arguments):
-                    stock = torch.library.get_kernel(name, key)
-                    found.append((name, key, functools.partial(_kernel, schema, stock)))
+def _kernels() -> dict[str, Kernel]:
+    found: dict[str, Kernel] = {}
+    for name, operator, _ in _operators_with("c10d", "process_group"):
+        has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+        found[name] = functools.partial(_kernel, operator, list(filter(has_kernel, _KEYS)))
+    if release.number() < (2, 10):
+        for name, operator, position in _operators_with("_c10d_functional", "reduce_op"):
+            found[name] = functools.partial(_noting_kernel, operator, position)
     return found
 
 
@@ -190,18 +199,17 @@ def _noting_reduction(own: Any) -> property:
 
 @contextlib.contextmanager
 def _overriding() -> Iterator[None]:
-    _compat.leave_alone([_kernel.__code__, _noting_kernel.__code__])
+    _compat.leave_alone([one.__code__ for one in (_kernel, _noting_kernel, _remaining)])
     overrides = {one: torch.library.Library(one, "IMPL") for one in ("c10d", "_c10d_functional")}
     register = inspect.unwrap(torch.library.Library.impl)
     with contextlib.ExitStack() as undo:
         undo.callback(vars(_thread).pop, "reduction", None)
         for library in overrides.values():
             undo.callback(library._destroy)
-        for name, key, kernel in _kernels():
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                register(overrides[name.partition("::")[0]], name, kernel, key, with_keyset=True)
-            _retired.append(torch.library.get_kernel(name, key))
+        for name, kernel in _kernels().items():
+            library = overrides[name.partition("::")[0]]
+            register(library, name, kernel, _BEFORE_KERNELS, with_keyset=True)
+            _retired.append(torch.library.get_kernel(name, _BEFORE_KERNELS))
         for word in ("Allreduce", "AllreduceCoalesced", "Reduce", "ReduceScatter"):
             options = find(f"{_C10D}:{word}Options")
             own = vars(options)["reduceOp"]
