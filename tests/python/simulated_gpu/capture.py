@@ -46,6 +46,12 @@ def _is_hosts(func, args, given):
     return is_random and bool(sizes) and torch.Size(sizes[0]).numel() == 1
 
 
+def _kernel_keys(func):
+    """Those that lead to its CPU kernel, by way of what the adapter puts before a collective's."""
+    before = torch._C.DispatchKey.BackendSelect
+    return _CPU_KERNEL.add(before) if func.has_kernel_for_dispatch_key(before) else _CPU_KERNEL
+
+
 class _Sorting(TorchDispatchMode):
     """Does the host's operators, and leaves the GPU's to `on_gpu`."""
 
@@ -77,7 +83,7 @@ class _Sorting(TorchDispatchMode):
         if func.namespace not in _OWN_NAMESPACES:
             # A GPU's graph holds the kernels that a custom operator launches, and never calls it.
             with self:
-                return func.redispatch(_CPU_KERNEL, *args, **kwargs)
+                return func.redispatch(_kernel_keys(func), *args, **kwargs)
         if _is_hosts(func, args, tensors_in(args, kwargs)):
             return map_tensors(memory.on_host, func(*args, **kwargs))
         if func.__name__.startswith("_foreach") and func._schema.is_mutable:

@@ -127,7 +127,8 @@ def _decode(name: str, given: dict[str, Any]) -> Collective:
 
 def _remaining(keys: Any) -> Any:
     """The keys that lead on to c10d's own kernel. It must be reached by a redispatch, which lets go
-    of the GIL: gloo's threads free tensors, which needs the GIL, under a lock that the kernel takes."""
+    of the GIL. The kernel takes a lock under which gloo's threads wait for the GIL, to free a
+    tensor."""
     return keys.remove(getattr(torch._C.DispatchKey, _BEFORE_KERNELS))
 
 
