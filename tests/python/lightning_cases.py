@@ -471,15 +471,49 @@ def test_reading_ahead_leaves_the_users_generators_and_counts_as_they_were(scrip
     agree_with_lightning(script, Lazy, data=tuple, max_epochs=3, **QUICK | settings)
 
 
-def test_a_transfer_hook_whose_generator_cant_be_put_back_is_refused(script, adapter):
-    draw = itertools.count().__next__
+def as_in_ci(monkeypatch, tmp_path):
+    (tmp_path / "keys").touch()
+    monkeypatch.setenv("MEGAAOT_KEY_LOG", str(tmp_path / "keys"))
+
+
+VALIDATED = QUICK | {"limit_val_batches": 1.0, "num_sanity_val_steps": 0}
+
+
+def test_a_transfer_hook_is_run_ahead_in_another_process(script, monkeypatch, tmp_path):
+    """Its count stands for an extension's generator, which nothing can put back. Its effect shows
+    only now and then."""
 
     class Noisy(script.Classifier):
-        def on_after_batch_transfer(self, batch, _):
-            return [batch[0] + draw() / 100, batch[1]]
+        def __init__(self):
+            super().__init__()
+            self.draw = itertools.count(1).__next__
+            self.register_buffer("mean", torch.full((3, 1, 1), 0.5))
 
-    with pytest.raises(adapter.UsageError, match="a generator that can't be put back"):
-        fitted(script, {}, Noisy, **QUICK | {"limit_val_batches": 1, "num_sanity_val_steps": 0})
+        def on_after_batch_transfer(self, batch, _):
+            noise = torch.full((), float(self.draw() % 13 == 0), device=self.device)
+            return [(batch[0] - self.mean + noise)[:, :, 1:, 1:], batch[1]]
+
+    settings = VALIDATED | {"count": 18}
+    with monkeypatch.context() as patch:
+        as_in_ci(patch, tmp_path)
+        fitted(script, {}, Noisy, max_steps=1, **settings)
+    agree_with_lightning(script, Noisy, {"on_miss": "error"}, **settings)
+
+
+def test_a_transfer_hook_that_cant_run_apart_makes_streams(script, adapter, monkeypatch, tmp_path):
+    class Writer(script.Classifier):
+        def on_before_batch_transfer(self, batch, _):
+            with (tmp_path / "log").open("a") as log:
+                log.write(".")
+            return batch
+
+    with pytest.warns(UserWarning, match="hooks for a loader's transfer.*counts as a stream"):
+        agree_with_lightning(script, Writer, **VALIDATED)
+    runs, epochs, batches = 2, 2, 4 + 3
+    assert len((tmp_path / "log").read_text()) == runs * epochs * batches
+    as_in_ci(monkeypatch, tmp_path)
+    with pytest.raises(adapter.UsageError, match=r"in the dataset or in the step.*drop_last"):
+        fitted(script, {}, Writer, **QUICK | {"count": 18})
 
 
 def test_ci_foresees_the_last_batch_and_a_schedule_of_accumulation(script, monkeypatch, tmp_path):
@@ -491,8 +525,7 @@ def test_ci_foresees_the_last_batch_and_a_schedule_of_accumulation(script, monke
         return [lightning.pytorch.callbacks.GradientAccumulationScheduler({1: 2})]
 
     with monkeypatch.context() as patch:
-        (tmp_path / "keys").touch()
-        patch.setenv("MEGAAOT_KEY_LOG", str(tmp_path / "keys"))
+        as_in_ci(patch, tmp_path)
         fitted(script, {}, Last, more, max_steps=1, **QUICK)
     agree_with_lightning(script, Last, {"on_miss": "error"}, more=more, **QUICK)
 
@@ -512,7 +545,6 @@ def test_what_would_run_out_of_order_or_miss_later_is_refused(
 
     with pytest.raises(adapter.UsageError, match="step pre-hooks before the forward pass"):
         fitted(script, {}, Early, **QUICK)
-    (tmp_path / "keys").touch()
-    monkeypatch.setenv("MEGAAOT_KEY_LOG", str(tmp_path / "keys"))
+    as_in_ci(monkeypatch, tmp_path)
     with pytest.raises(adapter.UsageError, match="give each loader drop_last=True"):
         fitted(script, {}, Both, data=lambda: [dict.fromkeys("ab", script.make_loader(6))], **QUICK)

@@ -89,14 +89,16 @@ def rows_of(loader: Any) -> list[int]:
     return sorted(set(_read_ahead(lambda: _row_counts(loader))), reverse=True)
 
 
-def _read_ahead(produce: Callable[[], Iterable[T]]) -> Iterator[T]:
+def _read_ahead(
+    produce: Callable[[], Iterable[T]],
+    what: str = "a loader's data can't be read ahead",
+    cure: str = "have it read only local files, and fill its cache on disk beforehand",
+) -> Iterator[T]:
     try:
         yield from apart(produce)
     except ApartError as error:
         raise _UnreadableError(
-            f"a loader's data can't be read ahead in a forked process ({error}), so its batches "
-            "can't all be foreseen; have it read only local files, and fill its cache on disk "
-            "beforehand"
+            f"{what} in a forked process ({error}), so not all batches can be foreseen; {cure}"
         ) from None
 
 
@@ -118,8 +120,7 @@ class Source:
             self.length, self._rows = next(found)
             sampled = list(found)
         except _UnreadableError as error:
-            self._unreadable = error
-            warnings.warn(f"megaaot: {error}. Until then it counts as a stream", stacklevel=2)
+            self._give_up(error)
             return
         if not sampled:
             return
@@ -127,6 +128,19 @@ class Source:
         self.usual, self._is_text = [batch], bool(self.padding.sequences(batch))
         if self._is_text and not self._varies and lengths is None:
             self.padding.fixed = self.padding.lengths_of(batch)
+
+    def _give_up(self, error: _UnreadableError) -> None:
+        self._unreadable, self.usual = error, []
+        warnings.warn(f"megaaot: {error}. Until then it counts as a stream", stacklevel=3)
+
+    def read_or_give_up(self, produce: Callable[[], Iterable[T]], what: str, cure: str) -> list[T]:
+        """What `produce` yields in a forked process. If it fails there, the list is empty, and the
+        loader counts as a stream."""
+        try:
+            return list(_read_ahead(produce, what, cure))
+        except _UnreadableError as error:
+            self._give_up(error)
+            return []
 
     def _sample(self) -> Iterator[Any]:
         """Yields the loader's length and its numbers of rows. Unless it is empty, a usual batch

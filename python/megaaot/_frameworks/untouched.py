@@ -1,6 +1,6 @@
 """Lets megaaot call a user's hook once more than the framework would, and takes back its changes.
 
-This is for hooks that need the GPU, and so can't be run `apart`. It searches the objects that their
+This is for hooks that can't be run `apart`, as those that make a loader. It searches what their
 owners hold, a few levels deep, and puts back each generator among them. It also puts back the
 attributes of the nearest, and of any dataset, and the lists and dicts in the roots' own. The
 globals that the user's own functions and methods name are searched and put back too.

@@ -2,10 +2,8 @@
 once. Under `megaaot record`, and in a job that may not record, it does so for every kind of batch.
 """
 
-import contextlib
 import functools
 import itertools
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -14,38 +12,9 @@ from megaaot import UsageError
 from megaaot._frameworks import collector, foresight
 from megaaot._frameworks.batches import Counters
 from megaaot._frameworks.lightning.steps import CLIPPERS, Steps
+from megaaot._frameworks.lightning.transfer import moved
 from megaaot._frameworks.patching import evaluating, replacing
 from megaaot._frameworks.untouched import leaving_untouched
-
-
-def _leaving_hooks(steps: Steps) -> contextlib.AbstractContextManager[None]:
-    """Around a call of the user's hooks that Lightning wouldn't have made."""
-    module = steps.trainer.lightning_module
-    return leaving_untouched(steps.recordings.device, module, steps.trainer.datamodule)
-
-
-def _through_hooks(steps: Steps, batch: Any, loader_index: int) -> Any:
-    trainer, index = steps.trainer, {"dataloader_idx": loader_index}
-    with _leaving_hooks(steps):
-        batch = trainer.precision_plugin.convert_input(batch)
-        batch = trainer.lightning_module._on_before_batch_transfer(batch, **index)
-        return trainer.strategy.batch_to_device(batch, **index)
-
-
-def _moved(steps: Steps, batch: Any, loader_index: int) -> Any:
-    """The batch as a step would get it. It goes through the hooks twice: if the outcomes differ,
-    the first advanced something that wasn't put back, and the job would get other data."""
-    first, again = (_through_hooks(steps, one, loader_index) for one in (deepcopy(batch), batch))
-    before, after = ([one.cpu() for _, one in foresight.tensors_in(b)] for b in (first, again))
-    try:
-        torch.testing.assert_close(after, before, equal_nan=True)
-    except AssertionError:
-        raise UsageError(
-            "a hook for a batch's transfer draws from a generator that can't be put back, so "
-            "calling it ahead would change the job's data; draw from PyTorch's or NumPy's, or do "
-            "that work in the dataset"
-        ) from None
-    return again
 
 
 def _counters(steps: Steps) -> Counters:
@@ -84,11 +53,7 @@ def _rehearse_training(steps: Steps, first: Any, first_index: int, takes_index: 
 
     steps.train.refuse_counting(prepare, _counters(steps))
     if steps.recordings.needs_preparing:
-        batches = [
-            first,
-            *(_moved(steps, one, 0) for one in source.every_kind()),
-            *source.like(first),
-        ]
+        batches = [first, *moved(trainer, source, True, 0, first), *source.like(first)]
         _refuse_short_batches(steps)
         progress = trainer.fit_loop.epoch_loop.batch_progress
         for count, is_last in itertools.product(_counts_to_accumulate(trainer), (False, True)):
@@ -105,7 +70,7 @@ def _rehearse_training(steps: Steps, first: Any, first_index: int, takes_index: 
     steps.recordings.prepare_update(torch.zeros((), device=steps.recordings.device))
 
 
-def _rehearse_loader(steps: Steps, loop: Any, number: int) -> None:
+def _rehearse_loader(steps: Steps, loop: Any, number: int, first: Any) -> None:
     loaders, is_whole = steps.validation_loaders(), steps.recordings.needs_preparing
     source = steps.source(loaders[number])
 
@@ -115,26 +80,25 @@ def _rehearse_loader(steps: Steps, loop: Any, number: int) -> None:
         with steps.validating():
             steps.validate.prepare(source, batch, *steps.validation_arguments(numbers))
 
-    batches = [
-        _moved(steps, one, number) for one in (source.every_kind() if is_whole else source.usual)
-    ]
-    steps.validate.refuse_counting(functools.partial(prepare, batches[0]), _counters(steps))
+    if batches := moved(steps.trainer, source, is_whole, number, first):
+        steps.validate.refuse_counting(functools.partial(prepare, batches[0]), _counters(steps))
     for batch, index in itertools.product(batches, (0, 1) if is_whole else ()):
         prepare(batch, index)
 
 
-def _rehearse_validation(steps: Steps) -> None:
+def _rehearse_validation(steps: Steps, first: Any) -> None:
     trainer, loop = steps.trainer, steps.trainer.fit_loop.epoch_loop.val_loop
     stage = type(trainer.state.stage).VALIDATING
     # Loaders that are made here are dropped again, so that Lightning makes them when it would have.
     as_it_is = replacing(loop, **vars(loop))
     with replacing(trainer.state, stage=stage), evaluating(trainer.lightning_module), as_it_is:
         if trainer.val_dataloaders is None:
-            with _leaving_hooks(steps):
+            owners = trainer.lightning_module, trainer.datamodule
+            with leaving_untouched(steps.recordings.device, *owners):
                 loop.setup_data()
         for number, loader in enumerate(steps.validation_loaders()):
             if steps.is_recorded(loader):
-                _rehearse_loader(steps, loop, number)
+                _rehearse_loader(steps, loop, number, first)
 
 
 @collector.loading()
@@ -143,7 +107,7 @@ def rehearse(steps: Steps, batch: Any, index: int, takes_index: bool) -> None:
     _rehearse_training(steps, batch, index, takes_index)
     if steps.trainer.enable_validation:
         try:
-            _rehearse_validation(steps)
+            _rehearse_validation(steps, batch)
         except AttributeError as error:
             # A hook at the start of validation may make it, and a job that may record can wait.
             if isinstance(error, UsageError):
