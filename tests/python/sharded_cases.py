@@ -5,6 +5,7 @@ The cases run on a GPU and on the simulated one. Each needs the fixture `jobs`.
 
 import re
 import socket
+import sys
 
 import pytest
 from framework_cases import EXAMPLES, FOLDER, HAS_GPU, TEXT
@@ -49,7 +50,7 @@ def test_the_example_trains_as_it_does_with_megaaot_disabled(jobs):
 
 SAVING = """
 import megaaot.torch, os, pathlib, pytest, shutil, torch, torch.distributed as dist
-import huggingface_hub, safetensors.numpy, safetensors.torch
+import ctypes, huggingface_hub, safetensors.numpy, safetensors.torch
 dist.init_process_group("gloo")
 os.chdir("../real")
 torch.save([1], "data")
@@ -77,6 +78,7 @@ for change in (
 ):
     with pytest.raises(PermissionError, match="give it an empty directory"):
         change()
+assert not ctypes.CDLL(None).fopen(b"last/weights", b"w")
 """
 
 
@@ -88,7 +90,15 @@ def test_a_played_rank_leaves_a_real_jobs_checkpoints_alone(jobs):
         file.write_text("real ")
     jobs.run("ci", "-c", SAVING, is_recording=True, options=["--ranks=2"])
     assert [file.read_text() for file in files] == ["real "] * 3 + ["real moremore"]
-    assert b"no_checkpoint_is_saved" in (jobs.directory / "real/new").read_bytes()
+    (stub,) = last.parent.glob(".new.played.*")
+    assert b"no_checkpoint_is_saved" in stub.read_bytes() and not (last.parent / "new").exists()
+
+
+def test_a_played_rank_that_has_lost_its_guard_is_refused(jobs):
+    run = "import os, sys; os.environ['LD_PRELOAD'] = ''; os.execv(sys.executable, sys.argv[1:])"
+    words = "-c", run, sys.executable, "-c", "import megaaot.torch"
+    with pytest.raises(AssertionError, match="add to that variable and not replace it"):
+        jobs.run("ci", *words, is_recording=True, options=["--ranks=2"])
 
 
 UPLOADING = """

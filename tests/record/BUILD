@@ -141,6 +141,8 @@ python_test(
     ],
 )
 
+python_test(name = "played_files_test")
+
 python_test(
     name = "stops_command_test",
     data = ["//tests/promises:recording"],

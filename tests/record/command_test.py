@@ -105,6 +105,8 @@ def record_ranks(megaaot, trainer):
     def record(*options, code=0, failing=""):
         words = ["--", "sh", "-ec", PLAYED, f"{BUNDLES}/regression.lock"]
         env = {"TMPDIR": temporary, "FAILING_RANK": failing, "RANK": 3, "WORLD_SIZE": 4}
+        # ASan would object that the command has preloaded its guard.
+        env["ASAN_OPTIONS"] = "verify_asan_link_order=0"
         outcome = megaaot("record", "--ranks=8", *options, *words, env=env, code=code)
         places = [line.split("/") for line in log.read_text().split()]
         log.unlink()

@@ -27,6 +27,7 @@ cc_binary(
         "//tools/command/cache",
         "//tools/command/cli",
         "//tools/command/doctor",
+        "//tools/command/guard",
         "//tools/command/inspect",
         "//tools/command/run",
         "//tools/command/trace",

@@ -1,6 +1,7 @@
 #include "tools/command/played_ranks.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +10,7 @@
 #include "base/file.h"
 #include "tools/command/cli/output.h"
 #include "tools/command/key_log.h"
+#include "tools/command/played_files.h"
 #include "tools/command/rank_search.h"
 
 // megaaot.torch replaces it as it is imported. A process group that is made before that would wait
@@ -69,6 +71,7 @@ static Status play(void *user, uint32_t number, Digest *outcome) {
     PlayedRank rank = {.rank = number};
     fprintf(stderr, "megaaot: playing rank %u of %u\n", number, played->size);
     TRY(set_launchers_variables(played, number));
+    TRY(played_files_begin_rank(played->call->pool, played->folder));
     TRY_PREFIXED(played->run_trainer(played->call), "rank %u: ", number);
     TRY(take_keys(played, &rank, outcome));
     APPEND(played->call->pool, played->ranks, played->count, rank);
@@ -104,13 +107,19 @@ static void remove_folder(Pool *pool, const char *folder) {
 
 Status played_ranks_run(PlayedRanks *played, bool plays_all) {
     Pool *pool = played->call->pool;
-    char *folder = pool_format(pool, "%s.XXXXXX", played->key_log);
+    // The trainer may change directory, so the path must be whole.
+    char key_log[PATH_MAX];
+    if (!realpath(played->key_log, key_log))
+        return SYSTEM_FAILURE(errno, "cannot find %s", played->key_log);
+    char *folder = pool_format(pool, "%s.XXXXXX", key_log);
     NEED(folder);
     if (!mkdtemp(folder)) return SYSTEM_FAILURE(errno, "cannot create %s", folder);
     played->folder = folder;
     SavedFailure outcome;
-    failure_save(&outcome, rank_search_run(
-                               &(RankSearch){played->size, plays_all, play, read_strides, played}));
+    const RankSearch search = {played->size, plays_all, play, read_strides, played};
+    const Status status = played_files_guard(pool, folder);
+    failure_save(&outcome, status ? status : rank_search_run(&search));
+    if (played_files_set_aside(pool, folder)) failure_save(&outcome, STATUS_ENVIRONMENT);
     remove_folder(pool, folder);
     return failure_restore(&outcome);
 }

@@ -1,6 +1,7 @@
 """The settings that the adapter takes from the environment."""
 
 import os
+from pathlib import Path
 
 from megaaot._errors import UsageError
 
@@ -18,6 +19,12 @@ def is_disabled() -> bool:
 def is_recording_ahead() -> bool:
     """Whether this runs under `megaaot record`, which names a log for the keys that are met."""
     return bool(os.environ.get("MEGAAOT_KEY_LOG"))
+
+
+def spoiled_mark() -> Path:
+    """A played rank makes this file once it may have had a stand-in's result. Until then it may
+    save what it likes, such as a cache of its data."""
+    return Path(os.environ["MEGAAOT_PLAYED_RANK"], "spoiled")
 
 
 def played_rank_folder() -> str | None:

@@ -154,11 +154,20 @@ class Runs:
         subprocess.run([*words, *self.words("load")], env=self.env, cwd=self.work, check=True)
         return time.perf_counter() - started
 
-    def run(self, way: str, ranks: list[int], size: int, **more: str) -> Figures:
+    def load_alone(self, rank: int, size: int) -> Figures:
+        """The command plays one rank, which is told that it is this one of the job."""
+        words = [self.env["MEGAAOT_COMMAND"], "record", "--ranks=1", "--lock=loaded.lock", "--"]
+        words += ["env", f"RANK={rank}", f"WORLD_SIZE={size}", "MEGAAOT_ON_MISS=error"]
+        words += self.words("load")
+        printed = subprocess.check_output(words, env=self.env, cwd=self.work, text=True)
+        found: Figures = json.loads([one for one in printed.splitlines() if one[:1] == "{"][-1])
+        return found
+
+    def run(self, way: str, ranks: list[int], size: int) -> Figures:
         """The first rank's figures. NCCL lets ranks share a GPU if it takes them for hosts."""
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            more |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+            more = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
         more |= {"WORLD_SIZE": str(size), "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         envs = [self.env | more | {"RANK": str(r), "NCCL_HOSTID": f"host{r}"} for r in ranks]
         started = [subprocess.Popen(self.words(way), env=e, stdout=subprocess.PIPE) for e in envs]
@@ -204,8 +213,8 @@ def large(runs: Runs, count: int) -> None:
 
     if not Path(runs.work, f"{runs.size}.lock").exists():
         at_most(f"seconds to record for {LARGE_RANKS} ranks", runs.record(LARGE_RANKS), 300)
-    rank, played = LARGE_RANKS // 2 + 1, {"MEGAAOT_PLAYED_RANK": runs.work}
-    if loads := [runs.run("load", [rank], LARGE_RANKS, **played) for _ in range(count)]:
+    rank = LARGE_RANKS // 2 + 1
+    if loads := [runs.load_alone(rank, LARGE_RANKS) for _ in range(count)]:
         found = medians(loads)
         library = found["load"] - found["key"] + found["graphs"]
         at_most(f"ms for rank {rank} to load the bundle and build its graphs", library, 300)

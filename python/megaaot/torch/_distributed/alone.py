@@ -14,20 +14,20 @@ from typing import Any
 
 import torch
 
-from megaaot.torch import _groups, _tensors
+from megaaot.torch import _groups, _settings, _tensors
 from megaaot.torch._compat import alone, collectives
 from megaaot.torch._compat.collectives import Collective, Work
-from megaaot.torch._distributed import communicator, played_files, played_network
+from megaaot.torch._distributed import played_files, played_network
 
 _lasting = contextlib.ExitStack()
 _done = Work(tuple)
-_exchanges: set[str] = set()  # the kinds of collective so far that had values
 
 
 @torch.no_grad()
 def _stand_in(one: Collective) -> Work:
     """Fills what it writes with what it reads, cut short or repeated to fit."""
-    _exchanges.update({one.name} - {"barrier", "monitored_barrier"})
+    if one.name not in ("barrier", "monitored_barrier"):
+        _settings.spoiled_mark().touch()
     sources = [tensor.reshape(-1) for tensor in _tensors.operands(one.inputs) if tensor.numel()]
     is_in_place = not one.inputs and one.name not in ("scatter", "receive")
     for index, target in enumerate(() if is_in_place else _tensors.operands(one.outputs)):
@@ -60,21 +60,15 @@ class _Objects:
             objects[:] = pickle.loads(file.read_bytes())
 
 
-def _is_spoiled() -> bool:
-    """Whether the process has had a result of a stand-in, here or in a step. Until then it may
-    save what it likes, such as a cache of its data."""
-    return bool(_exchanges) or communicator.is_connected()
-
-
 def _may_save() -> bool:
-    if _is_spoiled():
+    if is_spoiled := _settings.spoiled_mark().exists():
         warnings.warn(
             "megaaot: no checkpoint is saved under `megaaot record --ranks`, since a rank with no "
             "peers doesn't train as the job does",
             stacklevel=4,
         )
         played_network.leave()
-    return not _is_spoiled()
+    return not is_spoiled
 
 
 def play(where: str) -> None:
@@ -87,7 +81,7 @@ def play(where: str) -> None:
         with (folder / "strides").open("a") as file:
             file.writelines(f"{stride}\n{count * stride}\n" for count, stride in axes or ())
 
-    played_files.protect(folder, _is_spoiled)
+    played_files.protect(folder)
     # The command has set a port that says to import megaaot first.
     os.environ["MASTER_PORT"] = "0"
     alone.fake_groups(rank, size, on_group)

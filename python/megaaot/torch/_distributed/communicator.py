@@ -52,6 +52,7 @@ def connect(device: torch.device, size: int) -> Communicator:
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         if _settings.played_rank_folder():
+            _settings.spoiled_mark().touch()
             _communicator = Communicator(None, rank, size)
         elif size == 1:
             _communicator = Communicator(bytes(Communicator.ID_BYTES), rank, size)
@@ -60,10 +61,6 @@ def connect(device: torch.device, size: int) -> Communicator:
                 _communicator = Communicator(identity, rank, size)
     _place = rank, size
     return _communicator
-
-
-def is_connected() -> bool:
-    return _communicator is not None
 
 
 class _SaveGuard:

@@ -1,18 +1,20 @@
 """Keeps a played rank from changing the files that were there before the command.
 
 Its weights aren't the job's. A script that saves over a real checkpoint, or removes old ones to
-make room for its own, would otherwise destroy what the real job resumes from.
+make room for its own, would otherwise destroy what the real job resumes from. The command preloads
+a guard that refuses such calls in libc (tools/command/guard). This has Python's own calls fail
+first, with an error that gives the reason.
 """
 
+import ctypes
 import errno
 import os
-import stat
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from megaaot._errors import UsageError
 from megaaot.torch._compat import alone
 
 _DOWNLOADERS = ("huggingface_hub.file_download.", "huggingface_hub.utils.")
@@ -22,12 +24,13 @@ _REFUSAL = (
     "megaaot: under `megaaot record --ranks` the script doesn't train as the job does, so give it "
     "an empty directory for its output. It would change"
 )
+_WRITE, _REMOVE = 1, 2  # as the guard numbers a call's effects
+_AT_FDCWD = -100
 # By each of Python's audited events that changes a file: the places of its paths among the
 # arguments, each with that of its directory's descriptor.
 _TARGETS: dict[str, list[tuple[int, int | None]]] = {
     "open": [(0, None)],
     "os.truncate": [(0, None)],
-    "os.utime": [(0, 3)],
     "os.remove": [(0, 1)],
     "os.rename": [(0, 2), (1, 3)],
 }
@@ -43,51 +46,34 @@ def _is_for_a_cache(frame: FrameType | None) -> bool:
     return False
 
 
-class _Guard:
-    """A file is *old* if it was last written before the command began. One that a played rank is
-    allowed to write to stays old, through a mark in the command's folder."""
+def _effect(event: str, args: tuple[Any, ...]) -> int | None:
+    """None for a call that only reads or adds, or that is given a descriptor."""
+    only_adds = event == "open" and (not args[2] & os.O_ACCMODE or args[2] & os.O_APPEND)
+    if only_adds or not isinstance(args[0], str | bytes | os.PathLike):
+        return None
+    return _WRITE if event in ("open", "os.truncate") else _REMOVE
 
-    def __init__(self, folder: Path, is_spoiled: Callable[[], bool]) -> None:
-        self._folder, self._is_spoiled = folder, is_spoiled
-        if not (started := folder / "started").exists():
-            started.touch()
-        self._started_ns = started.stat().st_mtime_ns
 
-    def _mark_of(self, found: os.stat_result) -> Path:
-        return self._folder / f"old-{found.st_dev}-{found.st_ino}"
+def protect(folder: Path) -> None:
+    """Once the rank is spoiled, Python may only read or add to a file from before the command."""
+    try:
+        guard = ctypes.CDLL(str(folder / "guard.so"), os.RTLD_NOLOAD)
+    except OSError:
+        raise UsageError(
+            "`megaaot record --ranks` guards a real job's files with a library in LD_PRELOAD, and "
+            "this process didn't load it; have your launcher add to that variable and not replace "
+            "it, and set TMPDIR to a directory from which programs may run"
+        ) from None
+    would_harm = guard.megaaot_guard_would_harm
+    would_harm.restype = ctypes.c_bool
 
-    def _is_old(self, path: Any, found: os.stat_result) -> bool:
-        """A directory is old if anything in it is."""
-        if stat.S_ISDIR(found.st_mode):
-            inside = (os.path.join(top, one) for top, _, files in os.walk(path) for one in files)
-            return any(self._is_old(one, os.lstat(one)) for one in inside)
-        is_stored = stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode)
-        is_early = found.st_mtime_ns < self._started_ns
-        return is_stored and (is_early or self._mark_of(found).exists())
-
-    def check(self, event: str, args: tuple[Any, ...]) -> None:
-        is_open = event == "open"
-        if is_open and (type(args[0]) is int or not args[2] & (os.O_WRONLY | os.O_RDWR)):
+    def check(event: str, args: tuple[Any, ...]) -> None:
+        if event not in _TARGETS or (effect := _effect(event, args)) is None:
             return
         for place, beside in _TARGETS[event]:
-            path, directory = args[place], -1 if beside is None else args[beside]
-            try:
-                where = path if directory < 0 else f"/proc/self/fd/{directory}/{os.fsdecode(path)}"
-                found = (os.lstat if event in ("os.remove", "os.rename") else os.stat)(where)
-                if not self._is_old(where, found) or _is_for_a_cache(sys._getframe(2)):
-                    continue
-            except (OSError, ValueError, TypeError):
-                continue
-            keeps_all = event == "os.utime" or (
-                is_open and (args[2] & os.O_APPEND or not found.st_size)
-            )
-            if keeps_all:
-                self._mark_of(found).touch()
-            elif self._is_spoiled():
-                raise PermissionError(errno.EACCES, _REFUSAL, path)
+            directory = _AT_FDCWD if beside is None or args[beside] < 0 else args[beside]
+            path = os.fsencode(args[place])
+            if would_harm(directory, path, effect) and not _is_for_a_cache(sys._getframe(1)):
+                raise PermissionError(errno.EACCES, _REFUSAL, args[place])
 
-
-def protect(folder: Path, is_spoiled: Callable[[], bool]) -> None:
-    """From when `is_spoiled`, Python may only read or add to a file from before the command."""
-    guard = _Guard(folder, is_spoiled)
-    sys.addaudithook(lambda event, args: guard.check(event, args) if event in _TARGETS else None)
+    sys.addaudithook(check)
