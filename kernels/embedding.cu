@@ -78,8 +78,8 @@ __device__ inline void add_token(const T *dx, const int *ids, f32 *dtoken, int r
 }
 
 /* contract
-kernel: embedding_backward<Vocabulary, Width, T>(in dx, in ids, inout dtokens, out dpositions?,
-  rows, sequence, accumulate)
+kernel: embedding_backward<Vocabulary, Width, T, Padding>(in dx, in ids, inout dtokens,
+  out dpositions?, rows, sequence, accumulate)
 sizes:
   dx: rows, Width
   ids: rows
@@ -92,7 +92,7 @@ block: 256
 free: grid_x
 require: sequence > 0 or dpositions == 0
 */
-template <int Vocabulary, int Width, class T>
+template <int Vocabulary, int Width, class T, int Padding = -1>
 __global__ void __launch_bounds__(256)
     embedding_backward(const T *dx, const int *ids, f32 *dtokens, f32 *dpositions, int rows,
                        int sequence, bool accumulate) {
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(256)
     require(blockDim.x == 256);
     for (int row = blockIdx.x; row < rows; row += gridDim.x) {
         const int id = ids[row];
-        if (id >= 0 && id < Vocabulary)
+        if (id >= 0 && id < Vocabulary && id != Padding)
             add_token<Width>(dx, ids, dtokens + i64(id) * Width, row, rows);
         if (!dpositions || row >= sequence) continue;
         for (int column = threadIdx.x * 4; column < Width; column += 256 * 4) {

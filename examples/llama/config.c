@@ -21,6 +21,7 @@ static const struct {
     [ROPE_BASE] = {"rope_base", "rope_theta"},
     [ROPE_STRETCH] = {"rope_stretch", NULL},
     [EPSILON] = {"epsilon", "rms_norm_eps"},
+    [PAD_TOKEN] = {"pad_token", NULL},
 };
 
 static double number_of(Json *json, JsonValue object, const char *name, double otherwise) {
@@ -63,6 +64,15 @@ static double stretch_of(Json *json, JsonValue rope, const char *path) {
     return number_of(json, rope, "factor", NAN);
 }
 
+// PyTorch counts a negative one from the vocabulary's end.
+static double pad_token_of(Json *json, JsonValue root, double vocabulary, const char *path) {
+    JsonValue given = json_member(json, root, "pad_token_id");
+    const double id = json_number(given, 0);
+    if (!(id >= -vocabulary && id < vocabulary) || id != floor(id))
+        fail("%s has a pad_token_id that isn't in its vocabulary", path);
+    return !given ? -1 : id < 0 ? id + vocabulary : id;
+}
+
 // What is left out has transformers' default. Releases before 5 have the base outside
 // `rope_scaling`.
 Config config_read(const char *path) {
@@ -83,11 +93,12 @@ Config config_read(const char *path) {
     const double defaults[VALUE_COUNT] = {
         [KEY_HEADS] = heads, [HEAD_SIZE] = width / heads, [ROPE_BASE] = 1e4, [EPSILON] = 1e-6};
     double *values = config.values;
-    for (size_t i = 0; i < VALUE_COUNT; i++) {
+    for (size_t i = 0; i < PAD_TOKEN; i++) {
         values[i] = names[i].theirs ? number_of(&json, root, names[i].theirs, defaults[i])
                                     : stretch_of(&json, rope, path);
         if (!(values[i] > 0)) fail("%s doesn't give the model's %s", path, names[i].ours);
     }
+    values[PAD_TOKEN] = pad_token_of(&json, root, values[VOCABULARY], path);
     values[ROPE_BASE] = number_of(&json, rope, names[ROPE_BASE].theirs, values[ROPE_BASE]);
     if (heads * values[HEAD_SIZE] != width)
         fail("%s has heads that don't add up to hidden_size, as llama.yaml's do", path);
@@ -105,6 +116,7 @@ void config_write(const Config *config, FILE *file) {
         if (names[i].theirs)
             fprintf(file, i < ROPE_BASE ? "  \"%s\": %.0f,\n" : "  \"%s\": %.14e,\n",
                     names[i].theirs, values[i]);
+    if (values[PAD_TOKEN] >= 0) fprintf(file, "  \"pad_token_id\": %.0f,\n", values[PAD_TOKEN]);
     if (stretch != 1)
         fprintf(file,
                 "  \"rope_scaling\": {\"rope_type\": \"llama3\", \"factor\": %.1f, "

@@ -16,6 +16,7 @@ typedef enum {
     ROPE_BASE,
     ROPE_STRETCH,
     EPSILON,
+    PAD_TOKEN, // -1 for none
     VALUE_COUNT
 } ValueName;
 

@@ -20,6 +20,7 @@ config:
   rope_base: 500000.0
   rope_stretch: 32    # Llama 3's factor for a longer context; 1 is none
   epsilon: 1e-5       # of the norms
+  pad_token: -1       # whose embedding learns only as a row of the head; -1 is none
   beta1: 0.9
   beta2: 0.95
   weight_decay: 0.1   # of all but the norms
@@ -41,7 +42,7 @@ derived:
 
 kernels:
   embed: {source: megaaot/embedding.cu, entry: "embedding<{vocabulary}, {width}, f32, bf16>"}
-  embed_backward: {source: megaaot/embedding.cu, entry: "embedding_backward<{vocabulary}, {width}, f32>"}
+  embed_backward: {source: megaaot/embedding.cu, entry: "embedding_backward<{vocabulary}, {width}, f32, {pad_token}>"}
   norm: {source: megaaot/rms_norm.cu, entry: "rms_norm<{width}, f32>"}
   norm_backward: {source: megaaot/rms_norm.cu, entry: "rms_norm_backward<{width}, f32>"}
   norm_gradients: {source: megaaot/rms_norm.cu, entry: "rms_norm_gradients<{width}>"}

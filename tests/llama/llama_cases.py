@@ -20,11 +20,12 @@ from tests.gpu.ranks import run_ranks
 TOP = os.getcwd()
 BUNDLES = f"{TOP}/tests/programs/llama_tiny"
 # As tests/programs/BUILD has them. The last chunk of logits is a short one.
-BATCH, SEQUENCE, VOCABULARY, END = 2, 40, 264, 7
+BATCH, SEQUENCE, VOCABULARY, END, PAD = 2, 40, 264, 7, 9
 ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 8192}
 ROPE |= {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SHAPE |= {"hidden_size": 128, "intermediate_size": 96, "vocab_size": VOCABULARY}
+SHAPE |= {"pad_token_id": PAD}
 
 
 @pytest.fixture
@@ -43,12 +44,14 @@ def model():
     made = transformers.LlamaForCausalLM(config)
     for gains in (one for one in made.parameters() if one.ndim == 1):
         torch.nn.init.uniform_(gains, 0.5, 1.5)
+    torch.nn.init.normal_(made.model.embed_tokens.weight[PAD], std=0.1)
     return made
 
 
 def some_tokens(count):
     tokens = np.random.default_rng(1).integers(VOCABULARY, size=count)
     tokens[[4, 5, 30, 66]] = END
+    tokens[[10, 50]] = PAD
     return tokens
 
 
@@ -117,6 +120,8 @@ def test_the_loss_and_every_gradient_agree_with_transformers(megaaot, machine, m
             ours, theirs = error(piece, gradient), error(autocast[stack][name], gradient)
             print(f"{stack} {name}: ours {ours:.2e}, autocast {theirs:.2e}")
             assert ours < 2 * theirs < 0.1
+    padding = torch.tensor(np.load(megaaot.directory / "tokens.gradient.npy")[PAD])
+    assert error(padding, exact["tokens"]["tokens"][PAD]) < 0.1
     assert np.load(megaaot.directory / "loss_so_far.npy") == pytest.approx(loss.item(), abs=5e-3)
 
 
@@ -327,6 +332,9 @@ def test_a_model_that_the_bundle_would_get_wrong_is_refused(trainer, model):
     for change, message in [
         ({"num_attention_heads": 2, "head_dim": 64}, "--set heads=2 --set key_heads=2"),
         ({"rms_norm_eps": 1e-6}, "--set epsilon=1e-06"),
+        ({"pad_token_id": None}, "--set pad_token=-1"),
+        ({"pad_token_id": -1}, "--set pad_token=263"),
+        ({"pad_token_id": VOCABULARY}, "a pad_token_id that isn't in its vocabulary"),
         ({"rope_parameters": {"rope_theta": 1e4}}, "--set rope_base=10000 --set rope_stretch=1 "),
         ({"rope_parameters": ROPE | {"rope_type": "yarn"}}, "by 'yarn'"),
         ({"rope_parameters": ROPE | {"low_freq_factor": 2}}, "only Llama 3.1's way"),

@@ -60,7 +60,7 @@ built_bundles(
     toolkit = PREFIX,
 )
 
-TINY = "depth=2 heads=4 key_heads=2 head_size=32 hidden=96 vocabulary=264 sequence=40 chunk=48"
+TINY = "depth=2 heads=4 key_heads=2 head_size=32 hidden=96 vocabulary=264 sequence=40 chunk=48 pad_token=9"
 
 built_bundles(
     name = "llama_tiny",
