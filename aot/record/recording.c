@@ -7,6 +7,7 @@
 #include "aot/record/capture/redirect.h"
 #include "aot/record/capture/regions.h"
 #include "aot/record/collectives/described.h"
+#include "aot/record/collectives/sharing.h"
 #include "aot/record/collectives/stand_in.h"
 #include "aot/record/state.h"
 #include "aot/record/stops/stop_marks.h"
@@ -33,7 +34,7 @@ struct megaaot_recording {
     Identity identity; // of the request, so a coarse one if that has a reader
     Key key;           // likewise, until the read list is given
     bool needs_reads;
-    bool prunes, has_allocator, has_gradients, is_finished;
+    bool prunes, has_allocator, has_gradients, is_for_any_rank, is_finished;
     MemoryFile initial_state;
     uint64_t saved_bytes; // how much of that file holds the state
     Plan plan;
@@ -328,6 +329,12 @@ megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_s
     return remember(recording, add_mark(recording, MARK_JOIN, NULL, 0, stream));
 }
 
+megaaot_status megaaot_record_for_any_rank(megaaot_recording *recording) {
+    const Status status = usable(recording, true);
+    if (!status) recording->is_for_any_rank = true;
+    return remember(recording, status);
+}
+
 megaaot_status megaaot_mark_cut(megaaot_recording *recording, const megaaot_tensor *tensors,
                                 size_t count, size_t tensor_size, struct CUstream_st *stream) {
     if (!recording || !tensors) return remember(recording, (Status)NULL_ARGUMENT());
@@ -526,6 +533,7 @@ static Status make_bundle(megaaot_recording *recording, ReplayJob *job, Found *f
                         recording->has_gradients ? arena->bytes_with_gradients : arena->bytes,
                         allocator_scratch_used(), allocator_saved_region(), recording->offered,
                         recording->offered_count));
+    if (!recording->is_for_any_rank) TRY(sharing_require_rank(plan, &recording->identity));
     TRY(announce(recording, "after_schedule"));
     TRY(bundle_parts(pool, plan, &job->parts, &job->part_count));
     const Status status = bundle_open(pool, job->key, job->parts, job->part_count, &found->bundle);

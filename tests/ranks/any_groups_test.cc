@@ -250,6 +250,7 @@ protected:
         EXPECT_OK(step(true));
         EXPECT_EQ(driver.cuStreamEndCapture(stream, &graph), 0);
         megaaot_record_graph(recording, "step", graph);
+        if (is_for_any_rank) megaaot_record_for_any_rank(recording);
         driver.cuGraphDestroy(graph);
         const auto make_inputs = [](const megaaot_call *call, void *user) -> int {
             const auto *self = static_cast<Sharded *>(user);
@@ -270,6 +271,9 @@ protected:
         ASSERT_OK(megaaot_communicator_stand_in(3, 4, &played));
         megaaot_request_communicator(request, nullptr, played);
         megaaot_communicator_free(played);
+        EXPECT_FAILURE(record(), MEGAAOT_INVALID, "set the dim world_rank");
+        EXPECT_OK(megaaot_record_free(recording));
+        is_for_any_rank = true;
         plain_step_sums = false;
         EXPECT_FAILURE(record(), MEGAAOT_INVALID, "'out'");
         EXPECT_OK(megaaot_record_free(recording));
@@ -287,7 +291,7 @@ protected:
     megaaot_tensor w = {"w", "parameter", "f32", 1, TWO}, x = {"x", "input", "f32", 1, FOUR},
                    out = {"out", "output", "f32", 1, FOUR};
     void *whole = nullptr, *piece = nullptr;
-    bool plain_step_sums = true;
+    bool plain_step_sums = true, is_for_any_rank = false;
     megaaot_arena *arena = nullptr;
     megaaot_recording *recording = nullptr;
 };

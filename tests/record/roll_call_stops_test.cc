@@ -250,6 +250,7 @@ TEST_F(RollCallStops, ACollectiveCannotChangeWhatAMissWouldNotPutBack) {
             megaaot_collective half = {"reduce_scatter", "f32", data("w"), BYTES / 2,
                                        nullptr,          "w",   data("w"), BYTES};
             half.ranks = 2;
+            if (is_capturing) megaaot_record_for_any_rank(recording);
             EXPECT_OK(megaaot_mark_collective(recording, &half, sizeof half, stream));
             copy("seen_a", "a");
             copy("seen_b", "b");

@@ -383,6 +383,13 @@ megaaot_status megaaot_mark_ready(megaaot_recording *recording,
  * does nothing unless the stream is being captured. */
 megaaot_status megaaot_mark_join(megaaot_recording *recording, struct CUstream_st *stream);
 
+/* Says that the key holds all that differs between ranks, such as the size of a shard, so that
+ * ranks with one key can share this recording. Nothing can see a rank's offset in a kernel's
+ * arguments. So megaaot_record_finish refuses a sharded step unless this was called, or the request
+ * has the dim `world_rank` (NAME_rank for another communicator). A step is sharded if it has a
+ * group, or any collective but an all_reduce or a broadcast. */
+megaaot_status megaaot_record_for_any_rank(megaaot_recording *recording);
+
 /* Queues a collective's stand-in with no recording, in the current context and on any memory. */
 megaaot_status megaaot_stand_in(const megaaot_collective *collective, size_t collective_size,
                                 struct CUstream_st *stream);

@@ -128,6 +128,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "megaaot_mark_collective": (megaaot_status, c_void_p, POINTER(megaaot_collective), c_size_t, c_void_p,),
     "megaaot_mark_ready": (megaaot_status, c_void_p, POINTER(megaaot_collective), c_size_t, c_void_p,),
     "megaaot_mark_join": (megaaot_status, c_void_p, c_void_p,),
+    "megaaot_record_for_any_rank": (megaaot_status, c_void_p,),
     "megaaot_stand_in": (megaaot_status, POINTER(megaaot_collective), c_size_t, c_void_p,),
     "megaaot_pack_buckets": (megaaot_status, POINTER(megaaot_gradient), c_size_t, c_size_t, c_size_t, c_size_t, c_int,),
     "megaaot_format_receipt": (megaaot_status, POINTER(megaaot_receipt), c_size_t, POINTER(c_char_p), POINTER(c_char_p),),

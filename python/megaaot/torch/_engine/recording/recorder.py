@@ -29,6 +29,9 @@ def recording_of(request: Request) -> Iterator[ctypes.c_void_p]:
         with request.reading():
             library().megaaot_record_begin(request.pointer, request.arena.pointer, recording)
         try:
+            if recording:
+                # Each read of the rank's place is watched, and puts that in the key.
+                library().megaaot_record_for_any_rank(recording)
             yield recording
         finally:
             library().megaaot_record_free(recording)
