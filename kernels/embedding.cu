@@ -1,5 +1,5 @@
 // Token and position embeddings.
-#include "values.cuh"
+#include "reduce.cuh"
 
 /* contract
 kernel: embedding<Vocabulary, Width, T, Table>(in ids, in tokens, in positions?, out x, rows,
@@ -51,16 +51,10 @@ __device__ inline int list_threads(bool chosen, int (&list)[256]) {
     return count;
 }
 
-// The block of a token's first row sums all of that token's rows. Searching the ids, which stay in
-// the cache, costs less than sorting them, and unlike atomics it fixes the order of the sum.
+// Sums the rows of the token whose first is `row`, one after another.
 template <int Width, class T>
-__device__ inline void add_token(const T *dx, const int *ids, f32 *dtoken, int row, int rows) {
+__device__ inline void add_rows(const T *dx, const int *ids, f32 *dtoken, int row, int rows) {
     const int id = ids[row];
-    bool seen = false;
-#pragma unroll 8
-    for (int earlier = threadIdx.x; earlier < row; earlier += 256) seen |= ids[earlier] == id;
-    if (__syncthreads_count(seen)) return;
-
     __shared__ int list[256];
     for (int first_column = 0; first_column < Width; first_column += 256 * 4) {
         const Piece<4> piece = {first_column + threadIdx.x * 4};
@@ -74,6 +68,57 @@ __device__ inline void add_token(const T *dx, const int *ids, f32 *dtoken, int r
             for (int i = 0; i < count; i++) sum += piece.load(dx + i64(first + list[i]) * Width);
         }
         if (inside) piece.store(dtoken, sum);
+    }
+}
+
+enum { STRIP = 32 * 4, MANY_ROWS = 128 };
+
+// Sums one strip of columns over a token's many rows. The eight warps share the rows out, and then
+// the first adds up their sums.
+template <int Width, class T>
+__device__ inline void add_strip(const T *dx, const int *ids, f32 *dtoken, int id, int rows,
+                                 int first_column) {
+    __shared__ int list[256];
+    __shared__ Values<4> sums[256];
+    const Piece<4> piece = {first_column + threadIdx.x % 32 * 4};
+    const bool inside = piece.start < Width;
+    Values<4> sum = {};
+    for (int first = 0; first < rows; first += 256) {
+        const int mine = first + threadIdx.x;
+        const int count = list_threads(mine < rows && ids[mine] == id, list);
+        if (!inside) continue;
+#pragma unroll 8
+        for (int i = threadIdx.x / 32; i < count; i += 8)
+            sum += piece.load(dx + i64(first + list[i]) * Width);
+    }
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x >= 32 || !inside) return;
+    sum = piece.load(dtoken);
+    for (int warp = 0; warp < 8; warp++) sum += sums[warp * 32 + threadIdx.x];
+    piece.store(dtoken, sum);
+}
+
+// Each row's block finds which of its token's rows that is. The first sums them all, unless they
+// are many, and then the first few take a strip of columns each. Searching the ids, which stay in
+// the cache, costs less than sorting them, and unlike atomics it fixes the order of the sum.
+template <int Width, class T>
+__device__ inline void add_token(const T *dx, const int *ids, f32 *dtoken, int row, int rows) {
+    const int id = ids[row];
+    int earlier = 0, all = 0;
+#pragma unroll 8
+    for (int other = threadIdx.x; other < rows; other += 256) {
+        earlier += ids[other] == id && other < row;
+        all += ids[other] == id;
+    }
+    // A float counts exactly up to 2^24. Beyond that only whether it is small matters.
+    const float place = reduce<Sum, 256>(earlier), count = reduce<Sum, 256>(all);
+    if (count >= MANY_ROWS) {
+        if (place >= MANY_ROWS) return;
+        for (int column = int(place) * STRIP; column < Width; column += MANY_ROWS * STRIP)
+            add_strip<Width>(dx, ids, dtoken, id, rows, column);
+    } else if (place == 0) {
+        add_rows<Width>(dx, ids, dtoken, row, count == 1 ? row + 1 : rows);
     }
 }
 

@@ -52,6 +52,9 @@ def embedding(trial):
     try_embedding(trial, 301, 768, "f32", 3, 101, 303, False)
     try_embedding(trial, 3, 1032, "bf16", 7, 111, 10, True)
     try_embedding(trial, 3, 1032, "bf16", 1, 1, 2, False)
+    # From 128 rows of a token on, that many blocks share its columns. The second has more strips.
+    try_embedding(trial, 5, 136, "f32", 5, 128, 640, False, placed=False)
+    try_embedding(trial, 1, 16392, "bf16", 1, 128, 7, False, placed=False)
 
     ids, table = trial.given("i32", [-1, 2, 3]), trial.random("f32", 3, 1032)
     x, dx, dtokens = (trial.random(type, 3, 1032) for type in ("bf16", "bf16", "f32"))
