@@ -168,7 +168,7 @@ static void leave_pages(uint64_t address, uint64_t bytes) {
     for (uint64_t at = address; at < address + bytes; at += ARENA_PAGE_BYTES) {
         Page *page = find_page(at);
         if (!page || --page->users) continue;
-        constants.device.driver.cuMemUnmap(at, ARENA_PAGE_BYTES);
+        addresses_unmap(&constants.device.driver, at, ARENA_PAGE_BYTES);
         *page = constants.pages[--constants.count];
         release_addresses_if_empty();
     }

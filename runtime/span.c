@@ -4,6 +4,8 @@
 
 #include "base/round.h"
 
+static _Atomic uint64_t mapped_bytes;
+
 uint64_t whole_pages(uint64_t bytes) { return round_up(bytes, ARENA_PAGE_BYTES); }
 
 // The driver takes the address as a hint, and gives another without an error.
@@ -59,11 +61,19 @@ Status addresses_map(const Device *device, uint64_t address, uint64_t bytes, boo
     // From here the mapping alone keeps the memory.
     driver->cuMemRelease(memory);
     TRY(status);
+    mapped_bytes += bytes;
     status = CUDA(driver, cuMemSetAccess, address, bytes, &access, 1);
     if (!status && zeroed) status = device_fill(device, address, 0, bytes);
-    if (status) driver->cuMemUnmap(address, bytes);
+    if (status) addresses_unmap(driver, address, bytes);
     return status;
 }
+
+void addresses_unmap(const Driver *driver, uint64_t address, uint64_t bytes) {
+    driver->cuMemUnmap(address, bytes);
+    mapped_bytes -= bytes;
+}
+
+uint64_t addresses_mapped_bytes(void) { return mapped_bytes; }
 
 Status span_grow(const Device *device, Span *span, uint64_t bytes, bool zeroed) {
     bytes = whole_pages(bytes);
@@ -88,7 +98,7 @@ bool span_straddles(const Span *span, uint64_t address, uint64_t bytes) {
 
 void span_empty(const Driver *driver, Span *span) {
     for (uint64_t i = 0, start = 0; i < span->piece_count; start = span->piece_ends[i++])
-        driver->cuMemUnmap(span->address + start, span->piece_ends[i] - start);
+        addresses_unmap(driver, span->address + start, span->piece_ends[i] - start);
     pool_free(&span->pool);
     *span = (Span){.address = span->address};
 }

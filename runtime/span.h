@@ -15,8 +15,11 @@ typedef struct {
 uint64_t whole_pages(uint64_t bytes);
 // cuMemAddressFree gives them back.
 Status addresses_reserve(const Driver *driver, uint64_t address, uint64_t bytes);
-// One piece, which cuMemUnmap gives back.
+// Each takes one piece.
 Status addresses_map(const Device *device, uint64_t address, uint64_t bytes, bool zeroed);
+void addresses_unmap(const Driver *driver, uint64_t address, uint64_t bytes);
+// How much memory the process has behind fixed addresses. It needs no lock.
+uint64_t addresses_mapped_bytes(void);
 
 // Puts memory behind the first `bytes`. What it gains is one piece.
 Status span_grow(const Device *device, Span *span, uint64_t bytes, bool zeroed);

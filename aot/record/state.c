@@ -253,6 +253,8 @@ megaaot_status megaaot_arena_release_scratch(megaaot_arena *arena) {
     return (megaaot_status)status;
 }
 
+uint64_t megaaot_arena_bytes(void) { return addresses_mapped_bytes(); }
+
 void megaaot_arena_free(megaaot_arena *arena) {
     if (!arena) return;
     arena_leave(arena->live);

@@ -1086,3 +1086,10 @@ def test_what_torch_compile_changes_at_once_can_be_changed_without_it(patches):
     assert before == [
         dict(vars(one)) for one in (torch.optim.AdamW, torch.distributions.Distribution)
     ]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it may take CUPTI from later cases")
+def test_a_profiler_is_noticed(compat):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert compat.is_profiling()
+    assert not compat.is_profiling()

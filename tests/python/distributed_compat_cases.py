@@ -198,7 +198,7 @@ def test_no_kernel_has_an_argument_that_is_unknown(collectives):
     decoded = "process_group reduce_op async_op root_rank dst src"
     decoded += " input_split_sizes output_split_sizes"
     idle = "timeout tag root_tensor sparse_indices device_ids wait_all_ranks config"
-    names = {name for name, *_ in collectives._kernels() if name.startswith("c10d::")}
+    names = {name for name in collectives._kernels() if name.startswith("c10d::")}
     every = {one for one in torch._C._dispatch_get_all_op_names() if one.startswith("c10d::")}
     assert every - names <= {"c10d::check_for_nan"}
     for name in names:

@@ -267,3 +267,33 @@ def test_the_state_cannot_be_sent_to_another_process(adapter):
     trainer.step(trainer.x)
     with pytest.raises(adapter.UsageError, match="send a clone"):
         trainer.model[0].weight.untyped_storage()._share_cuda_()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it may take CUPTI from later cases")
+def test_a_profile_has_a_range_for_each_launch_and_may_hold_a_recording(adapter):
+    counts = []
+
+    def script(trainer, step):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            losses = [step(trainer.x[:13]) for _ in range(2)]
+        counts.append([one.name for one in profile.events()].count("megaaot::small.step"))
+        return [*losses, step(trainer.x[:13])]
+
+    same_losses(adapter, script)
+    assert counts == [0, 2]
+
+
+def test_the_figure_for_memory_has_the_state_and_the_scratch(adapter):
+    def in_arenas():
+        gc.collect()
+        torch.cuda.empty_cache()
+        return adapter.torch.memory_allocated() - torch.cuda.memory_allocated()
+
+    weight, before = torch.ones(1 << 21, device=DEVICE), in_arenas()
+    step = adapter.torch.step(lambda x: (weight * x).sum(), name="large", state={"weight": weight})
+    step(weight[:1].clone())
+    with_scratch = in_arenas()
+    step.release_scratch()
+    assert with_scratch - in_arenas() >= weight.nbytes
+    assert weight.nbytes <= in_arenas() - before < 2 * weight.nbytes
+    step.close()

@@ -108,6 +108,10 @@ megaaot_status megaaot_arena_move(megaaot_arena *arena, size_t bytes, const void
  * only the scratch up to the last input or output returns for verification. */
 megaaot_status megaaot_arena_release_scratch(megaaot_arena *arena);
 
+/* The GPU memory that this process's recordings hold now, in all arenas: states, scratch, saved
+ * areas and constants. The counters of a framework's own allocator leave it out. */
+uint64_t megaaot_arena_bytes(void);
+
 /* The memory goes when the bundles over it have been unloaded too. Takes NULL. */
 void megaaot_arena_free(megaaot_arena *arena);
 

@@ -101,6 +101,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "megaaot_arena_reserve": (megaaot_status, c_int, POINTER(megaaot_tensor), c_size_t, c_size_t, POINTER(c_void_p),),
     "megaaot_arena_move": (megaaot_status, c_void_p, c_size_t, POINTER(c_void_p),),
     "megaaot_arena_release_scratch": (megaaot_status, c_void_p,),
+    "megaaot_arena_bytes": (c_uint64,),
     "megaaot_arena_free": (None, c_void_p,),
     "megaaot_request_from_arena": (megaaot_status, c_char_p, c_void_p, c_size_t, c_void_p, POINTER(c_void_p),),
     "megaaot_record_begin": (megaaot_status, c_void_p, c_void_p, POINTER(c_void_p),),

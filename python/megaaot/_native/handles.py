@@ -204,6 +204,7 @@ class Bundle(Handle):
                 raise
         self._own(library().megaaot_unload)
         history.keep_load()
+        self.name = request.name
         self.key: str = library().megaaot_bundle_key(self.pointer).decode()
 
     def graph(self, name: str) -> ctypes.c_void_p:

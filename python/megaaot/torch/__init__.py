@@ -18,12 +18,23 @@ from megaaot.torch._compat.patches import check_sharing, follow_registrations
 from megaaot.torch._compiled import compile
 from megaaot.torch._engine.watching import start_watching, stop_watching
 from megaaot.torch._key.ambient import kernels
+from megaaot.torch._memory import memory_allocated
 from megaaot.torch._padding import pad
 from megaaot.torch._settings import is_disabled, played_rank_folder
 from megaaot.torch._step.step import Step, step
 from megaaot.torch._tensors import refuse_sharing
 
-__all__ = ["Step", "bench", "block", "compile", "is_disabled", "pad", "step", "stop_watching"]
+__all__ = [
+    "Step",
+    "bench",
+    "block",
+    "compile",
+    "is_disabled",
+    "memory_allocated",
+    "pad",
+    "step",
+    "stop_watching",
+]
 
 start_watching()
 follow_registrations(kernels)

@@ -143,6 +143,7 @@ is_zero_tensor: Callable[[Tensor], bool] = bind("torch:Tensor._is_zerotensor")  
 to_dlpack: Callable[[Tensor], Any] = _c("_to_dlpack")
 lazy_clone: Callable[[Tensor], Tensor] = bind("torch:_lazy_clone")
 is_copy_on_write: Callable[[Tensor], bool] = _c("_is_cow_tensor")
+is_profiling: Callable[[], bool] = bind("torch.autograd:_profiler_enabled")  # on this thread
 tree_leaves: Callable[[Any], list[Any]] = bind("torch.utils._pytree:tree_leaves")
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 storage_use_count: Callable[[int], int] = _c("_storage_Use_Count")  # given a `storage_id`

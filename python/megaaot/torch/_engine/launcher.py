@@ -9,7 +9,7 @@ import torch
 from megaaot._errors import MissError
 from megaaot._native.handles import Bundle
 from megaaot._native.library import Layout, library
-from megaaot.torch import _tensors
+from megaaot.torch import _compat, _tensors
 from megaaot.torch._calls import trees
 from megaaot.torch._distributed.peers import DeclinedError
 from megaaot.torch._engine import draws, effects
@@ -56,6 +56,14 @@ class Launcher(Generic[N]):
         and leaves the generator alone. `at_pause` is called at each pause, with its number.
         Raises UnmetError if an assumption doesn't hold, or DeclinedError, with nothing changed.
         """
+        if not _compat.is_profiling():
+            return self._launch(graph, stream, again, at_pause)
+        with torch.profiler.record_function(f"megaaot::{self.bundle.name}.{graph}"):
+            return self._launch(graph, stream, again, at_pause)
+
+    def _launch(
+        self, graph: str, stream: int, again: Random | None, at_pause: Callable[[int], None] | None
+    ) -> Random | None:
         lib, handle, drawn = library(), self.bundle.pointer, None
         if graph in self._may_draw:
             drawn = again or (self._generator.initial_seed(), self._generator.get_offset())
