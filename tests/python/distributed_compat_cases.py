@@ -21,6 +21,7 @@ import pytest
 import torch
 from torch import distributed as dist
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -265,6 +266,13 @@ def test_a_collective_that_is_passed_on_lets_gloos_threads_free_tensors(collecti
     finally:
         faulthandler.cancel_dump_traceback_later()
     assert names == ["all_reduce"] * 5000
+
+
+def test_a_collective_is_passed_on_under_pythons_dispatcher(collectives, one_rank):
+    target, passed = filled(0), []
+    with collectives.intercepting(passed.append), enable_python_dispatcher():
+        dist.all_gather_into_tensor(target, filled(2))
+    assert len(passed) == 1 and numbered(target) == 2
 
 
 def test_a_collective_on_no_device_is_not_intercepted(collectives, job):

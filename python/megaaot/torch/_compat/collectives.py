@@ -10,6 +10,7 @@ import functools
 import inspect
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -85,8 +86,10 @@ Handler = Callable[[Collective], Work | None]  # None leaves it to the handler b
 _thread = threading.local()
 # Each with the thread that it serves, or None for all.
 _handlers: list[tuple[Handler, int | None]] = []
-# Another thread may still be entering one of these as it is taken away, so each is kept a while.
-_retired: collections.deque[Any] = collections.deque(maxlen=256)
+# Another thread may still be entering a kernel as it is taken away, so each is kept a while. Each
+# item has the time at which they were taken away, and the kernels.
+_retired: collections.deque[tuple[float, list[Any]]] = collections.deque()
+_RETIRED_SECONDS = 60
 
 
 def _is_for(owner: int | None) -> bool:
@@ -129,7 +132,10 @@ def _remaining(keys: Any) -> Any:
     """The keys that lead on to c10d's own kernel. It must be reached by a redispatch, which lets go
     of the GIL. The kernel takes a lock under which gloo's threads wait for the GIL, to free a
     tensor."""
-    return keys.remove(getattr(torch._C.DispatchKey, _BEFORE_KERNELS))
+    kinds = torch._C.DispatchKey
+    later = torch._C._dispatch_keyset_full_after(getattr(kinds, _BEFORE_KERNELS))
+    # PyTorch counts Python's dispatcher among the later keys, though it has been passed.
+    return (keys & later).remove(kinds.PythonDispatcher)
 
 
 def _kernel(operator: Any, devices: list[str], keys: Any, *args: Any) -> Any:
@@ -198,6 +204,13 @@ def _noting_reduction(own: Any) -> property:
     return property(own.__get__, assign)
 
 
+def _retire(kernels: list[Any]) -> None:
+    now = time.monotonic()
+    _retired.append((now, kernels))
+    while _retired[0][0] < now - _RETIRED_SECONDS:
+        _retired.popleft()
+
+
 @contextlib.contextmanager
 def _overriding() -> Iterator[None]:
     _compat.leave_alone([one.__code__ for one in (_kernel, _noting_kernel, _remaining)])
@@ -210,7 +223,7 @@ def _overriding() -> Iterator[None]:
         for name, kernel in _kernels().items():
             library = overrides[name.partition("::")[0]]
             register(library, name, kernel, _BEFORE_KERNELS, with_keyset=True)
-            _retired.append(torch.library.get_kernel(name, _BEFORE_KERNELS))
+        undo.callback(_retire, [torch.library.get_kernel(n, _BEFORE_KERNELS) for n in _kernels()])
         for word in ("Allreduce", "AllreduceCoalesced", "Reduce", "ReduceScatter"):
             options = find(f"{_C10D}:{word}Options")
             own = vars(options)["reduceOp"]
