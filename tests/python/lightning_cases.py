@@ -3,6 +3,7 @@
 The cases run on a GPU and on the simulated one. Each needs the fixture `adapter`.
 """
 
+import dataclasses
 import gc
 import importlib
 import itertools
@@ -498,6 +499,27 @@ def test_a_transfer_hook_is_run_ahead_in_another_process(script, monkeypatch, tm
         as_in_ci(patch, tmp_path)
         fitted(script, {}, Noisy, max_steps=1, **settings)
     agree_with_lightning(script, Noisy, {"on_miss": "error"}, **settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Labelled:
+    images: torch.Tensor
+    labels: torch.Tensor
+
+
+def test_a_batch_that_only_the_users_hook_can_move_is_foreseen(script, monkeypatch, tmp_path):
+    class Mover(script.Classifier):
+        def transfer_batch_to_device(self, batch, device, _):
+            return Labelled(*(one.to(device) for one in batch))
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step([batch.images, batch.labels], batch_idx)
+
+    settings = QUICK | {"count": 18}
+    with monkeypatch.context() as patch:
+        as_in_ci(patch, tmp_path)
+        fitted(script, {}, Mover, max_steps=1, **settings)
+    agree_with_lightning(script, Mover, {"on_miss": "error"}, **settings)
 
 
 def test_a_transfer_hook_that_cant_run_apart_makes_streams(script, adapter, monkeypatch, tmp_path):

@@ -4,6 +4,9 @@ The user's hooks for a batch's transfer often draw random numbers, perhaps from 
 can't be put back. So they are run `apart`, on the host, and only their results go to the GPU.
 """
 
+import contextlib
+import io
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +16,7 @@ from megaaot._frameworks import foresight
 from megaaot._frameworks.lightning.steps import is_lightnings
 from megaaot._frameworks.patching import replacing
 
-_MOVER = "transfer_batch_to_device"
-_HOOKS = ("on_before_batch_transfer", _MOVER, "on_after_batch_transfer")
+_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _HOST = torch.device("cpu")
 
 
@@ -29,15 +31,28 @@ def _has_own_hooks(trainer: Any) -> bool:
     return not all(is_lightnings(holder, hook) for holder in holders for hook in _HOOKS)
 
 
-def _to_device(module: Any, batch: Any, loader_index: int, seen: Any) -> Any:
-    """With Lightning's own mover. A tensor stays on the host if its namesake in `seen` did."""
-    mover = next(vars(one)[_MOVER] for one in reversed(type(module).__mro__) if _MOVER in vars(one))
-    batch = mover(module, batch, module.device, loader_index)
-    staying = {name for name, one in foresight.tensors_in(seen) if one.device != module.device}
-    for name, tensor in foresight.tensors_in(batch):
-        if name in staying:
-            tensor.data = tensor.cpu()
-    return batch
+def _tensors_of(batch: Any) -> list[torch.Tensor]:
+    """Those in objects of any class, which pickling finds."""
+    found = []
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, one: Any) -> int | None:
+            if not isinstance(one, torch.Tensor):
+                return None
+            found.append(one)
+            return len(found)
+
+    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+        Finder(io.BytesIO()).dump(batch)
+    return found
+
+
+def _place(batch: Any, seen: Any, device: torch.device) -> None:
+    """Moves its tensors to where those of `seen` are, or to `device` if that has others."""
+    tensors, known = _tensors_of(batch), _tensors_of(seen)
+    is_alike = [one.dtype for one in tensors] == [one.dtype for one in known]
+    for index, tensor in enumerate(tensors):
+        tensor.data = tensor.to(known[index].device if is_alike else device)
 
 
 def moved(
@@ -48,13 +63,12 @@ def moved(
     module, batches = trainer.lightning_module, source.every_kind() if is_whole else source.usual
     if not batches or not _has_own_hooks(trainer):
         return [_through_hooks(trainer, one, loader_index, module.device) for one in batches]
-    # A hook may use these, as one that normalizes does, and the copy can't reach the GPU.
-    buffers = [(one, one.detach().cpu()) for one in module.buffers()]
+    # A hook may use these, as one that normalizes does, and the copy can't reach the GPU. Their
+    # memory there is held on to, since freeing it would call CUDA.
+    buffers = [(one, one.detach().cpu(), one.data) for one in module.buffers()]
 
     def on_host() -> Iterator[Any]:
-        held = []  # Freeing their memory would call CUDA.
-        for buffer, copy in buffers:
-            held.append(buffer.data)
+        for buffer, copy, _ in buffers:
             buffer.data = copy
         with replacing(module, _device=_HOST):
             for batch in batches:
@@ -64,4 +78,6 @@ def moved(
     found = source.read_or_give_up(on_host, what, "do their work in the dataset or in the step")
     if not found and is_whole:
         return source.every_kind()  # which refuses a short last batch
-    return [_to_device(module, one, loader_index, seen) for one in found]
+    for batch in found:
+        _place(batch, seen, module.device)
+    return found
