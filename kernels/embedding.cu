@@ -142,6 +142,7 @@ __global__ void __launch_bounds__(256)
     embedding_backward(const T *dx, const int *ids, f32 *dtokens, f32 *dpositions, int rows,
                        int sequence, bool accumulate) {
     static_assert(Width > 0 && Width % 8 == 0, "Width must be a multiple of 8");
+    static_assert(Padding >= -1 && Padding < Vocabulary, "Padding must be a token's id, or -1");
     require(blockDim.x == 256);
     for (int row = blockIdx.x; row < rows; row += gridDim.x) {
         const int id = ids[row];
