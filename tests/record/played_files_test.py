@@ -2,11 +2,13 @@
 shell's, which marks itself as spoiled as megaaot.torch would."""
 
 import os
+import signal
 import sys
 
 import pytest
 
 SPOIL = 'touch "$MEGAAOT_PLAYED_RANK/spoiled"'
+TRAIN = 'touch "$MEGAAOT_PLAYED_RANK/trained"'
 OLD = ["real/weights", "real/shards/0", "real/log", "kernels/old"]
 
 
@@ -16,26 +18,22 @@ def play(megaaot):
     for name in OLD:
         (file := megaaot.directory / name).parent.mkdir(exist_ok=True, parents=True)
         file.write_text("real")
-        os.utime(file, (0, 0))
     (megaaot.directory / "latest").symlink_to("real/weights")
+    (megaaot.directory / "temporary").mkdir()
 
     def run(*lines, code=2):
         """A trainer that has run to its end with no step makes the command exit with 2."""
         env = {"TRITON_CACHE_DIR": megaaot.directory / "kernels"}
+        env["TMPDIR"] = megaaot.directory / "temporary"
         words = "record", "--ranks=2", "--", "sh", "-ec", "\n".join(lines)
         return megaaot(*words, env=env, code=code).stderr
 
     return run
 
 
-def contents(megaaot, top="."):
-    """Of each file, by its path, which is cut short after the word "played"."""
-    files = (one for one in (megaaot.directory / top).rglob("*") if one.is_file())
-    found = {}
-    for file in files:
-        parts = file.relative_to(megaaot.directory / top).parts
-        found["/".join("".join(one.partition("played")[:2]) for one in parts)] = file.read_text()
-    return found
+def contents(megaaot, top):
+    top = megaaot.directory / top
+    return {str(one.relative_to(top)): one.read_text() for one in top.rglob("*") if one.is_file()}
 
 
 def in_c(call):
@@ -59,7 +57,7 @@ def in_c(call):
         "echo mine | tee real/weights",
         "truncate -s 0 real/weights",
         "ln real/weights twin; echo mine > twin",
-        "touch real/weights; rm real/weights",
+        "touch -c real/weights; rm real/weights",
         "printf '' >> real/log; rm real/log",
         in_c('fopen64(b"real/weights", b"r+")'),
         in_c('creat(b"real/weights", 0o600)'),
@@ -71,9 +69,55 @@ def test_a_spoiled_rank_changes_no_old_file(megaaot, play, change):
     assert [(megaaot.directory / name).read_text() for name in OLD] == ["real"] * len(OLD)
 
 
-def test_each_rank_writes_freely_until_it_is_spoiled(megaaot, play):
+def test_an_old_file_stays_the_real_jobs_whatever_its_time(megaaot, play):
+    os.utime(megaaot.directory / "real/log", (2**32, 2**32))
+    before = "printf R 1<> real/weights; touch real/weights"
+    play(f"test $RANK = 1 || {{ {before}; }}", SPOIL, "! rm real/log", "! rm real/weights")
+    assert contents(megaaot, "real") == {"shards/0": "real", "log": "real", "weights": "Real"}
+
+
+def test_a_rank_writes_freely_until_one_is_spoiled(megaaot, play):
     play("echo $RANK > real/shards/0", "echo $RANK > real/new", "rm -f real/log", SPOIL)
     assert contents(megaaot, "real") == {"shards/0": "1\n", "new": "1\n", "weights": "real"}
+    assert "It would change" in play("test $RANK = 0 || rm real/weights", SPOIL, code=1)
+    assert (megaaot.directory / "real/weights").exists()
+
+
+def test_a_rank_may_remove_what_ranks_have_made(megaaot, play):
+    copies = "cp -p real/weights real/copy", "ln -s copy real/link", "mktemp real/temporary.XXX"
+    printed = play(SPOIL, *copies, "sed -i s/r/R/ real/copy", "rm real/copy real/link real/temp*")
+    assert "no peers" not in printed and "would change" not in printed
+    assert contents(megaaot, "real").keys() == {"weights", "shards/0", "log"}
+
+
+def test_a_file_that_is_moved_into_a_directory_is_set_aside_alone(megaaot, play):
+    assert "would change" not in play(SPOIL, TRAIN, "printf $RANK > new", "mv new real")
+    old = dict.fromkeys(["weights", "shards/0", "log"], "real")
+    assert contents(megaaot, "real") == old | {".new.played1": "0", ".new.played2": "1"}
+
+
+def test_a_cache_that_holds_the_jobs_directory_is_no_excuse(megaaot, play):
+    lines = SPOIL, "TRITON_CACHE_DIR=$PWD cp real/log real/weights"
+    assert "It would change" in play(*lines, code=1)
+
+
+def test_the_jobs_own_log_is_left_alone(megaaot, play):
+    assert "no peers" not in play("exec 2>> real/log", SPOIL, "printf $RANK > /dev/stderr")
+    assert contents(megaaot, "real")["log"] == "1"
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM", "HUP"])
+def test_an_interrupted_command_ends_its_trainer_and_sets_its_files_aside(megaaot, play, name):
+    lines = SPOIL, "printf $RANK > real/new", f"kill -{name} $PPID", "exec sleep 60"
+    number = getattr(signal, f"SIG{name}")
+    # A test that is run in the background starts with some signals ignored.
+    former = signal.signal(number, signal.SIG_DFL)
+    try:
+        play(*lines, code=-number)
+    finally:
+        signal.signal(number, former)
+    assert contents(megaaot, "real").keys() == {"weights", "shards/0", "log", ".new.played1"}
+    assert not os.listdir(megaaot.directory / "temporary")
 
 
 def test_a_spoiled_rank_adds_to_logs_and_replaces_what_is_in_caches(megaaot, play):
@@ -84,28 +128,32 @@ def test_a_spoiled_rank_adds_to_logs_and_replaces_what_is_in_caches(megaaot, pla
 
 
 @pytest.mark.parametrize(("end", "code"), [("true", 2), ("test $RANK = 0", 1)])
-def test_what_spoiled_ranks_have_made_is_set_aside_after_the_last(megaaot, play, end, code):
+def test_what_spoiled_ranks_have_made_is_set_aside(megaaot, play, end, code):
     printed = play(
-        "cd real; test $RANK = 0 || test -f step-2/part/0",
+        "cd real; test $RANK = 0 || test -f step-2/part/0; test ! -e late",
         "printf early > rewritten; printf early >> early",
         SPOIL,
         "printf late > rewritten; printf late >> early",
         "mkdir -p step-2/part step-3; printf $RANK > step-2/part/$RANK",
         "mkdir making; printf made > making/0; mv making final$RANK",
         "printf flat > flat.h5; ln -sf flat.h5 last",
+        TRAIN,
+        "mkdir late; printf $RANK > late/0",
         end,
         code=code,
     )
-    assert "real/flat.h5, so it is now .flat.h5.played." in printed
+    assert "real/flat.h5, so it is now .flat.h5.played1" in printed
     assert contents(megaaot, "real") == {
         **dict.fromkeys(["weights", "shards/0", "log"], "real"),
         "early": "earlylate" * 2,
-        ".rewritten.played": "late",
-        ".step-2.played/part/0": "0",
-        ".step-2.played/part/1": "1",
-        ".final0.played/0": "made",
-        ".final1.played/0": "made",
-        ".flat.h5.played": "flat",
+        ".rewritten.played1": "late",
+        ".step-2.played1/part/0": "0",
+        ".step-2.played1/part/1": "1",
+        ".final0.played1/0": "made",
+        ".final1.played1/0": "made",
+        ".flat.h5.played1": "flat",
+        ".late.played1/0": "0",
+        ".late.played2/0": "1",
     }
     shown = sorted(name for name in os.listdir(megaaot.directory / "real") if name[0] != ".")
     assert shown == ["early", "log", "shards", "weights"]

@@ -9,6 +9,7 @@
 
 #include "base/file.h"
 #include "tools/command/cli/output.h"
+#include "tools/command/interrupts.h"
 #include "tools/command/key_log.h"
 #include "tools/command/played_files.h"
 #include "tools/command/rank_search.h"
@@ -71,8 +72,10 @@ static Status play(void *user, uint32_t number, Digest *outcome) {
     PlayedRank rank = {.rank = number};
     fprintf(stderr, "megaaot: playing rank %u of %u\n", number, played->size);
     TRY(set_launchers_variables(played, number));
-    TRY(played_files_begin_rank(played->call->pool, played->folder));
-    TRY_PREFIXED(played->run_trainer(played->call), "rank %u: ", number);
+    const SavedFailure ended = failure_saved(played->run_trainer(played->call));
+    TRY(played_files_end_rank(played->call->pool, played->folder));
+    if (interrupts_have_come()) return FAILURE(STATUS_ENVIRONMENT, "it was interrupted");
+    TRY_PREFIXED(failure_restore(&ended), "rank %u: ", number);
     TRY(take_keys(played, &rank, outcome));
     APPEND(played->call->pool, played->ranks, played->count, rank);
     return STATUS_OK;
@@ -119,7 +122,7 @@ Status played_ranks_run(PlayedRanks *played, bool plays_all) {
     const RankSearch search = {played->size, plays_all, play, read_strides, played};
     const Status status = played_files_guard(pool, folder);
     failure_save(&outcome, status ? status : rank_search_run(&search));
-    if (played_files_set_aside(pool, folder)) failure_save(&outcome, STATUS_ENVIRONMENT);
+    if (played_files_end(pool, folder)) failure_save(&outcome, STATUS_ENVIRONMENT);
     remove_folder(pool, folder);
     return failure_restore(&outcome);
 }

@@ -14,6 +14,7 @@
 #include "cache/publish.h"
 #include "tools/command/cli/output.h"
 #include "tools/command/cli/selection.h"
+#include "tools/command/interrupts.h"
 #include "tools/command/key_log.h"
 #include "tools/command/played_ranks.h"
 
@@ -82,8 +83,10 @@ static Status run_trainer(const Invocation *call) {
     if (!error) error = posix_spawnp(&child, words[0], &actions, NULL, words, environ);
     posix_spawn_file_actions_destroy(&actions);
     if (error) return (failure_set(error, "cannot run %s", call->operands[0]), STATUS_INVALID);
-    while (waitpid(child, &ended, 0) < 0)
-        if (errno != EINTR) return SYSTEM_FAILURE(errno, "cannot wait for %s", call->operands[0]);
+    interrupts_forward(child);
+    const pid_t found = waitpid(child, &ended, 0);
+    interrupts_forward(0);
+    if (found < 0) return SYSTEM_FAILURE(errno, "cannot wait for %s", call->operands[0]);
     if (WIFEXITED(ended) && WEXITSTATUS(ended) == 0) return STATUS_OK;
     return FAILURE(
         STATUS_COMPILE,
@@ -220,8 +223,11 @@ static Status run(Invocation *call) {
     Status status = set_environment(&recording, key_log);
     recording.played =
         (PlayedRanks){call, recording.cache, key_log, run_trainer, .size = (uint32_t)ranks};
+    interrupts_defer();
     if (!status)
         status = ranks ? played_ranks_run(&recording.played, plays_all) : run_trainer(call);
+    if (interrupts_have_come()) unlink(key_log);
+    interrupts_resume();
     if (!status) status = publish_used(&recording, key_log);
     unlink(key_log);
     return status ? status : write_locks(&recording);

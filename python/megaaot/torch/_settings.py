@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 from megaaot._errors import UsageError
 
@@ -21,10 +22,10 @@ def is_recording_ahead() -> bool:
     return bool(os.environ.get("MEGAAOT_KEY_LOG"))
 
 
-def spoiled_mark() -> Path:
-    """A played rank makes this file once it may have had a stand-in's result. Until then it may
-    save what it likes, such as a cache of its data."""
-    return Path(os.environ["MEGAAOT_PLAYED_RANK"], "spoiled")
+def played_mark(name: Literal["spoiled", "trained"]) -> Path:
+    """A file with which a played rank tells the command's guard that it has had a stand-in's
+    result, or has come to a step. Until the first, it may save what it likes."""
+    return Path(os.environ["MEGAAOT_PLAYED_RANK"], name)
 
 
 def played_rank_folder() -> str | None:

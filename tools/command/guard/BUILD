@@ -12,6 +12,8 @@ cc_binary(
         "calls.c",
         "judge.c",
         "judge.h",
+        "paths.c",
+        "paths.h",
     ],
     # Fortified headers define the very functions that it replaces.
     copts = [

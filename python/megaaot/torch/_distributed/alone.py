@@ -27,7 +27,7 @@ _done = Work(tuple)
 def _stand_in(one: Collective) -> Work:
     """Fills what it writes with what it reads, cut short or repeated to fit."""
     if one.name not in ("barrier", "monitored_barrier"):
-        _settings.spoiled_mark().touch()
+        _settings.played_mark("spoiled").touch()
     sources = [tensor.reshape(-1) for tensor in _tensors.operands(one.inputs) if tensor.numel()]
     is_in_place = not one.inputs and one.name not in ("scatter", "receive")
     for index, target in enumerate(() if is_in_place else _tensors.operands(one.outputs)):
@@ -61,7 +61,7 @@ class _Objects:
 
 
 def _may_save() -> bool:
-    if is_spoiled := _settings.spoiled_mark().exists():
+    if is_spoiled := _settings.played_mark("spoiled").exists():
         warnings.warn(
             "megaaot: no checkpoint is saved under `megaaot record --ranks`, since a rank with no "
             "peers doesn't train as the job does",

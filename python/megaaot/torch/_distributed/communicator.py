@@ -52,7 +52,8 @@ def connect(device: torch.device, size: int) -> Communicator:
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         if _settings.played_rank_folder():
-            _settings.spoiled_mark().touch()
+            _settings.played_mark("spoiled").touch()
+            _settings.played_mark("trained").touch()
             _communicator = Communicator(None, rank, size)
         elif size == 1:
             _communicator = Communicator(bytes(Communicator.ID_BYTES), rank, size)

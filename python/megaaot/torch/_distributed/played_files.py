@@ -1,9 +1,9 @@
-"""Keeps a played rank from changing the files that were there before the command.
+"""Keeps a played rank from changing files that it didn't make.
 
 Its weights aren't the job's. A script that saves over a real checkpoint, or removes old ones to
 make room for its own, would otherwise destroy what the real job resumes from. The command preloads
 a guard that refuses such calls in libc (tools/command/guard). This has Python's own calls fail
-first, with an error that gives the reason.
+first, with an error that gives the reason, and tells the guard which of them are for a cache.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ _REFUSAL = (
     "megaaot: under `megaaot record --ranks` the script doesn't train as the job does, so give it "
     "an empty directory for its output. It would change"
 )
-_WRITE, _REMOVE = 1, 2  # as the guard numbers a call's effects
+_EDIT, _REMOVE = 1, 2  # as the guard numbers a call's effects
 _AT_FDCWD = -100
 # By each of Python's audited events that changes a file: the places of its paths among the
 # arguments, each with that of its directory's descriptor.
@@ -33,6 +33,8 @@ _TARGETS: dict[str, list[tuple[int, int | None]]] = {
     "os.truncate": [(0, None)],
     "os.remove": [(0, 1)],
     "os.rename": [(0, 2), (1, 3)],
+    "os.mkdir": [],
+    "os.symlink": [],
 }
 
 
@@ -46,16 +48,14 @@ def _is_for_a_cache(frame: FrameType | None) -> bool:
     return False
 
 
-def _effect(event: str, args: tuple[Any, ...]) -> int | None:
-    """None for a call that only reads or adds, or that is given a descriptor."""
-    only_adds = event == "open" and (not args[2] & os.O_ACCMODE or args[2] & os.O_APPEND)
-    if only_adds or not isinstance(args[0], str | bytes | os.PathLike):
-        return None
-    return _WRITE if event in ("open", "os.truncate") else _REMOVE
+def _is_by_path(event: str, args: tuple[Any, ...]) -> bool:
+    """Whether it changes a file, and isn't given a descriptor."""
+    only_reads = event == "open" and not args[2] & os.O_ACCMODE
+    return not only_reads and isinstance(args[0], str | bytes | os.PathLike)
 
 
 def protect(folder: Path) -> None:
-    """Once the rank is spoiled, Python may only read or add to a file from before the command."""
+    """Once the rank is spoiled, Python may only read or add to the real job's files."""
     try:
         guard = ctypes.CDLL(str(folder / "guard.so"), os.RTLD_NOLOAD)
     except OSError:
@@ -68,12 +68,15 @@ def protect(folder: Path) -> None:
     would_harm.restype = ctypes.c_bool
 
     def check(event: str, args: tuple[Any, ...]) -> None:
-        if event not in _TARGETS or (effect := _effect(event, args)) is None:
+        if event not in _TARGETS or not _is_by_path(event, args):
             return
+        guard.megaaot_guard_expect(is_for_a_cache := _is_for_a_cache(sys._getframe(1)))
+        if is_for_a_cache or (event == "open" and args[2] & (os.O_APPEND | os.O_EXCL)):
+            return
+        effect = _EDIT if event in ("open", "os.truncate") else _REMOVE
         for place, beside in _TARGETS[event]:
             directory = _AT_FDCWD if beside is None or args[beside] < 0 else args[beside]
-            path = os.fsencode(args[place])
-            if would_harm(directory, path, effect) and not _is_for_a_cache(sys._getframe(1)):
+            if would_harm(directory, os.fsencode(args[place]), effect):
                 raise PermissionError(errno.EACCES, _REFUSAL, args[place])
 
     sys.addaudithook(check)
