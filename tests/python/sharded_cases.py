@@ -90,7 +90,7 @@ def test_a_played_rank_leaves_a_real_jobs_checkpoints_alone(jobs):
         file.write_text("real ")
     jobs.run("ci", "-c", SAVING, is_recording=True, options=["--ranks=2"])
     assert [file.read_text() for file in files] == ["real "] * 3 + ["real moremore"]
-    (stub,) = last.parent.glob(".new.played1")
+    stub = last.parent / ".new.played1"
     assert b"no_checkpoint_is_saved" in stub.read_bytes() and not (last.parent / "new").exists()
 
 

@@ -5,7 +5,7 @@
 #include <sys/types.h>
 
 void interrupts_defer(void);
-// They are passed on to this process meanwhile, and so is one that has come already. 0 is none.
+// Passes the signals on to `child` from now on, and also one that has come already. 0 stops that.
 void interrupts_forward(pid_t child);
 bool interrupts_have_come(void);
 // Ends the process by the signal, if one has come.

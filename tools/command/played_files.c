@@ -29,8 +29,8 @@ Status played_files_guard(Pool *pool, const char *folder) {
     return all && setenv("LD_PRELOAD", all, 1) == 0 ? STATUS_OK : NO_MEMORY();
 }
 
-// The outermost of the directories that holds the file, or else the file. Each was made after
-// those that hold it.
+// Returns the outermost of these directories that holds the file, or else the file. They are in the
+// order in which they were made, so that is the first.
 static const char *outermost(const char *file, const char *const *directories, size_t count) {
     for (size_t i = 0; i < count; i++) {
         const size_t length = strlen(directories[i]);

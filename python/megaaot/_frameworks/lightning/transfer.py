@@ -32,7 +32,7 @@ def _has_own_hooks(trainer: Any) -> bool:
 
 
 def _tensors_of(batch: Any) -> list[torch.Tensor]:
-    """Those in objects of any class, which pickling finds."""
+    """Lists a batch's tensors. It pickles the batch, so that it finds those in any class."""
     found = []
 
     class Finder(pickle.Pickler):
@@ -47,9 +47,10 @@ def _tensors_of(batch: Any) -> list[torch.Tensor]:
     return found
 
 
-def _place(batch: Any, seen: Any, device: torch.device) -> None:
-    """Moves its tensors to where those of `seen` are, or to `device` if that has others."""
-    tensors, known = _tensors_of(batch), _tensors_of(seen)
+def _place(batch: Any, known: list[torch.Tensor], device: torch.device) -> None:
+    """Moves each of the batch's tensors to the device of its counterpart in `known`, since a hook
+    may leave some on the host. If the two lists differ in their types, all go to `device`."""
+    tensors = _tensors_of(batch)
     is_alike = [one.dtype for one in tensors] == [one.dtype for one in known]
     for index, tensor in enumerate(tensors):
         tensor.data = tensor.to(known[index].device if is_alike else device)
@@ -78,6 +79,7 @@ def moved(
     found = source.read_or_give_up(on_host, what, "do their work in the dataset or in the step")
     if not found and is_whole:
         return source.every_kind()  # which refuses a short last batch
+    known = _tensors_of(seen)
     for batch in found:
-        _place(batch, seen, module.device)
+        _place(batch, known, module.device)
     return found

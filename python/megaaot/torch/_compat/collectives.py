@@ -86,8 +86,8 @@ Handler = Callable[[Collective], Work | None]  # None leaves it to the handler b
 _thread = threading.local()
 # Each with the thread that it serves, or None for all.
 _handlers: list[tuple[Handler, int | None]] = []
-# Another thread may still be entering a kernel as it is taken away, so each is kept a while. Each
-# item has the time at which they were taken away, and the kernels.
+# Another thread may still be entering a kernel as it is taken away, so each is kept a while. An
+# item has the kernels that were taken away together, and the time of that.
 _retired: collections.deque[tuple[float, list[Any]]] = collections.deque()
 _RETIRED_SECONDS = 60
 
@@ -160,7 +160,7 @@ def _noting_kernel(operator: Any, position: int, keys: Any, *args: Any) -> Any:
 
 
 def _operators_with(space: str, argument: str) -> Iterator[tuple[str, Any, int]]:
-    """Each with its whole name, and with the position of that argument."""
+    """Yields the name, the operator and the argument's position, for each that takes it."""
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith(f"{space}::"):
             word, _, overload = name.partition("::")[2].partition(".")
@@ -175,7 +175,8 @@ def _kernels() -> dict[str, Kernel]:
     found: dict[str, Kernel] = {}
     for name, operator, _ in _operators_with("c10d", "process_group"):
         has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
-        found[name] = functools.partial(_kernel, operator, list(filter(has_kernel, _KEYS)))
+        if devices := list(filter(has_kernel, _KEYS)):
+            found[name] = functools.partial(_kernel, operator, devices)
     if release.number() < (2, 10):
         for name, operator, position in _operators_with("_c10d_functional", "reduce_op"):
             found[name] = functools.partial(_noting_kernel, operator, position)
