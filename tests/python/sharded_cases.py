@@ -94,6 +94,33 @@ def test_a_played_rank_leaves_a_real_jobs_checkpoints_alone(jobs):
     assert b"no_checkpoint_is_saved" in stub.read_bytes() and not (last.parent / "new").exists()
 
 
+HOLDING = """
+import megaaot.torch, os, pytest, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+os.chdir("../real")
+if not dist.get_rank():
+    refused = pytest.raises(megaaot.UsageError, match="weights open for writing")
+    with open("weights", "r+b"), refused:
+        dist.all_reduce(torch.ones(1))
+with open(f"new{dist.get_rank()}", "w") as new, open("log", "a") as log, open("weights"):
+    dist.all_reduce(torch.ones(1))
+    new.write("played")
+    log.write(" more")
+weight = torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu")
+megaaot.torch.step(lambda: dist.all_reduce(weight), name="sum", state={"weight": weight})()
+"""
+
+
+def test_a_file_that_is_open_at_the_first_collective_is_guarded_too(jobs):
+    (real := jobs.directory / "real").mkdir()
+    for name in ("weights", "log"):
+        (real / name).write_text("real")
+    jobs.run("ci", "-c", HOLDING, is_recording=True, options=["--ranks=2"])
+    expected = {"weights": "real", "log": "real more more"}
+    expected |= dict.fromkeys([".new0.played1", ".new1.played1"], "played")
+    assert {one.name: one.read_text() for one in real.iterdir()} == expected
+
+
 def test_a_played_rank_that_has_lost_its_guard_is_refused(jobs):
     run = "import os, sys; os.environ['LD_PRELOAD'] = ''; os.execv(sys.executable, sys.argv[1:])"
     words = "-c", run, sys.executable, "-c", "import megaaot.torch"

@@ -1,8 +1,6 @@
 """The settings that the adapter takes from the environment."""
 
 import os
-from pathlib import Path
-from typing import Literal
 
 from megaaot._errors import UsageError
 
@@ -20,12 +18,6 @@ def is_disabled() -> bool:
 def is_recording_ahead() -> bool:
     """Whether this runs under `megaaot record`, which names a log for the keys that are met."""
     return bool(os.environ.get("MEGAAOT_KEY_LOG"))
-
-
-def played_mark(name: Literal["spoiled", "trained"]) -> Path:
-    """A file with which a played rank tells the command's guard that it has had a stand-in's
-    result, or has come to a step. Until the first, it may save what it likes."""
-    return Path(os.environ["MEGAAOT_PLAYED_RANK"], name)
 
 
 def played_rank_folder() -> str | None:

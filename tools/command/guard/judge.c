@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -30,9 +31,13 @@ static void add_to_folder(const char *name, const void *data, size_t size) {
     if (file >= 0) close(file);
 }
 
-// The name of the file in the folder that marks this one as the command's own.
-static const char *mark_of(const struct stat *found, char name[static NAME_MAX]) {
-    snprintf(name, NAME_MAX, "own-%lu-%lu", found->st_dev, found->st_ino);
+// A file is marked as the command's own, or as opened for writing and not for a cache.
+#define OWN "own"
+#define OPENED "opened"
+
+// A mark is an empty file in the folder. This gives its name.
+static const char *mark_of(const char *kind, const struct stat *found, char name[static NAME_MAX]) {
+    snprintf(name, NAME_MAX, "%s-%lu-%lu", kind, found->st_dev, found->st_ino);
     return name;
 }
 
@@ -41,7 +46,7 @@ static int is_real_jobs(const char *path, const struct stat *found, int kind, st
     (void)path, (void)place;
     char mark[NAME_MAX];
     return kind != FTW_NS && (S_ISREG(found->st_mode) || S_ISLNK(found->st_mode)) &&
-           !folder_has(mark_of(found, mark));
+           !folder_has(mark_of(OWN, found, mark));
 }
 
 static bool is_write(Effect effect) { return effect == EFFECT_EDIT || effect == EFFECT_REWRITE; }
@@ -102,12 +107,28 @@ static void note(const Change *change) {
     char mark[NAME_MAX];
     if (lstat(change->path.text, &found) != 0) return;
     if (effect == EFFECT_REWRITE || (!change->existed && follows_link(effect)))
-        add_to_folder(mark_of(&found, mark), "", 0);
+        add_to_folder(mark_of(OWN, &found, mark), "", 0);
+    if (follows_link(effect) && !change->is_for_a_cache)
+        add_to_folder(mark_of(OPENED, &found, mark), "", 0);
     // Adding to a file that was there, such as a log, doesn't make it a spoiled rank's.
     const bool is_made =
         !change->existed || effect == EFFECT_REPLACE ||
-        (is_write(effect) && S_ISREG(found.st_mode) && folder_has(mark_of(&found, mark)));
+        (is_write(effect) && S_ISREG(found.st_mode) && folder_has(mark_of(OWN, &found, mark)));
     if (is_made && !change->is_for_a_cache && folder_has(GUARD_SPOILED)) list(change);
+}
+
+bool megaaot_guard_may_stay_open(int descriptor) {
+    const int flags = fcntl(descriptor, F_GETFL);
+    Change change = {.effect = EFFECT_EDIT};
+    struct stat found;
+    char link[40], mark[NAME_MAX];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
+    if (flags < 0 || !(flags & O_ACCMODE) || flags & O_APPEND || fstat(descriptor, &found) != 0 ||
+        !folder_has(mark_of(OPENED, &found, mark)) || !realpath(link, change.path.text))
+        return true;
+    if (!folder_has(mark_of(OWN, &found, mark))) return !found.st_size;
+    list(&change);
+    return true;
 }
 
 void judge_conclude(const Change *change, bool has_succeeded) {

@@ -25,6 +25,11 @@ bool megaaot_guard_would_harm(int directory, const char *path, Effect effect);
 // Python says whether this thread's next call is made for a cache, which it can tell by the caller.
 void megaaot_guard_expect(bool is_for_a_cache);
 
+// The guard sees no write to a file that is open already, so Python asks this of each descriptor as
+// the rank is spoiled. It is false if the rank could change a real job's file through it. A file of
+// the command's own is listed as made.
+bool megaaot_guard_may_stay_open(int descriptor);
+
 #pragma GCC visibility push(hidden)
 
 typedef struct {

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from megaaot.torch import _groups, _settings, _tensors
+from megaaot.torch import _groups, _tensors
 from megaaot.torch._compat import alone, collectives
 from megaaot.torch._compat.collectives import Collective, Work
 from megaaot.torch._distributed import played_files, played_network
@@ -27,7 +27,7 @@ _done = Work(tuple)
 def _stand_in(one: Collective) -> Work:
     """Fills what it writes with what it reads, cut short or repeated to fit."""
     if one.name not in ("barrier", "monitored_barrier"):
-        _settings.played_mark("spoiled").touch()
+        played_files.spoil()
     sources = [tensor.reshape(-1) for tensor in _tensors.operands(one.inputs) if tensor.numel()]
     is_in_place = not one.inputs and one.name not in ("scatter", "receive")
     for index, target in enumerate(() if is_in_place else _tensors.operands(one.outputs)):
@@ -61,7 +61,7 @@ class _Objects:
 
 
 def _may_save() -> bool:
-    if is_spoiled := _settings.played_mark("spoiled").exists():
+    if is_spoiled := played_files.is_spoiled():
         warnings.warn(
             "megaaot: no checkpoint is saved under `megaaot record --ranks`, since a rank with no "
             "peers doesn't train as the job does",
@@ -81,7 +81,7 @@ def play(where: str) -> None:
         with (folder / "strides").open("a") as file:
             file.writelines(f"{stride}\n{count * stride}\n" for count, stride in axes or ())
 
-    played_files.protect(folder)
+    played_files.protect()
     # The command has set a port that says to import megaaot first.
     os.environ["MASTER_PORT"] = "0"
     alone.fake_groups(rank, size, on_group)

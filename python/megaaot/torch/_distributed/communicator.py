@@ -52,8 +52,10 @@ def connect(device: torch.device, size: int) -> Communicator:
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         if _settings.played_rank_folder():
-            _settings.played_mark("spoiled").touch()
-            _settings.played_mark("trained").touch()
+            # Imported here, since a real job never needs it.
+            from megaaot.torch._distributed import played_files
+
+            played_files.begin_training()
             _communicator = Communicator(None, rank, size)
         elif size == 1:
             _communicator = Communicator(bytes(Communicator.ID_BYTES), rank, size)

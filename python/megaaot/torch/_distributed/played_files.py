@@ -8,6 +8,7 @@ first, with an error that gives the reason, and tells the guard which of them ar
 
 import ctypes
 import errno
+import functools
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from types import FrameType
 from typing import Any
 
 from megaaot._errors import UsageError
+from megaaot.torch import _settings
 from megaaot.torch._compat import alone
 
 _DOWNLOADERS = ("huggingface_hub.file_download.", "huggingface_hub.utils.")
@@ -54,18 +56,53 @@ def _is_by_path(event: str, args: tuple[Any, ...]) -> bool:
     return not only_reads and isinstance(args[0], str | bytes | os.PathLike)
 
 
-def protect(folder: Path) -> None:
-    """Once the rank is spoiled, Python may only read or add to the real job's files."""
+def _folder() -> Path:
+    return Path(_settings.played_rank_folder() or "")
+
+
+@functools.cache
+def _guard() -> ctypes.CDLL:
     try:
-        guard = ctypes.CDLL(str(folder / "guard.so"), os.RTLD_NOLOAD)
+        guard = ctypes.CDLL(str(_folder() / "guard.so"), os.RTLD_NOLOAD)
     except OSError:
         raise UsageError(
             "`megaaot record --ranks` guards a real job's files with a library in LD_PRELOAD, and "
             "this process didn't load it; have your launcher add to that variable and not replace "
             "it, and set TMPDIR to a directory from which programs may run"
         ) from None
-    would_harm = guard.megaaot_guard_would_harm
-    would_harm.restype = ctypes.c_bool
+    guard.megaaot_guard_would_harm.restype = ctypes.c_bool
+    guard.megaaot_guard_may_stay_open.restype = ctypes.c_bool
+    return guard
+
+
+def is_spoiled() -> bool:
+    """Whether the rank has had a stand-in's result. Until then it may save what it likes."""
+    return (_folder() / "spoiled").exists()
+
+
+@functools.cache
+def spoil() -> None:
+    """Tells the guard that the rank is about to get a stand-in's result."""
+    for number in map(int, os.listdir("/proc/self/fd")):
+        # The standard streams are the job's log.
+        if number > 2 and not _guard().megaaot_guard_may_stay_open(number):
+            raise UsageError(
+                f"the script has {os.readlink(f'/proc/self/fd/{number}')} open for writing, and "
+                "under `megaaot record --ranks` it doesn't train as the job does; open that file "
+                "only for reading, or give the script an empty directory for its output"
+            )
+    (_folder() / "spoiled").touch()
+
+
+def begin_training() -> None:
+    """Tells the guard that the rank has come to a step, after which it may save checkpoints."""
+    spoil()
+    (_folder() / "trained").touch()
+
+
+def protect() -> None:
+    """Once the rank is spoiled, Python may only read or add to the real job's files."""
+    guard = _guard()
 
     def check(event: str, args: tuple[Any, ...]) -> None:
         if event not in _TARGETS or not _is_by_path(event, args):
@@ -76,7 +113,7 @@ def protect(folder: Path) -> None:
         effect = _EDIT if event in ("open", "os.truncate") else _REMOVE
         for place, beside in _TARGETS[event]:
             directory = _AT_FDCWD if beside is None or args[beside] < 0 else args[beside]
-            if would_harm(directory, os.fsencode(args[place]), effect):
+            if guard.megaaot_guard_would_harm(directory, os.fsencode(args[place]), effect):
                 raise PermissionError(errno.EACCES, _REFUSAL, args[place])
 
     sys.addaudithook(check)
