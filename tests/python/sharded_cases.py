@@ -5,7 +5,6 @@ The cases run on a GPU and on the simulated one. Each needs the fixture `jobs`.
 
 import re
 import socket
-import sys
 
 import pytest
 from framework_cases import EXAMPLES, FOLDER, HAS_GPU, TEXT
@@ -76,7 +75,7 @@ for change in (
     lambda: os.rename("last", "older"),
     lambda: shutil.rmtree("last/shards"),
 ):
-    with pytest.raises(PermissionError, match="give it an empty directory"):
+    with pytest.raises(PermissionError):
         change()
 assert not ctypes.CDLL(None).fopen(b"last/weights", b"w")
 """
@@ -88,7 +87,8 @@ def test_a_played_rank_leaves_a_real_jobs_checkpoints_alone(jobs):
     (last / "complete").touch()
     for file in files:
         file.write_text("real ")
-    jobs.run("ci", "-c", SAVING, is_recording=True, options=["--ranks=2"])
+    printed = jobs.run("ci", "-c", SAVING, is_recording=True, options=["--ranks=2"])
+    assert "give it an empty directory for its output. It would change" in printed
     assert [file.read_text() for file in files] == ["real "] * 3 + ["real moremore"]
     stub = last.parent / ".new.played1"
     assert b"no_checkpoint_is_saved" in stub.read_bytes() and not (last.parent / "new").exists()
@@ -121,11 +121,10 @@ def test_a_file_that_is_open_at_the_first_collective_is_guarded_too(jobs):
     assert {one.name: one.read_text() for one in real.iterdir()} == expected
 
 
-def test_a_played_rank_that_has_lost_its_guard_is_refused(jobs):
-    run = "import os, sys; os.environ['LD_PRELOAD'] = ''; os.execv(sys.executable, sys.argv[1:])"
-    words = "-c", run, sys.executable, "-c", "import megaaot.torch"
-    with pytest.raises(AssertionError, match="add to that variable and not replace it"):
-        jobs.run("ci", *words, is_recording=True, options=["--ranks=2"])
+def test_a_played_rank_that_the_command_didnt_start_is_refused(jobs):
+    played = {"MEGAAOT_PLAYED_RANK": str(jobs.directory), "RANK": "0", "WORLD_SIZE": "2"}
+    with pytest.raises(AssertionError, match="put a launcher such as srun or docker before"):
+        jobs.run("ci", "-c", "import megaaot.torch", **played)
 
 
 UPLOADING = """

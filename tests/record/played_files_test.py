@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-SPOIL = 'touch "$MEGAAOT_PLAYED_RANK/spoiled"'
-TRAIN = 'touch "$MEGAAOT_PLAYED_RANK/trained"'
+SPOIL, TRAIN = "mkdir /proc/megaaot/spoil", "mkdir /proc/megaaot/train"
 OLD = ["real/weights", "real/shards/0", "real/log", "kernels/old"]
 
 
@@ -61,7 +60,13 @@ def in_c(call):
         "printf '' >> real/log; rm real/log",
         in_c('fopen64(b"real/weights", b"r+")'),
         in_c('creat(b"real/weights", 0o600)'),
-        in_c('__open_2(b"real/weights", 1)'),
+        # These go around libc's functions, as a program in Go does: open, unlink and openat2.
+        in_c('syscall(2, b"real/weights", 0o1001)'),
+        in_c('syscall(87, b"real/weights")'),
+        in_c('syscall(437, -100, b"real/weights", (ctypes.c_long * 3)(0o1001), ctypes.c_long(24))')
+        + " || rm real/weights",
+        "env -i rm real/weights",
+        "setsid -w rm real/weights",
     ],
 )
 def test_a_spoiled_rank_changes_no_old_file(megaaot, play, change):
@@ -159,7 +164,65 @@ def test_what_spoiled_ranks_have_made_is_set_aside(megaaot, play, end, code):
     assert shown == ["early", "log", "shards", "weights"]
 
 
-def test_a_temporary_directory_that_cant_be_preloaded_from_is_named(megaaot):
-    (folder := megaaot.directory / "my files").mkdir()
-    outcome = megaaot("record", "--ranks=2", "--", "true", env={"TMPDIR": folder}, code=5)
-    assert "set TMPDIR to a path with no space" in outcome.stderr and not os.listdir(folder)
+def test_a_killed_commands_files_are_set_aside(megaaot, play):
+    lines = SPOIL, "printf 0 > real/early", TRAIN, "printf 1 > real/late", "kill -KILL $PPID"
+    play(*lines, "sleep 60", "printf 2 > real/last", code=-signal.SIGKILL)
+    old = dict.fromkeys(["weights", "shards/0", "log"], "real")
+    assert contents(megaaot, "real") == old | {".early.played1": "0", ".late.played1": "1"}
+    assert not os.listdir(megaaot.directory / "temporary")
+
+
+def test_what_a_rank_leaves_running_may_finish_or_is_ended(megaaot, play):
+    play(SPOIL, "test $RANK = 1 || exit 0", "(sleep 0.1; printf 0 > new; sleep 60; : > last) &")
+    assert (megaaot.directory / ".new.played1").read_text() == "0"
+    assert not list(megaaot.directory.glob("*last*"))
+
+
+def test_a_trainer_can_be_suspended_and_gets_its_signals(megaaot, play):
+    resume = "(sleep 0.2; printf a >> order; while kill -CONT $$; do sleep 0.1; done) &"
+    play("trap 'printf c >> order' USR1", resume, "kill -STOP $$; printf b >> order; kill -USR1 $$")
+    assert (megaaot.directory / "order").read_text() == "abc" * 2
+
+
+MAPPING = """
+import ctypes, os
+file = os.open("real/weights", os.O_RDWR)
+ctypes.CDLL(None).mmap(None, ctypes.c_long(4), 3, 1, file, ctypes.c_long(0))
+os.close(file)
+os.mkdir("/proc/megaaot/spoil")
+"""
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [f"exec 3<> real/weights; {SPOIL} 3>&-", f"{sys.executable} -Ic '{MAPPING}'"],
+    ids=["in another process", "in a mapping"],
+)
+def test_no_rank_is_spoiled_with_an_old_file_open_for_writing(play, holding):
+    printed = play(f'{holding} || ! cat "$MEGAAOT_PLAYED_RANK/reason" >&2', "false", code=1)
+    assert "real/weights open for writing" in printed
+
+
+def test_a_cache_of_downloads_is_only_added_to(megaaot, play):
+    lines = "export HF_HUB_CACHE=real/shards", SPOIL, "cp real/log real/shards/new$RANK"
+    play(*lines, "! rm real/shards/0", "test -f real/shards/0")
+    assert contents(megaaot, "real/shards").keys() == {"0", "new0", "new1"}
+
+
+def test_megaaots_caches_may_share_the_jobs_directory(megaaot, play):
+    bundle = f"v1/step/{'0a' * 16}.mdb"
+    lines = "export MEGAAOT_CACHE=real MEGAAOT_SHARED=other:real", "mkdir -p real/v1/step", SPOIL
+    copies = (f"cp real/log real/{name}" for name in ("data.mdb", bundle, "v1/weights"))
+    play(*lines, *copies, "! rm real/weights", "test -f real/weights")
+    old = {"weights", "shards/0", "log"}
+    assert contents(megaaot, "real").keys() == old | {"data.mdb", bundle, "v1/.weights.played1"}
+
+
+def test_a_command_that_is_traced_already_says_so(megaaot, play):
+    nested = '"$MEGAAOT_COMMAND" record --ranks=2 -- touch real/new'
+    assert "run it under no debugger or strace" in play(nested, code=1)
+    assert "new" not in contents(megaaot, "real")
+
+
+def test_a_trainer_that_isnt_there_is_named(megaaot):
+    assert "cannot run absent" in megaaot("record", "--ranks=2", "--", "absent", code=2).stderr

@@ -1,17 +1,19 @@
 #include "tools/command/played_ranks.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/file.h"
 #include "tools/command/cli/output.h"
+#include "tools/command/guard/set_aside.h"
 #include "tools/command/interrupts.h"
 #include "tools/command/key_log.h"
-#include "tools/command/played_files.h"
 #include "tools/command/rank_search.h"
 
 // megaaot.torch replaces it as it is imported. A process group that is made before that would wait
@@ -28,7 +30,7 @@ static Status set_launchers_variables(const PlayedRanks *played, uint32_t rank) 
         {"RANK", number},          {"GROUP_RANK", number},
         {"WORLD_SIZE", size},      {"LOCAL_RANK", "0"},
         {"LOCAL_WORLD_SIZE", "1"}, {"MASTER_ADDR", "127.0.0.1"},
-        {"MASTER_PORT", NO_PORT},  {"MEGAAOT_PLAYED_RANK", played->folder}};
+        {"MASTER_PORT", NO_PORT},  {"MEGAAOT_PLAYED_RANK", played->guard.folder}};
     for (size_t i = 0; i < LENGTH(variables); i++)
         if (setenv(variables[i][0], variables[i][1], 1)) return NO_MEMORY();
     return STATUS_OK;
@@ -72,8 +74,8 @@ static Status play(void *user, uint32_t number, Digest *outcome) {
     PlayedRank rank = {.rank = number};
     fprintf(stderr, "megaaot: playing rank %u of %u\n", number, played->size);
     TRY(set_launchers_variables(played, number));
-    const SavedFailure ended = failure_saved(played->run_trainer(played->call));
-    TRY(played_files_end_rank(played->call->pool, played->folder));
+    const SavedFailure ended = failure_saved(played->run_trainer(played->call, &played->guard));
+    TRY(set_aside_late(played->guard.folder));
     if (interrupts_have_come()) return FAILURE(STATUS_ENVIRONMENT, "it was interrupted");
     TRY_PREFIXED(failure_restore(&ended), "rank %u: ", number);
     TRY(take_keys(played, &rank, outcome));
@@ -85,7 +87,7 @@ static Status play(void *user, uint32_t number, Digest *outcome) {
 static Status read_strides(void *user, uint32_t **strides, size_t *count) {
     const PlayedRanks *played = user;
     Pool *pool = played->call->pool;
-    const char *path = path_join(pool, played->folder, "strides");
+    const char *path = path_join(pool, played->guard.folder, "strides");
     Bytes text;
     NEED(path);
     if (!file_is_regular(path)) return STATUS_OK;
@@ -108,6 +110,40 @@ static void remove_folder(Pool *pool, const char *folder) {
     rmdir(folder);
 }
 
+// Starts a process that tidies up if this one is killed. It waits for the end of a pipe, of which
+// this gives the other end. It has a session of its own, since a whole process group may be killed.
+static Status start_cleaner(const PlayedRanks *played, int *life) {
+    int ends[2], ended = 0;
+    if (pipe2(ends, O_CLOEXEC) != 0) return SYSTEM_FAILURE(errno, "cannot make a pipe");
+    const pid_t middle = fork();
+    if (!middle) {
+        // The second fork keeps it from being a child, for which the tracer would wait.
+        const pid_t last = setsid() < 0 ? -1 : fork();
+        if (last) _exit(last < 0);
+        close(ends[1]);
+        if (read(ends[0], &(char){0}, 1) != 0 || !file_is_directory(played->guard.folder)) _exit(0);
+        if (set_aside_all(played->guard.folder))
+            fprintf(stderr, "megaaot: %s\n", failure_message());
+        remove_folder(played->call->pool, played->guard.folder);
+        unlink(played->key_log);
+        _exit(0);
+    }
+    close(ends[0]);
+    *life = ends[1];
+    if (middle > 0 && waitpid(middle, &ended, 0) == middle && !ended) return STATUS_OK;
+    return FAILURE(STATUS_ENVIRONMENT, "cannot start a process; raise the limit on their number");
+}
+
+static Status play_ranks(PlayedRanks *played, bool plays_all, int *life) {
+    // With no variable, the trainer finds the same local cache as the command has.
+    const char *cache =
+        pool_format(played->call->pool, "MEGAAOT_CACHE=%s", played->cache->local.directory);
+    NEED(cache);
+    TRY(caches_note_variable(&played->guard.caches, getpid(), cache));
+    TRY(start_cleaner(played, life));
+    return rank_search_run(&(RankSearch){played->size, plays_all, play, read_strides, played});
+}
+
 Status played_ranks_run(PlayedRanks *played, bool plays_all) {
     Pool *pool = played->call->pool;
     // The trainer may change directory, so the path must be whole.
@@ -117,12 +153,10 @@ Status played_ranks_run(PlayedRanks *played, bool plays_all) {
     char *folder = pool_format(pool, "%s.XXXXXX", key_log);
     NEED(folder);
     if (!mkdtemp(folder)) return SYSTEM_FAILURE(errno, "cannot create %s", folder);
-    played->folder = folder;
-    SavedFailure outcome;
-    const RankSearch search = {played->size, plays_all, play, read_strides, played};
-    const Status status = played_files_guard(pool, folder);
-    failure_save(&outcome, status ? status : rank_search_run(&search));
-    if (played_files_end(pool, folder)) failure_save(&outcome, STATUS_ENVIRONMENT);
+    played->guard = (Guard){.folder = folder, .caches.pool = pool, .marks.pool = pool};
+    LOCAL_DESCRIPTOR(life, -1);
+    SavedFailure outcome = failure_saved(play_ranks(played, plays_all, &life));
+    if (set_aside_all(folder)) failure_save(&outcome, STATUS_ENVIRONMENT);
     remove_folder(pool, folder);
     return failure_restore(&outcome);
 }

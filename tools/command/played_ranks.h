@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tools/command/cli/command.h"
+#include "tools/command/guard/judge.h"
 
 typedef struct {
     uint32_t rank;
@@ -15,12 +16,12 @@ typedef struct {
     Invocation *call;
     Cache *cache;
     const char *key_log; // to which the trainer adds the key of each bundle that it loads
-    Status (*run_trainer)(const Invocation *call);
+    Status (*run_trainer)(const Invocation *call, Guard *guard);
     uint32_t size; // of the job
 
-    const char *folder; // that the trainer is told of
-    size_t log_bytes;   // that earlier ranks have written
-    PlayedRank *ranks;  // in the order in which they were played
+    Guard guard;       // whose folder the trainer is told of
+    size_t log_bytes;  // that earlier ranks have written
+    PlayedRank *ranks; // in the order in which they were played
     size_t count;
 } PlayedRanks;
 

@@ -14,6 +14,7 @@
 #include "cache/publish.h"
 #include "tools/command/cli/output.h"
 #include "tools/command/cli/selection.h"
+#include "tools/command/guard/tracer.h"
 #include "tools/command/interrupts.h"
 #include "tools/command/key_log.h"
 #include "tools/command/played_ranks.h"
@@ -69,24 +70,32 @@ static Status set_environment(const Recording *recording, const char *key_log) {
     return STATUS_OK;
 }
 
-static Status run_trainer(const Invocation *call) {
+static Status run_unguarded(const Trainer *trainer, int *ended) {
+    posix_spawn_file_actions_t actions;
+    if (posix_spawn_file_actions_init(&actions)) return NO_MEMORY();
+    const char *program = trainer->words[0];
+    pid_t child = 0;
+    int error = 0;
+    if (trainer->prints_to_stderr)
+        error = posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
+    if (!error) error = posix_spawnp(&child, program, &actions, NULL, trainer->words, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    if (error) return (failure_set(error, "cannot run %s", program), STATUS_INVALID);
+    trainer->on_child(child);
+    const pid_t found = waitpid(child, ended, 0);
+    trainer->on_child(0);
+    return found < 0 ? SYSTEM_FAILURE(errno, "cannot wait for %s", program) : STATUS_OK;
+}
+
+// Only a played rank has a `guard`.
+static Status run_trainer(const Invocation *call, Guard *guard) {
     char **words;
     NEW(call->pool, words, call->operand_count + 1);
     memcpy((void *)words, (const void *)call->operands, call->operand_count * sizeof *words);
-    posix_spawn_file_actions_t actions;
-    if (posix_spawn_file_actions_init(&actions)) return NO_MEMORY();
-    pid_t child = 0;
-    int error = 0, ended = 0;
     // With --json, stdout holds the result alone.
-    if (call->json)
-        error = posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-    if (!error) error = posix_spawnp(&child, words[0], &actions, NULL, words, environ);
-    posix_spawn_file_actions_destroy(&actions);
-    if (error) return (failure_set(error, "cannot run %s", call->operands[0]), STATUS_INVALID);
-    interrupts_forward(child);
-    const pid_t found = waitpid(child, &ended, 0);
-    interrupts_forward(0);
-    if (found < 0) return SYSTEM_FAILURE(errno, "cannot wait for %s", call->operands[0]);
+    const Trainer trainer = {words, .prints_to_stderr = call->json, interrupts_forward};
+    int ended = 0;
+    TRY(guard ? tracer_run(guard, &trainer, &ended) : run_unguarded(&trainer, &ended));
     if (WIFEXITED(ended) && WEXITSTATUS(ended) == 0) return STATUS_OK;
     return FAILURE(
         STATUS_COMPILE,
@@ -225,7 +234,7 @@ static Status run(Invocation *call) {
         (PlayedRanks){call, recording.cache, key_log, run_trainer, .size = (uint32_t)ranks};
     interrupts_defer();
     if (!status)
-        status = ranks ? played_ranks_run(&recording.played, plays_all) : run_trainer(call);
+        status = ranks ? played_ranks_run(&recording.played, plays_all) : run_trainer(call, NULL);
     if (interrupts_have_come()) unlink(key_log);
     interrupts_resume();
     if (!status) status = publish_used(&recording, key_log);

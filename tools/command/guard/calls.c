@@ -1,127 +1,123 @@
-// Takes the place of each function of libc that changes a file by its path. Each asks the judge,
-// calls the function that it hides, and tells the judge the outcome.
-#include <dlfcn.h>
+#include "tools/command/guard/calls.h"
+
+#include <errno.h>
 #include <fcntl.h>
-#include <stdarg.h>
+#include <linux/audit.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stddef.h>
+#include <stdint.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/syscall.h>
 
-#include "tools/command/guard/judge.h"
+// Arguments are given by their places, counted from 1, so that 0 means that there is none.
+typedef struct {
+    int directory, path;
+} PathArguments;
 
-#ifndef RENAME_NOREPLACE
-#define RENAME_NOREPLACE 1
-#endif
+typedef struct {
+    unsigned number;
+    Effect effect; // an open has none here, since its flags decide
+    PathArguments to, from;
+    int flags;
+} Signature;
 
-#define ALLOWS(directory, path, effect)                                                            \
-    judge_allows(__builtin_return_address(0), directory, path, effect, &change)
+static const Signature SIGNATURES[] = {
+    {SYS_open, .to = {0, 1}, .flags = 2},
+    {SYS_openat, .to = {1, 2}, .flags = 3},
+    {SYS_creat, EFFECT_REWRITE, .to = {0, 1}},
+    {SYS_truncate, EFFECT_EDIT, .to = {0, 1}},
+    {SYS_unlink, EFFECT_REMOVE, .to = {0, 1}},
+    {SYS_unlinkat, EFFECT_REMOVE, .to = {1, 2}},
+    {SYS_rename, EFFECT_REPLACE, .to = {0, 2}, .from = {0, 1}},
+    {SYS_renameat, EFFECT_REPLACE, .to = {3, 4}, .from = {1, 2}},
+    {SYS_renameat2, EFFECT_REPLACE, .to = {3, 4}, .from = {1, 2}, .flags = 5},
+    // These lose nothing, but what they make must be known.
+    {SYS_mkdir, EFFECT_DIRECTORY, .to = {0, 1}},
+    {SYS_mkdirat, EFFECT_DIRECTORY, .to = {1, 2}},
+    {SYS_link, EFFECT_NAME, .to = {0, 2}},
+    {SYS_linkat, EFFECT_NAME, .to = {3, 4}},
+    {SYS_symlink, EFFECT_ADD, .to = {0, 2}},
+    {SYS_symlinkat, EFFECT_ADD, .to = {2, 3}},
+};
+// A filter can't see these calls' flags. They seem not to exist, so their callers use the others.
+static const unsigned OPAQUE[] = {SYS_openat2, SYS_io_uring_setup};
 
-// Calls the hidden function, which is looked up only once, and declares its `result`.
-#define PASS_ON(type, name, ...)                                                                   \
-    static void *_Atomic hidden;                                                                   \
-    if (!hidden) hidden = dlsym(RTLD_NEXT, #name);                                                 \
-    type result = ((__typeof__(&(name)))hidden)(__VA_ARGS__)
+#define WRITING_FLAGS (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC)
+#define NO_SUCH_CALL (SECCOMP_RET_ERRNO | ENOSYS)
 
-#define BODY(type, name, is_allowed, failed, ...)                                                  \
-    Change change;                                                                                 \
-    if (!(is_allowed)) return failed;                                                              \
-    PASS_ON(type, name, __VA_ARGS__);                                                              \
-    judge_conclude(&change, result != (failed));                                                   \
-    return result
+#define LOAD(offset) (struct sock_filter) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset)
+#define RETURN(verdict) (struct sock_filter) BPF_STMT(BPF_RET | BPF_K, verdict)
+#define UNLESS(test, value, skipped)                                                               \
+    (struct sock_filter) BPF_JUMP(BPF_JMP | (test) | BPF_K, value, 0, skipped)
 
-// Defines a function that returns `failed` unless `is_allowed`.
-#define GUARDED(type, name, parameters, is_allowed, failed, ...)                                   \
-    type name parameters;                                                                          \
-    type name parameters { BODY(type, name, is_allowed, failed, __VA_ARGS__); }
+bool calls_install_filter(void) {
+    struct sock_filter code[5 * LENGTH(SIGNATURES) + 2 * LENGTH(OPAQUE) + 6], *end = code;
+    *end++ = LOAD(offsetof(struct seccomp_data, arch));
+    // A 32-bit program's calls have other numbers.
+    *end++ = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 1, 0);
+    *end++ = RETURN(NO_SUCH_CALL);
+    *end++ = LOAD(offsetof(struct seccomp_data, nr));
+    for (size_t i = 0; i < LENGTH(OPAQUE); i++) {
+        *end++ = UNLESS(BPF_JEQ, OPAQUE[i], 1);
+        *end++ = RETURN(NO_SUCH_CALL);
+    }
+    for (const Signature *one = SIGNATURES; one < SIGNATURES + LENGTH(SIGNATURES); one++) {
+        const bool is_open = !one->effect;
+        *end++ = UNLESS(BPF_JEQ, one->number, is_open ? 4 : 1);
+        if (is_open) {
+            *end++ = LOAD((uint32_t)(offsetof(struct seccomp_data, args) +
+                                     sizeof(uint64_t) * (size_t)(one->flags - 1)));
+            *end++ = UNLESS(BPF_JSET, WRITING_FLAGS, 1);
+        }
+        *end++ = RETURN(SECCOMP_RET_TRACE);
+        if (is_open) *end++ = RETURN(SECCOMP_RET_ALLOW);
+    }
+    *end++ = RETURN(SECCOMP_RET_ALLOW);
+    const struct sock_fprog program = {(unsigned short)(end - code), code};
+    return prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L) == 0 &&
+           prctl(PR_SET_SECCOMP, (long)SECCOMP_MODE_FILTER, &program) == 0;
+}
 
-static Effect effect_of_flags(int flags) {
+// It reads aligned words, so that none crosses into a page that isn't there.
+static bool read_path(pid_t thread, uint64_t address, Path *path) {
+    for (size_t length = 0; length < PATH_MAX;) {
+        const size_t skipped = (address + length) % sizeof(long);
+        errno = 0;
+        const long word = ptrace(PTRACE_PEEKDATA, thread, address + length - skipped, 0L);
+        if (errno) return false;
+        for (size_t i = skipped; i < sizeof word && length < PATH_MAX; i++)
+            if (!(path->text[length++] = ((const char *)&word)[i])) return true;
+    }
+    return false;
+}
+
+static Effect effect_of(const Signature *signature, uint64_t flags) {
+    if (signature->effect) return flags & RENAME_NOREPLACE ? EFFECT_NAME : signature->effect;
     if (flags & O_TRUNC && !(flags & O_EXCL)) return EFFECT_REWRITE;
-    if (flags & O_ACCMODE && !(flags & (O_APPEND | O_EXCL))) return EFFECT_EDIT;
-    return flags & (O_ACCMODE | O_CREAT) ? EFFECT_ADD : EFFECT_NONE;
+    return flags & O_ACCMODE && !(flags & (O_APPEND | O_EXCL)) ? EFFECT_EDIT : EFFECT_ADD;
 }
 
-static Effect effect_of_mode(const char *mode) {
-    if (mode[0] == 'a' || strchr(mode, 'x')) return EFFECT_ADD;
-    return mode[0] == 'w' ? EFFECT_REWRITE : strchr(mode, '+') ? EFFECT_EDIT : EFFECT_NONE;
+static bool add_target(pid_t thread, const uint64_t *arguments, PathArguments places, Effect effect,
+                       FileCall *call) {
+    if (!places.path) return true;
+    CalledPath *target = &call->targets[call->count++];
+    target->effect = effect;
+    target->directory = places.directory ? (int)arguments[places.directory] : AT_FDCWD;
+    return read_path(thread, arguments[places.path], &target->path);
 }
 
-// A mode follows the flags only if they make a file.
-#define OPENING(name, parameters, directory, ...)                                                  \
-    int name parameters {                                                                          \
-        va_list rest;                                                                              \
-        va_start(rest, flags);                                                                     \
-        const bool has_mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE;                 \
-        const mode_t mode = has_mode ? va_arg(rest, mode_t) : 0;                                   \
-        va_end(rest);                                                                              \
-        BODY(int, name, ALLOWS(directory, path, effect_of_flags(flags)), -1, __VA_ARGS__, flags,   \
-             mode);                                                                                \
-    }
-
-// For a function that chooses a new file's name, which is known only afterwards.
-#define NAMING(name, parameters, ...)                                                              \
-    int name parameters {                                                                          \
-        Change change;                                                                             \
-        PASS_ON(int, name, __VA_ARGS__);                                                           \
-        ALLOWS(AT_FDCWD, path, EFFECT_ADD);                                                        \
-        change.existed = false;                                                                    \
-        judge_conclude(&change, result != -1);                                                     \
-        return result;                                                                             \
-    }
-
-// Each has a second name for large files. Fortified code calls those that end in _2.
-#define IN_BOTH_SIZES(size)                                                                        \
-    OPENING(open##size, (const char *path, int flags, ...), AT_FDCWD, path)                        \
-    OPENING(openat##size, (int at, const char *path, int flags, ...), at, at, path)                \
-    GUARDED(int, __open##size##_2, (const char *path, int flags),                                  \
-            ALLOWS(AT_FDCWD, path, effect_of_flags(flags)), -1, path, flags)                       \
-    GUARDED(int, __openat##size##_2, (int at, const char *path, int flags),                        \
-            ALLOWS(at, path, effect_of_flags(flags)), -1, at, path, flags)                         \
-    GUARDED(int, creat##size, (const char *path, mode_t mode),                                     \
-            ALLOWS(AT_FDCWD, path, EFFECT_REWRITE), -1, path, mode)                                \
-    GUARDED(int, truncate##size, (const char *path, off_t length),                                 \
-            ALLOWS(AT_FDCWD, path, EFFECT_EDIT), -1, path, length)                                 \
-    GUARDED(FILE *, fopen##size, (const char *path, const char *mode),                             \
-            ALLOWS(AT_FDCWD, path, effect_of_mode(mode)), NULL, path, mode)                        \
-    GUARDED(FILE *, freopen##size, (const char *path, const char *mode, FILE *stream),             \
-            ALLOWS(AT_FDCWD, path, effect_of_mode(mode)), NULL, path, mode, stream)                \
-    NAMING(mkstemp##size, (char *path), path)                                                      \
-    NAMING(mkostemp##size, (char *path, int flags), path, flags)                                   \
-    NAMING(mkstemps##size, (char *path, int suffix), path, suffix)                                 \
-    NAMING(mkostemps##size, (char *path, int suffix, int flags), path, suffix, flags)
-
-// NOLINTBEGIN(bugprone-reserved-identifier): the names are libc's
-IN_BOTH_SIZES()
-IN_BOTH_SIZES(64)
-// NOLINTEND(bugprone-reserved-identifier)
-
-GUARDED(int, unlink, (const char *path), ALLOWS(AT_FDCWD, path, EFFECT_REMOVE), -1, path)
-GUARDED(int, remove, (const char *path), ALLOWS(AT_FDCWD, path, EFFECT_REMOVE), -1, path)
-GUARDED(int, unlinkat, (int at, const char *path, int flags), ALLOWS(at, path, EFFECT_REMOVE), -1,
-        at, path, flags)
-
-#define ALLOWS_RENAME(from_at, to_at, effect)                                                      \
-    (ALLOWS(from_at, from, EFFECT_REMOVE) && ALLOWS(to_at, to, effect))
-
-GUARDED(int, rename, (const char *from, const char *to),
-        ALLOWS_RENAME(AT_FDCWD, AT_FDCWD, EFFECT_REPLACE), -1, from, to)
-GUARDED(int, renameat, (int from_at, const char *from, int to_at, const char *to),
-        ALLOWS_RENAME(from_at, to_at, EFFECT_REPLACE), -1, from_at, from, to_at, to)
-GUARDED(int, renameat2, (int from_at, const char *from, int to_at, const char *to, unsigned flags),
-        ALLOWS_RENAME(from_at, to_at, (flags & RENAME_NOREPLACE) ? EFFECT_NAME : EFFECT_REPLACE),
-        -1, from_at, from, to_at, to, flags)
-
-// These lose nothing, but the judge must hear of them.
-GUARDED(int, mkdir, (const char *path, mode_t mode), ALLOWS(AT_FDCWD, path, EFFECT_DIRECTORY), -1,
-        path, mode)
-GUARDED(int, mkdirat, (int at, const char *path, mode_t mode), ALLOWS(at, path, EFFECT_DIRECTORY),
-        -1, at, path, mode)
-GUARDED(int, link, (const char *from, const char *to), ALLOWS(AT_FDCWD, to, EFFECT_NAME), -1, from,
-        to)
-GUARDED(int, linkat, (int from_at, const char *from, int to_at, const char *to, int flags),
-        ALLOWS(to_at, to, EFFECT_NAME), -1, from_at, from, to_at, to, flags)
-GUARDED(int, symlink, (const char *target, const char *path), ALLOWS(AT_FDCWD, path, EFFECT_ADD),
-        -1, target, path)
-GUARDED(int, symlinkat, (const char *target, int at, const char *path),
-        ALLOWS(at, path, EFFECT_ADD), -1, target, at, path)
+bool call_read(pid_t thread, const struct user_regs_struct *registers, FileCall *call) {
+    const uint64_t arguments[] = {
+        0, registers->rdi, registers->rsi, registers->rdx, registers->r10, registers->r8};
+    call->count = 0;
+    for (const Signature *one = SIGNATURES; one < SIGNATURES + LENGTH(SIGNATURES); one++)
+        if (one->number == registers->orig_rax)
+            return add_target(thread, arguments, one->from, EFFECT_REMOVE, call) &&
+                   add_target(thread, arguments, one->to, effect_of(one, arguments[one->flags]),
+                              call);
+    return true;
+}

@@ -1,139 +1,168 @@
 #include "tools/command/guard/judge.h"
 
-#include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
-#include "tools/command/guard/folder.h"
+#include "base/file.h"
+#include "tools/command/guard/set_aside.h"
 
-#define OPEN_DIRECTORIES_MAX 16
+// A file is marked as the command's own, and as opened for writing and not for a cache.
+enum { OWN = 1, OPENED = 2 };
 
-static _Thread_local bool expects_a_cache;
-
-static bool folder_has(const char *name) {
-    Path path;
-    return path_concatenate(&path, command_folder.text, "/", name) && access(path.text, F_OK) == 0;
+static Digest identity_of(const struct stat *file) {
+    const uint64_t numbers[] = {file->st_dev, file->st_ino};
+    return digest_of((Bytes){(const uint8_t *)numbers, sizeof numbers});
 }
 
-// It goes around libc, whose `open` would come back to the judge.
-static void add_to_folder(const char *name, const void *data, size_t size) {
-    Path path;
-    if (!path_concatenate(&path, command_folder.text, "/", name)) return;
-    const int file = (int)syscall(SYS_openat, AT_FDCWD, path.text,
-                                  O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
-    if (file < 0 || write(file, data, size) != (ssize_t)size) perror(path.text);
-    if (file >= 0) close(file);
+static size_t marks_of(const Guard *guard, const struct stat *file) {
+    const size_t *marks = digest_map_find(&guard->marks, identity_of(file));
+    return marks ? *marks : 0;
 }
 
-// A file is marked as the command's own, or as opened for writing and not for a cache.
-#define OWN "own"
-#define OPENED "opened"
-
-// A mark is an empty file in the folder. This gives its name.
-static const char *mark_of(const char *kind, const struct stat *found, char name[static NAME_MAX]) {
-    snprintf(name, NAME_MAX, "%s-%lu-%lu", kind, found->st_dev, found->st_ino);
-    return name;
-}
-
-// It is a callback of nftw.
-static int is_real_jobs(const char *path, const struct stat *found, int kind, struct FTW *place) {
-    (void)path, (void)place;
-    char mark[NAME_MAX];
-    return kind != FTW_NS && (S_ISREG(found->st_mode) || S_ISLNK(found->st_mode)) &&
-           !folder_has(mark_of(OWN, found, mark));
+// A directory is the real job's if anything in it is, or if it can't be listed.
+static bool is_real_jobs(const Guard *guard, const char *path) {
+    LOCAL_POOL(pool);
+    struct stat file;
+    const char **names;
+    size_t count;
+    if (lstat(path, &file) != 0) return false;
+    if (!S_ISDIR(file.st_mode))
+        return (S_ISREG(file.st_mode) || S_ISLNK(file.st_mode)) && !(marks_of(guard, &file) & OWN);
+    if (directory_list(&pool, path, &names, &count)) return true;
+    for (size_t i = 0; i < count; i++) {
+        const char *inner = path_join(&pool, path, names[i]);
+        if (!inner || is_real_jobs(guard, inner)) return true;
+    }
+    return false;
 }
 
 static bool is_write(Effect effect) { return effect == EFFECT_EDIT || effect == EFFECT_REWRITE; }
 
-static bool follows_link(Effect effect) { return is_write(effect) || effect == EFFECT_ADD; }
+static bool is_open(Effect effect) { return is_write(effect) || effect == EFFECT_ADD; }
 
-// A later rank is held to this from its start, since it may see what an earlier one has made.
-static bool would_harm(const Path *path, Effect effect) {
-    struct stat found;
-    if (!is_write(effect) && effect != EFFECT_REMOVE && effect != EFFECT_REPLACE) return false;
-    if (!folder_has(GUARD_SPOILED) && !folder_has(GUARD_ONCE_SPOILED)) return false;
-    if (lstat(path->text, &found) != 0) return false;
-    if (is_write(effect) && (S_ISDIR(found.st_mode) || !found.st_size)) return false;
-    // A directory is the real job's if anything in it is.
-    return nftw(path->text, is_real_jobs, OPEN_DIRECTORIES_MAX, FTW_PHYS) > 0;
+static bool takes_name(Effect effect) {
+    return effect == EFFECT_REMOVE || effect == EFFECT_REPLACE;
 }
 
-bool megaaot_guard_would_harm(int directory, const char *path, Effect effect) {
-    Path whole;
-    return path_resolve(directory, path, follows_link(effect), &whole) &&
-           would_harm(&whole, effect);
+static bool would_harm(const Guard *guard, const Change *change) {
+    const bool has_contents = !S_ISDIR(change->before.st_mode) && change->before.st_size;
+    return change->existed &&
+           (takes_name(change->effect) || (is_write(change->effect) && has_contents)) &&
+           is_real_jobs(guard, change->path.text);
 }
 
-void megaaot_guard_expect(bool is_for_a_cache) { expects_a_cache = is_for_a_cache; }
+// Devices and descriptors, such as /dev/stderr, which may lead to the job's own log.
+static bool is_left_alone(const char *path) {
+    return !path[0] || (path_is_within(path, "/dev") && !path_is_within(path, "/dev/shm")) ||
+           path_is_within(path, "/proc") || path_is_within(path, "/sys");
+}
 
-bool judge_allows(const void *caller, int directory, const char *path, Effect effect,
+static bool refuse(const char *how, const char *path) {
+    fprintf(stderr,
+            "megaaot: under `megaaot record --ranks` the script doesn't train as the job does, so "
+            "%s %s\n",
+            how, path);
+    return false;
+}
+
+static bool allows(const Guard *guard, pid_t thread, const CalledPath *target, Purpose purpose,
+                   Change *change) {
+    *change = (Change){0};
+    if (is_left_alone(target->path.text)) return true;
+    if (!paths_are_shared_with(thread) ||
+        !path_resolve(thread, target->directory, target->path.text, is_open(target->effect),
+                      &change->path))
+        return !guard->was_any_spoiled ||
+               refuse("it may change only files that the command can find; run the command inside "
+                      "the script's container. It would change",
+                      target->path.text);
+    if (is_left_alone(change->path.text)) return true;
+    const CacheKind kind = caches_kind_at(&guard->caches, &change->path);
+    change->effect = target->effect;
+    change->existed = lstat(change->path.text, &change->before) == 0;
+    change->is_for_a_cache =
+        purpose == PURPOSE_CACHE || kind || caches_lie_within(&guard->caches, &change->path);
+    const bool may_replace = purpose ? purpose == PURPOSE_CACHE : kind == CACHE_OF_BUILDS;
+    return !guard->was_any_spoiled || may_replace || !would_harm(guard, change) ||
+           refuse("give it an empty directory for its output. It would change", change->path.text);
+}
+
+bool judge_allows(const Guard *guard, pid_t thread, const FileCall *call, Purpose purpose,
                   Change *change) {
-    const int error = errno;
-    struct stat found;
-    bool is_refused = false;
-    change->effect = EFFECT_NONE;
-    if (effect && path_resolve(directory, path, follows_link(effect), &change->path)) {
-        change->effect = effect;
-        change->existed = lstat(change->path.text, &found) == 0;
-        change->is_for_a_cache = expects_a_cache || path_is_for_a_cache(&change->path, caller);
-        is_refused = !change->is_for_a_cache && would_harm(&change->path, effect);
-    }
-    if (is_refused)
-        dprintf(STDERR_FILENO,
-                "megaaot: under `megaaot record --ranks` the script doesn't train as the job does, "
-                "so give it an empty directory for its output. It would change %s\n",
-                change->path.text);
-    errno = is_refused ? EACCES : error;
-    return !is_refused;
-}
-
-static void list(const Change *change) {
-    char entry[1 + PATH_MAX];
-    entry[0] = change->effect == EFFECT_DIRECTORY ? GUARD_MADE_DIRECTORY : GUARD_MADE_FILE;
-    const char *end = stpcpy(entry + 1, change->path.text);
-    add_to_folder(folder_has(GUARD_TRAINED) ? GUARD_MADE_LATE : GUARD_MADE_EARLY, entry,
-                  (size_t)(end + 1 - entry));
-}
-
-static void note(const Change *change) {
-    const Effect effect = change->effect;
-    struct stat found;
-    char mark[NAME_MAX];
-    if (lstat(change->path.text, &found) != 0) return;
-    if (effect == EFFECT_REWRITE || (!change->existed && follows_link(effect)))
-        add_to_folder(mark_of(OWN, &found, mark), "", 0);
-    if (follows_link(effect) && !change->is_for_a_cache)
-        add_to_folder(mark_of(OPENED, &found, mark), "", 0);
-    // Adding to a file that was there, such as a log, doesn't make it a spoiled rank's.
-    const bool is_made =
-        !change->existed || effect == EFFECT_REPLACE ||
-        (is_write(effect) && S_ISREG(found.st_mode) && folder_has(mark_of(OWN, &found, mark)));
-    if (is_made && !change->is_for_a_cache && folder_has(GUARD_SPOILED)) list(change);
-}
-
-bool megaaot_guard_may_stay_open(int descriptor) {
-    const int flags = fcntl(descriptor, F_GETFL);
-    Change change = {.effect = EFFECT_EDIT};
-    struct stat found;
-    char link[40], mark[NAME_MAX];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    if (flags < 0 || !(flags & O_ACCMODE) || flags & O_APPEND || fstat(descriptor, &found) != 0 ||
-        !folder_has(mark_of(OPENED, &found, mark)) || !realpath(link, change.path.text))
-        return true;
-    if (!folder_has(mark_of(OWN, &found, mark))) return !found.st_size;
-    list(&change);
+    change->effect = 0;
+    for (size_t i = 0; i < call->count; i++)
+        if (!allows(guard, thread, &call->targets[i], purpose, change)) return false;
     return true;
 }
 
-void judge_conclude(const Change *change, bool has_succeeded) {
-    const int error = errno;
-    expects_a_cache = false;
-    if (has_succeeded && change->effect) note(change);
-    errno = error;
+Status judge_conclude(Guard *guard, const Change *change) {
+    const Effect effect = change->effect;
+    struct stat file;
+    // The real job's next file may be given the inode of one that is gone.
+    if (change->existed && takes_name(effect) && change->before.st_nlink == 1)
+        TRY(digest_map_put(&guard->marks, identity_of(&change->before), 0));
+    if (lstat(change->path.text, &file) != 0) return STATUS_OK;
+    size_t marks = marks_of(guard, &file);
+    if (effect == EFFECT_REWRITE || (is_open(effect) && !change->existed)) marks |= OWN;
+    if (is_open(effect) && !change->is_for_a_cache) marks |= OPENED;
+    TRY(digest_map_put(&guard->marks, identity_of(&file), marks));
+    // Adding to a file that was there, such as a log, doesn't make it a spoiled rank's.
+    const bool is_made = !change->existed || effect == EFFECT_REPLACE ||
+                         (is_write(effect) && S_ISREG(file.st_mode) && marks & OWN);
+    if (!is_made || change->is_for_a_cache || !guard->is_spoiled) return STATUS_OK;
+    return set_aside_list(guard->folder, guard->has_trained, effect == EFFECT_DIRECTORY,
+                          change->path.text);
+}
+
+static Status judge_writable(const Guard *guard, const char *name) {
+    struct stat file;
+    Path path;
+    if (!realpath(name, path.text) || stat(path.text, &file) != 0) return STATUS_OK;
+    const size_t marks = marks_of(guard, &file);
+    if (!(marks & OPENED) || !S_ISREG(file.st_mode)) return STATUS_OK;
+    if (marks & OWN) return set_aside_list(guard->folder, false, false, path.text);
+    if (!file.st_size) return STATUS_OK;
+    return FAILURE(STATUS_INVALID,
+                   "the script has %s open for writing, and under `megaaot record --ranks` it "
+                   "doesn't train as the job does; open that file only for reading, or give the "
+                   "script an empty directory for its output",
+                   path.text);
+}
+
+// Returns the text of one of a process's files in /proc. It is empty if that has gone meanwhile.
+static char *read_about(Pool *pool, pid_t process, const char *name, const char *number) {
+    Path path;
+    Bytes text;
+    const bool is_read = path_format(&path, "/proc/%d/%s%s", process, name, number) &&
+                         !file_read(pool, path.text, SIZE_MAX, &text);
+    return is_read ? (char *)text.data : pool_string(pool, "");
+}
+
+Status judge_open_files(Guard *guard, pid_t process) {
+    LOCAL_POOL(pool);
+    const char *descriptors = pool_format(&pool, "/proc/%d/fd", process), **numbers;
+    size_t count;
+    NEED(descriptors);
+    if (directory_list(&pool, descriptors, &numbers, &count)) count = 0;
+    for (size_t i = 0; i < count; i++) {
+        const char *about = read_about(&pool, process, "fdinfo/", numbers[i]),
+                   *link = path_join(&pool, descriptors, numbers[i]);
+        NEED(about && link);
+        const char *field = strstr(about, "flags:");
+        const long flags = field ? strtol(field + strlen("flags:"), NULL, 8) : 0;
+        // The standard streams are the job's log.
+        if (strtol(numbers[i], NULL, 10) > STDERR_FILENO && flags & O_ACCMODE &&
+            !(flags & O_APPEND))
+            TRY(judge_writable(guard, link));
+    }
+    char *maps = read_about(&pool, process, "maps", "");
+    NEED(maps);
+    while (maps) {
+        const char *line = strsep(&maps, "\n"), *path = strchr(line, '/');
+        if (path && strstr(line, " rw-s ")) TRY(judge_writable(guard, path));
+    }
+    return STATUS_OK;
 }

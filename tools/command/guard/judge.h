@@ -2,47 +2,42 @@
 //
 // A file is the command's *own* if a played rank has created it or emptied it. Any other is the
 // real job's. That goes by the inode, since a file's times can be copied, or come from another
-// clock.
+// clock. A rank is *spoiled* once it has had the result of a stand-in for a collective.
 #pragma once
 
-#include "tools/command/guard/paths.h"
+#include <sys/stat.h>
 
-// What a call does to its path. played_files.py knows two of these by their numbers.
-typedef enum {
-    EFFECT_NONE,
-    EFFECT_EDIT,      // may change the contents, or create the file
-    EFFECT_REMOVE,    // takes the name away
-    EFFECT_REWRITE,   // empties the file, or creates it
-    EFFECT_ADD,       // adds to its end, or creates it
-    EFFECT_NAME,      // gives the name to another file, and fails if it is taken
-    EFFECT_REPLACE,   // gives the name to another file
-    EFFECT_DIRECTORY, // makes one
-} Effect;
+#include "base/digest_map.h"
+#include "tools/command/guard/caches.h"
+#include "tools/command/guard/calls.h"
 
-// Python asks this before its own calls, so that it can raise an error that gives the reason.
-// `directory` is as for openat.
-bool megaaot_guard_would_harm(int directory, const char *path, Effect effect);
-// Python says whether this thread's next call is made for a cache, which it can tell by the caller.
-void megaaot_guard_expect(bool is_for_a_cache);
+// It lasts for all the ranks.
+typedef struct {
+    const char *folder; // the command's
+    Caches caches;
+    DigestMap marks;              // of files, by their devices and inodes
+    bool is_spoiled, has_trained; // of the rank that is being played
+    // A later rank is kept from the real job's files from its start, since it may see what a
+    // spoiled one has made.
+    bool was_any_spoiled;
+} Guard;
 
-// The guard sees no write to a file that is open already, so Python asks this of each descriptor as
-// the rank is spoiled. It is false if the rank could change a real job's file through it. A file of
-// the command's own is listed as made.
-bool megaaot_guard_may_stay_open(int descriptor);
+// What Python has said of a call. It can tell by the caller whether that is made for a cache.
+typedef enum { PURPOSE_UNKNOWN, PURPOSE_CACHE, PURPOSE_SCRIPT } Purpose;
 
-#pragma GCC visibility push(hidden)
-
+// A call that has been allowed. It has no effect if its outcome doesn't matter.
 typedef struct {
     Effect effect;
     bool existed, is_for_a_cache;
+    struct stat before;
     Path path;
 } Change;
 
-// Before a call: whether it may go on. If not, this prints the reason and sets errno. `caller` is
-// an address in the code that makes the call.
-bool judge_allows(const void *caller, int directory, const char *path, Effect effect,
+// Before a call: whether it may go on. If not, this prints the reason.
+bool judge_allows(const Guard *guard, pid_t thread, const FileCall *call, Purpose purpose,
                   Change *change);
-// After it, with the change that was allowed last.
-void judge_conclude(const Change *change, bool has_succeeded);
-
-#pragma GCC visibility pop
+// After it has succeeded.
+Status judge_conclude(Guard *guard, const Change *change);
+// No call shows a write to a file that is open already, so this looks at a process's as the rank is
+// spoiled. One of the real job's is STATUS_INVALID, and the command's own are listed as made.
+Status judge_open_files(Guard *guard, pid_t process);

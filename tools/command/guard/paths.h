@@ -1,26 +1,21 @@
-// Finds the file that a call means, and tells whether it belongs to a cache.
+// Finds the file that another process means by a path.
 #pragma once
 
 #include <limits.h>
 #include <stdbool.h>
+#include <sys/types.h>
 
-#pragma GCC visibility push(hidden)
+#include "base/status.h"
 
 typedef struct {
     char text[PATH_MAX];
 } Path;
 
-// The command's folder, in which this library lies. It is empty if that couldn't be found.
-extern Path command_folder;
-
 // Returns whether it fits.
-bool path_concatenate(Path *path, const char *first, const char *second, const char *third);
+bool path_format(Path *path, const char *format, ...) PRINTF_LIKE(2);
+bool path_is_within(const char *path, const char *directory);
 // Gives the whole path, with no link in it but for its last part, unless that is followed too.
-// `directory` is as for openat. Returns false for a place that the guard leaves alone: a device, a
-// descriptor, the command's folder, or one that doesn't exist, so that the call will fail by
-// itself.
-bool path_resolve(int directory, const char *path, bool follows, Path *whole);
-// `caller` is an address in the code that uses the path.
-bool path_is_for_a_cache(const Path *path, const void *caller);
-
-#pragma GCC visibility pop
+// Parts that don't exist are kept as they are. `directory` is one of the thread's, as for openat.
+bool path_resolve(pid_t thread, int directory, const char *path, bool follows, Path *whole);
+// Whether paths mean the same to the thread as to this process. In a container they may not.
+bool paths_are_shared_with(pid_t thread);

@@ -1,32 +1,25 @@
-#include "tools/command/played_files.h"
+#include "tools/command/guard/set_aside.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/file.h"
-#include "tools/command/guard/folder.h"
-#include "tools/command/guard/image.h"
 
-Status played_files_guard(Pool *pool, const char *folder) {
-    const char *library = path_join(pool, folder, GUARD_LIBRARY), *others = getenv("LD_PRELOAD");
-    NEED(library);
-    if (strpbrk(library, " :"))
-        return FAILURE(STATUS_ENVIRONMENT,
-                       "cannot preload %s; set TMPDIR to a path with no space or colon", library);
-    TRY(file_write(library, O_CREAT | O_EXCL, (Bytes){guard_image, guard_image_bytes}));
-    char here[PATH_MAX];
-    const char *start = path_join(pool, folder, GUARD_START);
-    NEED(start);
-    if (!getcwd(here, sizeof here) || symlink(here, start) != 0)
-        return SYSTEM_FAILURE(errno, "cannot create %s", start);
-    const char *all = others && others[0] ? pool_format(pool, "%s:%s", others, library) : library;
-    return all && setenv("LD_PRELOAD", all, 1) == 0 ? STATUS_OK : NO_MEMORY();
+// The lists' names. Each entry is one of the letters below, a whole path, and a zero.
+#define MADE_EARLY "made-early"
+#define MADE_LATE "made-late"
+enum { MADE_DIRECTORY = 'd', MADE_FILE = 'f' };
+
+Status set_aside_list(const char *folder, bool is_late, bool is_directory, const char *path) {
+    LOCAL_POOL(pool);
+    const char *list = path_join(&pool, folder, is_late ? MADE_LATE : MADE_EARLY),
+               *entry = pool_format(&pool, "%c%s", is_directory ? MADE_DIRECTORY : MADE_FILE, path);
+    NEED(list && entry);
+    return file_write(list, O_CREAT | O_APPEND, (Bytes){(const uint8_t *)entry, strlen(entry) + 1});
 }
 
 // Returns the outermost of these directories that holds the file, or else the file. They are in the
@@ -69,7 +62,7 @@ static Status set_aside(Pool *pool, const char *folder, const char *list_name) {
     const char *start = (const char *)made.data;
     for (const char *entry = start; entry < start + made.size; entry += strlen(entry) + 1) {
         const char *path = entry + 1;
-        if (entry[0] == GUARD_MADE_DIRECTORY) {
+        if (entry[0] == MADE_DIRECTORY) {
             APPEND(pool, directories, count, path);
             continue;
         }
@@ -82,17 +75,14 @@ static Status set_aside(Pool *pool, const char *folder, const char *list_name) {
     return status;
 }
 
-Status played_files_end_rank(Pool *pool, const char *folder) {
-    const char *spoiled = path_join(pool, folder, GUARD_SPOILED),
-               *once_spoiled = path_join(pool, folder, GUARD_ONCE_SPOILED),
-               *trained = path_join(pool, folder, GUARD_TRAINED);
-    NEED(spoiled && once_spoiled && trained);
-    if ((rename(spoiled, once_spoiled) != 0 && errno != ENOENT) ||
-        (unlink(trained) != 0 && errno != ENOENT))
-        return SYSTEM_FAILURE(errno, "cannot change %s", folder);
-    return set_aside(pool, folder, GUARD_MADE_LATE);
+Status set_aside_late(const char *folder) {
+    LOCAL_POOL(pool);
+    return set_aside(&pool, folder, MADE_LATE);
 }
 
-Status played_files_end(Pool *pool, const char *folder) {
-    return set_aside(pool, folder, GUARD_MADE_EARLY);
+Status set_aside_all(const char *folder) {
+    LOCAL_POOL(pool);
+    const SavedFailure late = failure_saved(set_aside(&pool, folder, MADE_LATE));
+    TRY(set_aside(&pool, folder, MADE_EARLY));
+    return failure_restore(&late);
 }
