@@ -501,6 +501,31 @@ def test_a_transfer_hook_is_run_ahead_in_another_process(script, monkeypatch, tm
     agree_with_lightning(script, Noisy, {"on_miss": "error"}, **settings)
 
 
+def test_val_dataloader_is_run_ahead_in_another_process(script, monkeypatch, tmp_path):
+    class Lazy(script.Classifier):
+        def __init__(self):
+            super().__init__()
+            self.draw = itertools.count(0).__next__
+
+        def val_dataloader(self):
+            return script.make_loader(10 + 4 * self.draw())
+
+    class Writer(script.Classifier):
+        def val_dataloader(self):
+            (tmp_path / "index").write_text("made")
+            return script.make_loader(11)
+
+    # Lightning then asks for the loader only as the second epoch ends.
+    settings = VALIDATED | {"check_val_every_n_epoch": 2, "data": lambda: [script.make_loader(16)]}
+    with monkeypatch.context() as patch:
+        as_in_ci(patch, tmp_path)
+        fitted(script, {}, Lazy, max_steps=1, **settings)
+    agree_with_lightning(script, Lazy, {"on_miss": "error"}, **settings)
+    fitted(script, {}, Writer, **settings | {"limit_val_batches": 0})
+    with pytest.warns(UserWarning, match="can't be read ahead.*counts as a stream"):
+        agree_with_lightning(script, Writer, {"on_miss": "error"}, **settings)
+
+
 @dataclasses.dataclass(frozen=True)
 class Labelled:
     images: torch.Tensor

@@ -368,7 +368,7 @@ def test_data_behind_an_open_connection_is_a_stream(job, adapter, monkeypatch):
 
 def source_of(loader):
     foresight = importlib.import_module("megaaot._frameworks.foresight")
-    return foresight.Source(loader, torch.nn.Identity(), None)
+    return foresight.Source(lambda: loader, torch.nn.Identity(), None)
 
 
 def test_a_samplers_length_is_read_ahead_too(job):
@@ -483,6 +483,54 @@ def test_an_evaluation_on_a_random_subset_gets_the_subsets_that_it_would(job):
             return super().get_eval_dataloader([self.eval_dataset[n] for n in chosen])
 
     agree(job, kind_of_trainer=Sampler, **QUICK | {"eval_strategy": "steps"})
+
+
+@pytest.mark.filterwarnings("error:megaaot")
+def test_evaluations_hooks_are_called_no_more_often_than_plainly(job):
+    class Drawing(transformers.Trainer):
+        def get_eval_dataloader(self, eval_dataset=None):
+            draws[-1].append(draw())
+            return super().get_eval_dataloader(eval_dataset)
+
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            draws[-1].append(draw() + torch.ones((), device=self.args.device).item())
+            with torch.inference_mode():
+                return super().prediction_step(model, inputs, *args, **kwargs)
+
+    draws, settings = [], QUICK | {"eval_strategy": "steps", "kind_of_trainer": Drawing}
+    for is_recorded, on_miss in [(False, None), (True, "record"), (True, "error")]:
+        draw = hidden_generator(None)
+        draws.append([])
+        trained(job, is_recorded, options={"on_miss": on_miss}, **settings)
+    assert draws[0] and draws[1] == draws[2] == draws[0]
+
+
+def test_an_evaluation_that_wasnt_foreseen_runs_plainly(job):
+    class Writer(transformers.Trainer):
+        def prediction_step(self, *args, **kwargs):
+            Path("last").write_text("evaluating")
+            return super().prediction_step(*args, **kwargs)
+
+    class Shortener(transformers.Trainer):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            rows = 3 if self.state.global_step > 1 else None
+            inputs = {name: one[:rows] for name, one in inputs.items()}
+            return super().prediction_step(model, inputs, *args, **kwargs)
+
+    settings = QUICK | {"eval_strategy": "steps"}
+    with pytest.warns(UserWarning, match="prediction_step can't be run on the host"):
+        agree(job, kind_of_trainer=Writer, **settings)
+    trained(job, True, kind_of_trainer=Shortener, max_steps=1, **settings)
+    with pytest.warns(UserWarning, match="this evaluation runs plainly.*wanted 3"):
+        agree(job, options={"on_miss": "error"}, kind_of_trainer=Shortener, **settings)
+
+
+def test_a_hook_that_runs_ahead_gets_the_host_for_the_gpu(job):
+    batch = torch.ones(2)
+    with importlib.import_module("megaaot._frameworks.on_host").HostForGpu():
+        moved = [batch.to("cuda:1"), batch.to(device=torch.device("cuda")), batch.cuda()]
+        moved.append(torch.ones(2, device="cuda"))
+    assert all(one.device.type == "cpu" and one is not batch and one.equal(batch) for one in moved)
 
 
 def test_batches_that_are_joined_end_to_end_cant_be_foreseen(job, adapter):

@@ -7,6 +7,7 @@ or cursor of theirs moves in this one.
 """
 
 import collections
+import functools
 import itertools
 import pickle
 import warnings
@@ -18,6 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from megaaot import UsageError
 from megaaot._frameworks.apart import ApartError, apart, pickled
+from megaaot._frameworks.on_host import HostForGpu
 from megaaot._frameworks.text import IGNORED, Padding, leaves
 
 T = TypeVar("T")
@@ -102,22 +104,41 @@ def _read_ahead(
         ) from None
 
 
-class Source:
-    """One loader, with the `padding` of its batches."""
+def count_loaders(make: Callable[[], Sized]) -> int:
+    """How many loaders a hook makes. If it fails in a forked process, that is 0, with a warning."""
 
-    def __init__(self, loader: Any, model: torch.nn.Module, lengths: list[int] | None) -> None:
-        self._loader = loader
+    def count() -> list[int]:
+        with HostForGpu():
+            return [len(make())]
+
+    try:
+        return next(_read_ahead(count))
+    except _UnreadableError as error:
+        _warn_of_stream(error)
+        return 0
+
+
+def _warn_of_stream(error: _UnreadableError) -> None:
+    warnings.warn(f"megaaot: {error}. Until then it counts as a stream", stacklevel=4)
+
+
+class Source:
+    """One loader, with the `padding` of its batches. `get_loader` is called only in forked
+    processes, so it may be a hook of the user's, which the job must call no more often than ever."""
+
+    def __init__(
+        self, get_loader: Callable[[], Any], model: torch.nn.Module, lengths: list[int] | None
+    ) -> None:
+        self._get_loader = get_loader
         self.padding = Padding(model, lengths)
         self.usual: list[Any] = []  # one batch like most of its own, if it can be sampled
         self.length: int | None = None  # in batches, if it can be sampled
         self._changing: set[str] = set()
         self._rows: list[int] = []
         self._unreadable: _UnreadableError | None = None
-        if not can_be_sampled(loader):
-            return
         try:
             found = filter(None, _read_ahead(self._sample))
-            self.length, self._rows = next(found)
+            self.length, self._rows, self._count = next(found, (None, [], 0))
             sampled = list(found)
         except _UnreadableError as error:
             self._give_up(error)
@@ -129,9 +150,15 @@ class Source:
         if self._is_text and not self._varies and lengths is None:
             self.padding.fixed = self.padding.lengths_of(batch)
 
+    @functools.cached_property
+    def _loader(self) -> Any:
+        """Only under `_read_ahead`."""
+        with HostForGpu():
+            return self._get_loader()
+
     def _give_up(self, error: _UnreadableError) -> None:
         self._unreadable, self.usual = error, []
-        warnings.warn(f"megaaot: {error}. Until then it counts as a stream", stacklevel=3)
+        _warn_of_stream(error)
 
     def read_or_give_up(self, produce: Callable[[], Iterable[T]], what: str, cure: str) -> list[T]:
         """What `produce` yields in a forked process. If it fails there, the list is empty, and the
@@ -143,17 +170,19 @@ class Source:
             return []
 
     def _sample(self) -> Iterator[Any]:
-        """Yields the loader's length and its numbers of rows. Unless it is empty, a usual batch
-        follows, and what single examples show: whether their shapes vary, which constants do, and
-        whether they are stacked. Between those it yields None, as a sign of life."""
-        length, rows = len(self._loader), set()
+        """Yields nothing for a stream. Otherwise it yields the loader's length, its numbers of rows
+        and its number of examples. Unless it is empty, a usual batch follows, and what single
+        examples show: whether their shapes vary, which constants do, and whether they are stacked.
+        Between those it yields None, as a sign of life."""
+        if not can_be_sampled(self._loader):
+            return
+        length, rows, count = len(self._loader), set(), len(self._loader.dataset)
         for number in _row_counts(self._loader) if length else ():
             rows.add(number)
             yield None
-        yield length, sorted(rows, reverse=True)
+        yield length, sorted(rows, reverse=True), count
         if not rows:
             return
-        count = len(self._loader.dataset)
         sample = sorted({count * place // _SAMPLED for place in range(_SAMPLED)})
         usual = [*itertools.islice(itertools.cycle(sample), max(rows))]
         found = []
@@ -201,7 +230,7 @@ class Source:
 
     def _examples(self) -> list[int]:
         """One of each kind: that with the most labels, so that its loss is a number."""
-        count = len(self._loader.dataset)
+        count = self._count
         if count > _LONG_SCAN:
             warnings.warn(
                 f"megaaot: reading all {count} examples, to find the shapes of their batches; for "
@@ -241,8 +270,7 @@ class Source:
         if self._is_text and self.padding.lengths:
             return self._at_each_length(self.usual[0], self._rows)
         if not self._is_text and not self._varies:
-            count = len(self._loader.dataset)
-            shorter = [[n % count for n in range(rows)] for rows in self._rows[1:]]
+            shorter = [[n % self._count for n in range(rows)] for rows in self._rows[1:]]
             return [*self.usual, *(_read_ahead(lambda: self._collate(shorter)) if shorter else ())]
         if not (self._is_text or self._is_stacked):
             raise UsageError(

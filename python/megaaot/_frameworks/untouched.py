@@ -1,9 +1,8 @@
-"""Lets megaaot call a user's hook once more than the framework would, and takes back its changes.
+"""Lets the check of the padding call a step's function plainly, and takes back its changes.
 
-This is for hooks that can't be run `apart`, as those that make a loader. It searches what their
-owners hold, a few levels deep, and puts back each generator among them. It also puts back the
-attributes of the nearest, and of any dataset, and the lists and dicts in the roots' own. The
-globals that the user's own functions and methods name are searched and put back too.
+It searches what the function's owner holds, a few levels deep, and puts back each generator in
+that. It also puts back the attributes of the nearest, and the lists and dicts in the owner's own.
+The globals that the user's own functions and methods name are searched and put back too.
 """
 
 import contextlib
@@ -120,14 +119,13 @@ def leaving_untouched(device: torch.device, *roots: Any) -> Iterator[None]:
     modules = filter(None, [random, sys.modules.get("numpy.random")])
     shared = [torch.default_generator, *(module.random.__self__ for module in modules)]
     reached = _reached(roots, _DEPTH)
-    datasets = (one for one in reached if isinstance(one, torch.utils.data.Dataset))
     with contextlib.ExitStack() as undo:
         undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
         for one in [*shared, *reached]:
             _keep_position(one, undo)
             if named := _globals_of(one):
                 undo.callback(one.__globals__.update, named)
-        for own in map(_attributes, [*_reached(roots, _NEAR), *datasets]):
+        for own in map(_attributes, _reached(roots, _NEAR)):
             undo.callback(_restore, own, dict(own))
         for one in (one for root in roots for one in _attributes(root).values()):
             _keep_contents(one, undo)

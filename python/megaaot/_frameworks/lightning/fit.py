@@ -92,7 +92,8 @@ class Fit:
         self._ranks.share_buffers()
         padding = steps.source(loader).padding
         with steps.validating():
-            result, notes = steps.validate(padding, batch, *steps.validation_arguments(numbers))
+            arguments = steps.validation_arguments(numbers, len(loaders))
+            result, notes = steps.validate(padding, batch, *arguments)
         with self._plugin.val_step_context():
             return steps.later.catch_up(result, notes, numbers[0] if numbers else 0)
 

@@ -14,7 +14,6 @@ from megaaot._frameworks.batches import Counters
 from megaaot._frameworks.lightning.steps import CLIPPERS, Steps
 from megaaot._frameworks.lightning.transfer import moved
 from megaaot._frameworks.patching import evaluating, replacing
-from megaaot._frameworks.untouched import leaving_untouched
 
 
 def _counters(steps: Steps) -> Counters:
@@ -70,15 +69,19 @@ def _rehearse_training(steps: Steps, first: Any, first_index: int, takes_index: 
     steps.recordings.prepare_update(torch.zeros((), device=steps.recordings.device))
 
 
-def _rehearse_loader(steps: Steps, loop: Any, number: int, first: Any) -> None:
-    loaders, is_whole = steps.validation_loaders(), steps.recordings.needs_preparing
-    source = steps.source(loaders[number])
+def _rehearse_loader(
+    steps: Steps, sources: list[foresight.Source], number: int, first: Any
+) -> None:
+    loop, source = steps.trainer.fit_loop.epoch_loop.val_loop, sources[number]
+    is_whole = steps.recordings.needs_preparing
 
     def prepare(batch: Any, index: int = 0) -> None:
-        named = loop._build_kwargs(batch, index, number if len(loaders) > 1 else None)
+        named = loop._build_kwargs(batch, index, number if len(sources) > 1 else None)
         _, *numbers = loop._build_step_args_from_hook_kwargs(named, "validation_step")
         with steps.validating():
-            steps.validate.prepare(source, batch, *steps.validation_arguments(numbers))
+            steps.validate.prepare(
+                source, batch, *steps.validation_arguments(numbers, len(sources))
+            )
 
     if batches := moved(steps.trainer, source, is_whole, number, first):
         steps.validate.refuse_counting(functools.partial(prepare, batches[0]), _counters(steps))
@@ -86,26 +89,41 @@ def _rehearse_loader(steps: Steps, loop: Any, number: int, first: Any) -> None:
         prepare(batch, index)
 
 
+def _validation_sources(steps: Steps) -> list[foresight.Source]:
+    """Loaders that Lightning hasn't asked for yet are made only in forked processes. If that fails,
+    validation runs plainly, since a job that may not record would miss when it came."""
+    trainer = steps.trainer
+    if trainer.val_dataloaders is not None:
+        return [steps.source(loader) for loader in steps.validation_loaders()]
+
+    def make_loaders() -> list[Any]:
+        alone = {"barrier": lambda *_: None, "reduce": lambda tensor, **_: tensor}
+        with replacing(trainer.strategy, **alone):
+            trainer.fit_loop.epoch_loop.val_loop.setup_data()
+        return steps.validation_loaders()
+
+    def make_loader(number: int) -> Any:
+        return make_loaders()[number]
+
+    count = foresight.count_loaders(make_loaders)
+    steps.records_validation = count > 0
+    return [steps.new_source(functools.partial(make_loader, number)) for number in range(count)]
+
+
 def _rehearse_validation(steps: Steps, first: Any) -> None:
-    trainer, loop = steps.trainer, steps.trainer.fit_loop.epoch_loop.val_loop
+    trainer = steps.trainer
     stage = type(trainer.state.stage).VALIDATING
-    # Loaders that are made here are dropped again, so that Lightning makes them when it would have.
-    as_it_is = replacing(loop, **vars(loop))
-    with replacing(trainer.state, stage=stage), evaluating(trainer.lightning_module), as_it_is:
-        if trainer.val_dataloaders is None:
-            owners = trainer.lightning_module, trainer.datamodule
-            with leaving_untouched(steps.recordings.device, *owners):
-                loop.setup_data()
-        for number, loader in enumerate(steps.validation_loaders()):
-            if steps.is_recorded(loader):
-                _rehearse_loader(steps, loop, number, first)
+    with replacing(trainer.state, stage=stage), evaluating(trainer.lightning_module):
+        sources = _validation_sources(steps)
+        for number in (number for number, source in enumerate(sources) if source.usual):
+            _rehearse_loader(steps, sources, number, first)
 
 
 @collector.loading()
 def rehearse(steps: Steps, batch: Any, index: int, takes_index: bool) -> None:
     """It is given the fit's first batch."""
     _rehearse_training(steps, batch, index, takes_index)
-    if steps.trainer.enable_validation:
+    if steps.trainer.enable_validation and steps.records_validation:
         try:
             _rehearse_validation(steps, batch)
         except AttributeError as error:

@@ -78,7 +78,7 @@ class Steps:
             group["lr"] for group in wrapped.optimizer.param_groups
         ]
         takes_batch = "dataloader_iter" not in inspect.signature(module.validation_step).parameters
-        self._records_validation = options.evaluation and takes_batch
+        self.records_validation = options.evaluation and takes_batch
 
     def _run_hook(self, hook: str, argument: Any) -> None:
         self.later.hook = hook
@@ -148,11 +148,11 @@ class Steps:
             "is_first": index % count == 0,
         }
 
-    def validation_arguments(self, numbers: Iterable[int]) -> tuple[Any, ...]:
+    def validation_arguments(self, numbers: Iterable[int], loader_count: int) -> tuple[Any, ...]:
         """Lightning gives a batch's index if the step takes one, and a loader's if it has several.
         The first is followed on the host, and the second is in the key."""
         numbers = list(numbers)
-        cut = len(numbers) - (len(self.validation_loaders()) > 1)
+        cut = len(numbers) - (loader_count > 1)
         return _on_host(numbers[:cut]), *numbers[cut:]
 
     def validation_loaders(self) -> list[Any]:
@@ -162,13 +162,15 @@ class Steps:
 
     def is_recorded(self, loader: Any) -> bool:
         """Validation runs plainly on a stream, whose batches can't be foreseen."""
-        return self._records_validation and bool(self.source(loader).usual)
+        return self.records_validation and bool(self.source(loader).usual)
+
+    def new_source(self, get_loader: Callable[[], Any]) -> foresight.Source:
+        return foresight.Source(get_loader, self._module, self._options.lengths)
 
     def source(self, loader: Any) -> foresight.Source:
         if id(loader) not in self._sources:
             # Those that Lightning has replaced since, as it may at each epoch, are let go.
             in_use = set(map(id, [self.trainer.train_dataloader, *self.validation_loaders()]))
             self._sources = {key: one for key, one in self._sources.items() if key in in_use}
-            source = foresight.Source(loader, self._module, self._options.lengths)
-            self._sources[id(loader)] = loader, source
+            self._sources[id(loader)] = loader, self.new_source(lambda: loader)
         return self._sources[id(loader)][1]

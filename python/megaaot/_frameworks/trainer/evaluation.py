@@ -1,24 +1,29 @@
 """Evaluates during a Trainer's run, from recordings of the model's call alone.
 
 So a subclass's own metrics and the ranks' gathering run as they always do, on results that have the
-batch's own length.
+batch's own length. To foresee that call, the hooks that lead to it are run in a forked process: they
+may count, or draw from a generator that can't be put back.
 """
 
 import contextlib
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import torch
+
+from megaaot import MissError
 from megaaot._frameworks import foresight
 from megaaot._frameworks.batches import EVALUATE, BatchStep
+from megaaot._frameworks.on_host import HostForGpu, place
 from megaaot._frameworks.options import Options
 from megaaot._frameworks.patching import evaluating, replacing
 from megaaot._frameworks.recordings import Recordings
-from megaaot._frameworks.untouched import leaving_untouched
 
 
-class _PreparedError(Exception):
+class _ModelCalledError(Exception):
     """Ends a rehearsal of `prediction_step` at the model's call."""
 
 
@@ -37,9 +42,8 @@ class Evaluation:
         evaluates = args.eval_strategy != "no" or args.eval_on_start
         if evaluates and options.evaluation and not getattr(args, "predict_with_generate", False):
             for name in datasets if isinstance(datasets, dict) else [None]:
-                with leaving_untouched(recordings.device, trainer):
-                    loader = self._own_loader(name)
-                source = foresight.Source(loader, self._model, options.lengths)
+                get_loader = functools.partial(self._own_loader, name)
+                source = foresight.Source(get_loader, self._model, options.lengths)
                 if source.usual:
                     self._sources[name] = source
 
@@ -60,30 +64,56 @@ class Evaluation:
             undo.enter_context(replacing(self._model, forward=forward))
             yield
 
-    def _rehearse(self, source: foresight.Source, batch: Any) -> None:
-        """Runs `prediction_step` as far as the model's call, and undoes what it did on the way."""
+    def _foresee_calls(self, batches: list[Any]) -> Iterator[tuple[Any, bool]]:
+        """Only in a forked process. Runs `prediction_step` on each batch as far as the model's call.
+        It yields that call's arguments, and whether gradients are on."""
 
-        def prepare(*args: Any) -> NoReturn:
-            self._step.prepare(source, *args)
-            raise _PreparedError
+        def stop(*args: Any) -> NoReturn:
+            calls.append((args, torch.is_grad_enabled()))
+            raise _ModelCalledError
 
         trainer = self._trainer
         is_loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
-        with (
-            leaving_untouched(self._recordings.device, trainer),
-            # Each rank rehearses by itself.
-            replacing(trainer.accelerator, gather=lambda tensor: tensor),
-            self._redirecting(prepare),
-            contextlib.suppress(_PreparedError),
+        for batch in batches:
+            calls: list[tuple[Any, bool]] = []
+            with (
+                HostForGpu(),
+                # Each rank rehearses by itself.
+                replacing(trainer.accelerator, gather=lambda tensor: tensor),
+                self._redirecting(stop),
+                contextlib.suppress(_ModelCalledError),
+            ):
+                self._own_step(self._model, batch, is_loss_only)
+            yield from calls
+
+    def _prepare(self, source: foresight.Source) -> None:
+        batches = source.every_kind() if self._recordings.needs_preparing else source.usual
+        for args, has_gradients in source.read_or_give_up(
+            lambda: self._foresee_calls(batches),
+            "prediction_step can't be run on the host as far as the model's call",
+            "have it use nothing that is on the GPU before that",
         ):
-            self._own_step(self._model, batch, is_loss_only)
+            place(args, [], self._recordings.device)
+            with torch.set_grad_enabled(has_gradients):
+                self._step.prepare(source, *args)
 
     def prepare(self) -> None:
-        is_whole = self._recordings.needs_preparing
         with evaluating(self._model):
             for source in self._sources.values():
-                for batch in source.every_kind() if is_whole else source.usual:
-                    self._rehearse(source, batch)
+                self._prepare(source)
+
+    def _evaluate(self, source: foresight.Source, *args: Any) -> Any:
+        """A hook may call the model otherwise than it did in the rehearsal, as under an autocast of
+        its own. That is no reason to end a job that may not record."""
+        has_gradients = torch.is_grad_enabled()
+        try:
+            # The check of the padding can't run in inference mode, which changes no result.
+            with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+                return self._step(source.padding, *args)
+        except MissError as error:
+            warnings.warn(f"megaaot: this evaluation runs plainly: {error}", stacklevel=2)
+        self._recordings.release_scratch()
+        return self._forward(*args)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         name = None if eval_dataset is self._trainer.eval_dataset else eval_dataset
@@ -93,8 +123,10 @@ class Evaluation:
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         loader, source = self._last
-        if source is None or loader is not self._trainer.callback_handler.eval_dataloader:
+        if not (
+            source and source.usual and loader is self._trainer.callback_handler.eval_dataloader
+        ):
             self._recordings.release_scratch()
             return self._own_step(*args, **kwargs)
-        with self._redirecting(functools.partial(self._step, source.padding)):
+        with self._redirecting(functools.partial(self._evaluate, source)):
             return self._own_step(*args, **kwargs)
