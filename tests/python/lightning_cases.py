@@ -558,6 +558,11 @@ def test_a_transfer_hook_that_cant_run_apart_makes_streams(script, adapter, monk
         agree_with_lightning(script, Writer, **VALIDATED)
     runs, epochs, batches = 2, 2, 4 + 3
     assert len((tmp_path / "log").read_text()) == runs * epochs * batches
+    # The same if Lightning takes up the loader only later, in a job that may not record.
+    with pytest.warns(UserWarning, match="counts as a stream"):
+        late = VALIDATED | {"check_val_every_n_epoch": 2}
+        late["data"] = lambda: map(script.make_loader, (16, 12))
+        assert fitted(script, {"on_miss": "error"}, Writer, **late).current_epoch == epochs
     as_in_ci(monkeypatch, tmp_path)
     with pytest.raises(adapter.UsageError, match=r"in the dataset or in the step.*drop_last"):
         fitted(script, {}, Writer, **QUICK | {"count": 18})

@@ -87,7 +87,9 @@ def test_a_played_rank_leaves_a_real_jobs_checkpoints_alone(jobs):
     (last / "complete").touch()
     for file in files:
         file.write_text("real ")
-    printed = jobs.run("ci", "-c", SAVING, is_recording=True, options=["--ranks=2"])
+    options = ["--ranks=2", f"--shared={last.parent}"]
+    printed = jobs.run("ci", "-c", SAVING, is_recording=True, options=options)
+    assert list(last.parent.glob("v1/sum/*.mdb")) and not list(last.parent.glob(".v1*"))
     assert "give it an empty directory for its output. It would change" in printed
     assert [file.read_text() for file in files] == ["real "] * 3 + ["real moremore"]
     stub = last.parent / ".new.played1"

@@ -12,6 +12,7 @@ import importlib
 import itertools
 import multiprocessing
 import os
+import random
 import socket
 import sqlite3
 import subprocess
@@ -494,15 +495,22 @@ def test_evaluations_hooks_are_called_no_more_often_than_plainly(job):
 
         def prediction_step(self, model, inputs, *args, **kwargs):
             draws[-1].append(draw() + torch.ones((), device=self.args.device).item())
-            with torch.inference_mode():
+            with torch.inference_mode(), torch.autocast(self.args.device.type, torch.bfloat16):
                 return super().prediction_step(model, inputs, *args, **kwargs)
 
     draws, settings = [], QUICK | {"eval_strategy": "steps", "kind_of_trainer": Drawing}
     for is_recorded, on_miss in [(False, None), (True, "record"), (True, "error")]:
         draw = hidden_generator(None)
         draws.append([])
-        trained(job, is_recorded, options={"on_miss": on_miss}, **settings)
-    assert draws[0] and draws[1] == draws[2] == draws[0]
+        # The recording run ends before its first evaluation, so the last has only what it foresaw.
+        more = {"max_steps": 1, "eval_delay": 9} if on_miss == "record" else {}
+        trained(job, is_recorded, options={"on_miss": on_miss}, **settings | more)
+    assert draws[0] and not draws[1] and draws[2] == draws[0]
+
+
+def test_a_forked_process_draws_what_the_job_would(job):
+    apart = importlib.import_module("megaaot._frameworks.apart")
+    assert list(apart.apart(lambda: [random.random()])) == [random.random()]
 
 
 def test_an_evaluation_that_wasnt_foreseen_runs_plainly(job):

@@ -218,6 +218,15 @@ def test_megaaots_caches_may_share_the_jobs_directory(megaaot, play):
     assert contents(megaaot, "real").keys() == old | {"data.mdb", bundle, "v1/.weights.played1"}
 
 
+def test_events_stay_where_their_settings_put_them(megaaot, play):
+    settings = "export MEGAAOT_EVENTS=real/%r.%%.jsonl MEGAAOT_EVENT_FILES=real/of%p"
+    names = "7.%.jsonl", f"of12/{'0a' * 16}.key", "x.%.jsonl"
+    copies = (f"cp real/log real/{name}" for name in names)
+    play(settings, SPOIL, "mkdir -p real/of12", *copies)
+    old = {"weights", "shards/0", "log"}
+    assert contents(megaaot, "real").keys() == old | {*names[:2], ".x.%.jsonl.played1"}
+
+
 def test_a_command_that_is_traced_already_says_so(megaaot, play):
     nested = '"$MEGAAOT_COMMAND" record --ranks=2 -- touch real/new'
     assert "run it under no debugger or strace" in play(nested, code=1)

@@ -15,6 +15,7 @@ import mmap
 import multiprocessing
 import os
 import pickle
+import random
 import resource
 import signal
 import stat
@@ -112,10 +113,11 @@ def pickled(value: Any) -> bytes:
     return made.getvalue()
 
 
-def _serve(produce: Callable[[], Iterable[T]], pipe: Connection) -> NoReturn:
+def _serve(produce: Callable[[], Iterable[T]], pipe: Connection, random_state: Any) -> NoReturn:
     """The copy's whole life. It sends each item in a list, and then an empty list or an error."""
     try:
         os.setpgid(0, 0)
+        random.setstate(random_state)  # A fork reseeds it, and every copy must draw the same.
         gc.freeze()  # The parent's garbage may hold the GPU's memory, or a temporary folder.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         torch.set_num_threads(1)  # OpenMP's threads weren't forked.
@@ -152,6 +154,7 @@ def _receive(pipe: Connection) -> list[T]:
 def apart(produce: Callable[[], Iterable[T]]) -> Iterator[T]:
     """Yields what `produce` yields in the copy. Raises its UsageError, or else an ApartError."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
+    random_state = random.getstate()
     with ours:
         with theirs, warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about threads; see PATIENCE
@@ -160,7 +163,7 @@ def apart(produce: Callable[[], Iterable[T]]) -> Iterator[T]:
             except OSError as error:
                 raise ApartError(f"no process could be forked: {error}") from None
             if not copy:
-                _serve(produce, theirs)
+                _serve(produce, theirs, random_state)
         items: list[Any]
         try:
             while items := _receive(ours):

@@ -122,9 +122,18 @@ def _warn_of_stream(error: _UnreadableError) -> None:
     warnings.warn(f"megaaot: {error}. Until then it counts as a stream", stacklevel=4)
 
 
+def _no_loader() -> None:
+    pass
+
+
+def getter(loader: Any) -> Callable[[], Any]:
+    """For the Source of a loader that is made already. A stream's then forks no process."""
+    return (lambda: loader) if can_be_sampled(loader) else _no_loader
+
+
 class Source:
     """One loader, with the `padding` of its batches. `get_loader` is called only in forked
-    processes, so it may be a hook of the user's, which the job must call no more often than ever."""
+    processes, so it may be a hook of the user's that has effects."""
 
     def __init__(
         self, get_loader: Callable[[], Any], model: torch.nn.Module, lengths: list[int] | None
@@ -135,7 +144,10 @@ class Source:
         self.length: int | None = None  # in batches, if it can be sampled
         self._changing: set[str] = set()
         self._rows: list[int] = []
+        self._count = 0  # of its examples
         self._unreadable: _UnreadableError | None = None
+        if get_loader is _no_loader:
+            return
         try:
             found = filter(None, _read_ahead(self._sample))
             self.length, self._rows, self._count = next(found, (None, [], 0))

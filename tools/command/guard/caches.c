@@ -110,12 +110,26 @@ static bool matches(const char *pattern, const char *text) {
     return fnmatch(pattern, text, FNM_EXTMATCH) == 0;
 }
 
+// Returns the rest of a path that lies within the root, or else NULL. The settings for events may
+// have %r and %p for numbers, and %% for a percent sign.
+static const char *rest_within(const char *path, const char *root) {
+    if (path_is_within(path, root)) return path + strlen(root);
+    for (; *root; root++) {
+        const bool is_number = root[0] == '%' && (root[1] == 'r' || root[1] == 'p');
+        const size_t length = is_number ? strspn(path, "0123456789") : *path == *root;
+        if (!length) return NULL;
+        path += length;
+        root += is_number || strncmp(root, "%%", 2) == 0;
+    }
+    return *path == '/' || !*path ? path : NULL;
+}
+
 CacheKind caches_kind_at(const Caches *caches, const Path *path) {
     CacheKind kind = matches(ANYWHERE, path->text) ? CACHE_OF_BUILDS : CACHE_NONE;
     for (const struct CachePlace *one = caches->places; one < caches->places + caches->count;
          one++) {
-        if (one->known->kind <= kind || !path_is_within(path->text, one->root)) continue;
-        const char *rest = path->text + strlen(one->root);
+        const char *rest = rest_within(path->text, one->root);
+        if (!rest || one->known->kind <= kind) continue;
         if (!one->known->names || matches(one->known->names, rest + (rest[0] == '/')))
             kind = one->known->kind;
     }

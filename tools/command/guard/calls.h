@@ -8,7 +8,8 @@
 
 // What a call does to a path.
 typedef enum {
-    EFFECT_EDIT = 1,  // may change the contents, or create the file
+    EFFECT_NONE,
+    EFFECT_EDIT,      // may change the contents, or create the file
     EFFECT_REWRITE,   // empties the file, or creates it
     EFFECT_ADD,       // adds to its end, or creates it
     EFFECT_REMOVE,    // takes the name away

@@ -92,10 +92,19 @@ static bool allows(const Guard *guard, pid_t thread, const CalledPath *target, P
 
 bool judge_allows(const Guard *guard, pid_t thread, const FileCall *call, Purpose purpose,
                   Change *change) {
-    change->effect = 0;
+    change->effect = EFFECT_NONE;
     for (size_t i = 0; i < call->count; i++)
         if (!allows(guard, thread, &call->targets[i], purpose, change)) return false;
     return true;
+}
+
+static bool is_empty_directory(const Path *path) {
+    LOCAL_POOL(pool);
+    struct stat file;
+    const char **names;
+    size_t count;
+    return lstat(path->text, &file) == 0 && S_ISDIR(file.st_mode) &&
+           !directory_list(&pool, path->text, &names, &count) && !count;
 }
 
 Status judge_conclude(Guard *guard, const Change *change) {
@@ -113,7 +122,9 @@ Status judge_conclude(Guard *guard, const Change *change) {
     const bool is_made = !change->existed || effect == EFFECT_REPLACE ||
                          (is_write(effect) && S_ISREG(file.st_mode) && marks & OWN);
     if (!is_made || change->is_for_a_cache || !guard->is_spoiled) return STATUS_OK;
-    return set_aside_list(guard->folder, guard->has_trained, effect == EFFECT_DIRECTORY,
+    // An empty directory may be renamed into place too, as the shared cache's are.
+    return set_aside_list(guard->folder, guard->has_trained,
+                          effect == EFFECT_DIRECTORY || is_empty_directory(&change->path),
                           change->path.text);
 }
 

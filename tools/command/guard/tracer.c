@@ -36,8 +36,8 @@ static Thread *find(const Threads *threads, pid_t id) {
 }
 
 static void forget(Threads *threads, pid_t id) {
-    Thread *gone = find(threads, id);
-    if (gone) *gone = threads->items[--threads->count];
+    for (size_t i = 0; i < threads->count; i++)
+        if (threads->items[i].id == id) threads->items[i] = threads->items[--threads->count];
 }
 
 // Has the thread's call return this errno, or 0, without being made.
@@ -64,7 +64,7 @@ static Status begin_call(Tracer *tracer, Thread *thread) {
             return STATUS_OK;
         error = EACCES;
     }
-    thread->change.effect = 0;
+    thread->change.effect = EFFECT_NONE;
     skip_call(thread->id, &registers, error);
     return STATUS_OK;
 }
@@ -75,7 +75,7 @@ static Status end_call(Tracer *tracer, Thread *thread) {
     // Linux before 4.8 first stops once more at the call's start.
     if ((long)registers.rax == -ENOSYS) return STATUS_OK;
     if ((long)registers.rax >= 0) TRY(judge_conclude(tracer->guard, &thread->change));
-    thread->change.effect = 0;
+    thread->change.effect = EFFECT_NONE;
     return STATUS_OK;
 }
 
@@ -111,11 +111,12 @@ static Status serve(Tracer *tracer, pid_t id, int stop) {
 static Status follow(Tracer *tracer, int *ended) {
     SavedFailure outcome = {0};
     for (int stop;;) {
-        if (clock_now() >= tracer->deadline)
-            for (size_t i = 0; i < tracer->threads.count; i++)
-                kill(tracer->threads.items[i].id, SIGKILL);
+        const bool is_late = clock_now() >= tracer->deadline;
+        for (size_t i = 0; is_late && i < tracer->threads.count; i++)
+            kill(tracer->threads.items[i].id, SIGKILL);
         const pid_t id = waitpid(-1, &stop, __WALL | (tracer->child ? 0 : WNOHANG));
-        if (id < 0 || (!id && !tracer->threads.count)) return failure_restore(&outcome);
+        // A child that isn't known is either too new to have stopped, or none of the trainer's.
+        if (id < 0 || (!id && is_late && !tracer->threads.count)) return failure_restore(&outcome);
         if (!id) {
             usleep(POLL_MICROSECONDS);
         } else if (!WIFSTOPPED(stop)) {

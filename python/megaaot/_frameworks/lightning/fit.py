@@ -85,8 +85,8 @@ class Fit:
 
     def _validation_step(self, batch: Any, *numbers: int) -> Any:
         steps, loaders = self._steps, self._steps.validation_loaders()
-        loader = loaders[numbers[-1] if numbers and len(loaders) > 1 else 0]
-        if not steps.is_recorded(loader):
+        number = numbers[-1] if numbers and len(loaders) > 1 else 0
+        if not steps.is_recorded(loader := loaders[number], number):
             self._recordings.release_scratch()
             return self._own_validation(batch, *numbers)
         self._ranks.share_buffers()

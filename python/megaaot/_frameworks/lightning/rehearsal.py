@@ -117,6 +117,7 @@ def _rehearse_validation(steps: Steps, first: Any) -> None:
         sources = _validation_sources(steps)
         for number in (number for number, source in enumerate(sources) if source.usual):
             _rehearse_loader(steps, sources, number, first)
+        steps.unforeseen = {number for number, source in enumerate(sources) if not source.usual}
 
 
 @collector.loading()

@@ -79,6 +79,7 @@ class Steps:
         ]
         takes_batch = "dataloader_iter" not in inspect.signature(module.validation_step).parameters
         self.records_validation = options.evaluation and takes_batch
+        self.unforeseen: set[int] = set()  # the numbers of validation's loaders that run plainly
 
     def _run_hook(self, hook: str, argument: Any) -> None:
         self.later.hook = hook
@@ -160,9 +161,10 @@ class Steps:
         is_in_turn = combined is not None and combined._mode == "sequential"
         return list(combined.flattened) if is_in_turn else [None]
 
-    def is_recorded(self, loader: Any) -> bool:
+    def is_recorded(self, loader: Any, number: int) -> bool:
         """Validation runs plainly on a stream, whose batches can't be foreseen."""
-        return self.records_validation and bool(self.source(loader).usual)
+        is_wanted = self.records_validation and number not in self.unforeseen
+        return is_wanted and bool(self.source(loader).usual)
 
     def new_source(self, get_loader: Callable[[], Any]) -> foresight.Source:
         return foresight.Source(get_loader, self._module, self._options.lengths)
@@ -172,5 +174,5 @@ class Steps:
             # Those that Lightning has replaced since, as it may at each epoch, are let go.
             in_use = set(map(id, [self.trainer.train_dataloader, *self.validation_loaders()]))
             self._sources = {key: one for key, one in self._sources.items() if key in in_use}
-            self._sources[id(loader)] = loader, self.new_source(lambda: loader)
+            self._sources[id(loader)] = loader, self.new_source(foresight.getter(loader))
         return self._sources[id(loader)][1]

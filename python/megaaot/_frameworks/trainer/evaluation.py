@@ -1,8 +1,8 @@
 """Evaluates during a Trainer's run, from recordings of the model's call alone.
 
 So a subclass's own metrics and the ranks' gathering run as they always do, on results that have the
-batch's own length. To foresee that call, the hooks that lead to it are run in a forked process: they
-may count, or draw from a generator that can't be put back.
+batch's own length. To foresee that call, the hooks that lead to it are run in a forked process:
+they may count, or draw from a generator that can't be put back.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -25,6 +25,19 @@ from megaaot._frameworks.recordings import Recordings
 
 class _ModelCalledError(Exception):
     """Ends a rehearsal of `prediction_step` at the model's call."""
+
+
+class _Modes(NamedTuple):
+    """Those under which a hook calls the model."""
+
+    has_gradients: bool
+    has_autocast: bool
+    autocast_type: torch.dtype
+
+    @classmethod
+    def now(cls, device: str) -> "_Modes":
+        autocast = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+        return cls(torch.is_grad_enabled(), *autocast)
 
 
 class Evaluation:
@@ -64,20 +77,22 @@ class Evaluation:
             undo.enter_context(replacing(self._model, forward=forward))
             yield
 
-    def _foresee_calls(self, batches: list[Any]) -> Iterator[tuple[Any, bool]]:
-        """Only in a forked process. Runs `prediction_step` on each batch as far as the model's call.
-        It yields that call's arguments, and whether gradients are on."""
+    def _foresee_calls(self, batches: list[Any]) -> Iterator[tuple[Any, _Modes]]:
+        """Only in a forked process. Runs `prediction_step` on each batch as far as the model's
+        call. It yields that call's arguments, and its modes."""
 
         def stop(*args: Any) -> NoReturn:
-            calls.append((args, torch.is_grad_enabled()))
+            calls.append((args, _Modes.now(self._recordings.device.type)))
             raise _ModelCalledError
 
         trainer = self._trainer
         is_loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
         for batch in batches:
-            calls: list[tuple[Any, bool]] = []
+            calls: list[tuple[Any, _Modes]] = []
             with (
                 HostForGpu(),
+                # An autocast asks this, which would need CUDA.
+                replacing(torch.cuda, is_bf16_supported=lambda *_, **__: True),
                 # Each rank rehearses by itself.
                 replacing(trainer.accelerator, gather=lambda tensor: tensor),
                 self._redirecting(stop),
@@ -88,13 +103,17 @@ class Evaluation:
 
     def _prepare(self, source: foresight.Source) -> None:
         batches = source.every_kind() if self._recordings.needs_preparing else source.usual
-        for args, has_gradients in source.read_or_give_up(
+        device = self._recordings.device
+        for args, modes in source.read_or_give_up(
             lambda: self._foresee_calls(batches),
             "prediction_step can't be run on the host as far as the model's call",
             "have it use nothing that is on the GPU before that",
         ):
-            place(args, [], self._recordings.device)
-            with torch.set_grad_enabled(has_gradients):
+            place(args, [], device)
+            with (
+                torch.set_grad_enabled(modes.has_gradients),
+                torch.autocast(device.type, modes.autocast_type, modes.has_autocast),
+            ):
                 self._step.prepare(source, *args)
 
     def prepare(self) -> None:
@@ -103,8 +122,8 @@ class Evaluation:
                 self._prepare(source)
 
     def _evaluate(self, source: foresight.Source, *args: Any) -> Any:
-        """A hook may call the model otherwise than it did in the rehearsal, as under an autocast of
-        its own. That is no reason to end a job that may not record."""
+        """A hook may call the model otherwise than it did in the rehearsal, as with its adapters
+        turned off. That is no reason to end a job that may not record."""
         has_gradients = torch.is_grad_enabled()
         try:
             # The check of the padding can't run in inference mode, which changes no result.

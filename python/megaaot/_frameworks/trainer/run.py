@@ -49,7 +49,7 @@ class Run:
         self._train = BatchStep(self._recordings, "train", self._forward_and_backward)
         self._clip = self._recordings.make(self._clip_gradients, "clip")
         self._is_prepared = False
-        self._source = foresight.Source(lambda: loader, model, options.lengths)
+        self._source = foresight.Source(foresight.getter(loader), model, options.lengths)
         self._evaluation = Evaluation(trainer, self._recordings, options)
 
     @contextlib.contextmanager
