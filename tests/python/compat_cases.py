@@ -924,6 +924,22 @@ def test_the_compilers_settings_are_listed(compat):
         assert compat.is_freezing() and overrides() != before
 
 
+def test_the_assembler_that_inductor_chooses_for_itself_is_known(compat, monkeypatch):
+    tasks, name = (
+        importlib.import_module("torch._inductor.runtime.compile_tasks"),
+        "TRITON_PTXAS_PATH",
+    )
+    with mock.patch.dict(os.environ), monkeypatch.context() as patch:
+        os.environ.pop(name, None)
+        # Only some builds of PyTorch have one.
+        for holder, question in [(Path, "exists"), (Path, "is_file"), (os, "access")]:
+            patch.setattr(holder, question, lambda *_: True)
+        tasks._set_triton_ptxas_path.__wrapped__()
+        chosen = os.environ[name]
+    assert compat.is_inductors_own_setting(name, chosen)
+    assert not compat.is_inductors_own_setting(name, "/opt/ptxas")
+
+
 def test_the_stance_is_found(compat):
     holder, key = compat.stance_place()
     before = holder[key]

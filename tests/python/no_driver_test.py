@@ -66,3 +66,22 @@ print(*{getattr(one, "key", "") for kind in kinds for one in vars(kind).values()
         *("TRITON_CUOBJDUMP_PATH", "TRITON_NVDISASM_PATH", "TRITON_LIBCUDA_PATH"),
         *("NVPTX_ENABLE_DUMP", "TRITON_DUMP_PTXAS_LOG"),
     }
+
+
+def test_the_libdevice_that_inductor_chooses_for_itself_is_known(recorder_env, tmp_path):
+    script = """
+import os, torch._inductor.runtime.compile_tasks as tasks
+from torch._inductor import config
+from torch.utils import cpp_extension
+from megaaot.torch._compat import is_inductors_own_setting as is_own
+cpp_extension.CUDA_HOME, name = os.getcwd(), "TRITON_LIBDEVICE_PATH"
+with config.patch(emulate_precision_casts=True):
+    tasks._set_triton_libdevice_path()
+    print(is_own(name, os.environ[name]), is_own(name, "/opt/libdevice.10.bc"))
+print(is_own(name, os.environ[name]))
+"""
+    (tmp_path / "nvvm/libdevice").mkdir(parents=True)
+    (tmp_path / "nvvm/libdevice/libdevice.10.bc").touch()
+    words, env = [sys.executable, "-c", script], os.environ | recorder_env
+    printed = subprocess.check_output(words, env=env, cwd=tmp_path, text=True)
+    assert printed.split() == ["True", "False", "False"]

@@ -57,6 +57,17 @@ def test_a_baked_value_that_changes_selects_another_key(adapter):
     same_losses(adapter, script)
 
 
+def test_the_assembler_that_inductor_chooses_for_itself_changes_no_key(adapter, monkeypatch):
+    model, keys = nn.Linear(4, 1).to(DEVICE).requires_grad_(False), []
+    step = adapter.torch.step(model, name="assembled", state={"model": model})
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
+    for path in (f"{torch.__path__[0]}/bin/ptxas", "/opt/ptxas", "/usr/bin/ptxas"):
+        step(torch.ones(4, device=DEVICE))
+        keys.append(step.key)
+        monkeypatch.setenv("TRITON_PTXAS_PATH", path)
+    assert keys[0] == keys[1] != keys[2]
+
+
 @pytest.mark.parametrize(("name", "width"), [("earlier", 4), ("later", 5)])
 def test_a_model_that_was_wrapped_earlier_changes_no_key(adapter, name, width):
     def called(name, width, **options):

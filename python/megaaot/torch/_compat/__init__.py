@@ -434,6 +434,21 @@ def is_freezing() -> bool:
     return bool(find(f"{_INDUCTOR_CONFIG}:freezing"))
 
 
+def is_inductors_own_setting(variable: str, value: str) -> bool:
+    """Whether Inductor would give the variable this value itself, at its first cold compile."""
+    if variable == "TRITON_PTXAS_PATH":
+        return value == os.path.join(os.path.dirname(torch.__file__), "bin", "ptxas")
+    if variable != "TRITON_LIBDEVICE_PATH":
+        return False
+    settings = sys.modules.get(_INDUCTOR_CONFIG)
+    wants = getattr(getattr(settings, "eager_numerics", None), "use_pytorch_libdevice", None)
+    # A release with no such setting never sets it.
+    if wants is None or not (wants or find(f"{_INDUCTOR_CONFIG}:emulate_precision_casts")):
+        return False
+    toolkit = find("torch.utils.cpp_extension:CUDA_HOME")
+    return bool(toolkit) and value == os.path.normpath(f"{toolkit}/nvvm/libdevice/libdevice.10.bc")
+
+
 def compile_counts() -> dict[str, int]:
     """How many graphs Dynamo and Inductor have compiled. Empty until they are imported."""
     if "torch._dynamo.utils" not in sys.modules:

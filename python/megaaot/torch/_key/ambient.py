@@ -65,9 +65,10 @@ def take_modes(walker: TrainingWalker, is_block: bool) -> None:
 
 
 def take_variable(walker: TrainingWalker, name: str) -> None:
-    """Adds only a digest, since a key is stored as text and a variable may be a secret."""
+    """Adds only a digest, since a key is stored as text and a variable may be a secret. One that
+    Inductor sets for itself counts as unset, since a job that hits compiles nothing."""
     value = walker.guard.entry(ENVIRONMENT, os.fsencode(name))
-    if isinstance(value, bytes):
+    if isinstance(value, bytes) and not _compat.is_inductors_own_setting(name, os.fsdecode(value)):
         walker.set(f"env:{field_name(name)}", digest(value))
 
 
