@@ -56,6 +56,7 @@ def gpu(adapter):
     return types.SimpleNamespace(megaaot=adapter, device="cuda", generator=generator)
 
 
+@pytest.mark.ranks
 def test_gpt_under_fsdp2_and_ddp_matches_and_a_warm_start_compiles_nothing(recorder):
     cases = ["fsdp", "fsdp_checkpointed", "ddp"]
     for compiles, on_miss in [({0, 1}, "record"), ({0}, "error")]:

@@ -4,6 +4,21 @@ import os
 import pytest
 
 
+def pytest_configure(config):
+    for marker in (
+        "adapter: has that fixture",
+        "ranks: keeps several ranks on the GPU for long",
+        "alone: needs the GPU to itself",
+        "xdist_group: runs in one worker with the rest of its group",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_itemcollected(item):
+    if "adapter" in item.fixturenames:
+        item.add_marker("adapter")
+
+
 def why_no_gpu():
     try:
         result = ctypes.CDLL("libcuda.so.1").cuInit(0)

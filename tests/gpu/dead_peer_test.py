@@ -3,7 +3,10 @@
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.alone
 def test_twenty_deaths_in_c_and_in_python():
     command = [sys.executable, "tests/gpu/dead_peer.py", "--seconds=280"]
     assert subprocess.run(command, check=False).returncode == 0

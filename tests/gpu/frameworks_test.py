@@ -11,6 +11,8 @@ pytest.register_assert_rewrite("framework_cases")
 from framework_cases import *  # noqa: E402, F403
 from framework_cases import Jobs  # noqa: E402
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture
 def jobs(tmp_path, recorder_env):

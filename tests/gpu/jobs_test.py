@@ -90,6 +90,7 @@ def test_the_text_example_from_ci_to_a_pre_empted_job(recorder, precision):
     assert re.search(f"MissError.*{differs}", widened())
 
 
+@pytest.mark.alone
 def test_a_model_that_fills_the_gpu_misses_and_then_hits(recorder):
     """It needs the GPU to itself, and host memory for two thirds of it."""
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from ranks import run_ranks
 
+pytestmark = pytest.mark.ranks
+
 BUNDLES = os.path.abspath("tests/programs/bundles")
 SAMPLES, STEPS, LENGTH = 1792, 20, 1027
 

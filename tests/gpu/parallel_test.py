@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+pytestmark = pytest.mark.ranks
+
 
 def run(recorder, size, cases, cache="cache", **env):
     launcher = []

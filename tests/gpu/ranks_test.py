@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from ranks import run_ranks
 
+pytestmark = pytest.mark.ranks
+
 TOP = Path.cwd()
 BUNDLES = TOP / "tests/programs/bundles"
 SOURCE = "".join(path.read_text() for path in sorted(TOP.glob("tests/ranks/any_*_test.cc")))
@@ -39,6 +41,7 @@ def outcomes(request):
         }
 
 
+@pytest.mark.xdist_group("outcomes")
 @pytest.mark.parametrize("case", CASES)
 def test_ranks(outcomes, case):
     result = outcomes[case].result()

@@ -5,3 +5,5 @@ from frameworks_test import jobs  # noqa: F401
 
 pytest.register_assert_rewrite("sharded_cases")
 from sharded_cases import *  # noqa: E402, F403
+
+pytestmark = pytest.mark.ranks
