@@ -49,6 +49,7 @@ filegroup(
         ":launches",
         ":loads",
         "//examples/gpt2:gpt2.yaml",
+        "//examples/llama:llama.yaml",
     ],
     visibility = ["//tests:__subpackages__"],
 )
