@@ -92,6 +92,7 @@ echo $RANK/$WORLD_SIZE/$LOCAL_RANK >> played
 printf '1\\n2\\n8\\n' >> "$MEGAAOT_PLAYED_RANK/strides"
 test $RANK != "$FAILING_RANK"
 batch=$(( RANK < 6 ? 1797 : 256 ))
+export ASAN_OPTIONS=detect_leaks=0  # LeakSanitizer can't run in a traced process
 for again in 1 2; do "$MEGAAOT_COMMAND" run "$0" --set=batch=$batch --steps=0; done
 """
 
@@ -105,8 +106,6 @@ def record_ranks(megaaot, trainer):
     def record(*options, code=0, failing=""):
         words = ["--", "sh", "-ec", PLAYED, f"{BUNDLES}/regression.lock"]
         env = {"TMPDIR": temporary, "FAILING_RANK": failing, "RANK": 3, "WORLD_SIZE": 4}
-        # ASan would object that the command has preloaded its guard.
-        env["ASAN_OPTIONS"] = "verify_asan_link_order=0"
         outcome = megaaot("record", "--ranks=8", *options, *words, env=env, code=code)
         places = [line.split("/") for line in log.read_text().split()]
         log.unlink()
