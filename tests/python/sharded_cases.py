@@ -75,8 +75,10 @@ for change in (
     lambda: os.rename("last", "older"),
     lambda: shutil.rmtree("last/shards"),
 ):
+    os.write(2, b"next change\\n")
     with pytest.raises(PermissionError):
         change()
+os.write(2, b"next change\\n")
 assert not ctypes.CDLL(None).fopen(b"last/weights", b"w")
 """
 
@@ -90,7 +92,9 @@ def test_a_played_rank_leaves_a_real_jobs_checkpoints_alone(jobs):
     options = ["--ranks=2", f"--shared={last.parent}"]
     printed = jobs.run("ci", "-c", SAVING, is_recording=True, options=options)
     assert list(last.parent.glob("v1/sum/*.mdb")) and not list(last.parent.glob(".v1*"))
-    assert "give it an empty directory for its output. It would change" in printed
+    # The command prints the reason, for each of the two ranks' ten changes.
+    reasons = printed.split("next change\n")[1:]
+    assert ["give it an empty directory" in one for one in reasons] == [True] * 20
     assert [file.read_text() for file in files] == ["real "] * 3 + ["real moremore"]
     stub = last.parent / ".new.played1"
     assert b"no_checkpoint_is_saved" in stub.read_bytes() and not (last.parent / "new").exists()

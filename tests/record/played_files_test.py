@@ -60,7 +60,9 @@ def in_c(call):
         "printf '' >> real/log; rm real/log",
         in_c('fopen64(b"real/weights", b"r+")'),
         in_c('creat(b"real/weights", 0o600)'),
-        # These go around libc's functions, as a program in Go does: open, unlink and openat2.
+        in_c('__open_2(b"real/weights", 1)'),
+        # These go around libc's functions, as a program in Go does: open, unlink and openat2. The
+        # last fails with no message, so an `rm` follows it to give one.
         in_c('syscall(2, b"real/weights", 0o1001)'),
         in_c('syscall(87, b"real/weights")'),
         in_c('syscall(437, -100, b"real/weights", (ctypes.c_long * 3)(0o1001), ctypes.c_long(24))')
