@@ -110,8 +110,9 @@ static void remove_folder(Pool *pool, const char *folder) {
     rmdir(folder);
 }
 
-// Starts a process that tidies up if this one is killed. It waits for the end of a pipe, of which
-// this gives the other end. It has a session of its own, since a whole process group may be killed.
+// Starts a process that tidies up if the command is killed. It wakes when the descriptor `life` is
+// closed, as it is at the command's death. It has a session of its own, since a whole process group
+// may be killed.
 static Status start_cleaner(const PlayedRanks *played, int *life) {
     int ends[2], ended = 0;
     if (pipe2(ends, O_CLOEXEC) != 0) return SYSTEM_FAILURE(errno, "cannot make a pipe");

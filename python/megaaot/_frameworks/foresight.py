@@ -127,7 +127,8 @@ def _no_loader() -> None:
 
 
 def getter(loader: Any) -> Callable[[], Any]:
-    """For the Source of a loader that is made already. A stream's then forks no process."""
+    """Wraps a loader that exists already, to give to `Source`. For a stream it returns
+    `_no_loader`, so that no process is forked to read it."""
     return (lambda: loader) if can_be_sampled(loader) else _no_loader
 
 

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "tools/command/guard/paths.h"
 
 // The lists' names. Each entry is one of the letters below, a whole path, and a zero.
 #define MADE_EARLY "made-early"
@@ -25,11 +26,8 @@ Status set_aside_list(const char *folder, bool is_late, bool is_directory, const
 // Returns the outermost of these directories that holds the file, or else the file. They are in the
 // order in which they were made, so that is the first.
 static const char *outermost(const char *file, const char *const *directories, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        const size_t length = strlen(directories[i]);
-        if (strncmp(file, directories[i], length) == 0 && file[length] == '/')
-            return directories[i];
-    }
+    for (size_t i = 0; i < count; i++)
+        if (path_is_within(file, directories[i])) return directories[i];
     return file;
 }
 

@@ -14,7 +14,7 @@
 
 // What the trainer leaves running has this long to end by itself, as a resource tracker does.
 #define GRACE_SECONDS 2.0
-#define POLL_MICROSECONDS 2000
+#define POLL_SECONDS 0.002
 #define OPTIONS                                                                                    \
     (PTRACE_O_TRACESECCOMP | PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACEEXEC | PTRACE_O_TRACEFORK |     \
      PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE | PTRACE_O_EXITKILL)
@@ -115,10 +115,11 @@ static Status follow(Tracer *tracer, int *ended) {
         for (size_t i = 0; is_late && i < tracer->threads.count; i++)
             kill(tracer->threads.items[i].id, SIGKILL);
         const pid_t id = waitpid(-1, &stop, __WALL | (tracer->child ? 0 : WNOHANG));
-        // A child that isn't known is either too new to have stopped, or none of the trainer's.
+        // With no known thread left, it still waits until the deadline, since a new one may not
+        // have stopped yet. Children that remain after that are not the trainer's.
         if (id < 0 || (!id && is_late && !tracer->threads.count)) return failure_restore(&outcome);
         if (!id) {
-            usleep(POLL_MICROSECONDS);
+            clock_sleep(POLL_SECONDS);
         } else if (!WIFSTOPPED(stop)) {
             forget(&tracer->threads, id);
             if (id != tracer->child) continue;
@@ -132,13 +133,14 @@ static Status follow(Tracer *tracer, int *ended) {
     }
 }
 
-// How the child has failed to become the trainer.
+// What the forked child sends back if it can't install the filter or start the trainer.
 typedef struct {
     bool has_filter;
     int error;
 } StartFailure;
 
-// The child's life up to its exec. It waits for a byte that says that it is traced.
+// Runs in the forked child. It waits for a byte that says that it is traced, installs the filter,
+// and starts the trainer.
 static _Noreturn void start(const Trainer *trainer, int link) {
     char go;
     if (read(link, &go, 1) != 1) _exit(1);

@@ -28,7 +28,7 @@ class _ModelCalledError(Exception):
 
 
 class _Modes(NamedTuple):
-    """Those under which a hook calls the model."""
+    """The gradient and autocast settings under which a hook calls the model."""
 
     has_gradients: bool
     has_autocast: bool
